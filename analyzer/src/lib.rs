@@ -1,0 +1,1 @@
+//! Turns a tprof-vmm profile into tables, call graphs and exports.

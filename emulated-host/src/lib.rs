@@ -1,0 +1,1 @@
+//! Runs a program on an emulated machine whose KVM works.

@@ -1,0 +1,1 @@
+//! The guests that tprof-vmm brings along, and its initramfs packer.

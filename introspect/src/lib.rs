@@ -1,0 +1,1 @@
+//! Reads a guest from outside: images, page tables, symbols.

@@ -1,0 +1,1 @@
+//! Carries one tprof-vmm run from its options to its outcome.

@@ -1,0 +1,1 @@
+//! Samples the vCPUs of a tprof-vmm machine.

@@ -1,0 +1,3 @@
+//! The `tprof-vmm` command.
+
+fn main() {}

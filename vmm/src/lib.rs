@@ -1,0 +1,1 @@
+//! The KVM machine of tprof-vmm.
