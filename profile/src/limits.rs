@@ -1,0 +1,22 @@
+//! The most that a profile may hold. A reader refuses one that claims more.
+
+/// Bytes in a chunk's payload, and so in any one record.
+pub const CHUNK_BYTES: usize = 4 << 20;
+/// vCPUs. This is the most that KVM can be configured for.
+pub const CPUS: usize = 4096;
+/// Sampled events.
+pub const EVENTS: usize = 64;
+/// Objects.
+pub const OBJECTS: usize = 1 << 16;
+/// Mappings.
+pub const MAPPINGS: usize = 1 << 22;
+/// Symbols.
+pub const SYMBOLS: usize = 1 << 21;
+/// Tasks.
+pub const TASKS: usize = 1 << 22;
+/// Frames.
+pub const FRAMES: usize = 1 << 23;
+/// Stacks, counting each stack's callers.
+pub const STACKS: usize = 1 << 25;
+/// Frames in one stack.
+pub const STACK_DEPTH: usize = 1024;

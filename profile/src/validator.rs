@@ -1,0 +1,147 @@
+//! Checks each batch against the ones before it, so that its users may index freely.
+
+use crate::{Accel, Batch, Mode, Source, limits};
+
+/// A rule of the format that a batch breaks.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum InvalidBatch {
+    /// It is no Protocol Buffers message of the right shape.
+    #[error("its records cannot be decoded")]
+    Encoding,
+    /// It refers to a record that has not appeared.
+    #[error("it refers to {what} {index}, which does not exist")]
+    Dangling {
+        /// The kind of record.
+        what: &'static str,
+        /// Its number.
+        index: usize,
+    },
+    /// It takes the profile past one of the [`limits`].
+    #[error("it passes the limit of {limit} {what}")]
+    TooMany {
+        /// What there are too many of.
+        what: &'static str,
+        /// How many there may be.
+        limit: usize,
+    },
+    /// It has an enumeration's value that this release would misreport.
+    #[error("it has {what} {value}, which this release does not know; upgrade tprof-vmm")]
+    UnknownValue {
+        /// The enumeration.
+        what: &'static str,
+        /// The value.
+        value: i32,
+    },
+    /// It has a `Run` and so had an earlier one.
+    #[error("it describes a second run")]
+    SecondRun,
+    /// Its list of events is not as long as the earlier one.
+    #[error("it changes the number of events")]
+    EventsChanged,
+}
+
+/// Follows the batches of one profile.
+#[derive(Debug, Default)]
+pub struct Validator {
+    counts: Counts,
+    /// The number of frames in each stack.
+    depths: Vec<u16>,
+}
+
+/// How many of each record have appeared.
+#[derive(Clone, Copy, Debug, Default)]
+struct Counts {
+    cpus: Option<usize>,
+    events: usize,
+    objects: usize,
+    mappings: usize,
+    symbols: usize,
+    tasks: usize,
+    frames: usize,
+    stacks: usize,
+}
+
+impl Validator {
+    /// Accepts `batch` as the profile's next, or refuses it and stays as it was.
+    pub fn check(&mut self, batch: &Batch) -> Result<(), InvalidBatch> {
+        let counts = self.counts.after(batch)?;
+        check_enumerations(batch)?;
+        counts.check_references(batch)?;
+        self.add_stacks(batch).inspect_err(|_| self.depths.truncate(self.counts.stacks))?;
+        self.counts = counts;
+        Ok(())
+    }
+
+    /// A caller must come before its callee, which rules out cycles.
+    fn add_stacks(&mut self, batch: &Batch) -> Result<(), InvalidBatch> {
+        for stack in &batch.stacks {
+            exists("stack", stack.caller, self.depths.len())?;
+            let depth = 1 + stack.caller.map_or(0, |caller| self.depths[caller as usize]);
+            within("frames in a stack", depth.into(), limits::STACK_DEPTH)?;
+            self.depths.push(depth);
+        }
+        Ok(())
+    }
+}
+
+impl Counts {
+    fn after(self, batch: &Batch) -> Result<Self, InvalidBatch> {
+        let cpus = match (&batch.run, self.cpus) {
+            (Some(_), Some(_)) => return Err(InvalidBatch::SecondRun),
+            (Some(run), None) => Some(within("vCPUs", run.cpus as usize, limits::CPUS)?),
+            (None, cpus) => cpus,
+        };
+        if self.events != 0 && !batch.events.is_empty() && batch.events.len() != self.events {
+            return Err(InvalidBatch::EventsChanged);
+        }
+        Ok(Self {
+            cpus,
+            events: within("events", self.events.max(batch.events.len()), limits::EVENTS)?,
+            objects: within("objects", self.objects + batch.objects.len(), limits::OBJECTS)?,
+            mappings: within("mappings", self.mappings + batch.mappings.len(), limits::MAPPINGS)?,
+            symbols: within("symbols", self.symbols + batch.symbols.len(), limits::SYMBOLS)?,
+            tasks: within("tasks", self.tasks + batch.tasks.len(), limits::TASKS)?,
+            frames: within("frames", self.frames + batch.frames.len(), limits::FRAMES)?,
+            stacks: within("stacks", self.stacks + batch.stacks.len(), limits::STACKS)?,
+        })
+    }
+
+    fn check_references(&self, batch: &Batch) -> Result<(), InvalidBatch> {
+        batch.mappings.iter().try_for_each(|m| exists("object", Some(m.object), self.objects))?;
+        batch.symbols.iter().try_for_each(|s| exists("object", Some(s.object), self.objects))?;
+        batch.frames.iter().try_for_each(|f| exists("mapping", f.mapping, self.mappings))?;
+        batch.stacks.iter().try_for_each(|s| exists("frame", Some(s.frame), self.frames))?;
+        for sample in &batch.samples {
+            exists("vCPU", Some(sample.cpu), self.cpus.unwrap_or(0))?;
+            exists("event", Some(sample.event), self.events)?;
+            exists("stack", Some(sample.stack), self.stacks)?;
+            exists("task", sample.task, self.tasks)?;
+        }
+        if batch.totals.as_ref().is_some_and(|totals| totals.events.len() > self.events) {
+            return Err(InvalidBatch::Dangling { what: "event", index: self.events });
+        }
+        Ok(())
+    }
+}
+
+/// An unknown value reads as the first, which for these three would misstate what was measured.
+fn check_enumerations(batch: &Batch) -> Result<(), InvalidBatch> {
+    fn known<E: TryFrom<i32>>(what: &'static str, value: i32) -> Result<(), InvalidBatch> {
+        E::try_from(value).map(drop).map_err(|_| InvalidBatch::UnknownValue { what, value })
+    }
+    batch.run.iter().try_for_each(|run| known::<Accel>("accelerator", run.accel))?;
+    batch.events.iter().try_for_each(|event| known::<Source>("event source", event.source))?;
+    batch.frames.iter().try_for_each(|frame| known::<Mode>("mode", frame.mode))
+}
+
+fn exists(what: &'static str, index: Option<u32>, count: usize) -> Result<(), InvalidBatch> {
+    match index.map(|index| index as usize) {
+        Some(index) if index >= count => Err(InvalidBatch::Dangling { what, index }),
+        _ => Ok(()),
+    }
+}
+
+fn within(what: &'static str, count: usize, limit: usize) -> Result<usize, InvalidBatch> {
+    if count <= limit { Ok(count) } else { Err(InvalidBatch::TooMany { what, limit }) }
+}
