@@ -1,1 +1,16 @@
 //! The guests that tprof-vmm brings along, and its initramfs packer.
+
+#![forbid(unsafe_code)]
+
+mod error;
+pub mod initramfs;
+mod needs;
+pub mod protocol;
+
+/// The demo guest, a bare-metal ELF. For about two seconds, with interrupts off, it spends 50% of
+/// its time in `verify_checksum`, 30% in `lookup_route`, 15% in `parse_headers` and 5% in
+/// `update_counters`. It needs the TSC's rate in CPUID leaf 0x40000010.
+pub const DEMO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/demo"));
+
+/// Where a packed payload has the built-in init: the value for the kernel's `rdinit=`.
+pub const INIT_PATH: &str = "/.tprof/init";

@@ -1,0 +1,57 @@
+/* The ways into a bare-metal guest: its start, and its interrupts. */
+
+    .text
+
+    .globl _start
+    .type _start, @function
+_start:
+    .cfi_startproc
+    /* Both kinds of unwinder are told that the stack ends here. */
+    .cfi_undefined rip
+    xor %ebp, %ebp
+    and $-16, %rsp
+    call main
+    mov %eax, %edi
+    call exit_guest
+    .cfi_endproc
+    .size _start, . - _start
+
+/*
+ * One 16-byte stub for each vector. It pushes an error code where the CPU does not (Intel SDM
+ * volume 3, "Exception and Interrupt Reference"), so that every `struct frame` looks the same.
+ */
+#define PUSHES_ERROR_CODE(v) (v == 8 || (v >= 10 && v <= 14) || v == 17 || v == 21)
+
+    .balign 16
+    .globl interrupt_stubs
+    .type interrupt_stubs, @function
+interrupt_stubs:
+    .set vector, 0
+    .rept 256
+    .balign 16
+    .ifeq PUSHES_ERROR_CODE(vector)
+    push $0
+    .endif
+    push $vector
+    jmp interrupt_entry
+    .set vector, vector + 1
+    .endr
+    .size interrupt_stubs, . - interrupt_stubs
+
+/* The CPU aligns the stack to 16 bytes, and the frame's 22 words keep it so for the call. */
+    .type interrupt_entry, @function
+interrupt_entry:
+    .irp register, rax, rcx, rdx, rbx, rbp, rsi, rdi, r8, r9, r10, r11, r12, r13, r14, r15
+    push %\register
+    .endr
+    mov %rsp, %rdi
+    cld
+    call dispatch_interrupt
+    .irp register, r15, r14, r13, r12, r11, r10, r9, r8, rdi, rsi, rbp, rbx, rdx, rcx, rax
+    pop %\register
+    .endr
+    add $16, %rsp
+    iretq
+    .size interrupt_entry, . - interrupt_entry
+
+    .section .note.GNU-stack, "", @progbits

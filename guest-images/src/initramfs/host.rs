@@ -1,0 +1,236 @@
+//! Adds the host's files and programs to an archive.
+//!
+//! A file is stored once, at its real path, and each link on the way to it is mirrored. Every
+//! path that worked on the host then works in the guest, `$ORIGIN` and busybox's applets included.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::{self, Path, PathBuf};
+
+use walkdir::WalkDir;
+
+use super::{Archive, Entry, MOST_LINKS, PackError};
+use crate::needs::{self, Needs};
+
+/// The most that an archive takes from the host.
+const MOST_BYTES: u64 = 2 << 30;
+/// Linux gives up on a chain of `#!` interpreters at about this depth.
+const MOST_INTERPRETERS: usize = 5;
+const LOADER_CACHE: &str = "/etc/ld.so.cache";
+
+impl Archive {
+    /// Adds a host program at its own path, with all that it needs to start: an ELF's loader and
+    /// shared libraries, or a script's interpreter and what that needs. The program is never run.
+    pub fn program(&mut self, host_path: impl AsRef<Path>) -> Result<(), PackError> {
+        self.add_program(host_path.as_ref(), MOST_INTERPRETERS)
+    }
+
+    fn add_program(&mut self, host: &Path, levels_left: usize) -> Result<(), PackError> {
+        let place = self.mirror_file(host)?;
+        self.add_needs(host, &place, levels_left)
+    }
+
+    /// Adds what the program at `place`, a copy of `host`, needs.
+    fn add_needs(
+        &mut self,
+        host: &Path,
+        place: &Path,
+        levels_left: usize,
+    ) -> Result<(), PackError> {
+        let Some(Entry::File { contents, .. }) = self.entries.get(place) else { return Ok(()) };
+        let missing = |interpreter| PackError::NoInterpreter { program: host.into(), interpreter };
+        match Needs::of(contents) {
+            Needs::Nothing => Ok(()),
+            Needs::Loader(loader) if loader.exists() => self.add_libraries(host, &loader),
+            Needs::Loader(loader) => Err(missing(loader)),
+            Needs::Script { interpreter, through_env } => {
+                let Some(levels_left) = levels_left.checked_sub(1) else {
+                    return Err(PackError::InterpreterLoop(host.into()));
+                };
+                if !interpreter.exists() {
+                    return Err(missing(interpreter));
+                }
+                self.add_program(&interpreter, levels_left)?;
+                let Some(name) = through_env else { return Ok(()) };
+                let found = which::which(&name).map_err(|_| missing(name))?;
+                self.search_path.extend(found.parent().map(PathBuf::from));
+                self.add_program(&found, levels_left)
+            }
+        }
+    }
+
+    fn add_libraries(&mut self, program: &Path, loader: &Path) -> Result<(), PackError> {
+        let libraries = needs::libraries(loader, program)?;
+        let real_loader = self.mirror_file(loader)?;
+        // Besides giving the host's answers, this cache hides that of an initrd beneath us, which
+        // could pair our loader with another libc.
+        if Path::new(LOADER_CACHE).is_file() {
+            self.mirror_file(Path::new(LOADER_CACHE))?;
+        }
+        for library in libraries {
+            let place = self.mirror_file(&library)?;
+            // The guest has no LD_LIBRARY_PATH, and a program copied elsewhere has another
+            // `$ORIGIN`. But a loader's last resort is the directory that it is installed in.
+            if let Some(name) = library.file_name() {
+                self.spare_links.entry(real_loader.with_file_name(name)).or_insert(place);
+            }
+        }
+        Ok(())
+    }
+
+    /// Mirrors the links on the way to `host`, and gives the place that they lead to.
+    pub(crate) fn mirror_path(&mut self, host: &Path) -> Result<PathBuf, PackError> {
+        let asked = path::absolute(host).map_err(PackError::reading(host))?;
+        let real = host.canonicalize().map_err(PackError::reading(host))?;
+        self.mirror_links(&asked, &mut { MOST_LINKS });
+        let place = self.resolve(&real);
+        // An earlier entry may stand where the host has a link.
+        if self.resolve(&asked) != place && !real.is_dir() {
+            self.symlink(&asked, &place);
+        }
+        Ok(place)
+    }
+
+    fn mirror_links(&mut self, path: &Path, links_left: &mut usize) {
+        let mut prefix = PathBuf::new();
+        for component in path.components() {
+            prefix.push(component);
+            if let (Ok(target), 1..) = (prefix.read_link(), *links_left) {
+                *links_left -= 1;
+                self.mirror_links(&prefix.with_file_name(&target), links_left);
+                self.insert_if_vacant(&prefix, Entry::Symlink { target });
+            }
+        }
+    }
+
+    /// Adds `host` at its own path, unless a file is there already, and gives its place.
+    fn mirror_file(&mut self, host: &Path) -> Result<PathBuf, PackError> {
+        let place = self.mirror_path(host)?;
+        if !matches!(self.entries.get(&place), Some(Entry::File { .. })) {
+            self.add_file(host, &place)?;
+        }
+        let asked = path::absolute(host).map_err(PackError::reading(host))?;
+        if asked != place {
+            self.aliases.insert(asked, place.clone());
+        }
+        Ok(place)
+    }
+
+    fn add_file(&mut self, host: &Path, guest: &Path) -> Result<(), PackError> {
+        let metadata = fs::metadata(host).map_err(PackError::reading(host))?;
+        check(host, &metadata, self.host_bytes)?;
+        // Files in /proc are longer than they claim, so the read has a bound of its own.
+        let mut contents = Vec::new();
+        File::open(host)
+            .and_then(|file| file.take(MOST_BYTES - self.host_bytes + 1).read_to_end(&mut contents))
+            .map_err(PackError::reading(host))?;
+        self.host_bytes += contents.len() as u64;
+        if self.host_bytes > MOST_BYTES {
+            self.host_bytes = MOST_BYTES;
+            return Err(PackError::TooLarge(host.into()));
+        }
+        let mode = metadata.mode() & 0o777;
+        let modified = metadata.mtime().try_into().unwrap_or(0);
+        self.insert(guest, Entry::File { mode, modified, contents, origin: Some(host.into()) });
+        Ok(())
+    }
+
+    /// Copies a file or a folder to `guest`. Links inside a folder stay as they are.
+    pub(crate) fn copy(&mut self, host: &Path, guest: &Path) -> Result<(), PackError> {
+        for item in walk(host) {
+            let (path, metadata) = item?;
+            let guest: PathBuf =
+                guest.iter().chain(path.iter().skip(host.iter().count())).collect();
+            if metadata.is_dir() {
+                self.dir(&guest, metadata.mode() & 0o1777);
+            } else if metadata.is_symlink() {
+                self.symlink(&guest, path.read_link().map_err(PackError::reading(&path))?);
+            } else {
+                self.add_file(&path, &guest)?;
+                if metadata.mode() & 0o111 == 0 {
+                    continue;
+                }
+                let place = self.resolve(&guest);
+                match self.add_needs(&path, &place, MOST_INTERPRETERS) {
+                    // A folder may well hold programs that cannot run on this host, and never will.
+                    Err(PackError::NoInterpreter { .. } | PackError::Libraries { .. })
+                        if path != host => {}
+                    result => result?,
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Refuses what [`Archive::copy`] would, from metadata alone and so before anything is read.
+    pub(crate) fn survey<'a>(hosts: impl Iterator<Item = &'a Path>) -> Result<(), PackError> {
+        let mut bytes = 0;
+        for item in hosts.flat_map(walk) {
+            let (path, metadata) = item?;
+            if !metadata.is_dir() && !metadata.is_symlink() {
+                check(&path, &metadata, bytes)?;
+                bytes += metadata.len();
+            }
+        }
+        Ok(())
+    }
+
+    /// The host file that `guest` is a copy of.
+    pub(crate) fn origin(&self, place: &Path) -> Option<&Path> {
+        match self.entries.get(place)? {
+            Entry::File { origin, .. } => origin.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// The guest's and the host's path of every ELF taken from the host.
+    pub(crate) fn elf_files(&self) -> Vec<(PathBuf, PathBuf)> {
+        let elf = |(place, entry): (&PathBuf, &Entry)| match entry {
+            Entry::File { contents, origin: Some(host), .. }
+                if contents.starts_with(b"\x7fELF") =>
+            {
+                Some((place.clone(), host.clone()))
+            }
+            _ => None,
+        };
+        self.entries.iter().filter_map(elf).collect()
+    }
+
+    /// The paths that programs use to reach their files through links, and those files' places.
+    pub(crate) fn aliases(&self) -> &BTreeMap<PathBuf, PathBuf> {
+        &self.aliases
+    }
+
+    /// The folders in which `#!/usr/bin/env` lines expect their interpreters.
+    pub(crate) fn search_path(&self) -> impl Iterator<Item = &Path> {
+        self.search_path.iter().map(PathBuf::as_path)
+    }
+}
+
+/// Everything at and under `root`, parents first. No link is followed but `root` itself.
+fn walk(root: &Path) -> impl Iterator<Item = Result<(PathBuf, Metadata), PackError>> {
+    WalkDir::new(root).into_iter().map(move |item| {
+        let item = item.map_err(|error| PackError::Read {
+            path: error.path().unwrap_or(root).into(),
+            error: error.into_io_error().unwrap_or_else(|| rustix::io::Errno::LOOP.into()),
+        })?;
+        let path = item.path();
+        let metadata = if item.depth() == 0 { path.metadata() } else { path.symlink_metadata() };
+        Ok((path.into(), metadata.map_err(PackError::reading(path))?))
+    })
+}
+
+/// Whether a file may be read on top of `bytes` of others. Opening a FIFO would block.
+fn check(path: &Path, metadata: &Metadata, bytes: u64) -> Result<(), PackError> {
+    if metadata.is_dir() {
+        Err(PackError::NotExecutable(path.into()))
+    } else if !metadata.is_file() {
+        Err(PackError::Special(path.into()))
+    } else if metadata.len() > MOST_BYTES - bytes {
+        Err(PackError::TooLarge(path.into()))
+    } else {
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! How the built-in init calls the VMM. `init/vmm.h` is the other half.
+//!
+//! A stock kernel has no driver that could carry a command's streams, so init needs none. It
+//! writes the 32-bit virtual address of a request in its own memory to [`PORT`]:
+//!
+//! ```text
+//! struct { u32 op; u32 length; i32 result; u32 reserved; u8 data[65536]; }
+//! ```
+//!
+//! Before the vCPU goes on, the VMM reads `length` bytes of `data` through the guest's page
+//! tables, writes any reply over them, and sets `result` to the reply's length or a negative
+//! code. If it cannot reach a page it does nothing at all, and init repeats the call.
+//!
+//! The VMM cannot call init. When there is new input it rings a bell: any byte on `/dev/ttyS1`.
+
+/// The I/O port that takes a request's address.
+pub const PORT: u16 = 0x600;
+/// The size of a request's `data`.
+pub const MOST_DATA: usize = 65536;
+/// The result of [`Request::ReadStdin`] when there is no input now: init waits for the bell.
+pub const AGAIN: i32 = -11;
+/// The result of a write that nobody will read: the command then finds its pipe broken.
+pub const CLOSED: i32 = -32;
+
+/// What init asks or tells. Unless said otherwise, the reply is empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Request<'a> {
+    /// The command is about to be executed, or there is none and the boot is over.
+    Started,
+    /// Some of the command's output. May follow `Exited`, and may be answered with [`CLOSED`].
+    Stdout(&'a [u8]),
+    /// The same for its standard error.
+    Stderr(&'a [u8]),
+    /// Asks for input. The reply is some bytes, none at the end of the input, or [`AGAIN`].
+    ReadStdin {
+        /// The longest reply that init has room for; at least 1 and at most [`MOST_DATA`].
+        most: usize,
+    },
+    /// The command ended with this status, as a shell would give it.
+    Exited(u8),
+    /// The next piece of the copy-out stream. A negative result ends the copying.
+    CopyOut(&'a [u8]),
+    /// Init itself failed, for this reason, and powers off.
+    Failed(&'a [u8]),
+    /// Nothing more will come; init powers off.
+    Finished,
+}
+
+impl<'a> Request<'a> {
+    /// The request with this `op` and `data`, or `None` if init would never send it.
+    pub fn decode(op: u32, data: &'a [u8]) -> Option<Self> {
+        Some(match (op, data) {
+            _ if data.len() > MOST_DATA => return None,
+            (1, []) => Self::Started,
+            (2, _) => Self::Stdout(data),
+            (3, _) => Self::Stderr(data),
+            (4, _) => match u32::from_le_bytes(data.try_into().ok()?) as usize {
+                most @ 1..=MOST_DATA => Self::ReadStdin { most },
+                _ => return None,
+            },
+            (5, &[status]) => Self::Exited(status),
+            (6, _) => Self::CopyOut(data),
+            (7, _) => Self::Failed(data),
+            (8, []) => Self::Finished,
+            _ => return None,
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn requests_that_init_never_sends_are_refused() {
+        let long = vec![0; MOST_DATA + 1];
+        let (nothing, too_much) = (0u32.to_le_bytes(), 65537u32.to_le_bytes());
+        for (op, data) in [
+            (0, &[][..]),
+            (9, &[]),
+            (1, &[0]),
+            (2, &long),
+            (4, &[1]),
+            (4, &nothing),
+            (4, &too_much),
+            (5, &[]),
+            (5, &[1, 2]),
+        ] {
+            assert_eq!(Request::decode(op, data), None, "op {op}");
+        }
+    }
+}
