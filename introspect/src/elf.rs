@@ -1,0 +1,183 @@
+//! The parts of an x86-64 ELF file that kernels and symbol files share.
+
+use std::ops::Range;
+
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
+use object::read::elf::{
+    FileHeader, NoteIterator, ProgramHeader, SectionHeader, SectionTable, Sym,
+};
+
+use crate::bytes::{has, slice_at, u16_at};
+use crate::image::ImageError;
+use crate::symbols::{Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, SymbolTable};
+
+pub(crate) const MAGIC: &[u8] = b"\x7fELF";
+/// Notes may overlap, so a hostile file could otherwise have us read it thousands of times.
+const MAX_NOTES: usize = 1024;
+/// Linkers make 8 to 32 bytes.
+const MAX_BUILD_ID: usize = 64;
+
+type Header = FileHeader64<LE>;
+
+/// A loadable segment.
+pub(crate) struct Segment<'a> {
+    /// Its virtual addresses, with the part that is zeroed.
+    pub span: Range<u64>,
+    pub physical_end: u64,
+    pub executable: bool,
+    pub bytes: &'a [u8],
+}
+
+pub(crate) struct Elf<'a> {
+    file: &'a [u8],
+    header: &'a Header,
+    segments: &'a [ProgramHeader64<LE>],
+    sections: SectionTable<'a, Header>,
+}
+
+impl<'a> Elf<'a> {
+    /// Accepts a linked x86-64 file.
+    pub fn parse(file: &'a [u8]) -> Result<Self, ImageError> {
+        let need = |end: u64| match file.len() as u64 {
+            size if size < end => Err(ImageError::Truncated { size, expected: end }),
+            _ => Ok(()),
+        };
+        need(size_of::<Header>() as u64)?;
+        // The class and the machine lie at the same offsets in every kind of ELF.
+        match (u16_at(file, 18), has(file, 4, &[2])) {
+            (Some(62), true) => {}
+            (Some(3 | 62), _) => return Err(ImageError::Not64Bit),
+            (Some(183), _) => return Err(ImageError::OtherArchitecture("arm64")),
+            (Some(40), _) => return Err(ImageError::OtherArchitecture("32-bit Arm")),
+            (Some(243), _) => return Err(ImageError::OtherArchitecture("RISC-V")),
+            _ => return Err(ImageError::OtherArchitecture("another architecture")),
+        }
+        let header = Header::parse(file).map_err(malformed)?;
+        if ![elf::ET_EXEC, elf::ET_DYN].contains(&header.e_type(LE)) {
+            return Err(ImageError::NotAKernel("an object file, a module or a core dump"));
+        }
+        let table_end = |start: u64, count: u16, size: u16| {
+            start.saturating_add(u64::from(count) * u64::from(size))
+        };
+        need(table_end(header.e_phoff(LE), header.e_phnum(LE), header.e_phentsize(LE)))?;
+        need(table_end(header.e_shoff(LE), header.e_shnum(LE), header.e_shentsize(LE)))?;
+        let segments = header.program_headers(LE, file).map_err(malformed)?;
+        let sections = header.sections(LE, file).map_err(malformed)?;
+        Ok(Self { file, header, segments, sections })
+    }
+
+    /// Whether this expects an operating system under it: it names a dynamic linker or an ABI, or
+    /// it is a library, which has no entry point.
+    pub fn is_user_program(&self) -> bool {
+        self.segments.iter().any(|segment| segment.p_type(LE) == elf::PT_INTERP)
+            || self.gnu_note(elf::NT_GNU_ABI_TAG).is_some()
+            || self.header.e_type(LE) == elf::ET_DYN && self.header.e_entry(LE) == 0
+    }
+
+    /// The loadable segments that take up memory.
+    pub fn segments(&self) -> Result<Vec<Segment<'a>>, ImageError> {
+        let read = |segment: &ProgramHeader64<LE>| {
+            let (offset, length) = segment.file_range(LE);
+            let (size, expected) = (self.file.len() as u64, offset.saturating_add(length));
+            let bytes = slice_at(self.file, offset, length).or((length == 0).then_some(&[]));
+            let end = |start: u64| {
+                let end = start.checked_add(segment.p_memsz(LE).max(length));
+                end.ok_or_else(|| malformed("a segment passes the end of the address space"))
+            };
+            Ok(Segment {
+                bytes: bytes.ok_or(ImageError::Truncated { size, expected })?,
+                span: segment.p_vaddr(LE)..end(segment.p_vaddr(LE))?,
+                physical_end: end(segment.p_paddr(LE))?,
+                executable: segment.p_flags(LE).contains(elf::PF_X),
+            })
+        };
+        let loaded =
+            |it: &&ProgramHeader64<LE>| it.p_type(LE) == elf::PT_LOAD && it.p_memsz(LE) > 0;
+        self.segments.iter().filter(loaded).map(read).collect()
+    }
+
+    /// The addresses of the section called `name`.
+    pub fn section(&self, name: &str) -> Option<Range<u64>> {
+        let names = self.section_bytes(self.header.shstrndx(LE, self.file).ok()? as usize)?;
+        let name = [name.as_bytes(), b"\0"].concat();
+        self.sections.iter().find(|it| has(names, it.sh_name(LE) as usize, &name)).map(span)
+    }
+
+    /// The addresses of each executable section.
+    pub fn code_sections(&self) -> impl Iterator<Item = Range<u64>> {
+        self.sections.iter().filter(|section| is_code(section)).map(span)
+    }
+
+    /// Empty if the file has none.
+    pub fn build_id(&self) -> &'a [u8] {
+        self.gnu_note(elf::NT_GNU_BUILD_ID).filter(|id| id.len() <= MAX_BUILD_ID).unwrap_or(&[])
+    }
+
+    /// The contents of `.symtab`; empty if the file is stripped.
+    pub fn symbols(&self) -> Result<SymbolTable, ImageError> {
+        let table = self.sections.symbols(LE, self.file, elf::SHT_SYMTAB).map_err(malformed)?;
+        let strings = self.section_bytes(table.string_section().0).unwrap_or_default();
+        let mut definitions = Definitions::default();
+        for (index, symbol) in table.enumerate() {
+            let name = name_at(strings, symbol.st_name(LE) as usize);
+            let describes_file = [elf::STT_FILE, elf::STT_SECTION].contains(&symbol.st_type());
+            if describes_file || symbol.is_undefined(LE) || name.is_empty() {
+                continue;
+            }
+            let (address, size) = (symbol.st_value(LE), symbol.st_size(LE));
+            let section = table.symbol_section(LE, symbol, index).map_err(malformed)?;
+            let kind = match section.and_then(|index| self.sections.section(index).ok()) {
+                None => Kind::Absolute,
+                Some(_) if symbol.st_type() == elf::STT_TLS => Kind::Absolute,
+                Some(_) if symbol.st_type() == elf::STT_OBJECT => Kind::Data,
+                Some(section) if is_code(section) && span(section).contains(&address) => Kind::Code,
+                Some(_) => Kind::Data,
+            };
+            let binding = match symbol.st_bind() {
+                elf::STB_LOCAL => Binding::Local,
+                elf::STB_WEAK => Binding::Weak,
+                _ => Binding::Global,
+            };
+            let name = String::from_utf8_lossy(name);
+            definitions.push(Definition::new(address, size, kind, binding, &name))?;
+        }
+        Ok(SymbolTable::new(definitions, self.code_sections().map(|code| code.end).collect()))
+    }
+
+    fn section_bytes(&self, index: usize) -> Option<&'a [u8]> {
+        self.sections.section(object::SectionIndex(index)).ok()?.data(LE, self.file).ok()
+    }
+
+    /// Looks in segments too, because either kind of header may have been stripped.
+    fn gnu_note(&self, kind: elf::NoteType) -> Option<&'a [u8]> {
+        let in_sections = self.sections.iter().map(|section| section.notes(LE, self.file));
+        let in_segments = self.segments.iter().map(|segment| segment.notes(LE, self.file));
+        let each = |mut notes: NoteIterator<'a, Header>| {
+            std::iter::from_fn(move || notes.next().ok().flatten())
+        };
+        let areas = in_sections.chain(in_segments).filter_map(|notes| notes.ok().flatten());
+        let mut notes = areas.flat_map(each).take(MAX_NOTES);
+        let note = notes.find(|note| note.n_type(LE) == kind && note.name_bytes() == b"GNU\0")?;
+        Some(note.desc())
+    }
+}
+
+fn span(section: &SectionHeader64<LE>) -> Range<u64> {
+    section.sh_addr(LE)..section.sh_addr(LE).saturating_add(section.sh_size(LE))
+}
+
+fn is_code(section: &SectionHeader64<LE>) -> bool {
+    section.sh_flags(LE).contains(elf::SHF_EXECINSTR)
+}
+
+/// The C string at `offset`, cut to the longest name.
+fn name_at(strings: &[u8], offset: usize) -> &[u8] {
+    let rest = strings.get(offset..).unwrap_or_default();
+    let rest = rest.get(..MAX_NAME_LENGTH).unwrap_or(rest);
+    rest.split(|&byte| byte == 0).next().unwrap_or_default()
+}
+
+pub(crate) fn malformed(cause: impl ToString) -> ImageError {
+    ImageError::MalformedElf(cause.to_string())
+}

@@ -1,0 +1,91 @@
+//! Why a file is no kernel that we can use.
+
+use crate::bytes::has;
+use crate::symbols::TooManySymbols;
+
+/// What is wrong with a kernel file. The message reads well after `PATH: `.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum ImageError {
+    /// It has no bytes.
+    #[error("the file is empty; a kernel is a bzImage (such as /boot/vmlinuz-*) or an ELF")]
+    Empty,
+    /// It ends before its headers say.
+    #[error("the file is truncated: {size} bytes of at least {expected}; copy or build it again")]
+    Truncated {
+        /// The bytes that it has.
+        size: u64,
+        /// The bytes that the headers read so far call for.
+        expected: u64,
+    },
+    /// It is something else, described here.
+    #[error("not a kernel but {0}; give a bzImage (such as /boot/vmlinuz-*) or an ELF kernel")]
+    NotAKernel(&'static str),
+    /// The whole file is compressed, in the way named here.
+    #[error("not a kernel but {0} data; an initrd goes after --initrd, a vmlinux must be unpacked")]
+    Compressed(&'static str),
+    /// It is for 32-bit x86, or too old to say otherwise.
+    #[error("built for 32-bit x86, or before Linux 3.8; give an x86-64 kernel")]
+    Not64Bit,
+    /// It is for the architecture named here.
+    #[error("built for {0}; give an x86-64 kernel")]
+    OtherArchitecture(&'static str),
+    /// Its ELF headers contradict themselves.
+    #[error("the ELF is corrupt ({0}); copy or build it again")]
+    MalformedElf(String),
+    /// A bzImage's payload does not unpack.
+    #[error("the {compression} payload is corrupt ({cause}); copy or build the kernel again")]
+    CorruptPayload {
+        /// The name of the compression.
+        compression: &'static str,
+        /// What went wrong.
+        cause: String,
+    },
+    /// A bzImage's payload claims this many bytes.
+    #[error("the payload claims to unpack to {0} bytes, over the limit of 1 GiB; is it corrupt?")]
+    PayloadTooLarge(u32),
+    /// Its symbol table is past the limits.
+    #[error("it has over 4,194,304 symbols or 256 MiB of names; strip those that are not needed")]
+    TooManySymbols,
+}
+
+impl From<TooManySymbols> for ImageError {
+    fn from(_: TooManySymbols) -> Self {
+        Self::TooManySymbols
+    }
+}
+
+impl ImageError {
+    /// Says what a file that is neither a bzImage nor an ELF seems to be.
+    pub(super) fn for_unknown(file: &[u8]) -> Self {
+        let starts = |magic: &[u8]| file.starts_with(magic);
+        let is_text = |&byte: &u8| byte >= b' ' || byte.is_ascii_whitespace();
+        if file.is_empty() {
+            Self::Empty
+        } else if has(file, 0x38, b"ARM\x64") {
+            Self::OtherArchitecture("arm64")
+        } else if has(file, 0x38, b"RSC\x05") {
+            Self::OtherArchitecture("RISC-V")
+        } else if has(file, 0x24, &0x016f_2818_u32.to_le_bytes()) {
+            Self::OtherArchitecture("32-bit Arm")
+        } else if starts(b"MZ") && has(file, 4, b"zimg") {
+            Self::OtherArchitecture("another architecture (it is an EFI zboot image)")
+        } else if starts(b"MZ") && file.len() < super::bzimage::HEADER_END {
+            Self::Truncated { size: file.len() as u64, expected: super::bzimage::HEADER_END as u64 }
+        } else if starts(b"MZ") {
+            Self::NotAKernel("an EFI or Windows program")
+        } else if starts(b"!<arch>\ndebian") {
+            Self::NotAKernel("a Debian package (`dpkg-deb -x` unpacks it)")
+        } else if starts(b"\xed\xab\xee\xdb") {
+            Self::NotAKernel("an RPM package (`rpm2cpio` unpacks it)")
+        } else if starts(b"07070") {
+            Self::NotAKernel("a cpio archive (an initrd goes after --initrd)")
+        } else if let Some(compression) = super::payload::Compression::of(file) {
+            Self::Compressed(compression.name())
+        } else if file.iter().take(512).all(is_text) {
+            Self::NotAKernel("text")
+        } else {
+            Self::NotAKernel("data of an unknown kind")
+        }
+    }
+}

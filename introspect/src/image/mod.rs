@@ -1,0 +1,209 @@
+//! Opens a kernel file and learns all that can be known before it boots.
+//!
+//! A kernel is an ELF, either bare or packed inside a bzImage. Content tells which, never the
+//! file's name. Anything else is refused with what it seems to be, since the usual mistake is to
+//! give the file next to the right one.
+
+mod blocks;
+mod bzimage;
+mod error;
+mod linux;
+mod payload;
+
+use std::fmt;
+use std::ops::Range;
+
+pub(crate) use bzimage::is_bzimage;
+pub use error::ImageError;
+
+use crate::elf::{self, Elf};
+use crate::kallsyms::Entry;
+use crate::kaslr::Locator;
+use crate::symbol_file::Identity;
+use crate::symbols::{Definition, Definitions, SymbolTable};
+use bzimage::BzImage;
+use linux::Linux;
+
+/// The kind of a kernel file, which decides how it is loaded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// A compressed Linux with a setup header.
+    BzImage,
+    /// An ELF: `vmlinux`, or a bare-metal program.
+    Elf,
+}
+
+/// An x86-64 kernel. All its addresses are link-time addresses, unless said otherwise.
+pub struct Kernel {
+    format: Format,
+    memory_needed: u64,
+    elf: Vec<u8>,
+    contents: Contents,
+}
+
+/// What the ELF tells.
+#[derive(Default)]
+struct Contents {
+    is_linux: bool,
+    version: Option<String>,
+    build_id: Vec<u8>,
+    text: Range<u64>,
+    physical_end: u64,
+    symbols: SymbolTable,
+    kallsyms: Option<Vec<Entry>>,
+    section_bounds: Vec<(&'static str, u64)>,
+    locator: Option<Locator>,
+}
+
+impl Contents {
+    fn read(file: &[u8]) -> Result<Self, ImageError> {
+        let elf = Elf::parse(file)?;
+        if elf.is_user_program() {
+            return Err(ImageError::NotAKernel(
+                "a user program or library (a command goes after --)",
+            ));
+        }
+        let segments = elf.segments()?;
+        let linux = Linux::recognise(&elf, &segments);
+        let linux = linux.as_ref();
+
+        // Before 6.15, Linux links its per-CPU data at address zero.
+        let placed = segments.iter().filter(|it| linux.is_none() || it.span.start != 0);
+        let text = placed
+            .map(|segment| segment.span.clone())
+            .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
+            .ok_or(ImageError::NotAKernel("an ELF with nothing to load"))?;
+
+        let kallsyms = linux.and_then(Linux::kallsyms);
+        let mut symbols = elf.symbols()?;
+        if let Some(entries) = kallsyms.as_ref().filter(|_| symbols.is_empty()) {
+            let mut definitions = Definitions::default();
+            for entry in entries {
+                definitions.push(Definition::listed(entry.address, 0, entry.kind, &entry.name))?;
+            }
+            symbols = SymbolTable::from_listing(definitions);
+        }
+        Ok(Self {
+            is_linux: linux.is_some(),
+            version: linux.and_then(Linux::release),
+            build_id: elf.build_id().to_vec(),
+            text,
+            physical_end: segments.iter().map(|segment| segment.physical_end).max().unwrap_or(0),
+            symbols,
+            kallsyms,
+            section_bounds: linux.map(Linux::section_bounds).unwrap_or_default(),
+            locator: linux.map(Linux::locator),
+        })
+    }
+}
+
+impl Kernel {
+    /// Reads a bzImage or an ELF.
+    ///
+    /// A bzImage with an unknown compression can still boot, so it is accepted. Nothing is known
+    /// about the ELF inside it: its symbols, text, build id and [`Self::elf`] are empty.
+    pub fn parse(file: &[u8]) -> Result<Self, ImageError> {
+        if file.starts_with(elf::MAGIC) {
+            Self::from_elf(file)
+        } else if is_bzimage(file) {
+            Self::from_bzimage(BzImage::parse(file)?)
+        } else {
+            Err(ImageError::for_unknown(file))
+        }
+    }
+
+    fn from_elf(file: &[u8]) -> Result<Self, ImageError> {
+        // It is the decompressor that moves a kernel, and a bare ELF has none.
+        let contents = Contents { locator: None, ..Contents::read(file)? };
+        let memory_needed = contents.physical_end;
+        Ok(Self { format: Format::Elf, memory_needed, elf: file.to_vec(), contents })
+    }
+
+    fn from_bzimage(image: BzImage<'_>) -> Result<Self, ImageError> {
+        let elf = payload::unpack(image.payload)?;
+        let inner = elf.as_deref().map(Contents::read).transpose()?.unwrap_or_default();
+        let contents = Contents {
+            is_linux: true,
+            version: inner.version.or_else(|| image.version.and_then(linux::release)),
+            locator: inner.locator.filter(|_| image.relocatable),
+            ..inner
+        };
+        let (memory_needed, elf) = (image.memory_needed, elf.unwrap_or_default());
+        Ok(Self { format: Format::BzImage, memory_needed, elf, contents })
+    }
+
+    /// The kind of file that this came from.
+    pub fn format(&self) -> Format {
+        self.format
+    }
+
+    /// Whether this is a bzImage, or an ELF with Linux's version banner.
+    pub fn is_linux(&self) -> bool {
+        self.contents.is_linux
+    }
+
+    /// Linux's release, as `uname -r` prints it. It is printable ASCII.
+    pub fn version(&self) -> Option<&str> {
+        self.contents.version.as_deref()
+    }
+
+    /// The GNU build id; empty if there is none.
+    pub fn build_id(&self) -> &[u8] {
+        &self.contents.build_id
+    }
+
+    /// The names from `.symtab`, else from kallsyms; empty if there is neither.
+    pub fn symbols(&self) -> &SymbolTable {
+        &self.contents.symbols
+    }
+
+    /// Every entry of Linux's kallsyms, in the order of /proc/kallsyms.
+    pub fn kallsyms(&self) -> Option<&[Entry]> {
+        self.contents.kallsyms.as_deref()
+    }
+
+    /// The span of the loaded image, code and data, without Linux's zero-based per-CPU segment.
+    pub fn text(&self) -> Range<u64> {
+        self.contents.text.clone()
+    }
+
+    /// The means to find this kernel in a guest, if it may run away from its link-time address.
+    pub fn locator(&self) -> Option<Locator> {
+        self.contents.locator.clone()
+    }
+
+    /// The guest-physical address up to which there must be RAM for the kernel to load.
+    pub fn memory_needed(&self) -> u64 {
+        self.memory_needed
+    }
+
+    /// The ELF, unpacked. From a bzImage, it is followed by the decompressor's relocations.
+    pub fn elf(&self) -> &[u8] {
+        &self.elf
+    }
+
+    /// Names and addresses that a symbol file of this build must agree with. For a Linux with no
+    /// symbols they are the bounds of its sections.
+    pub fn landmarks(&self) -> Vec<(&str, u64)> {
+        if self.symbols().is_empty() {
+            return self.contents.section_bounds.clone();
+        }
+        self.symbols().landmarks().iter().map(|symbol| (symbol.name, symbol.start)).collect()
+    }
+
+    /// What a symbol file is checked against.
+    pub fn identity(&self) -> Identity<'_> {
+        Identity::new(self.build_id(), self.landmarks())
+    }
+}
+
+/// Leaves out the tens of megabytes.
+impl fmt::Debug for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Kernel")
+            .field("format", &self.format)
+            .field("version", &self.version())
+            .field("functions", &self.symbols().len())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,71 @@
+//! The symbols' addresses, in each of the ways that Linux has stored them.
+//!
+//! | encoding | until | an entry is |
+//! |---|---|---|
+//! | absolute | 6.10 | the 64-bit address |
+//! | base-relative | 6.19 | a 32-bit distance above `relative_base`, which follows the array |
+//! | with absolute per-CPU | 6.14 | if negative, that distance inverted; else the address itself |
+//! | place-relative | | a signed 32-bit distance from the entry's own address |
+
+use std::ops::Range;
+
+use super::start_before;
+use crate::bytes::u64_at;
+
+/// Finds `count` addresses next to `arrays`, the span from `num_syms` to the token index.
+pub(super) fn find(
+    image: &[u8],
+    base: u64,
+    arrays: Range<usize>,
+    count: usize,
+) -> Option<Vec<u64>> {
+    let inside = base..base.saturating_add(image.len() as u64);
+    let credible = |addresses: &Vec<u64>| {
+        addresses.is_sorted()
+            && addresses.first() != addresses.last()
+            && addresses.iter().any(|address| inside.contains(address))
+    };
+    let before = |length| start_before(arrays.start, length, 8);
+    let after = arrays.end;
+    let layouts: [&dyn Fn() -> Option<Vec<u64>>; 5] = [
+        &|| base_relative(image, before(4 * count + 8)?, count),
+        &|| base_relative(image, after, count),
+        &|| absolute(image, before(8 * count)?, count),
+        &|| absolute(image, after, count),
+        &|| place_relative(image, base, after, count),
+    ];
+    layouts.iter().find_map(|read| read().filter(credible))
+}
+
+fn absolute(image: &[u8], at: usize, count: usize) -> Option<Vec<u64>> {
+    (0..count).map(|number| u64_at(image, at + 8 * number)).collect()
+}
+
+fn base_relative(image: &[u8], at: usize, count: usize) -> Option<Vec<u64>> {
+    let offsets = offsets(image, at, count)?;
+    let base = u64_at(image, (at + 4 * count).next_multiple_of(8))?;
+    // No kernel spans 2 GiB, so only the per-CPU encoding ends on a negative entry.
+    let absolute_percpu = *offsets.last()? < 0;
+    let decode = |offset: i32| match offset {
+        ..0 if absolute_percpu => base.checked_add((!offset).cast_unsigned().into()),
+        _ if absolute_percpu => Some(offset.cast_unsigned().into()),
+        _ => base.checked_add(offset.cast_unsigned().into()),
+    };
+    let addresses: Vec<u64> = offsets.into_iter().map(decode).collect::<Option<_>>()?;
+    // The base is the address of the lowest symbol that is relative to it.
+    addresses.contains(&base).then_some(addresses)
+}
+
+fn place_relative(image: &[u8], base: u64, at: usize, count: usize) -> Option<Vec<u64>> {
+    // Code comes before read-only data. Without this rule a run of zeros would pass.
+    let offsets = offsets(image, at, count).filter(|all| all.first().is_some_and(|&o| o < 0))?;
+    let decode = |(offset, place): (i32, usize)| {
+        base.checked_add(place as u64)?.checked_add_signed(offset.into())
+    };
+    offsets.into_iter().zip((at..).step_by(4)).map(decode).collect()
+}
+
+fn offsets(image: &[u8], at: usize, count: usize) -> Option<Vec<i32>> {
+    let (words, _) = image.get(at..at + 4 * count)?.as_chunks();
+    Some(words.iter().copied().map(i32::from_le_bytes).collect())
+}

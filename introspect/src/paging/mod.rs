@@ -1,0 +1,3 @@
+//! Page-table walkers, one for each architecture.
+
+pub mod x86_64;

@@ -1,0 +1,149 @@
+//! Names from a file other than the kernel: an ELF, a bzImage, or a listing.
+//!
+//! The symbols of another build look just as plausible as the right ones, and name every sample
+//! wrongly. So a file gives up its names only after it has been fitted to the kernel's
+//! [`Identity`]. Build ids decide if both sides have one. Otherwise the file must agree with the
+//! kernel's landmarks, but for the slide that a saved /proc/kallsyms has from KASLR.
+
+mod listing;
+mod load;
+
+pub use load::{LoadError, load};
+
+use crate::elf::{self, Elf};
+use crate::image::{ImageError, Kernel, is_bzimage};
+use crate::kaslr;
+use crate::symbols::SymbolTable;
+
+/// Why a file gives no names. The message reads well after `PATH: `.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum SymbolFileError {
+    /// It has nothing but white space.
+    #[error("the file is empty; give an ELF with symbols, a System.map, or nm or kallsyms text")]
+    Empty,
+    /// It is the one line that Debian installs in place of a System.map.
+    #[error("this is Debian's placeholder; the real System.map is in the kernel's -dbg package")]
+    Placeholder,
+    /// It is a /proc/kallsyms that was read without privilege.
+    #[error(
+        "every address is zero; read /proc/kallsyms as root, with kernel.kptr_restrict below 2"
+    )]
+    ZeroAddresses,
+    /// It is an ELF or a bzImage without symbols.
+    #[error("it is stripped of its symbols; give the unstripped ELF or the build's System.map")]
+    Stripped,
+    /// It lists only data, undefined symbols or modules.
+    #[error("it lists no function of the kernel itself; give the whole System.map or kallsyms")]
+    NoFunctions,
+    /// This line, counted from 1, is not in any known form.
+    #[error(
+        "line {0} is not `ADDRESS TYPE NAME`; give an ELF, a System.map, or nm or kallsyms text"
+    )]
+    NotASymbol(usize),
+    /// Its build id is not the kernel's.
+    #[error(
+        "it is from another build (id {found}, not {expected}); give this kernel's own symbols"
+    )]
+    OtherBuildId {
+        /// The file's, in hexadecimal.
+        found: String,
+        /// The kernel's.
+        expected: String,
+    },
+    /// The landmark named here is out of place.
+    #[error("it is from another build ({0:?} is elsewhere); give this kernel's own symbols")]
+    MisplacedLandmark(String),
+    /// It has none of the landmarks, of which one is named here.
+    #[error("it is from another build or program (it lacks {0:?}); give this kernel's own symbols")]
+    NoLandmark(String),
+    /// It is a damaged or foreign image, or past the limits.
+    #[error(transparent)]
+    Image(#[from] ImageError),
+}
+
+/// What tells one build of a kernel from another.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Identity<'a> {
+    /// The GNU build id; empty if there is none.
+    pub build_id: &'a [u8],
+    /// Some unique names, with their link-time addresses.
+    pub landmarks: Vec<(&'a str, u64)>,
+}
+
+impl<'a> Identity<'a> {
+    /// With neither a build id nor landmarks, every file fits.
+    pub fn new(build_id: &'a [u8], landmarks: Vec<(&'a str, u64)>) -> Self {
+        Self { build_id, landmarks }
+    }
+}
+
+/// A file of names that has not yet been checked against a kernel.
+#[derive(Debug)]
+pub struct SymbolFile {
+    build_id: Vec<u8>,
+    symbols: SymbolTable,
+}
+
+impl SymbolFile {
+    /// Reads an ELF, a bzImage, a System.map, the output of `nm`, or a copy of /proc/kallsyms.
+    pub fn parse(bytes: &[u8]) -> Result<Self, SymbolFileError> {
+        if !is_image(bytes) {
+            let symbols = listing::parse(&String::from_utf8_lossy(bytes))?;
+            return Ok(Self { build_id: Vec::new(), symbols });
+        }
+        // A debug file has symbols, but is no kernel: its segments are hollow.
+        if bytes.starts_with(elf::MAGIC) {
+            let elf = Elf::parse(bytes)?;
+            let symbols = elf.symbols()?;
+            if !symbols.is_empty() {
+                return Ok(Self { build_id: elf.build_id().to_vec(), symbols });
+            }
+        }
+        match Kernel::parse(bytes) {
+            Ok(kernel) if !kernel.symbols().is_empty() => {
+                Ok(Self { build_id: kernel.build_id().to_vec(), symbols: kernel.symbols().clone() })
+            }
+            Ok(_) | Err(ImageError::NotAKernel(_)) => Err(SymbolFileError::Stripped),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// The file's names at the link-time addresses of `target`, if it is of the same build.
+    pub fn fit(&self, target: &Identity<'_>) -> Result<SymbolTable, SymbolFileError> {
+        if self.build_id.is_empty() || target.build_id.is_empty() {
+            Ok(self.symbols.without_slide(self.slide(&target.landmarks)?))
+        } else if self.build_id == target.build_id {
+            Ok(self.symbols.clone())
+        } else {
+            let (found, expected) = (hex(&self.build_id), hex(target.build_id));
+            Err(SymbolFileError::OtherBuildId { found, expected })
+        }
+    }
+
+    /// The one distance by which all the landmarks that the file has are displaced.
+    fn slide(&self, landmarks: &[(&str, u64)]) -> Result<u64, SymbolFileError> {
+        let mut agreed = None;
+        for &(name, linked) in landmarks {
+            let Some(listed) = self.symbols.address_of(name) else { continue };
+            let slide = listed.wrapping_sub(linked);
+            // A distance that KASLR cannot produce means that the code itself has changed.
+            if slide % kaslr::ALIGNMENT != 0 || *agreed.get_or_insert(slide) != slide {
+                return Err(SymbolFileError::MisplacedLandmark(name.to_owned()));
+            }
+        }
+        match (agreed, landmarks.first()) {
+            (None, Some(&(name, _))) => Err(SymbolFileError::NoLandmark(name.to_owned())),
+            _ => Ok(agreed.unwrap_or(0)),
+        }
+    }
+}
+
+fn is_image(bytes: &[u8]) -> bool {
+    bytes.starts_with(elf::MAGIC) || is_bzimage(bytes)
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

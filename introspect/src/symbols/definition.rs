@@ -1,0 +1,151 @@
+//! Symbols as their sources give them, and the choice between names for one address.
+
+use std::fmt::{self, Write};
+use std::sync::Arc;
+
+use super::{MAX_NAME_BYTES, MAX_NAME_LENGTH, MAX_SYMBOLS};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Code,
+    Data,
+    /// A number and not a place, such as a per-CPU offset. It neither slides nor ends a function.
+    Absolute,
+}
+
+/// In order of preference.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Binding {
+    Global,
+    Local,
+    Weak,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Definition {
+    pub address: u64,
+    /// Zero if unknown.
+    pub size: u64,
+    pub kind: Kind,
+    pub binding: Binding,
+    pub name: Arc<str>,
+}
+
+impl Definition {
+    pub fn new(address: u64, size: u64, kind: Kind, binding: Binding, name: &str) -> Self {
+        let name = demangle(name).map_or_else(|| name.into(), Arc::from);
+        Self { address, size, kind, binding, name }
+    }
+
+    /// Takes the kind and binding from a type letter of `nm`.
+    pub fn listed(address: u64, size: u64, letter: char, name: &str) -> Self {
+        let kind = match letter {
+            't' | 'T' | 'w' | 'W' | 'i' => Kind::Code,
+            'a' | 'A' | 'N' => Kind::Absolute,
+            _ => Kind::Data,
+        };
+        let binding = match letter {
+            'w' | 'W' | 'v' | 'V' => Binding::Weak,
+            'A'..='Z' => Binding::Global,
+            _ => Binding::Local,
+        };
+        Self::new(address, size, kind, binding, name)
+    }
+
+    /// Whether this may name a sample. The bounds of a text section are typed as code too.
+    pub(super) fn names_code(&self) -> bool {
+        let name = &*self.name;
+        let bound = matches!(name, "_text" | "_stext" | "_etext" | "_sinittext" | "_einittext")
+            || matches!(name, "etext" | "__etext" | "__executable_start")
+            || name.starts_with("__") && name.ends_with("text_start")
+            || name.starts_with("__") && name.ends_with("text_end");
+        self.kind == Kind::Code && !name.is_empty() && (self.size != 0 || !bound)
+    }
+
+    /// Orders aliases, the most useful first. It is total, so the order of a file never matters.
+    pub(super) fn rank(&self) -> impl Ord {
+        let name = &*self.name;
+        // Real functions have such names too, so they only lose to an alias.
+        let like_a_bound = name.strip_prefix("__").is_some_and(|rest| {
+            ["start_", "stop_", "end_", "pfx_"].iter().any(|prefix| rest.starts_with(prefix))
+                || ["_start", "_begin", "_end"].iter().any(|suffix| rest.ends_with(suffix))
+        });
+        // A system call without arguments is also `__do_sys_*` and `__ia32_sys_*`.
+        let system_call = name.starts_with("__x64_sys_");
+        let underscores = name.bytes().take_while(|&byte| byte == b'_').count();
+        let weak = self.binding == Binding::Weak;
+        (self.size == 0, !system_call, like_a_bound, weak, underscores, self.binding, name)
+    }
+}
+
+/// A source has more symbols, or more bytes of names, than any real program.
+#[derive(Debug)]
+pub(crate) struct TooManySymbols;
+
+/// The definitions of one source, kept within the limits.
+#[derive(Default)]
+pub(crate) struct Definitions {
+    all: Vec<Definition>,
+    name_bytes: usize,
+}
+
+impl Definitions {
+    pub fn push(&mut self, definition: Definition) -> Result<(), TooManySymbols> {
+        self.name_bytes += definition.name.len();
+        if self.all.len() == MAX_SYMBOLS || self.name_bytes > MAX_NAME_BYTES {
+            return Err(TooManySymbols);
+        }
+        self.all.push(definition);
+        Ok(())
+    }
+
+    pub fn as_slice(&self) -> &[Definition] {
+        &self.all
+    }
+
+    pub(super) fn into_vec(self) -> Vec<Definition> {
+        self.all
+    }
+
+    /// Type letters overstate what is code: `W` is also weak data, and the linker's own symbols
+    /// borrow the letter of a nearby section. Linux's bounds, if present, say what really is.
+    pub(super) fn confine_linux_code(&mut self) {
+        let bounds = ["_etext", "_sinittext", "_einittext"]
+            .map(|name| self.all.iter().find(|it| &*it.name == name).map(|it| it.address));
+        let [Some(text_end), Some(init_start), Some(init_end)] = bounds else { return };
+        for definition in self.all.iter_mut().filter(|it| it.kind == Kind::Code) {
+            let address = definition.address;
+            if address >= text_end && !(init_start..init_end).contains(&address) {
+                definition.kind = Kind::Data;
+            }
+        }
+    }
+}
+
+/// Gives `None` for a name that is not mangled, or would be too long.
+fn demangle(name: &str) -> Option<String> {
+    if !name.starts_with("_Z") && !name.starts_with("_R") || name.len() > MAX_NAME_LENGTH {
+        return None;
+    }
+    let mut text = Bounded(String::new());
+    // Rust's older scheme is a subset of C++'s, so it goes first.
+    if let Ok(rust) = rustc_demangle::try_demangle(name) {
+        write!(text, "{rust:#}").ok()?;
+    } else {
+        let options = cpp_demangle::DemangleOptions::new();
+        cpp_demangle::Symbol::new(name).ok()?.structured_demangle(&mut text, &options).ok()?;
+    }
+    Some(text.0)
+}
+
+/// Back-references let a short mangled name expand exponentially.
+struct Bounded(String);
+
+impl Write for Bounded {
+    fn write_str(&mut self, text: &str) -> fmt::Result {
+        if self.0.len() + text.len() > MAX_NAME_LENGTH {
+            return Err(fmt::Error);
+        }
+        self.0.write_str(text)
+    }
+}
