@@ -1,1 +1,37 @@
 //! Turns a tprof-vmm profile into tables, call graphs and exports.
+//!
+//! ```text
+//! batches -> Profile -> names for its frames -> rows or stacks, by a View -> a Format
+//! ```
+//!
+//! A [`Profile`] keeps a count for each distinct stack, not the samples. Frames are named only when
+//! a report is written, so a symbol may arrive after the samples that it names, from a later batch
+//! or from a symbol file.
+//!
+//! ```no_run
+//! use tprof_analyzer::{Format, Key, Profile, View};
+//!
+//! let profile = Profile::read(std::fs::File::open("tprof.out")?)?;
+//! let mut view = View::default();
+//! view.by = vec![Key::Cpu, Key::Symbol];
+//! Format::Table.write(&profile, &view, &mut std::io::stdout())?;
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod format;
+mod names;
+mod notices;
+mod profile;
+mod rows;
+mod symbol_files;
+mod text;
+mod view;
+
+pub use format::Format;
+pub use notices::{Notice, notices};
+pub use profile::Profile;
+pub use symbol_files::SymbolsError;
+pub use text::printable;
+pub use view::{Filter, Key, Merge, View};

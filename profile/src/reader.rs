@@ -107,6 +107,11 @@ impl<R: Read> Reader<R> {
         self.ending
     }
 
+    /// The validator, ready for the batch that would follow those read.
+    pub fn into_validator(self) -> Validator {
+        self.validator
+    }
+
     fn read_batch(&mut self) -> Result<Option<Batch>, ReadError> {
         loop {
             let offset = self.offset;

@@ -1,0 +1,73 @@
+//! What a reader must know before trusting a report.
+
+use std::fmt;
+
+use tprof_profile::{Ending, Mode};
+
+use crate::names::Function;
+use crate::{Key, Profile, View};
+
+/// A shortcoming of a profile. It displays as one line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Notice {
+    /// The file ends before the run did.
+    CutShort,
+    /// The file was read up to this offset, where it is damaged.
+    Damaged(u64),
+    /// Most kernel samples have no name.
+    Unnamed,
+    /// The view asks about tasks, and the profile knows of none.
+    NoTasks,
+}
+
+impl fmt::Display for Notice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::CutShort => f.write_str("the profile was cut short; the run's end is missing"),
+            Self::Damaged(offset) => {
+                write!(f, "the profile is damaged at byte {offset}; the rest is left out")
+            }
+            Self::Unnamed => f.write_str(
+                "most kernel samples have no name; pass --symbols with the kernel's vmlinux or \
+                 System.map, or build it with CONFIG_KALLSYMS",
+            ),
+            Self::NoTasks => f.write_str("the profile does not say which tasks were running"),
+        }
+    }
+}
+
+/// The notices that go with this view of `profile`. A table includes them.
+pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
+    let mut notices = Vec::new();
+    match profile.ending {
+        Some(Ending::CutShort) => notices.push(Notice::CutShort),
+        Some(Ending::Damaged { offset }) => notices.push(Notice::Damaged(offset)),
+        Some(Ending::Complete) | None => {}
+    }
+    if is_mostly_unnamed(profile) {
+        notices.push(Notice::Unnamed);
+    }
+    let asks_for_tasks = view.filter.pid.is_some()
+        || view.filter.comm.is_some()
+        || [Key::Pid, Key::Tid, Key::Comm].into_iter().any(|key| view.keeps(key));
+    if asks_for_tasks && profile.tasks.is_empty() {
+        notices.push(Notice::NoTasks);
+    }
+    notices
+}
+
+/// Labelled code counts for neither side: no symbol file would name it.
+fn is_mostly_unnamed(profile: &Profile) -> bool {
+    let places = profile.places();
+    let (mut named, mut unnamed) = (0, 0);
+    for (bucket, count) in &profile.counts {
+        let place = places[profile.leaf(bucket)];
+        match (place.mode, place.function) {
+            (Mode::Kernel, Function::Symbol { .. }) => named += count,
+            (Mode::Kernel, Function::Unknown) => unnamed += count,
+            _ => {}
+        }
+    }
+    unnamed > named
+}

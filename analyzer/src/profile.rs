@@ -1,0 +1,103 @@
+//! A profile in memory: its records as they came, and its samples as counts.
+
+use std::io::Read;
+
+use foldhash::HashMap;
+use tprof_profile::{
+    Batch, End, Ending, Event, EventTotals, Frame, InvalidBatch, Mapping, Object, ReadError,
+    Reader, Run, Stack, Symbol, Task, Totals, Validator,
+};
+
+use crate::text::shorten;
+
+/// Longer names are shortened, because a name is compared and written once for each row it is in.
+/// Linux's own limit, `KSYM_NAME_LEN`, is 512.
+pub const NAME_CHARS: usize = 1024;
+
+/// What the batches of one run add up to. Its size follows the distinct stacks, not the samples.
+#[derive(Debug, Default)]
+pub struct Profile {
+    /// Has passed every batch, so an index that one record holds of another is in range.
+    validator: Validator,
+    pub(crate) run: Option<Run>,
+    pub(crate) events: Vec<Event>,
+    pub(crate) objects: Vec<Object>,
+    pub(crate) mappings: Vec<Mapping>,
+    pub(crate) symbols: Vec<Symbol>,
+    pub(crate) tasks: Vec<Task>,
+    pub(crate) frames: Vec<Frame>,
+    pub(crate) stacks: Vec<Stack>,
+    pub(crate) counts: HashMap<Bucket, u64>,
+    pub(crate) totals: Option<Totals>,
+    pub(crate) end: Option<End>,
+    /// `None` unless it was read from a file.
+    pub(crate) ending: Option<Ending>,
+}
+
+/// The samples that differ only in their time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Bucket {
+    pub event: u32,
+    pub cpu: u32,
+    pub stack: u32,
+    pub task: Option<u32>,
+}
+
+impl Profile {
+    /// Reads all that is intact of a profile file.
+    pub fn read(input: impl Read) -> Result<Self, ReadError> {
+        let mut reader = Reader::new(input)?;
+        let mut profile = Self::default();
+        while let Some(batch) = reader.next_batch()? {
+            profile.absorb(batch);
+        }
+        profile.ending = Some(reader.ending());
+        profile.validator = reader.into_validator();
+        Ok(profile)
+    }
+
+    /// Adds the run's next batch. One that is refused changes nothing.
+    pub fn add(&mut self, batch: Batch) -> Result<(), InvalidBatch> {
+        self.validator.check(&batch)?;
+        self.absorb(batch);
+        Ok(())
+    }
+
+    fn absorb(&mut self, mut batch: Batch) {
+        let names = (batch.events.iter_mut().map(|event| &mut event.name))
+            .chain(batch.objects.iter_mut().map(|object| &mut object.name))
+            .chain(batch.symbols.iter_mut().map(|symbol| &mut symbol.name))
+            .chain(batch.tasks.iter_mut().map(|task| &mut task.comm));
+        names.for_each(|name| shorten(name, NAME_CHARS));
+
+        self.run = batch.run.or(self.run.take());
+        if !batch.events.is_empty() {
+            self.events = batch.events;
+        }
+        self.objects.extend(batch.objects);
+        self.mappings.extend(batch.mappings);
+        self.symbols.extend(batch.symbols);
+        self.tasks.extend(batch.tasks);
+        self.frames.extend(batch.frames);
+        self.stacks.extend(batch.stacks);
+        for s in batch.samples {
+            let bucket = Bucket { event: s.event, cpu: s.cpu, stack: s.stack, task: s.task };
+            *self.counts.entry(bucket).or_default() += 1;
+        }
+        self.totals = batch.totals.or(self.totals.take());
+        self.end = batch.end.or(self.end.take());
+    }
+
+    /// The number of the frame that `bucket`'s samples interrupted.
+    pub(crate) fn leaf(&self, bucket: &Bucket) -> usize {
+        self.stacks[bucket.stack as usize].frame as usize
+    }
+
+    pub(crate) fn task(&self, bucket: &Bucket) -> Option<&Task> {
+        bucket.task.map(|task| &self.tasks[task as usize])
+    }
+
+    pub(crate) fn event_totals(&self, event: usize) -> Option<&EventTotals> {
+        self.totals.as_ref()?.events.get(event)
+    }
+}

@@ -1,0 +1,84 @@
+//! Groups each event's samples into rows by the frame that they interrupted, hottest first.
+
+use std::cmp::Reverse;
+
+use foldhash::HashMap;
+use tprof_profile::{Event, Mode};
+
+use crate::names::{Function, Place};
+use crate::profile::{Bucket, Profile};
+use crate::{Key, View};
+
+/// The rows of one event.
+pub struct Ranking<'p> {
+    pub event: &'p Event,
+    /// All of the event's samples, whatever the filter.
+    pub samples: u64,
+    /// Those that the filter kept.
+    pub kept: u64,
+    /// The rows within the limit, with their samples.
+    pub rows: Vec<(Row<'p>, u64)>,
+    /// The number of rows past the limit.
+    pub hidden: usize,
+}
+
+/// What a row's samples have in common: `None` where unknown or merged away. Rows with equal
+/// counts go in the order of these fields.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Row<'p> {
+    pub function: Option<Function<'p>>,
+    pub object: Option<&'p str>,
+    pub mode: Option<Mode>,
+    pub address: Option<u64>,
+    pub offset: Option<u64>,
+    pub cpu: Option<u32>,
+    pub pid: Option<u32>,
+    pub tid: Option<u32>,
+    pub comm: Option<&'p str>,
+}
+
+impl<'p> Row<'p> {
+    fn new(profile: &'p Profile, view: &View, bucket: &Bucket, place: Place<'p>) -> Self {
+        let address = profile.frames[profile.leaf(bucket)].address;
+        let task_if = |key| profile.task(bucket).filter(|_| view.keeps(key));
+        Self {
+            function: view.keeps(Key::Symbol).then_some(place.function),
+            object: place.object.filter(|_| view.keeps(Key::Object)),
+            mode: view.keeps(Key::Object).then_some(place.mode),
+            address: (view.keeps(Key::Address) && place.mode != Mode::Vmm).then_some(address),
+            offset: place.offset.filter(|_| view.keeps(Key::Address)),
+            cpu: view.keeps(Key::Cpu).then_some(bucket.cpu),
+            pid: task_if(Key::Pid).map(|task| task.pid),
+            tid: task_if(Key::Tid).map(|task| task.tid),
+            comm: task_if(Key::Comm).map(|task| task.comm.as_str()),
+        }
+    }
+}
+
+/// A ranking for each event, in the events' order.
+pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
+    let places = profile.places();
+    let mut tallies = vec![(0, HashMap::default()); profile.events.len()];
+    for (bucket, count) in &profile.counts {
+        let (samples, rows) = &mut tallies[bucket.event as usize];
+        *samples += count;
+        if view.filter.keeps(profile, bucket) {
+            let row = Row::new(profile, view, bucket, places[profile.leaf(bucket)]);
+            *rows.entry(row).or_default() += count;
+        }
+    }
+    let ranking = |(event, (samples, rows)): (_, (_, HashMap<_, _>))| {
+        let (kept, all) = (rows.values().sum(), rows.len());
+        let rows = hottest(rows, view.limit);
+        Ranking { event, samples, kept, hidden: all - rows.len(), rows }
+    };
+    profile.events.iter().zip(tallies).map(ranking).collect()
+}
+
+/// Up to `limit` entries, by falling count and then by key.
+pub fn hottest<K: Ord + Copy>(counts: HashMap<K, u64>, limit: Option<usize>) -> Vec<(K, u64)> {
+    let mut entries = Vec::from_iter(counts);
+    entries.sort_unstable_by_key(|&(key, count)| (Reverse(count), key));
+    entries.truncate(limit.unwrap_or(usize::MAX));
+    entries
+}

@@ -1,0 +1,49 @@
+//! Keeps the guest's text harmless.
+//!
+//! Symbols and task names are chosen by the guest, and every string in a profile by whoever wrote
+//! the file. None of them may move a terminal's cursor, reorder a line, or start a new record.
+
+use std::borrow::Cow;
+
+/// Whether `c` acts on the text around it, or hides in it.
+pub fn is_active(c: char) -> bool {
+    let bidi = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}');
+    let bidi_isolate = matches!(c, '\u{2066}'..='\u{2069}');
+    let line_break = matches!(c, '\u{2028}' | '\u{2029}');
+    let invisible = matches!(c, '\u{200b}'..='\u{200d}' | '\u{2060}' | '\u{feff}');
+    c.is_control() || bidi || bidi_isolate || line_break || invisible
+}
+
+/// `text` as one line that is safe on a terminal: controls become escapes such as `\n` and
+/// `\u{1b}`.
+pub fn printable(text: &str) -> Cow<'_, str> {
+    if !text.contains(is_active) {
+        return text.into();
+    }
+    let mut safe = String::new();
+    for c in text.chars() {
+        if is_active(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
+    }
+    safe.into()
+}
+
+/// `name` as one frame of a folded stack. That format has no quoting: `;` ends a frame, a number
+/// after a space is a count, and a line that starts with `#` is a comment.
+pub fn folded_frame(name: &str) -> String {
+    let mut frame = printable(name).trim().replace(';', ":");
+    let ends_in_number = |(_, word): (_, &str)| word.parse::<f64>().is_ok();
+    if frame.rsplit_once(char::is_whitespace).is_some_and(ends_in_number) {
+        frame = frame.replace(char::is_whitespace, "_");
+    }
+    if frame.is_empty() || frame.starts_with('#') {
+        frame.insert(0, '_');
+    }
+    frame
+}
+
+/// Replaces all after the first `chars` characters with an ellipsis.
+pub fn shorten(text: &mut String, chars: usize) {
+    if let Some((end, _)) = text.char_indices().nth(chars) {
+        *text = format!("{}…", &text[..end]);
+    }
+}

@@ -1,0 +1,123 @@
+//! Which samples a report keeps, and what sets its rows apart.
+
+use tprof_profile::Mode;
+
+use crate::profile::{Bucket, Profile};
+
+/// What to show of a profile. The default is a row for each symbol, of all samples.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct View {
+    /// Samples share a row if they agree in all of these.
+    pub by: Vec<Key>,
+    /// The samples to keep.
+    pub filter: Filter,
+    /// The most rows to show of each event.
+    pub limit: Option<usize>,
+}
+
+impl Default for View {
+    fn default() -> Self {
+        Self { by: vec![Key::Symbol], filter: Filter::default(), limit: None }
+    }
+}
+
+impl View {
+    /// Whether rows differ in `key`. An address lies in one symbol, and a symbol in one object.
+    pub(crate) fn keeps(&self, key: Key) -> bool {
+        self.by.contains(&key)
+            || match key {
+                Key::Symbol => self.keeps(Key::Address),
+                Key::Object => self.keeps(Key::Symbol),
+                _ => false,
+            }
+    }
+}
+
+/// A property of a sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Key {
+    /// The function that was running.
+    Symbol,
+    /// The instruction's run-time address.
+    Address,
+    /// The object that holds the code, and the mode that it ran in.
+    Object,
+    /// The vCPU.
+    Cpu,
+    /// The process.
+    Pid,
+    /// The thread.
+    Tid,
+    /// The task's name.
+    Comm,
+}
+
+impl Key {
+    /// Every key.
+    pub const ALL: &[Self] =
+        &[Self::Symbol, Self::Address, Self::Object, Self::Cpu, Self::Pid, Self::Tid, Self::Comm];
+
+    /// Its name on the command line and over its column.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Symbol => "symbol",
+            Self::Address => "address",
+            Self::Object => "object",
+            Self::Cpu => "cpu",
+            Self::Pid => "pid",
+            Self::Tid => "tid",
+            Self::Comm => "comm",
+        }
+    }
+}
+
+/// NetBSD tprof's way to choose rows: start from one for each address, vCPU, process and thread,
+/// and say what to merge.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Merge {
+    /// `-C`.
+    pub cpus: bool,
+    /// `-L`.
+    pub threads: bool,
+    /// `-P`.
+    pub processes: bool,
+    /// `-s`: the addresses of a symbol.
+    pub addresses: bool,
+}
+
+impl Merge {
+    /// The keys that are left.
+    pub fn keys(self) -> Vec<Key> {
+        let code = if self.addresses { Key::Symbol } else { Key::Address };
+        [(code, false), (Key::Cpu, self.cpus), (Key::Pid, self.processes), (Key::Tid, self.threads)]
+            .into_iter()
+            .filter_map(|(key, merged)| (!merged).then_some(key))
+            .collect()
+    }
+}
+
+/// Conditions that a sample must all meet. The default has none.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Filter {
+    /// It interrupted the guest's kernel.
+    pub kernel_only: bool,
+    /// It is of this process.
+    pub pid: Option<u32>,
+    /// It is of a task with this name.
+    pub comm: Option<String>,
+    /// It is of this vCPU.
+    pub cpu: Option<u32>,
+}
+
+impl Filter {
+    pub(crate) fn keeps(&self, profile: &Profile, bucket: &Bucket) -> bool {
+        let task = profile.task(bucket);
+        (!self.kernel_only || profile.frames[profile.leaf(bucket)].mode() == Mode::Kernel)
+            && self.cpu.is_none_or(|cpu| cpu == bucket.cpu)
+            && self.pid.is_none_or(|pid| task.is_some_and(|task| task.pid == pid))
+            && self.comm.as_ref().is_none_or(|comm| task.is_some_and(|task| task.comm == *comm))
+    }
+}
