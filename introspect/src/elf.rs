@@ -62,6 +62,9 @@ impl<'a> Elf<'a> {
         };
         need(table_end(header.e_phoff(LE), header.e_phnum(LE), header.e_phentsize(LE)))?;
         need(table_end(header.e_shoff(LE), header.e_shnum(LE), header.e_shentsize(LE)))?;
+        for section in header.section_headers(LE, file).map_err(malformed)? {
+            need(section.file_range(LE).map_or(0, |(start, size)| start.saturating_add(size)))?;
+        }
         let segments = header.program_headers(LE, file).map_err(malformed)?;
         let sections = header.sections(LE, file).map_err(malformed)?;
         Ok(Self { file, header, segments, sections })
@@ -178,6 +181,6 @@ fn name_at(strings: &[u8], offset: usize) -> &[u8] {
     rest.split(|&byte| byte == 0).next().unwrap_or_default()
 }
 
-pub(crate) fn malformed(cause: impl ToString) -> ImageError {
+fn malformed(cause: impl ToString) -> ImageError {
     ImageError::MalformedElf(cause.to_string())
 }

@@ -73,8 +73,7 @@ impl Definition {
         // A system call without arguments is also `__do_sys_*` and `__ia32_sys_*`.
         let system_call = name.starts_with("__x64_sys_");
         let underscores = name.bytes().take_while(|&byte| byte == b'_').count();
-        let weak = self.binding == Binding::Weak;
-        (self.size == 0, !system_call, like_a_bound, weak, underscores, self.binding, name)
+        (self.size == 0, !system_call, like_a_bound, underscores, self.binding, name)
     }
 }
 

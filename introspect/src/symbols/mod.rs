@@ -79,7 +79,9 @@ impl SymbolTable {
                 (0, Some(&next)) => next,
                 (size, _) => start.saturating_add(size.max(1)),
             };
-            functions.push(Function { start, end, name: best.name.clone() });
+            if start < end {
+                functions.push(Function { start, end, name: best.name.clone() });
+            }
         }
         Self { functions, definitions }
     }

@@ -1,0 +1,16 @@
+//! Tests of the public API, on images that they build themselves: none needs a kernel.
+
+mod build;
+mod image;
+mod kallsyms;
+mod kaslr;
+mod paging;
+mod symbol_file;
+mod symbols;
+
+use proptest::test_runner::{Config, RngSeed};
+
+/// The same cases on every run.
+fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
