@@ -1,1 +1,74 @@
-//! Runs a program on an emulated machine whose KVM works.
+//! Runs this very program on an emulated machine whose KVM works.
+//!
+//! Many machines have no KVM that can run a stock kernel, but QEMU can emulate a CPU with AMD's
+//! virtualization extensions anywhere. [`Host::start`] boots a Linux with `kvm-amd` on such a CPU,
+//! with the running executable as its init. That second copy learns where it is from
+//! [`inside::is_inside`], and takes up its end with [`inside::enter`].
+//!
+//! The two copies share a payload, handed over once at boot, and one byte stream. The emulated
+//! machine has no disk, no network and no view of this machine's files. All that QEMU is given is
+//! an open descriptor, so there is nothing to clean up, however this process ends.
+
+mod boot_files;
+mod emulator;
+mod host;
+pub mod inside;
+mod last_words;
+mod modules;
+mod qemu;
+mod sys;
+
+use std::io;
+
+pub use emulator::Emulator;
+pub use host::{Host, Lack};
+use tprof_guest_images::initramfs::PackError;
+
+/// What the inner program needs. The emulated host's own needs are added to it.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Launch {
+    /// How many CPUs it can keep busy. It gets no more than this machine has.
+    pub cpus: u32,
+    /// The memory that it will use, not counting the payload.
+    pub memory_bytes: u64,
+    /// What [`inside::enter`] will return. This way in is faster than the stream.
+    pub payload: Vec<u8>,
+}
+
+impl Launch {
+    /// A launch with an empty payload.
+    pub fn new(cpus: u32, memory_bytes: u64) -> Self {
+        Self { cpus, memory_bytes, payload: Vec::new() }
+    }
+}
+
+/// Why the emulated host did not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The payload would not fit where the kernel looks for its initramfs.
+    #[error(
+        "the emulated host takes at most {} MiB of files, not {} MiB: give the guest less",
+        boot_files::MOST_PAYLOAD_BYTES >> 20,
+        .0.div_ceil(1 << 20)
+    )]
+    PayloadTooLarge(usize),
+    /// The running executable's libraries could not be gathered.
+    #[error("cannot pack this program for the emulated host: {0}")]
+    Pack(PackError),
+    /// A system call failed.
+    #[error("cannot {action} for the emulated host: {cause}")]
+    System {
+        /// What was being done.
+        action: &'static str,
+        /// The system's answer.
+        cause: io::Error,
+    },
+}
+
+impl Error {
+    fn trying_to(action: &'static str) -> impl Fn(io::Error) -> Self {
+        move |cause| Self::System { action, cause }
+    }
+}

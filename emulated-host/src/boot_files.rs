@@ -1,0 +1,66 @@
+//! The emulated host's initramfs: this program, its libraries, the modules and the payload.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+
+use object::read::elf::ElfFile64;
+use object::{Endianness, Object, ObjectSegment};
+use rustix::fs::{MemfdFlags, memfd_create};
+use tprof_guest_images::initramfs::Archive;
+
+use crate::Error;
+use crate::modules::Module;
+
+pub(crate) const INIT: &str = "/.emulated-host/init";
+pub(crate) const PAYLOAD: &str = "/.emulated-host/payload";
+/// The modules' names sort in loading order.
+pub(crate) const MODULES: &str = "/.emulated-host/modules";
+
+/// QEMU loads an initramfs below 4 GiB, where a large q35 machine has only 2 GiB of memory. The
+/// kernel and the program need room there too.
+pub(crate) const MOST_PAYLOAD_BYTES: usize = 1536 << 20;
+
+/// Packs the initramfs into a file that has no name. It is not compressed: copying is the
+/// cheapest thing that the emulated CPU can do with it.
+pub(crate) fn initramfs(modules: &[Module], payload: &[u8]) -> Result<File, Error> {
+    if payload.len() > MOST_PAYLOAD_BYTES {
+        return Err(Error::PayloadTooLarge(payload.len()));
+    }
+    let mut archive = Archive::new();
+    add_this_program(&mut archive)?;
+    for mount_point in ["/dev", "/proc", "/sys", MODULES] {
+        archive.dir(mount_point, 0o755);
+    }
+    // The kernel opens this for init's standard streams, before anything is mounted.
+    archive.char_device("/dev/console", 5, 1);
+    for (turn, Module { name, elf }) in modules.iter().enumerate() {
+        archive.file(format!("{MODULES}/{turn:03}-{name}"), 0o400, elf.as_slice());
+    }
+    archive.file(PAYLOAD, 0o400, payload);
+    in_memory(&archive.finish()).map_err(Error::trying_to("store the initramfs"))
+}
+
+fn add_this_program(archive: &mut Archive) -> Result<(), Error> {
+    let unreadable = Error::trying_to("read this program");
+    let path = std::env::current_exe().map_err(&unreadable)?;
+    archive.program(&path).map_err(Error::Pack)?;
+    let image = fs::read("/proc/self/exe").and_then(loadable_part).map_err(&unreadable)?;
+    archive.file(&path, 0o755, image);
+    archive.symlink(INIT, &path);
+    Ok(())
+}
+
+/// Cuts off what follows the last segment: symbols and debug information, which no loader reads.
+fn loadable_part(mut image: Vec<u8>) -> io::Result<Vec<u8>> {
+    let elf = ElfFile64::<Endianness>::parse(image.as_slice()).map_err(io::Error::other)?;
+    let ends = elf.segments().map(|segment| segment.file_range()).map(|(start, len)| start + len);
+    let end = usize::try_from(ends.max().unwrap_or(0)).map_err(io::Error::other)?;
+    image.truncate(end);
+    Ok(image)
+}
+
+fn in_memory(bytes: &[u8]) -> io::Result<File> {
+    let mut file = File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC)?);
+    file.write_all(bytes)?;
+    Ok(file)
+}

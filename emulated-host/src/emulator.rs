@@ -1,0 +1,82 @@
+//! The QEMU process, which must never outlive ours.
+//!
+//! Dropping an [`Emulator`] covers an orderly end, and a parent-death signal covers the rest. That
+//! signal follows the spawning thread, not the process, and the caller's thread may end at any
+//! time. So QEMU is spawned by the thread that reads its output, which lasts as long as QEMU does.
+
+use std::io::{self, PipeReader};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::Duration;
+
+use crate::{last_words, sys};
+
+/// How long after the stream's end QEMU may take to exit.
+const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A running emulated host. Dropping it ends it.
+#[derive(Debug)]
+pub struct Emulator {
+    qemu: Child,
+    /// Sent when QEMU's output ends.
+    pending_words: Receiver<String>,
+    last_words: Option<String>,
+}
+
+impl Emulator {
+    pub(crate) fn spawn(command: Command) -> io::Result<Self> {
+        let (send_child, child) = mpsc::channel();
+        let (send_words, pending_words) = mpsc::channel();
+        // A send fails only when nobody is left to care.
+        let keep = move || match spawn_from_this_thread(command) {
+            Ok((qemu, output)) => {
+                let _ = send_child.send(Ok(qemu));
+                let _ = send_words.send(last_words::read(output));
+            }
+            Err(error) => drop(send_child.send(Err(error))),
+        };
+        thread::Builder::new().name("emulated-host".into()).spawn(keep)?;
+        let qemu = child.recv().map_err(io::Error::other)??;
+        Ok(Self { qemu, pending_words, last_words: None })
+    }
+
+    /// QEMU's process id.
+    pub fn id(&self) -> u32 {
+        self.qemu.id()
+    }
+
+    /// Says in one line why the stream ended. If QEMU is not on its way out, this ends it.
+    pub fn diagnose(&mut self) -> String {
+        let words = self.last_words.get_or_insert_with(|| {
+            self.pending_words.recv_timeout(EXIT_PATIENCE).unwrap_or_else(|_| {
+                let _ = self.qemu.kill();
+                self.pending_words.recv_timeout(EXIT_PATIENCE).unwrap_or_default()
+            })
+        });
+        let status = self.qemu.wait().map_or_else(|error| error.to_string(), |end| end.to_string());
+        match words.as_str() {
+            "" => format!("QEMU ended ({status}) without a message"),
+            words => format!("QEMU ended ({status}) after: {words}"),
+        }
+    }
+}
+
+impl Drop for Emulator {
+    fn drop(&mut self) {
+        // The machine has no state worth an orderly shutdown. An error means it is gone already.
+        let _ = self.qemu.kill();
+        let _ = self.qemu.wait();
+    }
+}
+
+/// Consumes `command`, as it holds the child's ends of the pipe and the port: while they are open
+/// here, neither would ever report its end.
+fn spawn_from_this_thread(mut command: Command) -> io::Result<(Child, PipeReader)> {
+    let (output, sink) = io::pipe()?;
+    sys::die_with_spawning_thread(&mut command);
+    // In a group of its own, QEMU is spared the terminal's Ctrl-C, and so can still send results.
+    command.process_group(0).stdin(Stdio::null()).stdout(sink.try_clone()?).stderr(sink);
+    Ok((command.spawn()?, output))
+}

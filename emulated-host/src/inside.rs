@@ -1,0 +1,80 @@
+//! The inner program's side: the little that an init must do before KVM and the port work.
+
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::time::{Duration, Instant};
+use std::{env, io, process, thread};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::mount::{MountFlags, mount};
+use rustix::system::finit_module;
+
+use crate::boot_files::{MODULES, PAYLOAD};
+use crate::qemu::{MARKER, PORT};
+
+/// The port takes milliseconds to appear. This allows for a machine that is very busy.
+const PORT_PATIENCE: Duration = Duration::from_secs(60);
+
+/// Whether this process was started by [`Host::start`](crate::Host::start).
+pub fn is_inside() -> bool {
+    process::id() == 1 && env::var_os(MARKER).is_some()
+}
+
+/// Makes `/dev/kvm` work, and returns the stream's inner end and the payload.
+///
+/// One thread may read the stream while another writes to a clone of it. A write only queues its
+/// bytes, and exiting stops the machine at once, so after its last message the program should wait
+/// for the outside to end it. Its standard error goes to [`diagnose`](crate::Emulator::diagnose).
+pub fn enter() -> io::Result<(File, Vec<u8>)> {
+    if !is_inside() {
+        return Err(io::Error::other("this process is not the emulated host's init"));
+    }
+    for (kind, place) in [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")] {
+        mount(kind, place, kind, MountFlags::empty(), None).map_err(cannot("mount", place))?;
+    }
+    load_modules()?;
+    let payload = fs::read(PAYLOAD).map_err(cannot("read", PAYLOAD))?;
+    fs::remove_file(PAYLOAD)?;
+    Ok((open_port().map_err(cannot("open", PORT))?, payload))
+}
+
+fn load_modules() -> io::Result<()> {
+    let mut modules =
+        fs::read_dir(MODULES)?.map(|entry| Ok(entry?.path())).collect::<io::Result<Vec<_>>>()?;
+    modules.sort();
+    for module in modules {
+        finit_module(File::open(&module)?, c"", 0).map_err(cannot("load", module.display()))?;
+    }
+    Ok(())
+}
+
+/// The driver learns of the port, and then that its far end is connected, from messages that it
+/// handles in the background. Between the two, a read would report the end of the stream. The port
+/// is opened only once, because closing it discards what has arrived.
+fn open_port() -> io::Result<File> {
+    let port = patiently(|| File::options().read(true).write(true).open(PORT))?;
+    patiently(|| {
+        let mut state = [PollFd::new(&port, PollFlags::empty())];
+        poll(&mut state, Some(&Timespec::default()))?;
+        let hung_up = state[0].revents().contains(PollFlags::HUP);
+        if hung_up { Err(io::ErrorKind::NotConnected.into()) } else { Ok(()) }
+    })?;
+    Ok(port)
+}
+
+fn patiently<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let deadline = Instant::now() + PORT_PATIENCE;
+    loop {
+        match attempt() {
+            Err(_) if Instant::now() < deadline => thread::sleep(Duration::from_millis(5)),
+            result => return result,
+        }
+    }
+}
+
+fn cannot<E: Into<io::Error>>(verb: &str, what: impl Display) -> impl FnOnce(E) -> io::Error {
+    move |cause| {
+        let cause = cause.into();
+        io::Error::new(cause.kind(), format!("cannot {verb} {what}: {cause}"))
+    }
+}

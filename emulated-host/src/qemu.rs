@@ -1,0 +1,113 @@
+//! The emulated machine: QEMU's command line and its kernel's.
+
+use std::fs::File;
+use std::io;
+use std::num::NonZero;
+use std::os::fd::AsRawFd;
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::Command;
+use std::thread;
+
+use crate::{Launch, boot_files, sys};
+
+pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
+/// What the kernel needs for this machine's CPU and for the port.
+pub(crate) const DRIVERS: [&str; 3] = ["virtio_pci", "virtio_console", "kvm_amd"];
+/// Port 1 of the only virtio device. Port 0 is reserved for a console.
+pub(crate) const PORT: &str = "/dev/vport0p1";
+/// Set in init's environment, where the kernel puts every `NAME=VALUE` that it does not know.
+pub(crate) const MARKER: &str = "TPROF_EMULATED_HOST";
+
+const MIB: u64 = 1 << 20;
+/// With under 512 MiB to manage, Linux turns transparent huge pages off. This keeps it above.
+const HOST_MEMORY: u64 = 576 * MIB;
+/// Emulated CPUs share one lock for every device access, so more would only queue for it.
+const MOST_CPUS: usize = 16;
+
+const KERNEL_ARGUMENTS: &[&str] = &[
+    // Whatever goes wrong, init's exit included, becomes a reset, which ends QEMU.
+    "console=ttyS0 quiet printk.time=0 oops=panic panic=-1 reboot=t",
+    // Every emulated CPU reads this machine's TSC. The kernel's checks of it and of the timer's
+    // wiring measure only how busy this machine is, and would take the TSC away from KVM's guests.
+    "tsc=reliable no_timer_check nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
+    // A nested page fault is dear, so a guest's memory should take few.
+    "transparent_hugepage=always",
+    // Unlike tmpfs, ramfs has no size limit for a large payload to meet.
+    "rootfstype=ramfs",
+    // The host holds nothing but the program and its guest, and QEMU is the boundary.
+    "mitigations=off nokaslr init_on_alloc=0 randomize_kstack_offset=0 audit=0 lsm=capability",
+    // The rest only shortens the boot.
+    "cryptomgr.notests noreplace-smp rodata=off ipv6.disable=1 8250.nr_uarts=1 i8042.nokbd",
+    "i8042.noaux thash_entries=64 uhash_entries=256 rcupdate.rcu_expedited=1",
+];
+
+/// Slow to start, and of no use here. A name that a kernel lacks does no harm.
+const SKIPPED_INITCALLS: &[&str] = &[
+    "jent_mod_init",
+    "crypto_algapi_init",
+    "crypto_kdf108_init",
+    "init_encrypted",
+    "init_ima",
+    "init_evm",
+    "i8042_init",
+    "tracer_init_tracefs",
+    "trace_eval_init",
+    "init_kprobe_trace",
+    "ftrace_check_for_weak_functions",
+    "slab_sysfs_init",
+];
+
+/// What QEMU is given. It inherits the descriptors, so no path reaches its option parser.
+pub(crate) struct Machine {
+    pub kernel: File,
+    pub initramfs: File,
+    pub port: UnixStream,
+}
+
+impl Machine {
+    /// The command that runs this machine, with its console on standard output.
+    pub fn command(self, qemu: &Path, launch: &Launch) -> io::Result<Command> {
+        let memory = memory_mib(launch.memory_bytes, self.initramfs.metadata()?.len());
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        let cpus = (launch.cpus as usize).clamp(1, cores.min(MOST_CPUS));
+        let path_of = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());
+
+        let mut command = Command::new(qemu);
+        command
+            .args(["-nodefaults", "-no-user-config", "-no-reboot"])
+            .args(["-nic", "none", "-display", "none", "-serial", "stdio"])
+            .args(["-accel", "tcg,thread=multi", "-cpu", "EPYC,+svm,+npt"])
+            .args(["-smp", &cpus.to_string()])
+            .args(["-machine", "q35,sata=off,smbus=off,vmport=off,memory-backend=ram"])
+            // Unreserved, a guest may be larger than this machine while it touches little.
+            .args(["-object", &format!("memory-backend-ram,id=ram,size={memory}M,reserve=off")])
+            .args(["-m", &format!("{memory}M")])
+            .args(["-chardev", &format!("socket,id=port,fd={}", self.port.as_raw_fd())])
+            .args(["-device", "virtio-serial-pci,max_ports=2"])
+            .args(["-device", "virtserialport,chardev=port,nr=1"])
+            .args(["-kernel", &path_of(&self.kernel), "-initrd", &path_of(&self.initramfs)])
+            .args(["-append", &kernel_command_line()]);
+        sys::inherit(&mut command, [self.kernel.into(), self.initramfs.into(), self.port.into()]);
+        Ok(command)
+    }
+}
+
+fn memory_mib(program: u64, initramfs: u64) -> u64 {
+    // Page descriptors take 1/64 of memory, and the two sets of page tables less than that again.
+    let bookkeeping = program / 32;
+    // The payload exists twice while it is unpacked, and again while it is read.
+    program.saturating_add(HOST_MEMORY + bookkeeping + 2 * initramfs).div_ceil(MIB)
+}
+
+fn kernel_command_line() -> String {
+    // Left to itself, the kernel times the TSC against emulated devices. On a busy machine that
+    // fails, and it then does without a TSC.
+    format!(
+        "{} initcall_blacklist={} tsc_early_khz={} rdinit={} {MARKER}=1",
+        KERNEL_ARGUMENTS.join(" "),
+        SKIPPED_INITCALLS.join(","),
+        sys::tsc_khz(),
+        boot_files::INIT,
+    )
+}
