@@ -1,1 +1,27 @@
 //! The KVM machine of tprof-vmm.
+//!
+//! A [`Machine`] is built from a [`Config`] and runs once. It opens no file but `/dev/kvm`: what
+//! the guest says goes to a [`Client`], and what it is told comes through a [`Handle`]. An
+//! [`Observer`] lives on each vCPU's thread and may look at the [`Cpu`] whenever a [`Kick`] has
+//! stopped it. The machine knows nothing of profiles.
+
+mod arch;
+mod config;
+mod control;
+mod devices;
+mod error;
+mod event_loop;
+mod machine;
+mod observer;
+mod ram;
+mod sys;
+mod vcpu;
+
+pub use arch::{Cpu, MAX_CPUS, Snapshot, check_kvm, has_hardware_virtualization};
+pub use config::{Config, Protocol};
+pub use control::{Client, Handle, Stop};
+pub use error::Error;
+pub use machine::{Ending, Machine};
+pub use observer::{Observer, Site};
+pub use ram::Ram;
+pub use sys::signal::{Alarm, Kick, Kicks, monotonic_ns};

@@ -1,0 +1,6 @@
+//! What differs between instruction sets. Each folder exports the same names.
+
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+#[cfg(target_arch = "x86_64")]
+pub use x86_64::*;

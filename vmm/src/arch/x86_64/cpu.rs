@@ -1,0 +1,110 @@
+//! A stopped vCPU.
+//!
+//! KVM copies the registers to the shared `kvm_run` page at each exit (`KVM_CAP_SYNC_REGS`), and
+//! we walk the page tables ourselves, so looking at a guest takes no system call.
+
+use kvm_bindings::{KVM_MP_STATE_HALTED, KVM_MP_STATE_RUNNABLE, kvm_sync_regs};
+use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::paging::x86_64::{AddressSpace, Paging};
+
+use super::Snapshot;
+use super::layout::PAGE;
+use super::long_mode::CR0_PE;
+use crate::Ram;
+use crate::sys::signal::Kickable;
+
+const HLT: u8 = 0xf4;
+const RFLAGS_IF: u64 = 1 << 9;
+
+/// A vCPU, as of its last exit.
+#[derive(Debug)]
+pub struct Cpu {
+    fd: Kickable,
+    ram: Ram,
+}
+
+impl Cpu {
+    pub(crate) fn new(mut fd: VcpuFd, ram: Ram) -> Self {
+        // Until the first exit has filled the copy in, it must not be all zeros.
+        if let (Ok(regs), Ok(sregs)) = (fd.get_regs(), fd.get_sregs()) {
+            (fd.sync_regs_mut().regs, fd.sync_regs_mut().sregs) = (regs, sregs);
+        }
+        fd.set_sync_valid_reg(SyncReg::Register);
+        fd.set_sync_valid_reg(SyncReg::SystemRegister);
+        Self { fd: Kickable::new(fd), ram }
+    }
+
+    pub(crate) fn run(&mut self) -> Result<VcpuExit<'_>, kvm_ioctls::Error> {
+        self.fd.run()
+    }
+
+    fn state(&mut self) -> &kvm_sync_regs {
+        self.fd.sync_regs_mut()
+    }
+
+    /// The linear address of the next instruction.
+    pub fn ip(&mut self) -> VirtAddr {
+        let kvm_sync_regs { regs, sregs, .. } = self.state();
+        VirtAddr(if sregs.cs.l == 1 { regs.rip } else { sregs.cs.base.wrapping_add(regs.rip) })
+    }
+
+    /// Whether it runs unprivileged code.
+    pub fn is_user(&mut self) -> bool {
+        let sregs = &self.state().sregs;
+        sregs.cr0 & CR0_PE != 0 && sregs.cs.selector & 3 != 0
+    }
+
+    /// How it translates addresses.
+    pub fn paging(&mut self) -> Paging {
+        let sregs = &self.state().sregs;
+        Paging::new(sregs.cr0, sregs.cr3, sregs.cr4, sregs.efer)
+    }
+
+    /// Memory, as it sees it.
+    pub fn memory(&mut self) -> AddressSpace<'_, Ram> {
+        let paging = self.paging();
+        AddressSpace::new(&self.ram, paging)
+    }
+
+    /// Writes through its page tables, whatever they permit.
+    pub(crate) fn write(&mut self, mut at: VirtAddr, mut bytes: &[u8]) -> Option<()> {
+        let paging = self.paging();
+        while !bytes.is_empty() {
+            let room = usize::try_from(PAGE - at.0 % PAGE).ok()?;
+            let (piece, rest) = bytes.split_at(room.min(bytes.len()));
+            self.ram.write(paging.translate(&self.ram, at)?, piece)?;
+            (at, bytes) = (at + piece.len() as u64, rest);
+        }
+        Some(())
+    }
+
+    /// Whether it is halted, or has not been started.
+    pub fn is_idle(&mut self) -> bool {
+        // Asking KVM takes a system call. A started vCPU can only be halted just past a HLT.
+        let before = VirtAddr(self.ip().0.wrapping_sub(1));
+        let started = self.state().sregs.cr0 & CR0_PE != 0;
+        let may_be = !started || self.memory().read_u8(before).is_none_or(|byte| byte == HLT);
+        may_be && self.mp_state() != KVM_MP_STATE_RUNNABLE
+    }
+
+    /// Whether only another vCPU could make it run again.
+    pub(crate) fn is_dead(&mut self) -> bool {
+        match self.mp_state() {
+            KVM_MP_STATE_RUNNABLE => false,
+            KVM_MP_STATE_HALTED => self.state().regs.rflags & RFLAGS_IF == 0,
+            _ => true,
+        }
+    }
+
+    fn mp_state(&self) -> u32 {
+        self.fd.get_mp_state().map_or(KVM_MP_STATE_RUNNABLE, |state| state.mp_state)
+    }
+
+    pub(crate) fn snapshot(&mut self) -> Snapshot {
+        let (ip, is_user, is_idle) = (self.ip(), self.is_user(), self.is_idle());
+        let memory = self.memory();
+        let code = (0..15).map_while(|offset| memory.read_u8(ip + offset)).collect();
+        Snapshot::new(self.state(), ip, is_user, is_idle, code)
+    }
+}

@@ -1,0 +1,54 @@
+//! Where things are.
+//!
+//! What we prepare for every guest lies in the PC's ROM area, where no kernel loads itself.
+
+use std::ops::Range;
+
+use tprof_introspect::memory::PhysAddr;
+
+pub(crate) const PAGE: u64 = 4096;
+
+/// Linux's `boot_params`.
+pub(crate) const ZERO_PAGE: PhysAddr = PhysAddr(0x7000);
+/// The end of the RAM below 1 MiB that a kernel may use.
+pub(crate) const CONVENTIONAL_END: u64 = 0x9_fc00;
+pub(crate) const ROM_AREA: Range<u64> = 0xc_0000..0x10_0000;
+pub(crate) const PAGE_TABLES: Range<u64> = 0xc_0000..0xe_0000;
+/// The RSDP comes first, where kernels search for it.
+pub(crate) const ACPI_TABLES: PhysAddr = PhysAddr(0xe_0000);
+pub(crate) const GDT: PhysAddr = PhysAddr(0xf_1000);
+pub(crate) const COMMAND_LINE: PhysAddr = PhysAddr(0xf_2000);
+pub(crate) const COMMAND_LINE_SIZE: usize = 4096;
+pub(crate) const STACK_TOP: u64 = 0xf_f000;
+
+/// RAM steps around this range, which is for devices.
+pub(crate) const DEVICE_HOLE: Range<u64> = 3 << 30..4 << 30;
+pub(crate) const IO_APIC: u32 = 0xfec0_0000;
+pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
+/// Three pages that KVM needs to run real-mode code on older Intel CPUs.
+pub(crate) const KVM_TSS: usize = 0xfffb_d000;
+
+pub(crate) mod port {
+    pub(crate) const KEYBOARD_COMMAND: u16 = 0x64;
+    pub(crate) const RTC_INDEX: u16 = 0x70;
+    pub(crate) const RTC_DATA: u16 = 0x71;
+    pub(crate) const EXIT: u16 = 0xf4;
+    pub(crate) const COM2: u16 = 0x2f8;
+    pub(crate) const COM1: u16 = 0x3f8;
+    pub(crate) const UART_SIZE: u16 = 8;
+    /// ACPI's sleep control and status registers.
+    pub(crate) const SLEEP_CONTROL: u16 = 0x500;
+    pub(crate) const RESET_CONTROL: u16 = 0xcf9;
+}
+
+pub(crate) mod irq {
+    pub(crate) const COM2: u32 = 3;
+    pub(crate) const COM1: u32 = 4;
+}
+
+/// The physical ranges that hold `bytes` of RAM.
+pub(crate) fn ram_banks(bytes: u64) -> impl Iterator<Item = Range<u64>> {
+    let low = bytes.min(DEVICE_HOLE.start);
+    let high = DEVICE_HOLE.end..DEVICE_HOLE.end.saturating_add(bytes - low);
+    [0..low, high].into_iter().filter(|bank| !bank.is_empty())
+}

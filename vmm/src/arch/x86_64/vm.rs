@@ -1,0 +1,92 @@
+//! Creating the VM and its vCPUs.
+
+use kvm_bindings::{
+    KVM_CAP_HALT_POLL, KVM_CAP_PMU_CAPABILITY, KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE, Msrs,
+    kvm_enable_cap, kvm_msr_entry, kvm_pit_config,
+};
+use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+
+use super::boot::Entry;
+use super::{cpuid, layout, long_mode};
+use crate::error::Doing;
+use crate::sys::ioctl::Vm;
+use crate::{Config, Error, Ram};
+
+/// The most vCPUs that 8-bit APIC ids can tell apart, with one id left for the I/O APIC.
+pub const MAX_CPUS: u8 = 254;
+
+/// What firmware would have set.
+const BOOT_MSRS: [(u32, u64); 2] = [
+    // IA32_MISC_ENABLE: fast strings.
+    (0x1a0, 1),
+    // IA32_MTRR_DEF_TYPE: MTRRs on, and all memory write-back.
+    (0x2ff, 1 << 11 | 6),
+];
+
+/// Says why this machine's KVM cannot be used, if it cannot.
+pub fn check_kvm() -> Result<(), Error> {
+    open_kvm().map(drop)
+}
+
+pub(crate) fn open_kvm() -> Result<Kvm, Error> {
+    let kvm = Kvm::new().map_err(|cause| Error::NoKvm(cause.into()))?;
+    let needed = [
+        (Cap::Irqchip, "KVM_CAP_IRQCHIP"),
+        (Cap::ImmediateExit, "KVM_CAP_IMMEDIATE_EXIT"),
+        (Cap::SyncRegs, "KVM_CAP_SYNC_REGS"),
+    ];
+    match needed.into_iter().find(|&(cap, _)| !kvm.check_extension(cap)) {
+        Some((_, name)) => Err(Error::Lacks(name)),
+        None => Ok(kvm),
+    }
+}
+
+pub(crate) fn create_vm(kvm: &Kvm, ram: Ram) -> Result<Vm, Error> {
+    let vm = Vm::new(kvm.create_vm().doing("create a VM")?, ram)?;
+    vm.set_tss_address(layout::KVM_TSS).doing("place KVM's TSS")?;
+    vm.create_irq_chip().doing("create the interrupt controllers")?;
+    let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
+    vm.create_pit2(pit).doing("create the PIT")?;
+    // A vCPU that polls for its wake-up would burn host time that the guest spends idle.
+    enable_if_present(&vm, KVM_CAP_HALT_POLL, 0).doing("turn halt polling off")?;
+    enable_if_present(&vm, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE.into())
+        .doing("turn KVM's PMU off")?;
+    Ok(vm)
+}
+
+fn enable_if_present(vm: &VmFd, cap: u32, argument: u64) -> Result<(), kvm_ioctls::Error> {
+    if vm.check_extension_raw(cap.into()) <= 0 {
+        return Ok(());
+    }
+    vm.enable_cap(&kvm_enable_cap { cap, args: [argument, 0, 0, 0], ..Default::default() })
+}
+
+/// The first vCPU starts at `entry`. The others wait for the guest to start them.
+pub(crate) fn create_vcpus(
+    kvm: &Kvm,
+    vm: &Vm,
+    config: &Config,
+    entry: &Entry,
+) -> Result<Vec<VcpuFd>, Error> {
+    let msrs = BOOT_MSRS.map(|(index, data)| kvm_msr_entry { index, data, ..Default::default() });
+    let msrs = Msrs::from_entries(&msrs).expect("two entries are within KVM's limit");
+    let create = |index: u8| {
+        let vcpu = vm.create_vcpu(index.into()).doing("create a vCPU")?;
+        let leaves = cpuid::for_vcpu(kvm, index, config.cpus, tsc_khz(&vcpu)?)?;
+        vcpu.set_cpuid2(&leaves).doing("set a vCPU's CPUID")?;
+        vcpu.set_msrs(&msrs).doing("set a vCPU's MSRs")?;
+        if index == 0 {
+            long_mode::enter(&vcpu, entry).doing("set the first vCPU's registers")?;
+        }
+        Ok(vcpu)
+    };
+    (0..config.cpus).map(create).collect()
+}
+
+fn tsc_khz(vcpu: &VcpuFd) -> Result<u32, Error> {
+    vcpu.get_tsc_khz().doing("read the TSC's rate")
+}
+
+pub(crate) fn clock_hz(vcpu: &VcpuFd) -> Result<u64, Error> {
+    Ok(u64::from(tsc_khz(vcpu)?) * 1000)
+}

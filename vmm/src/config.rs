@@ -1,0 +1,57 @@
+//! What a machine is made of.
+
+use serde::{Deserialize, Serialize};
+
+/// How a kernel expects to be started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Protocol {
+    /// A bzImage, by Linux's 64-bit boot protocol.
+    BzImage,
+    /// A `vmlinux`, by the same protocol.
+    LinuxElf,
+    /// Any other ELF, at its entry point.
+    PlainElf,
+}
+
+impl Protocol {
+    /// Whether the kernel is Linux.
+    pub fn is_linux(self) -> bool {
+        matches!(self, Self::BzImage | Self::LinuxElf)
+    }
+}
+
+/// A machine and what it boots.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Config {
+    /// How to start `kernel`.
+    pub protocol: Protocol,
+    /// The kernel image.
+    #[serde(with = "serde_bytes")]
+    pub kernel: Vec<u8>,
+    /// The initial RAM disk; empty for none.
+    #[serde(with = "serde_bytes")]
+    pub initrd: Vec<u8>,
+    /// The kernel's command line.
+    pub arguments: String,
+    /// The number of vCPUs.
+    pub cpus: u8,
+    /// The size of RAM in bytes, a multiple of the page size.
+    pub memory: u64,
+    /// The I/O port at which the guest may call the [`Client`](crate::Client).
+    pub mailbox: Option<u16>,
+}
+
+impl Config {
+    /// One vCPU and `memory` bytes, to boot `kernel`.
+    pub fn new(protocol: Protocol, kernel: Vec<u8>, memory: u64) -> Self {
+        let (initrd, arguments) = Default::default();
+        Self { protocol, kernel, initrd, arguments, cpus: 1, memory, mailbox: None }
+    }
+
+    /// Finds what would keep this kernel from loading, without needing KVM.
+    pub fn check(&self) -> Result<(), crate::Error> {
+        crate::arch::load(&crate::Ram::new(self.memory)?, self).map(drop)
+    }
+}

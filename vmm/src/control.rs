@@ -1,0 +1,116 @@
+//! How a running machine and the outside talk to each other.
+
+use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+
+use serde::{Deserialize, Serialize};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
+
+use crate::devices::Devices;
+use crate::error::Doing;
+use crate::{Error, Kick};
+
+/// Why a machine stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Stop {
+    /// [`Handle::stop`] was called.
+    Asked,
+    /// The guest switched the power off.
+    PowerOff,
+    /// The guest asked for a reset.
+    Reset,
+    /// The guest wrote this byte to the exit port.
+    Exit(u8),
+    /// Every vCPU is halted with interrupts off, so none will run again.
+    Halted,
+    /// This vCPU faulted while it was taking a double fault.
+    TripleFault(u8),
+    /// KVM could not run this vCPU's next instruction.
+    Unrunnable(u8),
+}
+
+/// The other end of the guest's devices. It is called from the machine's threads, and holds the
+/// guest up for as long as it blocks.
+pub trait Client: Sync {
+    /// The guest wrote to its console.
+    fn console_output(&self, bytes: &[u8]);
+
+    /// The console has taken all the input that it was given.
+    fn console_drained(&self);
+
+    /// The guest called the mailbox. The answer is some bytes, or a negative code.
+    fn call(&self, op: u32, data: &[u8]) -> Result<Vec<u8>, i32>;
+}
+
+/// Reaches a machine from any thread.
+#[derive(Clone)]
+pub struct Handle(pub(crate) Arc<Shared>);
+
+impl Handle {
+    /// Ends the run.
+    pub fn stop(&self) {
+        self.0.stop(Stop::Asked);
+    }
+
+    /// Gives every vCPU's observer a [`Kick::CONTROL`].
+    pub fn kick(&self) {
+        self.0.kick();
+    }
+
+    /// Types on the console. Wait for [`Client::console_drained`] before typing more.
+    pub fn console_input(&self, bytes: &[u8]) {
+        self.0.devices.console.queue_input(bytes);
+    }
+
+    /// Tells the guest that the mailbox has something for it.
+    pub fn ring_bell(&self) {
+        self.0.devices.bell.queue_input(b"\n");
+    }
+}
+
+/// What a machine's threads have in common.
+pub(crate) struct Shared {
+    pub(crate) devices: Devices,
+    pub(crate) vcpus: Vec<VcpuStatus>,
+    /// Wakes the event loop when the machine stops.
+    pub(crate) stopped: EventFd,
+    stop: OnceLock<Stop>,
+}
+
+/// What a vCPU's thread tells the others.
+#[derive(Default)]
+pub(crate) struct VcpuStatus {
+    /// The thread's id, once it runs.
+    pub(crate) thread: AtomicI32,
+    /// For how many control kicks in a row it was halted with interrupts off.
+    pub(crate) dead_for: AtomicU32,
+}
+
+impl Shared {
+    pub(crate) fn new(devices: Devices, cpus: u8) -> Result<Self, Error> {
+        Ok(Self {
+            devices,
+            vcpus: (0..cpus).map(|_| VcpuStatus::default()).collect(),
+            stopped: EventFd::new(EFD_CLOEXEC).doing("make an event")?,
+            stop: OnceLock::new(),
+        })
+    }
+
+    /// The first reason given is the one that counts.
+    pub(crate) fn stop(&self, why: Stop) {
+        if self.stop.set(why).is_ok() {
+            self.kick();
+            self.stopped.write(1).expect("one write cannot overflow an eventfd");
+        }
+    }
+
+    pub(crate) fn why_stopped(&self) -> Option<Stop> {
+        self.stop.get().copied()
+    }
+
+    pub(crate) fn kick(&self) {
+        let threads = self.vcpus.iter().map(|vcpu| vcpu.thread.load(SeqCst));
+        threads.filter(|&thread| thread != 0).for_each(|thread| Kick::CONTROL.send(thread));
+    }
+}

@@ -1,0 +1,149 @@
+//! A 16550 with a line that is buffered both ways.
+//!
+//! The guest writes a byte per exit. Passing each on by itself would cost more than the exit, so
+//! output waits a moment for company. Input waits until the FIFO has room, so none is dropped.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
+use vm_superio::serial::NoEvents;
+use vm_superio::{Serial, Trigger};
+use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
+
+use crate::error::Doing;
+use crate::sys::ioctl::Vm;
+use crate::{Client, Error};
+
+const OUTPUT_DELAY_NS: i64 = 10_000_000;
+const OUTPUT_LIMIT: usize = 4096;
+const MODEM_CONTROL: u8 = 4;
+const REQUEST_TO_SEND: u8 = 1 << 1;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Linux empties the FIFO while it probes the port, and raises RTS once a program opens it.
+    /// Small kernels often never raise it.
+    Console { waits_for_rts: bool },
+    /// Output is thrown away, and one pending byte of input is as good as many.
+    Bell,
+}
+
+struct Interrupt(EventFd);
+
+impl Trigger for Interrupt {
+    type E = io::Error;
+
+    fn trigger(&self) -> io::Result<()> {
+        self.0.write(1)
+    }
+}
+
+pub(crate) struct Uart {
+    role: Role,
+    line: Mutex<Line>,
+    /// Goes off when [`Self::catch_up`] has work.
+    timer: OwnedFd,
+}
+
+struct Line {
+    chip: Serial<Interrupt, NoEvents, Vec<u8>>,
+    input: VecDeque<u8>,
+    accepts_input: bool,
+}
+
+impl Uart {
+    pub(crate) fn new(vm: &Vm, irq: u32, role: Role) -> Result<Self, Error> {
+        let interrupt = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).doing("make an event")?;
+        vm.register_irqfd(&interrupt, irq).doing("wire up a serial port")?;
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let line = Line {
+            chip: Serial::new(Interrupt(interrupt), Vec::new()),
+            input: VecDeque::new(),
+            accepts_input: role == Role::Console { waits_for_rts: false },
+        };
+        let timer = time::timerfd_create(TimerfdClockId::Monotonic, flags).doing("make a timer")?;
+        Ok(Self { role, line: Mutex::new(line), timer })
+    }
+
+    pub(crate) fn read(&self, register: u8, client: &dyn Client) -> u8 {
+        let mut line = self.line();
+        let value = line.chip.read(register);
+        self.feed(&mut line, client);
+        value
+    }
+
+    pub(crate) fn write(&self, register: u8, value: u8, client: &dyn Client) {
+        let mut line = self.line();
+        let before = line.chip.writer().len();
+        // Neither a vector nor an irqfd refuses a write.
+        let _ = line.chip.write(register, value);
+        match (before, line.chip.writer().len()) {
+            (0, 1) => self.catch_up_in(OUTPUT_DELAY_NS),
+            (_, OUTPUT_LIMIT..) => self.emit(&mut line, client),
+            _ => {}
+        }
+        if register == MODEM_CONTROL && self.role != (Role::Console { waits_for_rts: false }) {
+            line.accepts_input = value & REQUEST_TO_SEND != 0;
+            self.feed(&mut line, client);
+        }
+    }
+
+    pub(crate) fn queue_input(&self, bytes: &[u8]) {
+        let mut line = self.line();
+        if self.role == Role::Bell {
+            line.input.clear();
+        }
+        line.input.extend(bytes);
+        self.catch_up_in(1);
+    }
+
+    pub(crate) fn timer_fd(&self) -> RawFd {
+        self.timer.as_raw_fd()
+    }
+
+    /// Moves whatever is waiting, in both directions.
+    pub(crate) fn catch_up(&self, client: &dyn Client) {
+        // The timer may have been set anew since it went off; then there is nothing to read.
+        let _ = rustix::io::read(&self.timer, &mut [0; 8]);
+        let mut line = self.line();
+        self.emit(&mut line, client);
+        self.feed(&mut line, client);
+    }
+
+    pub(crate) fn flush(&self, client: &dyn Client) {
+        self.emit(&mut self.line(), client);
+    }
+
+    fn line(&self) -> MutexGuard<'_, Line> {
+        self.line.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn catch_up_in(&self, tv_nsec: i64) {
+        let it_value = Timespec { tv_sec: 0, tv_nsec };
+        let when = Itimerspec { it_interval: Timespec::default(), it_value };
+        time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &when)
+            .expect("the timer and the time are valid");
+    }
+
+    fn emit(&self, line: &mut Line, client: &dyn Client) {
+        let output = line.chip.writer_mut();
+        if self.role != Role::Bell && !output.is_empty() {
+            client.console_output(output);
+        }
+        output.clear();
+    }
+
+    fn feed(&self, line: &mut Line, client: &dyn Client) {
+        if line.input.is_empty() || !line.accepts_input {
+            return;
+        }
+        let taken = line.chip.enqueue_raw_bytes(line.input.make_contiguous()).unwrap_or(0);
+        line.input.drain(..taken);
+        if line.input.is_empty() && self.role != Role::Bell {
+            client.console_drained();
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Why a machine could not be built or run. A guest's own failure is a [`Stop`](crate::Stop).
+
+use std::io;
+
+/// A failure of the VMM or its host.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// `/dev/kvm` is missing or closed to us.
+    #[error("cannot open /dev/kvm: {0}")]
+    NoKvm(io::Error),
+    /// KVM is too old.
+    #[error("this KVM lacks {0}; use --accel emulated")]
+    Lacks(&'static str),
+    /// A system call failed.
+    #[error("cannot {0}: {1}")]
+    Host(&'static str, io::Error),
+    /// The guest's RAM could not be mapped.
+    #[error("cannot reserve {} MiB for the guest ({cause}); lower --memory", bytes >> 20)]
+    NoMemory {
+        /// The size asked for.
+        bytes: u64,
+        /// The host's answer.
+        cause: String,
+    },
+    /// The kernel, its initrd or its command line cannot be laid out in RAM.
+    #[error("cannot load the kernel: {0}")]
+    Load(String),
+}
+
+/// Says what a failed system call was for.
+pub(crate) trait Doing<T> {
+    fn doing(self, what: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> Doing<T> for Result<T, E> {
+    fn doing(self, what: &'static str) -> Result<T, Error> {
+        self.map_err(|cause| Error::Host(what, cause.into()))
+    }
+}

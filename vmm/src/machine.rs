@@ -1,0 +1,98 @@
+//! A machine's life: built, run once, gone.
+
+use std::sync::Arc;
+use std::{io, panic, thread};
+
+use kvm_ioctls::VcpuFd;
+
+use crate::control::Shared;
+use crate::devices::Devices;
+use crate::error::Doing;
+use crate::sys::{ioctl::Vm, signal};
+use crate::vcpu::Vcpu;
+use crate::{Client, Config, Error, Handle, Observer, Ram, Snapshot, Stop, arch, event_loop};
+
+/// A guest that is ready for its first instruction.
+pub struct Machine {
+    vm: Vm,
+    vcpus: Vec<VcpuFd>,
+    shared: Arc<Shared>,
+    clock_hz: u64,
+}
+
+/// How a run ended.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Ending {
+    /// The reason.
+    pub stop: Stop,
+    /// Where each vCPU was.
+    pub cpus: Vec<Snapshot>,
+}
+
+impl Machine {
+    /// Creates the VM and loads its kernel.
+    pub fn new(config: &Config) -> Result<Self, Error> {
+        signal::install().doing("install signal handlers")?;
+        let kvm = arch::open_kvm()?;
+        let ram = Ram::new(config.memory)?;
+        let entry = arch::load(&ram, config)?;
+        let vm = arch::create_vm(&kvm, ram)?;
+        let devices = Devices::new(&vm, config)?;
+        let vcpus = arch::create_vcpus(&kvm, &vm, config, &entry)?;
+        let clock_hz = arch::clock_hz(&vcpus[0])?;
+        let shared = Arc::new(Shared::new(devices, config.cpus)?);
+        Ok(Self { vm, vcpus, shared, clock_hz })
+    }
+
+    /// A way to reach the machine while it runs.
+    pub fn handle(&self) -> Handle {
+        Handle(Arc::clone(&self.shared))
+    }
+
+    /// The guest's RAM.
+    pub fn ram(&self) -> &Ram {
+        self.vm.ram()
+    }
+
+    /// The nominal rate of the vCPUs' clock.
+    pub fn clock_hz(&self) -> u64 {
+        self.clock_hz
+    }
+
+    /// Runs the guest until it stops. `observe` is called on each vCPU's thread with its index.
+    pub fn run<O: Observer>(
+        self,
+        client: &dyn Client,
+        observe: impl Fn(u8) -> io::Result<O> + Sync,
+    ) -> Result<Ending, Error> {
+        let (shared, vm, observe) = (&*self.shared, &self.vm, &observe);
+        let cpus = thread::scope(|scope| {
+            let spawn = |(index, fd)| {
+                thread::Builder::new().name(format!("vcpu{index}")).spawn_scoped(scope, move || {
+                    let _stop = StopOnDrop(shared);
+                    let vcpu = Vcpu::new(index, fd, vm, shared, client);
+                    vcpu.run(observe(index).doing("watch a vCPU")?)
+                })
+            };
+            let _stop = StopOnDrop(shared);
+            let threads: io::Result<Vec<_>> = (0..=u8::MAX).zip(self.vcpus).map(spawn).collect();
+            let threads = threads.doing("start a vCPU's thread")?;
+            event_loop::run(shared, client)?;
+            let joined = threads.into_iter().map(|thread| thread.join());
+            joined.map(|it| it.unwrap_or_else(|panic| panic::resume_unwind(panic))).collect()
+        });
+        shared.devices.console.flush(client);
+        let cpus: Result<_, Error> = cpus;
+        Ok(Ending { stop: shared.why_stopped().unwrap_or(Stop::Asked), cpus: cpus? })
+    }
+}
+
+/// However one of the machine's threads ends, the others must not run on.
+struct StopOnDrop<'a>(&'a Shared);
+
+impl Drop for StopOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.stop(Stop::Asked);
+    }
+}

@@ -1,0 +1,39 @@
+//! The guest's RAM.
+//!
+//! The guest changes it at any moment, so it is only ever copied from and to: no Rust reference
+//! points into it.
+
+use tprof_introspect::memory::{PhysAddr, PhysicalMemory};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+
+use crate::{Error, arch};
+
+/// The guest's RAM. Clones share it.
+#[derive(Clone, Debug)]
+pub struct Ram(GuestMemoryMmap);
+
+impl Ram {
+    pub(crate) fn new(bytes: u64) -> Result<Self, Error> {
+        let banks = arch::ram_banks(bytes).map(|bank| {
+            (GuestAddress(bank.start), usize::try_from(bank.end - bank.start).unwrap_or(usize::MAX))
+        });
+        GuestMemoryMmap::from_ranges(&banks.collect::<Vec<_>>())
+            .map(Self)
+            .map_err(|cause| Error::NoMemory { bytes, cause: cause.to_string() })
+    }
+
+    pub(crate) fn mmap(&self) -> &GuestMemoryMmap {
+        &self.0
+    }
+
+    /// Fails if any of the range is not RAM.
+    pub(crate) fn write(&self, at: PhysAddr, bytes: &[u8]) -> Option<()> {
+        self.0.write_slice(bytes, GuestAddress(at.0)).ok()
+    }
+}
+
+impl PhysicalMemory for Ram {
+    fn read(&self, at: PhysAddr, into: &mut [u8]) -> Option<()> {
+        self.0.read_slice(into, GuestAddress(at.0)).ok()
+    }
+}

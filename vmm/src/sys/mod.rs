@@ -1,0 +1,6 @@
+//! All of the machine's `unsafe`.
+
+#![allow(unsafe_code)]
+
+pub(crate) mod ioctl;
+pub(crate) mod signal;
