@@ -1,0 +1,79 @@
+//! A host perf event that counts for the calling thread, and kicks it when it overflows.
+
+#![allow(unsafe_code)]
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::fd::{AsRawFd, FromRawFd};
+
+use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
+use tprof_machine::Kick;
+
+use crate::Counter;
+
+// From <asm-generic/fcntl.h>; the libc crate has them only for some targets.
+const F_SETSIG: i32 = 10;
+const F_SETOWN_EX: i32 = 15;
+const F_OWNER_TID: i32 = 0;
+
+/// A period that never ends. The kernel refuses one with the top bit set.
+const NEVER: u64 = 1 << 62;
+
+pub(crate) struct PerfEvent(File);
+
+fn check(result: i32) -> io::Result<i32> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+impl PerfEvent {
+    /// The event starts switched off. A hardware one counts only while the guest runs.
+    pub(crate) fn open(counter: Counter, user: bool, kernel: bool) -> io::Result<Self> {
+        let mut attr = perf::perf_event_attr::default();
+        attr.size = size_of_val(&attr).try_into().map_err(io::Error::other)?;
+        (attr.type_, attr.config) = (counter.kind, counter.config);
+        attr.__bindgen_anon_1.sample_period = NEVER;
+        attr.set_disabled(1);
+        // To a software clock the whole guest is host kernel time, so modes are told apart later.
+        if !counter.is_software() {
+            attr.set_exclude_host(1);
+            attr.set_exclude_user((!user).into());
+            attr.set_exclude_kernel((!kernel).into());
+        }
+        let flags = perf::PERF_FLAG_FD_CLOEXEC.into();
+        // SAFETY: `attr` is live, and says its own size.
+        let fd = check(unsafe { perf_event_open(&raw mut attr, 0, -1, -1, flags) })?;
+        // SAFETY: the descriptor is new, and nobody else owns it.
+        Ok(Self(unsafe { File::from_raw_fd(fd) }))
+    }
+
+    /// Makes each overflow send `kick` to the calling thread.
+    pub(crate) fn deliver(&self, kick: Kick) -> io::Result<()> {
+        let fd = self.0.as_raw_fd();
+        let owner = [F_OWNER_TID, rustix::thread::gettid().as_raw_pid()];
+        // SAFETY: `owner` is laid out as `struct f_owner_ex`; the other calls take integers.
+        unsafe {
+            check(libc::fcntl(fd, F_SETOWN_EX, owner.as_ptr()))?;
+            check(libc::fcntl(fd, F_SETSIG, kick.signal()))?;
+            check(libc::fcntl(fd, libc::F_SETFL, libc::O_ASYNC)).map(drop)
+        }
+    }
+
+    pub(crate) fn switch(&self, on: bool) {
+        let fd = self.0.as_raw_fd();
+        // SAFETY: these take no pointer, and cannot fail on a perf descriptor.
+        unsafe { if on { ioctls::ENABLE(fd, 0) } else { ioctls::DISABLE(fd, 0) } };
+    }
+
+    /// Starts a period of `count` events, now.
+    pub(crate) fn overflow_in(&self, count: u64) {
+        let period = count.clamp(1, NEVER);
+        // SAFETY: the argument is the address of a live u64, which the kernel only reads.
+        unsafe { ioctls::PERIOD(self.0.as_raw_fd(), &raw const period as u64) };
+    }
+
+    /// The count so far, unless the host has taken the counter away.
+    pub(crate) fn read(&self) -> Option<u64> {
+        let mut count = [0; 8];
+        (&self.0).read_exact(&mut count).ok().map(|()| u64::from_ne_bytes(count))
+    }
+}

@@ -1,0 +1,246 @@
+//! What the probes of one machine share, and the drain thread's loop.
+
+use std::io;
+use std::ops::Range;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Duration;
+
+use rtrb::{Consumer, Producer, RingBuffer};
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
+use serde::{Deserialize, Serialize};
+use tprof_introspect::kaslr::Locator;
+use tprof_machine::{Cpu, monotonic_ns};
+use tprof_profile::Batch;
+
+use crate::cores::{self, CoreKind};
+use crate::drain::Interner;
+use crate::probe::{Place, RawSample};
+use crate::source::Source;
+use crate::tally::Tally;
+use crate::{Event, Probe};
+
+/// A prime, so as not to be a multiple of any timer's rate.
+pub const DEFAULT_RATE: u32 = 997;
+/// The highest rate that a default period may aim at.
+pub const MAX_RATE: u32 = 1_000_000;
+/// The most events in one run.
+pub const MAX_EVENTS: usize = 16;
+
+const DRAIN_PERIOD: Duration = Duration::from_millis(100);
+/// Three drain periods at the highest rate that throttling lets through.
+const RING_SAMPLES: usize = 1 << 15;
+
+/// What to sample.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Settings {
+    events: Vec<Event>,
+    rate: u32,
+}
+
+impl Settings {
+    /// Samples `events`, by default `rate` times a second.
+    pub fn new(events: Vec<Event>, rate: u32) -> Result<Self, Error> {
+        if !(1..=MAX_EVENTS).contains(&events.len()) {
+            return Err(Error::EventCount(events.len()));
+        }
+        Ok(Self { events, rate: rate.clamp(1, MAX_RATE) })
+    }
+}
+
+/// What sampling needs to know of the kernel.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Guest {
+    /// The link-time addresses of the image.
+    pub text: Range<u64>,
+    /// How to find the image, if it moves itself.
+    pub locator: Option<Locator>,
+}
+
+impl Guest {
+    /// See the fields.
+    pub fn new(text: Range<u64>, locator: Option<Locator>) -> Self {
+        Self { text, locator }
+    }
+}
+
+/// Why sampling cannot start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// Nothing here can count an event.
+    #[error("cannot sample {event}: {why}; cycles and cpu-clock work on any host")]
+    Uncountable {
+        /// The event's name.
+        event: String,
+        /// The host's reason.
+        why: String,
+    },
+    /// There are no events, or too many.
+    #[error("{0} events were asked for; a run takes from 1 to {MAX_EVENTS}")]
+    EventCount(usize),
+}
+
+/// What the drain thread produces.
+#[derive(Debug)]
+pub enum Output {
+    /// The next part of the profile.
+    Batch(Box<Batch>),
+    /// A line for the user.
+    Notice(String),
+}
+
+/// For how long sampling has been on.
+#[derive(Default)]
+struct Stopwatch {
+    past_ns: u64,
+    since: Option<u64>,
+}
+
+impl Stopwatch {
+    fn read(&self) -> u64 {
+        self.past_ns + self.since.map_or(0, |since| monotonic_ns() - since)
+    }
+}
+
+/// Samples the vCPUs of one machine. It starts switched off.
+pub struct Sampler {
+    pub(crate) sources: Vec<Source>,
+    pub(crate) epoch_ns: u64,
+    guest: Guest,
+    /// Where the kernel's image lies in its final address space.
+    bias: OnceLock<u64>,
+    cores: Option<CoreKind>,
+    notices: Vec<String>,
+    on: AtomicBool,
+    stopwatch: Mutex<Stopwatch>,
+    tallies: Vec<Tally>,
+    producers: Mutex<Vec<Option<Producer<RawSample>>>>,
+    consumers: Mutex<Vec<Consumer<RawSample>>>,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Sampler {
+    /// Chooses each event's source. Sample times count from this call.
+    pub fn new(settings: Settings, guest: Guest, cpus: u8, clock_hz: u64) -> Result<Self, Error> {
+        let allowed = sched_getaffinity(None).ok();
+        let mut cores = allowed.and_then(|it| CoreKind::choose(Path::new(cores::PMU_FOLDER), &it));
+        let (mut sources, mut notices) = (Vec::new(), Vec::new());
+        for mut event in settings.events {
+            event.counter = cores.as_ref().map_or(event.counter, |kind| kind.aim(event.counter));
+            let (source, notice) = Source::choose(event, settings.rate, clock_hz)?;
+            sources.push(source);
+            notices.extend(notice);
+        }
+        let on_pmu = |it: &Source| it.counter_period.is_some() && !it.event.counter.is_software();
+        cores = cores.filter(|_| sources.iter().any(on_pmu));
+        notices.extend(cores.iter().map(|kind| {
+            format!("this host has several kinds of core; the vCPUs keep to {}", kind.name)
+        }));
+        let rings = (0..cpus).map(|_| RingBuffer::new(RING_SAMPLES));
+        let (producers, consumers) = rings.map(|(input, output)| (Some(input), output)).unzip();
+        Ok(Self {
+            sources,
+            epoch_ns: monotonic_ns(),
+            bias: if guest.locator.is_some() { OnceLock::new() } else { OnceLock::from(0) },
+            guest,
+            cores,
+            notices,
+            on: AtomicBool::new(false),
+            stopwatch: Mutex::default(),
+            tallies: (0..cpus).map(|_| Tally::default()).collect(),
+            producers: Mutex::new(producers),
+            consumers: Mutex::new(consumers),
+        })
+    }
+
+    /// The observer of vCPU `index`. Call it once, on that vCPU's thread.
+    pub fn probe(&self, index: u8) -> io::Result<Probe<'_>> {
+        if let Some(kind) = &self.cores {
+            sched_setaffinity(None, &kind.cpus)?;
+        }
+        let ring = lock(&self.producers).get_mut(usize::from(index)).and_then(Option::take);
+        let ring = ring.ok_or(io::ErrorKind::AlreadyExists)?;
+        Probe::new(self, &self.tallies[usize::from(index)], ring)
+    }
+
+    /// Starts or stops sampling. Each probe follows at its next kick.
+    pub fn switch(&self, on: bool) {
+        let mut stopwatch = lock(&self.stopwatch);
+        *stopwatch = Stopwatch { past_ns: stopwatch.read(), since: on.then(monotonic_ns) };
+        self.on.store(on, SeqCst);
+    }
+
+    pub(crate) fn is_on(&self) -> bool {
+        self.on.load(SeqCst)
+    }
+
+    /// Tells which code `cpu` is in. The kernel's image is searched for until it has been found.
+    pub(crate) fn place(&self, cpu: &mut Cpu) -> Place {
+        let (ip, is_user) = (cpu.ip(), cpu.is_user());
+        let is_high = ip.0.cast_signed() < 0;
+        let image = |bias: u64| match self.guest.text.contains(&ip.0.wrapping_sub(bias)) {
+            true => Place::Image(bias),
+            false => Place::Unknown,
+        };
+        match (&self.guest.locator, self.bias.get()) {
+            (Some(_), _) if is_user => Place::Unknown,
+            // Linux runs at low addresses only on its way up.
+            (Some(locator), found) if !is_high => {
+                let before = if found.is_some() { Place::Trampoline } else { Place::Decompressor };
+                locator.find_around(&cpu.memory(), ip).map_or(before, image)
+            }
+            (_, Some(&bias)) => image(bias),
+            (locator, None) => {
+                let bias = locator.as_ref().and_then(|locator| locator.find(&cpu.memory()));
+                bias.map_or(Place::Unknown, |bias| image(*self.bias.get_or_init(|| bias)))
+            }
+        }
+    }
+
+    /// Empties the rings into `emit` at short intervals, and once more when `done` hangs up.
+    pub fn drain(&self, done: &Receiver<()>, mut emit: impl FnMut(Output)) {
+        self.notices.iter().cloned().map(Output::Notice).for_each(&mut emit);
+        let mut rings = lock(&self.consumers);
+        let mut interner = Interner::default();
+        let (mut events, mut totals) = (Vec::new(), None);
+        let mut running = true;
+        while running {
+            running = done.recv_timeout(DRAIN_PERIOD) == Err(RecvTimeoutError::Timeout);
+            for (cpu, ring) in (0..).zip(rings.iter_mut()) {
+                let waiting = ring.read_chunk(ring.slots()).into_iter().flatten();
+                waiting.for_each(|sample| interner.add(cpu, &sample));
+            }
+            let mut batch = interner.take();
+            let now: Vec<_> = self.sources.iter().map(Source::record).collect();
+            if now != events {
+                batch.events.clone_from(&now);
+                self.newly_silent(&events).map(Output::Notice).for_each(&mut emit);
+                events = now;
+            }
+            let mut sum = Tally::sum(&self.tallies, events.len());
+            sum.duration_ns = lock(&self.stopwatch).read();
+            if totals.as_ref() != Some(&sum) {
+                batch.totals = Some(totals.insert(sum).clone());
+            }
+            if batch != Batch::default() {
+                emit(Output::Batch(Box::new(batch)));
+            }
+        }
+    }
+
+    /// Notices for the counters that were given up since `before` was recorded.
+    fn newly_silent(&self, before: &[tprof_profile::Event]) -> impl Iterator<Item = String> {
+        let changed = self.sources.iter().zip(before).filter(|(now, old)| now.record() != **old);
+        changed.map(|(source, _)| {
+            format!("the host's counter for {} opens but never fires; using a timer", source.event)
+        })
+    }
+}

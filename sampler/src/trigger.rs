@@ -1,0 +1,122 @@
+//! The two things that can say "sample now" on a vCPU's thread: a timer and a host counter.
+//!
+//! Both are one-shot, and are set again only after a sample. So however short the period, the
+//! guest always gets room to run, and the periods that this costs are counted as throttled.
+
+use std::io;
+
+use tprof_machine::{Alarm, Kick, monotonic_ns};
+
+use crate::Event;
+use crate::pacer::{Median, Pacer};
+use crate::perf::PerfEvent;
+
+/// The least time that a guest gets between two samples.
+const MIN_ROOM_NS: u64 = 10_000;
+/// The room, in counts, that a counter starts with, before anything is known of its rate.
+const FIRST_ROOM: u64 = 100_000;
+
+pub(crate) struct Timer {
+    alarm: Alarm,
+    pacer: Pacer,
+    /// How long it takes from the alarm to the probe. The way back is about as long.
+    latency: Median,
+    set_for: u64,
+    last_tick: u64,
+}
+
+/// The time since a timer's last tick.
+pub(crate) struct Tick {
+    pub(crate) elapsed_ns: u64,
+    /// The part of it that passed after the alarm, because the thread was blocked or had no core.
+    pub(crate) overdue_ns: u64,
+    /// The periods in that part.
+    pub(crate) missed: u64,
+}
+
+impl Timer {
+    pub(crate) fn new(kick: Kick, period_ns: u64) -> io::Result<Self> {
+        let (alarm, pacer) = (Alarm::new(kick)?, Pacer::new(period_ns, fastrand::Rng::new()));
+        Ok(Self { alarm, pacer, latency: Median::new(2 * MIN_ROOM_NS), set_for: 0, last_tick: 0 })
+    }
+
+    pub(crate) fn switch(&mut self, on: bool) {
+        if on {
+            self.last_tick = monotonic_ns();
+            self.pacer.restart(self.last_tick);
+            self.set();
+        } else {
+            self.alarm.set(None);
+        }
+    }
+
+    /// The time that the guest needs between two samples to get anywhere.
+    pub(crate) fn room_ns(&self) -> u64 {
+        (2 * self.latency.get()).max(MIN_ROOM_NS)
+    }
+
+    /// Notes that the alarm has gone off. `None` for a kick from before it was last set.
+    pub(crate) fn tick(&mut self, now: u64) -> Option<Tick> {
+        let late = now.checked_sub(self.set_for)?;
+        self.latency.add(late);
+        let missed = if late > 4 * self.room_ns() { self.pacer.skip(late) } else { 0 };
+        let elapsed_ns = now - std::mem::replace(&mut self.last_tick, now);
+        Some(Tick { elapsed_ns, overdue_ns: missed * self.pacer.period(), missed })
+    }
+
+    /// Sets the alarm for the next tick, and returns the number of periods throttled.
+    pub(crate) fn set(&mut self) -> u64 {
+        let next = self.pacer.next(monotonic_ns(), self.room_ns());
+        self.set_for = next.at;
+        self.alarm.set(Some(next.at));
+        next.throttled
+    }
+}
+
+pub(crate) struct HostCounter {
+    event: PerfEvent,
+    pacer: Pacer,
+    /// The fewest counts between samples. It doubles while they come too fast, and then shrinks.
+    room: u64,
+    count: u64,
+    set_at_ns: u64,
+}
+
+impl HostCounter {
+    pub(crate) fn new(kick: Kick, event: &Event, period: u64) -> io::Result<Self> {
+        let perf = PerfEvent::open(event.counter, event.user, event.kernel)?;
+        perf.deliver(kick)?;
+        let room = if period < FIRST_ROOM { FIRST_ROOM } else { 1 };
+        let pacer = Pacer::new(period, fastrand::Rng::new());
+        Ok(Self { event: perf, pacer, room, count: 0, set_at_ns: 0 })
+    }
+
+    pub(crate) fn switch(&mut self, on: bool) {
+        if on {
+            self.pacer.restart(self.count);
+            self.arm();
+        }
+        self.event.switch(on);
+    }
+
+    /// What was counted since the last call.
+    pub(crate) fn take_count(&mut self) -> u64 {
+        let count = self.event.read().unwrap_or(self.count).max(self.count);
+        count - std::mem::replace(&mut self.count, count)
+    }
+
+    /// Starts the next period after an overflow that was seen at `now`, given the time that the
+    /// guest needs. Returns the number of periods throttled.
+    pub(crate) fn set(&mut self, now: u64, room_ns: u64) -> u64 {
+        let crowded = now.saturating_sub(self.set_at_ns) < 3 * room_ns / 2;
+        self.room = if crowded { self.room * 2 } else { self.room - self.room / 8 }.min(1 << 40);
+        self.arm()
+    }
+
+    fn arm(&mut self) -> u64 {
+        let next = self.pacer.next(self.count, self.room);
+        self.event.overflow_in(next.at - self.count);
+        self.set_at_ns = monotonic_ns();
+        next.throttled
+    }
+}
