@@ -1,1 +1,28 @@
 //! Carries one tprof-vmm run from its options to its outcome.
+//!
+//! A run has two halves, joined by one byte stream. The *supervisor* reads and writes every file
+//! and looks up every name. The [`engine`] is the machine and its sampler, and touches no file.
+//! With the machine's own KVM the engine is a thread; otherwise it is this same program on the
+//! emulated host, where all work is ten times slower and so as little as possible is done.
+
+mod accel;
+mod console;
+pub mod engine;
+mod error;
+mod link;
+mod options;
+mod outcome;
+mod plan;
+mod recorder;
+mod remote;
+mod supervisor;
+
+pub use accel::{Accel, why_not_kvm};
+pub use error::Error;
+pub use options::{Console, Options, Recording};
+pub use outcome::{Outcome, Whereabouts, status};
+pub use remote::{Interruption, Remote};
+pub use supervisor::{Run, Watcher};
+
+/// The most RAM that a guest may have.
+pub const MAX_MEMORY: u64 = 512 << 30;

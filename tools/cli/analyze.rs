@@ -110,11 +110,11 @@ pub fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// Writes the hottest symbols of the profile at this path.
-pub fn print_top(profile: &Path, out: &mut dyn Write) -> Result<()> {
+/// Writes the hottest symbols of a profile.
+pub fn print_top(profile: &Profile, out: &mut dyn Write) -> Result<()> {
     let mut view = View::default();
     view.limit = Some(TOP_ROWS);
-    write(Format::Table, &open(profile)?, &view, out).context("cannot write the report")
+    write(Format::Table, profile, &view, out).context("cannot write the report")
 }
 
 impl Args {

@@ -1,0 +1,94 @@
+//! Where KVM comes from, and starting the engine there.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::thread;
+
+use tprof_emulated_host::{Emulator, Host, Launch};
+
+use crate::link::Job;
+use crate::{Error, engine};
+
+/// A source of KVM.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Accel {
+    /// This machine's.
+    Kvm,
+    /// That of a Linux which runs on QEMU's emulated CPU.
+    Emulated,
+}
+
+/// Says why this machine's KVM is not fit for a guest, if it is not.
+pub fn why_not_kvm(guest_is_linux: bool) -> Option<String> {
+    match tprof_machine::check_kvm() {
+        Err(error) => Some(error.to_string()),
+        Ok(()) if guest_is_linux && !tprof_machine::has_hardware_virtualization() => {
+            Some("this CPU shows neither vmx nor svm, so its KVM cannot run Linux".to_owned())
+        }
+        Ok(()) => None,
+    }
+}
+
+/// The place where the engine will run.
+pub(crate) enum Venue {
+    Here,
+    Emulated { host: Host, why: Option<String> },
+}
+
+impl Venue {
+    pub(crate) fn choose(wanted: Option<Accel>, guest_is_linux: bool) -> Result<Self, Error> {
+        let why = match wanted {
+            Some(Accel::Kvm) => {
+                let refuse = |error| Error::Refused(format!("{error}; try --accel emulated"));
+                return tprof_machine::check_kvm().map(|()| Self::Here).map_err(refuse);
+            }
+            Some(Accel::Emulated) => None,
+            None => match why_not_kvm(guest_is_linux) {
+                None => return Ok(Self::Here),
+                why => why,
+            },
+        };
+        match Host::find() {
+            Ok(host) => Ok(Self::Emulated { host, why }),
+            Err(lack) => {
+                let why = why.map(|why| format!("{why}, and ")).unwrap_or_default();
+                let cure = lack.cure();
+                Err(Error::Refused(format!("{why}there is no emulated host: {lack} ({cure})")))
+            }
+        }
+    }
+
+    pub(crate) fn accel(&self) -> Accel {
+        match self {
+            Self::Here => Accel::Kvm,
+            Self::Emulated { .. } => Accel::Emulated,
+        }
+    }
+
+    /// What the user must know about this choice.
+    pub(crate) fn notice(&self) -> Option<String> {
+        let Self::Emulated { why, .. } = self else { return None };
+        let why = why.as_ref().map(|why| format!(": {why}")).unwrap_or_default();
+        Some(format!("using the emulated host{why}"))
+    }
+
+    /// Returns the link to the engine, and the emulator that must be kept for as long.
+    pub(crate) fn start(&self, job: Job) -> Result<(UnixStream, Option<Emulator>), Error> {
+        let failed =
+            |cause: &dyn std::fmt::Display| Error::Engine(format!("cannot start: {cause}"));
+        let Self::Emulated { host, .. } = self else {
+            let (ours, theirs) = UnixStream::pair().map_err(|it| failed(&it))?;
+            let serve = move || engine::serve(job, File::from(OwnedFd::from(theirs)));
+            thread::Builder::new().name("engine".into()).spawn(serve).map_err(|it| failed(&it))?;
+            return Ok((ours, None));
+        };
+        let payload = postcard::to_stdvec(&job).map_err(|it| failed(&it))?;
+        // The job is there twice while it is decoded.
+        let memory = job.machine.memory + 2 * payload.len() as u64;
+        let mut launch = Launch::new(job.machine.cpus.into(), memory);
+        launch.payload = payload;
+        let (emulator, link) = host.start(&launch).map_err(|it| failed(&it))?;
+        Ok((link, Some(emulator)))
+    }
+}

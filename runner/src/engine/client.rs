@@ -1,0 +1,143 @@
+//! Joins the guest's console and the built-in init to the supervisor.
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use tprof_guest_images::protocol::{AGAIN, CLOSED, Request};
+use tprof_machine::Handle;
+use tprof_sampler::Sampler;
+
+use crate::link::{self, Init, InitProgress, Order, Report, Stream};
+
+/// The answer to a request that makes no sense.
+const INVALID: i32 = -22;
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// The sending side of the link. It blocks while the supervisor is behind, so a guest that floods
+/// its console is slowed down and fills no queue.
+pub(super) struct Reporter(Mutex<File>);
+
+impl Reporter {
+    pub(super) fn new(link: File) -> Self {
+        Self(Mutex::new(link))
+    }
+
+    /// If the supervisor is gone, the thread that reads its orders stops the machine.
+    pub(super) fn send(&self, report: &Report) {
+        let _ = link::send(&*lock(&self.0), report);
+    }
+}
+
+pub(super) struct Client {
+    pub(super) sampler: Option<Sampler>,
+    init: Init,
+    machine: Handle,
+    reporter: Arc<Reporter>,
+    command: Mutex<Command>,
+}
+
+#[derive(Default)]
+struct Command {
+    progress: InitProgress,
+    input: VecDeque<u8>,
+    input_ended: bool,
+    closed: Vec<Stream>,
+}
+
+impl Client {
+    pub(super) fn new(
+        init: Init,
+        machine: Handle,
+        sampler: Option<Sampler>,
+        reporter: &Arc<Reporter>,
+    ) -> Self {
+        Self { sampler, init, machine, reporter: Arc::clone(reporter), command: Mutex::default() }
+    }
+
+    pub(super) fn progress(&self) -> InitProgress {
+        lock(&self.command).progress.clone()
+    }
+
+    pub(super) fn obey(&self, order: Order) {
+        match order {
+            Order::Stop => self.machine.stop(),
+            Order::Input(bytes) if self.init == Init::Own => self.machine.console_input(&bytes),
+            Order::Input(bytes) => {
+                let mut command = lock(&self.command);
+                command.input_ended |= bytes.is_empty();
+                command.input.extend(bytes.as_slice());
+                self.machine.ring_bell();
+            }
+            Order::Close(stream) => lock(&self.command).closed.push(stream),
+        }
+    }
+
+    fn sample(&self, on: bool) {
+        if let Some(sampler) = &self.sampler {
+            sampler.switch(on);
+            self.machine.kick();
+        }
+    }
+
+    fn read_input(&self, most: usize) -> Result<Vec<u8>, i32> {
+        let mut command = lock(&self.command);
+        if command.input.is_empty() {
+            return if command.input_ended { Ok(Vec::new()) } else { Err(AGAIN) };
+        }
+        let length = most.min(command.input.len());
+        let bytes = command.input.drain(..length).collect();
+        let wants_more = command.input.is_empty() && !command.input_ended;
+        drop(command);
+        if wants_more {
+            self.reporter.send(&Report::WantInput);
+        }
+        Ok(bytes)
+    }
+
+    fn write_output(&self, stream: Stream, bytes: &[u8]) -> Result<(), i32> {
+        if lock(&self.command).closed.contains(&stream) {
+            return Err(CLOSED);
+        }
+        self.reporter.send(&Report::Output(stream, bytes.to_vec().into()));
+        Ok(())
+    }
+}
+
+impl tprof_machine::Client for Client {
+    fn console_output(&self, bytes: &[u8]) {
+        self.reporter.send(&Report::Console(bytes.to_vec().into()));
+    }
+
+    fn console_drained(&self) {
+        self.reporter.send(&Report::WantInput);
+    }
+
+    fn call(&self, op: u32, data: &[u8]) -> Result<Vec<u8>, i32> {
+        match Request::decode(op, data).ok_or(INVALID)? {
+            Request::ReadStdin { most } => return self.read_input(most),
+            Request::Stdout(bytes) => self.write_output(Stream::Stdout, bytes)?,
+            Request::Stderr(bytes) => self.write_output(Stream::Stderr, bytes)?,
+            Request::CopyOut(piece) => self.reporter.send(&Report::CopyOut(piece.to_vec().into())),
+            Request::Started => {
+                lock(&self.command).progress.started = true;
+                self.sample(self.init == Init::Command);
+            }
+            Request::Exited(status) => {
+                self.sample(false);
+                lock(&self.command).progress.status = Some(status);
+            }
+            Request::Failed(text) => {
+                lock(&self.command).progress.failure = Some(String::from_utf8_lossy(text).into());
+            }
+            Request::Finished => {
+                lock(&self.command).progress.finished = true;
+                self.machine.stop();
+            }
+        }
+        Ok(Vec::new())
+    }
+}

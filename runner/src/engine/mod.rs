@@ -1,0 +1,106 @@
+//! The half of a run that needs KVM: the machine and its sampler.
+
+mod client;
+
+use std::fs::File;
+use std::io::{self, BufReader};
+use std::sync::{Arc, mpsc};
+use std::thread;
+
+use tprof_emulated_host::inside;
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::paging::x86_64::AddressSpace;
+use tprof_machine::{Machine, Ram, Snapshot};
+use tprof_sampler::{Output, Sampler};
+
+use self::client::{Client, Reporter};
+use crate::link::{self, Ending, Init, Job, Report};
+
+/// `panic_cpu` while no CPU has panicked.
+const PANIC_CPU_INVALID: u32 = u32::MAX;
+
+/// Whether this process is the first one of the emulated host. If so, call [`main`].
+pub fn is_wanted() -> bool {
+    inside::is_inside()
+}
+
+/// Runs the job that the emulated host was started for.
+pub fn main() -> io::Result<()> {
+    let (port, job) = inside::enter()?;
+    let parsed = postcard::from_bytes(&job).map_err(io::Error::other)?;
+    drop(job);
+    serve(parsed, port)?;
+    // The supervisor ends the host once it has read all; going first could lose the last words.
+    loop {
+        thread::park();
+    }
+}
+
+/// Runs `job`, taking orders from `link` and reporting to it.
+pub(crate) fn serve(job: Job, link: File) -> io::Result<()> {
+    let reporter = Arc::new(Reporter::new(link.try_clone()?));
+    let ending = run(job, link, &reporter).map_err(|error| error.to_string());
+    reporter.send(&Report::Ended(ending));
+    Ok(())
+}
+
+fn run(
+    job: Job,
+    orders: File,
+    reporter: &Arc<Reporter>,
+) -> Result<Ending, Box<dyn std::error::Error>> {
+    let Job { machine: config, init, guest, panic_cpu, sampling } = job;
+    let (machine, cpus) = (Machine::new(&config)?, config.cpus);
+    drop(config);
+    let ram = machine.ram().clone();
+    let sampler = sampling.map(|it| Sampler::new(it, guest.clone(), cpus, machine.clock_hz()));
+    let client = Arc::new(Client::new(init, machine.handle(), sampler.transpose()?, reporter));
+
+    let listener = Arc::clone(&client);
+    thread::Builder::new().name("orders".into()).spawn(move || {
+        let mut orders = BufReader::new(orders);
+        while let Ok(order) = link::receive(&mut orders) {
+            listener.obey(order);
+        }
+        listener.obey(link::Order::Stop);
+    })?;
+
+    reporter.send(&Report::Started);
+    if init != Init::PowerOff {
+        reporter.send(&Report::WantInput);
+    }
+    let end = match &client.sampler {
+        None => machine.run(&*client, |_| Ok(()))?,
+        Some(sampler) => thread::scope(|scope| {
+            let (running, done) = mpsc::channel();
+            let drain = move || sampler.drain(&done, |output| reporter.send(&report(output)));
+            thread::Builder::new().name("drain".into()).spawn_scoped(scope, drain)?;
+            sampler.switch(init != Init::Command);
+            let end = machine.run(&*client, |index| sampler.probe(index));
+            sampler.switch(false);
+            drop(running);
+            end.map_err(Box::<dyn std::error::Error>::from)
+        })?,
+    };
+
+    let find = |cpu: &Snapshot| match &guest.locator {
+        Some(locator) => locator.find(&memory_of(cpu, &ram)),
+        None => Some(0),
+    };
+    let bias = end.cpus.iter().find_map(find);
+    let panic_cpu = panic_cpu.zip(bias).map(|(address, bias)| VirtAddr(address) + bias);
+    let read = |at| end.cpus.iter().find_map(|cpu| memory_of(cpu, &ram).read_u32(at));
+    let panicked = panic_cpu.and_then(read).map(|cpu| cpu != PANIC_CPU_INVALID);
+    Ok(Ending { stop: end.stop, cpus: end.cpus, bias, panicked, init: client.progress() })
+}
+
+fn memory_of<'a>(cpu: &Snapshot, ram: &'a Ram) -> AddressSpace<'a, Ram> {
+    AddressSpace::new(ram, cpu.paging())
+}
+
+fn report(output: Output) -> Report {
+    match output {
+        Output::Batch(batch) => Report::Batch(batch.to_bytes().into()),
+        Output::Notice(text) => Report::Notice(text),
+    }
+}

@@ -1,0 +1,60 @@
+//! Why a run could not be made. What a guest does wrong is an [`Outcome`](crate::Outcome).
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use tprof_guest_images::payload::PackError;
+use tprof_introspect::image::ImageError;
+use tprof_introspect::symbol_file::LoadError;
+
+use crate::status;
+
+/// A failure that is ours or the user's. It displays as one line.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A file could not be read or written.
+    #[error("cannot {verb} {}: {cause}", path.display())]
+    File {
+        /// What we tried, and what the file is for.
+        verb: &'static str,
+        /// The file.
+        path: PathBuf,
+        /// The system's answer.
+        cause: io::Error,
+    },
+    /// The kernel is none.
+    #[error("{path}: {1}", path = .0.display())]
+    Image(PathBuf, ImageError),
+    /// `--symbols` does not fit.
+    #[error(transparent)]
+    Symbols(#[from] LoadError),
+    /// The command or its files cannot be brought into the guest.
+    #[error(transparent)]
+    Payload(#[from] PackError),
+    /// The machine cannot be built.
+    #[error(transparent)]
+    Machine(#[from] tprof_machine::Error),
+    /// The options don't go together, or this host cannot serve them.
+    #[error("{0}")]
+    Refused(String),
+    /// The engine could not start, or stopped answering.
+    #[error("{0}")]
+    Engine(String),
+}
+
+impl Error {
+    /// The exit status for it.
+    pub fn status(&self) -> u8 {
+        match self {
+            Self::Payload(error) => error.status(),
+            _ => status::FAILURE,
+        }
+    }
+
+    /// For `map_err`.
+    pub(crate) fn file(verb: &'static str, path: &Path) -> impl FnOnce(io::Error) -> Self {
+        let path = path.to_owned();
+        move |cause| Self::File { verb, path, cause }
+    }
+}

@@ -1,0 +1,110 @@
+//! What the supervisor and the engine say to each other.
+//!
+//! A message is its length and its postcard encoding. Both ends are built from the same source, so
+//! the format is free to change.
+
+use std::io::{self, Read, Write};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use tprof_machine::{Config, Snapshot, Stop};
+use tprof_sampler::{Guest, Settings};
+
+const MAX_MESSAGE: usize = 256 << 20;
+
+/// Everything that the engine needs.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Job {
+    pub(crate) machine: Config,
+    pub(crate) init: Init,
+    pub(crate) guest: Guest,
+    /// The link-time address of Linux's `panic_cpu`.
+    pub(crate) panic_cpu: Option<u64>,
+    pub(crate) sampling: Option<Settings>,
+}
+
+/// Who is the guest's first program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Init {
+    /// None of ours. The whole run is profiled, and the console is the user's.
+    Own,
+    /// The built-in init, which powers off. The boot is profiled.
+    PowerOff,
+    /// The built-in init, with a command. That is profiled.
+    Command,
+}
+
+/// One of the command's outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Stream {
+    Stdout,
+    Stderr,
+}
+
+/// From the supervisor to the engine.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Order {
+    Stop,
+    /// For the command if there is one, else for the console. Empty at the end of input.
+    Input(ByteBuf),
+    /// Nobody reads this any more.
+    Close(Stream),
+}
+
+/// From the engine to the supervisor.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Report {
+    /// The guest is about to run its first instruction.
+    Started,
+    Notice(String),
+    Console(ByteBuf),
+    Output(Stream, ByteBuf),
+    CopyOut(ByteBuf),
+    /// The last input has been taken.
+    WantInput,
+    /// An encoded profile batch.
+    Batch(ByteBuf),
+    /// The last message.
+    Ended(Result<Ending, String>),
+}
+
+/// What the engine knows of how the guest ended.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Ending {
+    pub(crate) stop: Stop,
+    pub(crate) cpus: Vec<Snapshot>,
+    /// The kernel's run-time address minus its link-time one.
+    pub(crate) bias: Option<u64>,
+    /// What the kernel's own variable says.
+    pub(crate) panicked: Option<bool>,
+    pub(crate) init: InitProgress,
+}
+
+/// What the built-in init has reported.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct InitProgress {
+    pub(crate) started: bool,
+    pub(crate) status: Option<u8>,
+    pub(crate) failure: Option<String>,
+    pub(crate) finished: bool,
+}
+
+pub(crate) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
+    let mut bytes = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
+    let length = u32::try_from(bytes.len() - 4).map_err(io::Error::other)?;
+    bytes[..4].copy_from_slice(&length.to_le_bytes());
+    to.write_all(&bytes)
+}
+
+pub(crate) fn receive<T: DeserializeOwned>(mut from: impl Read) -> io::Result<T> {
+    let mut length = [0; 4];
+    from.read_exact(&mut length)?;
+    let length = u32::from_le_bytes(length) as usize;
+    if length > MAX_MESSAGE {
+        return Err(io::ErrorKind::InvalidData.into());
+    }
+    let mut bytes = vec![0; length];
+    from.read_exact(&mut bytes)?;
+    postcard::from_bytes(&bytes).map_err(io::Error::other)
+}

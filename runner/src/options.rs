@@ -1,0 +1,63 @@
+//! What the user asks for.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tprof_guest_images::payload::Payload;
+use tprof_sampler::Settings;
+
+use crate::Accel;
+
+/// One run. The default boots the demo guest and records nothing.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// The kernel; none for the demo guest.
+    pub kernel: Option<PathBuf>,
+    /// The user's own initrd.
+    pub initrd: Option<PathBuf>,
+    /// More for the kernel's command line.
+    pub append: Option<String>,
+    /// The number of vCPUs; one if left out.
+    pub cpus: Option<u8>,
+    /// The guest's RAM in bytes; enough if left out.
+    pub memory: Option<u64>,
+    /// The command for the built-in init, and its files.
+    pub payload: Payload,
+    /// Where else the kernel's console goes.
+    pub console: Option<Console>,
+    /// Files and folders with more names.
+    pub symbols: Vec<PathBuf>,
+    /// Where KVM comes from; the best if left out.
+    pub accel: Option<Accel>,
+    /// For how long the guest may run.
+    pub timeout: Option<Duration>,
+    /// The profile to take.
+    pub recording: Option<Recording>,
+}
+
+/// A place for the kernel's console.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Console {
+    /// Standard error.
+    Stderr,
+    /// A file.
+    File(PathBuf),
+}
+
+/// A profile to take.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Recording {
+    /// What to sample.
+    pub settings: Settings,
+    /// The profile file.
+    pub path: PathBuf,
+}
+
+impl Recording {
+    /// See the fields.
+    pub fn new(settings: Settings, path: PathBuf) -> Self {
+        Self { settings, path }
+    }
+}

@@ -1,0 +1,147 @@
+//! Judges how a run ended.
+
+use tprof_machine::{Snapshot, Stop};
+
+use crate::console::Tail;
+use crate::link::{Ending, Init};
+use crate::plan::Image;
+use crate::{Accel, Interruption};
+
+/// The exit statuses that are not the guest's own.
+pub mod status {
+    /// The guest crashed or hung, or its command never reported.
+    pub const CRASH: u8 = 123;
+    /// The timeout ran out.
+    pub const TIMEOUT: u8 = 124;
+    /// The arguments were wrong, or we failed.
+    pub const FAILURE: u8 = 125;
+}
+
+/// How a run ended. Its strings hold the guest's words: escape them before showing them.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// The exit status.
+    pub status: u8,
+    /// The reason, in words.
+    pub reason: String,
+    /// Whether the guest ended in good order, by itself. If so the reason is not news.
+    pub is_orderly: bool,
+    /// After a crash or a timeout, the last lines of a console that the user has not seen.
+    pub console: Vec<String>,
+    /// After a crash or a timeout, each vCPU.
+    pub cpus: Vec<Whereabouts>,
+}
+
+/// Where a vCPU was.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Whereabouts {
+    /// Its state.
+    pub snapshot: Snapshot,
+    /// Its instruction pointer as `symbol+offset`, if that has a name.
+    pub symbol: Option<String>,
+}
+
+/// All that bears on the verdict.
+pub(crate) struct Evidence<'a> {
+    pub(crate) init: Init,
+    pub(crate) accel: Accel,
+    pub(crate) image: &'a Image,
+    pub(crate) interruption: Option<Interruption>,
+    pub(crate) console: &'a Tail,
+    pub(crate) console_was_shown: bool,
+}
+
+impl Outcome {
+    fn orderly(status: u8, reason: impl Into<String>) -> Self {
+        Self { is_orderly: true, ..Self::abrupt(status, reason) }
+    }
+
+    pub(crate) fn abrupt(status: u8, reason: impl Into<String>) -> Self {
+        let (console, cpus) = Default::default();
+        Self { status, reason: reason.into(), is_orderly: false, console, cpus }
+    }
+
+    pub(crate) fn interrupted(why: Interruption) -> Self {
+        match why {
+            Interruption::Quit => Self::orderly(0, "the user quit"),
+            Interruption::Signal(n) => Self::abrupt(128 + n, format!("stopped by {}", signal(n))),
+            Interruption::Timeout => Self::abrupt(status::TIMEOUT, "the timeout ran out"),
+        }
+    }
+}
+
+fn signal(number: u8) -> String {
+    match number {
+        1 => "SIGHUP".to_owned(),
+        2 => "SIGINT".to_owned(),
+        15 => "SIGTERM".to_owned(),
+        _ => format!("signal {number}"),
+    }
+}
+
+impl Evidence<'_> {
+    pub(crate) fn judge(&self, ending: Ending) -> Outcome {
+        let mut outcome = self.verdict(&ending);
+        if !outcome.is_orderly && (status::CRASH..=status::FAILURE).contains(&outcome.status) {
+            if !self.console_was_shown {
+                outcome.console = self.console.last_lines();
+            }
+            outcome.cpus = ending.cpus.into_iter().map(|it| self.locate(it, ending.bias)).collect();
+        }
+        outcome
+    }
+
+    fn verdict(&self, ending: &Ending) -> Outcome {
+        let crash = |reason: String| Outcome::abrupt(status::CRASH, reason);
+        let init = &ending.init;
+        let panic = self.console.panic_message().filter(|_| self.image.kernel.is_linux());
+        if let Some(text) = &init.failure {
+            return Outcome::abrupt(status::FAILURE, format!("the built-in init failed: {text}"));
+        }
+        if init.finished {
+            return match init.status {
+                Some(it) => Outcome::orderly(it, format!("the command exited with status {it}")),
+                None => Outcome::orderly(0, "the kernel booted"),
+            };
+        }
+        // Anything may print the words of a panic, so the kernel's own variable comes first.
+        if ending.panicked.unwrap_or(panic.is_some() && ending.stop != Stop::PowerOff) {
+            let message = panic.map(|text| format!(": {text}")).unwrap_or_default();
+            return crash(format!("the guest's kernel panicked{message}"));
+        }
+        let (status, how) = match ending.stop {
+            Stop::PowerOff => (0, "powered off".to_owned()),
+            Stop::Reset => (0, "rebooted".to_owned()),
+            Stop::Exit(status) => (status, format!("exited with status {status}")),
+            Stop::Halted => return crash("every vCPU is halted with interrupts off".into()),
+            Stop::TripleFault(cpu) => return crash(format!("vCPU {cpu} triple-faulted")),
+            Stop::Unrunnable(cpu) => return self.unrunnable(cpu, ending),
+            _ => return self.interruption.map_or(crash("stopped".into()), Outcome::interrupted),
+        };
+        match self.init {
+            Init::Own => Outcome::orderly(status, format!("the guest {how}")),
+            _ if init.started => crash(format!("the guest {how} before its command had reported")),
+            _ => crash(format!("the guest {how} before init had started")),
+        }
+    }
+
+    fn unrunnable(&self, cpu: u8, ending: &Ending) -> Outcome {
+        if !ending.cpus.get(usize::from(cpu)).is_some_and(Snapshot::has_code) {
+            return Outcome::abrupt(status::CRASH, format!("vCPU {cpu} jumped out of RAM"));
+        }
+        let cure = if self.accel == Accel::Kvm { "; try --accel emulated" } else { "" };
+        let reason = format!("KVM cannot run the next instruction of vCPU {cpu}{cure}");
+        Outcome::abrupt(status::FAILURE, reason)
+    }
+
+    fn locate(&self, snapshot: Snapshot, bias: Option<u64>) -> Whereabouts {
+        let symbol = bias.and_then(|bias| {
+            let address = snapshot.ip.0.wrapping_sub(bias);
+            let symbol = self.image.symbols.lookup(address)?;
+            Some(format!("{}+{:#x}", symbol.name, address - symbol.start))
+        });
+        Whereabouts { snapshot, symbol }
+    }
+}

@@ -1,0 +1,168 @@
+//! Turns options into a job, finding every fault that can be found without a boot.
+
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use tprof_guest_images::{DEMO, INIT_PATH, protocol};
+use tprof_introspect::image::{Format, Kernel};
+use tprof_introspect::symbol_file;
+use tprof_introspect::symbols::SymbolTable;
+use tprof_machine::{Config, Protocol};
+use tprof_sampler::Guest;
+
+use crate::link::{Init, Job};
+use crate::{Error, Options};
+
+const MIB: u64 = 1 << 20;
+const MAX_FILE: u64 = 2048 * MIB;
+const DEFAULT_MEMORY: u64 = 512 * MIB;
+
+/// A console, early too; and a panic or a reboot that ends the run at once.
+const LINUX_DEFAULTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k";
+
+/// A job, and what the supervisor keeps of its kernel.
+pub(crate) struct Plan {
+    pub(crate) job: Job,
+    pub(crate) image: Image,
+}
+
+/// What is known of the booted image.
+pub(crate) struct Image {
+    /// Its file's name.
+    pub(crate) name: String,
+    pub(crate) kernel: Kernel,
+    /// Its own symbols, and those of `--symbols`.
+    pub(crate) symbols: SymbolTable,
+}
+
+impl Plan {
+    pub(crate) fn new(options: &Options) -> Result<Self, Error> {
+        let path = options.kernel.as_deref().unwrap_or(Path::new("demo"));
+        let file =
+            if options.kernel.is_some() { read("read the kernel", path)? } else { DEMO.into() };
+        let kernel = Kernel::parse(&file).map_err(|cause| Error::Image(path.into(), cause))?;
+        let protocol = match kernel.format() {
+            Format::BzImage => Protocol::BzImage,
+            _ if kernel.is_linux() => Protocol::LinuxElf,
+            _ => Protocol::PlainElf,
+        };
+        let init = choose_init(options, protocol)?;
+
+        let mut symbols = kernel.symbols().clone();
+        if !options.symbols.is_empty() {
+            if kernel.text().is_empty() {
+                return Err(Error::Refused(format!(
+                    "{} is packed in an unknown way, so --symbols cannot be placed; boot its vmlinux",
+                    path.display()
+                )));
+            }
+            symbols.add(&symbol_file::load(&options.symbols, &kernel.identity())?);
+        }
+
+        let mut machine = Config::new(protocol, file, 0);
+        machine.cpus = options.cpus.unwrap_or(1);
+        machine.initrd = initrd(options, init)?;
+        machine.arguments = arguments(options, protocol, init);
+        machine.mailbox = (init != Init::Own).then_some(protocol::PORT);
+        machine.memory = memory(options.memory, &kernel, &machine)?;
+        machine.check()?;
+
+        let job = Job {
+            machine,
+            init,
+            guest: Guest::new(kernel.text(), kernel.locator()),
+            panic_cpu: symbols.address_of("panic_cpu").filter(|_| protocol.is_linux()),
+            sampling: options.recording.as_ref().map(|it| it.settings.clone()),
+        };
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        Ok(Self { job, image: Image { name, kernel, symbols } })
+    }
+}
+
+fn read(verb: &'static str, path: &Path) -> Result<Vec<u8>, Error> {
+    let too_big = || Error::Refused(format!("cannot {verb} {}: it is over 2 GiB", path.display()));
+    let file = File::open(path).map_err(Error::file(verb, path))?;
+    if file.metadata().is_ok_and(|it| it.len() > MAX_FILE) {
+        return Err(too_big());
+    }
+    // A pipe or a device does not tell its size.
+    let mut bytes = Vec::new();
+    file.take(MAX_FILE + 1).read_to_end(&mut bytes).map_err(Error::file(verb, path))?;
+    if bytes.len() as u64 > MAX_FILE { Err(too_big()) } else { Ok(bytes) }
+}
+
+fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
+    let payload = &options.payload;
+    let has_command = !payload.command.is_empty();
+    let for_command = [
+        ("--copy-in", !payload.copy_in.is_empty()),
+        ("--copy-out", !payload.copy_out.is_empty()),
+        ("--env", !payload.env.is_empty()),
+        ("--workdir", payload.workdir.is_some()),
+    ];
+    let for_linux = [("a command", has_command), ("--initrd", options.initrd.is_some())];
+    let first = |flags: &[(&'static str, bool)]| flags.iter().find(|it| it.1).map(|it| it.0);
+    if let Some(flag) = first(&for_linux).filter(|_| !protocol.is_linux()) {
+        let guest = options.kernel.as_deref().unwrap_or(Path::new("the demo guest")).display();
+        return Err(Error::Refused(format!(
+            "{flag} needs a Linux kernel, and {guest} is none; name one with --kernel"
+        )));
+    }
+    if let Some(flag) = first(&for_command).filter(|_| !has_command) {
+        return Err(Error::Refused(format!("{flag} is for a command; give one after --")));
+    }
+    Ok(match has_command {
+        true => Init::Command,
+        false if protocol.is_linux() && options.initrd.is_none() => Init::PowerOff,
+        false => Init::Own,
+    })
+}
+
+/// Linux unpacks archives that follow each other, each over the last.
+fn initrd(options: &Options, init: Init) -> Result<Vec<u8>, Error> {
+    let mut initrd = Vec::new();
+    if let Some(path) = &options.initrd {
+        initrd = read("read the initrd", path)?;
+        if initrd.is_empty() {
+            return Err(Error::Refused(format!("the initrd {} is empty", path.display())));
+        }
+    }
+    if init != Init::Own {
+        // lz4's legacy format has no end mark, and Linux takes a zero length for one.
+        initrd.resize((initrd.len() + 4).next_multiple_of(4), 0);
+        initrd.extend(options.payload.pack()?.archive);
+    }
+    Ok(initrd)
+}
+
+fn arguments(options: &Options, protocol: Protocol, init: Init) -> String {
+    let rdinit = format!("rdinit={INIT_PATH}");
+    let ours = init != Init::Own;
+    let words = [
+        protocol.is_linux().then_some(LINUX_DEFAULTS),
+        // Each byte on the console is two exits: messages that nobody sees would slow the boot.
+        (ours && options.console.is_none()).then_some("quiet"),
+        ours.then_some(rdinit.as_str()),
+        options.append.as_deref(),
+    ];
+    words.into_iter().flatten().collect::<Vec<_>>().join(" ")
+}
+
+fn memory(asked: Option<u64>, kernel: &Kernel, machine: &Config) -> Result<u64, Error> {
+    let (cpus, initrd) = (u64::from(machine.cpus), machine.initrd.len() as u64);
+    // Linux copies its initrd to a file system that may fill half of the RAM.
+    let (needed, ample) = match machine.protocol.is_linux() {
+        true => (2 * initrd + (16 + cpus) * MIB, 4 * initrd + (128 + 8 * cpus) * MIB),
+        false => (0, 64 * MIB),
+    };
+    let round = |extra: u64| kernel.memory_needed().saturating_add(extra).div_ceil(MIB).max(2);
+    match asked.map(|bytes| bytes / MIB) {
+        None => Ok(DEFAULT_MEMORY.max(round(ample).min(crate::MAX_MEMORY / MIB) * MIB)),
+        Some(mib) if mib >= round(needed) => Ok(mib * MIB),
+        Some(mib) => Err(Error::Refused(format!(
+            "{mib} MiB of memory is too little: this guest needs at least --memory {}M",
+            round(needed)
+        ))),
+    }
+}

@@ -1,0 +1,44 @@
+//! `tprof-vmm doctor`: what this machine can do, and the cure for each lack.
+
+use std::io::{self, Write};
+use std::path::Path;
+
+use tprof_emulated_host::Host;
+use tprof_runner::{status, why_not_kvm};
+
+/// Prints the findings. It fails only if no Linux guest can be run at all.
+pub fn run() -> anyhow::Result<u8> {
+    let kvm = why_not_kvm(false).map_or(Ok("/dev/kvm works".to_owned()), |why| {
+        let cure = match Path::new("/dev/kvm").exists() {
+            true => "sudo usermod -aG kvm $USER, then log in again",
+            false => "sudo modprobe kvm_intel || sudo modprobe kvm_amd",
+        };
+        Err((why, cure.to_owned()))
+    });
+    let linux = why_not_kvm(true).map_or(Ok("it has hardware virtualization".to_owned()), |why| {
+        Err((why, "turn on (nested) virtualization, or use the emulated host".to_owned()))
+    });
+    let emulated = match Host::find() {
+        Ok(host) => Ok(format!("{} with {}", host.qemu().display(), host.kernel().display())),
+        Err(lack) => Err((lack.to_string(), lack.cure())),
+    };
+    let pmu = match tprof_sampler::check_host_pmu() {
+        Ok(()) => Ok("cycles come from a hardware counter".to_owned()),
+        Err(why) => Err((
+            format!("cycles come from a timer, because {why}"),
+            "none is needed to find hot code; other events need a host with a PMU".to_owned(),
+        )),
+    };
+    let runs_linux = linux.is_ok() || emulated.is_ok();
+
+    let mut out = io::stdout().lock();
+    let findings =
+        [("KVM", kvm), ("Linux on KVM", linux), ("emulated host", emulated), ("host PMU", pmu)];
+    for (what, finding) in findings {
+        match finding {
+            Ok(detail) => writeln!(out, "yes  {what:<14} {detail}")?,
+            Err((why, cure)) => writeln!(out, "no   {what:<14} {why}\n{:19} cure: {cure}", "")?,
+        }
+    }
+    Ok(if runs_linux { 0 } else { status::FAILURE })
+}

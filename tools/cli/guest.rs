@@ -1,0 +1,162 @@
+//! The arguments that describe a guest, and running one at a terminal.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use tprof_analyzer::printable;
+use tprof_guest_images::payload::{CopyIn, CopyOut};
+use tprof_machine::MAX_CPUS;
+use tprof_profile::Batch;
+use tprof_runner::{Accel, Console, MAX_MEMORY, Options, Outcome, Run, Watcher};
+
+use crate::{terminal, values};
+
+#[derive(clap::Args)]
+#[group(id = "guest")]
+#[command(next_help_heading = "Guest")]
+pub struct Args {
+    /// A bzImage or an ELF [default: the built-in demo guest]
+    #[arg(long, value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// An initrd. Without a command its own init runs, on this terminal (Ctrl-A x quits)
+    #[arg(long, value_name = "FILE")]
+    initrd: Option<PathBuf>,
+    /// More for the kernel's command line
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    append: Vec<String>,
+    /// The number of vCPUs [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MAX_CPUS.into()))]
+    cpus: Option<u8>,
+    /// The guest's RAM, such as 512M or 2G [default: 512M, more if needed]
+    #[arg(long, value_name = "SIZE", value_parser = values::size)]
+    memory: Option<u64>,
+    /// Write the kernel's console to FILE, or with - to standard error
+    #[arg(long, value_name = "FILE")]
+    console: Option<PathBuf>,
+    /// Add names from an ELF, a System.map, nm or kallsyms text, or a folder of them
+    #[arg(long, value_name = "PATH")]
+    symbols: Vec<PathBuf>,
+    /// Where KVM comes from
+    #[arg(long, value_enum, default_value = "auto")]
+    accel: AccelArg,
+    /// Stop the guest after this long, keep the profile, and say where each vCPU was
+    #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    command: CommandArgs,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Command")]
+struct CommandArgs {
+    /// Bring a file or folder into the guest; a program brings its libraries
+    #[arg(long, value_name = "HOST[:/GUEST]")]
+    copy_in: Vec<OsString>,
+    /// Fetch a file or folder once the command has ended
+    #[arg(long, value_name = "GUEST[:HOST]")]
+    copy_out: Vec<OsString>,
+    /// Set a variable for the command, or pass ours on
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    env: Vec<OsString>,
+    /// The command's working directory [default: an empty one with the path of ours]
+    #[arg(long, value_name = "DIR")]
+    workdir: Option<PathBuf>,
+    /// A program of this machine, to be run in a Linux guest as root
+    #[arg(last = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum AccelArg {
+    /// This machine's KVM if it can run the guest, else the emulated host
+    Auto,
+    /// This machine's KVM
+    Kvm,
+    /// The KVM of a small Linux that runs on QEMU
+    Emulated,
+}
+
+impl Args {
+    pub fn into_options(self) -> Result<Options> {
+        let most = MAX_MEMORY >> 30;
+        ensure!(self.memory.unwrap_or(0) <= MAX_MEMORY, "--memory can be at most {most}G");
+        let mut options = Options::default();
+        options.kernel = self.kernel;
+        options.initrd = self.initrd;
+        options.append = (!self.append.is_empty()).then(|| self.append.join(" "));
+        options.cpus = self.cpus;
+        options.memory = self.memory;
+        options.console = self.console.map(|path| match path.as_os_str() == "-" {
+            true => Console::Stderr,
+            false => Console::File(path),
+        });
+        options.symbols = self.symbols;
+        options.accel = match self.accel {
+            AccelArg::Auto => None,
+            AccelArg::Kvm => Some(Accel::Kvm),
+            AccelArg::Emulated => Some(Accel::Emulated),
+        };
+        options.timeout = self.timeout;
+        let (payload, args) = (&mut options.payload, self.command);
+        payload.copy_in =
+            args.copy_in.iter().map(|it| CopyIn::parse(it)).collect::<Result<_, _>>()?;
+        payload.copy_out =
+            args.copy_out.iter().map(|it| CopyOut::parse(it)).collect::<Result<_, _>>()?;
+        payload.env = args.env;
+        payload.workdir = args.workdir;
+        payload.command = args.command;
+        Ok(options)
+    }
+}
+
+/// Shows notices, and has no use for a profile.
+pub struct Notices;
+
+impl Watcher for Notices {
+    fn notice(&mut self, text: &str) {
+        terminal::say(text);
+    }
+
+    fn recorded(&mut self, _: &Batch) {}
+}
+
+/// Runs a guest with our input and signals, says how it ended, and returns the exit status.
+pub fn run(options: &Options, watcher: &mut dyn Watcher) -> Result<u8> {
+    let run = Run::prepare(options)?;
+    terminal::forward_signals(run.remote())?;
+    let keyboard = terminal::forward_input(run.remote(), run.is_interactive())?;
+    let outcome = run.execute(watcher);
+    drop(keyboard);
+    let outcome = outcome?;
+    if !outcome.is_orderly {
+        terminal::say(&outcome.reason);
+        _ = write_evidence(&outcome, &mut io::stderr().lock());
+    }
+    Ok(outcome.status)
+}
+
+fn write_evidence(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> {
+    if !outcome.console.is_empty() {
+        writeln!(out, "\nThe console's last lines:")?;
+        outcome.console.iter().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
+    }
+    for (index, cpu) in outcome.cpus.iter().enumerate() {
+        let state = &cpu.snapshot;
+        if state.is_reset() {
+            writeln!(
+                out,
+                "\nvCPU {index} has no state: it was never started, or KVM has reset it"
+            )?;
+            continue;
+        }
+        let doing = if state.is_idle { "is halted" } else { "is" };
+        let unnamed = if state.is_user { "user code" } else { "unnamed code" };
+        let name = printable(cpu.symbol.as_deref().unwrap_or(unnamed));
+        writeln!(out, "\nvCPU {index} {doing} in {name} ({:#x})\n{state}", state.ip.0)?;
+    }
+    if outcome.cpus.is_empty() { Ok(()) } else { writeln!(out) }
+}

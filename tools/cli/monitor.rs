@@ -1,0 +1,100 @@
+//! `tprof-vmm monitor`, and `tprof-vmm` by itself.
+
+use std::io;
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use tprof_analyzer::{Format, Profile};
+use tprof_profile::Batch;
+use tprof_runner::{Recording, Watcher};
+use tprof_sampler::{DEFAULT_RATE, Event, MAX_RATE, Settings};
+
+use crate::{analyze, guest, terminal};
+
+#[derive(clap::Args)]
+#[group(id = "monitor")]
+pub struct Args {
+    /// The profile to write; an existing one becomes FILE.old
+    #[arg(short, long, value_name = "FILE", default_value = "tprof.out")]
+    output: PathBuf,
+    /// Print no report
+    #[arg(short, long)]
+    quiet: bool,
+    #[command(flatten)]
+    sampling: SamplingArgs,
+    #[command(flatten)]
+    guest: guest::Args,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Sampling")]
+struct SamplingArgs {
+    /// What to sample: NAME[:u|k|uk][,SCALE|,=PERIOD]
+    #[arg(short, long = "profile", value_name = "EVENT", default_value = "cycles")]
+    events: Vec<String>,
+    /// The samples per second that the default period aims at
+    #[arg(short = 'F', value_name = "HZ", default_value_t = DEFAULT_RATE)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_RATE.into()))]
+    rate: u32,
+}
+
+impl SamplingArgs {
+    fn settings(&self) -> Result<Settings> {
+        let lists: Result<Vec<_>, _> = self.events.iter().map(|it| Event::parse_list(it)).collect();
+        Ok(Settings::new(lists?.concat(), self.rate)?)
+    }
+}
+
+/// What follows a recording.
+#[derive(Clone, Copy)]
+pub enum Report {
+    /// The hottest symbols.
+    Top,
+    /// One line.
+    Summary,
+}
+
+/// Keeps the profile for the report, since its file may be one that cannot be read back.
+#[derive(Default)]
+struct Collector {
+    profile: Option<Profile>,
+    samples: usize,
+}
+
+impl Watcher for Collector {
+    fn notice(&mut self, text: &str) {
+        terminal::say(text);
+    }
+
+    fn recorded(&mut self, batch: &Batch) {
+        self.samples += batch.samples.len();
+        if let Err(error) = self.profile.get_or_insert_default().add(batch.clone()) {
+            terminal::say(&error.to_string());
+        }
+    }
+}
+
+/// Records a profile, and returns the exit status.
+pub fn run(args: Args, report: Report) -> Result<u8> {
+    let output = args.output.display().to_string();
+    if Format::of_file(&args.output).is_some() {
+        bail!("-o names the profile; record without it, then run: tprof-vmm analyze -o {output}");
+    }
+    let mut options = args.guest.into_options()?;
+    options.recording = Some(Recording::new(args.sampling.settings()?, args.output));
+
+    let mut collector = Collector::default();
+    let status = guest::run(&options, &mut collector)?;
+    match (collector.profile.filter(|_| !args.quiet), report) {
+        (None, _) => {}
+        (Some(_), Report::Summary) => {
+            terminal::say(&format!("{} samples are in {output}", collector.samples));
+        }
+        // Standard output is the command's alone.
+        (Some(profile), Report::Top) if !options.payload.command.is_empty() => {
+            analyze::print_top(&profile, &mut io::stderr().lock())?;
+        }
+        (Some(profile), Report::Top) => analyze::print_top(&profile, &mut io::stdout().lock())?,
+    }
+    Ok(status)
+}
