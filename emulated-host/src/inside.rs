@@ -25,6 +25,9 @@ pub fn is_inside() -> bool {
 /// One thread may read the stream while another writes to a clone of it. A write only queues its
 /// bytes, and exiting stops the machine at once, so after its last message the program should wait
 /// for the outside to end it. Its standard error goes to [`diagnose`](crate::Emulator::diagnose).
+///
+/// Do not [`io::copy`] from a pipe to the stream: that splices, and the port's driver takes an
+/// empty pipe for a closed one.
 pub fn enter() -> io::Result<(File, Vec<u8>)> {
     if !is_inside() {
         return Err(io::Error::other("this process is not the emulated host's init"));

@@ -8,6 +8,7 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{env, thread};
 
@@ -58,10 +59,13 @@ fn act_as_init() -> io::Result<()> {
     );
 
     port.write_all(&payload)?;
-    let (mut queued, mut queue) = io::pipe()?;
-    let mut input = port.try_clone()?;
-    thread::spawn(move || io::copy(&mut queued, &mut port));
-    io::copy(&mut input, &mut queue)?;
+    let (queue, queued) = mpsc::channel::<Vec<u8>>();
+    let mut output = port.try_clone()?;
+    thread::spawn(move || queued.iter().try_for_each(|bytes| output.write_all(&bytes)));
+    let mut buffer = [0; 4096];
+    while let len @ 1.. = port.read(&mut buffer)? {
+        queue.send(buffer[..len].into()).map_err(io::Error::other)?;
+    }
     // Exiting would end QEMU, and hide whether the outside can.
     loop {
         thread::park();
