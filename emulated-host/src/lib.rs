@@ -28,7 +28,7 @@ use tprof_guest_images::initramfs::PackError;
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Launch {
-    /// How many CPUs it can keep busy. It gets no more than this machine has.
+    /// How many CPUs it can keep busy. It gets as many as QEMU emulates reliably, which is one.
     pub cpus: u32,
     /// The memory that it will use, not counting the payload.
     pub memory_bytes: u64,

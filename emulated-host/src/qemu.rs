@@ -2,12 +2,10 @@
 
 use std::fs::File;
 use std::io;
-use std::num::NonZero;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
-use std::thread;
 
 use crate::{Launch, boot_files, sys};
 
@@ -22,13 +20,15 @@ pub(crate) const MARKER: &str = "TPROF_EMULATED_HOST";
 const MIB: u64 = 1 << 20;
 /// With under 512 MiB to manage, Linux turns transparent huge pages off. This keeps it above.
 const HOST_MEMORY: u64 = 576 * MIB;
-/// Emulated CPUs share one lock for every device access, so more would only queue for it.
-const MOST_CPUS: usize = 16;
+/// Linux patches its running code by way of a temporary `int3`. With a thread for each CPU, QEMU
+/// 7.2 can still execute that `int3` after it is gone, and the kernel dies. With one thread for
+/// several CPUs, a nested SMP guest does not get through its boot. So vCPUs share one CPU.
+const MOST_CPUS: u32 = 1;
 
 const KERNEL_ARGUMENTS: &[&str] = &[
     // Whatever goes wrong, init's exit included, becomes a reset, which ends QEMU.
     "console=ttyS0 quiet printk.time=0 oops=panic panic=-1 reboot=t",
-    // Every emulated CPU reads this machine's TSC. The kernel's checks of it and of the timer's
+    // The emulated CPU reads this machine's TSC. The kernel's checks of it and of the timer's
     // wiring measure only how busy this machine is, and would take the TSC away from KVM's guests.
     "tsc=reliable no_timer_check nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
     // A nested page fault is dear, so a guest's memory should take few.
@@ -38,8 +38,8 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     // The host holds nothing but the program and its guest, and QEMU is the boundary.
     "mitigations=off nokaslr init_on_alloc=0 randomize_kstack_offset=0 audit=0 lsm=capability",
     // The rest only shortens the boot.
-    "cryptomgr.notests noreplace-smp rodata=off ipv6.disable=1 8250.nr_uarts=1 i8042.nokbd",
-    "i8042.noaux thash_entries=64 uhash_entries=256 rcupdate.rcu_expedited=1",
+    "cryptomgr.notests rodata=off ipv6.disable=1 8250.nr_uarts=1 i8042.nokbd",
+    "i8042.noaux thash_entries=64 uhash_entries=256",
 ];
 
 /// Slow to start, and of no use here. A name that a kernel lacks does no harm.
@@ -69,8 +69,7 @@ impl Machine {
     /// The command that runs this machine, with its console on standard output.
     pub fn command(self, qemu: &Path, launch: &Launch) -> io::Result<Command> {
         let memory = memory_mib(launch.memory_bytes, self.initramfs.metadata()?.len());
-        let cores = thread::available_parallelism().map_or(1, NonZero::get);
-        let cpus = (launch.cpus as usize).clamp(1, cores.min(MOST_CPUS));
+        let cpus = launch.cpus.clamp(1, MOST_CPUS);
         let path_of = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());
 
         let mut command = Command::new(qemu);
