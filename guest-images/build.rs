@@ -6,6 +6,11 @@ use std::process::Command;
 
 fn main() {
     println!("cargo::rerun-if-changed=bare");
+    println!("cargo::rerun-if-changed=init");
+    compile(
+        "init",
+        &["init/main.c", "init/command.c", "init/copy_out.c", "init/root.c", "init/vmm.c"],
+    );
     compile("demo", &["-T", "bare/link.ld", "bare/entry.S", "bare/runtime.c", "bare/demo.c"]);
 }
 

@@ -25,13 +25,20 @@ pub enum PackError {
     InterpreterLoop(PathBuf),
     #[error("cannot find the libraries of {}: {reason}; install them or set LD_LIBRARY_PATH", program.display())]
     Libraries { program: PathBuf, reason: String },
-    #[error("cannot copy to {} in the guest, which keeps that place for itself; use HOST:/GUEST to name another", .0.display())]
+    #[error("cannot copy to {} in the guest, which keeps that place for itself; name another with HOST:/GUEST or --workdir", .0.display())]
     Reserved(PathBuf),
+    #[error("--copy-in, --copy-out, --env and --workdir are for a command; give one after --")]
+    NoCommand,
     #[error("{0:?} is not an environment variable; write NAME or NAME=VALUE")]
     Variable(OsString),
     #[error("{0:?} holds a NUL byte, which no argument, variable or path can")]
     Nul(OsString),
 }
+
+/// A `--copy-in` or `--copy-out` value with a path left out.
+#[derive(Debug, thiserror::Error)]
+#[error("a path is empty; write {0}")]
+pub struct ParseError(pub(crate) &'static str);
 
 impl PackError {
     /// The exit status: 127 and 126 where a shell would give them, else 125.

@@ -2,9 +2,11 @@
 
 #![forbid(unsafe_code)]
 
+pub mod copy_out;
 mod error;
 pub mod initramfs;
 mod needs;
+pub mod payload;
 pub mod protocol;
 
 /// The demo guest, a bare-metal ELF. For about two seconds, with interrupts off, it spends 50% of

@@ -1,4 +1,4 @@
-//! How the built-in init calls the VMM. `init/vmm.h` is the other half.
+//! How the built-in init calls the VMM. `init/vmm.c` is the other half.
 //!
 //! A stock kernel has no driver that could carry a command's streams, so init needs none. It
 //! writes the 32-bit virtual address of a request in its own memory to [`PORT`]:

@@ -3,7 +3,6 @@
 //! A file is stored once, at its real path, and each link on the way to it is mirrored. Every
 //! path that worked on the host then works in the guest, `$ORIGIN` and busybox's applets included.
 
-use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -85,12 +84,22 @@ impl Archive {
         let asked = path::absolute(host).map_err(PackError::reading(host))?;
         let real = host.canonicalize().map_err(PackError::reading(host))?;
         self.mirror_links(&asked, &mut { MOST_LINKS });
-        let place = self.resolve(&real);
-        // An earlier entry may stand where the host has a link.
-        if self.resolve(&asked) != place && !real.is_dir() {
-            self.symlink(&asked, &place);
+        let mut place = self.resolve(&asked);
+        if real.is_dir() {
+            return Ok(place);
         }
+        // An earlier entry may stand where the host has a link.
+        let real = self.resolve(&real);
+        if place != real && !self.is_file(&place) {
+            self.symlink(&asked, &real);
+            place = real;
+        }
+        self.host_paths.insert(asked);
         Ok(place)
+    }
+
+    fn is_file(&self, place: &Path) -> bool {
+        matches!(self.entries.get(place), Some(Entry::File { .. }))
     }
 
     fn mirror_links(&mut self, path: &Path, links_left: &mut usize) {
@@ -108,12 +117,8 @@ impl Archive {
     /// Adds `host` at its own path, unless a file is there already, and gives its place.
     fn mirror_file(&mut self, host: &Path) -> Result<PathBuf, PackError> {
         let place = self.mirror_path(host)?;
-        if !matches!(self.entries.get(&place), Some(Entry::File { .. })) {
+        if !self.is_file(&place) {
             self.add_file(host, &place)?;
-        }
-        let asked = path::absolute(host).map_err(PackError::reading(host))?;
-        if asked != place {
-            self.aliases.insert(asked, place.clone());
         }
         Ok(place)
     }
@@ -177,7 +182,7 @@ impl Archive {
         Ok(())
     }
 
-    /// The host file that `guest` is a copy of.
+    /// The host file that the entry at `place` is a copy of.
     pub(crate) fn origin(&self, place: &Path) -> Option<&Path> {
         match self.entries.get(place)? {
             Entry::File { origin, .. } => origin.as_deref(),
@@ -199,8 +204,10 @@ impl Archive {
     }
 
     /// The paths that programs use to reach their files through links, and those files' places.
-    pub(crate) fn aliases(&self) -> &BTreeMap<PathBuf, PathBuf> {
-        &self.aliases
+    pub(crate) fn aliases(&mut self) -> Vec<(PathBuf, PathBuf)> {
+        let paths = self.host_paths.clone().into_iter();
+        let places = paths.map(|path| (path.clone(), self.resolve(&path)));
+        places.filter(|(path, place)| path != place).collect()
     }
 
     /// The folders in which `#!/usr/bin/env` lines expect their interpreters.

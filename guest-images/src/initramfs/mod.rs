@@ -23,8 +23,8 @@ const MOST_LINKS: usize = 40;
 pub struct Archive {
     /// By absolute path with no link in it. Paths sort by component, so parents come first.
     entries: BTreeMap<PathBuf, Entry>,
-    /// Paths that lead to a host file through links, and where that file really is.
-    aliases: BTreeMap<PathBuf, PathBuf>,
+    /// The paths by which host files were asked for.
+    host_paths: BTreeSet<PathBuf>,
     /// Links to add at the end, wherever nothing else has taken their place.
     spare_links: BTreeMap<PathBuf, PathBuf>,
     /// Folders of the host's `PATH` that the guest's must have too.

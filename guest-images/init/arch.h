@@ -1,0 +1,75 @@
+/* All that init knows of x86-64: its entry, its system calls, and how it reaches the VMM. */
+#pragma once
+
+#include <stdint.h>
+
+enum system_call {
+    SYS_read = 0,
+    SYS_write = 1,
+    SYS_close = 3,
+    SYS_mmap = 9,
+    SYS_rt_sigprocmask = 14,
+    SYS_ioctl = 16,
+    SYS_getpid = 39,
+    SYS_socket = 41,
+    SYS_clone = 56,
+    SYS_execve = 59,
+    SYS_wait4 = 61,
+    SYS_kill = 62,
+    SYS_fcntl = 72,
+    SYS_chdir = 80,
+    SYS_setsid = 112,
+    SYS_mlockall = 151,
+    SYS_mount = 165,
+    SYS_reboot = 169,
+    SYS_ioperm = 173,
+    SYS_getdents64 = 217,
+    SYS_exit_group = 231,
+    SYS_openat = 257,
+    SYS_mkdirat = 258,
+    SYS_unlinkat = 263,
+    SYS_symlinkat = 266,
+    SYS_readlinkat = 267,
+    SYS_fchmodat = 268,
+    SYS_ppoll = 271,
+    SYS_signalfd4 = 289,
+    SYS_dup3 = 292,
+    SYS_pipe2 = 293,
+    SYS_renameat2 = 316,
+    SYS_statx = 332,
+};
+
+enum { O_DIRECTORY = 0200000 };
+
+/* The kernel enters with an aligned stack, where a C function expects a return address. */
+#define ENTRY_POINT __attribute__((force_align_arg_pointer))
+
+/* A failure is a negative error number. */
+static inline long system_call(enum system_call number, long a, long b, long c, long d, long e,
+                               long f)
+{
+    register long r10 __asm__("r10") = d, r8 __asm__("r8") = e, r9 __asm__("r9") = f;
+    long result = number;
+    __asm__ volatile("syscall"
+                     : "+a"(result)
+                     : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9)
+                     : "rcx", "r11", "memory");
+    return result;
+}
+
+#define BELL_DEVICE "/dev/ttyS1"
+
+enum { VMM_PORT = 0x600 };
+
+/* Gains or gives up the right to call the VMM. It outlives both fork and execve. */
+static inline long vmm_permit(_Bool allowed)
+{
+    return system_call(SYS_ioperm, VMM_PORT, sizeof(uint32_t), allowed, 0, 0, 0);
+}
+
+/* Init is not position-independent, so the address of a static request fits 32 bits. */
+static inline void vmm_trap(void *request)
+{
+    uint32_t address = (uintptr_t)request;
+    __asm__ volatile("outl %0, %1" : : "a"(address), "d"((uint16_t)VMM_PORT) : "memory");
+}

@@ -1,0 +1,58 @@
+/* What the parts of the built-in init offer each other. main.c tells the story. */
+#pragma once
+
+#include "linux.h"
+
+/* The settings that src/payload.rs wrote. Every list ends with NULL. */
+struct settings {
+    char *program; /* NULL if there is no command */
+    char *workdir;
+    char **arguments;
+    char **environment;
+    char **copy_out;
+    char **aliases; /* pairs: a path, then the file that it must lead to */
+};
+
+/* vmm.c */
+
+enum op {
+    OP_STARTED = 1,
+    OP_STDOUT,
+    OP_STDERR,
+    OP_READ_STDIN,
+    OP_EXITED,
+    OP_COPY_OUT,
+    OP_FAILED,
+    OP_FINISHED,
+};
+
+enum { MOST_DATA = 65536 };
+
+extern struct request {
+    uint32_t op, length;
+    int32_t result;
+    uint32_t reserved;
+    char data[MOST_DATA];
+} request;
+
+void vmm_connect(void);
+/* Sends the first `length` bytes of request.data, and gives the result. */
+int vmm_call(enum op op, uint32_t length);
+/* Asks for input, which arrives in request.data. Gives its length, 0 at its end, or -EAGAIN. */
+int vmm_read_stdin(uint32_t most);
+/* Adds `text` to the `length` bytes in request.data, as far as it fits. Gives the new length. */
+uint32_t append(uint32_t length, const char *text);
+/* Adds ": " and the meaning of a failed system call's result in the same way. */
+uint32_t append_error(uint32_t length, long result);
+/* Gives `result`, unless it is an error: then reports "cannot ACTION OBJECT" and powers off. */
+long must(long result, const char *action, const char *object);
+_Noreturn void power_off(void);
+
+/* root.c */
+void prepare_root(const struct settings *settings);
+
+/* command.c */
+void run_command(const struct settings *settings);
+
+/* copy_out.c */
+void copy_out(char **paths);

@@ -1,0 +1,82 @@
+/*
+ * The little of Linux's interface that init uses. Init has no C library, so that it is small and
+ * builds wherever there is a compiler. The values are those of the kernel's uapi headers.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "arch.h"
+
+/* sys(name, arguments...) makes a system call. Arguments left out are zero. */
+#define sys(...) SYS_PADDED(__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0)
+#define SYS_PADDED(name, a, b, c, d, e, f, ...) \
+    system_call(SYS_##name, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))
+
+enum { ENOENT = 2, EAGAIN = 11, EEXIST = 17, ELOOP = 40, EOPNOTSUPP = 95 };
+enum { SIGKILL = 9, SIGPIPE = 13, SIGCHLD = 17, SIG_SETMASK = 2, WNOHANG = 1 };
+enum { O_RDONLY = 0, O_RDWR = 2, O_NOCTTY = 0400, O_NONBLOCK = 04000, O_CLOEXEC = 02000000 };
+enum { AT_FDCWD = -100, AT_SYMLINK_NOFOLLOW = 0x100 };
+enum { S_IFMT = 0170000, S_IFDIR = 0040000, S_IFREG = 0100000, S_IFLNK = 0120000 };
+enum { PAGE_SIZE = 4096, PATH_MAX = 4096 };
+
+struct statx {
+    uint32_t before[7];
+    uint16_t mode;
+    uint64_t inode, size;
+    uint64_t after[26];
+};
+
+static inline long get_status(int folder, const char *name, int flags, struct statx *status)
+{
+    enum { STATX_BASIC_STATS = 0x7ff };
+    return sys(statx, folder, name, flags, STATX_BASIC_STATS, status);
+}
+
+static inline int open_at(int folder, const char *name, int flags)
+{
+    return sys(openat, folder, name, flags | O_CLOEXEC);
+}
+
+struct dirent {
+    uint64_t inode, offset;
+    uint16_t size;
+    uint8_t type;
+    char name[];
+};
+
+enum { DT_DIR = 4, DT_LNK = 10 };
+
+/* A folder that is being listed: set `fd` and zero `next` and `end`. */
+struct listing {
+    int fd;
+    long next, end;
+    _Alignas(struct dirent) char buffer[1024];
+};
+
+/* The next entry other than "." and "..". At NULL, `end` is 0 or a negative error number. */
+static inline const struct dirent *next_entry(struct listing *listing)
+{
+    for (;;) {
+        if (listing->next == listing->end) {
+            listing->next = 0;
+            listing->end = sys(getdents64, listing->fd, listing->buffer, sizeof listing->buffer);
+        }
+        if (listing->end <= 0)
+            return NULL;
+        const struct dirent *entry = (const void *)(listing->buffer + listing->next);
+        listing->next += entry->size;
+        const char *name = entry->name;
+        if (name[0] != '.' || name[name[1] == '.' ? 2 : 1])
+            return entry;
+    }
+}
+
+static inline size_t length_of(const char *text)
+{
+    size_t length = 0;
+    while (text[length])
+        length++;
+    return length;
+}

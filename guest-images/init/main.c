@@ -1,0 +1,71 @@
+/*
+ * The built-in init: process 1 of a Linux guest. It sets up the root, runs one command with its
+ * streams relayed to the VMM, sends back the files that were asked for, and powers off.
+ *
+ * It is inside the profile, so while the command runs it sleeps unless there are bytes to move.
+ */
+
+#include "init.h"
+
+#define SETTINGS "/.tprof/settings"
+
+enum { PROT_READ_WRITE = 3, MAP_PRIVATE = 0x2, MAP_ANONYMOUS = 0x20 };
+
+/* The settings are strings that end in NUL, each led by a letter that says what it is. */
+static char **strings_tagged(char tag, char *text, size_t size)
+{
+    size_t most = (size / 2 + 1) * sizeof(char *);
+    long memory = sys(mmap, NULL, most, PROT_READ_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1);
+    char **list = (char **)must(memory, "read", SETTINGS), **next = list;
+    for (char *string = text; string < text + size; string += length_of(string) + 1) {
+        if (*string == tag)
+            *next++ = string + 1;
+    }
+    return list;
+}
+
+static void read_settings(struct settings *settings)
+{
+    struct statx status;
+    if (get_status(AT_FDCWD, SETTINGS, 0, &status) < 0) {
+        /* They are the archive's last file, and the kernel stops unpacking when it is full. */
+        vmm_call(OP_FAILED, append(0, "the guest's files did not fit in its memory; raise --memory"));
+        power_off();
+    }
+    size_t size = status.size;
+    if (!size)
+        return;
+
+    int file = must(open_at(AT_FDCWD, SETTINGS, O_RDONLY), "open", SETTINGS);
+    long memory = sys(mmap, NULL, size, PROT_READ_WRITE, MAP_PRIVATE, file);
+    char *text = (char *)must(memory, "read", SETTINGS);
+    sys(close, file);
+
+    settings->program = *strings_tagged('p', text, size);
+    settings->workdir = *strings_tagged('w', text, size);
+    settings->arguments = strings_tagged('a', text, size);
+    settings->environment = strings_tagged('e', text, size);
+    settings->copy_out = strings_tagged('o', text, size);
+    settings->aliases = strings_tagged('l', text, size);
+}
+
+ENTRY_POINT _Noreturn void _start(void)
+{
+    static struct settings settings;
+
+    /* Anywhere else, this program would rearrange the root and kill every process. */
+    if (sys(getpid) != 1)
+        sys(exit_group, 1);
+
+    vmm_connect();
+    read_settings(&settings);
+    if (settings.program) {
+        prepare_root(&settings);
+        run_command(&settings);
+        copy_out(settings.copy_out);
+    } else {
+        vmm_call(OP_STARTED, 0);
+    }
+    vmm_call(OP_FINISHED, 0);
+    power_off();
+}

@@ -1,0 +1,104 @@
+/* Calls to the VMM. src/protocol.rs describes them. */
+
+#include "init.h"
+
+_Alignas(PAGE_SIZE) struct request request;
+
+void vmm_connect(void)
+{
+    enum { MCL_CURRENT = 1 };
+    if (vmm_permit(true) < 0) {
+        /* The console is the only way out, and init's exit is a panic that shows it. */
+        static const char text[] = "tprof-vmm: init needs a kernel with CONFIG_X86_IOPL_IOPERM\n";
+        sys(write, 2, text, sizeof text - 1);
+        sys(exit_group, 1);
+    }
+    sys(mlockall, MCL_CURRENT);
+}
+
+/*
+ * The VMM cannot take a page fault for us. So every page that it will use is written to first,
+ * which makes it present and, after a fork, ours alone. If the kernel moves one in between, the
+ * VMM leaves the result alone and the call is made again.
+ */
+static int call(enum op op, uint32_t length, uint32_t reply_room)
+{
+    enum { UNANSWERED = INT32_MIN, MOST_TRIES = 1000 };
+    volatile char *bytes = (volatile char *)&request;
+    size_t used = offsetof(struct request, data) + (length > reply_room ? length : reply_room);
+
+    for (int tries = 0; tries < MOST_TRIES; tries++) {
+        for (size_t at = 0; at < used; at += PAGE_SIZE)
+            bytes[at] = bytes[at];
+        request.op = op;
+        request.length = length;
+        request.result = UNANSWERED;
+        vmm_trap(&request);
+        if (request.result != UNANSWERED)
+            return request.result;
+    }
+    power_off();
+}
+
+int vmm_call(enum op op, uint32_t length)
+{
+    return call(op, length, 0);
+}
+
+int vmm_read_stdin(uint32_t most)
+{
+    __builtin_memcpy(request.data, &most, sizeof most);
+    return call(OP_READ_STDIN, sizeof most, most);
+}
+
+uint32_t append(uint32_t length, const char *text)
+{
+    while (*text && length < MOST_DATA)
+        request.data[length++] = *text++;
+    return length;
+}
+
+uint32_t append_error(uint32_t length, long result)
+{
+    static const char *const meanings[] = {
+        [2] = "No such file or directory",
+        [7] = "Argument list too long",
+        [8] = "Exec format error",
+        [12] = "Out of memory; raise --memory",
+        [13] = "Permission denied",
+        [19] = "No such device in this kernel",
+        [20] = "Not a directory",
+        [21] = "Is a directory",
+        [28] = "No space left; raise --memory",
+        [38] = "System call not in this kernel",
+        [40] = "Too many levels of symbolic links",
+    };
+    size_t error = -result;
+    length = append(length, ": ");
+    if (error < sizeof meanings / sizeof *meanings && meanings[error])
+        return append(length, meanings[error]);
+
+    char digits[sizeof "4095"] = "", *first = digits + sizeof digits - 1;
+    for (; error; error /= 10)
+        *--first = '0' + error % 10;
+    return append(append(length, "error "), first);
+}
+
+long must(long result, const char *action, const char *object)
+{
+    if (result >= 0)
+        return result;
+    uint32_t length = append(append(append(append(0, "cannot "), action), " "), object);
+    vmm_call(OP_FAILED, append_error(length, result));
+    power_off();
+}
+
+void power_off(void)
+{
+    enum { MAGIC1 = 0xfee1dead, MAGIC2 = 0x28121969, POWER_OFF = 0x4321fedc };
+    /* In the child that becomes the command, exiting is enough. */
+    if (sys(getpid) == 1)
+        sys(reboot, MAGIC1, MAGIC2, POWER_OFF);
+    for (;;)
+        sys(exit_group, 1);
+}

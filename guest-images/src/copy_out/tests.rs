@@ -1,0 +1,165 @@
+use std::os::unix::fs::{PermissionsExt, symlink};
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use tempfile::tempdir;
+
+use super::*;
+
+fn record(kind: u32, number: u32, body: impl AsRef<[u8]>) -> Vec<u8> {
+    let header = [kind, number, body.as_ref().len().try_into().unwrap()].map(u32::to_le_bytes);
+    [header.as_flattened(), body.as_ref()].concat()
+}
+
+fn file(name: &str, mode: u32, contents: &str) -> Vec<u8> {
+    [record(2, mode, name), record(3, 0, contents), record(4, 0, "")].concat()
+}
+
+fn folder(name: &str, entries: &[Vec<u8>]) -> Vec<u8> {
+    [record(1, 0o755, name), entries.concat(), record(4, 0, "")].concat()
+}
+
+fn link(name: &str, target: &str) -> Vec<u8> {
+    record(5, name.len().try_into().unwrap(), [name, target].concat())
+}
+
+fn to(host: &Path) -> CopyOut {
+    CopyOut { guest: "/results".into(), host: Some(host.into()) }
+}
+
+fn receive(host: &Path, stream: &[u8], piece: usize) -> Result<(), CopyOutError> {
+    let mut receiver = Receiver::new(&[to(host)])?;
+    stream.chunks(piece).try_for_each(|piece| receiver.feed(piece))?;
+    receiver.finish()
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).unwrap();
+    let mut names: Vec<_> =
+        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+    names.sort();
+    names
+}
+
+#[test]
+fn a_copy_with_no_destination_stays_in_the_working_directory() {
+    for (text, destination) in [
+        ("out/a.txt", "out/a.txt"),
+        ("/etc/passwd", "passwd"),
+        ("../up", "up"),
+        ("/a:/b:c", "/b:c"),
+    ] {
+        assert_eq!(CopyOut::parse(text.as_ref()).unwrap().destination(), Path::new(destination));
+    }
+    for text in ["", ":host", "guest:"] {
+        assert!(CopyOut::parse(text.as_ref()).is_err(), "{text:?}");
+    }
+}
+
+#[test]
+fn a_tree_arrives_however_the_stream_is_cut() {
+    let inner = folder("sub", &[link("up", "../tool")]);
+    let stream = folder("ignored", &[file("tool", 0o6755, "binary"), inner]);
+    for piece in [1, 5, 13, stream.len()] {
+        let host = tempdir().unwrap();
+        let copy = host.path().join("copy");
+        receive(&copy, &stream, piece).unwrap();
+        assert_eq!(names(&copy), ["sub", "tool"]);
+        assert_eq!(fs::read(copy.join("sub/up")).unwrap(), b"binary");
+        assert_eq!(copy.join("tool").metadata().unwrap().permissions().mode() & 0o7700, 0o700);
+    }
+}
+
+#[test]
+fn a_file_goes_into_an_existing_folder_under_the_name_that_was_asked_for() {
+    let host = tempdir().unwrap();
+    receive(host.path(), &file(".profile", 0o644, "x"), 100).unwrap();
+    assert_eq!(names(host.path()), ["results"]);
+}
+
+#[test]
+fn only_a_complete_file_replaces_an_old_one() {
+    let host = tempdir().unwrap();
+    let path = host.path().join("file");
+    fs::write(&path, "old").unwrap();
+    let whole = file("", 0o644, "new");
+    let failed = [record(2, 0o644, ""), record(3, 0, "ne"), record(4, 5, "")].concat();
+    let missing = record(6, 2, "");
+    for stream in (0..whole.len()).map(|end| &whole[..end]).chain([&failed[..], &missing]) {
+        let error = receive(&path, stream, 100).unwrap_err().to_string();
+        assert!(error.contains("/results"), "{error}");
+        assert_eq!(fs::read(&path).unwrap(), b"old");
+        assert_eq!(names(host.path()), ["file"]);
+    }
+    receive(&path, &whole, 100).unwrap();
+    assert_eq!(fs::read(&path).unwrap(), b"new");
+}
+
+#[test]
+fn a_bad_destination_is_refused_at_once() {
+    let host = tempdir().unwrap();
+    symlink("elsewhere", host.path().join("link")).unwrap();
+    for name in ["absent/file", "link"] {
+        let result = Receiver::new(&[to(&host.path().join(name))]);
+        assert!(matches!(result, Err(CopyOutError::Write { .. })), "{name}");
+    }
+}
+
+#[test]
+fn links_that_point_out_of_the_copy_are_left_out_and_named() {
+    for target in ["/etc", "..", "here/..", "./../x"] {
+        let host = tempdir().unwrap();
+        let stream = folder("", &[link("here", "."), link("out", target), file("rest", 0o644, "")]);
+        let error = receive(host.path(), &stream, 100).unwrap_err();
+        assert!(matches!(error, CopyOutError::EscapingLink(path) if path.ends_with("results/out")));
+        assert_eq!(names(host.path()), ["here", "rest"]);
+    }
+}
+
+#[test]
+fn endless_nesting_and_huge_records_are_refused() {
+    let host = tempdir().unwrap();
+    let deep = record(1, 0o755, "d").repeat(129);
+    assert!(matches!(receive(host.path(), &deep, 100), Err(CopyOutError::TooLarge)));
+    let huge = [3, 0, u32::MAX].map(u32::to_le_bytes);
+    assert!(matches!(receive(host.path(), huge.as_flattened(), 100), Err(CopyOutError::Malformed)));
+}
+
+fn hostile_entry() -> impl Strategy<Value = Vec<u8>> {
+    let name = || {
+        let names =
+            &["a", "b", "door", "window", "..", ".", "", "../outside", "door/secret", "a\0"];
+        prop::sample::select(names)
+    };
+    prop_oneof![
+        4 => name().prop_map(|name| record(1, 0o7777, name)),
+        4 => name().prop_map(|name| file(name, 0o7777, "evil")),
+        4 => (name(), name()).prop_map(|(name, target)| link(name, target)),
+        1 => (0..8u32, any::<u32>(), name()).prop_map(|(kind, n, body)| record(kind, n, body)),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::with_cases(500)
+    })]
+
+    #[test]
+    fn nothing_outside_the_destination_changes(entries in prop::collection::vec(hostile_entry(), 0..8)) {
+        let host = tempdir().unwrap();
+        let (copy, outside) = (host.path().join("copy"), host.path().join("outside"));
+        fs::create_dir(&copy).unwrap();
+        fs::create_dir(&outside).unwrap();
+        fs::write(outside.join("secret"), "safe").unwrap();
+        symlink("../outside", copy.join("door")).unwrap();
+        symlink("../outside/secret", copy.join("window")).unwrap();
+
+        let _ = receive(&copy, &folder("../outside", &entries), 7);
+
+        prop_assert_eq!(names(host.path()), ["copy", "outside"]);
+        prop_assert_eq!(names(&outside), ["secret"]);
+        prop_assert_eq!(fs::read(outside.join("secret")).unwrap(), b"safe");
+    }
+}

@@ -1,0 +1,309 @@
+//! Packs a command, its files and the built-in init into an initramfs.
+//!
+//! The archive holds only `/.tprof`: init, then the command's files under `root/`, then init's
+//! settings. It can therefore follow any initrd without harming it; `init/root.c` moves the
+//! files into place.
+
+use std::collections::BTreeMap;
+use std::env;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::INIT_PATH;
+pub use crate::copy_out::CopyOut;
+pub use crate::error::{PackError, ParseError};
+use crate::initramfs::Archive;
+
+const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
+const SETTINGS_PATH: &str = "/.tprof/settings";
+const STAGED_ROOT: &str = "/.tprof/root";
+
+const STANDARD_PATH: [&str; 6] =
+    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
+const HOME: &str = "/root";
+
+/// A host file or folder to put in the guest.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CopyIn {
+    host: PathBuf,
+    guest: Option<PathBuf>,
+}
+
+impl CopyIn {
+    /// Reads `HOST[:/GUEST]`, split at the last `:/`.
+    pub fn parse(text: &OsStr) -> Result<Self, ParseError> {
+        let bytes = text.as_bytes();
+        let path = |bytes| PathBuf::from(OsStr::from_bytes(bytes));
+        let (host, guest) = match bytes.windows(2).rposition(|pair| pair == b":/") {
+            Some(colon) => (&bytes[..colon], Some(path(&bytes[colon + 1..]))),
+            None => (bytes, None),
+        };
+        if host.is_empty() {
+            return Err(ParseError("HOST or HOST:/GUEST"));
+        }
+        Ok(Self { host: path(host), guest })
+    }
+}
+
+/// What the built-in init is to do. With no command, it powers off at once.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Payload {
+    /// The program and its arguments.
+    pub command: Vec<OsString>,
+    /// What to put in the guest besides the program.
+    pub copy_in: Vec<CopyIn>,
+    /// What to send back. A [`Receiver`](crate::copy_out::Receiver) needs the same list.
+    pub copy_out: Vec<CopyOut>,
+    /// `NAME=VALUE`, or `NAME` for the host's value.
+    pub env: Vec<OsString>,
+    /// The command's working directory, if it is not to have the path of ours.
+    pub workdir: Option<PathBuf>,
+}
+
+/// A packed [`Payload`].
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Packed {
+    /// The initramfs. It can follow another that is padded to four bytes.
+    pub archive: Vec<u8>,
+    /// Every ELF taken from the host: its real path in the guest, and its path on the host.
+    pub programs: Vec<(PathBuf, PathBuf)>,
+}
+
+impl Payload {
+    /// Gathers the command and its files from the host.
+    pub fn pack(&self) -> Result<Packed, PackError> {
+        let mut root = Archive::new();
+        let settings = match self.command.first() {
+            Some(name) => self.gather(Path::new(name), &mut root)?,
+            None if self.is_empty() => Settings::default(),
+            None => return Err(PackError::NoCommand),
+        };
+        let programs = root.elf_files();
+
+        let (mut first, mut last) = (Archive::new(), Archive::new());
+        first.file(INIT_PATH, 0o755, INIT);
+        first.dir(STAGED_ROOT, 0o755);
+        // The kernel stops unpacking when memory runs out, so init takes the settings as the sign
+        // that everything before them is whole.
+        last.file(SETTINGS_PATH, 0o600, settings.0);
+        let mut archive = Vec::new();
+        for (part, place) in [(first, "/"), (root, STAGED_ROOT), (last, "/")] {
+            part.append_to(&mut archive, Path::new(place));
+        }
+        Ok(Packed { archive, programs })
+    }
+
+    fn is_empty(&self) -> bool {
+        self.copy_in.is_empty()
+            && self.copy_out.is_empty()
+            && self.env.is_empty()
+            && self.workdir.is_none()
+    }
+
+    fn gather(&self, name: &Path, root: &mut Archive) -> Result<Settings, PackError> {
+        Archive::survey(self.copy_in.iter().map(|copy| copy.host.as_path()))?;
+        let here = env::current_dir().map_err(PackError::reading(Path::new(".")))?;
+        let workdir = self.workdir.as_ref().map_or(here.clone(), |workdir| here.join(workdir));
+        let mut guest = Guest { root, here, workdir, path: Vec::new() };
+
+        guest.make_folders()?;
+        for copy in &self.copy_in {
+            guest.copy_in(copy)?;
+        }
+        let program = guest.find_command(name)?;
+
+        let mut settings = Settings::default();
+        settings.push(b'p', &program)?;
+        settings.push(b'w', &guest.workdir)?;
+        for argument in &self.command {
+            settings.push(b'a', argument)?;
+        }
+        for variable in self.environment(&guest.search_path())? {
+            settings.push(b'e', variable)?;
+        }
+        for copy in &self.copy_out {
+            settings.push(b'o', &copy.guest)?;
+        }
+        for (alias, file) in root.aliases() {
+            settings.push(b'l', alias)?;
+            settings.push(b'l', file)?;
+        }
+        Ok(settings)
+    }
+
+    fn environment(&self, search_path: &[PathBuf]) -> Result<Vec<OsString>, PackError> {
+        let folders: Vec<_> = search_path.iter().map(|folder| folder.as_os_str()).collect();
+        let mut variables = BTreeMap::from([
+            (OsStr::new("PATH"), folders.join(OsStr::new(":"))),
+            (OsStr::new("HOME"), HOME.into()),
+            (OsStr::new("TERM"), env::var_os("TERM").unwrap_or("dumb".into())),
+        ]);
+        for text in &self.env {
+            let mut parts = text.as_bytes().splitn(2, |&byte| byte == b'=').map(OsStr::from_bytes);
+            let name = parts.next().filter(|name| !name.is_empty());
+            let name = name.ok_or_else(|| PackError::Variable(text.clone()))?;
+            match parts.next().map(OsString::from).or_else(|| env::var_os(name)) {
+                Some(value) => variables.insert(name, value),
+                None => variables.remove(name),
+            };
+        }
+        Ok(variables.iter().map(|(name, value)| [*name, value].join(OsStr::new("="))).collect())
+    }
+}
+
+/// The guest's files, while they are being gathered.
+struct Guest<'a> {
+    root: &'a mut Archive,
+    /// Our own working directory.
+    here: PathBuf,
+    workdir: PathBuf,
+    /// The folders of the host's `PATH` that something was taken from.
+    path: Vec<PathBuf>,
+}
+
+impl Guest<'_> {
+    fn make_folders(&mut self) -> Result<(), PackError> {
+        for folder in STANDARD_PATH.map(Path::new).into_iter().filter(|folder| folder.is_dir()) {
+            let place = self.root.mirror_path(folder)?;
+            self.root.dir(place, 0o755);
+        }
+        for (folder, mode) in [("/tmp", 0o1777), ("/run", 0o755), (HOME, 0o700)] {
+            self.root.dir(folder, mode);
+        }
+        self.root.dir(&self.workdir, 0o755);
+        Ok(())
+    }
+
+    fn copy_in(&mut self, CopyIn { host, guest }: &CopyIn) -> Result<(), PackError> {
+        let place = match guest {
+            Some(guest) => {
+                let is_folder = guest.as_os_str().as_bytes().ends_with(b"/") || {
+                    let place = self.root.resolve(guest);
+                    self.root.is_dir(&place)
+                };
+                let name = host.file_name().filter(|_| is_folder && !host.is_dir());
+                name.map_or(guest.clone(), |name| guest.join(name))
+            }
+            None if host.is_relative() && self.workdir != self.here => self.workdir.join(host),
+            None => {
+                self.keep_on_path(&self.here.join(host));
+                self.root.mirror_path(host)?
+            }
+        };
+        check_visible(&self.root.resolve(&place))?;
+        self.root.copy(host, &place)
+    }
+
+    /// Makes a file that the host's `PATH` leads to one that the guest's does.
+    fn keep_on_path(&mut self, file: &Path) {
+        let host_path = env::var_os("PATH").unwrap_or_default();
+        let mut folders = env::split_paths(&host_path);
+        self.path.extend(folders.find(|folder| file.parent() == Some(folder)));
+    }
+
+    fn search_path(&self) -> Vec<PathBuf> {
+        let standard = STANDARD_PATH.map(Path::new);
+        let mut folders = Vec::new();
+        for folder in self.path.iter().map(PathBuf::as_path).chain(self.root.search_path()) {
+            if !standard.contains(&folder) && !folders.contains(&folder) {
+                folders.push(folder);
+            }
+        }
+        folders.into_iter().chain(standard).map(PathBuf::from).collect()
+    }
+
+    /// Packs the command if it is not there yet, and gives the path for `execve`.
+    fn find_command(&mut self, name: &Path) -> Result<PathBuf, PackError> {
+        let in_workdir = self.workdir.join(name);
+        let is_path = name.as_os_str().as_bytes().contains(&b'/');
+        let host = if is_path {
+            if self.copied(&in_workdir)? {
+                return Ok(name.into());
+            }
+            self.here.join(name)
+        } else {
+            for candidate in self.search_path().iter().map(|folder| folder.join(name)) {
+                if self.copied(&candidate)? {
+                    return Ok(candidate);
+                }
+            }
+            match which::which(name) {
+                Ok(host) => host,
+                Err(_) if self.copied(&in_workdir)? => return Ok(in_workdir),
+                Err(_) => return Err(PackError::CommandNotFound(name.into())),
+            }
+        };
+        check_executable(&host, name)?;
+        self.root.program(&host)?;
+        check_visible(&self.root.resolve(&host))?;
+        self.keep_on_path(&host);
+        // A script finds this path in `$0`, so it stays as it was typed if it can.
+        Ok(if is_path && host == in_workdir { name.into() } else { host })
+    }
+
+    /// Whether there is a program at `path` already. A file that is no program is an error.
+    fn copied(&mut self, path: &Path) -> Result<bool, PackError> {
+        let place = self.root.resolve(path);
+        self.root
+            .origin(&place)
+            .map_or(Ok(false), |host| check_executable(host, path).map(|()| true))
+    }
+}
+
+fn check_executable(host: &Path, name: &Path) -> Result<(), PackError> {
+    match host.metadata() {
+        Ok(metadata) if metadata.is_file() && metadata.mode() & 0o111 != 0 => Ok(()),
+        Err(error) if error.kind() != std::io::ErrorKind::PermissionDenied => {
+            Err(PackError::CommandNotFound(name.into()))
+        }
+        _ => Err(PackError::NotExecutable(name.into())),
+    }
+}
+
+/// Refuses a place that init uses, or hides under a mount.
+fn check_visible(place: &Path) -> Result<(), PackError> {
+    let taken = ["/.tprof", "/proc", "/sys", "/dev"].iter().any(|folder| place.starts_with(folder));
+    if taken && !place.starts_with("/dev/shm") {
+        return Err(PackError::Reserved(place.into()));
+    }
+    Ok(())
+}
+
+/// What `init/main.c` reads: strings that end in NUL, each led by a letter that says what it is.
+#[derive(Default)]
+struct Settings(Vec<u8>);
+
+impl Settings {
+    fn push(&mut self, tag: u8, text: impl AsRef<OsStr>) -> Result<(), PackError> {
+        let text = text.as_ref();
+        if text.as_bytes().contains(&0) {
+            return Err(PackError::Nul(text.into()));
+        }
+        self.0.extend([&[tag], text.as_bytes(), &[0]].concat());
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn copy_in_splits_at_the_last_colon_and_slash() {
+        for (text, host, guest) in [
+            ("data", "data", None),
+            ("12:30.log", "12:30.log", None),
+            ("data:/srv", "data", Some("/srv")),
+            ("a:/b:/c", "a:/b", Some("/c")),
+        ] {
+            let expected = CopyIn { host: host.into(), guest: guest.map(PathBuf::from) };
+            assert_eq!(CopyIn::parse(text.as_ref()).unwrap(), expected);
+        }
+        assert!(CopyIn::parse("".as_ref()).is_err());
+        assert!(CopyIn::parse(":/srv".as_ref()).is_err());
+    }
+}

@@ -1,0 +1,259 @@
+//! Packs real programs, unpacks them with GNU cpio, and looks at the tree as the guest would.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::{Seek, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::net::UnixListener;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use object::{Object, ObjectSymbol};
+use tempfile::{TempDir, tempdir};
+use tprof_guest_images::initramfs::Archive;
+use tprof_guest_images::payload::{CopyIn, PackError, Payload};
+
+fn cpio(archive: &[u8], arguments: &[&str], folder: &Path) -> Vec<u8> {
+    let mut input = tempfile::tempfile().unwrap();
+    input.write_all(archive).unwrap();
+    input.rewind().unwrap();
+    let output = Command::new("cpio").args(arguments).current_dir(folder).stdin(input).output();
+    let output = output.expect("these tests need cpio");
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    output.stdout
+}
+
+/// An unpacked archive.
+struct Tree {
+    folder: TempDir,
+    root: &'static str,
+}
+
+impl Tree {
+    /// Like the kernel, makes no missing parent and reads on past a trailer.
+    fn unpack(archive: &[u8], root: &'static str) -> Self {
+        let folder = tempdir().unwrap();
+        let mut rest = archive;
+        while let Some(trailer) = rest.windows(11).position(|name| name == b"TRAILER!!!\0") {
+            cpio(rest, &["--extract", "--unconditional"], folder.path());
+            rest = &rest[(trailer + 11).next_multiple_of(4)..];
+        }
+        Self { folder, root }
+    }
+
+    fn of(payload: &Payload) -> Self {
+        Self::unpack(&payload.pack().unwrap().archive, ".tprof/root")
+    }
+
+    /// Reads a file, with the kernel resolving its path as if the tree were the root.
+    fn read(&self, path: impl AsRef<Path>) -> Option<Vec<u8>> {
+        use rustix::fs::{Mode, OFlags, ResolveFlags, openat2};
+        let root = File::open(self.folder.path().join(self.root)).unwrap();
+        let open =
+            || openat2(&root, path.as_ref(), OFlags::RDONLY, Mode::empty(), ResolveFlags::IN_ROOT);
+        // A rename anywhere on the machine makes the kernel ask for another try.
+        let opened = std::iter::repeat_with(open)
+            .find(|result| !matches!(result, Err(rustix::io::Errno::AGAIN)))?;
+        let mut contents = Vec::new();
+        std::io::copy(&mut File::from(opened.ok()?), &mut contents).unwrap();
+        Some(contents)
+    }
+
+    /// Checks that a program, and every library that `ldd` names for it, is as on the host.
+    fn assert_can_start(&self, program: impl AsRef<Path>) {
+        let listed = Command::new("ldd").arg(program.as_ref().canonicalize().unwrap()).output();
+        let listed = String::from_utf8(listed.unwrap().stdout).unwrap();
+        let libraries = listed.split_whitespace().filter(|word| word.starts_with('/'));
+        for path in libraries.map(Path::new).chain([program.as_ref()]) {
+            assert!(self.read(path) == Some(fs::read(path).unwrap()), "{path:?}");
+        }
+    }
+
+    fn settings(&self, tag: char) -> Vec<String> {
+        let text = fs::read_to_string(self.folder.path().join(".tprof/settings")).unwrap();
+        text.split('\0').filter_map(|string| string.strip_prefix(tag)).map(String::from).collect()
+    }
+}
+
+fn payload(command: impl AsRef<OsStr>, copy_in: &[&str]) -> Payload {
+    let mut payload = Payload::default();
+    payload.command = vec![command.as_ref().into()];
+    payload.copy_in = copy_in.iter().map(|text| CopyIn::parse(text.as_ref()).unwrap()).collect();
+    payload
+}
+
+fn script(folder: &TempDir, name: &str, text: &str) -> PathBuf {
+    let path = folder.path().join(name);
+    fs::write(&path, text).unwrap();
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o755)).unwrap();
+    path
+}
+
+/// Builds `bin/app`, which finds `lib/libanswer.so` through `$ORIGIN`, and a link to it.
+fn app_with_library() -> TempDir {
+    let folder = tempdir().unwrap();
+    let recipe = "mkdir bin lib && ln -s bin/app link
+        echo 'int answer(void) { return 42; }' | cc -xc -shared -fPIC - -o lib/libanswer.so
+        echo 'int answer(void); int main(void) { return answer(); }' |
+            cc -xc - -Llib -lanswer -Wl,-rpath,'$ORIGIN/../lib' -o bin/app";
+    let status = Command::new("sh").args(["-ec", recipe]).current_dir(&folder).status();
+    assert!(status.unwrap().success());
+    folder
+}
+
+#[test]
+fn entries_come_parents_first_and_through_links() {
+    let mut archive = Archive::new();
+    archive.symlink("/lib", "usr/lib");
+    archive.file(OsStr::from_bytes(b"lib/\xff"), 0o640, b"bytes");
+    archive.char_device("/dev/console", 5, 1);
+    archive.dir("/tmp", 0o1777);
+    let bytes = archive.finish();
+
+    let names = cpio(&bytes, &["--list"], Path::new("/"));
+    assert_eq!(names, b"dev\ndev/console\nlib\ntmp\nusr\nusr/lib\nusr/lib/\xff\n");
+    let long = cpio(&bytes, &["--list", "--verbose"], Path::new("/"));
+    let long = String::from_utf8_lossy(&long).split_whitespace().collect::<Vec<_>>().join(" ");
+    for part in
+        ["crw------- 1 root root 5, 1", "drwxrwxrwt", "-rw-r----- 1 root root 5", "lib -> usr/lib"]
+    {
+        assert!(long.contains(part), "{part} in {long}");
+    }
+}
+
+#[test]
+fn a_script_brings_its_interpreters_even_where_folders_took_the_place_of_links() {
+    let folder = tempdir().unwrap();
+    let inner = script(&folder, "inner", "#!/usr/bin/env cat\n");
+    let outer = script(&folder, "outer", &format!("#!{}\n", inner.display()));
+    let mut archive = Archive::new();
+    archive.dir("/lib/modules", 0o755);
+    archive.dir("/bin", 0o755);
+    archive.program(&outer).unwrap();
+    archive.program("/bin/sh").unwrap();
+
+    let tree = Tree::unpack(&archive.finish(), "");
+    for program in
+        [outer, inner, "/usr/bin/env".into(), which::which("cat").unwrap(), "/bin/sh".into()]
+    {
+        tree.assert_can_start(program);
+    }
+}
+
+#[test]
+fn origin_is_the_folder_of_the_real_program() {
+    let app = app_with_library();
+    let payload = payload(app.path().join("link"), &[]);
+    Tree::of(&payload).assert_can_start(app.path().join("link"));
+
+    let library = app.path().join("lib/libanswer.so").canonicalize().unwrap();
+    assert!(payload.pack().unwrap().programs.iter().any(|(guest, _)| *guest == library));
+}
+
+#[test]
+fn a_program_copied_elsewhere_is_the_command_and_finds_its_library_beside_the_loader() {
+    let app = app_with_library();
+    let payload = payload("app", &[&format!("{}/bin/app:/usr/bin", app.path().display())]);
+    let tree = Tree::of(&payload);
+    assert_eq!(tree.read(&tree.settings('p')[0]), fs::read(app.path().join("bin/app")).ok());
+
+    let programs = payload.pack().unwrap().programs;
+    let is_loader = |path: &&PathBuf| path.file_name().unwrap().as_bytes().starts_with(b"ld-");
+    let loader = programs.iter().map(|(guest, _)| guest).find(is_loader).unwrap();
+    let library = fs::read(app.path().join("lib/libanswer.so")).ok();
+    assert_eq!(tree.read(loader.with_file_name("libanswer.so")), library);
+}
+
+#[test]
+fn a_missing_library_is_named() {
+    let app = app_with_library();
+    fs::remove_file(app.path().join("lib/libanswer.so")).unwrap();
+    let error = payload(app.path().join("bin/app"), &[]).pack().unwrap_err();
+    assert!(error.to_string().contains("libanswer.so"), "{error}");
+    assert_eq!(error.status(), 125);
+}
+
+#[test]
+fn a_bad_command_has_a_shells_status() {
+    let folder = tempdir().unwrap();
+    fs::write(folder.path().join("text"), "").unwrap();
+    let status = |command: &Path| payload(command, &[]).pack().unwrap_err().status();
+    assert_eq!(status(Path::new("no-such-command-anywhere")), 127);
+    assert_eq!(status(Path::new("")), 127);
+    assert_eq!(status(&folder.path().join("absent")), 127);
+    assert_eq!(status(&folder.path().join("text")), 126);
+    assert_eq!(status(folder.path()), 126);
+}
+
+#[test]
+fn relative_copies_land_in_the_working_directory() {
+    let manifest = fs::read("Cargo.toml").ok();
+    let mut payload = payload("true", &["Cargo.toml", "bare"]);
+    assert_eq!(Tree::of(&payload).read(fs::canonicalize("Cargo.toml").unwrap()), manifest);
+
+    payload.workdir = Some("/srv/job".into());
+    let tree = Tree::of(&payload);
+    assert_eq!(tree.settings('w'), ["/srv/job"]);
+    assert_eq!(tree.read("/srv/job/Cargo.toml"), manifest);
+    assert_eq!(tree.read("/srv/job/bare/flags"), fs::read("bare/flags").ok());
+}
+
+#[test]
+fn the_environment_holds_only_what_was_asked_for() {
+    let mut payload = payload("/bin/sh", &[]);
+    let asked = ["A=b=c", "TERM=vt100", "CARGO_PKG_NAME", "NOT_SET_ON_THE_HOST", "PATH=/opt"];
+    payload.env = asked.map(Into::into).into();
+    assert_eq!(
+        Tree::of(&payload).settings('e'),
+        ["A=b=c", "CARGO_PKG_NAME=tprof-guest-images", "HOME=/root", "PATH=/opt", "TERM=vt100"]
+    );
+    payload.env = vec!["=x".into()];
+    assert!(matches!(payload.pack(), Err(PackError::Variable(_))));
+}
+
+#[test]
+fn what_cannot_be_copied_is_refused() {
+    let folder = tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name).into_os_string().into_string().unwrap();
+    let refusal = |copy: &str| payload("true", &[copy]).pack().unwrap_err();
+
+    File::create(path("sparse")).unwrap().set_len((2 << 30) + 1).unwrap();
+    assert!(matches!(refusal(&path("sparse")), PackError::TooLarge(_)));
+    let _socket = UnixListener::bind(path("socket")).unwrap();
+    assert!(matches!(refusal(&path("socket")), PackError::Special(_)));
+    symlink("loop", path("loop")).unwrap();
+    assert!(matches!(refusal(&path("loop")), PackError::Read { .. }));
+    script(&folder, "itself", &format!("#!{}\n", path("itself")));
+    assert!(matches!(refusal(&path("itself")), PackError::InterpreterLoop(_)));
+    assert!(matches!(refusal("Cargo.toml:/proc/x"), PackError::Reserved(_)));
+}
+
+#[test]
+fn links_in_a_folder_are_not_followed() {
+    let folder = tempdir().unwrap();
+    symlink(".", folder.path().join("again")).unwrap();
+    fs::write(folder.path().join("file"), "text").unwrap();
+    let tree = Tree::of(&payload("true", &[&format!("{}:/data", folder.path().display())]));
+    assert_eq!(tree.read("/data/again/again/file").unwrap(), b"text");
+}
+
+#[test]
+fn init_is_static_and_its_request_has_a_32_bit_address() {
+    let tree = Tree::unpack(&Payload::default().pack().unwrap().archive, "");
+    let init = tree.read(tprof_guest_images::INIT_PATH).unwrap();
+    let init = object::File::parse(&*init).unwrap();
+    assert_eq!(init.kind(), object::ObjectKind::Executable);
+    assert!(init.section_by_name(".interp").is_none());
+    assert!(init.symbol_by_name("request").unwrap().address() < 1 << 32);
+}
+
+#[test]
+fn the_demo_keeps_its_functions_apart_and_can_be_unwound() {
+    let demo = object::File::parse(tprof_guest_images::DEMO).unwrap();
+    let stages = ["verify_checksum", "lookup_route", "parse_headers", "update_counters"];
+    let addresses = stages.map(|name| demo.symbol_by_name(name).unwrap().address());
+    assert_eq!(std::collections::BTreeSet::from(addresses).len(), 4);
+    assert!(demo.section_by_name(".eh_frame").is_some());
+    assert!(demo.build_id().unwrap().is_some());
+}
