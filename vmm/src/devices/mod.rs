@@ -42,9 +42,10 @@ pub(crate) struct Devices {
 
 impl Devices {
     pub(crate) fn new(vm: &Vm, config: &Config) -> Result<Self, Error> {
-        let waits_for_rts = config.protocol.is_linux();
+        let role =
+            if config.protocol.is_linux() { Role::LinuxConsole } else { Role::PolledConsole };
         Ok(Self {
-            console: Uart::new(vm, irq::COM1, Role::Console { waits_for_rts })?,
+            console: Uart::new(vm, irq::COM1, role)?,
             bell: Uart::new(vm, irq::COM2, Role::Bell)?,
             rtc: Rtc::default(),
             mailbox: config.mailbox,
@@ -55,7 +56,7 @@ impl Devices {
         let register = (port % port::UART_SIZE).to_le_bytes()[0];
         match port - port % port::UART_SIZE {
             port::COM1 => Some((&self.console, register)),
-            port::COM2 => Some((&self.bell, register)),
+            port::COM2 if self.mailbox.is_some() => Some((&self.bell, register)),
             _ => None,
         }
     }

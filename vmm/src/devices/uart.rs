@@ -19,14 +19,16 @@ use crate::{Client, Error};
 
 const OUTPUT_DELAY_NS: i64 = 10_000_000;
 const OUTPUT_LIMIT: usize = 4096;
-const MODEM_CONTROL: u8 = 4;
-const REQUEST_TO_SEND: u8 = 1 << 1;
+/// IER's bit for received data, and MCR's OUT2, which on a PC lets interrupts out.
+const RECEIVE_INTERRUPT: u8 = 1 << 0;
+const INTERRUPT_GATE: u8 = 1 << 3;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
-    /// Linux empties the FIFO while it probes the port, and raises RTS once a program opens it.
-    /// Small kernels often never raise it.
-    Console { waits_for_rts: bool },
+    /// For a guest that may never turn interrupts on.
+    PolledConsole,
+    /// Linux empties the FIFO while it probes and opens a port, and turns interrupts on last.
+    LinuxConsole,
     /// Output is thrown away, and one pending byte of input is as good as many.
     Bell,
 }
@@ -51,7 +53,13 @@ pub(crate) struct Uart {
 struct Line {
     chip: Serial<Interrupt, NoEvents, Vec<u8>>,
     input: VecDeque<u8>,
-    accepts_input: bool,
+}
+
+impl Line {
+    fn is_listening(&self) -> bool {
+        let state = self.chip.state();
+        state.interrupt_enable & RECEIVE_INTERRUPT != 0 && state.modem_control & INTERRUPT_GATE != 0
+    }
 }
 
 impl Uart {
@@ -59,11 +67,8 @@ impl Uart {
         let interrupt = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).doing("make an event")?;
         vm.register_irqfd(&interrupt, irq).doing("wire up a serial port")?;
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let line = Line {
-            chip: Serial::new(Interrupt(interrupt), Vec::new()),
-            input: VecDeque::new(),
-            accepts_input: role == Role::Console { waits_for_rts: false },
-        };
+        let line =
+            Line { chip: Serial::new(Interrupt(interrupt), Vec::new()), input: VecDeque::new() };
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, flags).doing("make a timer")?;
         Ok(Self { role, line: Mutex::new(line), timer })
     }
@@ -85,10 +90,7 @@ impl Uart {
             (_, OUTPUT_LIMIT..) => self.emit(&mut line, client),
             _ => {}
         }
-        if register == MODEM_CONTROL && self.role != (Role::Console { waits_for_rts: false }) {
-            line.accepts_input = value & REQUEST_TO_SEND != 0;
-            self.feed(&mut line, client);
-        }
+        self.feed(&mut line, client);
     }
 
     pub(crate) fn queue_input(&self, bytes: &[u8]) {
@@ -137,7 +139,7 @@ impl Uart {
     }
 
     fn feed(&self, line: &mut Line, client: &dyn Client) {
-        if line.input.is_empty() || !line.accepts_input {
+        if line.input.is_empty() || self.role != Role::PolledConsole && !line.is_listening() {
             return;
         }
         let taken = line.chip.enqueue_raw_bytes(line.input.make_contiguous()).unwrap_or(0);

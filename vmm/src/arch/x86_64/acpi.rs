@@ -71,6 +71,8 @@ fn dsdt(config: &Config) -> Sdt {
     if config.mailbox.is_some() {
         uart("\\_SB_.COM2", 1, port::COM2, irq::COM2, &mut code);
     }
+    let rtc_ports = aml::IO::new(port::RTC_INDEX, port::RTC_INDEX, 1, 2);
+    device("\\_SB_.RTC_", "PNP0B00", 0, vec![&rtc_ports], &mut code);
     Name::new("_S5_".into(), &Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut code);
     let mut dsdt = Sdt::new(*b"DSDT", HEADER_SIZE, 6, OEM, TABLE, 1);
     dsdt.append_slice(&code);
@@ -80,8 +82,12 @@ fn dsdt(config: &Config) -> Sdt {
 fn uart(path: &str, id: u8, base: u16, irq: u32, code: &mut Vec<u8>) {
     let ports = aml::IO::new(base, base, 1, port::UART_SIZE.to_le_bytes()[0]);
     let edge = aml::Interrupt::new(true, true, false, false, irq);
-    let hid = Name::new("_HID".into(), &EISAName::new("PNP0501"));
+    device(path, "PNP0501", id, vec![&ports, &edge], code);
+}
+
+fn device(path: &str, kind: &str, id: u8, resources: Vec<&dyn Aml>, code: &mut Vec<u8>) {
+    let hid = Name::new("_HID".into(), &EISAName::new(kind));
     let uid = Name::new("_UID".into(), &id);
-    let resources = Name::new("_CRS".into(), &ResourceTemplate::new(vec![&ports, &edge]));
+    let resources = Name::new("_CRS".into(), &ResourceTemplate::new(resources));
     aml::Device::new(path.into(), vec![&hid, &uid, &resources]).to_aml_bytes(code);
 }
