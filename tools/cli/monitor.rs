@@ -77,7 +77,7 @@ impl Watcher for Collector {
 /// Records a profile, and returns the exit status.
 pub fn run(args: Args, report: Report) -> Result<u8> {
     let output = args.output.display().to_string();
-    if Format::of_file(&args.output).is_some() {
+    if args.output.extension().is_some() && Format::of_file(&args.output).is_some() {
         bail!("-o names the profile; record without it, then run: tprof-vmm analyze -o {output}");
     }
     let mut options = args.guest.into_options()?;

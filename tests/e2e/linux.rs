@@ -1,0 +1,176 @@
+//! Debian's kernels, unchanged. A boot takes seconds, so each serves many checks.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use libtest_mimic::Trial;
+use tprof_introspect::image::Kernel;
+
+use crate::support::{KERNELS, Needs, Report, Scratch, assert_has, finish, kernel, trial};
+use crate::trials;
+
+const DD: &str = "dd if=/dev/zero of=/dev/null bs=1M count=2000";
+
+pub fn tests() -> Vec<Trial> {
+    let mut tests = trials![Needs::Nothing;
+        a_boot_is_profiled_by_name,
+        names_do_not_depend_on_kaslr,
+        a_command_has_its_streams_files_and_status,
+        a_panic_ends_the_run_with_the_evidence,
+        an_initrd_runs_its_own_init_on_the_console,
+        a_vmlinux_without_kallsyms_still_profiles,
+    ];
+    for name in KERNELS {
+        let test = move || names_are_the_guests_own(name);
+        tests.push(trial(
+            module_path!(),
+            &format!("names_are_the_guests_own::{name}"),
+            Needs::Nothing,
+            test,
+        ));
+    }
+    tests
+}
+
+fn named_share(report: &Report) -> f64 {
+    let unnamed = report.samples(|row| row["mode"] == "kernel" && row["symbol"] == "[unknown]");
+    1.0 - unnamed / report.samples(|row| row["mode"] == "kernel")
+}
+
+fn a_boot_is_profiled_by_name() {
+    let dir = Scratch::new();
+    let run = dir.run_with("--profile cycles --kernel", &[&kernel("6.12-cloud")]);
+    run.expect(0).prints("to init").prints("vmlinux");
+    let report = dir.report("");
+    assert!(report.samples_in("[decompressor]") > 0.0);
+    assert!(named_share(&report) > 0.99, "{}", named_share(&report));
+}
+
+fn names_are_the_guests_own(name: &str) {
+    let dir = Scratch::new();
+    let words =
+        "monitor --cpus 2 --copy-in /usr/bin/dd --copy-in /usr/bin/nproc --copy-out /proc/kallsyms";
+    dir.linux(name, words, &format!("nproc; {DD}"))
+        .expect(0)
+        .prints("2\n")
+        .says("2000+0 records out");
+    let report = dir.report("");
+    assert!(named_share(&report) >= 0.995, "{:#}", report.0);
+    assert!(report.samples_in("read_zero") > 0.0);
+
+    let listing = dir.read("kallsyms");
+    let lines = listing.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
+    let is_text = |kind: &str| "tTwW".contains(kind);
+    let theirs: BTreeSet<_> = lines
+        .filter(|words| words.len() == 3 && is_text(words[1]))
+        .map(|words| (u64::from_str_radix(words[0], 16).unwrap(), words[2].to_owned()))
+        .collect();
+    let image = Kernel::parse(&fs::read(kernel(name)).unwrap()).unwrap();
+    let stext = theirs.iter().find(|it| it.1 == "_stext").unwrap().0;
+    let slide = stext - image.symbols().address_of("_stext").unwrap();
+    let entries = image.kallsyms().unwrap().iter().filter(|it| is_text(&it.kind.to_string()));
+    let ours: BTreeSet<_> = entries.map(|it| (it.address + slide, it.name.to_string())).collect();
+    assert!(ours.len() > 40_000);
+    assert_eq!(
+        ours.symmetric_difference(&theirs).take(5).collect::<Vec<_>>(),
+        [] as [&(u64, String); 0]
+    );
+
+    // The slide that the sampler found is the guest's own, too.
+    for row in dir.report("--by address,symbol -k --limit 50").rows() {
+        let address = u64::from_str_radix(&row["address"].as_str().unwrap()[2..], 16).unwrap();
+        let start = theirs.range(..(address + 1, String::new())).next_back().unwrap().0;
+        let symbol = row["symbol"].as_str().unwrap();
+        assert!(symbol == "[unknown]" || theirs.contains(&(start, symbol.to_owned())), "{row}");
+    }
+}
+
+fn names_do_not_depend_on_kaslr() {
+    let top = |append: &str| {
+        let dir = Scratch::new();
+        dir.linux("6.1-cloud", &format!("{append} --copy-in /usr/bin/dd"), DD)
+            .expect(0)
+            .says("cycles");
+        dir.report("-k").top_symbol().to_owned()
+    };
+    let with_kaslr = top("");
+    assert_ne!(with_kaslr, "[unknown]");
+    assert_eq!(with_kaslr, top("--append nokaslr"));
+}
+
+fn a_command_has_its_streams_files_and_status() {
+    let dir = Scratch::new();
+    dir.write("in put/ü.txt", "brought in\n");
+    dir.write(
+        "script",
+        r#"#!/bin/sh
+        busybox cat
+        exec >&2
+        echo "$GREETING, $(busybox id -u) in $PWD; ${CARGO:-nothing inherited}"
+        busybox cat /data/ü.txt
+        busybox grep MemTotal /proc/meminfo
+        busybox ip -o link show lo
+        busybox mkdir -p out/deep && echo made > out/deep/file
+        kill -TERM $$"#,
+    );
+    dir.sh("chmod +x script");
+    let words = "-q --memory 5G --copy-in /bin/busybox --copy-out out:result --env GREETING=hello --workdir /srv";
+    let rest = ["--copy-in", "in put:/data", "--kernel", &kernel("6.12-cloud"), "--", "./script"];
+    let input: Vec<u8> =
+        (0..1_000_000u32).map(|n| (n.wrapping_mul(2_654_435_761) >> 24) as u8).collect();
+    let run = finish(dir.vmm(words, &rest).spawn().unwrap(), &input).expect(128 + 15);
+    assert!(run.bytes == input, "{} of {} bytes came back", run.bytes.len(), input.len());
+    let run = run.says("hello, 0 in /srv; nothing inherited\nbrought in\n").says("UP");
+    let kib = run.stderr.split("MemTotal:").nth(1).unwrap().split_whitespace().next().unwrap();
+    assert!(kib.parse::<u64>().unwrap() > 4 << 20, "{kib}");
+    assert_eq!(dir.read("result/deep/file"), "made\n");
+    assert_eq!(dir.report("").samples_in("[decompressor]"), 0.0);
+}
+
+fn a_panic_ends_the_run_with_the_evidence() {
+    let run = Scratch::new().linux("6.1-cloud", "run", "echo c > /proc/sysrq-trigger");
+    run.expect(123)
+        .says("panicked: sysrq triggered crash")
+        .says("sysrq_handle_crash")
+        .says("vCPU 0 is in native_machine_emergency_restart+0x");
+}
+
+fn an_initrd_runs_its_own_init_on_the_console() {
+    let dir = Scratch::new();
+    dir.write("root/init", "#!/busybox sh\nread line\necho \"got $line\"\n/busybox poweroff -f\n");
+    dir.sh("cd root; chmod +x init; cp /bin/busybox .; find . | cpio -oH newc | gzip > ../initrd");
+    let child =
+        dir.vmm("run --timeout 600 --initrd initrd --kernel", &[&kernel("6.1-cloud")]).spawn();
+    finish(child.unwrap(), b"early input\n")
+        .expect(0)
+        .prints("Linux version")
+        .prints("got early input");
+
+    // With a command, our init is laid over the same initrd.
+    dir.linux("6.1-cloud", "run --initrd initrd", "/busybox cat /init")
+        .expect(0)
+        .prints("read line");
+}
+
+fn a_vmlinux_without_kallsyms_still_profiles() {
+    let dir = Scratch::new();
+    let image = Kernel::parse(&fs::read(kernel("6.1-cloud")).unwrap()).unwrap();
+    let entries = image.kallsyms().unwrap().iter();
+    let map: String =
+        entries.map(|it| format!("{:016x} {} {}\n", it.address, it.kind, it.name)).collect();
+    dir.write("System.map", map);
+
+    // Without its tokens for the digits the table cannot be recognised, yet the kernel boots.
+    let mut elf = image.elf().to_vec();
+    let digits = b"0\x001\x002\x003\x004\x005\x006\x007\x008\x009\0";
+    while let Some(at) = elf.windows(digits.len()).position(|window| window == digits) {
+        elf[at..at + digits.len()]
+            .iter_mut()
+            .filter(|byte| **byte != 0)
+            .for_each(|byte| *byte = b'?');
+    }
+    dir.write("vmlinux", elf);
+    let run = dir.run("--kernel vmlinux").expect(0).prints("[unknown]");
+    assert_has(&run.stdout(), "--symbols");
+    assert!(named_share(&dir.report("--symbols System.map")) > 0.99);
+}

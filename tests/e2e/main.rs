@@ -1,0 +1,13 @@
+//! End-to-end tests. One that this machine cannot run is reported as ignored, with the reason.
+
+mod bare_metal;
+mod linux;
+mod refusals;
+mod sampling;
+mod support;
+
+fn main() {
+    let suites = [refusals::tests, bare_metal::tests, sampling::tests, linux::tests];
+    let tests = suites.into_iter().flat_map(|suite| suite()).collect();
+    libtest_mimic::run(&libtest_mimic::Arguments::from_args(), tests).exit();
+}

@@ -1,0 +1,192 @@
+//! What the sampler measures, on guests whose behaviour is known.
+//!
+//! A share that is measured with n samples is off by at most 50/sqrt(n) points (one sigma). The
+//! rates here give enough samples for 3 points to be over four sigma, on a busy machine too.
+
+use std::io::{BufRead, BufReader};
+use std::{fs, thread, time::Duration};
+
+use libtest_mimic::Trial;
+use rustix::process::{Pid, Signal, kill_process};
+use tprof_profile::{Batch, Source};
+use tprof_runner::{Options, Recording, Run, Watcher};
+use tprof_sampler::{Counter, Event, Settings};
+
+use crate::support::{Needs, Scratch, assert_has, finish};
+use crate::trials;
+
+const DEMO_SHARES: [(&str, f64); 4] = [
+    ("verify_checksum", 50.0),
+    ("lookup_route", 30.0),
+    ("parse_headers", 15.0),
+    ("update_counters", 5.0),
+];
+
+pub fn tests() -> Vec<Trial> {
+    let anywhere = trials![Needs::Nothing;
+        a_period_of_one_is_throttled_and_the_guest_goes_on,
+        ctrl_c_keeps_the_profile_and_prints_the_report,
+        the_last_profile_is_kept_as_old,
+        symbols_can_be_added_later_and_never_mislead,
+        the_emulated_host_says_so_and_uses_the_timer,
+    ];
+    let on_kvm = trials![Needs::Kvm;
+        shares_are_right_with_interrupts_off,
+        work_that_repeats_at_the_period_gets_its_true_share,
+        a_halted_vcpu_is_idle_not_hot,
+        modes_are_filtered,
+    ];
+    let with_perf = trials![Needs::PerfEvents;
+        a_perf_event_measures_the_same_shares,
+        a_counter_that_never_fires_gives_way_to_the_timer,
+    ];
+    let with_pmu = trials![Needs::Pmu; cycles_come_from_the_hosts_pmu];
+    [anywhere, on_kvm, with_perf, with_pmu].into_iter().flatten().collect()
+}
+
+fn shares_are_right_with_interrupts_off() {
+    let dir = Scratch::new();
+    dir.run("--profile cycles -F 6000").expect(0).prints("verify_checksum");
+    let report = dir.report("");
+    report.assert_shares(&DEMO_SHARES);
+    assert_eq!(report.number("lost"), 0.0);
+}
+
+fn a_perf_event_measures_the_same_shares() {
+    let dir = Scratch::new();
+    dir.run("monitor -e cpu-clock -F 6000").expect(0);
+    let report = dir.report("");
+    assert_eq!(report.source(), "software");
+    report.assert_shares(&DEMO_SHARES);
+}
+
+fn cycles_come_from_the_hosts_pmu() {
+    let dir = Scratch::new();
+    dir.run("monitor -F 6000").expect(0);
+    let report = dir.report("");
+    assert_eq!(report.source(), "hardware");
+    report.assert_shares(&DEMO_SHARES);
+}
+
+fn a_counter_that_never_fires_gives_way_to_the_timer() {
+    #[derive(Default)]
+    struct Log {
+        notices: String,
+        sources: Vec<Source>,
+        samples: usize,
+    }
+    impl Watcher for Log {
+        fn notice(&mut self, text: &str) {
+            self.notices += text;
+        }
+        fn recorded(&mut self, batch: &Batch) {
+            self.sources.extend(batch.events.iter().map(|event| event.source()));
+            self.samples += batch.samples.len();
+        }
+    }
+
+    let dir = Scratch::new();
+    let mut events = Event::parse_list("cycles").unwrap();
+    // PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY: it opens, and counts nothing.
+    events[0].counter = Counter::new(1, 9);
+    let mut options = Options::default();
+    options.recording =
+        Some(Recording::new(Settings::new(events, 997).unwrap(), dir.path("tprof.out")));
+    let mut log = Log::default();
+    assert_eq!(Run::prepare(&options).unwrap().execute(&mut log).unwrap().status, 0);
+    assert_has(&log.notices, "never fires; using a timer");
+    assert_eq!(log.sources.last(), Some(&Source::Timer));
+    assert!(log.samples > 100, "{}", log.samples);
+    assert_eq!(dir.report("").source(), "timer");
+}
+
+fn work_that_repeats_at_the_period_gets_its_true_share() {
+    let dir = Scratch::new();
+    dir.bare_metal("timed", "-DPERIOD_US=1000 -DSECONDS=8");
+    dir.run("monitor --kernel timed -e cpu-clock,=1000000 -e cycles -F 1000").expect(0);
+    let report = dir.report("");
+    let (first, second) = (report.samples_in("first_part"), report.samples_in("second_part"));
+    let share = 100.0 * first / (first + second);
+    // In step, one part would get nearly all. A guest that waits for a core blurs its own shares.
+    assert!((share - 30.0).abs() < 8.0, "{share}");
+}
+
+fn a_halted_vcpu_is_idle_not_hot() {
+    let dir = Scratch::new();
+    dir.bare_metal("timed", "-DPERIOD_US=20000 -DSECONDS=3 -DIDLE");
+    dir.run("monitor --kernel timed").expect(0);
+    let report = dir.report("");
+    // A guest that never halted would give 997 samples a second.
+    let of_busy = report.number("samples") / (report.number("duration_ns") * 997e-9);
+    assert!((0.02..0.15).contains(&of_busy), "{of_busy}");
+    assert_eq!(report.top_symbol(), "second_part");
+    assert!(report.number("idle_ns") > 0.7 * report.number("duration_ns"));
+}
+
+fn modes_are_filtered() {
+    let dir = Scratch::new();
+    dir.run("monitor -e cycles:u,cycles:k --timeout 0.5").expect(124);
+    let report = dir.report("");
+    assert_eq!(report.samples(|row| row["event"] == "cycles:u"), 0.0);
+    assert!(report.samples(|row| row["event"] == "cycles:k") > 50.0);
+}
+
+fn a_period_of_one_is_throttled_and_the_guest_goes_on() {
+    for event in ["cycles,=1", "cycles:uk,=200", "cpu-clock,=1"] {
+        let dir = Scratch::new();
+        dir.run(&format!("-e {event} --timeout 100")).expect(0).prints("throttled");
+        let report = dir.report("");
+        assert!(report.number("throttled") > report.number("samples"), "{event}");
+        assert!(report.samples_in("update_counters") > 0.0, "{event}");
+    }
+}
+
+fn ctrl_c_keeps_the_profile_and_prints_the_report() {
+    let dir = Scratch::new();
+    dir.bare_metal("endings", "-DEND=spin_for_good");
+    let mut child = dir.vmm("--kernel endings", &[]).spawn().unwrap();
+    BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
+    while dir.report("").samples_in("spin_for_good") == 0.0 {
+        thread::sleep(Duration::from_millis(50));
+    }
+    kill_process(Pid::from_child(&child), Signal::INT).unwrap();
+    finish(child, b"").expect(130).says("SIGINT").prints("spin_for_good");
+    assert_eq!(dir.report("").0["complete"], true);
+}
+
+fn the_last_profile_is_kept_as_old() {
+    let dir = Scratch::new();
+    dir.write("tprof.out", "earlier");
+    dir.run("monitor --timeout 0.3").expect(124);
+    assert_eq!(dir.read("tprof.out.old"), "earlier");
+    assert_eq!(dir.report("").0["complete"], true);
+}
+
+fn symbols_can_be_added_later_and_never_mislead() {
+    let dir = Scratch::new();
+    dir.bare_metal("endings", "-DEND=spin_for_good");
+    dir.bare_metal("timed", "-DPERIOD_US=1000 -DSECONDS=1");
+    dir.sh("strip endings -o stripped; nm endings > nm.txt; sed 's/$/\\r/' nm.txt > crlf.txt");
+    dir.sh("sed 's/^[0-9a-f]*/0000000000000000/' nm.txt > zeros.txt; : > empty.txt");
+    dir.run("--kernel stripped --timeout 0.5").expect(124).prints("[unknown]").prints("--symbols");
+    for file in ["endings", "nm.txt", "crlf.txt"] {
+        assert_eq!(dir.report(&format!("--symbols {file}")).top_symbol(), "spin_for_good");
+    }
+    for file in ["timed", "zeros.txt", "empty.txt", "stripped"] {
+        dir.run(&format!("analyze --symbols {file}")).expect(125).says(file);
+    }
+
+    // Names that are given while recording stay in the profile.
+    dir.run("monitor --kernel stripped --symbols nm.txt --timeout 0.5").expect(124);
+    fs::remove_file(dir.path("stripped")).unwrap();
+    assert_eq!(dir.report("").top_symbol(), "spin_for_good");
+}
+
+fn the_emulated_host_says_so_and_uses_the_timer() {
+    let dir = Scratch::new();
+    dir.run("--accel emulated").expect(0).prints("emulated").prints("cycles (timer");
+    let report = dir.report("");
+    assert_eq!((report.source(), &report.0["accel"]), ("timer", &"emulated".into()));
+    assert_eq!(report.top_symbol(), "verify_checksum");
+    dir.run("--accel emulated -e instructions").expect(125).says("cannot sample instructions");
+}

@@ -1,0 +1,241 @@
+//! Running the binary in a scratch folder, and building guests for it.
+
+use std::ffi::OsStr;
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::{env, fs, thread};
+
+use libtest_mimic::Trial;
+use serde_json::Value;
+
+pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
+pub const KERNELS: [&str; 4] = ["6.1-cloud", "6.12-cloud", "6.1-generic", "6.12-generic"];
+
+/// Makes trials of functions, named after them.
+#[macro_export]
+macro_rules! trials {
+    ($needs:expr; $($test:ident),* $(,)?) => {
+        vec![$($crate::support::trial(module_path!(), stringify!($test), $needs, $test)),*]
+    };
+}
+
+/// What a test needs of the machine.
+#[derive(Clone, Copy)]
+pub enum Needs {
+    /// Only what `tools/setup --tests` installs. The emulated host stands in for a missing KVM.
+    Nothing,
+    /// The machine's own KVM.
+    Kvm,
+    /// The right to count in kernel mode with perf events.
+    PerfEvents,
+    /// A hardware PMU behind the machine's KVM.
+    Pmu,
+}
+
+impl Needs {
+    fn lack(self) -> Option<&'static str> {
+        let paranoid =
+            fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
+        let may_count =
+            rustix::process::geteuid().is_root() || matches!(paranoid.trim(), "-1" | "0" | "1");
+        match self {
+            Self::Nothing => None,
+            _ if tprof_machine::check_kvm().is_err() => Some("no /dev/kvm"),
+            Self::PerfEvents if !may_count => Some("perf events are forbidden"),
+            Self::Pmu if !tprof_machine::has_hardware_virtualization() => Some("no vmx or svm"),
+            Self::Pmu if tprof_sampler::check_host_pmu().is_err() => Some("no host PMU"),
+            _ => None,
+        }
+    }
+}
+
+pub fn trial(
+    module: &str,
+    name: &str,
+    needs: Needs,
+    test: impl FnOnce() + Send + 'static,
+) -> Trial {
+    let lack = needs.lack();
+    let reason = lack.map(|lack| format!(" ({lack})")).unwrap_or_default();
+    let module = module.trim_start_matches("e2e::");
+    let test = move || {
+        test();
+        Ok(())
+    };
+    Trial::test(format!("{module}::{name}{reason}"), test).with_ignored_flag(lack.is_some())
+}
+
+/// The folder of one of the kernels that `tools/setup --tests` unpacks.
+pub fn kernel_folder(name: &str) -> PathBuf {
+    let home = || env::home_dir().unwrap().join(".cache");
+    let folder = env::var_os("XDG_CACHE_HOME").map_or_else(home, PathBuf::from);
+    let folder = folder.join("tprof-vmm/kernels").join(name);
+    assert!(folder.is_dir(), "{} is missing; run tools/setup --tests", folder.display());
+    folder
+}
+
+pub fn kernel(name: &str) -> String {
+    kernel_folder(name).join("vmlinuz").to_str().unwrap().to_owned()
+}
+
+/// A working directory that goes away.
+pub struct Scratch(tempfile::TempDir);
+
+impl Scratch {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        String::from_utf8_lossy(&fs::read(self.path(name)).unwrap()).into_owned()
+    }
+
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.current_dir(self.0.path());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+    }
+
+    /// Runs a shell command that must succeed, and returns its output.
+    pub fn sh(&self, script: &str) -> String {
+        finish(self.command("sh").args(["-ec", script]).spawn().unwrap(), b"").expect(0).stdout()
+    }
+
+    /// Builds `tests/guests/NAME.c` as a bare-metal guest called `NAME`.
+    pub fn bare_metal(&self, name: &str, flags: &str) {
+        let bare = Path::new(ROOT).join("guest-images/bare");
+        let bare = bare.display();
+        self.sh(&format!(
+            "cc @'{bare}/flags' -I '{bare}' -T '{bare}/link.ld' {flags} '{bare}/entry.S' \
+             '{bare}/runtime.c' '{ROOT}/tests/guests/{name}.c' -o {name}"
+        ));
+    }
+
+    /// `tprof-vmm` with `words` split at spaces, and then `rest` as they are.
+    pub fn vmm(&self, words: &str, rest: &[&str]) -> Command {
+        let mut command = self.command(env!("CARGO_BIN_EXE_tprof-vmm"));
+        command.args(words.split_whitespace()).args(rest);
+        command
+    }
+
+    pub fn run_with(&self, words: &str, rest: &[&str]) -> Finished {
+        finish(self.vmm(words, rest).spawn().unwrap(), b"")
+    }
+
+    pub fn run(&self, words: &str) -> Finished {
+        self.run_with(words, &[])
+    }
+
+    /// Runs `script` with the guest's shell, on a stock kernel.
+    pub fn linux(&self, name: &str, words: &str, script: &str) -> Finished {
+        self.run_with(
+            words,
+            &["--timeout", "600", "--kernel", &kernel(name), "--", "sh", "-c", script],
+        )
+    }
+
+    /// `analyze` of the last profile.
+    pub fn report(&self, words: &str) -> Report {
+        let json = self.run(&format!("analyze --format json {words}")).expect(0).stdout();
+        Report(serde_json::from_str(&json).unwrap())
+    }
+}
+
+/// Gives `child` its input, and waits for it.
+pub fn finish(mut child: Child, input: &[u8]) -> Finished {
+    let stdin = child.stdin.take();
+    let output = thread::scope(|scope| {
+        scope.spawn(|| stdin.map(|mut stdin| stdin.write_all(input)));
+        child.wait_with_output().unwrap()
+    });
+    let stderr = String::from_utf8_lossy(&output.stderr).into_owned();
+    Finished { status: output.status.code(), bytes: output.stdout, stderr }
+}
+
+pub struct Finished {
+    pub status: Option<i32>,
+    pub bytes: Vec<u8>,
+    pub stderr: String,
+}
+
+impl Finished {
+    pub fn stdout(&self) -> String {
+        String::from_utf8_lossy(&self.bytes).into_owned()
+    }
+
+    #[track_caller]
+    pub fn expect(self, status: i32) -> Self {
+        let shown: String = self.stdout().chars().take(8000).collect();
+        assert_eq!(self.status, Some(status), "\n{shown}\n{}", self.stderr);
+        self
+    }
+
+    /// Checks standard error.
+    #[track_caller]
+    pub fn says(self, text: &str) -> Self {
+        assert_has(&self.stderr, text);
+        self
+    }
+
+    /// Checks standard output.
+    #[track_caller]
+    pub fn prints(self, text: &str) -> Self {
+        assert_has(&self.stdout(), text);
+        self
+    }
+}
+
+#[track_caller]
+pub fn assert_has(text: &str, part: &str) {
+    assert!(text.contains(part), "{part:?} is not in:\n{text}");
+}
+
+/// The JSON of `analyze`.
+pub struct Report(pub Value);
+
+impl Report {
+    pub fn number(&self, key: &str) -> f64 {
+        self.0[key].as_f64().unwrap()
+    }
+
+    pub fn rows(&self) -> &[Value] {
+        self.0["rows"].as_array().unwrap()
+    }
+
+    pub fn samples(&self, keep: impl Fn(&Value) -> bool) -> f64 {
+        self.rows().iter().filter(|row| keep(row)).map(|row| row["samples"].as_f64().unwrap()).sum()
+    }
+
+    pub fn samples_in(&self, symbol: &str) -> f64 {
+        self.samples(|row| row["symbol"] == symbol)
+    }
+
+    pub fn top_symbol(&self) -> &str {
+        self.rows()[0]["symbol"].as_str().unwrap()
+    }
+
+    pub fn source(&self) -> &str {
+        self.0["events"][0]["source"].as_str().unwrap()
+    }
+
+    /// Checks each symbol's share of the guest's samples, to 3 points.
+    #[track_caller]
+    pub fn assert_shares(&self, shares: &[(&str, f64)]) {
+        let total = self.samples(|row| row["mode"] != "vmm");
+        for &(symbol, expected) in shares {
+            let share = 100.0 * self.samples_in(symbol) / total;
+            assert!((share - expected).abs() <= 3.0, "{symbol}: {share:.1}%\n{:#}", self.0);
+        }
+    }
+}
