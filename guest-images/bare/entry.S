@@ -1,4 +1,4 @@
-/* The ways into a bare-metal guest: its start, and its interrupts. */
+/* The ways into a bare-metal guest: its start, its interrupts, and its second vCPU's start. */
 
     .text
 
@@ -53,5 +53,58 @@ interrupt_entry:
     add $16, %rsp
     iretq
     .size interrupt_entry, . - interrupt_entry
+
+/*
+ * A start-up IPI leaves a vCPU in real mode, at a copy of this. It turns on protection and paging
+ * at once, which leads straight to long mode (Intel SDM volume 3, "Initializing IA-32e Mode").
+ */
+#define CR0_PG_PE 0x80000001
+#define CR4_PAE 0x20
+#define IA32_EFER 0xc0000080
+#define EFER_LME 0x100
+
+    .data
+    .code16
+    .globl trampoline, trampoline_cr3, trampoline_end
+trampoline:
+    lgdtl %cs:.Lgdt_pointer - trampoline
+    mov %cs:trampoline_cr3 - trampoline, %eax
+    mov %eax, %cr3
+    mov $CR4_PAE, %eax
+    mov %eax, %cr4
+    mov $IA32_EFER, %ecx
+    rdmsr
+    or $EFER_LME, %eax
+    wrmsr
+    mov $CR0_PG_PE, %eax
+    mov %eax, %cr0
+    ljmpl $0x08, $second_cpu_start
+trampoline_cr3:
+    .long 0
+.Lgdt_pointer:
+    .word 3 * 8 - 1
+    .long gdt
+trampoline_end:
+    .code64
+
+    .text
+    .type second_cpu_start, @function
+second_cpu_start:
+    .cfi_startproc
+    .cfi_undefined rip
+    mov $0x10, %eax
+    mov %eax, %ss
+    mov %eax, %ds
+    mov %eax, %es
+    mov $.Lsecond_stack_top, %esp
+    xor %ebp, %ebp
+    call second_cpu_main
+    .cfi_endproc
+    .size second_cpu_start, . - second_cpu_start
+
+    .bss
+    .balign 16
+    .skip 16384
+.Lsecond_stack_top:
 
     .section .note.GNU-stack, "", @progbits

@@ -123,7 +123,14 @@ void set_handler(uint8_t vector, void (*handler)(struct frame *));
 
 enum { UNHANDLED_STATUS = 99 };
 
-/* The local APIC, in x2APIC mode (Intel SDM volume 3, "x2APIC Register Address Space") */
+/*
+ * The first vCPU goes on in ring 3, on the same stack, and comes back. It needs an IDT. Ring 3 may
+ * use the low 2 MiB and no port, so it cannot print.
+ */
+void enter_ring3(void);
+void leave_ring3(void);
+
+/* The local APIC, by MSR in either mode (Intel SDM volume 3, "x2APIC Register Address Space") */
 
 enum apic_register {
     APIC_ID = 0x802,
@@ -136,14 +143,39 @@ enum apic_register {
     APIC_TIMER_DIVIDE = 0x83e,
 };
 
+/* Every vCPU is in the same mode. It may go from XAPIC to X2APIC, but not back. */
+enum apic_mode { XAPIC, X2APIC };
+
 /* Turns the local APIC on, and masks the PICs so that it is the only source of interrupts. */
-void apic_enable(void);
+void apic_enable(enum apic_mode mode);
+
+uint32_t apic_read(enum apic_register reg);
+void apic_write(enum apic_register reg, uint32_t value);
 
 static inline void apic_eoi(void)
 {
-    wrmsr(APIC_EOI, 0);
+    apic_write(APIC_EOI, 0);
 }
+
+/* `command` is the low half of the ICR: for an ordinary interrupt, just its vector. */
+void apic_send(uint8_t cpu, uint32_t command);
 
 /* Raises `vector` every `period_ns`, after apic_enable(). Its handler must call apic_eoi(). */
 void apic_timer_start(uint8_t vector, uint32_t period_ns);
 void apic_timer_stop(void);
+
+/* Raises `vector` once. */
+void apic_timer_once(uint8_t vector, uint32_t delay_ns);
+
+/* A second vCPU */
+
+/*
+ * Has vCPU 1 run `work` and then halt; call it once, after apic_enable(). That vCPU shares the page
+ * tables and the IDT, and starts with its APIC on and interrupts off.
+ */
+void start_second_cpu(void (*work)(void));
+
+static inline unsigned this_cpu(void)
+{
+    return cpuid(1, 0).ebx >> 24;
+}

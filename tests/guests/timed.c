@@ -35,7 +35,7 @@ int main(void)
 {
     uint64_t period = (uint64_t)tsc_khz() * PERIOD_US / 1000;
     set_handler(TIMER, on_tick);
-    apic_enable();
+    apic_enable(X2APIC);
     uint64_t end = rdtsc() + (uint64_t)tsc_khz() * 1000 * SECONDS;
     for (uint64_t start = rdtsc(); start < end; start += period) {
         first_part(start + period * 3 / 10);
