@@ -1,0 +1,117 @@
+//! Events by meaning, apart from any vendor's codes.
+//!
+//! A selector gets a name only where it means the same thing on every CPU that has it. Anything
+//! else is [`Event::Unknown`]: counting nothing is better than counting the wrong thing.
+
+use std::fmt;
+
+use bitfield_struct::bitfield;
+use serde::{Deserialize, Serialize};
+
+/// What a counter counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Event {
+    /// Core cycles while not halted.
+    Cycles,
+    /// Cycles of a constant-rate clock while not halted.
+    RefCycles,
+    /// Instructions retired.
+    Instructions,
+    /// Branch instructions retired.
+    Branches,
+    /// Mispredicted branch instructions retired.
+    BranchMisses,
+    /// References to the last-level cache.
+    CacheReferences,
+    /// Misses in the last-level cache.
+    CacheMisses,
+    /// Issue slots, for top-down analysis.
+    Slots,
+    /// Any other selector: the event, unit mask, edge, invert and counter mask fields, in place.
+    Unknown(u64),
+}
+
+impl Event {
+    /// The names are those of Linux's `perf`.
+    pub(crate) const NAMES: [(&str, Self); 8] = [
+        ("cycles", Self::Cycles),
+        ("ref-cycles", Self::RefCycles),
+        ("instructions", Self::Instructions),
+        ("branches", Self::Branches),
+        ("branch-misses", Self::BranchMisses),
+        ("cache-references", Self::CacheReferences),
+        ("cache-misses", Self::CacheMisses),
+        ("slots", Self::Slots),
+    ];
+}
+
+impl fmt::Display for Event {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if let Self::Unknown(bits) = *self {
+            return Selector::from_bits(bits).fmt(f);
+        }
+        let mut names = Self::NAMES.iter().filter(|(_, event)| event == self);
+        names.try_for_each(|(name, _)| f.write_str(name))
+    }
+}
+
+/// A vendor's named events, each with its unit mask and event select as they lie in the register.
+pub(crate) type Codes = [(u64, Event)];
+
+/// The fields of an event-select register that say what is counted. Both vendors put them in the
+/// same places; only AMD has `event_high`.
+#[bitfield(u64)]
+pub(crate) struct Selector {
+    event: u8,
+    unit_mask: u8,
+    #[bits(2)]
+    __: u8,
+    edge: bool,
+    #[bits(4)]
+    __: u8,
+    invert: bool,
+    counter_mask: u8,
+    #[bits(4)]
+    event_high: u8,
+    #[bits(28)]
+    __: u32,
+}
+
+impl Selector {
+    /// The event select and unit mask.
+    pub const CODE: u64 = 0xf_0000_ffff;
+    const FIELDS: u64 = 0xf_ff84_ffff;
+
+    pub fn of(register: u64) -> Self {
+        Self::from_bits(register & Self::FIELDS)
+    }
+
+    pub fn event_select(self) -> u16 {
+        u16::from_le_bytes([self.event(), self.event_high()])
+    }
+
+    pub fn meaning(self, codes: &Codes) -> Event {
+        // Edge detection and a counter mask turn a count of events into one of transitions or
+        // cycles. Invert only turns the mask's comparison round, so alone it does nothing.
+        let plain = self.with_invert(false).into_bits();
+        (codes.iter().find(|(code, _)| *code == plain))
+            .map_or(Event::Unknown(self.into_bits()), |&(_, event)| event)
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "event {:#x}, unit mask {:#x}", self.event_select(), self.unit_mask())?;
+        if self.counter_mask() != 0 {
+            write!(f, ", counter mask {}", self.counter_mask())?;
+        }
+        if self.invert() {
+            f.write_str(", inverted")?;
+        }
+        if self.edge() {
+            f.write_str(", edge")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,73 @@
+//! Intel's architectural performance monitoring (SDM volume 3B, the section of that name).
+//!
+//! Each version adds to the one before:
+//!
+//! 1. General counters, each with an event-select register.
+//! 2. Fixed counters, and global control, status and reset. An interrupt can freeze the counters.
+//! 3. The AnyThread bits.
+//! 4. Status-set and in-use registers. Freezing sets a status bit and leaves global control alone.
+//! 5. CPUID lists the fixed counters one by one, and the slots event joins.
+
+mod controls;
+mod leaf;
+mod registers;
+
+use std::ops::RangeInclusive;
+
+pub(crate) use controls::Controls;
+pub(crate) use leaf::{PerfmonEax, advertise, hidden_events};
+pub(crate) use registers::MSRS;
+
+use crate::Event;
+
+/// The architecture sets addresses aside for this many general counters.
+pub(crate) const MAX_GENERAL: u8 = 8;
+const MAX_FIXED: u8 = 4;
+
+/// A legacy write sets 32 bits, and drivers compute `1 << width` in 64.
+pub(crate) const WIDTHS: RangeInclusive<u8> = 32..=63;
+
+/// "Pre-defined Architectural Performance Events", in the order of their bits in CPUID.0AH:EBX.
+pub(crate) const EVENTS: [(u64, Event); 8] = [
+    (0x003c, Event::Cycles),
+    (0x00c0, Event::Instructions),
+    (0x013c, Event::RefCycles),
+    (0x4f2e, Event::CacheReferences),
+    (0x412e, Event::CacheMisses),
+    (0x00c4, Event::Branches),
+    (0x00c5, Event::BranchMisses),
+    (0x01a4, Event::Slots),
+];
+
+/// What each fixed counter counts.
+pub(crate) const FIXED_EVENTS: [Event; MAX_FIXED as usize] =
+    [Event::Instructions, Event::Cycles, Event::RefCycles, Event::Slots];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Version {
+    V1 = 1,
+    V2,
+    V3,
+    V4,
+    V5,
+}
+
+impl Version {
+    fn fixed_counters(self) -> u8 {
+        match self {
+            Self::V1 => 0,
+            Self::V2 | Self::V3 | Self::V4 => 3,
+            Self::V5 => MAX_FIXED,
+        }
+    }
+
+    /// How many of [`EVENTS`] exist.
+    fn events(self) -> u8 {
+        if self >= Self::V5 { 8 } else { 7 }
+    }
+
+    /// Whether IA32_PERF_CAPABILITIES exists, and with it the full-width aliases.
+    fn has_capabilities(self) -> bool {
+        self >= Self::V2
+    }
+}

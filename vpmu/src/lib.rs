@@ -1,0 +1,42 @@
+//! PMU models as pure state machines.
+//!
+//! A model has no clock and sees no guest. Its owner forwards the guest's register accesses, asks
+//! which counters are running, measures their events however it can, and reports the amounts. The
+//! model answers with the counts, status bits and interrupts that hardware would give.
+//!
+//! ```
+//! use tprof_vpmu::{Pmu, Spec};
+//!
+//! let spec: Spec = "amd".parse()?;
+//! let mut pmu = Pmu::new(&spec);
+//! pmu.write_msr(0xc001_0201, (1 << 48) - 1000)?; // PERF_CTR0: 1000 short of overflow
+//! pmu.write_msr(0xc001_0200, 0x53_0076)?; // PERF_CTL0: cycles, with the interrupt on
+//!
+//! pmu.advance(|_| 999);
+//! assert!(!pmu.take_interrupt());
+//! pmu.advance(|_| 1);
+//! assert!(pmu.take_interrupt());
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
+//! "SDM" is Intel's Software Developer's Manual, "APM" is AMD's Architecture Programmer's Manual.
+
+#![forbid(unsafe_code)]
+
+mod amd;
+mod choice;
+mod counters;
+pub mod cpuid;
+mod event;
+mod intel;
+mod passthrough;
+mod pmu;
+mod spec;
+mod syntax;
+
+pub use choice::Choice;
+pub use event::Event;
+pub use passthrough::{Filter, Passthrough, PassthroughError};
+pub use pmu::{Pmu, Refusal, Running};
+pub use spec::{Clock, Spec, Vendor};
+pub use syntax::SpecError;

@@ -1,0 +1,252 @@
+//! The models, and the options that vary them.
+
+use std::fmt;
+use std::ops::Range;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::cpuid::{self, Leaf, Signature};
+use crate::syntax::{self, Setting};
+use crate::{Event, SpecError, amd, intel};
+
+/// Whose register layout and event codes a PMU has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vendor {
+    /// Architectural performance monitoring.
+    Intel,
+    /// Core performance counters.
+    Amd,
+}
+
+/// Where an emulated PMU's counts come from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Clock {
+    /// The time that the guest runs for.
+    Time,
+    /// The host's hardware counters.
+    Host,
+}
+
+impl Clock {
+    const ALL: [Self; 2] = [Self::Time, Self::Host];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Time => "time",
+            Self::Host => "host",
+        }
+    }
+
+    fn parse(Setting { value, .. }: Setting) -> Result<Self, SpecError> {
+        (Self::ALL.into_iter().find(|clock| clock.name() == value))
+            .ok_or_else(|| syntax::unknown("clock", value, Self::ALL.map(Self::name)))
+    }
+}
+
+impl fmt::Display for Clock {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+/// The register set that a model has.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Design {
+    Intel(intel::Version),
+    Amd(amd::Generation),
+}
+
+/// A named design with its defaults.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Model {
+    name: &'static str,
+    design: Design,
+    counters: u8,
+    width: u8,
+    cpu: Signature,
+}
+
+static MODELS: [Model; 10] = {
+    use amd::Generation::*;
+    use intel::Version::*;
+    [
+        Model::intel("intel-v1", V1, 2, 40),
+        Model::intel("intel-v2", V2, 2, 40),
+        Model::intel("intel-v3", V3, 4, 48),
+        Model::intel("intel-v4", V4, 4, 48),
+        Model::intel("intel-v5", V5, 8, 48),
+        Model::amd("amd-10h", K10, 4, 0x10, 0x02),
+        Model::amd("amd-15h", Bulldozer, 6, 0x15, 0x01),
+        Model::amd("amd-17h", Zen, 6, 0x17, 0x01),
+        Model::amd("amd-19h", Zen, 6, 0x19, 0x01),
+        Model::amd("amd-zen4", Zen4, 6, 0x19, 0x11),
+    ]
+};
+
+const ALIASES: [(&str, &str); 2] = [("intel", "intel-v4"), ("amd", "amd-17h")];
+
+impl Model {
+    const fn intel(name: &'static str, version: intel::Version, counters: u8, width: u8) -> Self {
+        // A model number that Linux does not know, so that it goes by leaf 0xA alone and expects
+        // none of a real part's LBR, PEBS or off-core registers.
+        let cpu = Signature { family: 6, model: 0x60 };
+        Self { name, design: Design::Intel(version), counters, width, cpu }
+    }
+
+    const fn amd(
+        name: &'static str,
+        generation: amd::Generation,
+        counters: u8,
+        family: u16,
+        model: u8,
+    ) -> Self {
+        let cpu = Signature { family, model };
+        Self { name, design: Design::Amd(generation), counters, width: amd::WIDTH, cpu }
+    }
+
+    pub fn named(name: &str) -> Option<&'static Self> {
+        let alias = ALIASES.iter().find(|(alias, _)| *alias == name);
+        let name = alias.map_or(name, |(_, target)| target);
+        MODELS.iter().find(|model| model.name == name)
+    }
+
+    pub fn names() -> impl Iterator<Item = &'static str> {
+        (MODELS.iter().map(|model| model.name)).chain(ALIASES.map(|(alias, _)| alias))
+    }
+
+    /// Only numbers that CPUID can tell the guest are accepted.
+    fn parse_counters(&self, setting: Setting) -> Result<u8, SpecError> {
+        use amd::Generation::*;
+        match (self.design, syntax::number(setting.value)) {
+            (Design::Intel(_), _) => setting.number_in(1..=intel::MAX_GENERAL),
+            (Design::Amd(Zen4), _) => setting.number_in(1..=amd::EXTENDED_COUNTERS),
+            (Design::Amd(_), Some(n @ amd::LEGACY_COUNTERS))
+            | (Design::Amd(Bulldozer | Zen), Some(n @ amd::EXTENDED_COUNTERS)) => Ok(n),
+            (Design::Amd(K10), _) => Err(setting.refuse("4 on amd-10h (amd-zen4 takes 1 to 6)")),
+            (Design::Amd(_), _) => {
+                Err(setting.refuse(format_args!("4 or 6 on {} (amd-zen4 takes 1 to 6)", self.name)))
+            }
+        }
+    }
+
+    fn parse_width(&self, setting: Setting) -> Result<u8, SpecError> {
+        match (self.design, syntax::number(setting.value)) {
+            (Design::Intel(_), _) => setting.number_in(intel::WIDTHS),
+            (Design::Amd(_), Some(amd::WIDTH)) => Ok(amd::WIDTH),
+            (Design::Amd(_), _) => Err(setting.refuse("48 on AMD, whose CPUID gives no width")),
+        }
+    }
+}
+
+fn parse_cpu(setting: Setting) -> Result<Signature, SpecError> {
+    (setting.value.split_once('-'))
+        .and_then(|(family, model)| Signature::new(syntax::number(family)?, syntax::number(model)?))
+        .ok_or_else(|| setting.refuse("FAMILY-MODEL, with family 6 to 270 and model 0 to 255"))
+}
+
+/// An emulated PMU: `MODEL[,counters=N][,width=BITS][,cpu=FAMILY-MODEL][,clock=time|host]`.
+///
+/// It is displayed and serialized as that text, so every `Spec` has passed the parser's checks.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Spec {
+    model: &'static Model,
+    pub(crate) counters: u8,
+    pub(crate) width: u8,
+    cpu: Signature,
+    clock: Option<Clock>,
+}
+
+impl Spec {
+    /// The clock, if one was asked for.
+    pub fn clock(&self) -> Option<Clock> {
+        self.clock
+    }
+
+    /// The vendor that the guest is shown.
+    pub fn vendor(&self) -> Vendor {
+        match self.design() {
+            Design::Intel(_) => Vendor::Intel,
+            Design::Amd(_) => Vendor::Amd,
+        }
+    }
+
+    /// The MSRs to forward to the [`Pmu`](crate::Pmu), including those of its architecture that
+    /// this model lacks, which must fault.
+    pub fn msrs(&self) -> Vec<Range<u32>> {
+        match self.vendor() {
+            Vendor::Intel => intel::MSRS.to_vec(),
+            Vendor::Amd => amd::MSRS.to_vec(),
+        }
+    }
+
+    /// Turns a host's CPUID, of either vendor, into that of a CPU with this PMU and no other
+    /// monitoring hardware. Events that are not `countable` are hidden where CPUID can say so.
+    pub fn edit_cpuid(&self, leaves: &mut Vec<Leaf>, countable: impl Fn(Event) -> bool) {
+        cpuid::hide_monitoring(leaves);
+        cpuid::identify(leaves, self.vendor(), self.cpu);
+        match self.design() {
+            Design::Intel(version) => {
+                intel::advertise(leaves, version, self.counters, self.width, countable);
+            }
+            Design::Amd(generation) => amd::advertise(leaves, generation, self.counters),
+        }
+    }
+
+    pub(crate) fn design(&self) -> Design {
+        self.model.design
+    }
+}
+
+impl FromStr for Spec {
+    type Err = SpecError;
+
+    fn from_str(text: &str) -> Result<Self, SpecError> {
+        let text = syntax::normalize(text)?;
+        let name = syntax::name(&text);
+        let model =
+            Model::named(name).ok_or_else(|| syntax::unknown("PMU model", name, Model::names()))?;
+        let [counters, width, cpu, clock] =
+            syntax::options(&text, ["counters", "width", "cpu", "clock"])?;
+        Ok(Self {
+            model,
+            counters: counters.map_or(Ok(model.counters), |n| model.parse_counters(n))?,
+            width: width.map_or(Ok(model.width), |bits| model.parse_width(bits))?,
+            cpu: cpu.map_or(Ok(model.cpu), parse_cpu)?,
+            clock: clock.map(Clock::parse).transpose()?,
+        })
+    }
+}
+
+/// The model's name and the options that differ from its defaults.
+impl fmt::Display for Spec {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.model.name)?;
+        if self.counters != self.model.counters {
+            write!(f, ",counters={}", self.counters)?;
+        }
+        if self.width != self.model.width {
+            write!(f, ",width={}", self.width)?;
+        }
+        if self.cpu != self.model.cpu {
+            write!(f, ",cpu={:#x}-{:#x}", self.cpu.family, self.cpu.model)?;
+        }
+        self.clock.map_or(Ok(()), |clock| write!(f, ",clock={clock}"))
+    }
+}
+
+impl TryFrom<String> for Spec {
+    type Error = SpecError;
+
+    fn try_from(text: String) -> Result<Self, SpecError> {
+        text.parse()
+    }
+}
+
+impl From<Spec> for String {
+    fn from(spec: Spec) -> Self {
+        spec.to_string()
+    }
+}
