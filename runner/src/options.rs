@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tprof_guest_images::payload::Payload;
 use tprof_sampler::Settings;
+use tprof_vpmu::Choice;
 
 use crate::Accel;
 
@@ -28,6 +29,8 @@ pub struct Options {
     pub console: Option<Console>,
     /// Files and folders with more names.
     pub symbols: Vec<PathBuf>,
+    /// The PMU that the guest sees.
+    pub pmu: Choice,
     /// Where KVM comes from; the best if left out.
     pub accel: Option<Accel>,
     /// For how long the guest may run.

@@ -62,6 +62,7 @@ impl Plan {
 
         let mut machine = Config::new(protocol, file, 0);
         machine.cpus = options.cpus.unwrap_or(1);
+        machine.pmu = options.pmu.clone();
         machine.initrd = initrd(options, init)?;
         machine.arguments = arguments(options, protocol, init);
         machine.mailbox = (init != Init::Own).then_some(protocol::PORT);

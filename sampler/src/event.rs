@@ -5,32 +5,7 @@ use std::num::NonZeroU64;
 
 use perf_event_open_sys::bindings as perf;
 use serde::{Deserialize, Serialize};
-
-/// The host's name for something that it can count: `type` and `config` of `perf_event_attr`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counter {
-    pub(crate) kind: u32,
-    pub(crate) config: u64,
-}
-
-impl Counter {
-    pub(crate) const CYCLES: Self = Self::hardware(perf::PERF_COUNT_HW_CPU_CYCLES);
-    pub(crate) const CPU_CLOCK: Self =
-        Self::new(perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK as u64);
-
-    /// See perf_event_open(2).
-    pub const fn new(kind: u32, config: u64) -> Self {
-        Self { kind, config }
-    }
-
-    const fn hardware(config: u32) -> Self {
-        Self::new(perf::PERF_TYPE_HARDWARE, config as u64)
-    }
-
-    pub(crate) fn is_software(self) -> bool {
-        self.kind == perf::PERF_TYPE_SOFTWARE
-    }
-}
+use tprof_machine::Counter;
 
 /// What an event measures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -7,18 +7,16 @@
 //! A [`Probe`] takes no lock, allocates nothing and looks up no name. Whatever cannot be done on
 //! those terms is left to the drain thread, or to whoever reads its batches.
 
-mod cores;
 mod drain;
 mod event;
 mod pacer;
-mod perf;
 mod probe;
 mod sampler;
 mod source;
 mod tally;
 mod trigger;
 
-pub use event::{Counter, Event, EventError};
+pub use event::{Event, EventError};
 pub use probe::Probe;
 pub use sampler::{DEFAULT_RATE, Error, Guest, MAX_EVENTS, MAX_RATE, Output, Sampler, Settings};
 pub use source::check_host_pmu;

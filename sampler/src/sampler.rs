@@ -2,20 +2,17 @@
 
 use std::io;
 use std::ops::Range;
-use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use rtrb::{Consumer, Producer, RingBuffer};
-use rustix::thread::{sched_getaffinity, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 use tprof_introspect::kaslr::Locator;
-use tprof_machine::{Cpu, monotonic_ns};
+use tprof_machine::{CoreKind, Cpu, monotonic_ns};
 use tprof_profile::Batch;
 
-use crate::cores::{self, CoreKind};
 use crate::drain::Interner;
 use crate::probe::{Place, RawSample};
 use crate::source::Source;
@@ -130,8 +127,7 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Sampler {
     /// Chooses each event's source. Sample times count from this call.
     pub fn new(settings: Settings, guest: Guest, cpus: u8, clock_hz: u64) -> Result<Self, Error> {
-        let allowed = sched_getaffinity(None).ok();
-        let mut cores = allowed.and_then(|it| CoreKind::choose(Path::new(cores::PMU_FOLDER), &it));
+        let mut cores = CoreKind::of_host();
         let (mut sources, mut notices) = (Vec::new(), Vec::new());
         for mut event in settings.events {
             event.counter = cores.as_ref().map_or(event.counter, |kind| kind.aim(event.counter));
@@ -141,9 +137,7 @@ impl Sampler {
         }
         let on_pmu = |it: &Source| it.counter_period.is_some() && !it.event.counter.is_software();
         cores = cores.filter(|_| sources.iter().any(on_pmu));
-        notices.extend(cores.iter().map(|kind| {
-            format!("this host has several kinds of core; the vCPUs keep to {}", kind.name)
-        }));
+        notices.extend(cores.iter().map(CoreKind::notice));
         let rings = (0..cpus).map(|_| RingBuffer::new(RING_SAMPLES));
         let (producers, consumers) = rings.map(|(input, output)| (Some(input), output)).unzip();
         Ok(Self {
@@ -164,7 +158,7 @@ impl Sampler {
     /// The observer of vCPU `index`. Call it once, on that vCPU's thread.
     pub fn probe(&self, index: u8) -> io::Result<Probe<'_>> {
         if let Some(kind) = &self.cores {
-            sched_setaffinity(None, &kind.cpus)?;
+            kind.confine()?;
         }
         let ring = lock(&self.producers).get_mut(usize::from(index)).and_then(Option::take);
         let ring = ring.ok_or(io::ErrorKind::AlreadyExists)?;

@@ -3,29 +3,19 @@
 use std::io;
 use std::sync::OnceLock;
 
+use tprof_machine::{Counter, PerfEvent};
 use tprof_profile as profile;
 
 use crate::event::{Measure, Period};
-use crate::perf::PerfEvent;
-use crate::{Counter, Error, Event};
+use crate::{Error, Event};
 
 const NS_PER_SECOND: u64 = 1_000_000_000;
 
-pub(crate) const PARANOID_CURE: &str = "sudo sysctl kernel.perf_event_paranoid=1";
-
 /// Says why the host's PMU cannot count a guest's cycles for us, if it cannot.
 pub fn check_host_pmu() -> Result<(), String> {
-    PerfEvent::open(Counter::CYCLES, true, true).map(drop).map_err(|error| explain(&error))
-}
-
-fn explain(error: &io::Error) -> String {
-    match error.raw_os_error() {
-        Some(libc::EACCES | libc::EPERM) => format!("counters are forbidden ({PARANOID_CURE})"),
-        Some(libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP | libc::ENOSYS) => {
-            "the host has no counter for it".to_owned()
-        }
-        _ => format!("the host refuses its counter ({error})"),
-    }
+    PerfEvent::open(Counter::CYCLES, true, true)
+        .map(drop)
+        .map_err(|error| PerfEvent::explain(&error))
 }
 
 /// An event, and how all vCPUs count it.
@@ -57,13 +47,18 @@ impl Source {
             match PerfEvent::open(event.counter, event.user, event.kernel) {
                 Ok(_) => (Some(native), None),
                 Err(error) if timer_period.is_none() => {
-                    return Err(Error::Uncountable { event: event.name, why: explain(&error) });
+                    return Err(Error::Uncountable {
+                        event: event.name,
+                        why: PerfEvent::explain(&error),
+                    });
                 }
                 Err(error) => {
                     let curable = error.kind() == io::ErrorKind::PermissionDenied;
                     (
                         None,
-                        curable.then(|| format!("{event} comes from a timer: {}", explain(&error))),
+                        curable.then(|| {
+                            format!("{event} comes from a timer: {}", PerfEvent::explain(&error))
+                        }),
                     )
                 }
             };

@@ -5,11 +5,10 @@
 
 use std::io;
 
-use tprof_machine::{Alarm, Kick, monotonic_ns};
+use tprof_machine::{Alarm, Kick, PerfEvent, monotonic_ns};
 
 use crate::Event;
 use crate::pacer::{Median, Pacer};
-use crate::perf::PerfEvent;
 
 /// The least time that a guest gets between two samples.
 const MIN_ROOM_NS: u64 = 10_000;

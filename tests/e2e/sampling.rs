@@ -8,9 +8,10 @@ use std::{fs, thread, time::Duration};
 
 use libtest_mimic::Trial;
 use rustix::process::{Pid, Signal, kill_process};
+use tprof_machine::Counter;
 use tprof_profile::{Batch, Source};
 use tprof_runner::{Options, Recording, Run, Watcher};
-use tprof_sampler::{Counter, Event, Settings};
+use tprof_sampler::{Event, Settings};
 
 use crate::support::{Needs, Scratch, assert_has, finish};
 use crate::trials;

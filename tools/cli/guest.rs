@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use tprof_analyzer::printable;
 use tprof_guest_images::payload::{CopyIn, CopyOut};
@@ -40,6 +40,9 @@ pub struct Args {
     /// Add names from an ELF, a System.map, nm or kallsyms text, or a folder of them
     #[arg(long, value_name = "PATH")]
     symbols: Vec<PathBuf>,
+    /// The guest's PMU: none, host, or a model such as intel, amd or intel-v2,counters=2
+    #[arg(long, default_value = "none")]
+    pmu: String,
     /// Where KVM comes from
     #[arg(long, value_enum, default_value = "auto")]
     accel: AccelArg,
@@ -100,6 +103,7 @@ impl Args {
             AccelArg::Kvm => Some(Accel::Kvm),
             AccelArg::Emulated => Some(Accel::Emulated),
         };
+        options.pmu = self.pmu.parse().context("--pmu")?;
         options.timeout = self.timeout;
         let (payload, args) = (&mut options.payload, self.command);
         payload.copy_in =

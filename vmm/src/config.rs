@@ -1,6 +1,7 @@
 //! What a machine is made of.
 
 use serde::{Deserialize, Serialize};
+use tprof_vpmu::Choice;
 
 /// How a kernel expects to be started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,13 +42,15 @@ pub struct Config {
     pub memory: u64,
     /// The I/O port at which the guest may call the [`Client`](crate::Client).
     pub mailbox: Option<u16>,
+    /// The PMU that the guest sees.
+    pub pmu: Choice,
 }
 
 impl Config {
     /// One vCPU and `memory` bytes, to boot `kernel`.
     pub fn new(protocol: Protocol, kernel: Vec<u8>, memory: u64) -> Self {
-        let (initrd, arguments) = Default::default();
-        Self { protocol, kernel, initrd, arguments, cpus: 1, memory, mailbox: None }
+        let (initrd, arguments, pmu) = Default::default();
+        Self { protocol, kernel, initrd, arguments, cpus: 1, memory, mailbox: None, pmu }
     }
 
     /// Finds what would keep this kernel from loading, without needing KVM.

@@ -1,13 +1,15 @@
 //! How a running machine and the outside talk to each other.
 
-use std::sync::atomic::{AtomicI32, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
+use crate::arch::Traps;
 use crate::devices::Devices;
 use crate::error::Doing;
+use crate::pause::Turnstile;
 use crate::{Error, Kick};
 
 /// Why a machine stopped.
@@ -38,6 +40,9 @@ pub trait Client: Sync {
 
     /// The console has taken all the input that it was given.
     fn console_drained(&self);
+
+    /// Something that the user should know.
+    fn notice(&self, text: &str);
 
     /// The guest called the mailbox. The answer is some bytes, or a negative code.
     fn call(&self, op: u32, data: &[u8]) -> Result<Vec<u8>, i32>;
@@ -73,6 +78,8 @@ impl Handle {
 pub(crate) struct Shared {
     pub(crate) devices: Devices,
     pub(crate) vcpus: Vec<VcpuStatus>,
+    pub(crate) turnstile: Turnstile,
+    pub(crate) traps: Traps,
     /// Wakes the event loop when the machine stops.
     pub(crate) stopped: EventFd,
     stop: OnceLock<Stop>,
@@ -83,6 +90,8 @@ pub(crate) struct Shared {
 pub(crate) struct VcpuStatus {
     /// The thread's id, once it runs.
     pub(crate) thread: AtomicI32,
+    /// Whether it is in `KVM_RUN`, or about to be.
+    pub(crate) in_guest: AtomicBool,
     /// For how many control kicks in a row it was halted with interrupts off.
     pub(crate) dead_for: AtomicU32,
 }
@@ -92,6 +101,8 @@ impl Shared {
         Ok(Self {
             devices,
             vcpus: (0..cpus).map(|_| VcpuStatus::default()).collect(),
+            turnstile: Turnstile::default(),
+            traps: Traps::default(),
             stopped: EventFd::new(EFD_CLOEXEC).doing("make an event")?,
             stop: OnceLock::new(),
         })

@@ -26,6 +26,9 @@ pub enum Error {
     /// The kernel, its initrd or its command line cannot be laid out in RAM.
     #[error("cannot load the kernel: {0}")]
     Load(String),
+    /// This host cannot give the guest the PMU that was asked for.
+    #[error("cannot give the guest this PMU: {0}")]
+    Pmu(String),
 }
 
 /// Says what a failed system call was for.

@@ -5,16 +5,19 @@ use std::{io, panic, thread};
 
 use kvm_ioctls::VcpuFd;
 
+use crate::arch::pmu::EmulatedPmu;
 use crate::control::Shared;
 use crate::devices::Devices;
 use crate::error::Doing;
+use crate::pmu::{Emulation, PmuUse};
 use crate::sys::{ioctl::Vm, signal};
 use crate::vcpu::Vcpu;
 use crate::{Client, Config, Error, Handle, Observer, Ram, Snapshot, Stop, arch, event_loop};
 
 /// A guest that is ready for its first instruction.
 pub struct Machine {
-    vm: Vm,
+    vm: Arc<Vm>,
+    emulation: Option<Emulation>,
     vcpus: Vec<VcpuFd>,
     shared: Arc<Shared>,
     clock_hz: u64,
@@ -28,6 +31,8 @@ pub struct Ending {
     pub stop: Stop,
     /// Where each vCPU was.
     pub cpus: Vec<Snapshot>,
+    /// What each vCPU did with an emulated PMU. Empty if there was none.
+    pub pmu: Vec<PmuUse>,
 }
 
 impl Machine {
@@ -37,12 +42,15 @@ impl Machine {
         let kvm = arch::open_kvm()?;
         let ram = Ram::new(config.memory)?;
         let entry = arch::load(&ram, config)?;
-        let vm = arch::create_vm(&kvm, ram)?;
+        let emulation = Emulation::plan(&config.pmu)?;
+        let leaves = arch::cpuid::for_machine(&kvm, &config.pmu, emulation.as_ref())?;
+        let vm = Arc::new(arch::create_vm(&kvm, ram)?);
+        arch::pmu::set_up(&vm, &config.pmu, &leaves)?;
         let devices = Devices::new(&vm, config)?;
-        let vcpus = arch::create_vcpus(&kvm, &vm, config, &entry)?;
+        let vcpus = arch::create_vcpus(&vm, config, &leaves, &entry)?;
         let clock_hz = arch::clock_hz(&vcpus[0])?;
         let shared = Arc::new(Shared::new(devices, config.cpus)?);
-        Ok(Self { vm, vcpus, shared, clock_hz })
+        Ok(Self { vm, emulation, vcpus, shared, clock_hz })
     }
 
     /// A way to reach the machine while it runs.
@@ -66,12 +74,15 @@ impl Machine {
         client: &dyn Client,
         observe: impl Fn(u8) -> io::Result<O> + Sync,
     ) -> Result<Ending, Error> {
-        let (shared, vm, observe) = (&*self.shared, &self.vm, &observe);
-        let cpus = thread::scope(|scope| {
+        let (shared, vm, observe) = (&*self.shared, &*self.vm, &observe);
+        let (emulation, clock_hz) = (self.emulation.as_ref(), self.clock_hz);
+        emulation.and_then(Emulation::notice).iter().for_each(|text| client.notice(text));
+        let ends: Result<(Vec<_>, Vec<_>), Error> = thread::scope(|scope| {
             let spawn = |(index, fd)| {
                 thread::Builder::new().name(format!("vcpu{index}")).spawn_scoped(scope, move || {
                     let _stop = StopOnDrop(shared);
-                    let vcpu = Vcpu::new(index, fd, vm, shared, client);
+                    let pmu = emulation.map(|it| EmulatedPmu::new(it, clock_hz)).transpose()?;
+                    let vcpu = Vcpu::new(index, fd, pmu, vm, shared, client);
                     vcpu.run(observe(index).doing("watch a vCPU")?)
                 })
             };
@@ -83,8 +94,9 @@ impl Machine {
             joined.map(|it| it.unwrap_or_else(|panic| panic::resume_unwind(panic))).collect()
         });
         shared.devices.console.flush(client);
-        let cpus: Result<_, Error> = cpus;
-        Ok(Ending { stop: shared.why_stopped().unwrap_or(Stop::Asked), cpus: cpus? })
+        let (cpus, pmu) = ends?;
+        let stop = shared.why_stopped().unwrap_or(Stop::Asked);
+        Ok(Ending { stop, cpus, pmu: pmu.into_iter().flatten().collect() })
     }
 }
 

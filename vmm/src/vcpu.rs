@@ -4,15 +4,21 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use kvm_ioctls::{VcpuExit, VcpuFd};
 
+use crate::arch::StepOver;
+use crate::arch::pmu::{EmulatedPmu, Trapped};
 use crate::control::{Shared, VcpuStatus};
 use crate::devices::{Effect, mailbox};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
-use crate::{Client, Cpu, Error, Kick, Kicks, Observer, Site, Snapshot, Stop};
+use crate::{Client, Cpu, Error, Kick, Kicks, Observer, PmuUse, Site, Snapshot, Stop};
 
 pub(crate) struct Vcpu<'a> {
     index: u8,
     cpu: Cpu,
+    pmu: Option<EmulatedPmu<'a>>,
+    /// While it runs the instruction that one of our traps replaces.
+    step_over: Option<StepOver<'a>>,
+    vm: &'a Vm,
     status: &'a VcpuStatus,
     shared: &'a Shared,
     client: &'a dyn Client,
@@ -23,21 +29,32 @@ impl<'a> Vcpu<'a> {
     pub(crate) fn new(
         index: u8,
         fd: VcpuFd,
-        vm: &Vm,
+        pmu: Option<EmulatedPmu<'a>>,
+        vm: &'a Vm,
         shared: &'a Shared,
         client: &'a dyn Client,
     ) -> Self {
         let cpu = Cpu::new(fd, vm.ram().clone());
         let status = &shared.vcpus[usize::from(index)];
         status.thread.store(rustix::thread::gettid().as_raw_pid(), SeqCst);
-        Self { index, cpu, status, shared, client }
+        Self { index, cpu, pmu, step_over: None, vm, status, shared, client }
     }
 
     /// Runs until the machine stops, and says where this vCPU was by then.
-    pub(crate) fn run(mut self, mut observer: impl Observer) -> Result<Snapshot, Error> {
+    pub(crate) fn run(
+        mut self,
+        mut observer: impl Observer,
+    ) -> Result<(Snapshot, Option<PmuUse>), Error> {
+        let mut kicks = Kicks::default();
         while self.shared.why_stopped().is_none() {
-            let site = self.enter()?;
-            let kicks = Kicks::take();
+            let dry_run = match (&mut self.pmu, &self.step_over) {
+                (Some(pmu), None) => pmu.interrupt(&mut self.cpu, kicks, self.vm, self.shared)?,
+                _ => None,
+            };
+            let (site, effect) = self.enter()?;
+            drop(dry_run);
+            self.serve(site, effect)?;
+            kicks = Kicks::take();
             if kicks.contains(Kick::CONTROL) {
                 self.report_liveness(site);
             }
@@ -45,32 +62,65 @@ impl<'a> Vcpu<'a> {
                 observer.kicked(kicks, site, &mut self.cpu);
             }
         }
-        Ok(self.cpu.snapshot())
+        Ok((self.cpu.snapshot(), self.pmu.map(|pmu| pmu.used())))
     }
 
-    /// Runs the guest until it is kicked, or until it exits and has been served.
-    fn enter(&mut self) -> Result<Site, Error> {
+    /// Runs the guest until it is kicked or exits, and lets a device answer.
+    fn enter(&mut self) -> Result<(Site, Effect), Error> {
+        if self.step_over.is_none() {
+            self.shared.turnstile.enter(self.status);
+        }
+        self.pmu.iter_mut().for_each(EmulatedPmu::start_clock);
+        let exit = self.cpu.run();
+        self.pmu.iter_mut().for_each(EmulatedPmu::stop_clock);
+        self.status.in_guest.store(false, SeqCst);
+
         let devices = &self.shared.devices;
-        let effect = match self.cpu.run() {
+        let effect = match exit {
             // EAGAIN: a vCPU that was waiting to be started has been woken.
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
-                return Ok(Site::Guest);
+                return Ok((Site::Guest, Effect::None));
             }
             exit => match exit.doing("run a vCPU")? {
                 VcpuExit::IoIn(port, data) => devices.port_read(port, data, self.client),
                 VcpuExit::IoOut(port, data) => devices.port_write(port, data, self.client),
                 VcpuExit::MmioRead(address, data) => devices.mmio_read(address, data),
-                VcpuExit::MmioWrite(..) => Effect::None,
+                VcpuExit::MmioWrite(..) | VcpuExit::Debug(_) => Effect::None,
+                VcpuExit::X86Rdmsr(access) => Effect::Msr(access.index, None),
+                VcpuExit::X86Wrmsr(access) => Effect::Msr(access.index, Some(access.data)),
                 VcpuExit::Shutdown => Effect::Stop(Stop::TripleFault(self.index)),
                 _ => Effect::Stop(Stop::Unrunnable(self.index)),
             },
         };
-        match effect {
-            Effect::None => {}
-            Effect::Call(request) => mailbox::serve(&mut self.cpu, request, self.client),
-            Effect::Stop(why) => self.shared.stop(why),
+        Ok((Site::Vmm, effect))
+    }
+
+    /// Does what an exit asks of the vCPU itself.
+    fn serve(&mut self, site: Site, effect: Effect) -> Result<(), Error> {
+        let (cpu, shared) = (&mut self.cpu, self.shared);
+        if let Some(step) = self.step_over.take() {
+            self.step_over = step.go_on(cpu)?;
         }
-        Ok(Site::Vmm)
+        if let Some(pmu) = &mut self.pmu {
+            pmu.count(cpu, site);
+        }
+        match (effect, &mut self.pmu) {
+            (Effect::Call(request), _) => mailbox::serve(cpu, request, self.client),
+            (Effect::Stop(why), _) => shared.stop(why),
+            (Effect::Msr(msr, value), Some(pmu)) => {
+                pmu.access(cpu, msr, value, self.client);
+                if self.step_over.is_none() {
+                    pmu.watch_for_rdpmc(cpu, shared);
+                }
+            }
+            (Effect::Trap, Some(pmu)) if self.step_over.is_none() => match pmu.trap(cpu, shared) {
+                Trapped::Done => {}
+                Trapped::NoHandler => shared.stop(Stop::TripleFault(self.index)),
+                Trapped::GuestsOwn(trap) => self.step_over = Some(trap.step_over(cpu, shared)?),
+            },
+            _ => {}
+        }
+        Ok(())
     }
 
     fn report_liveness(&mut self, site: Site) {

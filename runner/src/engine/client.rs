@@ -112,6 +112,10 @@ impl tprof_machine::Client for Client {
         self.reporter.send(&Report::Console(bytes.to_vec().into()));
     }
 
+    fn notice(&self, text: &str) {
+        self.reporter.send(&Report::Notice(text.to_owned()));
+    }
+
     fn console_drained(&self) {
         self.reporter.send(&Report::WantInput);
     }

@@ -83,6 +83,10 @@ fn run(
         })?,
     };
 
+    for (cpu, used) in end.pmu.iter().enumerate() {
+        reporter.send(&Report::Notice(format!("vCPU {cpu}: {used}")));
+    }
+
     let find = |cpu: &Snapshot| match &guest.locator {
         Some(locator) => locator.find(&memory_of(cpu, &ram)),
         None => Some(0),

@@ -6,6 +6,8 @@ pub(crate) mod mailbox;
 pub(crate) mod rtc;
 mod uart;
 
+use std::sync::Arc;
+
 use tprof_introspect::memory::VirtAddr;
 
 use self::rtc::Rtc;
@@ -29,6 +31,10 @@ pub(crate) enum Effect {
     None,
     /// Serve the mailbox request at this address.
     Call(VirtAddr),
+    /// It may have run into one of our traps.
+    Trap,
+    /// Read this MSR, or write this value to it.
+    Msr(u32, Option<u64>),
     Stop(Stop),
 }
 
@@ -41,7 +47,7 @@ pub(crate) struct Devices {
 }
 
 impl Devices {
-    pub(crate) fn new(vm: &Vm, config: &Config) -> Result<Self, Error> {
+    pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
         let role =
             if config.protocol.is_linux() { Role::LinuxConsole } else { Role::PolledConsole };
         Ok(Self {
@@ -79,6 +85,7 @@ impl Devices {
         }
         match (port, data) {
             (port::EXIT, &[status, ..]) => Effect::Stop(Stop::Exit(status)),
+            (port::TRAP, _) => Effect::Trap,
             (port::SLEEP_CONTROL, [POWER_OFF]) => Effect::Stop(Stop::PowerOff),
             (port::KEYBOARD_COMMAND, [KEYBOARD_RESET]) => Effect::Stop(Stop::Reset),
             (port::RESET_CONTROL, [bits]) if bits & RESET_CPU != 0 => Effect::Stop(Stop::Reset),

@@ -6,12 +6,11 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
-use vmm_sys_util::eventfd::{EFD_CLOEXEC, EFD_NONBLOCK, EventFd};
 
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
@@ -33,13 +32,13 @@ pub(crate) enum Role {
     Bell,
 }
 
-struct Interrupt(EventFd);
+struct Interrupt(Arc<Vm>, u32);
 
 impl Trigger for Interrupt {
     type E = io::Error;
 
     fn trigger(&self) -> io::Result<()> {
-        self.0.write(1)
+        self.0.pulse_irq(self.1)
     }
 }
 
@@ -63,12 +62,12 @@ impl Line {
 }
 
 impl Uart {
-    pub(crate) fn new(vm: &Vm, irq: u32, role: Role) -> Result<Self, Error> {
-        let interrupt = EventFd::new(EFD_CLOEXEC | EFD_NONBLOCK).doing("make an event")?;
-        vm.register_irqfd(&interrupt, irq).doing("wire up a serial port")?;
+    pub(crate) fn new(vm: &Arc<Vm>, irq: u32, role: Role) -> Result<Self, Error> {
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
-        let line =
-            Line { chip: Serial::new(Interrupt(interrupt), Vec::new()), input: VecDeque::new() };
+        let line = Line {
+            chip: Serial::new(Interrupt(Arc::clone(vm), irq), Vec::new()),
+            input: VecDeque::new(),
+        };
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, flags).doing("make a timer")?;
         Ok(Self { role, line: Mutex::new(line), timer })
     }
@@ -83,7 +82,7 @@ impl Uart {
     pub(crate) fn write(&self, register: u8, value: u8, client: &dyn Client) {
         let mut line = self.line();
         let before = line.chip.writer().len();
-        // Neither a vector nor an irqfd refuses a write.
+        // Neither a vector nor an interrupt line refuses a write.
         let _ = line.chip.write(register, value);
         match (before, line.chip.writer().len()) {
             (0, 1) => self.catch_up_in(OUTPUT_DELAY_NS),

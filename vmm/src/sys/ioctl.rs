@@ -1,19 +1,42 @@
 //! The KVM calls that kvm-ioctls leaves unsafe or leaves out.
 
+use std::io;
 use std::ops::Deref;
+use std::os::fd::RawFd;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use kvm_bindings::kvm_userspace_memory_region;
+use kvm_bindings::{KVMIO, kvm_reinject_control, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+use vmm_sys_util::ioctl::ioctl_with_ptr;
+use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr};
 
 use crate::error::Doing;
 use crate::{Error, Ram};
+
+ioctl_io_nr!(KVM_REINJECT_CONTROL, KVMIO, 0x71);
+ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, u32);
+ioctl_iow_nr!(KVM_SET_PMU_EVENT_FILTER, KVMIO, 0xb2, [u32; 8]);
+
+fn check(result: i32) -> io::Result<()> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Says whether a vCPU takes every signal while it runs, or only those that its thread does.
+pub(super) fn unblock_signals_in_guest(vcpu: RawFd, unblock: bool) -> io::Result<()> {
+    // struct kvm_signal_mask: the set's length in bytes, and an empty set.
+    let empty: [u32; 3] = [8, 0, 0];
+    let mask = if unblock { empty.as_ptr() } else { std::ptr::null() };
+    // SAFETY: the kernel reads those 12 bytes, or for a null pointer nothing.
+    check(unsafe { ioctl_with_ptr(&vcpu, KVM_SET_SIGNAL_MASK(), mask) })
+}
 
 /// A VM together with the RAM that KVM was told about.
 #[derive(Debug)]
 pub(crate) struct Vm {
     fd: VmFd,
     ram: Ram,
+    irqs: Mutex<()>,
 }
 
 impl Vm {
@@ -33,11 +56,39 @@ impl Vm {
             // and each `Cpu` hold a clone of `ram`.
             unsafe { fd.set_user_memory_region(region) }.doing("give the guest its memory")?;
         }
-        Ok(Self { fd, ram })
+        Ok(Self { fd, ram, irqs: Mutex::default() })
     }
 
     pub(crate) fn ram(&self) -> &Ram {
         &self.ram
+    }
+
+    /// No device of ours interrupts while the guard lives.
+    pub(crate) fn hold_irqs(&self) -> MutexGuard<'_, ()> {
+        self.irqs.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Sends an edge. Unlike an irqfd's, it has arrived when this returns.
+    pub(crate) fn pulse_irq(&self, irq: u32) -> io::Result<()> {
+        let _turn = self.hold_irqs();
+        [true, false].into_iter().try_for_each(|level| Ok(self.fd.set_irq_line(irq, level)?))
+    }
+
+    /// Lets the guest's PMU count only these events and fixed counters.
+    pub(crate) fn allow_pmu_events(&self, events: &[u64], fixed_counters: u32) -> io::Result<()> {
+        let count = u32::try_from(events.len()).map_err(io::Error::other)?;
+        // action (allow), nevents, fixed_counter_bitmap, flags, pad[4]; then the events.
+        let header = [u64::from(count) << 32, fixed_counters.into(), 0, 0];
+        let filter = [&header, events].concat();
+        // SAFETY: the kernel reads the header and `count` events, which is all of `filter`.
+        check(unsafe { ioctl_with_ptr(&self.fd, KVM_SET_PMU_EVENT_FILTER(), filter.as_ptr()) })
+    }
+
+    /// By default the PIT waits for each tick to be acknowledged, so one lost tick would stop it.
+    pub(crate) fn let_the_pit_run_free(&self) -> io::Result<()> {
+        let control = kvm_reinject_control::default();
+        // SAFETY: the kernel reads one `kvm_reinject_control`.
+        check(unsafe { ioctl_with_ptr(&self.fd, KVM_REINJECT_CONTROL(), &raw const control) })
     }
 }
 

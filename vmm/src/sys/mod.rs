@@ -3,4 +3,5 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod ioctl;
+pub(crate) mod perf;
 pub(crate) mod signal;

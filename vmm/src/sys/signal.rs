@@ -6,12 +6,15 @@
 //! interrupts.
 
 use std::ffi::c_void;
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
 use std::{io, mem, ptr};
 
 use kvm_ioctls::VcpuFd;
 use rustix::time::{ClockId, clock_gettime};
-use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
+use vmm_sys_util::signal::{SIGRTMIN, block_signal, register_signal_handler, unblock_signal};
+
+use super::ioctl::unblock_signals_in_guest;
 
 const NS_PER_SECOND: u64 = 1_000_000_000;
 
@@ -28,6 +31,10 @@ pub struct Kick(u8);
 impl Kick {
     /// Shared state has changed: see [`Handle::kick`](crate::Handle::kick).
     pub const CONTROL: Self = Self(0);
+    /// An emulated counter needs attention.
+    pub(crate) const PMU: Self = Self(1);
+    /// Only leave the guest.
+    pub(crate) const LEAVE: Self = Self(2);
     const FIRST_SPARE: u8 = 4;
     const COUNT: u8 = 28;
 
@@ -60,6 +67,10 @@ impl Kicks {
 
     pub(crate) fn is_empty(self) -> bool {
         self.0 == 0
+    }
+
+    pub(crate) fn is_only(self, kick: Kick) -> bool {
+        self.0 == 1 << kick.0
     }
 
     /// Takes the calling thread's kicks, and lets its vCPU run again.
@@ -122,9 +133,40 @@ impl Drop for Kickable {
     }
 }
 
+/// While this lives, `KVM_RUN` goes once round its loop and returns without entering the guest.
+///
+/// `immediate_exit` would return before the loop, in which KVM turns an expired APIC timer into an
+/// interrupt. So a kick is left pending that only `KVM_RUN` can see.
+pub(crate) struct DryRun(RawFd);
+
+impl DryRun {
+    pub(crate) fn new(vcpu: &Kickable) -> io::Result<Self> {
+        let this = Self(vcpu.as_raw_fd());
+        block_signal(Kick::LEAVE.signal()).map_err(|it| io::Error::other(it.to_string()))?;
+        Kick::LEAVE.send(rustix::thread::gettid().as_raw_pid());
+        unblock_signals_in_guest(this.0, true).map(|()| this)
+    }
+}
+
+impl Drop for DryRun {
+    fn drop(&mut self) {
+        let _ = unblock_signals_in_guest(self.0, false);
+        let _ = unblock_signal(Kick::LEAVE.signal());
+    }
+}
+
 /// The time on the clock that [`Alarm`]s follow.
 pub fn monotonic_ns() -> u64 {
-    let now = clock_gettime(ClockId::Monotonic);
+    clock_ns(ClockId::Monotonic)
+}
+
+/// For how long the calling thread has had a core.
+pub(crate) fn thread_time_ns() -> u64 {
+    clock_ns(ClockId::ThreadCPUTime)
+}
+
+fn clock_ns(clock: ClockId) -> u64 {
+    let now = clock_gettime(clock);
     now.tv_sec.cast_unsigned() * NS_PER_SECOND + now.tv_nsec.cast_unsigned()
 }
 

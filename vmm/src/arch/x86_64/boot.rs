@@ -11,12 +11,14 @@ use linux_loader::loader::{BzImage, Elf, KernelLoader};
 use object::read::elf::{ElfFile64, ProgramHeader};
 use object::{LittleEndian as LE, elf::PT_LOAD};
 use tprof_introspect::memory::PhysAddr;
+use tprof_vpmu::Choice;
 use vm_memory::{ByteValued, GuestAddress};
 use zerocopy::IntoBytes;
 
-use super::acpi;
 use super::layout::{self, PAGE, ROM_AREA};
 use super::long_mode::{GDT, PageTables};
+use super::pmu::rdpmc;
+use super::{acpi, trap};
 use crate::{Config, Error, Protocol, Ram};
 
 /// From the start of a bzImage's protected-mode part to its 64-bit entry.
@@ -30,6 +32,7 @@ pub(crate) struct Entry {
     pub(super) address: u64,
     /// Goes in RSI.
     pub(super) argument: u64,
+    pub(super) has_spare_idt: bool,
 }
 
 fn refuse(why: impl Display) -> Error {
@@ -59,7 +62,12 @@ pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
         Protocol::PlainElf => {
             map_segments(config, &mut tables)?;
             let loaded = Elf::load(ram.mmap(), None, &mut image, None).map_err(refuse)?;
-            put_command_line(ram, config, loaded.kernel_load.0)?
+            let has_spare_idt = matches!(config.pmu, Choice::Model(_));
+            if has_spare_idt {
+                put(ram, layout::SPARE_IDT, rdpmc::spare_idt().as_bytes())?;
+                put(ram, layout::SPARE_HANDLER, &trap::INSTRUCTION)?;
+            }
+            Entry { has_spare_idt, ..put_command_line(ram, config, loaded.kernel_load.0)? }
         }
     };
     put(ram, PhysAddr(layout::PAGE_TABLES.start), tables.as_bytes())?;
@@ -75,7 +83,7 @@ fn put_command_line(ram: &Ram, config: &Config, address: u64) -> Result<Entry, E
         return Err(refuse(format!("its command line is longer than {most} bytes")));
     }
     put(ram, layout::COMMAND_LINE, config.arguments.as_bytes())?;
-    Ok(Entry { address, argument: layout::COMMAND_LINE.0 })
+    Ok(Entry { address, argument: layout::COMMAND_LINE.0, has_spare_idt: false })
 }
 
 /// What a `vmlinux` would say if it had a setup header.
@@ -130,7 +138,7 @@ fn linux(
         params.e820_entries += 1;
     }
     put(ram, layout::ZERO_PAGE, params.as_slice())?;
-    Ok(Entry { address, argument: layout::ZERO_PAGE.0 })
+    Ok(Entry { address, argument: layout::ZERO_PAGE.0, has_spare_idt: false })
 }
 
 /// Maps each segment that is linked for another address than it is loaded at.

@@ -3,9 +3,12 @@
 //! KVM copies the registers to the shared `kvm_run` page at each exit (`KVM_CAP_SYNC_REGS`), and
 //! we walk the page tables ourselves, so looking at a guest takes no system call.
 
-use kvm_bindings::{KVM_MP_STATE_HALTED, KVM_MP_STATE_RUNNABLE, kvm_sync_regs};
+use kvm_bindings::{
+    KVM_MP_STATE_HALTED, KVM_MP_STATE_RUNNABLE, Msrs, kvm_msr_entry, kvm_regs, kvm_sregs,
+    kvm_sync_regs,
+};
 use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
-use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use tprof_introspect::paging::x86_64::{AddressSpace, Paging};
 
 use super::Snapshot;
@@ -20,8 +23,8 @@ const RFLAGS_IF: u64 = 1 << 9;
 /// A vCPU, as of its last exit.
 #[derive(Debug)]
 pub struct Cpu {
-    fd: Kickable,
-    ram: Ram,
+    pub(crate) fd: Kickable,
+    pub(super) ram: Ram,
 }
 
 impl Cpu {
@@ -39,8 +42,47 @@ impl Cpu {
         self.fd.run()
     }
 
-    fn state(&mut self) -> &kvm_sync_regs {
+    pub(super) fn state(&mut self) -> &kvm_sync_regs {
         self.fd.sync_regs_mut()
+    }
+
+    /// The general registers, to be changed at the next entry.
+    pub(super) fn regs_mut(&mut self) -> &mut kvm_regs {
+        self.fd.set_sync_dirty_reg(SyncReg::Register);
+        &mut self.fd.sync_regs_mut().regs
+    }
+
+    /// The system registers, to be changed at the next entry.
+    pub(super) fn sregs_mut(&mut self) -> &mut kvm_sregs {
+        self.fd.set_sync_dirty_reg(SyncReg::SystemRegister);
+        &mut self.fd.sync_regs_mut().sregs
+    }
+
+    /// Lets KVM finish the instruction that exited, and take changed registers, but go no further.
+    pub(super) fn settle(&mut self) {
+        self.fd.set_kvm_immediate_exit(1);
+        let _ = self.fd.run();
+    }
+
+    /// Answers an MSR exit: with a value, or `None` for #GP.
+    pub(crate) fn answer_msr(&mut self, answer: Option<u64>) {
+        let exit = &mut self.fd.get_kvm_run().__bindgen_anon_1;
+        exit.msr.error = answer.is_none().into();
+        exit.msr.data = answer.unwrap_or(0);
+    }
+
+    pub(super) fn read_msr(&self, index: u32) -> Option<u64> {
+        let mut msrs = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
+        (self.fd.get_msrs(&mut msrs) == Ok(1)).then(|| msrs.as_slice()[0].data)
+    }
+
+    pub(super) fn write_msr(&self, index: u32, data: u64) -> Option<()> {
+        let msrs = Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }]);
+        (self.fd.set_msrs(&msrs.ok()?) == Ok(1)).then_some(())
+    }
+
+    pub(super) fn translate(&mut self, address: VirtAddr) -> Option<PhysAddr> {
+        self.paging().translate(&self.ram, address)
     }
 
     /// The linear address of the next instruction.

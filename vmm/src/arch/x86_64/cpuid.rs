@@ -1,13 +1,15 @@
-//! The CPU that a guest sees: what KVM can offer, as one socket of single-threaded cores with no
-//! PMU. Leaves are those of the Intel SDM, volume 2A, and the AMD APM, volume 3, appendix E.
+//! The CPU that a guest sees: what KVM can offer, as one socket of single-threaded cores.
+//! Leaves are those of the Intel SDM, volume 2A, and the AMD APM, volume 3, appendix E.
 
 use kvm_bindings::{
-    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2 as Leaf,
+    CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
 };
 use kvm_ioctls::{Cap, Kvm};
+use tprof_vpmu::{Choice, cpuid::Leaf};
 
 use crate::Error;
 use crate::error::Doing;
+use crate::pmu::Emulation;
 
 const FEATURES: u32 = 1;
 const INTEL_CACHES: u32 = 4;
@@ -22,6 +24,9 @@ const AMD_SIZES: u32 = 0x8000_0008;
 const AMD_CACHES: u32 = 0x8000_001d;
 const AMD_TOPOLOGY: u32 = 0x8000_001e;
 const AMD_PERFMON: u32 = 0x8000_0022;
+
+/// Leaves whose other subleaves must read as zero even if only the first is there.
+const WITH_SUBLEAVES: [u32; 10] = [4, 7, 0xf, 0x10, 0x12, 0x14, 0x17, 0x18, 0x1d, AMD_CACHES];
 
 const ECX_PDCM: u32 = 1 << 15;
 const ECX_TSC_DEADLINE: u32 = 1 << 24;
@@ -39,31 +44,67 @@ pub fn has_hardware_virtualization() -> bool {
         || host.get_extended_processor_and_feature_identifiers().is_some_and(|it| it.has_svm())
 }
 
-pub(super) fn for_vcpu(kvm: &Kvm, index: u8, cpus: u8, tsc_khz: u32) -> Result<CpuId, Error> {
+/// What all vCPUs have in common.
+pub(crate) fn for_machine(
+    kvm: &Kvm,
+    pmu: &Choice,
+    emulation: Option<&Emulation>,
+) -> Result<Vec<Leaf>, Error> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).doing("read KVM's CPUID")?;
-    let mut leaves = supported.as_slice().to_vec();
-    place(&mut leaves, index.into(), cpus.into());
+    let plain = |&kvm_cpuid_entry2 { function, index, eax, ebx, ecx, edx, .. }| Leaf {
+        function,
+        index,
+        eax,
+        ebx,
+        ecx,
+        edx,
+    };
+    let mut leaves: Vec<_> = supported.as_slice().iter().map(plain).collect();
     for leaf in &mut leaves {
         match leaf.function {
-            FEATURES => {
-                leaf.ecx = leaf.ecx & !ECX_PDCM | ECX_HYPERVISOR;
-                if kvm.check_extension(Cap::TscDeadlineTimer) {
-                    leaf.ecx |= ECX_TSC_DEADLINE;
-                }
+            FEATURES if kvm.check_extension(Cap::TscDeadlineTimer) => {
+                leaf.ecx |= ECX_HYPERVISOR | ECX_TSC_DEADLINE;
             }
-            AMD_FEATURES => leaf.ecx &= !AMD_ECX_PERFCTR_CORE,
-            INTEL_PERFMON | AMD_PERFMON => [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] = [0; 4],
+            FEATURES => leaf.ecx |= ECX_HYPERVISOR,
             HYPERVISOR => leaf.eax = HYPERVISOR_TIMING,
             _ => {}
         }
     }
-    leaves.push(Leaf {
-        function: HYPERVISOR_TIMING,
-        eax: tsc_khz,
-        ebx: APIC_KHZ,
-        ..Leaf::default()
-    });
-    CpuId::from_entries(&leaves).map_err(|_| Error::Lacks("room for our CPUID leaves"))
+    match pmu {
+        Choice::Host(host) => {
+            host.edit_cpuid(&mut leaves).map_err(|it| Error::Pmu(it.to_string()))?
+        }
+        _ => leaves.iter_mut().for_each(hide_pmu),
+    }
+    if let Some(emulation) = emulation {
+        emulation.spec.edit_cpuid(&mut leaves, |event| emulation.can_count(event));
+    }
+    Ok(leaves)
+}
+
+fn hide_pmu(leaf: &mut Leaf) {
+    match leaf.function {
+        FEATURES => leaf.ecx &= !ECX_PDCM,
+        AMD_FEATURES => leaf.ecx &= !AMD_ECX_PERFCTR_CORE,
+        INTEL_PERFMON | AMD_PERFMON => [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx] = [0; 4],
+        _ => {}
+    }
+}
+
+pub(super) fn for_vcpu(common: &[Leaf], index: u8, cpus: u8, tsc_khz: u32) -> Result<CpuId, Error> {
+    let mut leaves = common.to_vec();
+    place(&mut leaves, index.into(), cpus.into());
+    let timing =
+        Leaf { function: HYPERVISOR_TIMING, eax: tsc_khz, ebx: APIC_KHZ, ..Leaf::default() };
+    leaves.push(timing);
+    let entry = |&Leaf { function, index, eax, ebx, ecx, edx }| {
+        let has_subleaves = WITH_SUBLEAVES.contains(&function)
+            || leaves.iter().any(|other| other.function == function && other.index != 0);
+        let flags = if has_subleaves { KVM_CPUID_FLAG_SIGNIFCANT_INDEX } else { 0 };
+        kvm_cpuid_entry2 { function, index, flags, eax, ebx, ecx, edx, ..Default::default() }
+    };
+    let entries: Vec<_> = leaves.iter().map(entry).collect();
+    CpuId::from_entries(&entries).map_err(|_| Error::Lacks("room for our CPUID leaves"))
 }
 
 /// Describes core `id` of `cores`.
@@ -91,12 +132,10 @@ fn place(leaves: &mut Vec<Leaf>, id: u32, cores: u32) {
         leaves.extend((0..).zip(levels).map(|(index, (eax, ebx, kind))| Leaf {
             function,
             index,
-            flags: KVM_CPUID_FLAG_SIGNIFCANT_INDEX,
             eax,
             ebx,
             ecx: kind << 8 | index,
             edx: id,
-            ..Leaf::default()
         }));
     }
 }

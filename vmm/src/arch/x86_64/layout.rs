@@ -17,6 +17,9 @@ pub(crate) const PAGE_TABLES: Range<u64> = 0xc_0000..0xe_0000;
 /// The RSDP comes first, where kernels search for it.
 pub(crate) const ACPI_TABLES: PhysAddr = PhysAddr(0xe_0000);
 pub(crate) const GDT: PhysAddr = PhysAddr(0xf_1000);
+/// An IDT with only a #GP gate, and its handler: RDPMC needs them until the guest has its own.
+pub(crate) const SPARE_IDT: PhysAddr = PhysAddr(0xf_1100);
+pub(crate) const SPARE_HANDLER: PhysAddr = PhysAddr(0xf_1200);
 pub(crate) const COMMAND_LINE: PhysAddr = PhysAddr(0xf_2000);
 pub(crate) const COMMAND_LINE_SIZE: usize = 4096;
 pub(crate) const STACK_TOP: u64 = 0xf_f000;
@@ -32,6 +35,8 @@ pub(crate) mod port {
     pub(crate) const KEYBOARD_COMMAND: u16 = 0x64;
     pub(crate) const RTC_INDEX: u16 = 0x70;
     pub(crate) const RTC_DATA: u16 = 0x71;
+    /// Where the `out` that we put in the guest's code goes. A PC has nothing there.
+    pub(crate) const TRAP: u16 = 0xe3;
     pub(crate) const EXIT: u16 = 0xf4;
     pub(crate) const COM2: u16 = 0x2f8;
     pub(crate) const COM1: u16 = 0x3f8;

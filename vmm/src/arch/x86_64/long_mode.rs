@@ -20,6 +20,7 @@ const EFER_LME_LMA: u64 = 1 << 8 | 1 << 10;
 /// The bit of RFLAGS that is always set.
 const RFLAGS_FIXED: u64 = 1 << 1;
 
+pub(super) const CODE_SELECTOR: u16 = 0x10;
 /// Code at 0x10 and data at 0x18, as Linux's boot protocol asks.
 pub(super) const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 
@@ -27,10 +28,13 @@ pub(super) fn enter(vcpu: &VcpuFd, entry: &Entry) -> Result<(), kvm_ioctls::Erro
     let flat = kvm_segment { limit: u32::MAX, present: 1, s: 1, g: 1, ..Default::default() };
     let data = kvm_segment { selector: 0x18, type_: 0x3, db: 1, ..flat };
     let mut sregs = vcpu.get_sregs()?;
-    sregs.cs = kvm_segment { selector: 0x10, type_: 0xb, l: 1, ..flat };
+    sregs.cs = kvm_segment { selector: CODE_SELECTOR, type_: 0xb, l: 1, ..flat };
     [sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss] = [data; 5];
     sregs.gdt = kvm_dtable { base: layout::GDT.0, limit: 31, ..Default::default() };
     sregs.idt = kvm_dtable::default();
+    if entry.has_spare_idt {
+        (sregs.idt.base, sregs.idt.limit) = (layout::SPARE_IDT.0, 0xff);
+    }
     sregs.cr0 = CR0_PE | CR0_FPU | CR0_PG;
     sregs.cr3 = layout::PAGE_TABLES.start;
     sregs.cr4 = CR4_PAE | CR4_SSE;

@@ -4,10 +4,12 @@
 mod acpi;
 mod boot;
 mod cpu;
-mod cpuid;
+pub(crate) mod cpuid;
 pub(crate) mod layout;
 mod long_mode;
+pub(crate) mod pmu;
 mod snapshot;
+mod trap;
 mod vm;
 
 pub(crate) use boot::load;
@@ -15,5 +17,6 @@ pub use cpu::Cpu;
 pub use cpuid::has_hardware_virtualization;
 pub(crate) use layout::ram_banks;
 pub use snapshot::Snapshot;
+pub(crate) use trap::{StepOver, Traps};
 pub use vm::{MAX_CPUS, check_kvm};
 pub(crate) use vm::{clock_hz, create_vcpus, create_vm, open_kvm};

@@ -1,10 +1,10 @@
 //! Creating the VM and its vCPUs.
 
 use kvm_bindings::{
-    KVM_CAP_HALT_POLL, KVM_CAP_PMU_CAPABILITY, KVM_PIT_SPEAKER_DUMMY, KVM_PMU_CAP_DISABLE, Msrs,
-    kvm_enable_cap, kvm_msr_entry, kvm_pit_config,
+    KVM_CAP_HALT_POLL, KVM_PIT_SPEAKER_DUMMY, Msrs, kvm_enable_cap, kvm_msr_entry, kvm_pit_config,
 };
 use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use tprof_vpmu::cpuid::Leaf;
 
 use super::boot::Entry;
 use super::{cpuid, layout, long_mode};
@@ -49,12 +49,14 @@ pub(crate) fn create_vm(kvm: &Kvm, ram: Ram) -> Result<Vm, Error> {
     vm.create_pit2(pit).doing("create the PIT")?;
     // A vCPU that polls for its wake-up would burn host time that the guest spends idle.
     enable_if_present(&vm, KVM_CAP_HALT_POLL, 0).doing("turn halt polling off")?;
-    enable_if_present(&vm, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE.into())
-        .doing("turn KVM's PMU off")?;
     Ok(vm)
 }
 
-fn enable_if_present(vm: &VmFd, cap: u32, argument: u64) -> Result<(), kvm_ioctls::Error> {
+pub(super) fn enable_if_present(
+    vm: &VmFd,
+    cap: u32,
+    argument: u64,
+) -> Result<(), kvm_ioctls::Error> {
     if vm.check_extension_raw(cap.into()) <= 0 {
         return Ok(());
     }
@@ -63,16 +65,16 @@ fn enable_if_present(vm: &VmFd, cap: u32, argument: u64) -> Result<(), kvm_ioctl
 
 /// The first vCPU starts at `entry`. The others wait for the guest to start them.
 pub(crate) fn create_vcpus(
-    kvm: &Kvm,
     vm: &Vm,
     config: &Config,
+    leaves: &[Leaf],
     entry: &Entry,
 ) -> Result<Vec<VcpuFd>, Error> {
     let msrs = BOOT_MSRS.map(|(index, data)| kvm_msr_entry { index, data, ..Default::default() });
     let msrs = Msrs::from_entries(&msrs).expect("two entries are within KVM's limit");
     let create = |index: u8| {
         let vcpu = vm.create_vcpu(index.into()).doing("create a vCPU")?;
-        let leaves = cpuid::for_vcpu(kvm, index, config.cpus, tsc_khz(&vcpu)?)?;
+        let leaves = cpuid::for_vcpu(leaves, index, config.cpus, tsc_khz(&vcpu)?)?;
         vcpu.set_cpuid2(&leaves).doing("set a vCPU's CPUID")?;
         vcpu.set_msrs(&msrs).doing("set a vCPU's MSRs")?;
         if index == 0 {

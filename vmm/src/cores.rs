@@ -3,28 +3,42 @@
 //! Each kind has a PMU of its own, and an event counts nothing while its thread is on another
 //! kind. Cycles of two kinds would not add up anyway, so the vCPUs are kept to one.
 
-use std::fs;
 use std::path::Path;
+use std::{fs, io};
 
 use perf_event_open_sys::bindings::{PERF_PMU_TYPE_SHIFT, PERF_TYPE_HARDWARE};
-use rustix::thread::CpuSet;
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Counter;
 
-pub(crate) const PMU_FOLDER: &str = "/sys/bus/event_source/devices";
+const PMU_FOLDER: &str = "/sys/bus/event_source/devices";
 
 /// One kind of core.
 #[derive(Debug)]
-pub(crate) struct CoreKind {
-    pub(crate) name: String,
+pub struct CoreKind {
+    name: String,
     /// The cores of this kind that we may run on.
-    pub(crate) cpus: CpuSet,
+    cpus: CpuSet,
     pmu: u32,
 }
 
 impl CoreKind {
     /// The kind to keep to, if the host has several: Intel's big cores, else the most numerous.
-    pub(crate) fn choose(pmu_folder: &Path, allowed: &CpuSet) -> Option<Self> {
+    pub fn of_host() -> Option<Self> {
+        Self::choose(Path::new(PMU_FOLDER), &sched_getaffinity(None).ok()?)
+    }
+
+    /// Keeps the calling thread to this kind.
+    pub fn confine(&self) -> io::Result<()> {
+        Ok(sched_setaffinity(None, &self.cpus)?)
+    }
+
+    /// What the user must be told of that.
+    pub fn notice(&self) -> String {
+        format!("this host has several kinds of core; the vCPUs keep to {}", self.name)
+    }
+
+    fn choose(pmu_folder: &Path, allowed: &CpuSet) -> Option<Self> {
         let entries = fs::read_dir(pmu_folder).ok()?.flatten();
         let kinds: Vec<_> = entries.filter_map(|it| Self::read(&it.path(), allowed)).collect();
         let several = kinds.len() > 1;
@@ -43,7 +57,7 @@ impl CoreKind {
     }
 
     /// `counter` on this kind's PMU.
-    pub(crate) fn aim(&self, counter: Counter) -> Counter {
+    pub fn aim(&self, counter: Counter) -> Counter {
         match counter.kind {
             PERF_TYPE_HARDWARE => {
                 let pmu = u64::from(self.pmu) << PERF_PMU_TYPE_SHIFT;

@@ -1,15 +1,13 @@
 //! A host perf event that counts for the calling thread, and kicks it when it overflows.
 
-#![allow(unsafe_code)]
-
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
-use tprof_machine::Kick;
+use serde::{Deserialize, Serialize};
 
-use crate::Counter;
+use crate::Kick;
 
 // From <asm-generic/fcntl.h>; the libc crate has them only for some targets.
 const F_SETSIG: i32 = 10;
@@ -19,7 +17,39 @@ const F_OWNER_TID: i32 = 0;
 /// A period that never ends. The kernel refuses one with the top bit set.
 const NEVER: u64 = 1 << 62;
 
-pub(crate) struct PerfEvent(File);
+/// The host's name for something that it can count: `type` and `config` of `perf_event_attr`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Counter {
+    pub(crate) kind: u32,
+    pub(crate) config: u64,
+}
+
+impl Counter {
+    /// Core cycles.
+    pub const CYCLES: Self = Self::hardware(perf::PERF_COUNT_HW_CPU_CYCLES);
+    /// Nanoseconds on a host core.
+    pub const CPU_CLOCK: Self =
+        Self::new(perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK as u64);
+
+    /// See perf_event_open(2).
+    pub const fn new(kind: u32, config: u64) -> Self {
+        Self { kind, config }
+    }
+
+    /// One of perf's generic hardware events.
+    pub const fn hardware(config: u32) -> Self {
+        Self::new(perf::PERF_TYPE_HARDWARE, config as u64)
+    }
+
+    /// Whether the host's kernel counts it, not its PMU.
+    pub fn is_software(self) -> bool {
+        self.kind == perf::PERF_TYPE_SOFTWARE
+    }
+}
+
+/// An open [`Counter`].
+#[derive(Debug)]
+pub struct PerfEvent(File);
 
 fn check(result: i32) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
@@ -27,7 +57,7 @@ fn check(result: i32) -> io::Result<i32> {
 
 impl PerfEvent {
     /// The event starts switched off. A hardware one counts only while the guest runs.
-    pub(crate) fn open(counter: Counter, user: bool, kernel: bool) -> io::Result<Self> {
+    pub fn open(counter: Counter, user: bool, kernel: bool) -> io::Result<Self> {
         let mut attr = perf::perf_event_attr::default();
         attr.size = size_of_val(&attr).try_into().map_err(io::Error::other)?;
         (attr.type_, attr.config) = (counter.kind, counter.config);
@@ -46,8 +76,21 @@ impl PerfEvent {
         Ok(Self(unsafe { File::from_raw_fd(fd) }))
     }
 
+    /// Puts the failure of [`Self::open`] in words, with the cure if there is one.
+    pub fn explain(error: &io::Error) -> String {
+        match error.raw_os_error() {
+            Some(libc::EACCES | libc::EPERM) => {
+                "counters are forbidden (sudo sysctl kernel.perf_event_paranoid=1)".to_owned()
+            }
+            Some(libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP | libc::ENOSYS) => {
+                "the host has no such counter".to_owned()
+            }
+            _ => format!("the host refuses the counter ({error})"),
+        }
+    }
+
     /// Makes each overflow send `kick` to the calling thread.
-    pub(crate) fn deliver(&self, kick: Kick) -> io::Result<()> {
+    pub fn deliver(&self, kick: Kick) -> io::Result<()> {
         let fd = self.0.as_raw_fd();
         let owner = [F_OWNER_TID, rustix::thread::gettid().as_raw_pid()];
         // SAFETY: `owner` is laid out as `struct f_owner_ex`; the other calls take integers.
@@ -58,21 +101,22 @@ impl PerfEvent {
         }
     }
 
-    pub(crate) fn switch(&self, on: bool) {
+    /// Starts or stops counting.
+    pub fn switch(&self, on: bool) {
         let fd = self.0.as_raw_fd();
         // SAFETY: these take no pointer, and cannot fail on a perf descriptor.
         unsafe { if on { ioctls::ENABLE(fd, 0) } else { ioctls::DISABLE(fd, 0) } };
     }
 
     /// Starts a period of `count` events, now.
-    pub(crate) fn overflow_in(&self, count: u64) {
+    pub fn overflow_in(&self, count: u64) {
         let period = count.clamp(1, NEVER);
         // SAFETY: the argument is the address of a live u64, which the kernel only reads.
         unsafe { ioctls::PERIOD(self.0.as_raw_fd(), &raw const period as u64) };
     }
 
     /// The count so far, unless the host has taken the counter away.
-    pub(crate) fn read(&self) -> Option<u64> {
+    pub fn read(&self) -> Option<u64> {
         let mut count = [0; 8];
         (&self.0).read_exact(&mut count).ok().map(|()| u64::from_ne_bytes(count))
     }

@@ -1,0 +1,177 @@
+//! Wires a PMU model to a vCPU.
+//!
+//! KVM passes the model's MSRs out to us. RDPMC and the overflow interrupt take more: see
+//! [`rdpmc`] and [`lvtpc`].
+
+mod lvtpc;
+pub(super) mod rdpmc;
+
+use kvm_bindings::{
+    KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER,
+    KVM_PMU_CAP_DISABLE,
+};
+use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags};
+use tprof_vpmu::{Choice, Pmu, Spec, cpuid::Leaf};
+
+use self::lvtpc::{Delivery, Lvtpc};
+use self::rdpmc::Fault;
+use super::layout;
+use super::trap::{Hit, Traps};
+use super::vm::enable_if_present;
+use crate::control::Shared;
+use crate::error::Doing;
+use crate::pmu::{Clock, Emulation, Left};
+use crate::sys::{ioctl::Vm, signal::DryRun};
+use crate::{Client, Cpu, Error, Kick, Kicks, PmuUse, Site};
+
+/// Tells KVM which PMU the guest is to have. No vCPU may exist yet.
+pub(crate) fn set_up(vm: &Vm, choice: &Choice, leaves: &[Leaf]) -> Result<(), Error> {
+    if let Choice::Host(host) = choice {
+        let Some(allowed) = host.filter(leaves) else { return Ok(()) };
+        return vm.allow_pmu_events(&allowed.events, allowed.fixed_counters).doing("filter events");
+    }
+    enable_if_present(vm, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE.into())
+        .doing("turn KVM's PMU off")?;
+    let Choice::Model(spec) = choice else { return Ok(()) };
+    vm.let_the_pit_run_free().doing("set up the PIT")?;
+    trap_msrs(vm, spec)
+}
+
+fn trap_msrs(vm: &Vm, spec: &Spec) -> Result<(), Error> {
+    if vm.check_extension_raw(KVM_CAP_X86_USER_SPACE_MSR.into()) <= 0 {
+        return Err(Error::Lacks("KVM_CAP_X86_USER_SPACE_MSR"));
+    }
+    enable_if_present(vm, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER.into())
+        .doing("ask for MSR exits")?;
+    let msrs = spec.msrs();
+    // KVM reads a bitmap in whole words. A clear bit sends that MSR to us.
+    let bitmaps: Vec<_> = msrs.iter().map(|range| vec![0; range.len().div_ceil(64) * 8]).collect();
+    let ranges = msrs.iter().zip(&bitmaps).map(|(range, bitmap)| MsrFilterRange {
+        flags: MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE,
+        base: range.start,
+        msr_count: range.end - range.start,
+        bitmap,
+    });
+    vm.set_msr_filter(MsrFilterDefaultAction::ALLOW, &ranges.collect::<Vec<_>>())
+        .doing("trap the PMU's MSRs")
+}
+
+/// What became of an exit at the trap port.
+pub(crate) enum Trapped {
+    /// It was an RDPMC, or the guest's own use of the port.
+    Done,
+    /// It is a #GP that the guest's handler must see.
+    GuestsOwn(Hit),
+    /// It is a fault in a guest that has no IDT.
+    NoHandler,
+}
+
+/// One vCPU's PMU.
+pub(crate) struct EmulatedPmu<'a> {
+    emulation: &'a Emulation,
+    model: Pmu,
+    clock: Box<dyn Clock + 'a>,
+    lvtpc: Lvtpc,
+    /// An overflow that has not reached the APIC yet.
+    wants_interrupt: bool,
+    used: PmuUse,
+}
+
+impl<'a> EmulatedPmu<'a> {
+    /// Call it on the vCPU's thread.
+    pub(crate) fn new(emulation: &'a Emulation, clock_hz: u64) -> Result<Self, Error> {
+        let (model, clock) = (Pmu::new(&emulation.spec), emulation.clock(clock_hz)?);
+        let (lvtpc, used) = (Lvtpc::new(model.masks_on_delivery()), PmuUse::default());
+        Ok(Self { emulation, model, clock, lvtpc, wants_interrupt: false, used })
+    }
+
+    pub(crate) fn used(&self) -> PmuUse {
+        self.used
+    }
+
+    pub(crate) fn start_clock(&mut self) {
+        self.clock.start(&self.model);
+    }
+
+    pub(crate) fn stop_clock(&mut self) {
+        self.clock.stop();
+    }
+
+    /// Brings the counters up to date after an exit.
+    pub(crate) fn count(&mut self, cpu: &mut Cpu, site: Site) {
+        let left = match site {
+            Site::Vmm => Left::Exited,
+            Site::Guest if cpu.is_idle() => Left::Halted,
+            Site::Guest => Left::Kicked { user: cpu.is_user() },
+        };
+        self.clock.count(&mut self.model, left);
+        if left == Left::Exited {
+            self.lvtpc.guest_ran();
+        }
+    }
+
+    /// Serves a read of `msr`, or a write of `value` to it.
+    pub(crate) fn access(&mut self, cpu: &mut Cpu, msr: u32, value: Option<u64>, to: &dyn Client) {
+        self.used.accesses += 1;
+        cpu.answer_msr(match value {
+            None => self.model.read_msr(msr).ok(),
+            Some(value) => self.model.write_msr(msr, value).ok().map(|()| value),
+        });
+        if value.is_some() {
+            self.emulation.warn_of_silent_counters(&self.model, to);
+        }
+    }
+
+    /// Puts a trap on the guest's current #GP handler.
+    pub(crate) fn watch_for_rdpmc(&self, cpu: &mut Cpu, shared: &Shared) {
+        if let Some(handler) = rdpmc::gp_handler(cpu) {
+            Traps::set(cpu, handler, shared);
+        }
+    }
+
+    /// Serves an exit at the trap port.
+    pub(crate) fn trap(&mut self, cpu: &mut Cpu, shared: &Shared) -> Trapped {
+        let is_spare = Traps::candidates(cpu).iter().any(|it| it.0 == layout::SPARE_HANDLER.0);
+        let hit = shared.traps.hit(cpu);
+        let fault = Fault::on_stack(cpu).filter(|_| is_spare || hit.is_some());
+        if let Some(fault) = &fault
+            && let Some(index) = fault.permitted_rdpmc(cpu)
+        {
+            self.used.accesses += 1;
+            let value = self.model.read_counter(index);
+            if value.and_then(|value| fault.complete_rdpmc(cpu, value)).is_some() {
+                return Trapped::Done;
+            }
+        }
+        if is_spare {
+            fault.and_then(|fault| fault.undo(cpu));
+            return Trapped::NoHandler;
+        }
+        hit.map_or(Trapped::Done, Trapped::GuestsOwn)
+    }
+
+    /// Before each entry: delivers an overflow's interrupt, or asks for the dry run that it needs.
+    pub(crate) fn interrupt(
+        &mut self,
+        cpu: &mut Cpu,
+        last_kicks: Kicks,
+        vm: &Vm,
+        shared: &Shared,
+    ) -> Result<Option<DryRun>, Error> {
+        // A guest may load an IDT after it has set its counters up.
+        if self.used.accesses > 0 && last_kicks.contains(Kick::CONTROL) {
+            self.watch_for_rdpmc(cpu, shared);
+        }
+        self.wants_interrupt |= self.model.take_interrupt();
+        if !self.wants_interrupt {
+            return Ok(None);
+        }
+        match self.lvtpc.deliver(cpu, last_kicks, vm, shared).doing("interrupt a vCPU")? {
+            Delivery::NeedsDryRun => return DryRun::new(&cpu.fd).map(Some).doing("run a vCPU"),
+            Delivery::Delivered => self.used.interrupts += 1,
+            Delivery::Masked => {}
+        }
+        self.wants_interrupt = false;
+        Ok(None)
+    }
+}

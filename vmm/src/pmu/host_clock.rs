@@ -1,0 +1,160 @@
+//! `clock=host`: counts from host perf events that count only the guest.
+//!
+//! The model says what a counter means, and perf's generic events say that to the host's PMU. So
+//! the two need not be of one vendor.
+
+use std::io;
+
+use perf_event_open_sys::bindings as perf;
+use tprof_vpmu::{Event, Pmu, Running};
+
+use super::{Clock, Left};
+use crate::{CoreKind, Counter, Kick, PerfEvent, has_hardware_virtualization};
+
+/// Events whose generic name means the same on every host.
+const PORTABLE: [(Event, u32); 5] = [
+    (Event::Cycles, perf::PERF_COUNT_HW_CPU_CYCLES),
+    (Event::RefCycles, perf::PERF_COUNT_HW_REF_CPU_CYCLES),
+    (Event::Instructions, perf::PERF_COUNT_HW_INSTRUCTIONS),
+    (Event::Branches, perf::PERF_COUNT_HW_BRANCH_INSTRUCTIONS),
+    (Event::BranchMisses, perf::PERF_COUNT_HW_BRANCH_MISSES),
+];
+/// These are of the last-level cache on Intel, as in the models, but of the second on AMD.
+const INTEL_ONLY: [(Event, u32); 2] = [
+    (Event::CacheReferences, perf::PERF_COUNT_HW_CACHE_REFERENCES),
+    (Event::CacheMisses, perf::PERF_COUNT_HW_CACHE_MISSES),
+];
+
+/// The events that this host can count for a guest.
+pub(super) struct HostEvents {
+    counters: Vec<(Event, Counter)>,
+    cores: Option<CoreKind>,
+}
+
+impl HostEvents {
+    /// Fails, with the reason, unless the host can count cycles at least.
+    pub(super) fn probe() -> Result<Self, String> {
+        let cores = CoreKind::of_host();
+        let aim = |counter| cores.as_ref().map_or(counter, |kind| kind.aim(counter));
+        let open = |counter| PerfEvent::open(counter, true, true);
+        open(aim(Counter::CYCLES)).map_err(|error| PerfEvent::explain(&error))?;
+        if !has_hardware_virtualization() {
+            return Err("this KVM does not run guests on the hardware".to_owned());
+        }
+        let vendor = raw_cpuid::CpuId::new().get_vendor_info();
+        let is_intel = vendor.is_some_and(|it| it.as_str() == "GenuineIntel");
+        let wanted = PORTABLE.iter().chain(INTEL_ONLY.iter().filter(|_| is_intel));
+        let counters = wanted.map(|&(event, config)| (event, aim(Counter::hardware(config))));
+        Ok(Self { counters: counters.filter(|it| open(it.1).is_ok()).collect(), cores })
+    }
+
+    pub(super) fn has(&self, event: Event) -> bool {
+        self.counter(event).is_some()
+    }
+
+    pub(super) fn notice(&self) -> Option<String> {
+        self.cores.as_ref().map(CoreKind::notice)
+    }
+
+    fn counter(&self, event: Event) -> Option<Counter> {
+        self.counters.iter().find(|it| it.0 == event).map(|it| it.1)
+    }
+}
+
+/// An event, and whether it counts in user and in kernel mode.
+type Meaning = (Event, bool, bool);
+
+fn meaning(counter: &Running) -> Meaning {
+    (counter.event, counter.user, counter.kernel)
+}
+
+/// One host event, which feeds every guest counter of its meaning.
+struct Feed {
+    meaning: Meaning,
+    event: PerfEvent,
+    on: bool,
+    total: u64,
+    latest: u64,
+}
+
+pub(super) struct HostClock<'a> {
+    host: &'a HostEvents,
+    /// They stay open, because drivers stop and start their counters all the time.
+    feeds: Vec<Feed>,
+}
+
+impl<'a> HostClock<'a> {
+    pub(super) fn new(host: &'a HostEvents) -> io::Result<Self> {
+        host.cores.iter().try_for_each(CoreKind::confine)?;
+        Ok(Self { host, feeds: Vec::new() })
+    }
+
+    fn open(&self, meaning @ (event, user, kernel): Meaning) -> Option<Feed> {
+        let event = PerfEvent::open(self.host.counter(event)?, user, kernel).ok()?;
+        event.deliver(Kick::PMU).ok()?;
+        Some(Feed { meaning, event, on: false, total: 0, latest: 0 })
+    }
+}
+
+impl Clock for HostClock<'_> {
+    fn start(&mut self, pmu: &Pmu) {
+        for wanted in pmu.running().map(|it| meaning(&it)) {
+            if !self.feeds.iter().any(|feed| feed.meaning == wanted) {
+                self.feeds.extend(self.open(wanted));
+            }
+        }
+        for feed in &mut self.feeds {
+            let fed = pmu.running().filter(|it| meaning(it) == feed.meaning);
+            let due = fed.map(|it| it.until_interrupt.unwrap_or(u64::MAX)).min();
+            due.into_iter().for_each(|count| feed.event.overflow_in(count));
+            if std::mem::replace(&mut feed.on, due.is_some()) != feed.on {
+                feed.event.switch(feed.on);
+            }
+        }
+    }
+
+    fn stop(&mut self) {}
+
+    fn count(&mut self, pmu: &mut Pmu, _: Left) {
+        for feed in self.feeds.iter_mut().filter(|feed| feed.on) {
+            let total = feed.event.read().unwrap_or(feed.total);
+            feed.latest = total.saturating_sub(std::mem::replace(&mut feed.total, total));
+        }
+        pmu.advance(|counter| {
+            let feed = self.feeds.iter().find(|feed| feed.meaning == meaning(counter));
+            feed.map_or(0, |feed| feed.latest)
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tprof_vpmu::Choice;
+
+    use super::*;
+    use crate::Kicks;
+    use crate::sys::signal;
+
+    /// The host's software clock stands in for its PMU, and this thread for a guest.
+    #[test]
+    #[ignore = "needs perf events; tools/test runs it where they are allowed"]
+    fn a_host_event_feeds_the_counter_and_kicks_when_it_is_due() {
+        const PERIOD: u64 = 5_000_000;
+        let (select, counter, cycles_with_interrupt) = (0xc001_0200, 0xc001_0201, 0x53_0076);
+        let host = HostEvents { counters: vec![(Event::Cycles, Counter::CPU_CLOCK)], cores: None };
+        signal::install().unwrap();
+        let Ok(Choice::Model(spec)) = "amd".parse() else { panic!() };
+        let (mut pmu, mut clock) = (Pmu::new(&spec), HostClock::new(&host).unwrap());
+        pmu.write_msr(counter, (1 << 48) - PERIOD).unwrap();
+        pmu.write_msr(select, cycles_with_interrupt).unwrap();
+
+        let began = signal::thread_time_ns();
+        clock.start(&pmu);
+        while !Kicks::take().contains(Kick::PMU) {
+            assert!(signal::thread_time_ns() - began < 1000 * PERIOD, "no kick");
+        }
+        clock.count(&mut pmu, Left::Exited);
+        assert!(pmu.take_interrupt());
+        assert!(pmu.read_msr(counter).unwrap() < 1 << 47);
+    }
+}

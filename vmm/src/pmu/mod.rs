@@ -1,0 +1,106 @@
+//! What an emulated PMU needs on any architecture: something to count.
+
+mod host_clock;
+mod time_clock;
+
+use std::fmt;
+use std::sync::{Mutex, PoisonError};
+
+use tprof_vpmu::{self as vpmu, Choice, Event, Pmu, Spec};
+
+use self::host_clock::{HostClock, HostEvents};
+use self::time_clock::TimeClock;
+use crate::error::Doing;
+use crate::{Client, Error};
+
+/// A guest that tries every event code gets no more warnings than this.
+const MAX_WARNINGS: usize = 32;
+
+/// What one vCPU did with its emulated PMU.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct PmuUse {
+    /// Reads and writes of its registers.
+    pub accesses: u64,
+    /// Overflow interrupts that were delivered.
+    pub interrupts: u64,
+}
+
+impl fmt::Display for PmuUse {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { accesses, interrupts } = self;
+        write!(f, "{accesses} PMU register accesses, {interrupts} overflow interrupts")
+    }
+}
+
+/// Why a vCPU left the guest.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Left {
+    /// By its own doing.
+    Exited,
+    /// It was kicked, at a moment that it did not choose.
+    Kicked { user: bool },
+    /// It was kicked while halted.
+    Halted,
+}
+
+/// The source of one vCPU's counts. It kicks the vCPU when a counter is due.
+pub(crate) trait Clock {
+    /// Just before the vCPU enters the guest.
+    fn start(&mut self, pmu: &Pmu);
+    /// Just after it has left.
+    fn stop(&mut self);
+    /// Adds what happened in between to the counters.
+    fn count(&mut self, pmu: &mut Pmu, left: Left);
+}
+
+/// An emulated PMU, as far as all vCPUs share it.
+pub(crate) struct Emulation {
+    pub(crate) spec: Spec,
+    /// For `clock=host`.
+    host: Option<HostEvents>,
+    warned_of: Mutex<Vec<Event>>,
+}
+
+impl Emulation {
+    /// Chooses the clock, if `choice` is a model.
+    pub(crate) fn plan(choice: &Choice) -> Result<Option<Self>, Error> {
+        let Choice::Model(spec) = choice else { return Ok(None) };
+        let host = match spec.clock() {
+            None => HostEvents::probe().ok(),
+            Some(vpmu::Clock::Host) => Some(HostEvents::probe().map_err(|why| {
+                Error::Pmu(format!("clock=host needs a host PMU, and {why}; use clock=time"))
+            })?),
+            Some(_) => None,
+        };
+        Ok(Some(Self { spec: spec.clone(), host, warned_of: Mutex::default() }))
+    }
+
+    pub(crate) fn notice(&self) -> Option<String> {
+        self.host.as_ref()?.notice()
+    }
+
+    pub(crate) fn can_count(&self, event: Event) -> bool {
+        self.host.as_ref().map_or(TimeClock::can_count(event), |host| host.has(event))
+    }
+
+    /// A clock for the calling thread's vCPU.
+    pub(crate) fn clock(&self, clock_hz: u64) -> Result<Box<dyn Clock + '_>, Error> {
+        Ok(match &self.host {
+            Some(events) => Box::new(HostClock::new(events).doing("keep to one kind of core")?),
+            None => Box::new(TimeClock::new(clock_hz).doing("make the PMU's timer")?),
+        })
+    }
+
+    /// Tells the user, once, of each event that `pmu` waits for in vain.
+    pub(crate) fn warn_of_silent_counters(&self, pmu: &Pmu, client: &dyn Client) {
+        for event in pmu.running().map(|it| it.event).filter(|&event| !self.can_count(event)) {
+            let mut warned_of = self.warned_of.lock().unwrap_or_else(PoisonError::into_inner);
+            if warned_of.len() < MAX_WARNINGS && !warned_of.contains(&event) {
+                warned_of.push(event);
+                let clock = if self.host.is_some() { "host" } else { "time" };
+                client.notice(&format!("clock={clock} cannot count {event}: its counter reads 0"));
+            }
+        }
+    }
+}
