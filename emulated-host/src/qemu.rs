@@ -25,6 +25,9 @@ const HOST_MEMORY: u64 = 576 * MIB;
 /// several CPUs, a nested SMP guest does not get through its boot. So vCPUs share one CPU.
 const MOST_CPUS: u32 = 1;
 
+/// QEMU 7.2 does not tell KVM of a guest's XSETBV. Linux notices, warns, and turns XSAVE off.
+const CPU: &str = "EPYC,+svm,+npt,-xsave,-xsaveopt,-xsavec,-xgetbv1,-avx,-avx2,-fma,-f16c";
+
 const KERNEL_ARGUMENTS: &[&str] = &[
     // Whatever goes wrong, init's exit included, becomes a reset, which ends QEMU.
     "console=ttyS0 quiet printk.time=0 oops=panic panic=-1 reboot=t",
@@ -76,7 +79,7 @@ impl Machine {
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot"])
             .args(["-nic", "none", "-display", "none", "-serial", "stdio"])
-            .args(["-accel", "tcg,thread=multi", "-cpu", "EPYC,+svm,+npt"])
+            .args(["-accel", "tcg,thread=multi", "-cpu", CPU])
             .args(["-smp", &cpus.to_string()])
             .args(["-machine", "q35,sata=off,smbus=off,vmport=off,memory-backend=ram"])
             // Unreserved, a guest may be larger than this machine while it touches little.
