@@ -12,12 +12,14 @@ use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use tprof_introspect::paging::x86_64::{AddressSpace, Paging};
 
 use super::Snapshot;
+use super::cpuid::HOST_HAS_SVM;
 use super::layout::PAGE;
 use super::long_mode::CR0_PE;
 use crate::Ram;
 use crate::sys::signal::Kickable;
 
 const HLT: u8 = 0xf4;
+const TSS_BUSY: u8 = 1 << 1;
 const RFLAGS_IF: u64 = 1 << 9;
 
 /// A vCPU, as of its last exit.
@@ -55,7 +57,13 @@ impl Cpu {
     /// The system registers, to be changed at the next entry.
     pub(super) fn sregs_mut(&mut self) -> &mut kvm_sregs {
         self.fd.set_sync_dirty_reg(SyncReg::SystemRegister);
-        &mut self.fd.sync_regs_mut().sregs
+        let sregs = &mut self.fd.sync_regs_mut().sregs;
+        // On AMD, KVM adds TR's busy bit as it reads. Written back, that bit makes the emulated
+        // host's CPU refuse the guest's I/O permission bitmap.
+        if *HOST_HAS_SVM {
+            sregs.tr.type_ &= !TSS_BUSY;
+        }
+        sregs
     }
 
     /// Lets KVM finish the instruction that exited, and take changed registers, but go no further.

@@ -1,6 +1,8 @@
 //! The CPU that a guest sees: what KVM can offer, as one socket of single-threaded cores.
 //! Leaves are those of the Intel SDM, volume 2A, and the AMD APM, volume 3, appendix E.
 
+use std::sync::LazyLock;
+
 use kvm_bindings::{
     CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
 };
@@ -37,11 +39,14 @@ const AMD_ECX_PERFCTR_CORE: u32 = 1 << 23;
 /// KVM's APIC timer ticks once a nanosecond.
 const APIC_KHZ: u32 = 1_000_000;
 
+pub(super) static HOST_HAS_SVM: LazyLock<bool> = LazyLock::new(|| {
+    let features = raw_cpuid::CpuId::new().get_extended_processor_and_feature_identifiers();
+    features.is_some_and(|it| it.has_svm())
+});
+
 /// Whether this CPU has VT-x or AMD-V. A KVM without them interprets the guest's ring 0.
 pub fn has_hardware_virtualization() -> bool {
-    let host = raw_cpuid::CpuId::new();
-    host.get_feature_info().is_some_and(|it| it.has_vmx())
-        || host.get_extended_processor_and_feature_identifiers().is_some_and(|it| it.has_svm())
+    *HOST_HAS_SVM || raw_cpuid::CpuId::new().get_feature_info().is_some_and(|it| it.has_vmx())
 }
 
 /// What all vCPUs have in common.
