@@ -79,6 +79,9 @@ pub struct Run {
     /// Whether the profile covers exactly a Linux boot, up to the start of init.
     #[prost(bool, tag = "8")]
     pub boot_only: bool,
+    /// Whether samples have their callers.
+    #[prost(bool, tag = "9")]
+    pub call_graph: bool,
 }
 
 /// An instruction set.
@@ -157,6 +160,12 @@ pub enum ObjectKind {
     Kernel = 0,
     /// Code with no symbols, such as the decompressor: the object's name stands for all of it.
     Label = 1,
+    /// The resident or the init code of a kernel module. Addresses count from its start.
+    Module = 2,
+    /// A BPF program or trampoline. Addresses count from its start.
+    Bpf = 3,
+    /// A program, a library or the vDSO. Without a build id, addresses may be file offsets.
+    User = 4,
 }
 
 /// An object at a place in the guest's address space.
@@ -189,7 +198,8 @@ pub struct Symbol {
     pub name: String,
 }
 
-/// A guest thread under one name.
+/// A guest thread under one name. Of a kernel other than Linux only the address space is known:
+/// `pid` and `tid` are the page number of its root table, and `comm` is empty.
 #[derive(Clone, PartialEq, Eq, Hash, Message)]
 #[non_exhaustive]
 pub struct Task {
@@ -244,6 +254,9 @@ pub struct Stack {
     /// The rest, which has a lower number than this stack.
     #[prost(uint32, optional, tag = "2")]
     pub caller: Option<u32>,
+    /// For a stack without a caller: whether it had one that could not be found.
+    #[prost(bool, tag = "3")]
+    pub is_cut: bool,
 }
 
 /// One sample. A halted vCPU gives none: see [`EventTotals::idle`].
@@ -371,7 +384,7 @@ impl Frame {
 impl Stack {
     /// `frame`, called from `caller`.
     pub fn new(frame: u32, caller: Option<u32>) -> Self {
-        Self { frame, caller }
+        Self { frame, caller, is_cut: false }
     }
 }
 
