@@ -2,12 +2,21 @@
 
 mod bare_metal;
 mod linux;
+mod linux_pmu;
+mod pmu;
 mod refusals;
 mod sampling;
 mod support;
 
 fn main() {
-    let suites = [refusals::tests, bare_metal::tests, sampling::tests, linux::tests];
+    let suites = [
+        refusals::tests,
+        bare_metal::tests,
+        sampling::tests,
+        pmu::tests,
+        linux::tests,
+        linux_pmu::tests,
+    ];
     let tests = suites.into_iter().flat_map(|suite| suite()).collect();
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), tests).exit();
 }

@@ -158,7 +158,8 @@ fn registers_that_a_model_lacks_fault() {
 }
 
 fn fixed_counters_that_cpuid_leaves_out_fault() {
-    Guest::new("registers", "only_listed_fixed_counters_exist").passes_on(INTEL);
+    // Version 5 also leaves out those that the clock cannot feed. They exist, as the manual says.
+    Guest::new("registers", "only_listed_fixed_counters_exist").passes_on(&INTEL[..4]);
 }
 
 fn the_other_vendors_registers_fault() {

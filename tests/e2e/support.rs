@@ -122,6 +122,11 @@ impl Scratch {
         ));
     }
 
+    /// Builds `tests/guests/linux/NAME.c` as a Linux program called `NAME`.
+    pub fn program(&self, name: &str, flags: &str) {
+        self.sh(&format!("cc -O2 -Wall {flags} '{ROOT}/tests/guests/linux/{name}.c' -o {name}"));
+    }
+
     /// `tprof-vmm` with `words` split at spaces, and then `rest` as they are.
     pub fn vmm(&self, words: &str, rest: &[&str]) -> Command {
         let mut command = self.command(env!("CARGO_BIN_EXE_tprof-vmm"));

@@ -182,6 +182,14 @@ impl Spec {
         }
     }
 
+    /// The other vendor's counters, which must fault too. KVM would answer for some of them.
+    pub fn foreign_msrs(&self) -> Vec<Range<u32>> {
+        match self.vendor() {
+            Vendor::Intel => amd::MSRS.to_vec(),
+            Vendor::Amd => intel::MSRS[..2].to_vec(),
+        }
+    }
+
     /// Turns a host's CPUID, of either vendor, into that of a CPU with this PMU and no other
     /// monitoring hardware. Events that are not `countable` are hidden where CPUID can say so.
     pub fn edit_cpuid(&self, leaves: &mut Vec<Leaf>, countable: impl Fn(Event) -> bool) {

@@ -4,6 +4,11 @@
 //! core and our own work. What it does hold is KVM's way in and out, which on the emulated host is
 //! as long as a whole sampling period of the guest's. The shortest stay so far shows that cost.
 //!
+//! A host that is itself a VM may lose its core without knowing, and that would count as running.
+//! So an alarm is always set while a counter runs, and a stay counts only up to that alarm. It is
+//! near after each exit, where one lost time slice would cost an overflow handler whole periods,
+//! and backs off while the guest is left alone.
+//!
 //! A change of privilege causes no exit. So while a counter tells user from kernel, the vCPU is
 //! kicked about once a millisecond, and time goes to the mode that the last kick found. Exits say
 //! nothing of the mode: most of them are the PMU driver's own.
@@ -19,6 +24,10 @@ use crate::{Alarm, Kick, monotonic_ns};
 const NS_PER_SECOND: u128 = 1_000_000_000;
 /// The mean time between two looks at the mode, and at a halted vCPU.
 const LOOK_NS: u64 = 1_000_000;
+/// The longest time between two looks, when no counter tells the modes apart.
+const LONGEST_LOOK_NS: u64 = 32 * LOOK_NS;
+/// By this much, beside the overhead, an alarm may be late while the guest really runs on.
+const LATENCY_NS: u64 = 50_000;
 /// No host takes longer than this to enter and leave a guest.
 const MOST_OVERHEAD_NS: u64 = 200_000;
 /// The least time that the guest gets before the next kick, beside the overhead.
@@ -83,12 +92,25 @@ pub(super) struct TimeClock {
     alarm: Alarm,
     alarm_at: Option<u64>,
     next_look: u64,
+    look_ns: u64,
+    /// How long the present stay can honestly be.
+    longest_ns: u64,
 }
 
 impl TimeClock {
     pub(super) fn new(clock_hz: u64) -> io::Result<Self> {
         let (meter, alarm) = (Meter::new(), Alarm::new(Kick::PMU)?);
-        Ok(Self { clock_hz, meter, entered_ns: 0, stay_ns: 0, alarm, alarm_at: None, next_look: 0 })
+        Ok(Self {
+            clock_hz,
+            meter,
+            entered_ns: 0,
+            stay_ns: 0,
+            alarm,
+            alarm_at: None,
+            next_look: 0,
+            look_ns: LOOK_NS,
+            longest_ns: 0,
+        })
     }
 
     pub(super) fn can_count(event: Event) -> bool {
@@ -105,11 +127,15 @@ impl TimeClock {
             let ns = scale(cycles, NS_PER_SECOND, self.clock_hz.into());
             now.saturating_add(ns.max(least)).saturating_add(overhead)
         });
-        let splits = pmu.running().any(|it| Self::can_count(it.event) && it.user != it.kernel);
-        if splits && self.next_look <= now {
-            self.next_look = now + fastrand::u64(LOOK_NS / 2..LOOK_NS * 3 / 2);
+        let mut counters = pmu.running().filter(|it| Self::can_count(it.event)).peekable();
+        counters.peek()?;
+        if counters.any(|it| it.user != it.kernel) {
+            self.look_ns = LOOK_NS;
         }
-        overflow.into_iter().chain(splits.then_some(self.next_look)).min()
+        if !(now + 1..now + 2 * self.look_ns).contains(&self.next_look) {
+            self.next_look = now + fastrand::u64(self.look_ns / 2..self.look_ns * 3 / 2);
+        }
+        Some(overflow.map_or(self.next_look, |overflow| overflow.min(self.next_look)))
     }
 }
 
@@ -119,7 +145,10 @@ fn scale(value: u64, times: u128, by: u128) -> u64 {
 
 impl Clock for TimeClock {
     fn start(&mut self, pmu: &Pmu) {
-        let deadline = self.deadline(pmu, monotonic_ns());
+        let now = monotonic_ns();
+        let deadline = self.deadline(pmu, now);
+        let slack = self.meter.exit.typical() + LATENCY_NS;
+        self.longest_ns = deadline.map_or(u64::MAX, |deadline| deadline - now + slack);
         if deadline != self.alarm_at {
             self.alarm.set(deadline);
             self.alarm_at = deadline;
@@ -128,10 +157,14 @@ impl Clock for TimeClock {
     }
 
     fn stop(&mut self) {
-        self.stay_ns = thread_time_ns().saturating_sub(self.entered_ns);
+        self.stay_ns = thread_time_ns().saturating_sub(self.entered_ns).min(self.longest_ns);
     }
 
     fn count(&mut self, pmu: &mut Pmu, left: Left) {
+        self.look_ns = match left {
+            Left::Exited => LOOK_NS,
+            _ => LONGEST_LOOK_NS.min(2 * self.look_ns),
+        };
         let ns = self.meter.guest_ns(self.stay_ns, left);
         let cycles = scale(ns, self.clock_hz.into(), NS_PER_SECOND);
         pmu.advance(|counter| if self.meter.feeds(counter) { cycles } else { 0 });

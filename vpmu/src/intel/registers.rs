@@ -29,6 +29,7 @@ const IA32_DS_AREA: u32 = 0x600;
 
 /// Every MSR that a model answers for, if only with a fault.
 pub const MSRS: [Range<u32>; 10] = [
+    // These two come first: every version has them.
     IA32_PMC,
     IA32_PERFEVTSEL,
     block(IA32_DEBUGCTL, 1),

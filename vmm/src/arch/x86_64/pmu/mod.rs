@@ -43,7 +43,7 @@ fn trap_msrs(vm: &Vm, spec: &Spec) -> Result<(), Error> {
     }
     enable_if_present(vm, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER.into())
         .doing("ask for MSR exits")?;
-    let msrs = spec.msrs();
+    let msrs = [spec.msrs(), spec.foreign_msrs()].concat();
     // KVM reads a bitmap in whole words. A clear bit sends that MSR to us.
     let bitmaps: Vec<_> = msrs.iter().map(|range| vec![0; range.len().div_ceil(64) * 8]).collect();
     let ranges = msrs.iter().zip(&bitmaps).map(|(range, bitmap)| MsrFilterRange {
