@@ -1,4 +1,23 @@
 //! Stack walks.
+//!
+//! [`Rules`] are what a kernel's image says about its stacks, and a [`KernelWalker`] applies them
+//! to a stopped vCPU. Linux describes nearly every instruction in its ORC tables, entry code and
+//! stack switches included. Kernels without them, and code made at run time, are walked by frame
+//! pointers. Where neither holds, as in the thunks that guard against speculation, a word on the
+//! stack is believed only if it points just past a call.
+//!
+//! The guest can write anything to its stacks and tables. A walk may then be wrong, but it is
+//! short, and one that loses its way says so with [`End::Cut`].
+
+mod cursor;
+mod instructions;
+mod orc;
+mod rules;
+mod saved;
+mod walker;
+
+pub use rules::Rules;
+pub use walker::{Code, End, KernelWalker};
 
 use crate::memory::VirtAddr;
 
@@ -19,6 +38,11 @@ impl Registers {
     pub const BP: usize = 6;
     /// The stack pointer's.
     pub const SP: usize = 7;
+
+    const AX: usize = 0;
+    const DX: usize = 1;
+    const CX: usize = 2;
+    const DI: usize = 5;
 }
 
 /// A place on a stack.

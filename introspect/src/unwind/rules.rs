@@ -1,0 +1,145 @@
+//! What a walk needs to know of a kernel, gathered from its image.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::OrcTables;
+use super::orc::{ENTRY_SIZE, IP_SIZE, Layout};
+use crate::bytes::slice_at;
+use crate::elf::Elf;
+use crate::image::Kernel;
+use crate::memory::VirtAddr;
+use crate::symbols::{Symbol, SymbolTable};
+
+/// Linux keeps its image, modules and generated code in the top 2 GiB.
+const LINUX_CODE: Range<u64> = 0xffff_ffff_8000_0000..u64::MAX;
+/// A walk searches these at every frame. Linux has under a hundred thunks, most of them adjacent.
+const MAX_SPANS: usize = 128;
+
+/// How to walk a kernel's stacks. This is small: the tables stay in the guest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rules {
+    pub(super) is_linux: bool,
+    /// Where there can be code at all, at run time.
+    pub(super) code: Range<u64>,
+    pub(super) orc: Option<Orc>,
+    pub(super) places: Places,
+}
+
+/// The image's ORC tables, at link-time addresses.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Orc {
+    pub layout: Layout,
+    pub ips: VirtAddr,
+    pub entries: VirtAddr,
+    pub count: u32,
+}
+
+/// The code of Linux that its tables describe badly, at link-time addresses.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Places {
+    /// The thunks that stand in for returns and indirect branches.
+    pub thunks: Spans,
+    /// Where CPUs and tasks start.
+    pub starts: Spans,
+    /// Where the kernel is entered and left.
+    pub entry_text: Range<u64>,
+    /// The first instruction of a new task.
+    pub fork: Option<u64>,
+    /// The first instruction of a system call.
+    pub syscall: Option<u64>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Spans(pub Vec<Range<u64>>);
+
+impl Rules {
+    /// Chooses ORC if `kernel` has it in a known layout, and frame pointers otherwise.
+    pub fn of(kernel: &Kernel, symbols: &SymbolTable) -> Self {
+        if kernel.is_linux() {
+            let (orc, places) = (Orc::of(kernel.elf(), symbols), Places::of(symbols));
+            Self { is_linux: true, code: LINUX_CODE, orc, places }
+        } else {
+            Self { is_linux: false, code: kernel.text(), orc: None, places: Places::default() }
+        }
+    }
+}
+
+impl Orc {
+    fn of(file: &[u8], symbols: &SymbolTable) -> Option<Self> {
+        let elf = Elf::parse(file).ok()?;
+        let table = |name: &str| {
+            let bound = |which| symbols.address_of(&format!("__{which}_{name}"));
+            elf.section(&format!(".{name}")).or_else(|| Some(bound("start")?..bound("stop")?))
+        };
+        let (ips, entries) = (table("orc_unwind_ip")?, table("orc_unwind")?);
+        let count = u32::try_from(ips.end.checked_sub(ips.start)? / IP_SIZE).ok()?;
+        let segments = elf.segments().ok()?;
+        let segment = segments.iter().find(|it| it.span.contains(&entries.start))?;
+        let length = u64::from(count) * ENTRY_SIZE as u64;
+        let layout =
+            Layout::detect(slice_at(segment.bytes, entries.start - segment.span.start, length)?)?;
+        Some(Self { layout, ips: VirtAddr(ips.start), entries: VirtAddr(entries.start), count })
+    }
+
+    pub fn tables(self, bias: u64) -> OrcTables {
+        OrcTables { ips: self.ips + bias, entries: self.entries + bias, count: self.count }
+    }
+}
+
+impl Places {
+    fn of(symbols: &SymbolTable) -> Self {
+        let address = |name| symbols.address_of(name);
+        // From 6.5, `ret_from_fork` is a C function that the assembly calls.
+        let fork = address("ret_from_fork_asm").or_else(|| address("ret_from_fork"));
+        let boot = [
+            "startup_64",
+            "secondary_startup_64",
+            "secondary_startup_64_no_verify",
+            "common_startup_64",
+        ];
+        let starts = boot.into_iter().filter_map(address).chain(fork);
+        let starts = starts.filter_map(|start| symbols.lookup(start));
+        let entry_text = address("__entry_text_start").zip(address("__entry_text_end"));
+        let thunks = symbols.iter().filter(|it| is_thunk(it.name));
+        Self {
+            thunks: thunks.collect(),
+            starts: starts.collect(),
+            entry_text: entry_text.map_or(0..0, |(start, end)| start..end),
+            fork,
+            syscall: address("entry_SYSCALL_64"),
+        }
+    }
+}
+
+/// Whether arch/x86/lib/retpoline.S defines `name`, in any version.
+fn is_thunk(name: &str) -> bool {
+    let name = name.strip_prefix("__pfx_").unwrap_or(name);
+    let owners = ["__x86", "call_depth", "entry", "its", "retbleed", "srso", "srso_alias", "zen"];
+    let jobs = ["_return_thunk", "_return_skl", "_safe_ret", "_untrain_ret"];
+    ["__x86_indirect_", "__x86_retpoline_"].iter().any(|prefix| name.starts_with(prefix))
+        || jobs.iter().filter_map(|job| name.strip_suffix(job)).any(|it| owners.contains(&it))
+}
+
+impl Spans {
+    pub fn contains(&self, address: u64) -> bool {
+        self.0.iter().any(|span| span.contains(&address))
+    }
+}
+
+/// Joins neighbours.
+impl<'a> FromIterator<Symbol<'a>> for Spans {
+    fn from_iter<I: IntoIterator<Item = Symbol<'a>>>(symbols: I) -> Self {
+        let mut spans: Vec<Range<u64>> = Vec::new();
+        for symbol in symbols {
+            let end = symbol.start.saturating_add(symbol.size);
+            match spans.last_mut() {
+                Some(last) if last.end == symbol.start => last.end = end,
+                _ => spans.push(symbol.start..end),
+            }
+        }
+        spans.truncate(MAX_SPANS);
+        Self(spans)
+    }
+}
