@@ -1,1 +1,146 @@
-//! Source lines.
+//! Source lines and inlined functions, from the DWARF of an ELF file.
+//!
+//! An instruction belongs to one real function and to any number that were inlined into it. The
+//! line table gives its place in the innermost; each inlined function's entry gives the place of
+//! its call in the next. `addr2line` puts these together, one unit at a time as it is asked.
+
+use std::io::Read;
+use std::sync::Arc;
+
+use gimli::{AbbreviationsCacheStrategy, Dwarf, EndianArcSlice, LittleEndian, SectionId};
+use object::read::elf::ElfFile64;
+use object::{CompressionFormat, Object, ObjectSection};
+
+use crate::symbols::{MAX_NAME_LENGTH, demangle};
+
+/// The most locations that one address has. Of more, the outermost inlined ones are left out.
+pub const MAX_LOCATIONS: usize = 64;
+/// `addr2line` recurses into nested entries, so their depth must be bounded beforehand.
+const MAX_NESTING: isize = 256;
+/// DWARF shrinks to about a quarter. A section that claims to unpack to this many times the size of
+/// the whole file is a bomb.
+const MAX_EXPANSION: u64 = 32;
+/// The largest unpacked section. A distribution kernel's `.debug_info` has a few hundred MiB.
+const MAX_SECTION_BYTES: u64 = 2 << 30;
+
+/// The sections that lines and functions need. Location lists, macros and types are large and idle.
+const NEEDED: [SectionId; 10] = [
+    SectionId::DebugAbbrev,
+    SectionId::DebugAddr,
+    SectionId::DebugAranges,
+    SectionId::DebugInfo,
+    SectionId::DebugLine,
+    SectionId::DebugLineStr,
+    SectionId::DebugRanges,
+    SectionId::DebugRngLists,
+    SectionId::DebugStr,
+    SectionId::DebugStrOffsets,
+];
+
+type Section = EndianArcSlice<LittleEndian>;
+
+/// The DWARF of one file.
+pub struct Source {
+    context: addr2line::Context<Section>,
+}
+
+/// A place in the source.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Location {
+    /// The function's demangled name.
+    pub function: Option<String>,
+    /// The file's path, as the compiler saw it.
+    pub file: Option<String>,
+    /// The line, counted from 1.
+    pub line: Option<u32>,
+}
+
+impl Source {
+    /// Copies the DWARF out of a linked 64-bit ELF file. `None` if it has none that can be read.
+    pub fn new(elf: &[u8]) -> Option<Self> {
+        let file = ElfFile64::<object::LittleEndian>::parse(elf).ok()?;
+        // An object file's DWARF is wrong until it has been relocated.
+        if file.kind() == object::ObjectKind::Relocatable {
+            return None;
+        }
+        let limit = MAX_SECTION_BYTES.min(elf.len() as u64 * MAX_EXPANSION);
+        let mut dwarf = Dwarf::load(|id| {
+            let bytes = match file.section_by_name(id.name()) {
+                Some(section) if NEEDED.contains(&id) => unpack(&section, limit).ok_or(())?,
+                _ => Arc::default(),
+            };
+            Ok::<_, ()>(Section::new(bytes, LittleEndian))
+        })
+        .ok()?;
+        dwarf.populate_abbreviations_cache(AbbreviationsCacheStrategy::Duplicates);
+        if !(1..=MAX_NESTING).contains(&nesting(&dwarf).ok()?) {
+            return None;
+        }
+        Some(Self { context: addr2line::Context::from_dwarf(dwarf).ok()? })
+    }
+
+    /// Where the instruction at this link-time address comes from: innermost first, and the real
+    /// function last. Empty if the DWARF does not say.
+    pub fn locate(&self, address: u64) -> Vec<Location> {
+        self.try_locate(address).unwrap_or_default()
+    }
+
+    fn try_locate(&self, address: u64) -> Option<Vec<Location>> {
+        // `addr2line` searches from the address to the one after it.
+        address.checked_add(1)?;
+        let mut frames = self.context.find_frames(address).skip_all_loads().ok()?;
+        let mut locations = Vec::new();
+        while let Some(frame) = frames.next().ok()? {
+            let name = frame.function.as_ref().and_then(|function| function.raw_name().ok());
+            let place = frame.location.as_ref();
+            locations.truncate(MAX_LOCATIONS - 1);
+            locations.push(Location {
+                function: name.map(|name| demangle(&name).unwrap_or_else(|| bounded(&name))),
+                file: place.and_then(|place| place.file).map(bounded),
+                line: place.and_then(|place| place.line),
+            });
+        }
+        Some(locations)
+    }
+}
+
+fn unpack<'a>(section: &impl ObjectSection<'a>, limit: u64) -> Option<Arc<[u8]>> {
+    let packed = section.compressed_data().ok().filter(|it| it.uncompressed_size <= limit)?;
+    let decoder: Box<dyn Read> = match packed.format {
+        CompressionFormat::None => return Some(packed.data.into()),
+        CompressionFormat::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(packed.data)),
+        CompressionFormat::Zstandard => {
+            Box::new(ruzstd::decoding::StreamingDecoder::new(packed.data).ok()?)
+        }
+        _ => return None,
+    };
+    let mut bytes = Vec::new();
+    decoder.take(packed.uncompressed_size).read_to_end(&mut bytes).ok()?;
+    (bytes.len() as u64 == packed.uncompressed_size).then(|| bytes.into())
+}
+
+/// The number of levels in the deepest tree of entries: 0 if there are none.
+fn nesting(dwarf: &Dwarf<Section>) -> gimli::Result<isize> {
+    let mut deepest = 0;
+    let mut units = dwarf.units();
+    while let Some(unit) = units.next()? {
+        let abbreviations = dwarf.abbreviations(&unit)?;
+        let mut entries = unit.entries_raw(&abbreviations, None)?;
+        // Stray terminators take the depth below 0, and entries may nest from there.
+        let mut top = 0;
+        while !entries.is_empty() {
+            let depth = entries.next_depth();
+            top = top.min(depth);
+            if let Some(abbreviation) = entries.read_abbreviation()? {
+                deepest = deepest.max(depth - top + 1);
+                entries.skip_attributes(abbreviation.attributes())?;
+            }
+        }
+    }
+    Ok(deepest)
+}
+
+fn bounded(text: &str) -> String {
+    text[..text.floor_char_boundary(MAX_NAME_LENGTH)].to_owned()
+}

@@ -23,11 +23,13 @@
 
 mod framing;
 pub mod limits;
+mod lines;
 mod reader;
 mod records;
 mod validator;
 mod writer;
 
+pub use lines::{FrameLines, Lines, Location};
 pub use reader::{Ending, ReadError, Reader};
 pub use records::*;
 pub use validator::{InvalidBatch, Validator};

@@ -20,3 +20,9 @@ pub const FRAMES: usize = 1 << 23;
 pub const STACKS: usize = 1 << 25;
 /// Frames in one stack.
 pub const STACK_DEPTH: usize = 1024;
+/// Strings: the names of source files and of inlined functions.
+pub const STRINGS: usize = 1 << 21;
+/// Source locations, over all frames.
+pub const LOCATIONS: usize = 1 << 24;
+/// Source locations of one frame: its function and those inlined into it.
+pub const FRAME_LOCATIONS: usize = 64;

@@ -1,15 +1,17 @@
 //! What a profile says.
 //!
 //! A profile is a sequence of [`Batch`]es, each of which adds to the ones before it. Events,
-//! objects, mappings, tasks, frames and stacks are numbered from 0 in order of appearance, and a
-//! record refers only to records that came before it or in its own batch. So any prefix of a
-//! profile is a profile.
+//! objects, mappings, tasks, frames, stacks and strings are numbered from 0 in order of
+//! appearance, and a record refers only to records that came before it or in its own batch. So any
+//! prefix of a profile is a profile.
 //!
 //! The records are Protocol Buffers messages: a tag never changes its meaning, and readers skip
 //! the tags that they don't know. Records are built by `Default` and assignment or by their
 //! constructors, because later releases add fields.
 
 use prost::{Enumeration, Message};
+
+use crate::FrameLines;
 
 /// Everything that was learned in one stretch of a run.
 #[derive(Clone, PartialEq, Message)]
@@ -49,6 +51,12 @@ pub struct Batch {
     /// How the run ended. A profile without it was cut short.
     #[prost(message, optional, tag = "11")]
     pub end: Option<End>,
+    /// New strings for `lines`. They come from the guest's files: escape them before showing them.
+    #[prost(string, repeated, tag = "12")]
+    pub strings: Vec<String>,
+    /// Source lines for frames. [`Lines`](crate::Lines) fills this and `strings`.
+    #[prost(message, repeated, tag = "13")]
+    pub lines: Vec<FrameLines>,
 }
 
 /// What was run, and where.

@@ -60,6 +60,8 @@ struct Counts {
     tasks: usize,
     frames: usize,
     stacks: usize,
+    strings: usize,
+    locations: usize,
 }
 
 impl Validator {
@@ -95,6 +97,7 @@ impl Counts {
         if self.events != 0 && !batch.events.is_empty() && batch.events.len() != self.events {
             return Err(InvalidBatch::EventsChanged);
         }
+        let locations: usize = batch.lines.iter().map(|lines| lines.locations.len()).sum();
         Ok(Self {
             cpus,
             events: within("events", self.events.max(batch.events.len()), limits::EVENTS)?,
@@ -104,6 +107,8 @@ impl Counts {
             tasks: within("tasks", self.tasks + batch.tasks.len(), limits::TASKS)?,
             frames: within("frames", self.frames + batch.frames.len(), limits::FRAMES)?,
             stacks: within("stacks", self.stacks + batch.stacks.len(), limits::STACKS)?,
+            strings: within("strings", self.strings + batch.strings.len(), limits::STRINGS)?,
+            locations: within("locations", self.locations + locations, limits::LOCATIONS)?,
         })
     }
 
@@ -117,6 +122,12 @@ impl Counts {
             exists("event", Some(sample.event), self.events)?;
             exists("stack", Some(sample.stack), self.stacks)?;
             exists("task", sample.task, self.tasks)?;
+        }
+        for lines in &batch.lines {
+            exists("frame", Some(lines.frame), self.frames)?;
+            within("locations in a frame", lines.locations.len(), limits::FRAME_LOCATIONS)?;
+            let mut strings = lines.locations.iter().flat_map(|it| [it.function, it.file]);
+            strings.try_for_each(|string| exists("string", string, self.strings))?;
         }
         if batch.totals.as_ref().is_some_and(|totals| totals.events.len() > self.events) {
             return Err(InvalidBatch::Dangling { what: "event", index: self.events });

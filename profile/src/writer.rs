@@ -35,7 +35,7 @@ impl<W: Write> Writer<W> {
             return Err(io::Error::other("an earlier write to the profile failed"));
         }
         self.failed = true;
-        let bytes = batch.to_bytes();
+        let bytes = encode_with_end_last(batch);
         let mut rest = bytes.as_slice();
         while !rest.is_empty() {
             let (payload, later) = rest.split_at(first_chunk_len(rest)?);
@@ -57,6 +57,16 @@ impl<W: Write> Writer<W> {
         self.len += bytes.len() as u64;
         self.out.flush()
     }
+}
+
+/// The end says that nothing is missing, so in a batch that is split it must follow higher tags too.
+fn encode_with_end_last(batch: &Batch) -> Vec<u8> {
+    if batch.end.is_none() {
+        return batch.to_bytes();
+    }
+    let body = Batch { end: None, ..batch.clone() };
+    let end = Batch { end: batch.end.clone(), ..Batch::default() };
+    [body.to_bytes(), end.to_bytes()].concat()
 }
 
 /// How much of an encoded batch goes into its next chunk.

@@ -202,3 +202,57 @@ fn nothing_is_written_after_a_batch_that_failed() {
     assert!(writer.write(&closing()).is_err());
     assert_eq!(writer.len(), 16);
 }
+
+/// A frame in each kind of object, under a cut root.
+fn stacks() -> Batch {
+    batch(|b| {
+        b.run.get_or_insert_default().call_graph = true;
+        for (n, kind) in (0..).zip([ObjectKind::Module, ObjectKind::Bpf, ObjectKind::User]) {
+            b.objects.push(Object::new("object", kind));
+            b.mappings.push(Mapping::new(n, 0));
+            b.frames.push(Frame::new(0, Some(n), Mode::Kernel));
+            b.stacks.push(Stack::new(n, n.checked_sub(1)));
+        }
+        b.stacks[0].is_cut = true;
+    })
+}
+
+#[test]
+fn lines_store_each_string_once_and_keep_the_real_function() {
+    let (mut lines, mut first, mut second) = (Lines::default(), stacks(), closing());
+    lines.add(&mut first, 0, [(Some("inner"), Some("a.c"), Some(3)), (Some("f"), None, None)]);
+    lines.add(&mut first, 1, []);
+    let deep = [(Some("inner"), Some("a.c"), Some(3)); 100];
+    lines.add(&mut second, 2, deep.into_iter().chain([(Some("g"), Some("a.c"), Some(9))]));
+    assert_eq!(first.strings, ["inner", "a.c", "f"]);
+    assert_eq!(second.strings, ["g"]);
+    assert_eq!(first.lines.len(), 1);
+    let locations = &second.lines[0].locations;
+    assert_eq!((locations.len(), locations[63].function), (64, Some(3)));
+    second.totals = None;
+    let batches = vec![first, second];
+    assert_eq!(read(&write(&batches).0).unwrap(), (batches, Ending::Complete));
+}
+
+#[test]
+fn lines_that_break_a_rule_are_refused() {
+    let error = |spoil: fn(&mut FrameLines)| {
+        let mut batch = stacks();
+        Lines::default().add(&mut batch, 0, [(Some("f"), None, None)]);
+        spoil(&mut batch.lines[0]);
+        Validator::default().check(&batch).unwrap_err().to_string()
+    };
+    assert!(error(|lines| lines.frame = 3).contains("frame 3"));
+    assert!(error(|lines| lines.locations[0].file = Some(1)).contains("string 1"));
+    assert!(error(|lines| lines.locations.resize(65, Location::default())).contains("limit of 64"));
+}
+
+#[test]
+fn the_end_follows_the_strings_of_a_split_batch() {
+    let large = batch(|b| {
+        b.strings = vec!["x".repeat(3 << 20); 2];
+        b.end = Some(End::new(0, "done"));
+    });
+    let (batches, _) = read(&write(&[large]).0).unwrap();
+    assert_eq!(batches.iter().map(|b| b.end.is_some()).collect::<Vec<_>>(), [false, true]);
+}

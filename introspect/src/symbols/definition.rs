@@ -122,7 +122,7 @@ impl Definitions {
 }
 
 /// Gives `None` for a name that is not mangled, or would be too long.
-fn demangle(name: &str) -> Option<String> {
+pub(crate) fn demangle(name: &str) -> Option<String> {
     if !name.starts_with("_Z") && !name.starts_with("_R") || name.len() > MAX_NAME_LENGTH {
         return None;
     }

@@ -11,7 +11,7 @@ mod definition;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub(crate) use definition::{Binding, Definition, Definitions, Kind, TooManySymbols};
+pub(crate) use definition::{Binding, Definition, Definitions, Kind, TooManySymbols, demangle};
 
 /// The most symbols that one source may have. A distribution's kernel has about 200,000.
 pub(crate) const MAX_SYMBOLS: usize = 4 << 20;
