@@ -1,0 +1,121 @@
+//! The task that a CPU is running.
+//!
+//! A per-CPU variable points to its `task_struct`. It is `current_task`, which some kernels keep
+//! inside the struct `pcpu_hot`.
+
+use serde::{Deserialize, Serialize};
+
+use super::init_task::Family;
+use super::layout::Addresses;
+use super::types::Types;
+use super::{c_string, pointer};
+use crate::kaslr::KERNEL_WINDOW;
+use crate::memory::{VirtAddr, VirtualMemory};
+
+/// `PID_MAX_LIMIT` in include/linux/threads.h.
+const PID_LIMIT: u32 = 4 << 20;
+
+/// A thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Task {
+    /// Its process's id, which the kernel calls `tgid`. Zero for the idle tasks.
+    pub pid: u32,
+    /// Its own id, which the kernel calls `pid`.
+    pub tid: u32,
+    /// Its name, padded with zeros.
+    pub comm: [u8; 16],
+    /// Its `mm_struct`. A kernel thread has none.
+    pub mm: Option<VirtAddr>,
+}
+
+/// Where a per-CPU variable is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum PerCpu {
+    /// The symbol is an offset from the CPU's base.
+    ZeroBased(u64),
+    /// The symbol is the first copy's address, and the base is the distance to this CPU's copy.
+    Linked(VirtAddr),
+    /// A kernel built for one CPU has one copy, and ignores the base.
+    Single(VirtAddr),
+}
+
+impl PerCpu {
+    fn current_task(addresses: &Addresses, types: Option<&Types>) -> Option<Self> {
+        let in_hot = types.and_then(|types| types.get("pcpu_hot", "current_task")).unwrap_or(0);
+        let symbol = addresses.current_task.or(addresses.pcpu_hot.map(|hot| hot + in_hot))?;
+        Some(match (KERNEL_WINDOW.contains(&symbol.0), addresses.is_smp) {
+            (false, _) => Self::ZeroBased(symbol.0),
+            (true, true) => Self::Linked(symbol),
+            (true, false) => Self::Single(symbol),
+        })
+    }
+
+    fn address(self, bias: u64, base: VirtAddr) -> VirtAddr {
+        match self {
+            Self::ZeroBased(offset) => base + offset,
+            Self::Linked(symbol) => symbol + bias + base.0,
+            Self::Single(symbol) => symbol + bias,
+        }
+    }
+}
+
+/// Offsets in `task_struct`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct TaskOffsets {
+    pub pid: u64,
+    pub tgid: u64,
+    pub comm: u64,
+    pub mm: u64,
+}
+
+impl TaskOffsets {
+    pub fn read(&self, memory: &impl VirtualMemory, task: VirtAddr) -> Option<Task> {
+        let id = |offset| memory.read_u32(task + offset).filter(|&id| id < PID_LIMIT);
+        let mut comm = [0; 16];
+        memory.read(task + self.comm, &mut comm)?;
+        // The end of an earlier, longer name may follow the terminator.
+        let length = c_string(&comm, comm.len()).len();
+        comm[length..].fill(0);
+        let mm = pointer(memory, task + self.mm);
+        Some(Task { pid: id(self.tgid)?, tid: id(self.pid)?, comm, mm })
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Tasks {
+    current: PerCpu,
+    pub offsets: TaskOffsets,
+    /// The means to check offsets that were inferred, until they have passed.
+    unproven: Option<Family>,
+}
+
+impl Tasks {
+    pub fn from_types(addresses: &Addresses, types: &Types) -> Option<Self> {
+        let task = |member| types.get("task_struct", member);
+        let (pid, tgid, comm, mm) = (task("pid")?, task("tgid")?, task("comm")?, task("mm")?);
+        let current = PerCpu::current_task(addresses, Some(types))?;
+        Some(Self { current, offsets: TaskOffsets { pid, tgid, comm, mm }, unproven: None })
+    }
+
+    /// `init_task` is the image's contents from that symbol on.
+    pub fn infer(addresses: &Addresses, init_task: &[u8]) -> Option<Self> {
+        let (offsets, family) = Family::infer(addresses, init_task)?;
+        let current = PerCpu::current_task(addresses, None)?;
+        Some(Self { current, offsets, unproven: Some(family) })
+    }
+
+    pub fn current(
+        &mut self,
+        memory: &impl VirtualMemory,
+        bias: u64,
+        per_cpu_base: VirtAddr,
+    ) -> Option<Task> {
+        let task = pointer(memory, self.current.address(bias, per_cpu_base))?;
+        // The offsets were taken from `init_task`, so for it they need no proof.
+        if let Some(family) = self.unproven.filter(|family| task != family.init_task + bias) {
+            family.confirm(memory, bias, &self.offsets)?;
+            self.unproven = None;
+        }
+        self.offsets.read(memory, task)
+    }
+}

@@ -1,0 +1,75 @@
+//! Where the members of the kernel's structs lie, whichever format says so.
+//!
+//! BTF and DWARF are both boiled down to the few C types that the readers use. As in C, the members
+//! of an anonymous struct or union count as members of the type around it.
+
+mod btf;
+mod dwarf;
+
+use std::collections::HashMap;
+
+/// The tags of the structs and enums that are kept. C has one name space for both.
+const WANTED: &[&str] = &[
+    "bpf_ksym",
+    "dentry",
+    "file",
+    "inode",
+    "maple_arange_64",
+    "maple_range_64",
+    "maple_tree",
+    "maple_type",
+    "mm_struct",
+    "mod_arch_specific",
+    "mod_kallsyms",
+    "mod_mem_type",
+    "module",
+    "module_layout",
+    "module_memory",
+    "module_state",
+    "mount",
+    "path",
+    "pcpu_hot",
+    "qstr",
+    "rb_node",
+    "task_struct",
+    "vfsmount",
+    "vm_area_struct",
+];
+/// Linux nests anonymous types about three deep. A hostile one may contain itself.
+const MAX_NESTING: u32 = 8;
+/// `task_struct` has about 300.
+const MAX_MEMBERS: usize = 4096;
+
+/// A struct with its members' byte offsets, or an enum with its values.
+#[derive(Debug, Default)]
+struct Type {
+    size: u64,
+    members: HashMap<String, u64>,
+}
+
+/// The wanted types of one kernel.
+#[derive(Debug, Default)]
+pub(super) struct Types(HashMap<&'static str, Type>);
+
+impl Types {
+    /// The byte offset of a struct's member, or the value of an enum's.
+    pub fn get(&self, tag: &str, member: &str) -> Option<u64> {
+        self.find(tag)?.members.get(member).copied()
+    }
+
+    /// The size of a struct in bytes.
+    pub fn size(&self, tag: &str) -> Option<u64> {
+        self.find(tag).map(|it| it.size)
+    }
+
+    fn find(&self, tag: &str) -> Option<&Type> {
+        debug_assert!(WANTED.contains(&tag), "{tag} is not kept");
+        self.0.get(tag)
+    }
+
+    /// `tag`, if it is wanted and still unknown. A driver may reuse a tag for a type of its own,
+    /// but the core is linked first, so the first definition is the right one.
+    fn missing(&self, tag: &[u8]) -> Option<&'static str> {
+        WANTED.iter().copied().find(|it| it.as_bytes() == tag).filter(|it| !self.0.contains_key(it))
+    }
+}
