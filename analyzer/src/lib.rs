@@ -1,7 +1,7 @@
 //! Turns a tprof-vmm profile into tables, call graphs and exports.
 //!
 //! ```text
-//! batches -> Profile -> names for its frames -> rows or stacks, by a View -> a Format
+//! batches -> Profile -> names for its frames -> rows or a call tree, by a View -> a Format
 //! ```
 //!
 //! A [`Profile`] keeps a count for each distinct stack, not the samples. Frames are named only when
@@ -20,15 +20,20 @@
 
 #![forbid(unsafe_code)]
 
+mod calls;
+mod focus;
 mod format;
 mod names;
 mod notices;
 mod profile;
+mod reach;
 mod rows;
 mod symbol_files;
 mod text;
+mod trees;
 mod view;
 
+pub use focus::{Direction, Focus, UnknownSymbol};
 pub use format::Format;
 pub use notices::{Notice, notices};
 pub use profile::Profile;

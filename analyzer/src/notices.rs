@@ -19,6 +19,12 @@ pub enum Notice {
     Unnamed,
     /// The view asks about tasks, and the profile knows of none.
     NoTasks,
+    /// The view asks for source lines, and the profile has none.
+    NoLines,
+    /// The view asks for a tree, and the samples have no callers.
+    NoStacks,
+    /// Stacks are shown without their inlined functions, of which there are too many.
+    TooMuchInlining,
 }
 
 impl fmt::Display for Notice {
@@ -33,6 +39,16 @@ impl fmt::Display for Notice {
                  System.map, or build it with CONFIG_KALLSYMS",
             ),
             Self::NoTasks => f.write_str("the profile does not say which tasks were running"),
+            Self::NoLines => f.write_str(
+                "the profile has no source lines; pass --symbols with a vmlinux or a program that \
+                 has DWARF (CONFIG_DEBUG_INFO, -g)",
+            ),
+            Self::NoStacks => {
+                f.write_str("the profile has no call stacks; record it with --call-graph auto")
+            }
+            Self::TooMuchInlining => {
+                f.write_str("the profile has too many inlined calls; stacks leave them out")
+            }
         }
     }
 }
@@ -53,6 +69,15 @@ pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
         || [Key::Pid, Key::Tid, Key::Comm].into_iter().any(|key| view.keeps(key));
     if asks_for_tasks && profile.tasks.is_empty() {
         notices.push(Notice::NoTasks);
+    }
+    if view.keeps(Key::Line) && profile.lines.is_empty() {
+        notices.push(Notice::NoLines);
+    }
+    if view.focus.is_some() && !profile.has_call_graph() {
+        notices.push(Notice::NoStacks);
+    }
+    if !profile.can_show_inlining() {
+        notices.push(Notice::TooMuchInlining);
     }
     notices
 }

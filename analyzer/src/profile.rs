@@ -4,8 +4,8 @@ use std::io::Read;
 
 use foldhash::HashMap;
 use tprof_profile::{
-    Batch, End, Ending, Event, EventTotals, Frame, InvalidBatch, Mapping, Object, ReadError,
-    Reader, Run, Stack, Symbol, Task, Totals, Validator,
+    Batch, End, Ending, Event, EventTotals, Frame, InvalidBatch, Location, Mapping, Object,
+    ReadError, Reader, Run, Stack, Symbol, Task, Totals, Validator,
 };
 
 use crate::text::shorten;
@@ -27,6 +27,11 @@ pub struct Profile {
     pub(crate) tasks: Vec<Task>,
     pub(crate) frames: Vec<Frame>,
     pub(crate) stacks: Vec<Stack>,
+    pub(crate) strings: Vec<String>,
+    /// By frame, innermost first.
+    pub(crate) lines: HashMap<usize, Vec<Location>>,
+    /// How many locations the batches have held, which counts towards a limit.
+    pub(crate) locations: usize,
     pub(crate) counts: HashMap<Bucket, u64>,
     pub(crate) totals: Option<Totals>,
     pub(crate) end: Option<End>,
@@ -67,6 +72,7 @@ impl Profile {
         let names = (batch.events.iter_mut().map(|event| &mut event.name))
             .chain(batch.objects.iter_mut().map(|object| &mut object.name))
             .chain(batch.symbols.iter_mut().map(|symbol| &mut symbol.name))
+            .chain(&mut batch.strings)
             .chain(batch.tasks.iter_mut().map(|task| &mut task.comm));
         names.for_each(|name| shorten(name, NAME_CHARS));
 
@@ -80,6 +86,11 @@ impl Profile {
         self.tasks.extend(batch.tasks);
         self.frames.extend(batch.frames);
         self.stacks.extend(batch.stacks);
+        self.strings.extend(batch.strings);
+        for lines in batch.lines {
+            self.locations += lines.locations.len();
+            self.lines.insert(lines.frame as usize, lines.locations);
+        }
         for s in batch.samples {
             let bucket = Bucket { event: s.event, cpu: s.cpu, stack: s.stack, task: s.task };
             *self.counts.entry(bucket).or_default() += 1;
@@ -95,6 +106,11 @@ impl Profile {
 
     pub(crate) fn task(&self, bucket: &Bucket) -> Option<&Task> {
         bucket.task.map(|task| &self.tasks[task as usize])
+    }
+
+    /// The name of `bucket`'s task, if it is known.
+    pub(crate) fn comm(&self, bucket: &Bucket) -> Option<&str> {
+        self.task(bucket).map(|task| task.comm.as_str()).filter(|comm| !comm.is_empty())
     }
 
     pub(crate) fn event_totals(&self, event: usize) -> Option<&EventTotals> {

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use foldhash::HashMap;
 use tprof_profile::{Event, Mode};
 
-use crate::names::{Function, Place};
+use crate::names::{Function, ObjectName, Place};
 use crate::profile::{Bucket, Profile};
 use crate::{Key, View};
 
@@ -27,7 +27,9 @@ pub struct Ranking<'p> {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Row<'p> {
     pub function: Option<Function<'p>>,
-    pub object: Option<&'p str>,
+    pub file: Option<&'p str>,
+    pub line: Option<u32>,
+    pub object: Option<ObjectName<'p>>,
     pub mode: Option<Mode>,
     pub address: Option<u64>,
     pub offset: Option<u64>,
@@ -41,8 +43,11 @@ impl<'p> Row<'p> {
     fn new(profile: &'p Profile, view: &View, bucket: &Bucket, place: Place<'p>) -> Self {
         let address = profile.frames[profile.leaf(bucket)].address;
         let task_if = |key| profile.task(bucket).filter(|_| view.keeps(key));
+        let line = view.keeps(Key::Line).then(|| profile.line(profile.leaf(bucket))).flatten();
         Self {
             function: view.keeps(Key::Symbol).then_some(place.function),
+            file: line.map(|(file, _)| file),
+            line: line.and_then(|(_, line)| line),
             object: place.object.filter(|_| view.keeps(Key::Object)),
             mode: view.keeps(Key::Object).then_some(place.mode),
             address: (view.keeps(Key::Address) && place.mode != Mode::Vmm).then_some(address),
@@ -50,7 +55,7 @@ impl<'p> Row<'p> {
             cpu: view.keeps(Key::Cpu).then_some(bucket.cpu),
             pid: task_if(Key::Pid).map(|task| task.pid),
             tid: task_if(Key::Tid).map(|task| task.tid),
-            comm: task_if(Key::Comm).map(|task| task.comm.as_str()),
+            comm: profile.comm(bucket).filter(|_| view.keeps(Key::Comm)),
         }
     }
 }

@@ -38,7 +38,7 @@ impl Profile {
 
         let found: BTreeMap<_, _> = (self.frames.iter().zip(self.frame_symbols()))
             .filter(|(_, symbol)| symbol.is_none())
-            .filter_map(|(frame, _)| self.location(frame))
+            .filter_map(|(frame, _)| self.position(frame))
             .filter(|&(object, _)| object == number)
             .filter_map(|(_, address)| table.lookup(address))
             .map(|symbol| (symbol.start, symbol))

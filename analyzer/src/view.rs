@@ -2,6 +2,7 @@
 
 use tprof_profile::Mode;
 
+use crate::Focus;
 use crate::profile::{Bucket, Profile};
 
 /// What to show of a profile. The default is a row for each symbol, of all samples.
@@ -12,23 +13,27 @@ pub struct View {
     pub by: Vec<Key>,
     /// The samples to keep.
     pub filter: Filter,
-    /// The most rows to show of each event.
+    /// The most rows, stacks or branches to show of each event.
     pub limit: Option<usize>,
+    /// The function whose callers or callees to show.
+    pub focus: Option<Focus>,
 }
 
 impl Default for View {
     fn default() -> Self {
-        Self { by: vec![Key::Symbol], filter: Filter::default(), limit: None }
+        Self { by: vec![Key::Symbol], filter: Filter::default(), limit: None, focus: None }
     }
 }
 
 impl View {
-    /// Whether rows differ in `key`. An address lies in one symbol, and a symbol in one object.
+    /// Whether rows differ in `key`. An address lies in one symbol, and a symbol or a line in
+    /// one object.
     pub(crate) fn keeps(&self, key: Key) -> bool {
         self.by.contains(&key)
             || match key {
                 Key::Symbol => self.keeps(Key::Address),
-                Key::Object => self.keeps(Key::Symbol),
+                Key::Object => self.keeps(Key::Symbol) || self.keeps(Key::Line),
+                Key::Pid | Key::Comm => self.keeps(Key::Task),
                 _ => false,
             }
     }
@@ -42,6 +47,8 @@ pub enum Key {
     Symbol,
     /// The instruction's run-time address.
     Address,
+    /// The source line; in inlined code, the innermost.
+    Line,
     /// The object that holds the code, and the mode that it ran in.
     Object,
     /// The vCPU.
@@ -52,23 +59,36 @@ pub enum Key {
     Tid,
     /// The task's name.
     Comm,
+    /// Short for [`Key::Pid`] and [`Key::Comm`].
+    Task,
 }
 
 impl Key {
     /// Every key.
-    pub const ALL: &[Self] =
-        &[Self::Symbol, Self::Address, Self::Object, Self::Cpu, Self::Pid, Self::Tid, Self::Comm];
+    pub const ALL: &[Self] = &[
+        Self::Symbol,
+        Self::Address,
+        Self::Line,
+        Self::Object,
+        Self::Cpu,
+        Self::Pid,
+        Self::Tid,
+        Self::Comm,
+        Self::Task,
+    ];
 
     /// Its name on the command line and over its column.
     pub fn name(self) -> &'static str {
         match self {
             Self::Symbol => "symbol",
             Self::Address => "address",
+            Self::Line => "line",
             Self::Object => "object",
             Self::Cpu => "cpu",
             Self::Pid => "pid",
             Self::Tid => "tid",
             Self::Comm => "comm",
+            Self::Task => "task",
         }
     }
 }
@@ -118,6 +138,6 @@ impl Filter {
         (!self.kernel_only || profile.frames[profile.leaf(bucket)].mode() == Mode::Kernel)
             && self.cpu.is_none_or(|cpu| cpu == bucket.cpu)
             && self.pid.is_none_or(|pid| task.is_some_and(|task| task.pid == pid))
-            && self.comm.as_ref().is_none_or(|comm| task.is_some_and(|task| task.comm == *comm))
+            && self.comm.as_deref().is_none_or(|comm| profile.comm(bucket) == Some(comm))
     }
 }

@@ -1,7 +1,7 @@
 //! Reports of small profiles whose every figure can be worked out on paper.
 
 use serde_json::{Value, json};
-use tprof_analyzer::{Format, Key, Merge, Profile, View};
+use tprof_analyzer::{Direction, Focus, Format, Key, Merge, Profile, View};
 use tprof_profile::*;
 
 const TEXT: u64 = 0xffff_ffff_8100_0000;
@@ -155,12 +155,14 @@ fn json_has_the_documented_keys() {
     let expected = json!({
         "samples": 2000, "idle": 498, "lost": 3, "throttled": 0, "duration_ns": 1_250_000_000,
         "running_ns": 1_900_000_000, "idle_ns": 500_000_000, "vmm_ns": 100_000_000,
-        "waiting_ns": 0, "accel": "kvm", "complete": true,
+        "waiting_ns": 0, "accel": "kvm", "complete": true, "tree": null,
+        "kernel_stacks": null, "kernel_stacks_cut": null,
+        "user_stacks": null, "user_stacks_cut": null,
         "events": [{"name": "cycles", "source": "timer", "count": 2_000_000_000, "unit": "ns",
                     "period": 1_003_009, "samples": 2000}],
         "rows": [{"event": "cycles", "samples": 1200, "percent": 60.0, "symbol": "clear_page",
                   "object": "vmlinux", "mode": "kernel", "address": null, "cpu": null,
-                  "pid": null, "tid": null, "comm": null}],
+                  "pid": null, "tid": null, "comm": null, "file": null, "line": null}],
     });
     assert_eq!(parsed(&profile(|_| {}), |view| view.limit = Some(1)), expected);
 }
@@ -336,6 +338,8 @@ fn any_batch_that_is_accepted_can_be_reported() {
         accepted += 1;
         let by: Vec<_> = Key::ALL.iter().copied().filter(|_| rng.bool()).collect();
         report(Format::Table, &profile, |view| view.by = by.clone());
+        let direction = if rng.bool() { Direction::Callers } else { Direction::Callees };
+        report(Format::Table, &profile, |it| it.focus = Some(Focus::new(direction, "vfs_read")));
         let json = parsed(&profile, |view| view.by = by);
         let rows = json["rows"].as_array().unwrap();
         let in_rows: u64 = rows.iter().map(|row| row["samples"].as_u64().unwrap()).sum();

@@ -7,10 +7,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use tprof_analyzer::{Format, Key, Merge, Profile, View, notices, printable};
+use tprof_analyzer::{Direction, Focus, Format, Key, Merge, Profile, View, notices, printable};
 
 /// The rows shown after a recording: with the heading, about one screen.
 const TOP_ROWS: usize = 20;
+/// The arguments that choose rows, which a tree does not have.
+const ROW_CHOICES: [&str; 5] =
+    ["by", "merge_cpus", "merge_threads", "merge_processes", "merge_addresses"];
 
 /// The arguments of `analyze`.
 #[derive(clap::Args)]
@@ -55,7 +58,13 @@ struct RowArgs {
     /// Merge the addresses of each symbol
     #[arg(short = 's')]
     merge_addresses: bool,
-    /// Show only the N hottest rows
+    /// Show the tree of functions that called this one
+    #[arg(long, value_name = "SYMBOL", group = "tree", conflicts_with_all = ROW_CHOICES)]
+    callers: Option<String>,
+    /// Show the tree of functions that this one called
+    #[arg(long, value_name = "SYMBOL", group = "tree", conflicts_with_all = ROW_CHOICES)]
+    callees: Option<String>,
+    /// Show only the N hottest rows, stacks or branches
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
 }
@@ -84,6 +93,10 @@ pub fn run(args: Args) -> Result<()> {
         format != Format::Folded || args.rows.keys().is_none(),
         "folded output has whole stacks, not rows; leave out --by and -CLPs"
     );
+    ensure!(
+        format != Format::Folded || args.rows.focus().is_none(),
+        "folded output has whole stacks, not a tree; leave out --callers and --callees"
+    );
     if let Some(output) = &args.output {
         let mut inputs = args.symbols.iter().chain([&args.file]);
         let is_input = inputs.any(|input| is_same_file(input, output));
@@ -94,6 +107,9 @@ pub fn run(args: Args) -> Result<()> {
     let mut profile = open(&args.file)?;
     profile.add_kernel_symbols(&args.symbols)?;
     let view = args.view();
+    if let Some(focus) = &view.focus {
+        focus.check(&profile)?;
+    }
     match &args.output {
         Some(path) => File::create(path)
             .and_then(|mut file| write(format, &profile, &view, &mut file))
@@ -134,6 +150,7 @@ impl Args {
         if let Some(keys) = self.rows.keys() {
             view.by = keys;
         }
+        view.focus = self.rows.focus();
         view.limit = self.rows.limit;
         view.filter.kernel_only = self.filter.kernel_only;
         view.filter.pid = self.filter.pid;
@@ -144,6 +161,12 @@ impl Args {
 }
 
 impl RowArgs {
+    fn focus(&self) -> Option<Focus> {
+        let focus =
+            |direction, symbol: &Option<String>| Some(Focus::new(direction, symbol.as_ref()?));
+        focus(Direction::Callers, &self.callers).or(focus(Direction::Callees, &self.callees))
+    }
+
     /// The keys, if the user chose any.
     fn keys(&self) -> Option<Vec<Key>> {
         let merge = Merge {

@@ -2,10 +2,10 @@
 
 use std::io::{self, Write};
 
-use tprof_profile::{Accel, EventTotals, Totals};
+use tprof_profile::{Accel, EventTotals, Mode, Totals};
 
 use super::numbers::{counted, duration, grouped, percent};
-use super::source_name;
+use super::{mode_name, source_name};
 use crate::rows::Ranking;
 use crate::text::{printable, shorten};
 use crate::{Notice, Profile};
@@ -35,6 +35,7 @@ pub fn write(
     for (number, ranking) in rankings.iter().enumerate() {
         lines.push(("event", event(ranking, profile.event_totals(number))));
     }
+    lines.extend(stacks(profile).map(|text| ("stacks", text)));
     if let Some(end) = profile.end.as_ref().filter(|end| end.status != 0) {
         lines.push(("ended", format!("{} (status {})", end.reason, end.status)));
     }
@@ -42,6 +43,19 @@ pub fn write(
 
     let width = lines.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
     lines.iter().try_for_each(|(label, text)| writeln!(out, "{label:width$}  {}", printable(text)))
+}
+
+/// The share of each mode's stacks that are whole.
+fn stacks(profile: &Profile) -> Option<String> {
+    let share = |mode| {
+        let reach = profile.reach(mode).filter(|reach| reach.stacks != 0)?;
+        // Rounded down, so that 100.0% means every one.
+        let tenths = (reach.stacks - reach.cut) * 1000 / reach.stacks;
+        let (all, mode) = (grouped(reach.stacks), mode_name(mode));
+        Some(format!("{}.{}% of {all} {mode}", tenths / 10, tenths % 10))
+    };
+    let shares: Vec<_> = [Mode::Kernel, Mode::User].into_iter().filter_map(share).collect();
+    (!shares.is_empty()).then(|| format!("{} stacks reach an entry point", shares.join(" and ")))
 }
 
 /// A boot that crashed or was stopped has a duration, but no time to init.

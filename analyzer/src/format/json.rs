@@ -4,14 +4,15 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
-use tprof_profile::{Accel, Ending, EventTotals};
+use tprof_profile::{Accel, Ending, EventTotals, Mode};
 
 use super::numbers::percent;
 use super::{mode_name, source_name};
 use crate::names::Function;
 use crate::rows::{self, Ranking};
 use crate::text::is_active;
-use crate::{Profile, View};
+use crate::trees::{self, Label};
+use crate::{Focus, Profile, View};
 
 #[derive(Serialize)]
 struct Report<'p> {
@@ -26,8 +27,13 @@ struct Report<'p> {
     waiting_ns: Option<u64>,
     accel: Option<&'static str>,
     complete: bool,
+    kernel_stacks: Option<u64>,
+    kernel_stacks_cut: Option<u64>,
+    user_stacks: Option<u64>,
+    user_stacks_cut: Option<u64>,
     events: Vec<Event<'p>>,
     rows: Vec<Row<'p>>,
+    tree: Option<Tree<'p>>,
 }
 
 #[derive(Serialize)]
@@ -49,10 +55,34 @@ struct Row<'p> {
     object: Option<&'p str>,
     mode: Option<&'static str>,
     address: Option<String>,
+    file: Option<&'p str>,
+    line: Option<u32>,
     cpu: Option<u32>,
     pid: Option<u32>,
     tid: Option<u32>,
     comm: Option<&'p str>,
+}
+
+#[derive(Serialize)]
+struct Tree<'p> {
+    direction: &'static str,
+    symbol: &'p str,
+    rows: Vec<Branch<'p>>,
+}
+
+/// Branches are listed with their depth, not nested: parsers limit nesting.
+#[derive(Serialize)]
+struct Branch<'p> {
+    event: &'p str,
+    depth: usize,
+    symbol: Option<&'p str>,
+    object: Option<&'p str>,
+    mode: Option<&'static str>,
+    folded: Option<u64>,
+    total: u64,
+    total_percent: f64,
+    own: u64,
+    own_percent: f64,
 }
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
@@ -69,6 +99,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         period: ranking.event.period,
         samples: ranking.samples,
     };
+    let (kernel, user) = (profile.reach(Mode::Kernel), profile.reach(Mode::User));
     let report = Report {
         samples: rankings.iter().map(|ranking| ranking.samples).sum(),
         idle: sum(|event| event.idle),
@@ -81,8 +112,13 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         waiting_ns: totals.map(|totals| totals.waiting_ns),
         accel: profile.run.as_ref().map(|run| accel_name(run.accel())),
         complete: profile.ending == Some(Ending::Complete),
+        kernel_stacks: kernel.map(|reach| reach.stacks),
+        kernel_stacks_cut: kernel.map(|reach| reach.cut),
+        user_stacks: user.map(|reach| reach.stacks),
+        user_stacks_cut: user.map(|reach| reach.cut),
         events: rankings.iter().enumerate().map(event).collect(),
         rows: rankings.iter().flat_map(rows_of).collect(),
+        tree: view.focus.as_ref().map(|focus| tree(profile, view, focus)),
     };
     report.serialize(&mut Serializer::with_formatter(&mut *out, TerminalSafe))?;
     writeln!(out)
@@ -94,14 +130,41 @@ fn rows_of<'p>(ranking: &Ranking<'p>) -> impl Iterator<Item = Row<'p>> {
         samples,
         percent: percent(samples, ranking.samples),
         symbol: row.function.map(Function::name),
-        object: row.object,
+        object: row.object.map(|object| object.full),
         mode: row.mode.map(mode_name),
         address: row.address.map(|address| format!("{address:#x}")),
+        file: row.file,
+        line: row.line,
         cpu: row.cpu,
         pid: row.pid,
         tid: row.tid,
         comm: row.comm,
     })
+}
+
+fn tree<'p>(profile: &'p Profile, view: &View, focus: &'p Focus) -> Tree<'p> {
+    let mut rows = Vec::new();
+    for tree in trees::grow(profile, view, focus) {
+        rows.extend(tree.lines.iter().map(|line| {
+            let (routine, folded) = match line.label {
+                Label::Routine(routine) => (Some(routine), None),
+                Label::Folded(branches) => (None, Some(branches)),
+            };
+            Branch {
+                event: &tree.event.name,
+                depth: line.depth,
+                symbol: routine.map(|routine| routine.name),
+                object: routine.and_then(|routine| routine.object).map(|object| object.full),
+                mode: routine.and_then(|routine| routine.mode).map(mode_name),
+                folded,
+                total: line.weight.total,
+                total_percent: percent(line.weight.total, tree.samples),
+                own: line.weight.own,
+                own_percent: percent(line.weight.own, tree.samples),
+            }
+        }));
+    }
+    Tree { direction: focus.direction.name(), symbol: &focus.symbol, rows }
 }
 
 fn accel_name(accel: Accel) -> &'static str {

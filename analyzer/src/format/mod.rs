@@ -1,10 +1,12 @@
 //! The forms that a report takes, and the words that they share.
 
 mod folded;
+mod grid;
 mod heading;
 mod json;
 mod numbers;
 mod table;
+mod tree;
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
@@ -21,7 +23,8 @@ pub enum Format {
     Table,
     /// For programs: one object with the totals and the rows.
     Json,
-    /// For flame graph tools: a line for each stack. It has no use for [`View::by`].
+    /// For flame graph tools: a line for each stack. It has no use for [`View::by`] or
+    /// [`View::focus`].
     Folded,
 }
 

@@ -1,19 +1,15 @@
-//! The report for people: a heading, and a table for each event.
+//! The report for people: a heading, and a table or a tree for each event.
 
 use std::io::{self, Write};
 
-use unicode_width::UnicodeWidthStr;
-
 use super::numbers::{counted, grouped, percent};
-use super::{heading, mode_name};
+use super::{grid, heading, mode_name, tree};
 use crate::rows::{self, Ranking, Row};
-use crate::{Key, Profile, View, notices, printable};
+use crate::{Key, Profile, View, notices, printable, trees};
 
-/// A cell that is wider pushes the rest of its own row along, and leaves the other rows compact.
-const WIDEST_COLUMN: usize = 48;
 /// The order of the columns, whichever order the view names them in.
-const KEYS: [Key; 7] =
-    [Key::Cpu, Key::Pid, Key::Tid, Key::Comm, Key::Address, Key::Symbol, Key::Object];
+const KEYS: [Key; 8] =
+    [Key::Cpu, Key::Pid, Key::Tid, Key::Comm, Key::Address, Key::Line, Key::Symbol, Key::Object];
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     let rankings = rows::rank(profile, view);
@@ -21,15 +17,23 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     if profile.counts.is_empty() {
         return writeln!(out, "\nNo samples: {}.", why_empty(profile));
     }
-    for ranking in &rankings {
+    let trees = view.focus.as_ref().map(|focus| (focus, trees::grow(profile, view, focus)));
+    for (event, ranking) in rankings.iter().enumerate() {
         writeln!(out)?;
         if rankings.len() > 1 {
             writeln!(out, "{}", printable(&ranking.event.name))?;
         }
-        if !ranking.rows.is_empty() {
-            write_rows(ranking, view, out)?;
+        match &trees {
+            Some((focus, trees)) if ranking.kept != 0 => tree::write(&trees[event], focus, out)?,
+            Some(_) => {}
+            None => {
+                if !ranking.rows.is_empty() {
+                    write_rows(ranking, view, out)?;
+                }
+                write_hidden(ranking, out)?;
+            }
         }
-        write_omissions(ranking, out)?;
+        write_filtered(ranking, out)?;
     }
     Ok(())
 }
@@ -52,7 +56,6 @@ fn write_rows(ranking: &Ranking, view: &View, out: &mut impl Write) -> io::Resul
         columns.push(Column::Mode);
     }
 
-    // The cells are made twice, to measure and to write, rather than held for every row.
     let lines = || {
         let titles = columns.iter().map(|column| column.title().to_owned()).collect::<Vec<_>>();
         let rows = ranking.rows.iter().map(|(row, samples)| {
@@ -60,39 +63,32 @@ fn write_rows(ranking: &Ranking, view: &View, out: &mut impl Write) -> io::Resul
         });
         [titles].into_iter().chain(rows)
     };
-    let mut widths = vec![0; columns.len()];
-    for cells in lines() {
-        let fitting = cells.iter().map(|cell| cell.width()).zip(&mut widths);
-        for (cell, width) in fitting.filter(|(cell, _)| *cell <= WIDEST_COLUMN) {
-            *width = cell.max(*width);
-        }
-    }
-    for cells in lines() {
-        let padded = cells.iter().zip(&columns).zip(&widths).map(|((cell, column), width)| {
-            let padding = " ".repeat(width.saturating_sub(cell.width()));
-            if column.is_number() { padding + cell } else { format!("{cell}{padding}") }
-        });
-        writeln!(out, "{}", padded.collect::<Vec<_>>().join("  ").trim_end())?;
+    let is_number: Vec<_> = columns.iter().map(|column| column.is_number()).collect();
+    grid::write(&is_number, lines, out)
+}
+
+fn amount(samples: u64, ranking: &Ranking) -> String {
+    format!("{} ({:.2}%)", counted(samples, "sample"), percent(samples, ranking.samples))
+}
+
+/// Accounts for the rows past the limit.
+fn write_hidden(ranking: &Ranking, out: &mut impl Write) -> io::Result<()> {
+    if ranking.hidden != 0 {
+        let shown: u64 = ranking.rows.iter().map(|(_, samples)| samples).sum();
+        let rows = counted(ranking.hidden as u64, "more row");
+        writeln!(out, "... and {rows} with {}", amount(ranking.kept - shown, ranking))?;
     }
     Ok(())
 }
 
-/// Accounts for the samples that are in no row above.
-fn write_omissions(ranking: &Ranking, out: &mut impl Write) -> io::Result<()> {
-    let amount = |samples| {
-        format!("{} ({:.2}%)", counted(samples, "sample"), percent(samples, ranking.samples))
-    };
-    if ranking.hidden != 0 {
-        let shown: u64 = ranking.rows.iter().map(|(_, samples)| samples).sum();
-        let rows = counted(ranking.hidden as u64, "more row");
-        writeln!(out, "... and {rows} with {}", amount(ranking.kept - shown))?;
-    }
+/// Accounts for the samples that the filters leave out.
+fn write_filtered(ranking: &Ranking, out: &mut impl Write) -> io::Result<()> {
     if ranking.samples == 0 {
         writeln!(out, "No samples.")
     } else if ranking.kept == 0 {
         writeln!(out, "No samples pass the filters.")
     } else if ranking.kept < ranking.samples {
-        writeln!(out, "The filters leave out {}.", amount(ranking.samples - ranking.kept))
+        writeln!(out, "The filters leave out {}.", amount(ranking.samples - ranking.kept, ranking))
     } else {
         Ok(())
     }
@@ -135,7 +131,12 @@ impl Column {
                 Some(offset) => format!("{}+{offset:#x}", text(function.name())),
                 None => text(function.name()),
             }),
-            Self::Key(Key::Object) => row.object.map(text),
+            Self::Key(Key::Object) => row.object.map(|object| text(object.short())),
+            Self::Key(Key::Line) => row.file.map(|file| match row.line {
+                Some(line) => format!("{}:{line}", text(file)),
+                None => text(file),
+            }),
+            Self::Key(Key::Task) => None,
             Self::Mode => row.mode.map(|mode| mode_name(mode).to_owned()),
         };
         cell.unwrap_or_else(|| "-".to_owned())

@@ -1,0 +1,42 @@
+//! How many stacks were followed all the way to an entry point.
+
+use tprof_profile::Mode;
+
+use crate::Profile;
+
+/// The stacks of the samples that interrupted one mode.
+#[derive(Clone, Copy, Default)]
+pub struct Reach {
+    pub stacks: u64,
+    /// Those that break off in that mode. A kernel stack that is cut only among the user frames
+    /// that called it has reached its entry point.
+    pub cut: u64,
+}
+
+impl Profile {
+    /// Of all samples, whatever the filter. `None` if stacks were not recorded.
+    pub(crate) fn reach(&self, mode: Mode) -> Option<Reach> {
+        if !self.has_call_graph() {
+            return None;
+        }
+        let mode_of = |frame: usize| self.frames[frame].mode();
+        let mut is_cut = Vec::with_capacity(self.stacks.len());
+        for stack in &self.stacks {
+            is_cut.push(match stack.caller {
+                Some(caller) => is_cut[caller as usize],
+                None => stack.is_cut && mode_of(stack.frame as usize) == mode,
+            });
+        }
+        let mut reach = Reach::default();
+        for (bucket, &count) in self.counts.iter().filter(|(it, _)| mode_of(self.leaf(it)) == mode)
+        {
+            reach.stacks += count;
+            reach.cut += if is_cut[bucket.stack as usize] { count } else { 0 };
+        }
+        Some(reach)
+    }
+
+    pub(crate) fn has_call_graph(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| run.call_graph)
+    }
+}

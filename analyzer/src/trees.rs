@@ -1,0 +1,213 @@
+//! The callers or the callees of one function, as a tree.
+//!
+//! A sample counts once, at the outermost call of the function on its stack, so recursion adds
+//! nothing. From those calls the tree grows a step at a time, outwards or inwards, and always at its
+//! hottest branch. What is too small, too deep or past the limit is never followed, which keeps both
+//! the work and the report short.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BinaryHeap};
+
+use tprof_profile::Event;
+
+use crate::calls::{CallTree, Recursion, Routine};
+use crate::{Direction, Focus, Profile, View};
+
+/// A branch is tiny if it has less than one in this many of the root's samples.
+const TINY: u64 = 200;
+/// The most levels below the root.
+const MAX_DEPTH: usize = 128;
+
+/// The tree of one event.
+pub struct Tree<'p> {
+    pub event: &'p Event,
+    /// All of the event's samples, whatever the filter.
+    pub samples: u64,
+    /// Each is followed by its branches, hottest first. Empty if the function has no samples.
+    pub lines: Vec<Line<'p>>,
+}
+
+pub struct Line<'p> {
+    pub depth: usize,
+    pub label: Label<'p>,
+    pub weight: Weight,
+}
+
+#[derive(Clone, Copy)]
+pub enum Label<'p> {
+    Routine(Routine<'p>),
+    /// This many branches, which are not shown.
+    Folded(u64),
+}
+
+/// Samples that have a branch on their stack.
+#[derive(Clone, Copy, Default)]
+pub struct Weight {
+    pub total: u64,
+    /// Those that interrupted the branch's innermost function: among callers, that is the root.
+    pub own: u64,
+}
+
+impl Weight {
+    fn plus(self, other: Self) -> Self {
+        Self { total: self.total + other.total, own: self.own + other.own }
+    }
+}
+
+/// The calls that a branch stands for, each with its part of the branch's samples.
+type Members = Vec<(usize, Weight)>;
+
+/// A tree for each event, in the events' order.
+pub fn grow<'p>(profile: &'p Profile, view: &View, focus: &Focus) -> Vec<Tree<'p>> {
+    let graph = Graph::new(profile, focus);
+    let tree = |(number, event)| {
+        let mut weights = vec![Weight::default(); graph.tree.calls.len()];
+        let mut samples = 0;
+        for (bucket, &count) in profile.counts.iter().filter(|(it, _)| it.event == number) {
+            samples += count;
+            if view.filter.keeps(profile, bucket) {
+                weights[graph.tree.leaf(bucket.stack)].own += count;
+            }
+        }
+        graph.add_up(&mut weights);
+        Tree { event, samples, lines: graph.lines(&weights, view.limit.unwrap_or(usize::MAX)) }
+    };
+    (0..).zip(&profile.events).map(tree).collect()
+}
+
+struct Graph<'p> {
+    tree: CallTree<Routine<'p>>,
+    direction: Direction,
+    /// Every call of the function in focus, with the outermost such call on its path.
+    hits: Vec<(usize, usize)>,
+    /// Pairs of caller and callee, sorted.
+    edges: Vec<(usize, usize)>,
+}
+
+/// A line of the tree while it grows.
+struct Branch<'p> {
+    routine: Routine<'p>,
+    depth: usize,
+    weight: Weight,
+    /// Taken when the branch is followed.
+    members: Members,
+    is_shown: bool,
+    children: Vec<usize>,
+}
+
+impl<'p> Branch<'p> {
+    fn new(routine: Routine<'p>, depth: usize, members: Members) -> Self {
+        let weight = members.iter().map(|member| member.1).fold(Weight::default(), Weight::plus);
+        Self { routine, depth, weight, members, is_shown: false, children: Vec::new() }
+    }
+}
+
+impl<'p> Graph<'p> {
+    fn new(profile: &'p Profile, focus: &Focus) -> Self {
+        let tree = CallTree::new(profile, Recursion::Collapse, |routine| routine);
+        let (mut outermost, mut hits, mut edges) = (Vec::new(), Vec::new(), Vec::new());
+        for (number, call) in tree.calls.iter().enumerate() {
+            let mut first: Option<usize> = call.caller.and_then(|caller| outermost[caller]);
+            if tree.function(number).name == focus.symbol {
+                hits.push((number, *first.get_or_insert(number)));
+            }
+            outermost.push(first);
+            edges.extend(call.caller.map(|caller| (caller, number)));
+        }
+        edges.sort_unstable();
+        Self { tree, direction: focus.direction, hits, edges }
+    }
+
+    /// Works out each call's total from the calls' own samples.
+    fn add_up(&self, weights: &mut [Weight]) {
+        for (number, call) in self.tree.calls.iter().enumerate().rev() {
+            weights[number].total += weights[number].own;
+            if let Some(caller) = call.caller {
+                weights[caller].total += weights[number].total;
+            }
+        }
+    }
+
+    fn root(&self, weights: &[Weight]) -> Option<Branch<'p>> {
+        let member = |&(call, outermost): &(usize, usize)| match self.direction {
+            _ if call == outermost => Some((call, weights[call])),
+            Direction::Callers => Some((outermost, Weight { total: 0, own: weights[call].own })),
+            // An inner call has a line of its own, further down.
+            Direction::Callees => None,
+        };
+        let sampled = self.hits.iter().filter(|(call, _)| weights[*call].total != 0);
+        let members: Members = sampled.filter_map(member).collect();
+        let mut routines = members.iter().map(|(call, _)| self.tree.function(*call));
+        let first = routines.next()?;
+        // Several objects may have a function of this name.
+        let common = routines.fold(first, |common, other| Routine {
+            object: common.object.filter(|_| common.object == other.object),
+            mode: common.mode.filter(|_| common.mode == other.mode),
+            ..common
+        });
+        Some(Branch::new(common, 0, members))
+    }
+
+    /// The calls one step on from `members`, by function.
+    fn step(&self, members: Members, weights: &[Weight]) -> BTreeMap<usize, Members> {
+        let mut next = BTreeMap::<_, Members>::new();
+        let mut reach = |call: usize, weight| {
+            next.entry(self.tree.calls[call].function).or_default().push((call, weight));
+        };
+        for (call, weight) in members {
+            match self.direction {
+                Direction::Callers => {
+                    self.tree.calls[call].caller.into_iter().for_each(|it| reach(it, weight));
+                }
+                Direction::Callees => {
+                    let later = &self.edges[self.edges.partition_point(|edge| edge.0 < call)..];
+                    let callees = later.iter().take_while(|edge| edge.0 == call).map(|edge| edge.1);
+                    callees
+                        .filter(|&it| weights[it].total != 0)
+                        .for_each(|it| reach(it, weights[it]));
+                }
+            }
+        }
+        next
+    }
+
+    /// The root, and up to `limit` branches.
+    fn lines(&self, weights: &[Weight], limit: usize) -> Vec<Line<'p>> {
+        let Some(root) = self.root(weights) else { return Vec::new() };
+        let least = root.weight.total.div_ceil(TINY);
+        let rank = |it: &Branch<'p>| (it.weight.total, Reverse((it.depth, it.routine)));
+        let mut waiting = BinaryHeap::from([(rank(&root), 0)]);
+        let mut branches = vec![root];
+        for _ in 0..=limit {
+            let Some((_, number)) = waiting.pop() else { break };
+            branches[number].is_shown = true;
+            let members = std::mem::take(&mut branches[number].members);
+            let depth = branches[number].depth + 1;
+            for (function, members) in self.step(members, weights) {
+                let (child, branch) =
+                    (branches.len(), Branch::new(self.tree.functions[function], depth, members));
+                if branch.weight.total >= least && depth <= MAX_DEPTH {
+                    waiting.push((rank(&branch), child));
+                }
+                branches[number].children.push(child);
+                branches.push(branch);
+            }
+        }
+        let mut lines = Vec::new();
+        list(&branches, &branches[0], &mut lines);
+        lines
+    }
+}
+
+/// Recurses no deeper than [`MAX_DEPTH`].
+fn list<'p>(branches: &[Branch<'p>], branch: &Branch<'p>, lines: &mut Vec<Line<'p>>) {
+    let Branch { routine, depth, weight, .. } = *branch;
+    lines.push(Line { depth, label: Label::Routine(routine), weight });
+    let children = branch.children.iter().map(|&child| &branches[child]);
+    let (mut shown, folded): (Vec<_>, Vec<_>) = children.partition(|child| child.is_shown);
+    shown.sort_unstable_by_key(|child| (Reverse(child.weight.total), child.routine));
+    shown.into_iter().for_each(|child| list(branches, child, lines));
+    if let Some(weight) = folded.iter().map(|child| child.weight).reduce(Weight::plus) {
+        lines.push(Line { depth: depth + 1, label: Label::Folded(folded.len() as u64), weight });
+    }
+}
