@@ -12,6 +12,13 @@ const MAX_THUNK_DEPTH: u64 = 17;
 /// the instruction that saves it.
 const SYSCALL_PRELUDE: u64 = 8;
 
+/// An [`End`] whose registers stay in the cursor.
+pub(super) enum Stop {
+    Entry,
+    User,
+    Cut,
+}
+
 /// Each step moves the cursor to the next frame, or says why there is none.
 pub(super) struct Cursor<'a, M> {
     rules: &'a Rules,
@@ -29,6 +36,14 @@ impl<'a, M: VirtualMemory> Cursor<'a, M> {
 
     pub fn frame(&self) -> Frame {
         Frame { address: VirtAddr(self.registers.ip), is_return: self.is_return }
+    }
+
+    pub fn end(self, stop: Stop) -> End {
+        match stop {
+            Stop::Entry => End::Entry,
+            Stop::User => End::User(self.registers),
+            Stop::Cut => End::Cut,
+        }
     }
 
     pub fn sp(&self) -> u64 {
@@ -49,7 +64,7 @@ impl<'a, M: VirtualMemory> Cursor<'a, M> {
     }
 
     /// Steps by an ORC rule.
-    pub fn follow(&mut self, rule: Rule) -> Result<(), End> {
+    pub fn follow(&mut self, rule: Rule) -> Result<(), Stop> {
         let (places, linked) = (&self.rules.places, self.linked());
         // Of the code with an empty hint, only that at the bottom of a stack makes calls.
         let is_bottom = || {
@@ -63,22 +78,23 @@ impl<'a, M: VirtualMemory> Cursor<'a, M> {
         }
     }
 
-    fn bottom(&self) -> End {
+    fn bottom(&mut self) -> Stop {
         let into_syscall = self.rules.places.syscall.map(|at| self.linked().wrapping_sub(at));
         if into_syscall.is_some_and(|distance| distance < SYSCALL_PRELUDE) {
             // `syscall` puts the user's instruction pointer in rcx.
-            End::User(Registers { ip: self.registers.general[Registers::CX], ..self.registers })
+            self.registers.ip = self.registers.general[Registers::CX];
+            Stop::User
         } else {
-            End::Entry
+            Stop::Entry
         }
     }
 
-    fn step(&mut self, step: Step) -> Result<(), End> {
+    fn step(&mut self, step: Step) -> Result<(), Stop> {
         let plus = |base: u64, offset: i16| base.wrapping_add_signed(offset.into());
         let anchor = match step.anchor {
             Anchor::Register(Registers::SP, offset) => plus(self.sp(), offset),
             Anchor::Register(Registers::BP, offset) => plus(self.bp(), offset),
-            Anchor::Register(..) if self.is_return => return Err(End::Cut),
+            Anchor::Register(..) if self.is_return => return Err(Stop::Cut),
             Anchor::Register(index, offset) => plus(self.registers.general[index], offset),
             Anchor::OldStack(offset) => plus(self.word(self.sp())?, offset),
             Anchor::Realigned(offset) => self.word(plus(self.bp(), offset))?,
@@ -104,7 +120,7 @@ impl<'a, M: VirtualMemory> Cursor<'a, M> {
     }
 
     /// Steps by the chain of frame pointers.
-    pub fn follow_frame_pointer(&mut self) -> Result<(), End> {
+    pub fn follow_frame_pointer(&mut self) -> Result<(), Stop> {
         if !self.is_return
             && let Some(depth) = depth_outside_frame(self.memory, self.registers.ip)
             && let slot = self.sp().wrapping_add(depth * 8)
@@ -113,11 +129,11 @@ impl<'a, M: VirtualMemory> Cursor<'a, M> {
             return self.return_through(slot);
         }
         if self.rules.places.starts.contains(self.linked()) {
-            return Err(End::Entry);
+            return Err(Stop::Entry);
         }
         match (self.bp(), self.rules.is_linux) {
             // The psABI marks the deepest frame so.
-            (0, false) if self.is_return => Err(End::Entry),
+            (0, false) if self.is_return => Err(Stop::Entry),
             // System-call entry clears the frame pointer, and calls with `pt_regs` on top.
             (0, true) => self.resume(Interrupted::from_pt_regs(self.memory, self.sp()), true),
             // Interrupt entry points it one byte into `pt_regs` (arch/x86/include/asm/frame.h).
@@ -128,7 +144,7 @@ impl<'a, M: VirtualMemory> Cursor<'a, M> {
                 self.registers.general[Registers::BP] = self.word(bp)?;
                 self.return_through(bp.wrapping_add(8))
             }
-            _ => Err(End::Cut),
+            _ => Err(Stop::Cut),
         }
     }
 
@@ -136,7 +152,7 @@ impl<'a, M: VirtualMemory> Cursor<'a, M> {
     ///
     /// A thunk pushes only addresses within thunks and the target of a branch, which is the start
     /// of a function. The first word that is neither is its caller's return address.
-    pub fn leave_thunk(&mut self) -> Result<(), End> {
+    pub fn leave_thunk(&mut self) -> Result<(), Stop> {
         for depth in 0..=MAX_THUNK_DEPTH {
             let slot = self.sp().wrapping_add(depth * 8);
             let word = self.word(slot)?;
@@ -148,14 +164,14 @@ impl<'a, M: VirtualMemory> Cursor<'a, M> {
                 return self.return_through(slot);
             }
         }
-        Err(End::Cut)
+        Err(Stop::Cut)
     }
 
     /// Steps out of code with no rule, if it has pushed nothing: a static call's trampoline, or
     /// the target of a call through a null pointer.
-    pub fn leave_stub(&mut self) -> Result<(), End> {
+    pub fn leave_stub(&mut self) -> Result<(), Stop> {
         if self.is_return || !self.holds_return_address(self.sp()) {
-            return Err(End::Cut);
+            return Err(Stop::Cut);
         }
         self.return_through(self.sp())
     }
@@ -171,7 +187,7 @@ impl<'a, M: VirtualMemory> Cursor<'a, M> {
         })
     }
 
-    fn return_through(&mut self, slot: u64) -> Result<(), End> {
+    fn return_through(&mut self, slot: u64) -> Result<(), Stop> {
         let ip = self.word(slot)?;
         self.registers.ip = ip;
         self.registers.general[Registers::SP] = slot.wrapping_add(8);
@@ -180,16 +196,13 @@ impl<'a, M: VirtualMemory> Cursor<'a, M> {
         Ok(())
     }
 
-    fn resume(&mut self, interrupted: Option<Interrupted>, signal: bool) -> Result<(), End> {
-        let Interrupted { registers, is_user } = interrupted.ok_or(End::Cut)?;
-        if is_user {
-            return Err(End::User(registers));
-        }
+    fn resume(&mut self, interrupted: Option<Interrupted>, signal: bool) -> Result<(), Stop> {
+        let Interrupted { registers, is_user } = interrupted.ok_or(Stop::Cut)?;
         (self.registers, self.is_return) = (registers, !signal);
-        Ok(())
+        if is_user { Err(Stop::User) } else { Ok(()) }
     }
 
-    fn word(&self, at: u64) -> Result<u64, End> {
-        self.memory.read_u64(VirtAddr(at)).ok_or(End::Cut)
+    fn word(&self, at: u64) -> Result<u64, Stop> {
+        self.memory.read_u64(VirtAddr(at)).ok_or(Stop::Cut)
     }
 }

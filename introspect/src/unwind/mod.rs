@@ -14,6 +14,8 @@ mod instructions;
 mod orc;
 mod rules;
 mod saved;
+#[cfg(test)]
+mod tests;
 mod walker;
 
 pub use rules::Rules;

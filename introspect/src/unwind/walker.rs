@@ -81,8 +81,8 @@ impl KernelWalker {
                 (Some(Code::Generated), _) | (Some(_), None) => cursor.follow_frame_pointer(),
                 (Some(Code::Module(None) | Code::Unknown) | None, _) => cursor.leave_stub(),
             };
-            if let Err(end) = stepped {
-                return end;
+            if let Err(stop) = stepped {
+                return cursor.end(stop);
             }
         }
         End::Cut
