@@ -1,4 +1,4 @@
-//! The parts of an x86-64 ELF file that kernels and symbol files share.
+//! The parts of an x86-64 ELF file that kernels, programs and symbol files share.
 
 use std::ops::Range;
 
@@ -16,7 +16,9 @@ pub(crate) const MAGIC: &[u8] = b"\x7fELF";
 /// Notes may overlap, so a hostile file could otherwise have us read it thousands of times.
 const MAX_NOTES: usize = 1024;
 /// Linkers make 8 to 32 bytes.
-const MAX_BUILD_ID: usize = 64;
+pub(crate) const MAX_BUILD_ID: usize = 64;
+/// In `.gnu.version`: not the version that new programs link to.
+const HIDDEN_VERSION: u16 = 0x8000;
 
 type Header = FileHeader64<LE>;
 
@@ -102,9 +104,20 @@ impl<'a> Elf<'a> {
 
     /// The addresses of the section called `name`.
     pub fn section(&self, name: &str) -> Option<Range<u64>> {
-        let names = self.section_bytes(self.header.shstrndx(LE, self.file).ok()? as usize)?;
-        let name = [name.as_bytes(), b"\0"].concat();
-        self.sections.iter().find(|it| has(names, it.sh_name(LE) as usize, &name)).map(span)
+        self.section_named(name).map(span)
+    }
+
+    /// The address and bytes of the section called `name`, unless it is compressed.
+    pub fn contents(&self, name: &str) -> Option<(u64, &'a [u8])> {
+        let section = self.section_named(name)?;
+        let plain = !section.sh_flags(LE).contains(elf::SHF_COMPRESSED);
+        plain.then_some((section.sh_addr(LE), section.data(LE, self.file).ok()?))
+    }
+
+    /// Linkers put the section table last, so this is the length of an embedded file.
+    pub fn end_of_section_table(&self) -> u64 {
+        let size = self.sections.len() * size_of::<SectionHeader64<LE>>();
+        self.header.e_shoff(LE).saturating_add(size as u64)
     }
 
     /// The addresses of each executable section.
@@ -119,16 +132,55 @@ impl<'a> Elf<'a> {
 
     /// The contents of `.symtab`; empty if the file is stripped.
     pub fn symbols(&self) -> Result<SymbolTable, ImageError> {
-        let table = self.sections.symbols(LE, self.file, elf::SHT_SYMTAB).map_err(malformed)?;
+        Ok(self.table(self.definitions(elf::SHT_SYMTAB)?))
+    }
+
+    /// The contents of `.symtab`, else of `.dynsym`.
+    pub fn program_symbols(&self) -> Result<SymbolTable, ImageError> {
+        let mut definitions = self.definitions(elf::SHT_SYMTAB)?;
+        if definitions.as_slice().is_empty() {
+            definitions = self.definitions(elf::SHT_DYNSYM)?;
+        }
+        Ok(self.table(definitions))
+    }
+
+    /// The extent of the function at `address` by `.symtab`, without the cost of its names.
+    pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
+        let code = self.code_sections().find(|code| code.contains(&address))?;
+        let table = self.sections.symbols(LE, self.file, elf::SHT_SYMTAB).ok()?;
+        let symbols = table.iter().map(|it| (it.st_value(LE), it.st_size(LE)));
+        let symbols = symbols.filter(|(start, _)| code.contains(start));
+        let sized = symbols.clone().find(|&(start, size)| address.wrapping_sub(start) < size);
+        if let Some((start, size)) = sized {
+            return Some(start..start.saturating_add(size));
+        }
+        let starts = symbols.map(|(start, _)| start);
+        let end = starts.clone().filter(|&start| start > address).min().unwrap_or(code.end);
+        starts.into_iter().any(|start| start == address).then_some(address..end)
+    }
+
+    fn table(&self, definitions: Definitions) -> SymbolTable {
+        SymbolTable::new(definitions, self.code_sections().map(|code| code.end).collect())
+    }
+
+    fn definitions(&self, source: elf::SectionType) -> Result<Definitions, ImageError> {
+        let table = self.sections.symbols(LE, self.file, source).map_err(malformed)?;
         let strings = self.section_bytes(table.string_section().0).unwrap_or_default();
+        let is_dynamic = source == elf::SHT_DYNSYM;
+        let versions = self.contents(".gnu.version").filter(|_| is_dynamic).unwrap_or_default().1;
         let mut definitions = Definitions::default();
         for (index, symbol) in table.enumerate() {
             let name = name_at(strings, symbol.st_name(LE) as usize);
             let describes_file = [elf::STT_FILE, elf::STT_SECTION].contains(&symbol.st_type());
-            if describes_file || symbol.is_undefined(LE) || name.is_empty() {
+            let (address, size) = (symbol.st_value(LE), symbol.st_size(LE));
+            // `.dynsym` lacks most functions, so one without a size would swallow its neighbours.
+            if describes_file
+                || symbol.is_undefined(LE)
+                || name.is_empty()
+                || is_dynamic && size == 0
+            {
                 continue;
             }
-            let (address, size) = (symbol.st_value(LE), symbol.st_size(LE));
             let section = table.symbol_section(LE, symbol, index).map_err(malformed)?;
             let kind = match section.and_then(|index| self.sections.section(index).ok()) {
                 None => Kind::Absolute,
@@ -137,15 +189,25 @@ impl<'a> Elf<'a> {
                 Some(section) if is_code(section) && span(section).contains(&address) => Kind::Code,
                 Some(_) => Kind::Data,
             };
+            // `.symtab` spells versions out: `name@@DEFAULT` and `name@OLDER`.
+            let name = String::from_utf8_lossy(name);
+            let (name, version) = name.split_once('@').unwrap_or((&name, "@"));
+            let hidden = u16_at(versions, 2 * index.0).is_some_and(|it| it & HIDDEN_VERSION != 0);
             let binding = match symbol.st_bind() {
+                _ if hidden || !version.starts_with('@') => Binding::Superseded,
                 elf::STB_LOCAL => Binding::Local,
                 elf::STB_WEAK => Binding::Weak,
                 _ => Binding::Global,
             };
-            let name = String::from_utf8_lossy(name);
-            definitions.push(Definition::new(address, size, kind, binding, &name))?;
+            definitions.push(Definition::new(address, size, kind, binding, name))?;
         }
-        Ok(SymbolTable::new(definitions, self.code_sections().map(|code| code.end).collect()))
+        Ok(definitions)
+    }
+
+    fn section_named(&self, name: &str) -> Option<&'a SectionHeader64<LE>> {
+        let names = self.section_bytes(self.header.shstrndx(LE, self.file).ok()? as usize)?;
+        let name = [name.as_bytes(), b"\0"].concat();
+        self.sections.iter().find(|it| has(names, it.sh_name(LE) as usize, &name))
     }
 
     fn section_bytes(&self, index: usize) -> Option<&'a [u8]> {

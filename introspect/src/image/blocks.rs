@@ -3,6 +3,8 @@
 
 use std::io::{self, Cursor, Read};
 
+use crate::bytes::u32_at;
+
 /// A series of compressed blocks.
 pub(super) trait Container {
     /// Unpacks the next block into `buffer`, which it may grow, and gives the block's length.
@@ -34,36 +36,40 @@ impl<C: Container> Read for Blocks<C> {
 }
 
 /// The legacy frame of lz4 (doc/lz4_Frame_format.md): each block follows its packed length.
-pub(super) struct Lz4<'a>(&'a [u8]);
+/// Nothing marks its end but a length that no block can have.
+pub(super) struct Lz4<'a, 'b>(&'a mut &'b [u8]);
 
-impl<'a> Lz4<'a> {
+impl<'a, 'b> Lz4<'a, 'b> {
     const MAGIC_SIZE: usize = 4;
     const BLOCK_SIZE: usize = 8 << 20;
+    const MAX_PACKED_SIZE: usize = Self::BLOCK_SIZE + Self::BLOCK_SIZE / 255 + 16;
 
-    pub fn new(stream: &'a [u8]) -> Self {
-        Self(stream.get(Self::MAGIC_SIZE..).unwrap_or_default())
+    pub fn new(stream: &'a mut &'b [u8]) -> io::Result<Self> {
+        take(stream, Self::MAGIC_SIZE)?;
+        Ok(Self(stream))
     }
 }
 
-impl Container for Lz4<'_> {
+impl Container for Lz4<'_, '_> {
     fn next_block(&mut self, buffer: &mut Vec<u8>) -> io::Result<usize> {
-        if self.0.is_empty() {
+        let length = u32_at(self.0, 0).unwrap_or(0) as usize;
+        if !(1..=Self::MAX_PACKED_SIZE).contains(&length) {
             return Ok(0);
         }
-        let length = u32::from_le_bytes(take_array(&mut self.0)?);
-        let packed = take(&mut self.0, length as usize)?;
+        take(self.0, size_of::<u32>())?;
+        let packed = take(self.0, length)?;
         buffer.resize(Self::BLOCK_SIZE, 0);
         lz4_flex::block::decompress_into(packed, buffer).map_err(io::Error::other)
     }
 }
 
 /// The file format of lzop 0.94 and later. Like Linux's decompressor, we skip its checksums.
-pub(super) struct Lzop<'a> {
-    rest: &'a [u8],
+pub(super) struct Lzop<'a, 'b> {
+    rest: &'a mut &'b [u8],
     flags: u32,
 }
 
-impl<'a> Lzop<'a> {
+impl<'a, 'b> Lzop<'a, 'b> {
     /// The flags that each add a checksum of a block's unpacked bytes: Adler-32 and CRC-32.
     const UNPACKED_CHECKSUMS: u32 = 0x001 | 0x100;
     /// The same for its packed bytes, if packing made it smaller.
@@ -71,29 +77,29 @@ impl<'a> Lzop<'a> {
     const HAS_FILTER: u32 = 0x800;
     const MAX_BLOCK_SIZE: usize = 64 << 20;
 
-    pub fn new(mut rest: &'a [u8]) -> io::Result<Self> {
+    pub fn new(rest: &'a mut &'b [u8]) -> io::Result<Self> {
         // The magic number, three versions, the method and the level.
-        take(&mut rest, 9 + 3 * 2 + 1 + 1)?;
-        let flags = u32::from_be_bytes(take_array(&mut rest)?);
+        take(rest, 9 + 3 * 2 + 1 + 1)?;
+        let flags = u32::from_be_bytes(take_array(rest)?);
         if flags & Self::HAS_FILTER != 0 {
             return Err(io::Error::other("it uses a filter, which Linux cannot undo"));
         }
         // The file's mode and time, then its name and the header's checksum.
-        take(&mut rest, 4 + 8)?;
-        let [name_length] = take_array(&mut rest)?;
-        take(&mut rest, usize::from(name_length) + 4)?;
+        take(rest, 4 + 8)?;
+        let [name_length] = take_array(rest)?;
+        take(rest, usize::from(name_length) + 4)?;
         Ok(Self { rest, flags })
     }
 
     fn take_length(&mut self) -> io::Result<usize> {
-        match u32::from_be_bytes(take_array(&mut self.rest)?) as usize {
+        match u32::from_be_bytes(take_array(self.rest)?) as usize {
             length @ ..=Self::MAX_BLOCK_SIZE => Ok(length),
             _ => Err(io::Error::other("a block is too large")),
         }
     }
 }
 
-impl Container for Lzop<'_> {
+impl Container for Lzop<'_, '_> {
     fn next_block(&mut self, buffer: &mut Vec<u8>) -> io::Result<usize> {
         let length = self.take_length()?;
         if length == 0 {
@@ -102,8 +108,8 @@ impl Container for Lzop<'_> {
         let packed_length = self.take_length()?;
         let stored = packed_length == length;
         let checksums = Self::UNPACKED_CHECKSUMS | if stored { 0 } else { Self::PACKED_CHECKSUMS };
-        take(&mut self.rest, 4 * (self.flags & checksums).count_ones() as usize)?;
-        let packed = take(&mut self.rest, packed_length)?;
+        take(self.rest, 4 * (self.flags & checksums).count_ones() as usize)?;
+        let packed = take(self.rest, packed_length)?;
         buffer.resize(length, 0);
         if stored {
             buffer.copy_from_slice(packed);

@@ -15,6 +15,7 @@ use std::ops::Range;
 
 pub(crate) use bzimage::is_bzimage;
 pub use error::ImageError;
+pub(crate) use payload::Compression;
 
 use crate::elf::{self, Elf};
 use crate::kallsyms::Entry;

@@ -15,7 +15,7 @@ const MAX_UNPACKED: u32 = 1 << 30;
 const MAX_DECODER_KIB: u32 = 256 << 10;
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Compression {
+pub(crate) enum Compression {
     Gzip,
     Xz,
     Lzma,
@@ -51,33 +51,36 @@ impl Compression {
         }
     }
 
-    fn decode(self, stream: &[u8], length: u32) -> io::Result<Vec<u8>> {
+    /// Lets `read` have the unpacked bytes. If it takes them all, `stream` is left at what follows.
+    pub fn decode<T>(
+        self,
+        stream: &mut &[u8],
+        read: impl FnOnce(&mut dyn Read) -> io::Result<T>,
+    ) -> io::Result<T> {
         match self {
-            Self::Gzip => read_elf(flate2::bufread::GzDecoder::new(stream), length),
-            Self::Xz => read_elf(
-                lzma_rust2::XzReader::new_mem_limit(stream, false, MAX_DECODER_KIB),
-                length,
-            ),
+            Self::Gzip => read(&mut flate2::bufread::GzDecoder::new(stream)),
+            Self::Xz => {
+                read(&mut lzma_rust2::XzReader::new_mem_limit(stream, false, MAX_DECODER_KIB))
+            }
             Self::Lzma => {
-                let decoder = lzma_rust2::LzmaReader::new_mem_limit(stream, MAX_DECODER_KIB, None)?;
-                read_elf(decoder, length)
+                read(&mut lzma_rust2::LzmaReader::new_mem_limit(stream, MAX_DECODER_KIB, None)?)
             }
             Self::Zstd => {
                 let mut reader =
                     ruzstd::decoding::StreamingDecoder::new(stream).map_err(io::Error::other)?;
-                let elf = read_elf(&mut reader, length)?;
+                let result = read(&mut reader)?;
                 // The decoder computes the checksum but leaves the comparison to its caller.
                 let frame = reader.into_frame_decoder();
                 match frame.get_checksum_from_data() {
                     stored @ Some(_) if stored != frame.get_calculated_checksum() => {
                         Err(io::Error::other("wrong checksum"))
                     }
-                    _ => Ok(elf),
+                    _ => Ok(result),
                 }
             }
-            Self::Lz4 => read_elf(Blocks::new(Lz4::new(stream)), length),
-            Self::Bzip2 => read_elf(bzip2::bufread::BzDecoder::new(stream), length),
-            Self::Lzo => read_elf(Blocks::new(Lzop::new(stream)?), length),
+            Self::Lz4 => read(&mut Blocks::new(Lz4::new(stream)?)),
+            Self::Bzip2 => read(&mut bzip2::bufread::BzDecoder::new(stream)),
+            Self::Lzo => read(&mut Blocks::new(Lzop::new(stream)?)),
         }
     }
 }
@@ -96,8 +99,9 @@ pub(super) fn unpack(payload: &[u8]) -> Result<Option<Vec<u8>>, ImageError> {
     if length > MAX_UNPACKED {
         return Err(ImageError::PayloadTooLarge(length));
     }
-    let stream = if matches!(compression, Compression::Gzip) { payload } else { stream };
-    compression.decode(stream, length).map(Some).map_err(|error| ImageError::CorruptPayload {
+    let mut stream = if matches!(compression, Compression::Gzip) { payload } else { stream };
+    let elf = compression.decode(&mut stream, |decoder| read_elf(decoder, length));
+    elf.map(Some).map_err(|error| ImageError::CorruptPayload {
         compression: compression.name(),
         cause: error.to_string().replace('\n', " "),
     })

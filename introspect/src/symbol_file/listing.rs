@@ -46,6 +46,13 @@ pub(super) fn parse(text: &str) -> Result<SymbolTable, SymbolFileError> {
     if table.is_empty() { Err(SymbolFileError::NoFunctions) } else { Ok(table) }
 }
 
+/// Whether a file that starts with `head` may be a listing, by its first line.
+pub(super) fn begins(head: &[u8]) -> bool {
+    let text = String::from_utf8_lossy(head);
+    let mut lines = text.trim_start_matches('\u{feff}').lines().map(str::trim);
+    lines.find(|line| !line.is_empty()).and_then(parse_line).is_some()
+}
+
 fn parse_line(line: &str) -> Option<Line> {
     if line.is_empty() {
         return Some(Line::Irrelevant);

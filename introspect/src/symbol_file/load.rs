@@ -1,20 +1,23 @@
 //! Gathers names from the files and folders that the user gave.
 //!
-//! A file that was named is expected to fit. A folder such as /boot holds the files of many kernels
-//! and much else, so there it is enough that one does.
+//! A file that was named is expected to be a user program or to fit the kernel. In a folder it is
+//! enough that one file does either.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
+use super::folder::MAX_ENTRIES;
 use super::{Identity, SymbolFile, SymbolFileError, is_image};
+use crate::elf::Elf;
 use crate::symbols::SymbolTable;
+use crate::user::{Header, Program};
 
 /// A `vmlinux` with DWARF can pass 1 GiB.
-const MAX_IMAGE_MIB: u64 = 4096;
+pub(super) const MAX_IMAGE_MIB: u64 = 4096;
 const MAX_LISTING_MIB: u64 = 256;
 /// Enough to tell an image from a listing.
-const HEAD_SIZE: u64 = 4096;
+pub(super) const HEAD_SIZE: u64 = 4096;
 
 /// Why a path gave no names.
 #[derive(Debug, thiserror::Error)]
@@ -37,41 +40,69 @@ pub enum LoadError {
         cause: SymbolFileError,
     },
     /// No file in this folder fits.
-    #[error("{}: no file here has this kernel's symbols; name one to see why not", .0.display())]
+    #[error("{}: no file here is a program or has this kernel's symbols; name one to see why not", .0.display())]
     NoneFits(PathBuf),
+    /// This folder is too large to search.
+    #[error("{}: it holds over {MAX_ENTRIES} files; name the folders in it that matter", .0.display())]
+    TooManyFiles(PathBuf),
 }
 
-/// Merges the names in `paths`; on a conflict the earlier wins. The files directly in a folder are
-/// taken in the order of their names.
+/// What the user's files hold.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct SymbolFiles {
+    /// The kernel's names. On a conflict the earlier file wins.
+    pub kernel: SymbolTable,
+    /// The first ELF that fits the kernel and has DWARF.
+    pub kernel_elf: Option<Vec<u8>>,
+    /// The user programs and their debug files. The path of one from a folder is taken from there,
+    /// as if the folder were the guest's root.
+    pub programs: Vec<Program>,
+    /// The programs that were named singly, each with its index in `programs`.
+    pub named: Vec<(PathBuf, usize)>,
+}
+
+impl SymbolFiles {
+    /// Reads `paths` in order, and the files under a folder in the order of their names.
+    pub fn load(paths: &[PathBuf], kernel: &Identity<'_>) -> Result<Self, LoadError> {
+        let mut files = Self::default();
+        for path in paths {
+            if path.is_dir() {
+                files.add_folder(path, kernel)?;
+            } else if let Some(index) = files.add_file(path, path, kernel)? {
+                files.named.push((path.clone(), index));
+            }
+        }
+        Ok(files)
+    }
+
+    /// Gives the file's index in `programs`, if it is one.
+    pub(super) fn add_file(
+        &mut self,
+        path: &Path,
+        in_guest: &Path,
+        kernel: &Identity<'_>,
+    ) -> Result<Option<usize>, LoadError> {
+        let unfit = |cause| LoadError::Unfit { path: path.to_owned(), cause };
+        let bytes =
+            read(path).map_err(|cause| LoadError::Unreadable { path: path.to_owned(), cause })?;
+        let has_dwarf = Elf::parse(&bytes).is_ok_and(|elf| elf.section(".debug_info").is_some());
+        if Header::of(&bytes).is_some_and(|header| kernel.takes_for_program(&header)) {
+            let index = self.programs.len();
+            self.programs.extend(Program::parse(in_guest.to_string_lossy(), bytes));
+            return Ok(Some(index));
+        }
+        self.kernel.add(&SymbolFile::parse(&bytes).and_then(|it| it.fit(kernel)).map_err(unfit)?);
+        if has_dwarf {
+            self.kernel_elf.get_or_insert(bytes);
+        }
+        Ok(None)
+    }
+}
+
+/// The kernel's names in `paths`.
 pub fn load(paths: &[PathBuf], target: &Identity<'_>) -> Result<SymbolTable, LoadError> {
-    let mut table = SymbolTable::default();
-    for path in paths {
-        let load = if path.is_dir() { load_folder } else { load_file };
-        table.add(&load(path, target)?);
-    }
-    Ok(table)
-}
-
-fn load_folder(folder: &Path, target: &Identity<'_>) -> Result<SymbolTable, LoadError> {
-    let entries = fs::read_dir(folder)
-        .map_err(|cause| LoadError::Unreadable { path: folder.to_owned(), cause })?;
-    // Only regular files: opening a FIFO would wait for ever.
-    let mut files: Vec<_> =
-        entries.flatten().map(|it| it.path()).filter(|it| it.is_file()).collect();
-    files.sort();
-    let mut table = SymbolTable::default();
-    for fitting in files.iter().filter_map(|file| load_file(file, target).ok()) {
-        table.add(&fitting);
-    }
-    if table.is_empty() { Err(LoadError::NoneFits(folder.to_owned())) } else { Ok(table) }
-}
-
-fn load_file(path: &Path, target: &Identity<'_>) -> Result<SymbolTable, LoadError> {
-    let bytes =
-        read(path).map_err(|cause| LoadError::Unreadable { path: path.to_owned(), cause })?;
-    SymbolFile::parse(&bytes)
-        .and_then(|file| file.fit(target))
-        .map_err(|cause| LoadError::Unfit { path: path.to_owned(), cause })
+    Ok(SymbolFiles::load(paths, target)?.kernel)
 }
 
 fn read(path: &Path) -> io::Result<Vec<u8>> {

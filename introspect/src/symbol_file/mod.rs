@@ -4,16 +4,20 @@
 //! wrongly. So a file gives up its names only after it has been fitted to the kernel's
 //! [`Identity`]. Build ids decide if both sides have one. Otherwise the file must agree with the
 //! kernel's landmarks, but for the slide that a saved /proc/kallsyms has from KASLR.
+//!
+//! User programs are only gathered here. Which of them the guest runs shows later, by build id.
 
+mod folder;
 mod listing;
 mod load;
 
-pub use load::{LoadError, load};
+pub use load::{LoadError, SymbolFiles, load};
 
 use crate::elf::{self, Elf};
 use crate::image::{ImageError, Kernel, is_bzimage};
 use crate::kaslr;
 use crate::symbols::SymbolTable;
+use crate::user::Header;
 
 /// Why a file gives no names. The message reads well after `PATH: `.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -76,6 +80,13 @@ impl<'a> Identity<'a> {
     /// With neither a build id nor landmarks, every file fits.
     pub fn new(build_id: &'a [u8], landmarks: Vec<(&'a str, u64)>) -> Self {
         Self { build_id, landmarks }
+    }
+
+    /// Whether an ELF is a user program, and so need not fit this kernel.
+    fn takes_for_program(&self, header: &Header) -> bool {
+        let is_linux = self.landmarks.iter().any(|(_, at)| kaslr::KERNEL_WINDOW.contains(at));
+        let is_this_kernel = !self.build_id.is_empty() && header.build_id() == self.build_id;
+        header.is_user_program(is_linux) && !is_this_kernel
     }
 }
 

@@ -19,6 +19,8 @@ pub(crate) enum Binding {
     Global,
     Local,
     Weak,
+    /// Of a version that only old programs link to, such as `cfree` beside `free`.
+    Superseded,
 }
 
 #[derive(Clone, Debug)]
@@ -68,7 +70,9 @@ impl Definition {
         // Real functions have such names too, so they only lose to an alias.
         let like_a_bound = name.strip_prefix("__").is_some_and(|rest| {
             ["start_", "stop_", "end_", "pfx_"].iter().any(|prefix| rest.starts_with(prefix))
-                || ["_start", "_begin", "_end", "_array"].iter().any(|suffix| rest.ends_with(suffix))
+                || ["_start", "_begin", "_end", "_array"]
+                    .iter()
+                    .any(|suffix| rest.ends_with(suffix))
         });
         // A system call without arguments is also `__do_sys_*` and `__ia32_sys_*`.
         let system_call = name.starts_with("__x64_sys_");

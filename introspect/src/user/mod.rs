@@ -1,1 +1,29 @@
-//! User code.
+//! Names and stacks for user code, and stacks for bare-metal kernels.
+//!
+//! The work has two sides. Whoever has the files parses each into a [`Program`], and keeps its
+//! names for later. Only its [`UnwindInfo`] goes to where the guest runs, into the [`Programs`]
+//! that all vCPUs share. There a [`UserWalker`] follows a stack in place, and says of each frame
+//! which file its code came from and how far that has moved ([`Placed`]).
+
+mod cfi;
+mod guess;
+mod header;
+mod initrd;
+mod place;
+mod program;
+mod programs;
+mod state;
+mod walk;
+
+pub(crate) use header::Header;
+pub use place::Placed;
+pub use program::{Program, UnwindInfo};
+pub use programs::Programs;
+pub use walk::UserWalker;
+
+const PAGE_SIZE: usize = 4096;
+const PAGE: u64 = PAGE_SIZE as u64;
+
+fn page_of(address: u64) -> u64 {
+    address & !(PAGE - 1)
+}

@@ -1,0 +1,102 @@
+//! Steps to a caller where there is no call frame information.
+//!
+//! Code with frame pointers keeps `rbp` pointing at its caller's `rbp`, with the return address
+//! above. Other code keeps anything there, and nothing says which kind this is. So a guess is
+//! checked: a return address follows a call instruction.
+
+use super::state::{State, Value};
+use crate::memory::{VirtAddr, VirtualMemory};
+use crate::unwind::{Frame, Registers};
+
+/// `mov $15, %rax; syscall`: the `rt_sigreturn` that every C library has its handlers return to.
+const SIGRETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05];
+/// Where `struct ucontext` has its `struct sigcontext` (Linux, asm/ucontext.h).
+const SIGCONTEXT: u64 = 40;
+/// The word of `struct sigcontext` that holds each register, in DWARF's order (asm/sigcontext.h).
+const SIGCONTEXT_WORDS: [u64; 16] = [13, 12, 14, 11, 9, 8, 10, 15, 0, 1, 2, 3, 4, 5, 6, 7];
+const SIGCONTEXT_IP: u64 = 16;
+
+/// The state of the caller, or of the code that a signal interrupted.
+pub(super) fn caller(memory: &impl VirtualMemory, state: &State) -> Option<State> {
+    let sp = state.register(Registers::SP).get(memory)?;
+    let bp = state.register(Registers::BP).get(memory);
+    if !state.frame.is_return {
+        let ip = state.frame.address;
+        // The boundaries of the trampoline's two instructions.
+        if [0, 7, 9].iter().any(|&past| is_sigreturn(memory, VirtAddr(ip.0.wrapping_sub(past)))) {
+            return interrupted_by_signal(memory, sp);
+        }
+        // Before its frame is linked and after it is unlinked, `rbp` is the caller's.
+        let unlinked = if has_no_frame(memory, ip) {
+            Some(sp)
+        } else {
+            (memory.read_u64(VirtAddr(sp)) == bp).then(|| sp.wrapping_add(8))
+        };
+        let caller = unlinked.and_then(|at| returning(memory, at, state.register(Registers::BP)));
+        if caller.is_some() {
+            return caller;
+        }
+    }
+    let bp = bp.filter(|&bp| bp >= sp && bp % 8 == 0)?;
+    returning(memory, bp.checked_add(8)?, Value::SavedAt(bp))
+}
+
+/// The caller whose return address is at `at`, unless its code shows that it made no call.
+fn returning(memory: &impl VirtualMemory, at: u64, bp: Value) -> Option<State> {
+    let address = VirtAddr(memory.read_u64(VirtAddr(at))?);
+    if follows_call(memory, address) == Some(false) && !is_sigreturn(memory, address) {
+        return None;
+    }
+    let mut general = [Value::Lost; 16];
+    general[Registers::SP] = Value::Is(at.checked_add(8)?);
+    general[Registers::BP] = bp;
+    Some(State { frame: Frame { address, is_return: true }, general })
+}
+
+fn interrupted_by_signal(memory: &impl VirtualMemory, ucontext: u64) -> Option<State> {
+    let saved = |word| Value::SavedAt(ucontext.wrapping_add(SIGCONTEXT + 8 * word));
+    let frame = Frame { address: VirtAddr(saved(SIGCONTEXT_IP).get(memory)?), is_return: false };
+    Some(State { frame, general: SIGCONTEXT_WORDS.map(saved) })
+}
+
+/// Whether the instruction at `ip` is one that runs with the return address on top of the stack.
+fn has_no_frame(memory: &impl VirtualMemory, ip: VirtAddr) -> bool {
+    matches!(
+        memory.read_u32(ip).map(u32::to_le_bytes),
+        // `endbr64`, `push %rbp`, `ret`, and a PLT stub's jump, with and without `bnd`.
+        Some(
+            [0xf3, 0x0f, 0x1e, 0xfa] | [0x55 | 0xc3, ..] | [0xff, 0x25, ..] | [0xf2, 0xff, 0x25, _]
+        )
+    )
+}
+
+pub(super) fn is_sigreturn(memory: &impl VirtualMemory, at: VirtAddr) -> bool {
+    let mut code = [0; SIGRETURN.len()];
+    memory.read(at, &mut code).is_some() && code == SIGRETURN
+}
+
+/// Whether a call instruction ends at `address`; `None` if the code is not present.
+pub(super) fn follows_call(memory: &impl VirtualMemory, address: VirtAddr) -> Option<bool> {
+    let mut code = [0; 7];
+    memory.read(VirtAddr(address.0.checked_sub(7)?), &mut code)?;
+    Some((0..code.len()).any(|start| is_call(&code[start..])))
+}
+
+/// Whether `code` is exactly one near call: `E8` or `FF /2` (Intel SDM volume 2, table 2-2).
+fn is_call(code: &[u8]) -> bool {
+    match *code {
+        [0xe8, _, _, _, _] => true,
+        [0xff, modrm, ref rest @ ..] if modrm >> 3 & 7 == 2 => {
+            let (mode, operand) = (modrm >> 6, modrm & 7);
+            let has_sib = mode != 3 && operand == 4;
+            let base = if has_sib { rest.first().map(|sib| sib & 7) } else { Some(operand) };
+            let displacement = match (mode, base) {
+                (1, _) => 1,
+                (2, _) | (0, Some(5)) => 4,
+                _ => 0,
+            };
+            rest.len() == usize::from(has_sib) + displacement
+        }
+        _ => false,
+    }
+}

@@ -1,0 +1,173 @@
+//! What the first page of an ELF says, read without allocating from a file or from a process.
+//!
+//! Linkers put the program headers and the build id's note right behind the ELF header, and the
+//! first segment maps all three. So a process carries the identity of each file that it runs.
+
+use std::hash::Hasher;
+
+use arrayvec::ArrayVec;
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64, ProgramHeader64};
+use object::read::elf::{FileHeader, NoteIterator, ProgramHeader};
+use rustc_hash::FxHasher;
+use serde::{Deserialize, Serialize};
+
+use crate::bytes::slice_at;
+use crate::elf::{Elf, MAX_BUILD_ID};
+use crate::memory::{VirtAddr, VirtualMemory};
+
+type Raw = FileHeader64<LE>;
+type RawSegment = ProgramHeader64<LE>;
+
+/// Linkers make about 14.
+const MAX_SEGMENTS: usize = 32;
+const MAX_CODE_SEGMENTS: usize = 8;
+const MAX_NOTE_BYTES: usize = 512;
+
+/// An executable segment.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Code {
+    pub address: u64,
+    pub size: u64,
+    pub offset: u64,
+    /// Zero in a separate debug file.
+    pub size_in_file: u64,
+}
+
+/// What tells one file from another.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) enum Mark {
+    BuildId(ArrayVec<u8, MAX_BUILD_ID>),
+    /// For want of a build id, a hash of the headers, which hold the size of every part.
+    Headers(u64),
+}
+
+/// The identity and layout of a linked x86-64 ELF. Addresses are link-time addresses.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Header {
+    pub(super) mark: Mark,
+    pub(super) entry: u64,
+    /// The address of the header itself, if it is loaded.
+    pub(super) base: Option<u64>,
+    pub(super) code: ArrayVec<Code, MAX_CODE_SEGMENTS>,
+    /// Whether it names a dynamic linker or an ABI, or is a library.
+    needs_system: bool,
+}
+
+impl Header {
+    /// Reads the header of a whole file, if that is sound.
+    pub fn of(file: &[u8]) -> Option<Self> {
+        let mut header = Self::in_file(|at, into| {
+            into.copy_from_slice(slice_at(file, at, into.len() as u64)?);
+            Some(())
+        })?;
+        // A linker script may leave the note out of every segment.
+        header.set_build_id(Elf::parse(file).ok()?.build_id());
+        Some(header)
+    }
+
+    /// Reads a file through `read`, which fills a buffer from an offset.
+    pub fn in_file(read: impl Fn(u64, &mut [u8]) -> Option<()>) -> Option<Self> {
+        Self::read(read, |note, _| Some(note.p_offset(LE)), |_| Some(()))
+    }
+
+    /// Reads the header that is mapped at `at`. It is `None` if a part of it is not present.
+    pub(super) fn in_memory(memory: &impl VirtualMemory, at: u64) -> Option<Self> {
+        Self::read(
+            |offset, into| memory.read(VirtAddr(at) + offset, into),
+            |note, base| note.p_vaddr(LE).checked_sub(base?),
+            |notes| notes,
+        )
+    }
+
+    /// `locate` gives a note segment's distance from the header. `tolerate` says whether the header
+    /// stands, given whether that segment could be read.
+    fn read(
+        read: impl Fn(u64, &mut [u8]) -> Option<()>,
+        locate: impl Fn(&RawSegment, Option<u64>) -> Option<u64>,
+        tolerate: impl Fn(Option<()>) -> Option<()>,
+    ) -> Option<Self> {
+        let mut bytes = [0; size_of::<Raw>()];
+        read(0, &mut bytes)?;
+        let raw = Raw::parse(&bytes[..]).ok().filter(|raw| raw.e_machine(LE) == elf::EM_X86_64)?;
+        [elf::ET_EXEC, elf::ET_DYN].contains(&raw.e_type(LE)).then_some(())?;
+
+        let mut table = [0; MAX_SEGMENTS * size_of::<RawSegment>()];
+        let table = table.get_mut(..usize::from(raw.e_phnum(LE)) * size_of::<RawSegment>())?;
+        read(raw.e_phoff(LE), table)?;
+        let segments: &[RawSegment] = object::pod::slice_from_all_bytes(table).ok()?;
+        let of_type = |kind| segments.iter().filter(move |it| it.p_type(LE) == kind);
+        let base = of_type(elf::PT_LOAD).find(|it| it.p_offset(LE) == 0).map(|it| it.p_vaddr(LE));
+        let code = of_type(elf::PT_LOAD).filter(|it| it.p_flags(LE).contains(elf::PF_X));
+        let code = code.take(MAX_CODE_SEGMENTS).map(|it| Code {
+            address: it.p_vaddr(LE),
+            size: it.p_memsz(LE),
+            offset: it.p_offset(LE),
+            size_in_file: it.p_filesz(LE),
+        });
+
+        let mut hasher = FxHasher::default();
+        hasher.write(&bytes);
+        hasher.write(table);
+        let entry = raw.e_entry(LE);
+        let mut header = Self {
+            mark: Mark::Headers(hasher.finish()),
+            entry,
+            base,
+            code: code.collect(),
+            needs_system: of_type(elf::PT_INTERP).next().is_some()
+                || raw.e_type(LE) == elf::ET_DYN && entry == 0,
+        };
+        for segment in of_type(elf::PT_NOTE) {
+            let mut notes = [0; MAX_NOTE_BYTES];
+            let size = usize::try_from(segment.p_filesz(LE)).ok()?.min(MAX_NOTE_BYTES);
+            let notes = &mut notes[..size];
+            tolerate(locate(segment, base).and_then(|at| read(at, notes)))?;
+            header.take_notes(notes, segment.p_align(LE));
+        }
+        Some(header)
+    }
+
+    fn take_notes(&mut self, bytes: &[u8], alignment: u64) {
+        let Ok(mut notes) = NoteIterator::<Raw>::new(LE, alignment, bytes) else { return };
+        while let Ok(Some(note)) = notes.next() {
+            match (note.name(), note.n_type(LE)) {
+                (b"GNU", elf::NT_GNU_BUILD_ID) => self.set_build_id(note.desc()),
+                (b"GNU", elf::NT_GNU_ABI_TAG) => self.needs_system = true,
+                _ => {}
+            }
+        }
+    }
+
+    fn set_build_id(&mut self, id: &[u8]) {
+        if let Some(id) = ArrayVec::try_from(id).ok().filter(|id| !id.is_empty()) {
+            self.mark = Mark::BuildId(id);
+        }
+    }
+
+    /// Empty if there is none.
+    pub fn build_id(&self) -> &[u8] {
+        match &self.mark {
+            Mark::BuildId(id) => id,
+            Mark::Headers(_) => &[],
+        }
+    }
+
+    /// Whether this is a user program and not a kernel. A static program need not say so; then, if
+    /// `under_linux`, it is one if it lies in the lower half and maps its own header.
+    pub fn is_user_program(&self, under_linux: bool) -> bool {
+        self.needs_system || under_linux && self.base.is_some() && self.entry >> 63 == 0
+    }
+
+    pub(super) fn has_code_at(&self, address: u64) -> bool {
+        self.code.iter().any(|code| address.wrapping_sub(code.address) < code.size)
+    }
+
+    /// The address of the code at `offset` in the file.
+    pub(super) fn code_address(&self, offset: u64) -> Option<u64> {
+        self.code.iter().find_map(|code| {
+            let within = offset.checked_sub(code.offset).filter(|&it| it < code.size_in_file)?;
+            code.address.checked_add(within)
+        })
+    }
+}

@@ -1,0 +1,96 @@
+//! Finds the programs in an initrd.
+//!
+//! An initrd is a series of cpio archives in the "newc" format, each plain or compressed, with any
+//! number of zeros between them (Linux, Documentation/driver-api/early-userspace/buffer-format.rst).
+//! A member is a header in hexadecimal, a name and the contents; the last two are padded to four
+//! bytes. A later member replaces an earlier one of its name.
+
+use std::collections::BTreeMap;
+use std::io::{self, BufRead, BufReader, Read};
+
+use super::Program;
+use crate::elf;
+use crate::image::Compression;
+
+const MAX_UNPACKED: u64 = 2 << 30;
+/// Each costs a decoder, which may set aside megabytes.
+const MAX_ARCHIVES: usize = 64;
+const MAX_NAME: u64 = 4096;
+
+const HEADER_SIZE: usize = 110;
+/// The second has checksums, which are not needed here.
+const MAGICS: [&[u8]; 2] = [b"070701", b"070702"];
+/// The numbers of the header's fields, of eight digits each.
+const MODE: usize = 1;
+const FILE_SIZE: usize = 6;
+const NAME_SIZE: usize = 11;
+const FILE_TYPE: u64 = 0o170_000;
+const REGULAR: u64 = 0o100_000;
+
+type Found = BTreeMap<String, Program>;
+
+pub(super) fn programs(initrd: &[u8]) -> Vec<Program> {
+    let mut found = Found::new();
+    // The guest's kernel will complain of any damage; what came before it is still of use.
+    read_archives(initrd, &mut found).ok();
+    found.into_values().collect()
+}
+
+fn read_archives(mut rest: &[u8], found: &mut Found) -> io::Result<()> {
+    let mut allowance = MAX_UNPACKED;
+    for _ in 0..MAX_ARCHIVES {
+        read_members(&mut rest, found)?;
+        let Some(compression) = Compression::of(rest) else { break };
+        compression.decode(&mut rest, |decoder| {
+            let mut limited = decoder.take(allowance);
+            read_members(&mut BufReader::new(&mut limited), found)?;
+            allowance = limited.limit();
+            if allowance == 0 { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(()) }
+        })?;
+    }
+    Ok(())
+}
+
+/// Reads up to the end, or to something that is not an archive.
+fn read_members(input: &mut impl BufRead, found: &mut Found) -> io::Result<()> {
+    loop {
+        match input.fill_buf()? {
+            buffer @ [0, ..] => {
+                let zeros = buffer.iter().take_while(|&&byte| byte == 0).count();
+                input.consume(zeros);
+            }
+            [b'0', ..] => read_member(input, found)?,
+            _ => return Ok(()),
+        }
+    }
+}
+
+fn read_member(input: &mut impl Read, found: &mut Found) -> io::Result<()> {
+    let mut header = [0; HEADER_SIZE];
+    input.read_exact(&mut header)?;
+    let field = |number: usize| {
+        let fields = MAGICS.iter().find_map(|magic| header.strip_prefix(*magic))?;
+        u64::from_str_radix(str::from_utf8(fields.chunks(8).nth(number)?).ok()?, 16).ok()
+    };
+    let [Some(mode), Some(size), Some(name_size @ ..=MAX_NAME)] =
+        [MODE, FILE_SIZE, NAME_SIZE].map(field)
+    else {
+        return Err(io::ErrorKind::InvalidData.into());
+    };
+    let mut name = Vec::new();
+    let padded = (HEADER_SIZE as u64 + name_size).next_multiple_of(4) - HEADER_SIZE as u64;
+    input.take(padded).read_to_end(&mut name)?;
+    let name = String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default());
+    let path = format!("/{}", name.trim_start_matches("./").trim_start_matches('/'));
+
+    let (mut contents, mut bytes) = (input.take(size), Vec::new());
+    (&mut contents).take(elf::MAGIC.len() as u64).read_to_end(&mut bytes)?;
+    if mode & FILE_TYPE != REGULAR || bytes != elf::MAGIC {
+        return io::copy(&mut contents, &mut io::sink()).map(drop);
+    }
+    contents.read_to_end(&mut bytes)?;
+    if contents.limit() == 0 {
+        found.extend(Program::parse(&path, bytes).map(|program| (path, program)));
+    }
+    Ok(())
+}

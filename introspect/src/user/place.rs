@@ -1,0 +1,244 @@
+//! From an address in a process to the file whose code is there.
+//!
+//! The best evidence is the file's header, which the process maps. But we see only what is in the
+//! page tables, and `fork` does not copy the entries of file mappings: a child has none but those
+//! of the pages that it has run since. Then the kernel's record of the file gives a name and a
+//! size, and failing that the code itself is compared with the known files, a page at a time.
+//!
+//! An address alone proves nothing, since static programs all lie at the same one. So what is
+//! remembered by address is only a hint of where to look, and is checked at every use.
+
+use std::hash::BuildHasher;
+
+use arrayvec::ArrayVec;
+use rustc_hash::FxBuildHasher;
+
+use super::programs::Match;
+use super::{Header, PAGE, PAGE_SIZE, Programs, page_of};
+use crate::elf::MAX_BUILD_ID;
+use crate::mapping::{FileId, GuestPath, Mapped, Mappings};
+use crate::memory::{VirtAddr, VirtualMemory};
+
+const CACHED_FILES: usize = 251;
+const CACHED_HINTS: usize = 64;
+/// How many mappings may lie between a file's header and its code.
+const MAX_MAPPINGS_BACK: usize = 4;
+/// How many pages one walk may try in its searches for headers: 32 MiB.
+const MAX_PAGES_BACK: u32 = 8192;
+/// How far from an address to look for present pages, and how many of them to compare.
+const MAX_PAGES_AROUND: u64 = 256;
+const MAX_PAGES_COMPARED: usize = 8;
+
+/// A file of code, as one process has loaded it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Placed {
+    /// Its index in [`Programs`], if it is one of them.
+    pub program: Option<u32>,
+    /// A run-time address minus its link-time address, wrapping. If the file is unknown and its
+    /// header is not present, minus its offset in the file.
+    pub bias: u64,
+    /// Its path, from the guest or else from [`Programs`]; empty if neither has one.
+    pub path: GuestPath,
+    /// Its build id; empty if it has none, or if that is not known.
+    pub build_id: ArrayVec<u8, MAX_BUILD_ID>,
+}
+
+#[derive(Clone)]
+struct File {
+    id: FileId,
+    path: GuestPath,
+    header: Option<Header>,
+}
+
+/// A header and the distance that its file has moved.
+#[derive(Clone, PartialEq)]
+struct Loaded {
+    header: Header,
+    bias: u64,
+}
+
+impl Loaded {
+    fn at(memory: &impl VirtualMemory, address: u64) -> Option<Self> {
+        let header = Header::in_memory(memory, address)?;
+        Some(Self { bias: address.wrapping_sub(header.base?), header })
+    }
+
+    fn covers(&self, address: u64) -> bool {
+        self.header.has_code_at(address.wrapping_sub(self.bias))
+    }
+
+    fn placed(&self, programs: &Programs, path: Option<&GuestPath>) -> Placed {
+        let program = programs.with_header(&self.header);
+        let known_path = || {
+            let path = programs.get(program?)?.path.as_bytes();
+            path.rchunks(GuestPath::new().capacity()).next()?.try_into().ok()
+        };
+        Placed {
+            program,
+            bias: self.bias,
+            path: path.cloned().or_else(known_path).unwrap_or_default(),
+            build_id: self.header.build_id().try_into().unwrap_or_default(),
+        }
+    }
+}
+
+/// What one vCPU remembers of the files that it has met.
+pub(super) struct Placer {
+    files: Vec<Option<File>>,
+    /// Where files were found by searching, the latest first.
+    hints: Box<ArrayVec<Loaded, CACHED_HINTS>>,
+    /// The files of this walk, which need no second check.
+    current: Box<ArrayVec<(Loaded, Placed), 16>>,
+    pages_left: u32,
+}
+
+impl Placer {
+    pub fn new() -> Self {
+        let files = vec![None; CACHED_FILES];
+        Self { files, hints: Box::default(), current: Box::default(), pages_left: 0 }
+    }
+
+    /// Starts a walk, which may be of another process.
+    pub fn begin(&mut self) {
+        self.current.clear();
+        self.pages_left = MAX_PAGES_BACK;
+    }
+
+    /// `None` for anonymous code, and for what is not code.
+    pub fn place(
+        &mut self,
+        programs: &Programs,
+        memory: &impl VirtualMemory,
+        mappings: Option<&impl Mappings>,
+        address: u64,
+    ) -> Option<Placed> {
+        if let Some((_, placed)) = self.current.iter().find(|it| it.0.covers(address)) {
+            return Some(placed.clone());
+        }
+        let Some(mappings) = mappings else {
+            let loaded = self.search(programs, memory, address)?;
+            return Some(self.keep(loaded.placed(programs, None), loaded));
+        };
+        let mapped = mappings.find(VirtAddr(address))?;
+        let Some(id) = mapped.file else {
+            // The vDSO has no file, but starts with its header.
+            let loaded = Loaded::at(memory, mapped.range.start).filter(|it| it.covers(address))?;
+            return Some(self.keep(loaded.placed(programs, None), loaded));
+        };
+
+        let slot = usize::try_from(FxBuildHasher.hash_one(id)).ok()? % CACHED_FILES;
+        let slot = self.files.get_mut(slot)?;
+        slot.take_if(|file| file.id != id);
+        let file = slot.get_or_insert_with(|| File { id, path: mappings.path(&id), header: None });
+        // A header that is present always decides, since a file can be rewritten in place.
+        file.header =
+            mapped_header(memory, mappings, &mapped).or(file.header.take()).or_else(|| {
+                let named = programs.with_name_and_size(&file.path, id.size);
+                let named = named.and_then(|index| Some(programs.get(index)?.header.clone()));
+                named.or_else(|| Some(recognise(programs, memory, address)?.header))
+            });
+
+        let file_start = mapped.range.start.wrapping_sub(mapped.offset);
+        let Some(header) = file.header.clone() else {
+            let (path, build_id) = (file.path.clone(), ArrayVec::new());
+            return Some(Placed { program: None, bias: file_start, path, build_id });
+        };
+        let bias = address.wrapping_sub(header.code_address(address.wrapping_sub(file_start))?);
+        let loaded = Loaded { header, bias };
+        let placed = loaded.placed(programs, Some(&file.path));
+        Some(self.keep(placed, loaded))
+    }
+
+    fn keep(&mut self, placed: Placed, loaded: Loaded) -> Placed {
+        if !self.current.is_full() {
+            self.current.push((loaded, placed.clone()));
+        }
+        placed
+    }
+
+    /// Finds the file at `address` with no help from the kernel.
+    fn search(
+        &mut self,
+        programs: &Programs,
+        memory: &impl VirtualMemory,
+        address: u64,
+    ) -> Option<Loaded> {
+        let covers = |loaded: &Loaded| loaded.covers(address);
+        let mut hints = self.hints.iter().filter(|hint| covers(hint));
+        let hinted = hints.clone().find_map(|hint| {
+            Loaded::at(memory, hint.bias.wrapping_add(hint.header.base?)).filter(covers)
+        });
+        let found = hinted.or_else(|| {
+            let recognised = recognise(programs, memory, address);
+            if hints.any(|hint| Some(hint) == recognised.as_ref()) {
+                return recognised;
+            }
+            header_before(memory, address, &mut self.pages_left).filter(covers).or(recognised)
+        })?;
+        if !self.hints.contains(&found) {
+            self.hints.truncate(CACHED_HINTS - 1);
+            self.hints.insert(0, found.clone());
+        }
+        Some(found)
+    }
+}
+
+/// The header of the file of `mapped`, from this mapping or one of those just below it.
+fn mapped_header(
+    memory: &impl VirtualMemory,
+    mappings: &impl Mappings,
+    mapped: &Mapped,
+) -> Option<Header> {
+    let below = |above: &Mapped| {
+        let find = |distance| {
+            let found = mappings.find(VirtAddr(above.range.start.checked_sub(distance)?));
+            found.filter(|it| it.file == mapped.file)
+        };
+        // Segments aligned to more than a page leave gaps.
+        (above.offset != 0).then(|| find(above.offset).or_else(|| find(1)))?
+    };
+    let mut chain = std::iter::successors(Some(mapped.clone()), below).take(MAX_MAPPINGS_BACK);
+    Header::in_memory(memory, chain.find(|it| it.offset == 0)?.range.start)
+}
+
+/// The nearest header at or below `address`.
+fn header_before(
+    memory: &impl VirtualMemory,
+    address: u64,
+    pages_left: &mut u32,
+) -> Option<Loaded> {
+    let mut page = page_of(address);
+    loop {
+        *pages_left = pages_left.checked_sub(1)?;
+        if let Some(loaded) = Loaded::at(memory, page) {
+            return Some(loaded);
+        }
+        page = page.checked_sub(PAGE)?;
+    }
+}
+
+/// The known file that has the very code that is at `address`, or in the present pages nearest it.
+fn recognise(programs: &Programs, memory: &impl VirtualMemory, address: u64) -> Option<Loaded> {
+    let own = page_of(address);
+    let around = (1..=MAX_PAGES_AROUND)
+        .flat_map(|pages| [own.wrapping_sub(pages * PAGE), own.wrapping_add(pages * PAGE)]);
+    let mut bytes = [0; PAGE_SIZE];
+    let present = std::iter::once(own).chain(around).filter_map(|page| {
+        memory.read(VirtAddr(page), &mut bytes)?;
+        Some((page, programs.with_page(&bytes)))
+    });
+    for (page, found) in present.take(MAX_PAGES_COMPARED) {
+        match found {
+            Some(Match::One((program, linked))) => {
+                let header = programs.get(program)?.header.clone();
+                let loaded = Loaded { header, bias: page.wrapping_sub(linked) };
+                if loaded.covers(address) {
+                    return Some(loaded);
+                }
+            }
+            None if page == own => return None,
+            _ => {}
+        }
+    }
+    None
+}

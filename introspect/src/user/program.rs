@@ -1,0 +1,159 @@
+//! A file of code: its names, and the part of it that stack walks need.
+
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::Read;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::{fmt, iter};
+
+use memchr::memmem;
+use serde::{Deserialize, Serialize};
+
+use super::cfi::Section;
+use super::programs::fingerprint;
+use super::{Header, PAGE, PAGE_SIZE, initrd, page_of};
+use crate::bytes::slice_at;
+use crate::elf::{self, Elf};
+use crate::image::Kernel;
+use crate::symbols::SymbolTable;
+
+/// A kernel holds ELF's magic number a dozen times: in its vDSOs and in its loaders' code.
+const MAX_VDSO_CANDIDATES: usize = 256;
+const VDSO_NAME: &[u8] = b"linux-vdso.so.1\0";
+/// Of a file with more code, the rest is not recognised by its content.
+const MAX_FINGERPRINTS: usize = 1 << 16;
+
+/// A linked x86-64 ELF: an executable, a library, a debug file or a bare-metal kernel.
+pub struct Program {
+    path: String,
+    header: Header,
+    size: u64,
+    /// Where the bytes are until they are needed.
+    on_disk: Option<PathBuf>,
+    bytes: OnceLock<Vec<u8>>,
+    symbols: OnceLock<SymbolTable>,
+}
+
+/// What it takes to recognise a [`Program`] in a guest and to walk through its frames.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct UnwindInfo {
+    pub(super) path: String,
+    pub(super) size: u64,
+    pub(super) header: Header,
+    /// The function that holds the entry point, if the symbols tell.
+    pub(super) entry_function: Option<Range<u64>>,
+    /// The fingerprint and the address of each page of code.
+    pub(super) pages: Vec<(u64, u64)>,
+    pub(super) eh_frame: Section,
+    pub(super) debug_frame: Section,
+}
+
+impl Program {
+    /// Checks the headers of the file that the guest has at `path`, and leaves the rest for later.
+    pub fn parse(path: impl Into<String>, bytes: Vec<u8>) -> Option<Self> {
+        let header = Header::of(&bytes)?;
+        let (path, size, symbols) = (path.into(), bytes.len() as u64, OnceLock::new());
+        Some(Self { path, header, size, on_disk: None, bytes: bytes.into(), symbols })
+    }
+
+    /// A program of `size` bytes that is not read from `file` until it is needed.
+    pub(crate) fn on_disk(path: String, header: Header, file: PathBuf, size: u64) -> Self {
+        let (bytes, symbols) = Default::default();
+        Self { path, header, size, on_disk: Some(file), bytes, symbols }
+    }
+
+    /// The 64-bit vDSO in a Linux image. Its code is patched at boot, but its build id is not.
+    pub fn vdso(kernel: &Kernel) -> Option<Self> {
+        let image = kernel.elf();
+        memmem::find_iter(image, elf::MAGIC).skip(1).take(MAX_VDSO_CANDIDATES).find_map(|at| {
+            let rest = image.get(at..)?;
+            memmem::find(rest.get(..PAGE_SIZE).unwrap_or(rest), VDSO_NAME)?;
+            let bytes = slice_at(rest, 0, Elf::parse(rest).ok()?.end_of_section_table())?;
+            Self::parse("[vdso]", bytes.to_vec())
+        })
+    }
+
+    /// The programs in an initrd, by path. Of a corrupt one, those before the damage.
+    pub fn in_initrd(initrd: &[u8]) -> Vec<Self> {
+        initrd::programs(initrd)
+    }
+
+    /// Its path in the guest.
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// The GNU build id; empty if there is none.
+    pub fn build_id(&self) -> &[u8] {
+        self.header.build_id()
+    }
+
+    /// The whole file. It is empty for one that was found in a folder and has changed since.
+    pub fn bytes(&self) -> &[u8] {
+        self.bytes.get_or_init(|| self.read().unwrap_or_default())
+    }
+
+    /// The names from `.symtab`, else from `.dynsym`; empty if they are damaged.
+    pub fn symbols(&self) -> &SymbolTable {
+        self.symbols.get_or_init(|| {
+            Elf::parse(self.bytes()).and_then(|elf| elf.program_symbols()).unwrap_or_default()
+        })
+    }
+
+    /// Copies out what stack walks need. A separate debug file gives little but its identity.
+    pub fn unwind_info(&self) -> UnwindInfo {
+        let has_code = self.header.code.iter().any(|code| code.size_in_file > 0);
+        // This is asked of every program in a folder, so their bytes are not kept.
+        let bytes = match self.bytes.get() {
+            Some(bytes) => Cow::from(bytes),
+            None => has_code.then(|| self.read()).flatten().unwrap_or_default().into(),
+        };
+        let elf = Elf::parse(&bytes).ok();
+        let section = |name| {
+            let (address, bytes) = elf.as_ref()?.contents(name)?;
+            Some(Section { address, bytes: bytes.to_vec() })
+        };
+        UnwindInfo {
+            path: self.path.clone(),
+            size: self.size,
+            header: self.header.clone(),
+            entry_function: elf.as_ref().and_then(|elf| elf.function_at(self.header.entry)),
+            pages: self.pages(&bytes),
+            eh_frame: section(".eh_frame").unwrap_or_default(),
+            debug_frame: section(".debug_frame").unwrap_or_default(),
+        }
+    }
+
+    /// A mapping shows whole pages of the file, and zeros past its end.
+    fn pages(&self, file: &[u8]) -> Vec<(u64, u64)> {
+        let pages = self.header.code.iter().flat_map(|code| {
+            let end = code.offset.saturating_add(code.size_in_file).min(file.len() as u64);
+            let addresses =
+                iter::successors(Some(page_of(code.address)), |it| it.checked_add(PAGE));
+            (page_of(code.offset)..end).step_by(PAGE_SIZE).zip(addresses)
+        });
+        let mark = |(offset, address): (u64, u64)| {
+            let bytes = slice_at(file, offset, PAGE.min(file.len() as u64 - offset))?;
+            let mut page = [0; PAGE_SIZE];
+            page[..bytes.len()].copy_from_slice(bytes);
+            Some((fingerprint(&page)?, address))
+        };
+        pages.take(MAX_FINGERPRINTS).filter_map(mark).collect()
+    }
+
+    fn read(&self) -> Option<Vec<u8>> {
+        let mut bytes = Vec::new();
+        File::open(self.on_disk.as_ref()?).ok()?.take(self.size).read_to_end(&mut bytes).ok()?;
+        let unchanged = Elf::parse(&bytes).ok()?.build_id() == self.build_id();
+        unchanged.then_some(bytes)
+    }
+}
+
+/// Leaves out the contents.
+impl fmt::Debug for Program {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Program").field("path", &self.path).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,176 @@
+//! Follows a stack from frame to frame.
+//!
+//! Each step goes by call frame information if the code's file has it, and by a checked guess if
+//! not. A walk ends at the first step that fails or leads somewhere implausible: a stack that is
+//! cut and marked so misleads less than one that goes on wrongly.
+
+use super::cfi::Rows;
+use super::place::Placer;
+use super::programs::Known;
+use super::state::State;
+use super::{Placed, Programs, guess};
+use crate::mapping::Mappings;
+use crate::memory::VirtualMemory;
+use crate::unwind::{Frame, Registers};
+
+/// How long start-up code is taken to be when neither a symbol nor call frame information tells.
+const START_UP_BYTES: u64 = 64;
+
+/// Walks stacks for one vCPU, always with the same [`Programs`]. A walk neither allocates nor
+/// locks.
+pub struct UserWalker {
+    rows: Rows,
+    placer: Placer,
+}
+
+enum Step {
+    Caller(State),
+    Outermost,
+    Lost,
+}
+
+/// A frame's code in a known file.
+#[derive(Clone, Copy)]
+struct Site<'a> {
+    program: u32,
+    known: &'a Known,
+    /// At link time.
+    address: u64,
+}
+
+impl<'a> Site<'a> {
+    fn new(programs: &'a Programs, program: u32, bias: u64, frame: Frame) -> Option<Self> {
+        let (known, address) = (programs.get(program)?, frame.instruction().0.wrapping_sub(bias));
+        known.header.has_code_at(address).then_some(Self { program, known, address })
+    }
+
+    fn is_in_entry_function(self) -> bool {
+        self.known.entry_function.as_ref().is_some_and(|code| code.contains(&self.address))
+    }
+
+    /// Whether a walk that can go no further from here has come to its proper end.
+    fn is_start_up(self) -> bool {
+        let past_entry = self.address.wrapping_sub(self.known.header.entry);
+        self.is_in_entry_function()
+            || self.known.entry_function.is_none() && past_entry < START_UP_BYTES
+    }
+}
+
+impl UserWalker {
+    /// Allocates the caches.
+    pub fn new() -> Self {
+        Self { rows: Rows::new(), placer: Placer::new() }
+    }
+
+    /// Visits a process's frames from the leaf outwards: always the leaf, and at most
+    /// `most_frames`. Gives whether the last was the outermost.
+    ///
+    /// Without `mappings`, files are found by what is in memory alone. Anonymous code has no place.
+    pub fn walk(
+        &mut self,
+        programs: &Programs,
+        memory: &impl VirtualMemory,
+        mappings: Option<&impl Mappings>,
+        registers: &Registers,
+        most_frames: usize,
+        mut visit: impl FnMut(Frame, Option<&Placed>),
+    ) -> bool {
+        self.placer.begin();
+        let mut state = State::new(registers);
+        for depth in 0..most_frames.max(1) {
+            // A signal handler returns to the first byte of a trampoline that never called it.
+            if state.frame.is_return && guess::is_sigreturn(memory, state.frame.address) {
+                state.frame.is_return = false;
+            }
+            let frame = state.frame;
+            let placed = self.placer.place(programs, memory, mappings, frame.instruction().0);
+            if depth > 0 && placed.is_none() && !could_be_anonymous_code(memory, frame) {
+                return false;
+            }
+            visit(frame, placed.as_ref());
+            let site = placed.and_then(|it| Site::new(programs, it.program?, it.bias, frame));
+            match self.step(site, memory, &state) {
+                Step::Caller(caller) => state = caller,
+                Step::Outermost => return true,
+                Step::Lost => return false,
+            }
+        }
+        false
+    }
+
+    /// Like [`Self::walk`], for a bare-metal kernel that is program 0 and runs where it was linked.
+    /// The function that holds its entry point is outermost.
+    pub fn walk_image(
+        &mut self,
+        programs: &Programs,
+        memory: &impl VirtualMemory,
+        registers: &Registers,
+        most_frames: usize,
+        mut visit: impl FnMut(Frame),
+    ) -> bool {
+        let mut state = State::new(registers);
+        for depth in 0..most_frames.max(1) {
+            let site = Site::new(programs, 0, 0, state.frame);
+            if depth > 0 && site.is_none() {
+                return false;
+            }
+            visit(state.frame);
+            if site.is_some_and(Site::is_in_entry_function) {
+                return true;
+            }
+            match self.step(site, memory, &state) {
+                Step::Caller(caller) => state = caller,
+                Step::Outermost => return true,
+                Step::Lost => return false,
+            }
+        }
+        false
+    }
+
+    fn step(&mut self, site: Option<Site<'_>>, memory: &impl VirtualMemory, state: &State) -> Step {
+        let described = site.and_then(|Site { program, known, address }| {
+            Some((self.rows.get(program, &known.cfi, address)?, &known.cfi))
+        });
+        let caller = match described {
+            Some((row, _)) if row.is_outermost() => return Step::Outermost,
+            Some((row, cfi)) => row.caller(cfi, memory, state),
+            None => guess::caller(memory, state),
+        };
+        // Start-up code has arguments or zeros where another function has its return address.
+        let starts_up = site.is_some_and(Site::is_start_up);
+        let is_called = |it: &State| guess::follows_call(memory, it.frame.address) == Some(true);
+        match caller.filter(|caller| advances(memory, state, caller) == Some(true)) {
+            Some(caller) if !starts_up || is_called(&caller) => Step::Caller(caller),
+            _ if starts_up => Step::Outermost,
+            _ => Step::Lost,
+        }
+    }
+}
+
+impl Default for UserWalker {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+/// A caller's frame lies above its callee's, but an interrupt or a signal may change stacks.
+fn advances(memory: &impl VirtualMemory, callee: &State, caller: &State) -> Option<bool> {
+    let from = callee.register(Registers::SP).get(memory)?;
+    let to = caller.register(Registers::SP).get(memory)?;
+    let moved = caller.frame.address != callee.frame.address;
+    Some(match (callee.frame.is_return, caller.frame.is_return) {
+        (_, false) => to != from || moved,
+        // A leaf may hold its return address in a register, as `vfork` does.
+        (false, true) => to > from || to == from && moved,
+        (true, true) => to > from,
+    })
+}
+
+fn could_be_anonymous_code(memory: &impl VirtualMemory, frame: Frame) -> bool {
+    let in_lower_half = frame.address.0 >> 63 == 0;
+    in_lower_half
+        && match frame.is_return {
+            true => guess::follows_call(memory, frame.address) == Some(true),
+            false => memory.read_u8(frame.address).is_some(),
+        }
+}
