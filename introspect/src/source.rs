@@ -144,3 +144,6 @@ fn nesting(dwarf: &Dwarf<Section>) -> gimli::Result<isize> {
 fn bounded(text: &str) -> String {
     text[..text.floor_char_boundary(MAX_NAME_LENGTH)].to_owned()
 }
+
+#[cfg(test)]
+mod tests;
