@@ -18,6 +18,8 @@ mod module;
 mod module_symbols;
 mod reader;
 mod task;
+#[cfg(test)]
+mod tests;
 mod types;
 mod vma;
 mod vma_tree;

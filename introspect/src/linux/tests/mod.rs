@@ -1,0 +1,7 @@
+mod btf;
+mod code;
+mod corrupt;
+mod guest;
+mod mappings;
+mod tasks;
+mod types;
