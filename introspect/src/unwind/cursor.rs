@@ -74,6 +74,7 @@ impl<'a, M: VirtualMemory> Cursor<'a, M> {
             Rule::Step(step) => self.step(step),
             Rule::Bottom => Err(self.bottom()),
             Rule::Empty if is_bottom() => Err(self.bottom()),
+            Rule::Undefined if places.framed.contains(linked) => self.follow_frame_pointer(),
             Rule::Empty | Rule::Undefined => self.leave_stub(),
         }
     }

@@ -41,6 +41,9 @@ pub(super) struct Orc {
 pub(super) struct Places {
     /// The thunks that stand in for returns and indirect branches.
     pub thunks: Spans,
+    /// `clear_bhb_loop`, which has a frame pointer and no rules. Every system call runs it on
+    /// Intel CPUs that are open to branch history injection.
+    pub framed: Spans,
     /// Where CPUs and tasks start.
     pub starts: Spans,
     /// Where the kernel is entered and left.
@@ -105,6 +108,7 @@ impl Places {
         let thunks = symbols.iter().filter(|it| is_thunk(it.name));
         Self {
             thunks: thunks.collect(),
+            framed: symbols.iter().filter(|it| it.name == "clear_bhb_loop").collect(),
             starts: starts.collect(),
             entry_text: entry_text.map_or(0..0, |(start, end)| start..end),
             fork,

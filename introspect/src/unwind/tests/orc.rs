@@ -193,6 +193,15 @@ fn generated_code_leads_back_to_orc() {
 }
 
 #[test]
+fn a_function_known_to_keep_a_frame_pointer_needs_no_rule() {
+    let mut guest = typed(&[UNDEFINED, BOTTOM]);
+    guest.rules.places.framed.0.push(start(0) - BIAS..start(1) - BIAS);
+    guest.put(STACK, &[within(0), 0, within(1)]);
+    let frames = vec![(within(0), false), (within(1), true)];
+    assert_eq!(guest.walk(at(within(0), STACK, STACK + 8)), (frames, End::Entry));
+}
+
+#[test]
 fn loops_and_deep_stacks_are_cut() {
     let mut guest = typed(&[REGS, CALL]);
     guest.put_pt_regs(IRQ_STACK, within(0), IRQ_STACK);
