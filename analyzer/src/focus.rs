@@ -67,7 +67,7 @@ impl Focus {
     }
 }
 
-/// The closest of the names that hold `wanted`, or differ from it in at most a third of its letters.
+/// The closest names that hold `wanted`, or differ from it in at most a third of its letters.
 fn nearest(wanted: &str, names: &[&str]) -> Vec<String> {
     let start = |name: &str| name.chars().take(COMPARED_CHARS).collect::<String>();
     let wanted = start(&wanted.to_lowercase());

@@ -1,9 +1,9 @@
 //! The callers or the callees of one function, as a tree.
 //!
 //! A sample counts once, at the outermost call of the function on its stack, so recursion adds
-//! nothing. From those calls the tree grows a step at a time, outwards or inwards, and always at its
-//! hottest branch. What is too small, too deep or past the limit is never followed, which keeps both
-//! the work and the report short.
+//! nothing. From those calls the tree grows a step at a time, outwards or inwards, and always at
+//! its hottest branch. What is too small, too deep or past the limit is never followed, which keeps
+//! both the work and the report short.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};

@@ -249,9 +249,9 @@ fn a_symbol_file_of_the_same_build_names_what_had_no_name() {
         std::fs::write(&path, lines.concat()).unwrap();
         [path]
     };
-    let error = profile.add_kernel_symbols(&map(0x108)).unwrap_err();
+    let error = profile.add_symbols(&map(0x108)).unwrap_err();
     assert!(error.to_string().contains("another build"), "{error}");
-    profile.add_kernel_symbols(&map(0x100)).unwrap();
+    profile.add_symbols(&map(0x100)).unwrap();
     let folded = report(Format::Folded, &profile, |_| {});
     assert!(folded.starts_with("dd;vfs_read_[k];clear_page_[k] 1200\n"), "{folded}");
     assert!(folded.contains("wc;show_[k] 300\n"), "{folded}");

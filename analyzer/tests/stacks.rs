@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use tprof_analyzer::{Direction, Focus, Format, Key, Profile, View};
 use tprof_profile::*;
 
-/// A batch with these stacks, root first. A name in capitals is a user function, `!` marks a root as
-/// cut, and each name's frame and symbol have the number of its first appearance.
+/// A batch with these stacks, root first. A name in capitals is a user function, `!` marks a root
+/// as cut, and each name's frame and symbol have the number of its first appearance.
 fn batch(stacks: &[(&str, u64)]) -> Batch {
     let mut b = Batch::default();
     let run = b.run.get_or_insert_default();

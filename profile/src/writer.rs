@@ -59,7 +59,7 @@ impl<W: Write> Writer<W> {
     }
 }
 
-/// The end says that nothing is missing, so in a batch that is split it must follow higher tags too.
+/// The end says that nothing is missing, so in a split batch it must follow higher tags too.
 fn encode_with_end_last(batch: &Batch) -> Vec<u8> {
     if batch.end.is_none() {
         return batch.to_bytes();

@@ -21,7 +21,8 @@ pub struct Args {
     /// The profile
     #[arg(default_value = "tprof.out")]
     file: PathBuf,
-    /// Add kernel names from an ELF, a System.map, nm or kallsyms text, or a folder of them
+    /// Add names and lines from a vmlinux, a program, a System.map, nm or kallsyms text, or a
+    /// folder of them
     #[arg(long, value_name = "PATH")]
     symbols: Vec<PathBuf>,
     /// The form of the report [default: by OUT's ending, else table]
@@ -105,7 +106,7 @@ pub fn run(args: Args) -> Result<()> {
 
     // The output is not touched until every input has proved good.
     let mut profile = open(&args.file)?;
-    profile.add_kernel_symbols(&args.symbols)?;
+    profile.add_symbols(&args.symbols)?;
     let view = args.view();
     if let Some(focus) = &view.focus {
         focus.check(&profile)?;
