@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use tprof_vpmu::Choice;
 
+use crate::Disk;
+
 /// How a kernel expects to be started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -44,13 +46,16 @@ pub struct Config {
     pub mailbox: Option<u16>,
     /// The PMU that the guest sees.
     pub pmu: Choice,
+    /// The virtio disks. Being open files, they are left out when this is serialized.
+    #[serde(skip)]
+    pub disks: Vec<Disk>,
 }
 
 impl Config {
     /// One vCPU and `memory` bytes, to boot `kernel`.
     pub fn new(protocol: Protocol, kernel: Vec<u8>, memory: u64) -> Self {
-        let (initrd, arguments, pmu) = Default::default();
-        Self { protocol, kernel, initrd, arguments, cpus: 1, memory, mailbox: None, pmu }
+        let (initrd, arguments, pmu, disks) = Default::default();
+        Self { protocol, kernel, initrd, arguments, cpus: 1, memory, mailbox: None, pmu, disks }
     }
 
     /// Finds what would keep this kernel from loading, without needing KVM.

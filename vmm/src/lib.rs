@@ -24,6 +24,7 @@ pub use arch::{Cpu, MAX_CPUS, Snapshot, check_kvm, has_hardware_virtualization};
 pub use config::{Config, Protocol};
 pub use control::{Client, Handle, Stop};
 pub use cores::CoreKind;
+pub use devices::disk::Disk;
 pub use error::Error;
 pub use machine::{Ending, Machine};
 pub use observer::{Observer, Site};

@@ -15,9 +15,7 @@ pub enum Site {
 pub trait Observer {
     /// The vCPU was stopped by `kicks`.
     fn kicked(&mut self, kicks: Kicks, site: Site, cpu: &mut Cpu);
-}
 
-/// Nobody is watching.
-impl Observer for () {
-    fn kicked(&mut self, _: Kicks, _: Site, _: &mut Cpu) {}
+    /// The machine has stopped, and this is the last look at the vCPU.
+    fn stopped(&mut self, _cpu: &mut Cpu) {}
 }

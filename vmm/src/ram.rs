@@ -3,6 +3,8 @@
 //! The guest changes it at any moment, so it is only ever copied from and to: no Rust reference
 //! points into it.
 
+use std::sync::Arc;
+
 use tprof_introspect::memory::{PhysAddr, PhysicalMemory};
 use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
 
@@ -10,7 +12,7 @@ use crate::{Error, arch};
 
 /// The guest's RAM. Clones share it.
 #[derive(Clone, Debug)]
-pub struct Ram(GuestMemoryMmap);
+pub struct Ram(Arc<GuestMemoryMmap>);
 
 impl Ram {
     pub(crate) fn new(bytes: u64) -> Result<Self, Error> {
@@ -18,7 +20,7 @@ impl Ram {
             (GuestAddress(bank.start), usize::try_from(bank.end - bank.start).unwrap_or(usize::MAX))
         });
         GuestMemoryMmap::from_ranges(&banks.collect::<Vec<_>>())
-            .map(Self)
+            .map(|mmap| Self(Arc::new(mmap)))
             .map_err(|cause| Error::NoMemory { bytes, cause: cause.to_string() })
     }
 

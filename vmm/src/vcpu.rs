@@ -62,6 +62,7 @@ impl<'a> Vcpu<'a> {
                 observer.kicked(kicks, site, &mut self.cpu);
             }
         }
+        observer.stopped(&mut self.cpu);
         Ok((self.cpu.snapshot(), self.pmu.map(|pmu| pmu.used())))
     }
 
@@ -85,7 +86,8 @@ impl<'a> Vcpu<'a> {
                 VcpuExit::IoIn(port, data) => devices.port_read(port, data, self.client),
                 VcpuExit::IoOut(port, data) => devices.port_write(port, data, self.client),
                 VcpuExit::MmioRead(address, data) => devices.mmio_read(address, data),
-                VcpuExit::MmioWrite(..) | VcpuExit::Debug(_) => Effect::None,
+                VcpuExit::MmioWrite(address, data) => devices.mmio_write(address, data),
+                VcpuExit::Debug(_) => Effect::None,
                 VcpuExit::X86Rdmsr(access) => Effect::Msr(access.index, None),
                 VcpuExit::X86Wrmsr(access) => Effect::Msr(access.index, Some(access.data)),
                 VcpuExit::Shutdown => Effect::Stop(Stop::TripleFault(self.index)),

@@ -2,17 +2,22 @@
 //!
 //! An address with no device reads as all ones and ignores writes, as on a real bus.
 
+pub(crate) mod disk;
 pub(crate) mod mailbox;
+mod pci;
 pub(crate) mod rtc;
 mod uart;
+mod virtio;
 
 use std::sync::Arc;
 
 use tprof_introspect::memory::VirtAddr;
 
+use self::pci::Bus;
 use self::rtc::Rtc;
 use self::uart::{Role, Uart};
 use crate::arch::layout::{irq, port};
+use crate::error::Doing;
 use crate::sys::ioctl::Vm;
 use crate::{Client, Config, Error, Stop};
 
@@ -44,17 +49,25 @@ pub(crate) struct Devices {
     pub(crate) bell: Uart,
     rtc: Rtc,
     mailbox: Option<u16>,
+    /// Only with a disk: a bus that is there gets scanned, and that takes time.
+    pci: Option<Bus>,
 }
 
 impl Devices {
     pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
         let role =
             if config.protocol.is_linux() { Role::LinuxConsole } else { Role::PolledConsole };
+        let pci = (!config.disks.is_empty()).then(|| {
+            let target = Arc::clone(vm);
+            // Only a message that the guest has addressed to nobody can fail.
+            Bus::new(vm.ram(), &config.disks, Box::new(move |it| _ = target.send_msi(it)))
+        });
         Ok(Self {
             console: Uart::new(vm, irq::COM1, role)?,
             bell: Uart::new(vm, irq::COM2, Role::Bell)?,
             rtc: Rtc::default(),
             mailbox: config.mailbox,
+            pci: pci.transpose().doing("attach a disk")?,
         })
     }
 
@@ -67,7 +80,15 @@ impl Devices {
         }
     }
 
+    fn pci_at(&self, port: u16, size: usize) -> Option<&Bus> {
+        self.pci.as_ref().filter(|_| Bus::decodes(port, size))
+    }
+
     pub(crate) fn port_read(&self, port: u16, data: &mut [u8], client: &dyn Client) -> Effect {
+        if let Some(pci) = self.pci_at(port, data.len()) {
+            pci.port_read(port, data);
+            return Effect::None;
+        }
         data.fill_with(|| match (port, self.uart_at(port)) {
             (_, Some((uart, register))) => uart.read(register, client),
             (port::RTC_DATA, _) => self.rtc.read(),
@@ -81,6 +102,10 @@ impl Devices {
     pub(crate) fn port_write(&self, port: u16, data: &[u8], client: &dyn Client) -> Effect {
         if let Some((uart, register)) = self.uart_at(port) {
             data.iter().for_each(|&byte| uart.write(register, byte, client));
+            return Effect::None;
+        }
+        if let Some(pci) = self.pci_at(port, data.len()) {
+            pci.port_write(port, data);
             return Effect::None;
         }
         match (port, data) {
@@ -100,8 +125,14 @@ impl Devices {
         }
     }
 
-    pub(crate) fn mmio_read(&self, _address: u64, data: &mut [u8]) -> Effect {
+    pub(crate) fn mmio_read(&self, address: u64, data: &mut [u8]) -> Effect {
         data.fill(u8::MAX);
+        self.pci.iter().for_each(|pci| pci.mmio_read(address, data));
+        Effect::None
+    }
+
+    pub(crate) fn mmio_write(&self, address: u64, data: &[u8]) -> Effect {
+        self.pci.iter().for_each(|pci| pci.mmio_write(address, data));
         Effect::None
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Deref;
 use std::os::fd::RawFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use kvm_bindings::{KVMIO, kvm_reinject_control, kvm_userspace_memory_region};
+use kvm_bindings::{KVMIO, kvm_msi, kvm_reinject_control, kvm_userspace_memory_region};
 use kvm_ioctls::VmFd;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::ioctl::ioctl_with_ptr;
@@ -72,6 +72,12 @@ impl Vm {
     pub(crate) fn pulse_irq(&self, irq: u32) -> io::Result<()> {
         let _turn = self.hold_irqs();
         [true, false].into_iter().try_for_each(|level| Ok(self.fd.set_irq_line(irq, level)?))
+    }
+
+    /// Sends a message-signalled interrupt, which has likewise arrived when this returns.
+    pub(crate) fn send_msi(&self, message: kvm_msi) -> io::Result<()> {
+        let _turn = self.hold_irqs();
+        Ok(self.fd.signal_msi(message).map(drop)?)
     }
 
     /// Lets the guest's PMU count only these events and fixed counters.

@@ -71,6 +71,9 @@ fn dsdt(config: &Config) -> Sdt {
     if config.mailbox.is_some() {
         uart("\\_SB_.COM2", 1, port::COM2, irq::COM2, &mut code);
     }
+    if !config.disks.is_empty() {
+        pci_root(&mut code);
+    }
     let rtc_ports = aml::IO::new(port::RTC_INDEX, port::RTC_INDEX, 1, 2);
     device("\\_SB_.RTC_", "PNP0B00", 0, vec![&rtc_ports], &mut code);
     Name::new("_S5_".into(), &Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut code);
@@ -83,6 +86,15 @@ fn uart(path: &str, id: u8, base: u16, irq: u32, code: &mut Vec<u8>) {
     let ports = aml::IO::new(base, base, 1, port::UART_SIZE.to_le_bytes()[0]);
     let edge = aml::Interrupt::new(true, true, false, false, irq);
     device(path, "PNP0501", id, vec![&ports, &edge], code);
+}
+
+fn pci_root(code: &mut Vec<u8>) {
+    let buses = aml::AddressSpace::new_bus_number(0_u16, 0);
+    let ports = aml::IO::new(port::PCI_ADDRESS, port::PCI_ADDRESS, 1, 8);
+    let (first, last) = (layout::PCI_WINDOW.start, layout::PCI_WINDOW.end - 1);
+    let uncached = aml::AddressSpaceCacheable::NotCacheable;
+    let window = aml::AddressSpace::new_memory(uncached, true, first, last, None);
+    device("\\_SB_.PCI0", "PNP0A03", 0, vec![&buses, &ports, &window], code);
 }
 
 fn device(path: &str, kind: &str, id: u8, resources: Vec<&dyn Aml>, code: &mut Vec<u8>) {

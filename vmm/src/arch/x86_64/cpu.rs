@@ -10,6 +10,7 @@ use kvm_bindings::{
 use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
 use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use tprof_introspect::paging::x86_64::{AddressSpace, Paging};
+use tprof_introspect::unwind::Registers;
 
 use super::Snapshot;
 use super::cpuid::HOST_HAS_SVM;
@@ -19,6 +20,7 @@ use crate::Ram;
 use crate::sys::signal::Kickable;
 
 const HLT: u8 = 0xf4;
+const KERNEL_GS_BASE: u32 = 0xc000_0102;
 const TSS_BUSY: u8 = 1 << 1;
 const RFLAGS_IF: u64 = 1 << 9;
 
@@ -111,6 +113,39 @@ impl Cpu {
         Paging::new(sregs.cr0, sregs.cr3, sregs.cr4, sregs.efer)
     }
 
+    /// How it would translate with Linux's page-table isolation lifted, if that may be in force.
+    /// The kernel's root table is the page before the user's.
+    pub fn paging_without_isolation(&mut self) -> Option<Paging> {
+        let &kvm_sregs { cr0, cr3, cr4, efer, .. } = &self.state().sregs;
+        (cr3 & PAGE != 0).then(|| Paging::new(cr0, cr3 & !PAGE, cr4, efer))
+    }
+
+    /// Where Linux keeps this CPU's own variables, given where it last did.
+    ///
+    /// In user mode and in entry code GS is the user's. The kernel's is then in an MSR, which takes
+    /// a system call to read, but it does not change.
+    pub fn per_cpu_base(&mut self, last: Option<VirtAddr>) -> Option<VirtAddr> {
+        let if_kernel = |base: u64| (base.cast_signed() < 0).then_some(VirtAddr(base));
+        let live = if_kernel(self.state().sregs.gs.base).filter(|_| !self.is_user());
+        live.or(last).or_else(|| self.read_msr(KERNEL_GS_BASE).and_then(if_kernel))
+    }
+
+    /// Its general registers.
+    pub fn registers(&mut self) -> Registers {
+        let (ip, r) = (self.ip().0, &self.state().regs);
+        #[rustfmt::skip]
+        let general = [
+            r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp,
+            r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15,
+        ];
+        Registers { ip, general }
+    }
+
+    /// The guest's RAM.
+    pub fn ram(&self) -> Ram {
+        self.ram.clone()
+    }
+
     /// Memory, as it sees it.
     pub fn memory(&mut self) -> AddressSpace<'_, Ram> {
         let paging = self.paging();
@@ -151,7 +186,8 @@ impl Cpu {
         self.fd.get_mp_state().map_or(KVM_MP_STATE_RUNNABLE, |state| state.mp_state)
     }
 
-    pub(crate) fn snapshot(&mut self) -> Snapshot {
+    /// Its state, to keep.
+    pub fn snapshot(&mut self) -> Snapshot {
         let (ip, is_user, is_idle) = (self.ip(), self.is_user(), self.is_idle());
         let memory = self.memory();
         let code = (0..15).map_while(|offset| memory.read_u8(ip + offset)).collect();

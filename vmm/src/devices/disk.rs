@@ -1,0 +1,100 @@
+//! A disk's bytes: an image, and perhaps a scratch file that takes the writes in its place.
+//!
+//! A written sector has the same offset in the scratch file as in the image, and one bit says
+//! which of the two holds it. A guest writes whole sectors only, so nothing is ever copied up.
+
+use std::fs::File;
+use std::io::{self, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+const SECTOR: usize = 512;
+
+/// The open files behind a disk. They may be block devices, and opened with `O_DIRECT`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Disk {
+    /// What the guest finds on the disk.
+    pub image: Arc<File>,
+    /// If there is one, it takes the writes and the image is only read.
+    pub scratch: Option<Arc<File>>,
+}
+
+impl Disk {
+    /// The unit of a disk's size, and of every access.
+    pub const SECTOR: u64 = SECTOR as u64;
+    /// The largest image that can have a scratch file. Its map of written sectors is 256 MiB.
+    pub const MAX_WITH_SCRATCH: u64 = 1 << 40;
+
+    /// See the fields.
+    pub fn new(image: File, scratch: Option<File>) -> Self {
+        Self { image: image.into(), scratch: scratch.map(Arc::new) }
+    }
+}
+
+/// A disk in use. Every access must be to whole sectors below [`Store::sectors`].
+pub(crate) struct Store {
+    disk: Disk,
+    sectors: u64,
+    /// A bit for each sector, set if the scratch file has it. Empty if there is no such file.
+    written: Vec<u64>,
+}
+
+impl Store {
+    pub(crate) fn new(disk: Disk) -> io::Result<Self> {
+        // A block device's metadata has no length.
+        let bytes = (&*disk.image).seek(SeekFrom::End(0))?;
+        let sectors = bytes / Disk::SECTOR;
+        let words = match disk.scratch {
+            Some(_) if bytes > Disk::MAX_WITH_SCRATCH => Err(io::ErrorKind::FileTooLarge)?,
+            Some(_) => usize::try_from(sectors.div_ceil(64)).map_err(io::Error::other)?,
+            None => 0,
+        };
+        Ok(Self { disk, sectors, written: vec![0; words] })
+    }
+
+    pub(crate) fn sectors(&self) -> u64 {
+        self.sectors
+    }
+
+    pub(crate) fn read(&self, mut sector: u64, mut into: &mut [u8]) -> io::Result<()> {
+        while !into.is_empty() {
+            let is_written = self.is_written(sector);
+            let wanted = (sector..).take(into.len().div_ceil(SECTOR));
+            let alike = wanted.take_while(|&it| self.is_written(it) == is_written).count();
+            let (run, rest) = into.split_at_mut(into.len().min(alike * SECTOR));
+            let file = if is_written { self.written_file() } else { &self.disk.image };
+            file.read_exact_at(run, sector * Disk::SECTOR)?;
+            (sector, into) = (sector + alike as u64, rest);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn write(&mut self, sector: u64, bytes: &[u8]) -> io::Result<()> {
+        self.written_file().write_all_at(bytes, sector * Disk::SECTOR)?;
+        for (word, bit) in (sector..).take(bytes.len() / SECTOR).map(place_in_map) {
+            if let Some(word) = self.written.get_mut(word) {
+                *word |= bit;
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes that will be thrown away need not survive a power cut.
+    pub(crate) fn flush(&self) -> io::Result<()> {
+        if self.disk.scratch.is_some() { Ok(()) } else { self.disk.image.sync_data() }
+    }
+
+    fn written_file(&self) -> &File {
+        self.disk.scratch.as_ref().unwrap_or(&self.disk.image)
+    }
+
+    fn is_written(&self, sector: u64) -> bool {
+        let (word, bit) = place_in_map(sector);
+        self.written.get(word).is_some_and(|word| word & bit != 0)
+    }
+}
+
+fn place_in_map(sector: u64) -> (usize, u64) {
+    (usize::try_from(sector / 64).unwrap_or(usize::MAX), 1 << (sector % 64))
+}

@@ -1,0 +1,198 @@
+//! A made-up driver. Its numbers are those of the PCI and Virtio specifications.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use vm_memory::{Bytes, GuestAddress};
+use zerocopy::IntoBytes;
+
+use super::*;
+
+const SECTORS: usize = 1024;
+const RAM: u64 = 4 << 20;
+const BAR: u64 = PCI_WINDOW.start as u64;
+const TABLE: u64 = 0x1000;
+const AVAILABLE: u64 = 0x2000;
+const USED: u64 = 0x3000;
+const HEADER: u64 = 0x4000;
+const STATUS: u64 = 0x4100;
+const DATA: u64 = 0x10_0000;
+const READ: u64 = 0;
+const WRITE: u64 = 1;
+const VECTOR_CONTROL: u64 = BAR + 0x100c;
+
+struct Driver {
+    bus: Bus,
+    ram: Ram,
+    image: File,
+    original: Vec<u8>,
+    interrupts: Arc<AtomicU32>,
+    sent: u16,
+}
+
+impl Driver {
+    fn new(keeps_writes: bool) -> Self {
+        let mut original = vec![0; SECTORS * 512];
+        Rng::with_seed(1).fill(&mut original);
+        let image = tempfile::tempfile().unwrap();
+        image.write_all_at(&original, 0).unwrap();
+        let scratch = (!keeps_writes).then(|| tempfile::tempfile().unwrap());
+        let disk = Disk::new(image.try_clone().unwrap(), scratch);
+        let (ram, interrupts) = (Ram::new(RAM).unwrap(), Arc::new(AtomicU32::new(0)));
+        let count = Arc::clone(&interrupts);
+        let bus = Bus::new(&ram, &[disk], Box::new(move |_| _ = count.fetch_add(1, SeqCst)));
+        let mut driver = Self { bus: bus.unwrap(), ram, image, original, interrupts, sent: 0 };
+        driver.start();
+        driver
+    }
+
+    fn start(&mut self) {
+        self.configure(0x04, 6);
+        self.configure(0x10, PCI_WINDOW.start);
+        self.configure(0x40, 1 << 31);
+        self.bus.mmio_write(VECTOR_CONTROL, &[0; 4]);
+        // Reset; VERSION_1; the queue's vector, rings and switch; DRIVER_OK.
+        let rings = [(32, TABLE, 8), (40, AVAILABLE, 8), (48, USED, 8)];
+        let before = [(20, 0, 1), (8, 1, 4), (12, 1, 4), (20, 11, 1), (26, 0, 2)];
+        for (offset, value, size) in [&before[..], &rings, &[(28, 1, 2), (20, 15, 1)]].concat() {
+            self.bus.mmio_write(BAR + offset, &value.to_le_bytes()[..size]);
+        }
+        self.sent = 0;
+    }
+
+    /// Writes a register of slot 1, and reads it back.
+    fn configure(&self, register: u32, mut value: u32) -> u32 {
+        self.bus.port_write(0xcf8, (1 << 31 | 1 << 11 | register).as_bytes());
+        self.bus.port_write(0xcfc, value.as_bytes());
+        self.bus.port_read(0xcfc, value.as_mut_bytes());
+        value
+    }
+
+    fn put(&self, address: u64, bytes: &[u8]) {
+        self.ram.mmap().write_slice(bytes, GuestAddress(address)).unwrap();
+    }
+
+    fn get(&self, address: u64, length: usize) -> Vec<u8> {
+        let mut bytes = vec![0; length];
+        self.ram.mmap().read_slice(&mut bytes, GuestAddress(address)).unwrap();
+        bytes
+    }
+
+    fn describe(&self, index: u64, address: u64, length: u64, flags: u64, next: u64) {
+        self.put(TABLE + 16 * index, [address, length | flags << 32 | next << 48].as_bytes());
+    }
+
+    fn notify(&mut self, head: u16) {
+        self.put(AVAILABLE + 4 + 2 * u64::from(self.sent % 256), head.as_bytes());
+        self.sent += 1;
+        self.put(AVAILABLE + 2, self.sent.as_bytes());
+        self.bus.mmio_write(BAR + 0x100, &[0; 2]);
+    }
+
+    /// Gives the request's status.
+    fn request(&mut self, kind: u64, sector: u64, length: usize) -> u8 {
+        self.put(HEADER, [kind, sector].as_bytes());
+        self.put(STATUS, &[0xff]);
+        self.describe(0, HEADER, 16, 1, 1);
+        self.describe(1, DATA, length as u64, if kind == WRITE { 1 } else { 3 }, 2);
+        self.describe(2, STATUS, 1, 2, 0);
+        self.notify(0);
+        self.get(STATUS, 1)[0]
+    }
+
+    fn image(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.image.metadata().unwrap().len().try_into().unwrap()];
+        self.image.read_exact_at(&mut bytes, 0).unwrap();
+        bytes
+    }
+}
+
+#[test]
+fn a_disk_is_identified_and_its_bar_sized() {
+    let driver = Driver::new(true);
+    assert_eq!(driver.configure(0x00, 0), 0x1042_1af4);
+    assert_eq!(driver.configure(0x10, u32::MAX), 0xffff_e000);
+    assert!(!Bus::decodes(0xcf9, 1));
+}
+
+#[test]
+fn reads_see_earlier_writes_which_reach_the_image_only_if_kept() {
+    for keeps_writes in [true, false] {
+        let (mut driver, mut rng) = (Driver::new(keeps_writes), Rng::with_seed(2));
+        let mut model = driver.original.clone();
+        for _ in 0..300 {
+            let first = rng.usize(..SECTORS);
+            let (kind, most) = if rng.bool() { (READ, SECTORS) } else { (WRITE, 9) };
+            let part = &mut model[first * 512..][..512 * rng.usize(1..=most.min(SECTORS - first))];
+            if kind == WRITE {
+                rng.fill(part);
+                driver.put(DATA, part);
+            }
+            assert_eq!(driver.request(kind, first as u64, part.len()), 0);
+            assert!(driver.get(DATA, part.len()) == part);
+        }
+        assert_eq!(driver.interrupts.load(SeqCst), 300);
+        assert!(driver.image() == if keeps_writes { model } else { driver.original.clone() });
+    }
+}
+
+#[test]
+fn each_request_gets_the_status_that_the_specification_gives() {
+    let mut driver = Driver::new(true);
+    for (sector, length) in [(1024, 512), (1023, 1024), (u64::MAX, 512), (0, 511)] {
+        assert_eq!(driver.request(WRITE, sector, length), 1);
+    }
+    assert!(driver.image() == driver.original);
+    assert_eq!([4, 8, 99].map(|kind| driver.request(kind, 0, 20)), [0, 0, 2]);
+    assert_eq!(driver.get(DATA, 20), b"tprof-disk0\0\0\0\0\0\0\0\0\0");
+}
+
+#[test]
+fn a_masked_interrupt_waits() {
+    let mut driver = Driver::new(true);
+    driver.bus.mmio_write(VECTOR_CONTROL, &[1, 0, 0, 0]);
+    driver.request(READ, 0, 512);
+    assert_eq!(driver.interrupts.load(SeqCst), 0);
+    driver.bus.mmio_write(VECTOR_CONTROL, &[0; 4]);
+    assert_eq!(driver.interrupts.load(SeqCst), 1);
+}
+
+#[test]
+fn after_any_nonsense_the_image_is_whole_and_a_reset_device_works() {
+    let (mut driver, mut rng) = (Driver::new(false), Rng::with_seed(3));
+    let odd = |rng: &mut Rng| match rng.u8(..6) {
+        0 => u64::MAX - rng.u64(..600),
+        1 => rng.u64(..) >> rng.u32(..64),
+        2 => RAM - rng.u64(..600),
+        3 => [TABLE, AVAILABLE, USED, HEADER][rng.usize(..4)],
+        _ => 512 * rng.u64(..8),
+    };
+    for _ in 0..2000 {
+        for _ in 0..8 {
+            driver.put(HEADER, [rng.u64(..9), odd(&mut rng)].as_bytes());
+            for index in 0..4 {
+                let (address, length) = (odd(&mut rng), odd(&mut rng) & 0xffff_ffff);
+                let address = if index == 0 && rng.bool() { HEADER } else { address };
+                driver.describe(index, address, length, rng.u64(..8), rng.u64(..5));
+            }
+            let head = if rng.bool() { 0 } else { rng.u16(..300) };
+            driver.notify(head);
+
+            let mut bytes = odd(&mut rng).to_le_bytes();
+            let bytes = &mut bytes[..1 << rng.u8(..4)];
+            let register = BAR + if rng.bool() { rng.u64(..60) } else { rng.u64(..0x2010) };
+            match rng.u8(..6) {
+                0 => driver.bus.mmio_read(register, bytes),
+                1 => driver.bus.port_write(rng.u16(0xcfc..0xd00), bytes),
+                2 => _ = driver.configure(rng.u32(..256), rng.u32(..)),
+                3 => driver.put(AVAILABLE + rng.u64(..8), bytes),
+                _ => driver.bus.mmio_write(register, bytes),
+            }
+        }
+        driver.start();
+        assert_eq!(driver.request(READ, 0, 512), 0);
+    }
+    assert!(driver.image() == driver.original);
+}
