@@ -7,9 +7,9 @@ use object::read::elf::ElfFile64;
 use object::{Endianness, Object, ObjectSegment};
 use rustix::fs::{MemfdFlags, memfd_create};
 use tprof_guest_images::initramfs::Archive;
+use tprof_guest_images::modules::Module;
 
 use crate::Error;
-use crate::modules::Module;
 
 pub(crate) const INIT: &str = "/.emulated-host/init";
 pub(crate) const PAYLOAD: &str = "/.emulated-host/payload";
@@ -33,7 +33,7 @@ pub(crate) fn initramfs(modules: &[Module], payload: &[u8]) -> Result<File, Erro
     }
     // The kernel opens this for init's standard streams, before anything is mounted.
     archive.char_device("/dev/console", 5, 1);
-    for (turn, Module { name, elf }) in modules.iter().enumerate() {
+    for (turn, Module { name, elf, .. }) in modules.iter().enumerate() {
         archive.file(format!("{MODULES}/{turn:03}-{name}"), 0o400, elf.as_slice());
     }
     archive.file(PAYLOAD, 0o400, payload);

@@ -6,7 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::{env, io};
 
-use crate::modules::{self, Module};
+use tprof_guest_images::modules::{Module, Tree};
+
 use crate::qemu::{self, Machine};
 use crate::{Emulator, Error, Launch, boot_files};
 
@@ -18,6 +19,7 @@ const CACHED_KERNELS: [&str; 2] = ["6.12-cloud", "distribution"];
 pub struct Host {
     qemu: PathBuf,
     kernel: PathBuf,
+    tree: Tree,
     modules: Vec<Module>,
 }
 
@@ -64,7 +66,9 @@ impl Host {
         let mut first_lack = None;
         for candidate in cached_kernels().into_iter().chain(installed_kernels(Path::new("/"))) {
             match candidate.load_modules() {
-                Ok(modules) => return Ok(Self { qemu, kernel: candidate.image, modules }),
+                Ok((tree, modules)) => {
+                    return Ok(Self { qemu, kernel: candidate.image, tree, modules });
+                }
                 Err(lack) => first_lack = first_lack.or(Some(lack)),
             }
         }
@@ -86,7 +90,16 @@ impl Host {
     /// The stream can be written at once: the bytes wait until the inside reads them. It ends
     /// when QEMU does, which it does when the inner program exits or the kernel panics.
     pub fn start(&self, launch: &Launch) -> Result<(Emulator, UnixStream), Error> {
-        let initramfs = boot_files::initramfs(&self.modules, &launch.payload)?;
+        let initramfs = if launch.disks.is_empty() {
+            boot_files::initramfs(&self.modules, &launch.payload)?
+        } else {
+            let modules =
+                self.tree.resolve(&[&qemu::DRIVERS[..], &[qemu::DISK_DRIVER]].concat(), &[]);
+            boot_files::initramfs(
+                &modules.map_err(Error::trying_to("find a disk driver"))?,
+                &launch.payload,
+            )?
+        };
         let kernel = File::open(&self.kernel).map_err(Error::trying_to("open the kernel"))?;
         let (stream, port) = UnixStream::pair().map_err(Error::trying_to("make a socket"))?;
         let emulator = Machine { kernel, initramfs, port }
@@ -110,13 +123,15 @@ impl Candidate {
         Some(Self { image, module_tree })
     }
 
-    fn load_modules(&self) -> Result<Vec<Module>, Lack> {
+    fn load_modules(&self) -> Result<(Tree, Vec<Module>), Lack> {
         let unfit = |cause| Lack::Unfit { kernel: self.image.clone(), cause };
         File::open(&self.image).map_err(|cause| match cause.kind() {
             io::ErrorKind::PermissionDenied => Lack::Permission(self.image.clone()),
             _ => unfit(cause),
         })?;
-        modules::resolve(&self.module_tree, &qemu::DRIVERS).map_err(unfit)
+        let tree = Tree::open(&self.module_tree).map_err(unfit)?;
+        let modules = tree.resolve(&qemu::DRIVERS, &[]).map_err(unfit)?;
+        Ok((tree, modules))
     }
 }
 

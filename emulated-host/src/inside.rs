@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use std::{env, io, process, thread};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountFlags, mount};
 use rustix::system::finit_module;
 
@@ -39,6 +40,17 @@ pub fn enter() -> io::Result<(File, Vec<u8>)> {
     let payload = fs::read(PAYLOAD).map_err(cannot("read", PAYLOAD))?;
     fs::remove_file(PAYLOAD)?;
     Ok((open_port().map_err(cannot("open", PORT))?, payload))
+}
+
+/// Opens one of the launch's disks, after [`enter`].
+///
+/// This machine is ended without warning, so its page cache is bypassed: a write that has
+/// returned is in the file outside. Buffers, offsets and lengths must be aligned to 512 bytes.
+pub fn open_disk(index: u8) -> io::Result<File> {
+    let path = format!("/dev/vd{}", char::from(b'a'.saturating_add(index)));
+    let open = |access| rustix::fs::open(&path, access | OFlags::DIRECT, Mode::empty());
+    let disk = open(OFlags::RDWR).or_else(|_| open(OFlags::RDONLY));
+    Ok(disk.map_err(cannot("open", &path))?.into())
 }
 
 fn load_modules() -> io::Result<()> {

@@ -6,18 +6,18 @@
 //! [`inside::is_inside`], and takes up its end with [`inside::enter`].
 //!
 //! The two copies share a payload, handed over once at boot, and one byte stream. The emulated
-//! machine has no disk, no network and no view of this machine's files. All that QEMU is given is
-//! an open descriptor, so there is nothing to clean up, however this process ends.
+//! machine has no network, and sees no file but the disks that it is given. QEMU gets only
+//! open descriptors, so there is nothing to clean up, however this process ends.
 
 mod boot_files;
 mod emulator;
 mod host;
 pub mod inside;
 mod last_words;
-mod modules;
 mod qemu;
 mod sys;
 
+use std::fs::File;
 use std::io;
 
 pub use emulator::Emulator;
@@ -25,7 +25,7 @@ pub use host::{Host, Lack};
 use tprof_guest_images::initramfs::PackError;
 
 /// What the inner program needs. The emulated host's own needs are added to it.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 #[non_exhaustive]
 pub struct Launch {
     /// How many CPUs it can keep busy. It gets as many as QEMU emulates reliably, which is one.
@@ -34,12 +34,14 @@ pub struct Launch {
     pub memory_bytes: u64,
     /// What [`inside::enter`] will return. This way in is faster than the stream.
     pub payload: Vec<u8>,
+    /// What [`inside::open_disk`] will reach. Each is writable if it was opened so.
+    pub disks: Vec<File>,
 }
 
 impl Launch {
     /// A launch with an empty payload.
     pub fn new(cpus: u32, memory_bytes: u64) -> Self {
-        Self { cpus, memory_bytes, payload: Vec::new() }
+        Self { cpus, memory_bytes, payload: Vec::new(), disks: Vec::new() }
     }
 }
 

@@ -7,12 +7,15 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 
+use rustix::fs::{OFlags, fcntl_getfl};
+
 use crate::{Launch, boot_files, sys};
 
 pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
 /// What the kernel needs for this machine's CPU and for the port.
 pub(crate) const DRIVERS: [&str; 3] = ["virtio_pci", "virtio_console", "kvm_amd"];
-/// Port 1 of the only virtio device. Port 0 is reserved for a console.
+pub(crate) const DISK_DRIVER: &str = "virtio_blk";
+/// Port 1 of the first virtio device. Port 0 is reserved for a console.
 pub(crate) const PORT: &str = "/dev/vport0p1";
 /// Set in init's environment, where the kernel puts every `NAME=VALUE` that it does not know.
 pub(crate) const MARKER: &str = "TPROF_EMULATED_HOST";
@@ -27,6 +30,9 @@ const MOST_CPUS: u32 = 1;
 
 /// QEMU 7.2 does not tell KVM of a guest's XSETBV. Linux notices, warns, and turns XSAVE off.
 const CPU: &str = "EPYC,+svm,+npt,-xsave,-xsaveopt,-xsavec,-xgetbv1,-avx,-avx2,-fma,-f16c";
+
+/// Locking is the caller's affair. Left to itself, QEMU would pause when a file system is full.
+const DRIVE: &str = "if=none,format=raw,file.locking=off,werror=report,rerror=report";
 
 const KERNEL_ARGUMENTS: &[&str] = &[
     // Whatever goes wrong, init's exit included, becomes a reset, which ends QEMU.
@@ -90,7 +96,16 @@ impl Machine {
             .args(["-device", "virtserialport,chardev=port,nr=1"])
             .args(["-kernel", &path_of(&self.kernel), "-initrd", &path_of(&self.initramfs)])
             .args(["-append", &kernel_command_line()]);
-        sys::inherit(&mut command, [self.kernel.into(), self.initramfs.into(), self.port.into()]);
+        let mut files = vec![self.kernel.into(), self.initramfs.into(), self.port.into()];
+        for (index, disk) in launch.disks.iter().enumerate() {
+            let disk = disk.try_clone()?;
+            let read_only = if fcntl_getfl(&disk)?.contains(OFlags::RDWR) { "off" } else { "on" };
+            let drive = format!("id=disk{index},file={},readonly={read_only}", path_of(&disk));
+            command.args(["-drive", &format!("{drive},{DRIVE}")]);
+            command.args(["-device", &format!("virtio-blk-pci,drive=disk{index}")]);
+            files.push(disk.into());
+        }
+        sys::inherit(&mut command, files);
         Ok(command)
     }
 }

@@ -12,7 +12,7 @@ use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
 /// Lets this child, and no other, inherit `files` under their present numbers.
-pub(crate) fn inherit<const N: usize>(command: &mut Command, files: [OwnedFd; N]) {
+pub(crate) fn inherit(command: &mut Command, files: Vec<OwnedFd>) {
     let keep_open =
         move || Ok(files.iter().try_for_each(|fd| fcntl_setfd(fd, FdFlags::empty()))?);
     // SAFETY: the closure makes only system calls; it neither allocates nor takes a lock.

@@ -18,15 +18,21 @@ enum system_call {
     SYS_kill = 62,
     SYS_fcntl = 72,
     SYS_chdir = 80,
+    SYS_fchdir = 81,
     SYS_setsid = 112,
+    SYS_statfs = 137,
     SYS_mlockall = 151,
+    SYS_chroot = 161,
+    SYS_sync = 162,
     SYS_mount = 165,
+    SYS_umount2 = 166,
     SYS_reboot = 169,
     SYS_ioperm = 173,
     SYS_getdents64 = 217,
     SYS_exit_group = 231,
     SYS_openat = 257,
     SYS_mkdirat = 258,
+    SYS_mknodat = 259,
     SYS_unlinkat = 263,
     SYS_symlinkat = 266,
     SYS_readlinkat = 267,
@@ -35,14 +41,17 @@ enum system_call {
     SYS_signalfd4 = 289,
     SYS_dup3 = 292,
     SYS_pipe2 = 293,
+    SYS_finit_module = 313,
     SYS_renameat2 = 316,
     SYS_statx = 332,
 };
 
 enum { O_DIRECTORY = 0200000 };
 
-/* The kernel enters with an aligned stack, where a C function expects a return address. */
-#define ENTRY_POINT __attribute__((force_align_arg_pointer))
+/* Calls `function` with the stack that the kernel made: argc, the arguments, the variables. */
+#define ENTRY_POINT(function) \
+    __asm__(".pushsection .text; .globl _start; _start: mov %rsp, %rdi; call " #function \
+            "; .popsection")
 
 /* A failure is a negative error number. */
 static inline long system_call(enum system_call number, long a, long b, long c, long d, long e,

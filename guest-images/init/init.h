@@ -3,6 +3,8 @@
 
 #include "linux.h"
 
+#define STAGED_ROOT "/.tprof/root"
+
 /* The settings that src/payload.rs wrote. Every list ends with NULL. */
 struct settings {
     char *program; /* NULL if there is no command */
@@ -11,6 +13,13 @@ struct settings {
     char **environment;
     char **copy_out;
     char **aliases; /* pairs: a path, then the file that it must lead to */
+    char **modules;
+    char **disks;
+    char *root; /* NULL if it is not on a disk */
+    char **root_types;
+    char *root_flags;
+    bool root_is_writable;
+    char *init; /* the disk's own */
 };
 
 /* vmm.c */
@@ -46,7 +55,20 @@ uint32_t append(uint32_t length, const char *text);
 uint32_t append_error(uint32_t length, long result);
 /* Gives `result`, unless it is an error: then reports "cannot ACTION OBJECT" and powers off. */
 long must(long result, const char *action, const char *object);
+/* Reports the first `length` bytes of request.data as a failure, and powers off. */
+_Noreturn void fail(uint32_t length);
 _Noreturn void power_off(void);
+
+/* disk.c */
+void prepare_disks(const struct settings *settings);
+void enter_disk_root(const struct settings *settings);
+void become_disk_init(const struct settings *settings, char **arguments, char **environment);
+void settle_disks(void);
+
+/* graft.c */
+void graft_onto_disk(const struct settings *settings);
+/* Sees to it that making or removing the absolute `path` will not change a root on disk. */
+void spare_disk(const char *path);
 
 /* root.c */
 void prepare_root(const struct settings *settings);

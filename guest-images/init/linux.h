@@ -14,11 +14,13 @@
 #define SYS_PADDED(name, a, b, c, d, e, f, ...) \
     system_call(SYS_##name, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))
 
-enum { ENOENT = 2, EAGAIN = 11, EEXIST = 17, ELOOP = 40, EOPNOTSUPP = 95 };
+enum { ENOENT = 2, EAGAIN = 11, EEXIST = 17, ENODEV = 19, ENAMETOOLONG = 36, ELOOP = 40 };
+enum { EOPNOTSUPP = 95 };
 enum { SIGKILL = 9, SIGPIPE = 13, SIGCHLD = 17, SIG_SETMASK = 2, WNOHANG = 1 };
 enum { O_RDONLY = 0, O_RDWR = 2, O_NOCTTY = 0400, O_NONBLOCK = 04000, O_CLOEXEC = 02000000 };
 enum { AT_FDCWD = -100, AT_SYMLINK_NOFOLLOW = 0x100 };
 enum { S_IFMT = 0170000, S_IFDIR = 0040000, S_IFREG = 0100000, S_IFLNK = 0120000 };
+enum { MS_RDONLY = 1, MS_REMOUNT = 0x20, MS_BIND = 0x1000, MS_MOVE = 0x2000, MS_REC = 0x4000 };
 enum { PAGE_SIZE = 4096, PATH_MAX = 4096 };
 
 struct statx {
@@ -71,6 +73,13 @@ static inline const struct dirent *next_entry(struct listing *listing)
         if (name[0] != '.' || name[name[1] == '.' ? 2 : 1])
             return entry;
     }
+}
+
+static inline bool starts_with(const char *text, const char *start)
+{
+    while (*start && *text == *start)
+        text++, start++;
+    return !*start;
 }
 
 static inline size_t length_of(const char *text)

@@ -1,6 +1,7 @@
 /*
  * The built-in init: process 1 of a Linux guest. It sets up the root, runs one command with its
  * streams relayed to the VMM, sends back the files that were asked for, and powers off.
+ * Given a root on disk and no command, it hands over to that disk's init instead.
  *
  * It is inside the profile, so while the command runs it sleeps unless there are bytes to move.
  */
@@ -24,17 +25,17 @@ static char **strings_tagged(char tag, char *text, size_t size)
     return list;
 }
 
-static void read_settings(struct settings *settings)
+/* Gives false if there is nothing to do. */
+static bool read_settings(struct settings *settings)
 {
     struct statx status;
     if (get_status(AT_FDCWD, SETTINGS, 0, &status) < 0) {
         /* They are the archive's last file, and the kernel stops unpacking when it is full. */
-        vmm_call(OP_FAILED, append(0, "the guest's files did not fit in its memory; raise --memory"));
-        power_off();
+        fail(append(0, "the guest's files did not fit in its memory; raise --memory"));
     }
     size_t size = status.size;
     if (!size)
-        return;
+        return false;
 
     int file = must(open_at(AT_FDCWD, SETTINGS, O_RDONLY), "open", SETTINGS);
     long memory = sys(mmap, NULL, size, PROT_READ_WRITE, MAP_PRIVATE, file);
@@ -47,9 +48,19 @@ static void read_settings(struct settings *settings)
     settings->environment = strings_tagged('e', text, size);
     settings->copy_out = strings_tagged('o', text, size);
     settings->aliases = strings_tagged('l', text, size);
+    settings->modules = strings_tagged('m', text, size);
+    settings->disks = strings_tagged('d', text, size);
+    settings->root = *strings_tagged('r', text, size);
+    settings->root_types = strings_tagged('t', text, size);
+    settings->root_flags = *strings_tagged('f', text, size);
+    settings->root_is_writable = *strings_tagged('W', text, size);
+    settings->init = *strings_tagged('i', text, size);
+    return true;
 }
 
-ENTRY_POINT _Noreturn void _start(void)
+ENTRY_POINT(run_init);
+
+_Noreturn void run_init(char **stack)
 {
     static struct settings settings;
 
@@ -58,11 +69,18 @@ ENTRY_POINT _Noreturn void _start(void)
         sys(exit_group, 1);
 
     vmm_connect();
-    read_settings(&settings);
+    if (read_settings(&settings))
+        prepare_disks(&settings);
     if (settings.program) {
         prepare_root(&settings);
         run_command(&settings);
         copy_out(settings.copy_out);
+        if (*settings.disks)
+            settle_disks();
+    } else if (settings.root) {
+        char **arguments = stack + 1;
+        enter_disk_root(&settings);
+        become_disk_init(&settings, arguments, arguments + (size_t)stack[0] + 1);
     } else {
         vmm_call(OP_STARTED, 0);
     }

@@ -10,7 +10,6 @@
 
 #include "init.h"
 
-#define STAGED_ROOT "/.tprof/root"
 #define STAGED_SHM "/.tprof/shm"
 
 /* Folders are merged, through their links; our files replace theirs; our links replace nothing. */
@@ -40,12 +39,22 @@ static void merge(int ours, int theirs)
     sys(close, theirs);
 }
 
+static void make_folder(const char *path, int mode)
+{
+    struct statx status;
+    if (get_status(AT_FDCWD, path, 0, &status) == 0)
+        return;
+    spare_disk(path);
+    sys(mkdirat, AT_FDCWD, path, 0);
+    sys(fchmodat, AT_FDCWD, path, mode);
+}
+
 static void make_parents(char *path)
 {
     for (char *at = path + 1; *at; at++) {
         if (*at == '/') {
             *at = '\0';
-            sys(mkdirat, AT_FDCWD, path, 0755);
+            make_folder(path, 0755);
             *at = '/';
         }
     }
@@ -60,6 +69,7 @@ static void restore_alias(char *alias, const char *file)
     if (get_status(AT_FDCWD, alias, 0, &found) == 0 && found.inode == wanted.inode)
         return;
     make_parents(alias);
+    spare_disk(alias);
     sys(unlinkat, AT_FDCWD, alias);
     must(sys(symlinkat, file, AT_FDCWD, alias), "link", alias);
 }
@@ -67,14 +77,13 @@ static void restore_alias(char *alias, const char *file)
 /* A file system that this kernel lacks is left out: most commands will not miss it. */
 static void mount(const char *type, const char *path, const char *options)
 {
-    sys(mkdirat, AT_FDCWD, path, 0755);
+    make_folder(path, 0755);
     sys(mount, type, path, type, 0, options);
 }
 
 /* /tmp and /run stay folders of the root, which is in memory too: a mount would hide files. */
 static void mount_file_systems(void)
 {
-    enum { MS_BIND = 0x1000 };
     bool shm_has_files = sys(renameat2, AT_FDCWD, "/dev/shm", AT_FDCWD, STAGED_SHM) == 0;
 
     mount("proc", "/proc", NULL);
@@ -87,7 +96,6 @@ static void mount_file_systems(void)
     if (shm_has_files)
         sys(mount, STAGED_SHM, "/dev/shm", NULL, MS_BIND);
     sys(fchmodat, AT_FDCWD, "/dev/shm", 01777);
-    sys(fchmodat, AT_FDCWD, "/tmp", 01777);
 
     sys(symlinkat, "/proc/self/fd", AT_FDCWD, "/dev/fd");
     sys(symlinkat, "/proc/self/fd/0", AT_FDCWD, "/dev/stdin");
@@ -113,14 +121,20 @@ static void raise_loopback(void)
 
 void prepare_root(const struct settings *settings)
 {
-    merge(must(open_at(AT_FDCWD, STAGED_ROOT, O_DIRECTORY), "open", STAGED_ROOT),
-          must(open_at(AT_FDCWD, "/", O_DIRECTORY), "open", "/"));
+    if (settings->root) {
+        graft_onto_disk(settings);
+        make_folder("/tmp", 01777);
+    } else {
+        merge(must(open_at(AT_FDCWD, STAGED_ROOT, O_DIRECTORY), "open", STAGED_ROOT),
+              must(open_at(AT_FDCWD, "/", O_DIRECTORY), "open", "/"));
+        sys(fchmodat, AT_FDCWD, "/tmp", 01777);
+    }
     for (char **pair = settings->aliases; *pair; pair += 2)
         restore_alias(pair[0], pair[1]);
     mount_file_systems();
     raise_loopback();
 
     make_parents(settings->workdir);
-    sys(mkdirat, AT_FDCWD, settings->workdir, 0755);
+    make_folder(settings->workdir, 0755);
     must(sys(chdir, settings->workdir), "enter", settings->workdir);
 }

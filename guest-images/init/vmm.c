@@ -62,6 +62,7 @@ uint32_t append_error(uint32_t length, long result)
 {
     static const char *const meanings[] = {
         [2] = "No such file or directory",
+        [5] = "Input/output error",
         [7] = "Argument list too long",
         [8] = "Exec format error",
         [12] = "Out of memory; raise --memory",
@@ -69,6 +70,7 @@ uint32_t append_error(uint32_t length, long result)
         [19] = "No such device in this kernel",
         [20] = "Not a directory",
         [21] = "Is a directory",
+        [22] = "Invalid argument",
         [28] = "No space left; raise --memory",
         [38] = "System call not in this kernel",
         [40] = "Too many levels of symbolic links",
@@ -89,7 +91,12 @@ long must(long result, const char *action, const char *object)
     if (result >= 0)
         return result;
     uint32_t length = append(append(append(append(0, "cannot "), action), " "), object);
-    vmm_call(OP_FAILED, append_error(length, result));
+    fail(append_error(length, result));
+}
+
+void fail(uint32_t length)
+{
+    vmm_call(OP_FAILED, length);
     power_off();
 }
 

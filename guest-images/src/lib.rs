@@ -5,9 +5,11 @@
 pub mod copy_out;
 mod error;
 pub mod initramfs;
+pub mod modules;
 mod needs;
 pub mod payload;
 pub mod protocol;
+pub mod storage;
 
 /// The demo guest, a bare-metal ELF. For about two seconds, with interrupts off, it spends 50% of
 /// its time in `verify_checksum`, 30% in `lookup_route`, 15% in `parse_headers` and 5% in

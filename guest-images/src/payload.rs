@@ -1,6 +1,6 @@
 //! Packs a command, its files and the built-in init into an initramfs.
 //!
-//! The archive holds only `/.tprof`: init, then the command's files under `root/`, then init's
+//! The archive holds only `/.tprof`: init and its modules, then the command's files under `root/`, then init's
 //! settings. It can therefore follow any initrd without harming it; `init/root.c` moves the
 //! files into place.
 
@@ -15,10 +15,14 @@ use crate::INIT_PATH;
 pub use crate::copy_out::CopyOut;
 pub use crate::error::{PackError, ParseError};
 use crate::initramfs::Archive;
+use crate::storage::Storage;
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 const SETTINGS_PATH: &str = "/.tprof/settings";
-const STAGED_ROOT: &str = "/.tprof/root";
+/// Where the archive holds the files that init then moves to the root.
+pub const MODULES: &str = "/.tprof/modules";
+/// Where the command's files lie in the archive, until init puts them in place.
+pub const STAGED_ROOT: &str = "/.tprof/root";
 
 const STANDARD_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
@@ -76,9 +80,14 @@ pub struct Packed {
 impl Payload {
     /// Gathers the command and its files from the host.
     pub fn pack(&self) -> Result<Packed, PackError> {
+        self.pack_with(&Storage::default())
+    }
+
+    /// The same for a guest with disks. With a root on one and no command, its own init is run.
+    pub fn pack_with(&self, storage: &Storage) -> Result<Packed, PackError> {
         let mut root = Archive::new();
-        let settings = match self.command.first() {
-            Some(name) => self.gather(Path::new(name), &mut root)?,
+        let mut settings = match self.command.first() {
+            Some(name) => self.gather(Path::new(name), storage, &mut root)?,
             None if self.is_empty() => Settings::default(),
             None => return Err(PackError::NoCommand),
         };
@@ -87,6 +96,12 @@ impl Payload {
         let (mut first, mut last) = (Archive::new(), Archive::new());
         first.file(INIT_PATH, 0o755, INIT);
         first.dir(STAGED_ROOT, 0o755);
+        for module in &storage.modules {
+            let path = format!("{MODULES}/{}", module.name);
+            settings.push(b'm', format!("{}{path}", if module.is_required { '!' } else { '?' }))?;
+            first.file(path, 0o400, module.elf.as_slice());
+        }
+        settings.push_disks(storage)?;
         // The kernel stops unpacking when memory runs out, so init takes the settings as the sign
         // that everything before them is whole.
         last.file(SETTINGS_PATH, 0o600, settings.0);
@@ -104,13 +119,21 @@ impl Payload {
             && self.workdir.is_none()
     }
 
-    fn gather(&self, name: &Path, root: &mut Archive) -> Result<Settings, PackError> {
+    fn gather(
+        &self,
+        name: &Path,
+        storage: &Storage,
+        root: &mut Archive,
+    ) -> Result<Settings, PackError> {
         Archive::survey(self.copy_in.iter().map(|copy| copy.host.as_path()))?;
         let here = env::current_dir().map_err(PackError::reading(Path::new(".")))?;
         let workdir = self.workdir.as_ref().map_or(here.clone(), |workdir| here.join(workdir));
         let mut guest = Guest { root, here, workdir, path: Vec::new() };
 
-        guest.make_folders()?;
+        // A disk has folders of its own, and each that we add would cover a part of it.
+        if storage.root.is_none() {
+            guest.make_folders()?;
+        }
         for copy in &self.copy_in {
             guest.copy_in(copy)?;
         }
@@ -278,6 +301,18 @@ fn check_visible(place: &Path) -> Result<(), PackError> {
 struct Settings(Vec<u8>);
 
 impl Settings {
+    fn push_disks(&mut self, storage: &Storage) -> Result<(), PackError> {
+        storage.disks.iter().try_for_each(|disk| self.push(b'd', disk))?;
+        let Some(root) = &storage.root else { return Ok(()) };
+        self.push(b'r', &root.device)?;
+        root.types.iter().try_for_each(|name| self.push(b't', name))?;
+        root.flags.iter().try_for_each(|flags| self.push(b'f', flags))?;
+        if root.is_writable {
+            self.push(b'W', "rw")?;
+        }
+        self.push(b'i', root.init.as_deref().unwrap_or("/sbin/init"))
+    }
+
     fn push(&mut self, tag: u8, text: impl AsRef<OsStr>) -> Result<(), PackError> {
         let text = text.as_ref();
         if text.as_bytes().contains(&0) {

@@ -1,0 +1,242 @@
+//! Picks modules from a kernel's tree, unpacks them and puts them in loading order.
+//!
+//! A tree taken straight from a package has no `modules.dep`, which `depmod` writes on
+//! installation. So dependencies are read from each module's own `.modinfo` section.
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use object::read::elf::ElfFile64;
+use object::{Endianness, Object, ObjectSection};
+use walkdir::WalkDir;
+
+const BUILT_IN: &str = "modules.builtin";
+/// Bounds a damaged stream. KVM with its debug information is a fraction of this.
+const MOST_MODULE_BYTES: u64 = 256 << 20;
+
+/// A module, ready for `init_module`.
+#[non_exhaustive]
+pub struct Module {
+    /// Its name, with `_` for `-`.
+    pub name: String,
+    /// Its file, unpacked.
+    pub elf: Vec<u8>,
+    /// Whether a failure to load it is fatal.
+    pub is_required: bool,
+}
+
+impl std::fmt::Debug for Module {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.name)
+    }
+}
+
+/// A kernel's modules, as installed or as built.
+#[derive(Debug)]
+pub struct Tree {
+    folder: PathBuf,
+    files: BTreeMap<String, PathBuf>,
+    built_in: HashSet<String>,
+}
+
+impl Tree {
+    /// The tree whose `modules.builtin` is in `folder`.
+    pub fn open(folder: &Path) -> io::Result<Self> {
+        let built_in = fs::read_to_string(folder.join(BUILT_IN))
+            .map_err(|cause| io::Error::other(format!("{BUILT_IN}: {cause}")))?;
+        let built_in = built_in.lines().filter_map(|line| name_of(Path::new(line))).collect();
+        let files = WalkDir::new(folder).sort_by_file_name().into_iter().flatten();
+        let files = files.filter_map(|file| Some((name_of(file.path())?, file.into_path())));
+        Ok(Self { folder: folder.into(), files: files.collect(), built_in })
+    }
+
+    /// The tree at or below `folder`, which must be for the kernel of this release.
+    pub fn find(folder: &Path, release: Option<&str>) -> io::Result<Self> {
+        let refuse = |why| io::Error::other(format!("{} {why}", folder.display()));
+        fs::read_dir(folder).map_err(|cause| refuse(format!("cannot be read: {cause}")))?;
+        let parents = ["", "modules", "lib/modules", "usr/lib/modules"].map(|it| folder.join(it));
+        let name = release.unwrap_or("this kernel");
+        let mut places = parents.into_iter().flat_map(|parent| [parent.join(name), parent]);
+        let place = places.find(|place| place.join(BUILT_IN).is_file());
+        let tree = Self::open(&place.ok_or_else(|| refuse(format!("has none for {name}")))?)?;
+        match tree.release().zip(release) {
+            Some((theirs, ours)) if theirs != ours => {
+                Err(refuse(format!("is for Linux {}, not {ours}", theirs.escape_debug())))
+            }
+            _ => Ok(tree),
+        }
+    }
+
+    /// The tree that came with the kernel at `image`: beside it, around it, or installed.
+    pub fn beside(image: &Path, release: &str) -> Option<Self> {
+        let image = fs::canonicalize(image).ok()?;
+        // The fourth is the top of a build tree, seen from arch/x86/boot/bzImage.
+        let mut folders = image.ancestors().skip(1).take(4).chain([Path::new("/")]);
+        folders.find_map(|folder| Self::find(folder, Some(release)).ok())
+    }
+
+    /// The first word of a module's `vermagic`.
+    fn release(&self) -> Option<String> {
+        let elf = unpack(self.files.values().next()?).ok()?;
+        Info::of(&elf).ok()?.words("vermagic").next().map(Into::into)
+    }
+
+    /// The modules named that are not built in, each after all that it depends on. An optional
+    /// one that the tree lacks is left out.
+    pub fn resolve(&self, required: &[&str], optional: &[&str]) -> io::Result<Vec<Module>> {
+        let mut resolver = Resolver { tree: self, seen: HashSet::new(), order: Vec::new() };
+        required.iter().try_for_each(|name| resolver.add(name, true))?;
+        optional.iter().try_for_each(|name| resolver.add(name, false))?;
+        Ok(resolver.order)
+    }
+
+    /// The modules that a soft dependency means. It is a name, or the alias of an algorithm. To
+    /// spare unpacking the whole tree, only modules named like the algorithm are asked.
+    fn providers<'a>(&'a self, alias: &'a str) -> impl Iterator<Item = &'a str> {
+        let algorithm = alias.trim_start_matches("crypto-");
+        let provides = move |name: &str, path| {
+            let is_alike = name.split('_').next().is_some_and(|it| algorithm.starts_with(it));
+            let info = || Info::of(&unpack(path).ok()?).ok();
+            name == canonical(alias)
+                || is_alike && info().is_some_and(|it| it.words("alias").any(|it| it == alias))
+        };
+        self.files.iter().filter(move |it| provides(it.0, it.1)).map(|it| it.0.as_str())
+    }
+}
+
+struct Resolver<'a> {
+    tree: &'a Tree,
+    seen: HashSet<String>,
+    order: Vec<Module>,
+}
+
+impl Resolver<'_> {
+    fn add(&mut self, name: &str, is_required: bool) -> io::Result<()> {
+        let (tree, name) = (self.tree, canonical(name));
+        if tree.built_in.contains(&name) || self.seen.contains(&name) {
+            return Ok(());
+        }
+        let Some(path) = tree.files.get(&name) else {
+            let lack = format!("{} has no {name} module", tree.folder.display());
+            return if is_required { Err(io::Error::other(lack)) } else { Ok(()) };
+        };
+        self.seen.insert(name.clone());
+        let damaged = |cause| io::Error::other(format!("{}: {cause}", path.display()));
+        let elf = unpack(path).map_err(damaged)?;
+        let info = Info::of(&elf).map_err(damaged)?;
+        info.words("depends").try_for_each(|name| self.add(name, is_required))?;
+        let soft = info.words("softdep").filter(|word| !word.ends_with(':'));
+        soft.flat_map(|alias| tree.providers(alias)).try_for_each(|name| self.add(name, false))?;
+        self.order.push(Module { name, elf, is_required });
+        Ok(())
+    }
+}
+
+/// In a module's name, `-` and `_` are the same (modprobe(8)).
+fn canonical(name: &str) -> String {
+    name.replace('-', "_")
+}
+
+fn name_of(file: &Path) -> Option<String> {
+    let (name, ending) = file.file_name()?.to_str()?.split_once('.')?;
+    matches!(ending, "ko" | "ko.xz" | "ko.zst" | "ko.gz").then(|| canonical(name))
+}
+
+fn unpack(path: &Path) -> io::Result<Vec<u8>> {
+    let file = BufReader::new(File::open(path)?);
+    let reader: Box<dyn Read> = match path.extension().and_then(|ending| ending.to_str()) {
+        Some("xz") => Box::new(lzma_rust2::XzReader::new(file, false)),
+        Some("gz") => Box::new(flate2::bufread::GzDecoder::new(file)),
+        Some("zst") => {
+            Box::new(ruzstd::decoding::StreamingDecoder::new(file).map_err(io::Error::other)?)
+        }
+        _ => Box::new(file),
+    };
+    let mut elf = Vec::new();
+    reader.take(MOST_MODULE_BYTES).read_to_end(&mut elf)?;
+    Ok(elf)
+}
+
+/// `.modinfo`, a run of NUL-terminated `key=value` strings.
+struct Info(String);
+
+impl Info {
+    fn of(elf: &[u8]) -> io::Result<Self> {
+        let elf = ElfFile64::<Endianness>::parse(elf).map_err(io::Error::other)?;
+        let info = elf.section_by_name(".modinfo");
+        let info = info.ok_or_else(|| io::Error::other("not a module"))?;
+        Ok(Self(String::from_utf8_lossy(info.data().map_err(io::Error::other)?).into()))
+    }
+
+    /// The words of every value that `key` has.
+    fn words(&self, key: &str) -> impl Iterator<Item = &str> {
+        let values =
+            self.0.split('\0').filter_map(move |it| it.strip_prefix(key)?.strip_prefix('='));
+        values.flat_map(|value| value.split([',', ' '])).filter(|word| !word.is_empty())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use tempfile::TempDir;
+
+    use super::*;
+
+    /// A tree of modules, each given as its name, its dependencies and a command that packs it.
+    fn tree(modules: &[(&str, &str, &str)]) -> TempDir {
+        let tree = tempfile::tempdir().unwrap();
+        let folder = tree.path().join("kernel/drivers");
+        fs::create_dir_all(&folder).unwrap();
+        fs::write(tree.path().join("modules.builtin"), "kernel/lib/built-in.ko\n").unwrap();
+        for (name, depends, pack) in modules {
+            let source = format!(".section .modinfo\n.asciz \"a=b\", \"depends={depends}\"\n");
+            fs::write(folder.join("module.s"), source).unwrap();
+            let script = format!("cc -c module.s -o {name}.ko && {pack} {name}.ko");
+            let status = Command::new("sh").args(["-c", &script]).current_dir(&folder).status();
+            assert!(status.unwrap().success(), "{script}");
+        }
+        tree
+    }
+
+    #[test]
+    fn dependencies_come_first_and_once_however_they_are_packed() {
+        let tree = tree(&[
+            ("the-top", "left,right", "xz"),
+            ("left", "base", "zstd -q --rm"),
+            ("right", "base,built_in", "gzip"),
+            ("base", "", "true"),
+            ("unwanted", "", "true"),
+        ]);
+        let modules = Tree::open(tree.path())
+            .unwrap()
+            .resolve(&["the_top", "built-in"], &["left", "absent"])
+            .unwrap();
+        let names: Vec<_> = modules.iter().map(|module| &module.name).collect();
+        assert_eq!(names, ["base", "left", "right", "the_top"]);
+    }
+
+    #[test]
+    fn a_soft_dependency_is_found_by_its_alias() {
+        let tree = tree(&[
+            ("fs", r"\0softdep=pre: crypto-sum32 absent", "true"),
+            ("sum32_generic", r"\0alias=crypto-sum32", "xz"),
+            ("sum32_other", "", "true"),
+        ]);
+        let modules = Tree::open(tree.path()).unwrap().resolve(&["fs"], &[]).unwrap();
+        let found: Vec<_> = modules.iter().map(|it| (it.name.as_str(), it.is_required)).collect();
+        assert_eq!(found, [("sum32_generic", false), ("fs", true)]);
+    }
+
+    #[test]
+    fn a_missing_or_damaged_module_is_named() {
+        let tree = tree(&[("top", "absent", "true"), ("cut", "", "truncate -s 20")]);
+        let error =
+            |name| Tree::open(tree.path()).unwrap().resolve(&[name], &[]).unwrap_err().to_string();
+        assert!(error("top").ends_with(" has no absent module"));
+        assert!(error("cut").contains("cut.ko: "));
+    }
+}
