@@ -135,12 +135,16 @@ impl<'a> Elf<'a> {
         Ok(self.table(self.definitions(elf::SHT_SYMTAB)?))
     }
 
-    /// The contents of `.symtab`, else of `.dynsym`.
-    pub fn program_symbols(&self) -> Result<SymbolTable, ImageError> {
+    /// The contents of `.symtab`, else of `.dynsym`, and `more`.
+    pub fn program_symbols(
+        &self,
+        mut more: impl Iterator<Item = Definition>,
+    ) -> Result<SymbolTable, ImageError> {
         let mut definitions = self.definitions(elf::SHT_SYMTAB)?;
         if definitions.as_slice().is_empty() {
             definitions = self.definitions(elf::SHT_DYNSYM)?;
         }
+        more.try_for_each(|definition| definitions.push(definition))?;
         Ok(self.table(definitions))
     }
 
@@ -237,7 +241,7 @@ fn is_code(section: &SectionHeader64<LE>) -> bool {
 }
 
 /// The C string at `offset`, cut to the longest name.
-fn name_at(strings: &[u8], offset: usize) -> &[u8] {
+pub(crate) fn name_at(strings: &[u8], offset: usize) -> &[u8] {
     let rest = strings.get(offset..).unwrap_or_default();
     let rest = rest.get(..MAX_NAME_LENGTH).unwrap_or(rest);
     rest.split(|&byte| byte == 0).next().unwrap_or_default()

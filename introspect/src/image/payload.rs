@@ -63,7 +63,13 @@ impl Compression {
                 read(&mut lzma_rust2::XzReader::new_mem_limit(stream, false, MAX_DECODER_KIB))
             }
             Self::Lzma => {
-                read(&mut lzma_rust2::LzmaReader::new_mem_limit(stream, MAX_DECODER_KIB, None)?)
+                let mut reader =
+                    lzma_rust2::LzmaReader::new_mem_limit(*stream, MAX_DECODER_KIB, None)?;
+                let result = read(&mut reader)?;
+                // The decoder reads ahead.
+                let (unread, unused) = reader.into_parts();
+                *stream = &stream[stream.len().saturating_sub(unread.len() + unused.len())..];
+                Ok(result)
             }
             Self::Zstd => {
                 let mut reader =

@@ -64,14 +64,14 @@ impl SymbolFiles {
             return self.add_file(path, in_guest, kernel).ok().map(drop);
         };
         let id = header.build_id();
-        if id.is_empty() {
+        if id.is_empty() && !header.holds_code() {
             // Some tools leave a debug file's id where only its section headers find it.
             self.add_file(path, in_guest, kernel).ok().map(drop)
         } else if kernel.takes_for_program(&header) {
             let in_guest = in_guest.to_string_lossy().into_owned();
             self.programs.push(Program::on_disk(in_guest, header, path.to_owned(), size));
             Some(())
-        } else if id == kernel.build_id || kernel.build_id.is_empty() {
+        } else if id == kernel.build_id || id.is_empty() || kernel.build_id.is_empty() {
             self.add_file(path, in_guest, kernel).ok().map(drop)
         } else {
             None

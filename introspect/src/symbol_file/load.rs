@@ -100,11 +100,6 @@ impl SymbolFiles {
     }
 }
 
-/// The kernel's names in `paths`.
-pub fn load(paths: &[PathBuf], target: &Identity<'_>) -> Result<SymbolTable, LoadError> {
-    Ok(SymbolFiles::load(paths, target)?.kernel)
-}
-
 fn read(path: &Path) -> io::Result<Vec<u8>> {
     let file = File::open(path)?;
     let mut bytes = Vec::new();

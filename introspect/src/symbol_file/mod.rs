@@ -11,7 +11,7 @@ mod folder;
 mod listing;
 mod load;
 
-pub use load::{LoadError, SymbolFiles, load};
+pub use load::{LoadError, SymbolFiles};
 
 use crate::elf::{self, Elf};
 use crate::image::{ImageError, Kernel, is_bzimage};

@@ -34,18 +34,12 @@ pub(super) struct Code {
     pub size_in_file: u64,
 }
 
-/// What tells one file from another.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-pub(super) enum Mark {
-    BuildId(ArrayVec<u8, MAX_BUILD_ID>),
-    /// For want of a build id, a hash of the headers, which hold the size of every part.
-    Headers(u64),
-}
-
 /// The identity and layout of a linked x86-64 ELF. Addresses are link-time addresses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Header {
-    pub(super) mark: Mark,
+    build_id: ArrayVec<u8, MAX_BUILD_ID>,
+    /// A hash of the headers, which hold the size of every part. It stands in for a build id.
+    pub(super) digest: u64,
     pub(super) entry: u64,
     /// The address of the header itself, if it is loaded.
     pub(super) base: Option<u64>,
@@ -111,7 +105,8 @@ impl Header {
         hasher.write(table);
         let entry = raw.e_entry(LE);
         let mut header = Self {
-            mark: Mark::Headers(hasher.finish()),
+            build_id: ArrayVec::new(),
+            digest: hasher.finish(),
             entry,
             base,
             code: code.collect(),
@@ -140,17 +135,17 @@ impl Header {
     }
 
     fn set_build_id(&mut self, id: &[u8]) {
-        if let Some(id) = ArrayVec::try_from(id).ok().filter(|id| !id.is_empty()) {
-            self.mark = Mark::BuildId(id);
-        }
+        self.build_id = id.try_into().unwrap_or_default();
     }
 
     /// Empty if there is none.
     pub fn build_id(&self) -> &[u8] {
-        match &self.mark {
-            Mark::BuildId(id) => id,
-            Mark::Headers(_) => &[],
-        }
+        &self.build_id
+    }
+
+    /// Whether the file holds its code, as a separate debug file does not.
+    pub fn holds_code(&self) -> bool {
+        self.code.iter().any(|code| code.size_in_file > 0)
     }
 
     /// Whether this is a user program and not a kernel. A static program need not say so; then, if

@@ -10,9 +10,12 @@ mod guess;
 mod header;
 mod initrd;
 mod place;
+mod plt;
 mod program;
 mod programs;
 mod state;
+#[cfg(test)]
+mod tests;
 mod walk;
 
 pub(crate) use header::Header;

@@ -13,7 +13,6 @@ use std::hash::BuildHasher;
 use arrayvec::ArrayVec;
 use rustc_hash::FxBuildHasher;
 
-use super::programs::Match;
 use super::{Header, PAGE, PAGE_SIZE, Programs, page_of};
 use crate::elf::MAX_BUILD_ID;
 use crate::mapping::{FileId, GuestPath, Mapped, Mappings};
@@ -217,7 +216,7 @@ fn header_before(
     }
 }
 
-/// The known file that has the very code that is at `address`, or in the present pages nearest it.
+/// The known file that has the very code that is in the present pages nearest to `address`.
 fn recognise(programs: &Programs, memory: &impl VirtualMemory, address: u64) -> Option<Loaded> {
     let own = page_of(address);
     let around = (1..=MAX_PAGES_AROUND)
@@ -227,18 +226,13 @@ fn recognise(programs: &Programs, memory: &impl VirtualMemory, address: u64) -> 
         memory.read(VirtAddr(page), &mut bytes)?;
         Some((page, programs.with_page(&bytes)))
     });
-    for (page, found) in present.take(MAX_PAGES_COMPARED) {
-        match found {
-            Some(Match::One((program, linked))) => {
-                let header = programs.get(program)?.header.clone();
-                let loaded = Loaded { header, bias: page.wrapping_sub(linked) };
-                if loaded.covers(address) {
-                    return Some(loaded);
-                }
-            }
-            None if page == own => return None,
-            _ => {}
-        }
-    }
-    None
+    let compared: ArrayVec<_, MAX_PAGES_COMPARED> = present.take(MAX_PAGES_COMPARED).collect();
+    let loaded = compared.iter().find_map(|&(page, found)| {
+        let (program, linked) = found?.one()?;
+        let header = programs.get(program)?.header.clone();
+        Some(Loaded { header, bias: page.wrapping_sub(linked) }).filter(|it| it.covers(address))
+    })?;
+    // Another build may share a page with it, but will not share them all.
+    let mut foreign = compared.iter().filter(|(_, found)| found.is_none());
+    (!foreign.any(|&(page, _)| page == own || loaded.covers(page))).then_some(loaded)
 }

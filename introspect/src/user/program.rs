@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::cfi::Section;
 use super::programs::fingerprint;
-use super::{Header, PAGE, PAGE_SIZE, initrd, page_of};
+use super::{Header, PAGE, PAGE_SIZE, initrd, page_of, plt};
 use crate::bytes::slice_at;
 use crate::elf::{self, Elf};
 use crate::image::Kernel;
@@ -95,20 +95,22 @@ impl Program {
         self.bytes.get_or_init(|| self.read().unwrap_or_default())
     }
 
-    /// The names from `.symtab`, else from `.dynsym`; empty if they are damaged.
+    /// The names from `.symtab`, else from `.dynsym`, and of PLT stubs; empty if they are damaged.
     pub fn symbols(&self) -> &SymbolTable {
         self.symbols.get_or_init(|| {
-            Elf::parse(self.bytes()).and_then(|elf| elf.program_symbols()).unwrap_or_default()
+            let elf = Elf::parse(self.bytes());
+            elf.and_then(|elf| elf.program_symbols(plt::stubs(&elf))).unwrap_or_default()
         })
     }
 
     /// Copies out what stack walks need. A separate debug file gives little but its identity.
     pub fn unwind_info(&self) -> UnwindInfo {
-        let has_code = self.header.code.iter().any(|code| code.size_in_file > 0);
         // This is asked of every program in a folder, so their bytes are not kept.
         let bytes = match self.bytes.get() {
             Some(bytes) => Cow::from(bytes),
-            None => has_code.then(|| self.read()).flatten().unwrap_or_default().into(),
+            None => {
+                self.header.holds_code().then(|| self.read()).flatten().unwrap_or_default().into()
+            }
         };
         let elf = Elf::parse(&bytes).ok();
         let section = |name| {
@@ -146,7 +148,9 @@ impl Program {
     fn read(&self) -> Option<Vec<u8>> {
         let mut bytes = Vec::new();
         File::open(self.on_disk.as_ref()?).ok()?.take(self.size).read_to_end(&mut bytes).ok()?;
-        let unchanged = Elf::parse(&bytes).ok()?.build_id() == self.build_id();
+        let now = Header::of(&bytes)?;
+        let unchanged = now.digest == self.header.digest
+            && (self.build_id().is_empty() || now.build_id() == self.build_id());
         unchanged.then_some(bytes)
     }
 }

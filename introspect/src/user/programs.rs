@@ -7,7 +7,6 @@ use std::ops::Range;
 use rustc_hash::FxBuildHasher;
 
 use super::cfi::Cfi;
-use super::header::Mark;
 use super::{Header, PAGE_SIZE, UnwindInfo};
 
 /// One known file.
@@ -25,11 +24,21 @@ pub(super) enum Match<T> {
     Several,
 }
 
+impl<T> Match<T> {
+    pub fn one(self) -> Option<T> {
+        match self {
+            Self::One(it) => Some(it),
+            Self::Several => None,
+        }
+    }
+}
+
 /// The files whose frames can be walked by their call frame information. One serves all vCPUs.
 #[derive(Default)]
 pub struct Programs {
     all: Vec<Known>,
-    by_mark: HashMap<Mark, u32>,
+    by_build_id: HashMap<Vec<u8>, u32>,
+    by_digest: HashMap<u64, Match<u32>>,
     by_name_and_size: HashMap<(u64, u64), Match<u32>>,
     /// From a page's fingerprint to its program and link-time address.
     by_page: HashMap<u64, Match<(u32, u64)>>,
@@ -42,8 +51,13 @@ impl Programs {
         let mut programs = Self::default();
         let mut numbered: Vec<_> = (0..).zip(&files).collect();
         numbered.sort_by_key(|(_, it)| it.eh_frame.bytes.len() + it.debug_frame.bytes.len() == 0);
+        let mut first_without_id = HashMap::new();
         for (index, file) in numbered {
-            let index = *programs.by_mark.entry(file.header.mark.clone()).or_insert(index);
+            let index = match file.header.build_id() {
+                [] => *first_without_id.entry((file.header.digest, &file.pages)).or_insert(index),
+                id => *programs.by_build_id.entry(id.to_vec()).or_insert(index),
+            };
+            note(&mut programs.by_digest, file.header.digest, index);
             let key = (hash_of_name(file.path.as_bytes()), file.size);
             note(&mut programs.by_name_and_size, key, index);
             for &(fingerprint, address) in &file.pages {
@@ -63,19 +77,20 @@ impl Programs {
     }
 
     pub(super) fn with_header(&self, header: &Header) -> Option<u32> {
-        self.by_mark.get(&header.mark).copied()
+        match header.build_id() {
+            [] => self.by_digest.get(&header.digest)?.one(),
+            id => self.by_build_id.get(id).copied(),
+        }
     }
 
     /// Folders are left out of the comparison, since links and mounts change them.
     pub(super) fn with_name_and_size(&self, path: &[u8], size: u64) -> Option<u32> {
-        match self.by_name_and_size.get(&(hash_of_name(path), size))? {
-            Match::One(index) => Some(*index),
-            Match::Several => None,
-        }
+        self.by_name_and_size.get(&(hash_of_name(path), size))?.one()
     }
 
+    /// `None` if no known file has such a page.
     pub(super) fn with_page(&self, page: &[u8; PAGE_SIZE]) -> Option<Match<(u32, u64)>> {
-        self.by_page.get(&fingerprint(page)?).copied()
+        fingerprint(page).map_or(Some(Match::Several), |it| self.by_page.get(&it).copied())
     }
 }
 

@@ -23,8 +23,9 @@ pub struct UserWalker {
     placer: Placer,
 }
 
-enum Step {
-    Caller(State),
+/// Why a frame has no caller.
+#[derive(PartialEq)]
+enum End {
     Outermost,
     Lost,
 }
@@ -90,9 +91,8 @@ impl UserWalker {
             visit(frame, placed.as_ref());
             let site = placed.and_then(|it| Site::new(programs, it.program?, it.bias, frame));
             match self.step(site, memory, &state) {
-                Step::Caller(caller) => state = caller,
-                Step::Outermost => return true,
-                Step::Lost => return false,
+                Ok(caller) => state = caller,
+                Err(end) => return end == End::Outermost,
             }
         }
         false
@@ -119,20 +119,24 @@ impl UserWalker {
                 return true;
             }
             match self.step(site, memory, &state) {
-                Step::Caller(caller) => state = caller,
-                Step::Outermost => return true,
-                Step::Lost => return false,
+                Ok(caller) => state = caller,
+                Err(end) => return end == End::Outermost,
             }
         }
         false
     }
 
-    fn step(&mut self, site: Option<Site<'_>>, memory: &impl VirtualMemory, state: &State) -> Step {
+    fn step(
+        &mut self,
+        site: Option<Site<'_>>,
+        memory: &impl VirtualMemory,
+        state: &State,
+    ) -> Result<State, End> {
         let described = site.and_then(|Site { program, known, address }| {
             Some((self.rows.get(program, &known.cfi, address)?, &known.cfi))
         });
         let caller = match described {
-            Some((row, _)) if row.is_outermost() => return Step::Outermost,
+            Some((row, _)) if row.is_outermost() => return Err(End::Outermost),
             Some((row, cfi)) => row.caller(cfi, memory, state),
             None => guess::caller(memory, state),
         };
@@ -140,9 +144,9 @@ impl UserWalker {
         let starts_up = site.is_some_and(Site::is_start_up);
         let is_called = |it: &State| guess::follows_call(memory, it.frame.address) == Some(true);
         match caller.filter(|caller| advances(memory, state, caller) == Some(true)) {
-            Some(caller) if !starts_up || is_called(&caller) => Step::Caller(caller),
-            _ if starts_up => Step::Outermost,
-            _ => Step::Lost,
+            Some(caller) if !starts_up || is_called(&caller) => Ok(caller),
+            _ if starts_up => Err(End::Outermost),
+            _ => Err(End::Lost),
         }
     }
 }

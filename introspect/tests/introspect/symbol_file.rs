@@ -3,7 +3,9 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use tprof_introspect::image::Kernel;
-use tprof_introspect::symbol_file::{Identity, LoadError, SymbolFile, SymbolFileError, load};
+use tprof_introspect::symbol_file::{
+    Identity, LoadError, SymbolFile, SymbolFileError, SymbolFiles,
+};
 use tprof_introspect::symbols::SymbolTable;
 
 use crate::build::{BUILD_ID, TEXT, bzimage, kallsyms, linux};
@@ -79,7 +81,7 @@ fn a_bzimage_lends_its_kallsyms_to_its_own_build_only() {
 #[test]
 fn a_named_file_must_fit_but_a_folder_needs_only_one_that_does() {
     let kernel = Kernel::parse(&linux(&[])).unwrap();
-    let load = |path: &Path| load(&[path.to_owned()], &kernel.identity());
+    let load = |path: &Path| SymbolFiles::load(&[path.to_owned()], &kernel.identity());
     let folder = tempfile::tempdir().unwrap();
     let (other, right) = (folder.path().join("other.map"), folder.path().join("right.map"));
     fs::write(&other, map(0, 0x5000)).unwrap();
@@ -91,7 +93,7 @@ fn a_named_file_must_fit_but_a_folder_needs_only_one_that_does() {
     }
     assert!(matches!(load(folder.path()), Err(LoadError::NoneFits(_))));
     fs::write(&right, map(0, 0x4000)).unwrap();
-    assert_eq!(load(folder.path()).unwrap().lookup(TEXT + 0xa0).unwrap().size, 0x3f60);
+    assert_eq!(load(folder.path()).unwrap().kernel.lookup(TEXT + 0xa0).unwrap().size, 0x3f60);
 }
 
 #[test]
@@ -99,7 +101,8 @@ fn a_listing_past_the_limit_is_refused() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, map(0, 0x4000).repeat(100)).unwrap();
     file.as_file().set_len((256 << 20) + 1).unwrap();
-    let error = load(&[file.path().into()], &Identity::new(&[], Vec::new())).unwrap_err();
+    let error =
+        SymbolFiles::load(&[file.path().into()], &Identity::new(&[], Vec::new())).unwrap_err();
     assert!(error.to_string().contains("limit of 256 MiB"), "{error}");
 }
 
