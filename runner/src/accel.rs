@@ -8,7 +8,7 @@ use std::thread;
 use tprof_emulated_host::{Emulator, Host, Launch};
 
 use crate::link::Job;
-use crate::{Error, engine};
+use crate::{Error, disk, engine};
 
 /// A source of KVM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,11 +83,14 @@ impl Venue {
             thread::Builder::new().name("engine".into()).spawn(serve).map_err(|it| failed(&it))?;
             return Ok((ours, None));
         };
-        let payload = postcard::to_stdvec(&job).map_err(|it| failed(&it))?;
+        let disks = &job.machine.disks;
+        let has_scratch: Vec<_> = disks.iter().map(|disk| disk.scratch.is_some()).collect();
+        let payload = postcard::to_stdvec(&(&job, has_scratch)).map_err(|it| failed(&it))?;
         // The job is there twice while it is decoded.
         let memory = job.machine.memory + 2 * payload.len() as u64;
         let mut launch = Launch::new(job.machine.cpus.into(), memory);
         launch.payload = payload;
+        launch.disks = disk::take_apart(disks).map_err(|it| failed(&it))?;
         let (emulator, link) = host.start(&launch).map_err(|it| failed(&it))?;
         Ok((link, Some(emulator)))
     }

@@ -7,22 +7,28 @@
 
 mod accel;
 mod console;
+mod disk;
 pub mod engine;
 mod error;
+mod image;
 mod link;
+mod names;
 mod options;
 mod outcome;
 mod plan;
 mod recorder;
 mod remote;
 mod supervisor;
+mod whereabouts;
 
 pub use accel::{Accel, why_not_kvm};
+pub use disk::DiskFile;
 pub use error::Error;
 pub use options::{Console, Options, Recording};
-pub use outcome::{Outcome, Whereabouts, status};
+pub use outcome::{Outcome, status};
 pub use remote::{Interruption, Remote};
 pub use supervisor::{Run, Watcher};
+pub use whereabouts::Whereabouts;
 
 /// The most RAM that a guest may have.
 pub const MAX_MEMORY: u64 = 512 << 30;

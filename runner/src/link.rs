@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tprof_machine::{Config, Snapshot, Stop};
-use tprof_sampler::{Guest, Settings};
+use tprof_sampler::{Description, Settings};
 
 const MAX_MESSAGE: usize = 256 << 20;
 
@@ -18,7 +18,7 @@ const MAX_MESSAGE: usize = 256 << 20;
 pub(crate) struct Job {
     pub(crate) machine: Config,
     pub(crate) init: Init,
-    pub(crate) guest: Guest,
+    pub(crate) guest: Description,
     /// The link-time address of Linux's `panic_cpu`.
     pub(crate) panic_cpu: Option<u64>,
     pub(crate) sampling: Option<Settings>,
@@ -27,7 +27,7 @@ pub(crate) struct Job {
 /// Who is the guest's first program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Init {
-    /// None of ours. The whole run is profiled, and the console is the user's.
+    /// The guest's own, from its initrd or disk. The whole run is profiled, and the console is the user's.
     Own,
     /// The built-in init, which powers off. The boot is profiled.
     PowerOff,
@@ -46,6 +46,8 @@ pub(crate) enum Stream {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
     Stop,
+    /// Each vCPU is to send a [`Report::Glance`].
+    Glance,
     /// For the command if there is one, else for the console. Empty at the end of input.
     Input(ByteBuf),
     /// Nobody reads this any more.
@@ -65,17 +67,26 @@ pub(crate) enum Report {
     WantInput,
     /// An encoded profile batch.
     Batch(ByteBuf),
+    Glance(Glance),
+    /// A vCPU as the machine stopped, unless init had finished.
+    LastGlance(Glance),
     /// The last message.
     Ended(Result<Ending, String>),
+}
+
+/// One look at a vCPU.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Glance {
+    pub(crate) cpu: u8,
+    pub(crate) snapshot: Snapshot,
+    /// An encoded batch with one sample.
+    pub(crate) batch: ByteBuf,
 }
 
 /// What the engine knows of how the guest ended.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Ending {
     pub(crate) stop: Stop,
-    pub(crate) cpus: Vec<Snapshot>,
-    /// The kernel's run-time address minus its link-time one.
-    pub(crate) bias: Option<u64>,
     /// What the kernel's own variable says.
     pub(crate) panicked: Option<bool>,
     pub(crate) init: InitProgress,

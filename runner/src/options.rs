@@ -7,7 +7,7 @@ use tprof_guest_images::payload::Payload;
 use tprof_sampler::Settings;
 use tprof_vpmu::Choice;
 
-use crate::Accel;
+use crate::{Accel, DiskFile};
 
 /// One run. The default boots the demo guest and records nothing.
 #[derive(Debug, Default)]
@@ -23,6 +23,10 @@ pub struct Options {
     pub cpus: Option<u8>,
     /// The guest's RAM in bytes; enough if left out.
     pub memory: Option<u64>,
+    /// The guest's disks, from `/dev/vda` on.
+    pub disks: Vec<DiskFile>,
+    /// The kernel's modules; those beside it if left out.
+    pub modules: Option<PathBuf>,
     /// The command for the built-in init, and its files.
     pub payload: Payload,
     /// Where else the kernel's console goes.

@@ -1,11 +1,11 @@
 //! Judges how a run ended.
 
-use tprof_machine::{Snapshot, Stop};
+use tprof_machine::Stop;
 
 use crate::console::Tail;
+use crate::image::Image;
 use crate::link::{Ending, Init};
-use crate::plan::Image;
-use crate::{Accel, Interruption};
+use crate::{Accel, Interruption, Whereabouts};
 
 /// The exit statuses that are not the guest's own.
 pub mod status {
@@ -31,16 +31,6 @@ pub struct Outcome {
     pub console: Vec<String>,
     /// After a crash or a timeout, each vCPU.
     pub cpus: Vec<Whereabouts>,
-}
-
-/// Where a vCPU was.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Whereabouts {
-    /// Its state.
-    pub snapshot: Snapshot,
-    /// Its instruction pointer as `symbol+offset`, if that has a name.
-    pub symbol: Option<String>,
 }
 
 /// All that bears on the verdict.
@@ -82,18 +72,19 @@ fn signal(number: u8) -> String {
 }
 
 impl Evidence<'_> {
-    pub(crate) fn judge(&self, ending: Ending) -> Outcome {
-        let mut outcome = self.verdict(&ending);
+    pub(crate) fn judge(&self, ending: &Ending, mut cpus: Vec<Whereabouts>) -> Outcome {
+        cpus.sort_by_key(|it| it.cpu);
+        let mut outcome = self.verdict(ending, &cpus);
         if !outcome.is_orderly && (status::CRASH..=status::FAILURE).contains(&outcome.status) {
             if !self.console_was_shown {
                 outcome.console = self.console.last_lines();
             }
-            outcome.cpus = ending.cpus.into_iter().map(|it| self.locate(it, ending.bias)).collect();
+            outcome.cpus = cpus;
         }
         outcome
     }
 
-    fn verdict(&self, ending: &Ending) -> Outcome {
+    fn verdict(&self, ending: &Ending, cpus: &[Whereabouts]) -> Outcome {
         let crash = |reason: String| Outcome::abrupt(status::CRASH, reason);
         let init = &ending.init;
         let panic = self.console.panic_message().filter(|_| self.image.kernel.is_linux());
@@ -117,7 +108,7 @@ impl Evidence<'_> {
             Stop::Exit(status) => (status, format!("exited with status {status}")),
             Stop::Halted => return crash("every vCPU is halted with interrupts off".into()),
             Stop::TripleFault(cpu) => return crash(format!("vCPU {cpu} triple-faulted")),
-            Stop::Unrunnable(cpu) => return self.unrunnable(cpu, ending),
+            Stop::Unrunnable(cpu) => return self.unrunnable(cpu, cpus),
             _ => return self.interruption.map_or(crash("stopped".into()), Outcome::interrupted),
         };
         match self.init {
@@ -127,21 +118,12 @@ impl Evidence<'_> {
         }
     }
 
-    fn unrunnable(&self, cpu: u8, ending: &Ending) -> Outcome {
-        if !ending.cpus.get(usize::from(cpu)).is_some_and(Snapshot::has_code) {
+    fn unrunnable(&self, cpu: u8, cpus: &[Whereabouts]) -> Outcome {
+        if !cpus.iter().any(|it| it.cpu == cpu && it.snapshot.has_code()) {
             return Outcome::abrupt(status::CRASH, format!("vCPU {cpu} jumped out of RAM"));
         }
         let cure = if self.accel == Accel::Kvm { "; try --accel emulated" } else { "" };
         let reason = format!("KVM cannot run the next instruction of vCPU {cpu}{cure}");
         Outcome::abrupt(status::FAILURE, reason)
-    }
-
-    fn locate(&self, snapshot: Snapshot, bias: Option<u64>) -> Whereabouts {
-        let symbol = bias.and_then(|bias| {
-            let address = snapshot.ip.0.wrapping_sub(bias);
-            let symbol = self.image.symbols.lookup(address)?;
-            Some(format!("{}+{:#x}", symbol.name, address - symbol.start))
-        });
-        Whereabouts { snapshot, symbol }
     }
 }

@@ -4,15 +4,14 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use tprof_guest_images::storage::Storage;
 use tprof_guest_images::{DEMO, INIT_PATH, protocol};
 use tprof_introspect::image::{Format, Kernel};
-use tprof_introspect::symbol_file;
-use tprof_introspect::symbols::SymbolTable;
 use tprof_machine::{Config, Protocol};
-use tprof_sampler::Guest;
 
+use crate::image::Image;
 use crate::link::{Init, Job};
-use crate::{Error, Options};
+use crate::{Error, Options, disk};
 
 const MIB: u64 = 1 << 20;
 const MAX_FILE: u64 = 2048 * MIB;
@@ -27,15 +26,6 @@ pub(crate) struct Plan {
     pub(crate) image: Image,
 }
 
-/// What is known of the booted image.
-pub(crate) struct Image {
-    /// Its file's name.
-    pub(crate) name: String,
-    pub(crate) kernel: Kernel,
-    /// Its own symbols, and those of `--symbols`.
-    pub(crate) symbols: SymbolTable,
-}
-
 impl Plan {
     pub(crate) fn new(options: &Options) -> Result<Self, Error> {
         let path = options.kernel.as_deref().unwrap_or(Path::new("demo"));
@@ -48,36 +38,36 @@ impl Plan {
             _ => Protocol::PlainElf,
         };
         let init = choose_init(options, protocol)?;
+        let disks = disk::open(&options.disks)?;
+        let storage = match protocol.is_linux() {
+            true => disk::storage(options, &kernel, &disks)?,
+            false => Storage::default(),
+        };
+        // Given a root on disk and no command, the built-in init hands over to the disk's.
+        let packs_init = init != Init::Own;
+        let init = if init == Init::PowerOff && storage.root.is_some() { Init::Own } else { init };
 
-        let mut symbols = kernel.symbols().clone();
-        if !options.symbols.is_empty() {
-            if kernel.text().is_empty() {
-                return Err(Error::Refused(format!(
-                    "{} is packed in an unknown way, so --symbols cannot be placed; boot its vmlinux",
-                    path.display()
-                )));
-            }
-            symbols.add(&symbol_file::load(&options.symbols, &kernel.identity())?);
-        }
+        let mut image = Image::new(path, kernel, &options.symbols)?;
 
         let mut machine = Config::new(protocol, file, 0);
         machine.cpus = options.cpus.unwrap_or(1);
         machine.pmu = options.pmu.clone();
-        machine.initrd = initrd(options, init)?;
-        machine.arguments = arguments(options, protocol, init);
-        machine.mailbox = (init != Init::Own).then_some(protocol::PORT);
-        machine.memory = memory(options.memory, &kernel, &machine)?;
+        machine.initrd = initrd(options, packs_init.then_some(&storage))?;
+        machine.disks = disks;
+        machine.arguments = arguments(options, protocol, init, packs_init);
+        machine.mailbox = packs_init.then_some(protocol::PORT);
+        machine.memory = memory(options.memory, &image.kernel, &machine)?;
         machine.check()?;
+        image.add_initrd(&machine.initrd);
 
         let job = Job {
             machine,
             init,
-            guest: Guest::new(kernel.text(), kernel.locator()),
-            panic_cpu: symbols.address_of("panic_cpu").filter(|_| protocol.is_linux()),
+            guest: image.describe(),
+            panic_cpu: image.symbols.address_of("panic_cpu").filter(|_| protocol.is_linux()),
             sampling: options.recording.as_ref().map(|it| it.settings.clone()),
         };
-        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Ok(Self { job, image: Image { name, kernel, symbols } })
+        Ok(Self { job, image })
     }
 }
 
@@ -102,7 +92,12 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
         ("--env", !payload.env.is_empty()),
         ("--workdir", payload.workdir.is_some()),
     ];
-    let for_linux = [("a command", has_command), ("--initrd", options.initrd.is_some())];
+    let for_linux = [
+        ("a command", has_command),
+        ("--initrd", options.initrd.is_some()),
+        ("--disk", options.kernel.is_none() && !options.disks.is_empty()),
+        ("--modules", options.modules.is_some()),
+    ];
     let first = |flags: &[(&'static str, bool)]| flags.iter().find(|it| it.1).map(|it| it.0);
     if let Some(flag) = first(&for_linux).filter(|_| !protocol.is_linux()) {
         let guest = options.kernel.as_deref().unwrap_or(Path::new("the demo guest")).display();
@@ -121,7 +116,7 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
 }
 
 /// Linux unpacks archives that follow each other, each over the last.
-fn initrd(options: &Options, init: Init) -> Result<Vec<u8>, Error> {
+fn initrd(options: &Options, built_in: Option<&Storage>) -> Result<Vec<u8>, Error> {
     let mut initrd = Vec::new();
     if let Some(path) = &options.initrd {
         initrd = read("read the initrd", path)?;
@@ -129,22 +124,21 @@ fn initrd(options: &Options, init: Init) -> Result<Vec<u8>, Error> {
             return Err(Error::Refused(format!("the initrd {} is empty", path.display())));
         }
     }
-    if init != Init::Own {
+    if let Some(storage) = built_in {
         // lz4's legacy format has no end mark, and Linux takes a zero length for one.
         initrd.resize((initrd.len() + 4).next_multiple_of(4), 0);
-        initrd.extend(options.payload.pack()?.archive);
+        initrd.extend(options.payload.pack_with(storage)?.archive);
     }
     Ok(initrd)
 }
 
-fn arguments(options: &Options, protocol: Protocol, init: Init) -> String {
+fn arguments(options: &Options, protocol: Protocol, init: Init, packs_init: bool) -> String {
     let rdinit = format!("rdinit={INIT_PATH}");
-    let ours = init != Init::Own;
     let words = [
         protocol.is_linux().then_some(LINUX_DEFAULTS),
         // Each byte on the console is two exits: messages that nobody sees would slow the boot.
-        (ours && options.console.is_none()).then_some("quiet"),
-        ours.then_some(rdinit.as_str()),
+        (init != Init::Own && options.console.is_none()).then_some("quiet"),
+        packs_init.then_some(rdinit.as_str()),
         options.append.as_deref(),
     ];
     words.into_iter().flatten().collect::<Vec<_>>().join(" ")

@@ -1,15 +1,15 @@
 //! Writes the profile file, adding the names that its frames need.
 
-use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
-use tprof_profile::{Batch, Mapping, ObjectKind, Symbol, Writer};
+use tprof_profile::{Batch, Writer};
 
 use crate::Error;
-use crate::plan::Image;
+use crate::image::Image;
+use crate::names::Namer;
 
 const VERB: &str = "write the profile";
 
@@ -43,63 +43,20 @@ impl Destination {
             fs::rename(&path, &old).map_err(Error::file("keep the last profile as", &old))?;
         }
         let writer = File::create(&path).and_then(Writer::new).map_err(Error::file(VERB, &path))?;
-        Ok(Recorder {
-            path,
-            writer,
-            kernel: None,
-            objects: 0,
-            mappings: Vec::new(),
-            named: HashSet::new(),
-        })
+        Ok(Recorder { path, writer, namer: Namer::default() })
     }
 }
 
 pub(crate) struct Recorder {
     path: PathBuf,
     writer: Writer<File>,
-    /// The number of the kernel's object, once it has one.
-    kernel: Option<u32>,
-    objects: u32,
-    mappings: Vec<Mapping>,
-    /// The kernel symbols that the file has, by their start.
-    named: HashSet<u64>,
+    namer: Namer,
 }
 
 impl Recorder {
     /// Completes `batch` and writes it.
     pub(crate) fn record(&mut self, batch: &mut Batch, image: &Image) -> Result<(), Error> {
-        self.describe_objects(batch, image);
-        self.name_frames(batch, image);
+        self.namer.complete(batch, image);
         self.writer.write(batch).map_err(Error::file(VERB, &self.path))
-    }
-
-    fn describe_objects(&mut self, batch: &mut Batch, image: &Image) {
-        for object in &mut batch.objects {
-            if object.kind() == ObjectKind::Kernel {
-                let id = *self.kernel.insert(self.objects);
-                if !image.kernel.is_linux() {
-                    object.name.clone_from(&image.name);
-                }
-                object.build_id = image.kernel.build_id().to_vec();
-                let landmarks = image.kernel.landmarks().into_iter();
-                object.landmarks =
-                    landmarks.map(|(name, at)| Symbol::new(id, at, 0, name)).collect();
-            }
-            self.objects += 1;
-        }
-    }
-
-    fn name_frames(&mut self, batch: &mut Batch, image: &Image) {
-        self.mappings.extend(&batch.mappings);
-        for frame in &batch.frames {
-            let mapping = frame.mapping.and_then(|index| self.mappings.get(index as usize));
-            let Some(mapping) = mapping.filter(|it| Some(it.object) == self.kernel) else {
-                continue;
-            };
-            let symbol = image.symbols.lookup(frame.lookup_address(mapping.bias));
-            if let Some(it) = symbol.filter(|symbol| self.named.insert(symbol.start)) {
-                batch.symbols.push(Symbol::new(mapping.object, it.start, it.size, it.name));
-            }
-        }
     }
 }

@@ -62,6 +62,11 @@ impl Remote {
         self.send(&Order::Stop);
     }
 
+    /// Asks where each vCPU is. The guest runs on.
+    pub fn ask_for_stacks(&self) {
+        self.send(&Order::Glance);
+    }
+
     /// Blocks until the guest has taken the input that it was given.
     pub fn wait_until_input_is_wanted(&self) {
         let wanted = self.0.changed.wait_while(self.state(), |state| !state.wants_input);

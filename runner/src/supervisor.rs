@@ -12,16 +12,20 @@ use tprof_profile::{self as profile, Batch, End};
 
 use crate::accel::Venue;
 use crate::console::Tail;
-use crate::link::{self, Ending, Init, Job, Order, Report, Stream};
+use crate::image::Image;
+use crate::link::{self, Ending, Glance, Init, Job, Order, Report, Stream};
 use crate::outcome::Evidence;
-use crate::plan::{Image, Plan};
+use crate::plan::Plan;
 use crate::recorder::{Destination, Recorder};
-use crate::{Accel, Console, Error, Interruption, Options, Outcome, Remote, status};
+use crate::{Accel, Console, Error, Interruption, Options, Outcome, Remote, Whereabouts, status};
 
 /// Follows a run as it goes.
 pub trait Watcher {
     /// Something that the user should know.
     fn notice(&mut self, text: &str);
+
+    /// Where a vCPU is, in answer to [`Remote::ask_for_stacks`].
+    fn whereabouts(&mut self, _: &Whereabouts) {}
 
     /// The next part of the profile, as it was written.
     fn recorded(&mut self, batch: &Batch);
@@ -50,6 +54,7 @@ struct Supervisor {
     /// Until the guest starts.
     pending_profile: Option<(Destination, profile::Run)>,
     recorder: Option<Recorder>,
+    last_glances: Vec<Whereabouts>,
 }
 
 impl Run {
@@ -87,6 +92,7 @@ impl Run {
             copy_out,
             pending_profile: destination.map(|it| (it, header)),
             recorder: None,
+            last_glances: Vec::new(),
         };
         Ok(Self { job, venue, supervisor })
     }
@@ -133,10 +139,9 @@ impl Supervisor {
                 Report::Output(stream, bytes) => self.output(stream, &bytes)?,
                 Report::CopyOut(piece) => self.copy_out.feed(&piece).map_err(copy_out_error)?,
                 Report::WantInput => self.remote.want_input(),
-                Report::Batch(bytes) => {
-                    let batch = Batch::from_bytes(&bytes);
-                    self.record(batch.map_err(|it| Error::Engine(it.to_string()))?, watcher)?;
-                }
+                Report::Batch(bytes) => self.record(decode(&bytes)?, watcher)?,
+                Report::Glance(glance) => watcher.whereabouts(&self.locate(glance)?),
+                Report::LastGlance(glance) => self.last_glances.push(self.locate(glance)?),
                 Report::Ended(ending) => return ending.map(Some).map_err(Error::Engine),
             }
         }
@@ -163,6 +168,10 @@ impl Supervisor {
         let mut batch = Batch::default();
         batch.run = Some(run);
         self.record(batch, watcher)
+    }
+
+    fn locate(&self, glance: Glance) -> Result<Whereabouts, Error> {
+        Ok(Whereabouts::new(glance.cpu, glance.snapshot, decode(&glance.batch)?, &self.image))
     }
 
     fn record(&mut self, mut batch: Batch, watcher: &mut dyn Watcher) -> Result<(), Error> {
@@ -203,6 +212,7 @@ impl Supervisor {
         ending: Result<Option<Ending>, Error>,
         watcher: &mut dyn Watcher,
     ) -> Result<Outcome, Error> {
+        let cpus = std::mem::take(&mut self.last_glances);
         let evidence = Evidence {
             init: self.init,
             accel: self.accel,
@@ -212,7 +222,7 @@ impl Supervisor {
             console_was_shown: self.console_is_shown,
         };
         let outcome = ending.map(|ending| match ending {
-            Some(ending) => evidence.judge(ending),
+            Some(ending) => evidence.judge(&ending, cpus),
             None => Outcome::interrupted(evidence.interruption.unwrap_or(Interruption::Quit)),
         });
         let mut last = Batch::default();
@@ -230,6 +240,10 @@ impl Supervisor {
         }
         Ok(outcome)
     }
+}
+
+fn decode(batch: &[u8]) -> Result<Batch, Error> {
+    Batch::from_bytes(batch).map_err(|it| Error::Engine(it.to_string()))
 }
 
 fn write_through(to: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
@@ -252,6 +266,7 @@ fn header(options: &Options, job: &Job, image: &Image, accel: Accel) -> profile:
     run.command = options.payload.command.iter().map(|it| it.to_string_lossy().into()).collect();
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     run.started_ns = now.as_nanos().try_into().unwrap_or_default();
+    run.call_graph = job.sampling.as_ref().is_some_and(|it| it.call_graph);
     run.boot_only = job.init == Init::PowerOff;
     run
 }

@@ -1,52 +1,99 @@
 //! Turns raw samples into profile records, each frame and stack stored once.
+//!
+//! A guest can show ever new stacks, tasks and modules, so each table has a limit. A sample that
+//! would pass one is counted as lost.
 
 use std::collections::hash_map::Entry;
 use std::hash::Hash;
 
-use rustc_hash::FxHashMap;
-use tprof_profile::{Batch, Frame, Mapping, Object, ObjectKind, Sample, Stack};
+use rustc_hash::{FxHashMap, FxHashSet};
+use tprof_introspect::linux::Module;
+use tprof_introspect::symbols::SymbolTable;
+use tprof_profile::{
+    Batch, Frame, Mapping, Mode, Object, ObjectKind, Sample, Stack, Symbol, Task, limits,
+};
 
-use crate::probe::{Place, RawSample};
+use crate::ring::{Code, CodeId, Draft, RawFrame, RawTask, Sink};
+use crate::{Guest, MAX_EVENTS};
 
-/// Numbers distinct values in order of appearance.
-struct Numbering<T>(FxHashMap<T, u32>);
+const MAX_CODES: usize = 1 << 20;
+const MAX_TASKS: usize = 1 << 20;
+const MAX_FRAMES: usize = 1 << 21;
+const MAX_STACKS: usize = 1 << 23;
+/// Of the symbol tables of all modules together.
+const MAX_TABLE_BYTES: usize = 256 << 20;
 
-impl<T> Default for Numbering<T> {
+/// Numbers distinct values in order of appearance, up to `LIMIT` of them.
+struct Numbering<T, const LIMIT: usize>(FxHashMap<T, u32>);
+
+impl<T, const LIMIT: usize> Default for Numbering<T, LIMIT> {
     fn default() -> Self {
         Self(FxHashMap::default())
     }
 }
 
-impl<T: Hash + Eq> Numbering<T> {
+impl<T: Hash + Eq, const LIMIT: usize> Numbering<T, LIMIT> {
     /// `on_new` is called for a value that had no number yet.
-    fn number(&mut self, value: T, on_new: impl FnOnce(&T)) -> u32 {
-        let next = self.0.len().try_into().unwrap_or(u32::MAX);
+    fn number(&mut self, value: T, on_new: impl FnOnce(&T)) -> Option<u32> {
+        let next = self.0.len();
         match self.0.entry(value) {
-            Entry::Occupied(known) => *known.get(),
+            Entry::Occupied(known) => Some(*known.get()),
             Entry::Vacant(new) => {
+                let next = u32::try_from(next).ok().filter(|_| next < LIMIT)?;
                 on_new(new.key());
-                *new.insert(next)
+                Some(*new.insert(next))
             }
         }
     }
 }
 
-/// Builds batches, and remembers what the earlier ones held.
-#[derive(Default)]
-pub(crate) struct Interner {
-    batch: Batch,
-    objects: Numbering<(&'static str, i32)>,
-    mappings: Numbering<Mapping>,
-    frames: Numbering<Frame>,
-    stacks: Numbering<Stack>,
+/// What tells objects apart.
+#[derive(PartialEq, Eq, Hash)]
+enum ObjectKey {
+    /// Its symbols were read from the guest, and hold for this one place and time.
+    Loaded(CodeId),
+    /// By kind, name and build id.
+    Named(i32, String, Vec<u8>),
 }
 
-impl Interner {
-    pub(crate) fn add(&mut self, cpu: u32, sample: &RawSample) {
-        let frame = Frame::new(sample.ip, self.mapping(sample.place), sample.mode);
-        let frame = self.frames.number(frame, |&new| self.batch.frames.push(new));
-        let stack = self.stacks.number(Stack::new(frame, None), |&new| self.batch.stacks.push(new));
-        self.batch.samples.push(Sample::new(sample.time_ns, cpu, sample.event, stack, None));
+/// Builds batches, and remembers what the earlier ones held.
+pub(crate) struct Interner<'a> {
+    guest: &'a Guest,
+    /// For each event.
+    pub(crate) lost: [u64; MAX_EVENTS],
+    batch: Batch,
+    codes: FxHashMap<CodeId, (u32, Mapping)>,
+    objects: Numbering<ObjectKey, { limits::OBJECTS }>,
+    mappings: Numbering<Mapping, MAX_CODES>,
+    tasks: Numbering<RawTask, MAX_TASKS>,
+    frames: Numbering<Frame, MAX_FRAMES>,
+    stacks: Numbering<Stack, MAX_STACKS>,
+    module_symbols: FxHashMap<u32, SymbolTable>,
+    table_bytes: usize,
+    /// The module symbols that have been stored, by object and start.
+    named: FxHashSet<(u32, u64)>,
+}
+
+fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+impl<'a> Interner<'a> {
+    pub(crate) fn new(guest: &'a Guest) -> Self {
+        Self {
+            guest,
+            lost: [0; MAX_EVENTS],
+            batch: Batch::default(),
+            codes: FxHashMap::default(),
+            objects: Numbering::default(),
+            mappings: Numbering::default(),
+            tasks: Numbering::default(),
+            frames: Numbering::default(),
+            stacks: Numbering::default(),
+            module_symbols: FxHashMap::default(),
+            table_bytes: 0,
+            named: FxHashSet::default(),
+        }
     }
 
     /// What was added since the last call.
@@ -54,15 +101,107 @@ impl Interner {
         std::mem::take(&mut self.batch)
     }
 
-    fn mapping(&mut self, place: Place) -> Option<u32> {
-        let (name, kind, bias) = match place {
-            Place::Image(bias) => ("vmlinux", ObjectKind::Kernel, bias),
-            Place::Decompressor => ("[decompressor]", ObjectKind::Label, 0),
-            Place::Trampoline => ("[trampoline]", ObjectKind::Label, 0),
-            Place::Unknown => return None,
+    /// The object that `code` is of, and its bias.
+    fn describe(&self, code: &Code) -> (Object, u64) {
+        match code {
+            Code::Image(bias) => (Object::new("vmlinux", ObjectKind::Kernel), *bias),
+            Code::Decompressor => (Object::new("[decompressor]", ObjectKind::Label), 0),
+            Code::Trampoline => (Object::new("[trampoline]", ObjectKind::Label), 0),
+            Code::Module(it) => (Object::new(text(&it.name), ObjectKind::Module), it.range.start),
+            Code::Bpf(it) => (Object::new("[bpf]", ObjectKind::Bpf), it.range.start),
+            Code::User(it) => {
+                let known = it.program.and_then(|index| self.guest.program(index));
+                let object = known.unwrap_or_else(|| {
+                    let mut object = Object::new(text(&it.path), ObjectKind::User);
+                    object.build_id = it.build_id.to_vec();
+                    object
+                });
+                (object, it.bias)
+            }
+        }
+    }
+
+    fn add_code(&mut self, id: CodeId, code: &Code, tables: &[Vec<u8>; 2]) -> Option<()> {
+        let (object, bias) = self.describe(code);
+        let key = match code {
+            Code::Module(_) | Code::Bpf(_) => ObjectKey::Loaded(id),
+            _ => ObjectKey::Named(object.kind, object.name.clone(), object.build_id.clone()),
         };
-        let add = |_: &_| self.batch.objects.push(Object::new(name, kind));
-        let object = self.objects.number((name, kind.into()), add);
-        Some(self.mappings.number(Mapping::new(object, bias), |&new| self.batch.mappings.push(new)))
+        let object = self.objects.number(key, |_| self.batch.objects.push(object))?;
+        let mapping = Mapping::new(object, bias);
+        let number = self.mappings.number(mapping, |&new| self.batch.mappings.push(new))?;
+        self.codes.insert(id, (number, mapping));
+
+        let [symtab, strtab] = tables;
+        self.table_bytes += symtab.len() + strtab.len();
+        match code {
+            Code::Module(module) if self.table_bytes <= MAX_TABLE_BYTES => {
+                self.module_symbols
+                    .insert(object, Module::functions(&module.range, symtab, strtab));
+            }
+            Code::Bpf(program) => {
+                let size = program.range.end.saturating_sub(program.range.start);
+                self.batch.symbols.push(Symbol::new(object, 0, size, text(&program.name)));
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    fn add_frame(&mut self, raw: &RawFrame) -> Option<u32> {
+        let mapping = match raw.code {
+            Some(id) => Some(*self.codes.get(&id)?),
+            None => None,
+        };
+        let mode = if raw.is_user { Mode::User } else { Mode::Kernel };
+        let mut frame = Frame::new(raw.frame.address.0, mapping.map(|it| it.0), mode);
+        frame.is_return = raw.frame.is_return;
+        self.frames.number(frame, |&new| {
+            self.batch.frames.push(new);
+            if let Some((_, Mapping { object, bias, .. })) = mapping
+                && let Some(table) = self.module_symbols.get(&object)
+                && let Some(it) = table.lookup(new.lookup_address(bias))
+                && self.named.insert((object, it.start))
+            {
+                self.batch.symbols.push(Symbol::new(object, it.start, it.size, it.name));
+            }
+        })
+    }
+
+    fn add_stack(&mut self, frame: u32, caller: Option<u32>, is_cut: bool) -> Option<u32> {
+        let mut stack = Stack::new(frame, caller);
+        stack.is_cut = is_cut && caller.is_none();
+        self.stacks.number(stack, |&new| self.batch.stacks.push(new))
+    }
+
+    fn add_sample(&mut self, cpu: u32, sample: &Draft) -> Option<()> {
+        let mut stack = None;
+        for raw in sample.frames_from_root() {
+            let frame = self.add_frame(&raw)?;
+            stack = Some(self.add_stack(frame, stack, sample.is_cut)?);
+        }
+        let stack = stack.or_else(|| {
+            let vmm = Frame::new(0, None, Mode::Vmm);
+            let frame = self.frames.number(vmm, |&new| self.batch.frames.push(new))?;
+            self.add_stack(frame, None, false)
+        })?;
+        let add = |it: &RawTask| self.batch.tasks.push(Task::new(it.pid, it.tid, text(&it.comm)));
+        let task = sample.task.and_then(|task| self.tasks.number(task, add));
+        self.batch.samples.push(Sample::new(sample.time_ns, cpu, sample.event, stack, task));
+        Some(())
+    }
+}
+
+impl Sink for Interner<'_> {
+    fn code(&mut self, id: CodeId, code: Code, tables: [Vec<u8>; 2]) {
+        if !self.codes.contains_key(&id) && self.codes.len() < MAX_CODES {
+            self.add_code(id, &code, &tables);
+        }
+    }
+
+    fn sample(&mut self, cpu: u32, sample: &Draft) {
+        if self.add_sample(cpu, sample).is_none() {
+            self.lost[sample.event as usize] += 1;
+        }
     }
 }

@@ -7,16 +7,22 @@
 //! A [`Probe`] takes no lock, allocates nothing and looks up no name. Whatever cannot be done on
 //! those terms is left to the drain thread, or to whoever reads its batches.
 
+mod capture;
 mod drain;
 mod event;
+mod glance;
+mod guest;
 mod pacer;
 mod probe;
+mod ring;
 mod sampler;
 mod source;
 mod tally;
 mod trigger;
 
 pub use event::{Event, EventError};
+pub use glance::glance;
+pub use guest::{Description, Guest, Linux};
 pub use probe::Probe;
-pub use sampler::{DEFAULT_RATE, Error, Guest, MAX_EVENTS, MAX_RATE, Output, Sampler, Settings};
+pub use sampler::{DEFAULT_RATE, Error, MAX_EVENTS, MAX_RATE, Output, Sampler, Settings};
 pub use source::check_host_pmu;

@@ -2,14 +2,13 @@
 
 use std::io;
 
-use rtrb::Producer;
 use tprof_machine::{Cpu, Kick, Kicks, Observer, Site, monotonic_ns};
-use tprof_profile::Mode;
 
-use crate::Sampler;
+use crate::capture::Capturer;
 use crate::source::Source;
 use crate::tally::{EventTally, Tally};
 use crate::trigger::{HostCounter, Tick, Timer};
+use crate::{Sampler, ring};
 
 /// The period of the timer that splits the time, when no event has a timer to share.
 const CENSUS_PERIOD_NS: u64 = 10_309_000;
@@ -18,27 +17,6 @@ const PATIENCE_NS: u64 = 250_000_000;
 const PATIENCE_PERIODS: u64 = 20;
 /// The most samples for one stay in the VMM; the rest count as lost.
 const MAX_VMM_SAMPLES: u64 = 4096;
-
-/// A sample as it crosses the ring.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct RawSample {
-    pub(crate) time_ns: u64,
-    pub(crate) event: u32,
-    pub(crate) mode: Mode,
-    pub(crate) ip: u64,
-    pub(crate) place: Place,
-}
-
-/// What is known of the code at a sample's address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Place {
-    /// The kernel's image, which is this far from where it was linked.
-    Image(u64),
-    Decompressor,
-    /// What brings a further CPU from real mode into the kernel.
-    Trampoline,
-    Unknown,
-}
 
 /// What a vCPU was found doing.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -110,7 +88,8 @@ impl Lane<'_> {
 pub struct Probe<'a> {
     sampler: &'a Sampler,
     tally: &'a Tally,
-    ring: Producer<RawSample>,
+    capturer: Capturer<'a>,
+    ring: ring::Writer,
     lanes: Vec<Lane<'a>>,
     /// Splits the time into running, idle and VMM. It is the first lane's timer if that is in use.
     census: Option<(Kick, Timer)>,
@@ -121,7 +100,7 @@ impl<'a> Probe<'a> {
     pub(crate) fn new(
         sampler: &'a Sampler,
         tally: &'a Tally,
-        ring: Producer<RawSample>,
+        ring: ring::Writer,
     ) -> io::Result<Self> {
         let mut kicks = Kick::spare();
         let mut lanes = Vec::new();
@@ -135,8 +114,9 @@ impl<'a> Probe<'a> {
         let census = kicks.next().filter(|_| needs_census);
         let census =
             census.map(|kick| Ok::<_, io::Error>((kick, Timer::new(kick, CENSUS_PERIOD_NS)?)));
+        let capturer = Capturer::new(&sampler.guest, sampler.call_graph);
         let mut probe =
-            Self { sampler, tally, ring, lanes, census: census.transpose()?, on: false };
+            Self { sampler, tally, capturer, ring, lanes, census: census.transpose()?, on: false };
         probe.switch(sampler.is_on());
         Ok(probe)
     }
@@ -219,16 +199,12 @@ impl<'a> Probe<'a> {
     }
 
     fn sample(&mut self, index: usize, now: u64, state: State, cpu: &mut Cpu) {
-        let (mode, ip, place) = match state {
-            State::Running { user } => {
-                let mode = if user { Mode::User } else { Mode::Kernel };
-                (mode, cpu.ip().0, self.sampler.place(cpu))
-            }
-            _ => (Mode::Vmm, 0, Place::Unknown),
-        };
         let time_ns = now.saturating_sub(self.sampler.epoch_ns);
-        let event = index.try_into().unwrap_or_default();
-        if self.ring.push(RawSample { time_ns, event, mode, ip, place }).is_err() {
+        self.ring.begin(time_ns, index.try_into().unwrap_or_default());
+        if state != State::Vmm {
+            self.capturer.capture(cpu, &mut self.ring);
+        }
+        if !self.ring.send() {
             self.lanes[index].tally.lost.add(1);
         }
     }

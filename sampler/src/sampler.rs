@@ -1,23 +1,19 @@
 //! What the probes of one machine share, and the drain thread's loop.
 
 use std::io;
-use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use rtrb::{Consumer, Producer, RingBuffer};
 use serde::{Deserialize, Serialize};
-use tprof_introspect::kaslr::Locator;
-use tprof_machine::{CoreKind, Cpu, monotonic_ns};
+use tprof_machine::{CoreKind, monotonic_ns};
 use tprof_profile::Batch;
 
 use crate::drain::Interner;
-use crate::probe::{Place, RawSample};
 use crate::source::Source;
 use crate::tally::Tally;
-use crate::{Event, Probe};
+use crate::{Event, Guest, Probe, ring};
 
 /// A prime, so as not to be a multiple of any timer's rate.
 pub const DEFAULT_RATE: u32 = 997;
@@ -27,13 +23,13 @@ pub const MAX_RATE: u32 = 1_000_000;
 pub const MAX_EVENTS: usize = 16;
 
 const DRAIN_PERIOD: Duration = Duration::from_millis(100);
-/// Three drain periods at the highest rate that throttling lets through.
-const RING_SAMPLES: usize = 1 << 15;
 
 /// What to sample.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Settings {
+    /// Whether samples have their callers. They do by default.
+    pub call_graph: bool,
     events: Vec<Event>,
     rate: u32,
 }
@@ -44,24 +40,7 @@ impl Settings {
         if !(1..=MAX_EVENTS).contains(&events.len()) {
             return Err(Error::EventCount(events.len()));
         }
-        Ok(Self { events, rate: rate.clamp(1, MAX_RATE) })
-    }
-}
-
-/// What sampling needs to know of the kernel.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Guest {
-    /// The link-time addresses of the image.
-    pub text: Range<u64>,
-    /// How to find the image, if it moves itself.
-    pub locator: Option<Locator>,
-}
-
-impl Guest {
-    /// See the fields.
-    pub fn new(text: Range<u64>, locator: Option<Locator>) -> Self {
-        Self { text, locator }
+        Ok(Self { call_graph: true, events, rate: rate.clamp(1, MAX_RATE) })
     }
 }
 
@@ -108,16 +87,15 @@ impl Stopwatch {
 pub struct Sampler {
     pub(crate) sources: Vec<Source>,
     pub(crate) epoch_ns: u64,
-    guest: Guest,
-    /// Where the kernel's image lies in its final address space.
-    bias: OnceLock<u64>,
+    pub(crate) guest: Arc<Guest>,
+    pub(crate) call_graph: bool,
     cores: Option<CoreKind>,
     notices: Vec<String>,
     on: AtomicBool,
     stopwatch: Mutex<Stopwatch>,
     tallies: Vec<Tally>,
-    producers: Mutex<Vec<Option<Producer<RawSample>>>>,
-    consumers: Mutex<Vec<Consumer<RawSample>>>,
+    producers: Mutex<Vec<Option<ring::Writer>>>,
+    consumers: Mutex<Vec<ring::Reader>>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -126,7 +104,12 @@ fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 impl Sampler {
     /// Chooses each event's source. Sample times count from this call.
-    pub fn new(settings: Settings, guest: Guest, cpus: u8, clock_hz: u64) -> Result<Self, Error> {
+    pub fn new(
+        settings: Settings,
+        guest: Arc<Guest>,
+        cpus: u8,
+        clock_hz: u64,
+    ) -> Result<Self, Error> {
         let mut cores = CoreKind::of_host();
         let (mut sources, mut notices) = (Vec::new(), Vec::new());
         for mut event in settings.events {
@@ -138,12 +121,12 @@ impl Sampler {
         let on_pmu = |it: &Source| it.counter_period.is_some() && !it.event.counter.is_software();
         cores = cores.filter(|_| sources.iter().any(on_pmu));
         notices.extend(cores.iter().map(CoreKind::notice));
-        let rings = (0..cpus).map(|_| RingBuffer::new(RING_SAMPLES));
+        let rings = (0..cpus).map(|_| ring::new());
         let (producers, consumers) = rings.map(|(input, output)| (Some(input), output)).unzip();
         Ok(Self {
             sources,
             epoch_ns: monotonic_ns(),
-            bias: if guest.locator.is_some() { OnceLock::new() } else { OnceLock::from(0) },
+            call_graph: settings.call_graph,
             guest,
             cores,
             notices,
@@ -176,41 +159,17 @@ impl Sampler {
         self.on.load(SeqCst)
     }
 
-    /// Tells which code `cpu` is in. The kernel's image is searched for until it has been found.
-    pub(crate) fn place(&self, cpu: &mut Cpu) -> Place {
-        let (ip, is_user) = (cpu.ip(), cpu.is_user());
-        let is_high = ip.0.cast_signed() < 0;
-        let image = |bias: u64| match self.guest.text.contains(&ip.0.wrapping_sub(bias)) {
-            true => Place::Image(bias),
-            false => Place::Unknown,
-        };
-        match (&self.guest.locator, self.bias.get()) {
-            (Some(_), _) if is_user => Place::Unknown,
-            // Linux runs at low addresses only on its way up.
-            (Some(locator), found) if !is_high => {
-                let before = if found.is_some() { Place::Trampoline } else { Place::Decompressor };
-                locator.find_around(&cpu.memory(), ip).map_or(before, image)
-            }
-            (_, Some(&bias)) => image(bias),
-            (locator, None) => {
-                let bias = locator.as_ref().and_then(|locator| locator.find(&cpu.memory()));
-                bias.map_or(Place::Unknown, |bias| image(*self.bias.get_or_init(|| bias)))
-            }
-        }
-    }
-
     /// Empties the rings into `emit` at short intervals, and once more when `done` hangs up.
     pub fn drain(&self, done: &Receiver<()>, mut emit: impl FnMut(Output)) {
         self.notices.iter().cloned().map(Output::Notice).for_each(&mut emit);
         let mut rings = lock(&self.consumers);
-        let mut interner = Interner::default();
+        let mut interner = Interner::new(&self.guest);
         let (mut events, mut totals) = (Vec::new(), None);
         let mut running = true;
         while running {
             running = done.recv_timeout(DRAIN_PERIOD) == Err(RecvTimeoutError::Timeout);
             for (cpu, ring) in (0..).zip(rings.iter_mut()) {
-                let waiting = ring.read_chunk(ring.slots()).into_iter().flatten();
-                waiting.for_each(|sample| interner.add(cpu, &sample));
+                ring.drain(cpu, &mut interner);
             }
             let mut batch = interner.take();
             let now: Vec<_> = self.sources.iter().map(Source::record).collect();
@@ -220,6 +179,7 @@ impl Sampler {
                 events = now;
             }
             let mut sum = Tally::sum(&self.tallies, events.len());
+            sum.events.iter_mut().zip(interner.lost).for_each(|(sum, lost)| sum.lost += lost);
             sum.duration_ns = lock(&self.stopwatch).read();
             if totals.as_ref() != Some(&sum) {
                 batch.totals = Some(totals.insert(sum).clone());

@@ -99,7 +99,7 @@ fn perf_works(kernel: &str, model: &str) {
         perf stat -x, -o out/many -e {twelve} ./cycles user
         perf record -o perf.data -B -N --no-bpf-event -e cycles -c {PERIOD} perf stat -x, -o out/total -e cycles \
             dd if=/dev/zero of=/dev/null bs=1M count=3000
-        perf report -i perf.data --stdio -n --comms dd --sort sym > out/report
+        perf report -i perf.data --stdio -n --sort comm,sym > out/report
         busybox dmesg"
     );
     let words = format!(
@@ -124,12 +124,13 @@ fn perf_works(kernel: &str, model: &str) {
     let report = dir.read("out/report");
     let rows = report.lines().filter(|line| line.contains("% ") && !line.starts_with('#'));
     let rows: Vec<Vec<_>> = rows.map(|line| line.split_whitespace().collect()).collect();
+    let rows: Vec<_> = rows.into_iter().filter(|row| row[2] == "dd").collect();
     let samples: f64 = rows.iter().map(|row| row[1].parse::<f64>().unwrap()).sum();
     let periods = stat(&dir.read("out/total"), "cycles").next().unwrap().0 / PERIOD;
     println!("{model}: perf record took {samples} samples in {periods:.0} periods");
     assert!((samples / periods - 1.0).abs() < 0.1);
     let ours = dir.report("-k");
-    assert_eq!(rows[0][3], ours.top_symbol());
+    assert_eq!(rows[0][4], ours.top_symbol());
     // The guest's overflow handler is profiled like any other code.
     assert!(ours.samples_in("perf_event_nmi_handler") + ours.samples_in("asm_exc_nmi") > 0.0);
 }

@@ -11,7 +11,7 @@ use tprof_analyzer::printable;
 use tprof_guest_images::payload::{CopyIn, CopyOut};
 use tprof_machine::MAX_CPUS;
 use tprof_profile::Batch;
-use tprof_runner::{Accel, Console, MAX_MEMORY, Options, Outcome, Run, Watcher};
+use tprof_runner::{Accel, Console, DiskFile, MAX_MEMORY, Options, Outcome, Run, Watcher, Whereabouts};
 
 use crate::{terminal, values};
 
@@ -34,6 +34,12 @@ pub struct Args {
     /// The guest's RAM, such as 512M or 2G [default: 512M, more if needed]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     memory: Option<u64>,
+    /// A raw image as a virtio disk, up to 4. Writes are thrown away without ,rw
+    #[arg(long, value_name = "FILE[,rw]")]
+    disk: Vec<OsString>,
+    /// The kernel's modules, installed or in a build tree [default: those beside the kernel]
+    #[arg(long, value_name = "DIR")]
+    modules: Option<PathBuf>,
     /// Write the kernel's console to FILE, or with - to standard error
     #[arg(long, value_name = "FILE")]
     console: Option<PathBuf>,
@@ -93,6 +99,8 @@ impl Args {
         options.append = (!self.append.is_empty()).then(|| self.append.join(" "));
         options.cpus = self.cpus;
         options.memory = self.memory;
+        options.disks = self.disk.iter().map(|it| DiskFile::parse(it)).collect();
+        options.modules = self.modules;
         options.console = self.console.map(|path| match path.as_os_str() == "-" {
             true => Console::Stderr,
             false => Console::File(path),
@@ -125,6 +133,10 @@ impl Watcher for Notices {
         terminal::say(text);
     }
 
+    fn whereabouts(&mut self, cpu: &Whereabouts) {
+        _ = write_stack(cpu, &mut io::stderr().lock());
+    }
+
     fn recorded(&mut self, _: &Batch) {}
 }
 
@@ -148,19 +160,23 @@ fn write_evidence(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> {
         writeln!(out, "\nThe console's last lines:")?;
         outcome.console.iter().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
     }
-    for (index, cpu) in outcome.cpus.iter().enumerate() {
-        let state = &cpu.snapshot;
-        if state.is_reset() {
-            writeln!(
-                out,
-                "\nvCPU {index} has no state: it was never started, or KVM has reset it"
-            )?;
-            continue;
+    for cpu in &outcome.cpus {
+        write_stack(cpu, out)?;
+        if !cpu.snapshot.is_reset() {
+            writeln!(out, "{}", cpu.snapshot)?;
         }
-        let doing = if state.is_idle { "is halted" } else { "is" };
-        let unnamed = if state.is_user { "user code" } else { "unnamed code" };
-        let name = printable(cpu.symbol.as_deref().unwrap_or(unnamed));
-        writeln!(out, "\nvCPU {index} {doing} in {name} ({:#x})\n{state}", state.ip.0)?;
     }
     if outcome.cpus.is_empty() { Ok(()) } else { writeln!(out) }
+}
+
+fn write_stack(it: &Whereabouts, out: &mut impl Write) -> io::Result<()> {
+    write!(out, "\nvCPU {} ", it.cpu)?;
+    let Some((leaf, callers)) = it.stack.split_first().filter(|_| !it.snapshot.is_reset()) else {
+        return writeln!(out, "has no state: it was never started, or KVM has reset it");
+    };
+    let doing = if it.snapshot.is_idle { "is halted" } else { "is" };
+    let task = it.task.as_ref().map(|(name, tid)| format!(", as {} ({tid})", printable(name)));
+    writeln!(out, "{doing} in {}{}", printable(leaf), task.unwrap_or_default())?;
+    callers.iter().try_for_each(|frame| writeln!(out, "  from {}", printable(frame)))?;
+    if it.is_cut { writeln!(out, "  [cut]") } else { Ok(()) }
 }

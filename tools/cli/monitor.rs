@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use tprof_analyzer::{Format, Profile};
 use tprof_profile::Batch;
-use tprof_runner::{Recording, Watcher};
+use tprof_runner::{Recording, Watcher, Whereabouts};
 use tprof_sampler::{DEFAULT_RATE, Event, MAX_RATE, Settings};
 
 use crate::{analyze, guest, terminal};
@@ -36,12 +36,25 @@ struct SamplingArgs {
     #[arg(short = 'F', value_name = "HZ", default_value_t = DEFAULT_RATE)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_RATE.into()))]
     rate: u32,
+    /// Whether to record each sample's callers
+    #[arg(long, value_enum, value_name = "HOW", default_value = "auto")]
+    call_graph: CallGraph,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum CallGraph {
+    /// By ORC, CFI or frame pointers, whichever the code has
+    Auto,
+    /// Only the sampled function
+    None,
 }
 
 impl SamplingArgs {
     fn settings(&self) -> Result<Settings> {
         let lists: Result<Vec<_>, _> = self.events.iter().map(|it| Event::parse_list(it)).collect();
-        Ok(Settings::new(lists?.concat(), self.rate)?)
+        let mut settings = Settings::new(lists?.concat(), self.rate)?;
+        settings.call_graph = self.call_graph == CallGraph::Auto;
+        Ok(settings)
     }
 }
 
@@ -63,7 +76,11 @@ struct Collector {
 
 impl Watcher for Collector {
     fn notice(&mut self, text: &str) {
-        terminal::say(text);
+        guest::Notices.notice(text);
+    }
+
+    fn whereabouts(&mut self, cpu: &Whereabouts) {
+        guest::Notices.whereabouts(cpu);
     }
 
     fn recorded(&mut self, batch: &Batch) {

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Read, Write};
 use std::thread;
 
 use rustix::termios::{self, OptionalActions, Termios};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 use signal_hook::iterator::Signals;
 use tprof_analyzer::printable;
 use tprof_runner::{Interruption, Remote};
@@ -17,11 +17,16 @@ pub fn say(text: &str) {
 }
 
 /// Makes the signals that would end us end the run instead, so that the profile is kept.
+/// SIGQUIT only asks for the stacks.
 pub fn forward_signals(remote: Remote) -> io::Result<()> {
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGTERM])?;
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
     let forward = move || {
-        let numbers = signals.forever().filter_map(|signal| signal.try_into().ok());
-        numbers.for_each(|number| remote.interrupt(Interruption::Signal(number)));
+        for signal in signals.forever() {
+            match signal {
+                SIGQUIT => remote.ask_for_stacks(),
+                _ => remote.interrupt(Interruption::Signal(signal.try_into().unwrap_or(0))),
+            }
+        }
     };
     thread::Builder::new().name("signals".into()).spawn(forward).map(drop)
 }

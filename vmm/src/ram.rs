@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use tprof_introspect::memory::{PhysAddr, PhysicalMemory};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryMmap};
+use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileMemory};
 
 use crate::{Error, arch};
 
@@ -35,7 +35,12 @@ impl Ram {
 }
 
 impl PhysicalMemory for Ram {
+    #[inline]
     fn read(&self, at: PhysAddr, into: &mut [u8]) -> Option<()> {
-        self.0.read_slice(into, GuestAddress(at.0)).ok()
+        // A stack walk makes hundreds of small reads. This is the shortest way to one bank's bytes.
+        let bank = self.0.iter().find(|it| at.0.wrapping_sub(it.start_addr().0) < it.len())?;
+        let offset = usize::try_from(at.0 - bank.start_addr().0).ok()?;
+        VolatileMemory::get_slice(&**bank, offset, into.len()).ok()?.copy_to(into);
+        Some(())
     }
 }

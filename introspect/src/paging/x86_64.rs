@@ -5,6 +5,8 @@
 //! permissions and sets no accessed bit, so the guest cannot tell that it happened. It runs on the
 //! vCPU thread for each sample, and so neither allocates nor locks.
 
+use std::cell::Cell;
+
 use crate::memory::{PhysAddr, PhysicalMemory, VirtAddr, VirtualMemory};
 
 const CR0_PG: u64 = 1 << 31;
@@ -123,17 +125,29 @@ fn present_entry<const WIDTH: usize>(
     Some(u64::from_le_bytes(bytes)).filter(|entry| entry & PRESENT != 0)
 }
 
-/// Guest RAM seen through one set of page tables.
+/// Guest RAM seen through one set of page tables. It remembers a few translations, so make a new
+/// one whenever the guest has run.
 #[derive(Debug)]
 pub struct AddressSpace<'a, M: PhysicalMemory> {
     memory: &'a M,
     paging: Paging,
+    recent: [Cell<Option<(u64, PhysAddr)>>; 16],
 }
 
 impl<'a, M: PhysicalMemory> AddressSpace<'a, M> {
     /// Views `memory` through `paging`.
     pub fn new(memory: &'a M, paging: Paging) -> Self {
-        Self { memory, paging }
+        Self { memory, paging, recent: Default::default() }
+    }
+
+    fn translate(&self, address: VirtAddr) -> Option<PhysAddr> {
+        let (page, offset) = (address.0 / PAGE_SIZE, address.0 % PAGE_SIZE);
+        let slot = &self.recent[(page % 16) as usize];
+        if slot.get().is_none_or(|(known, _)| known != page) {
+            let frame = self.paging.translate(self.memory, VirtAddr(page * PAGE_SIZE))?;
+            slot.set(Some((page, frame)));
+        }
+        slot.get().map(|(_, frame)| frame + offset)
     }
 }
 
@@ -142,7 +156,7 @@ impl<M: PhysicalMemory> VirtualMemory for AddressSpace<'_, M> {
         while !into.is_empty() {
             let left_in_page = usize::try_from(PAGE_SIZE - at.0 % PAGE_SIZE).ok()?;
             let piece = into.split_off_mut(..left_in_page.min(into.len()))?;
-            self.memory.read(self.paging.translate(self.memory, at)?, piece)?;
+            self.memory.read(self.translate(at)?, piece)?;
             at = at + piece.len() as u64;
         }
         Some(())

@@ -2,11 +2,12 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use tprof_guest_images::protocol::{AGAIN, CLOSED, Request};
 use tprof_machine::Handle;
-use tprof_sampler::Sampler;
+use tprof_sampler::{Guest, Sampler};
 
 use crate::link::{self, Init, InitProgress, Order, Report, Stream};
 
@@ -34,9 +35,12 @@ impl Reporter {
 
 pub(super) struct Client {
     pub(super) sampler: Option<Sampler>,
+    pub(super) guest: Arc<Guest>,
+    pub(super) reporter: Arc<Reporter>,
+    /// How often the vCPUs have been asked for their stacks.
+    pub(super) stack_requests: AtomicU32,
     init: Init,
     machine: Handle,
-    reporter: Arc<Reporter>,
     command: Mutex<Command>,
 }
 
@@ -52,10 +56,13 @@ impl Client {
     pub(super) fn new(
         init: Init,
         machine: Handle,
+        guest: &Arc<Guest>,
         sampler: Option<Sampler>,
         reporter: &Arc<Reporter>,
     ) -> Self {
-        Self { sampler, init, machine, reporter: Arc::clone(reporter), command: Mutex::default() }
+        let (guest, reporter) = (Arc::clone(guest), Arc::clone(reporter));
+        let (stack_requests, command) = Default::default();
+        Self { sampler, guest, reporter, stack_requests, init, machine, command }
     }
 
     pub(super) fn progress(&self) -> InitProgress {
@@ -65,6 +72,10 @@ impl Client {
     pub(super) fn obey(&self, order: Order) {
         match order {
             Order::Stop => self.machine.stop(),
+            Order::Glance => {
+                self.stack_requests.fetch_add(1, SeqCst);
+                self.machine.kick();
+            }
             Order::Input(bytes) if self.init == Init::Own => self.machine.console_input(&bytes),
             Order::Input(bytes) => {
                 let mut command = lock(&self.command);

@@ -1,6 +1,7 @@
 //! The half of a run that needs KVM: the machine and its sampler.
 
 mod client;
+mod watch;
 
 use std::fs::File;
 use std::io::{self, BufReader};
@@ -11,9 +12,11 @@ use tprof_emulated_host::inside;
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::paging::x86_64::AddressSpace;
 use tprof_machine::{Machine, Ram, Snapshot};
-use tprof_sampler::{Output, Sampler};
+use tprof_sampler::{Guest, Output, Sampler};
 
 use self::client::{Client, Reporter};
+use self::watch::Watch;
+use crate::disk;
 use crate::link::{self, Ending, Init, Job, Report};
 
 /// `panic_cpu` while no CPU has panicked.
@@ -27,8 +30,9 @@ pub fn is_wanted() -> bool {
 /// Runs the job that the emulated host was started for.
 pub fn main() -> io::Result<()> {
     let (port, job) = inside::enter()?;
-    let parsed = postcard::from_bytes(&job).map_err(io::Error::other)?;
+    let (mut parsed, has_scratch): (Job, Vec<bool>) = postcard::from_bytes(&job).map_err(io::Error::other)?;
     drop(job);
+    parsed.machine.disks = disk::assemble(&has_scratch, inside::open_disk)?;
     serve(parsed, port)?;
     // The supervisor ends the host once it has read all; going first could lose the last words.
     loop {
@@ -53,8 +57,10 @@ fn run(
     let (machine, cpus) = (Machine::new(&config)?, config.cpus);
     drop(config);
     let ram = machine.ram().clone();
-    let sampler = sampling.map(|it| Sampler::new(it, guest.clone(), cpus, machine.clock_hz()));
-    let client = Arc::new(Client::new(init, machine.handle(), sampler.transpose()?, reporter));
+    let guest = Arc::new(Guest::new(guest));
+    let sampler = sampling.map(|it| Sampler::new(it, Arc::clone(&guest), cpus, machine.clock_hz()));
+    let client =
+        Arc::new(Client::new(init, machine.handle(), &guest, sampler.transpose()?, reporter));
 
     let listener = Arc::clone(&client);
     thread::Builder::new().name("orders".into()).spawn(move || {
@@ -69,14 +75,15 @@ fn run(
     if init != Init::PowerOff {
         reporter.send(&Report::WantInput);
     }
+    let watch = |index| Watch::new(index, &client);
     let end = match &client.sampler {
-        None => machine.run(&*client, |_| Ok(()))?,
+        None => machine.run(&*client, watch)?,
         Some(sampler) => thread::scope(|scope| {
             let (running, done) = mpsc::channel();
             let drain = move || sampler.drain(&done, |output| reporter.send(&report(output)));
             thread::Builder::new().name("drain".into()).spawn_scoped(scope, drain)?;
             sampler.switch(init != Init::Command);
-            let end = machine.run(&*client, |index| sampler.probe(index));
+            let end = machine.run(&*client, watch);
             sampler.switch(false);
             drop(running);
             end.map_err(Box::<dyn std::error::Error>::from)
@@ -87,15 +94,11 @@ fn run(
         reporter.send(&Report::Notice(format!("vCPU {cpu}: {used}")));
     }
 
-    let find = |cpu: &Snapshot| match &guest.locator {
-        Some(locator) => locator.find(&memory_of(cpu, &ram)),
-        None => Some(0),
-    };
-    let bias = end.cpus.iter().find_map(find);
+    let bias = end.cpus.iter().find_map(|cpu| guest.bias(&memory_of(cpu, &ram)));
     let panic_cpu = panic_cpu.zip(bias).map(|(address, bias)| VirtAddr(address) + bias);
     let read = |at| end.cpus.iter().find_map(|cpu| memory_of(cpu, &ram).read_u32(at));
     let panicked = panic_cpu.and_then(read).map(|cpu| cpu != PANIC_CPU_INVALID);
-    Ok(Ending { stop: end.stop, cpus: end.cpus, bias, panicked, init: client.progress() })
+    Ok(Ending { stop: end.stop, panicked, init: client.progress() })
 }
 
 fn memory_of<'a>(cpu: &Snapshot, ram: &'a Ram) -> AddressSpace<'a, Ram> {

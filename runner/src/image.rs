@@ -1,0 +1,89 @@
+//! The kernel and the programs that the supervisor knows, with their names.
+
+use std::cell::OnceCell;
+use std::path::{Path, PathBuf};
+
+use tprof_introspect::image::Kernel;
+use tprof_introspect::linux::Layout;
+use tprof_introspect::source::Source;
+use tprof_introspect::symbol_file::SymbolFiles;
+use tprof_introspect::symbols::SymbolTable;
+use tprof_introspect::unwind::Rules;
+use tprof_introspect::user::Program;
+use tprof_profile::Object;
+use tprof_sampler::{Description, Linux};
+
+use crate::Error;
+
+pub(crate) struct Image {
+    /// The name of the kernel's file.
+    pub(crate) name: String,
+    pub(crate) kernel: Kernel,
+    /// The kernel's own symbols, and those of `--symbols`.
+    pub(crate) symbols: SymbolTable,
+    /// A file of the kernel's build that has DWARF.
+    debug_elf: Option<Vec<u8>>,
+    programs: Vec<Program>,
+    source: OnceCell<Option<Source>>,
+}
+
+impl Image {
+    pub(crate) fn new(
+        path: &Path,
+        kernel: Kernel,
+        symbol_files: &[PathBuf],
+    ) -> Result<Self, Error> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let own = match kernel.is_linux() {
+            true => Program::vdso(&kernel),
+            false => Program::parse(&name, kernel.elf().to_vec()),
+        };
+        let (symbols, programs) = (kernel.symbols().clone(), own.into_iter().collect());
+        let mut image =
+            Self { name, kernel, symbols, debug_elf: None, programs, source: OnceCell::new() };
+        if symbol_files.is_empty() {
+            return Ok(image);
+        }
+        if image.kernel.text().is_empty() {
+            return Err(Error::Refused(format!(
+                "{} is packed in an unknown way, so --symbols cannot be placed; boot its vmlinux",
+                path.display()
+            )));
+        }
+        let files = SymbolFiles::load(symbol_files, &image.kernel.identity())?;
+        image.symbols.add(&files.kernel);
+        image.debug_elf = files.kernel_elf;
+        image.programs.extend(files.programs);
+        Ok(image)
+    }
+
+    /// Learns the programs in `initrd`. They go before those of `--symbols`, whose paths are not
+    /// the guest's and which may be debug files that have no unwind tables.
+    pub(crate) fn add_initrd(&mut self, initrd: &[u8]) {
+        self.programs.splice(..0, Program::in_initrd(initrd));
+    }
+
+    /// What the sampler must know.
+    pub(crate) fn describe(&self) -> Description {
+        let linux = self.kernel.is_linux().then(|| Linux {
+            locator: self.kernel.locator(),
+            rules: Rules::of(&self.kernel, &self.symbols),
+            layout: Layout::of(&self.kernel, &self.symbols, self.debug_elf.as_deref()),
+        });
+        Description::new(self.kernel.text(), linux, &self.programs)
+    }
+
+    /// The kernel's source lines, if it has any.
+    pub(crate) fn source(&self) -> Option<&Source> {
+        let elf = self.debug_elf.as_deref().unwrap_or(self.kernel.elf());
+        self.source.get_or_init(|| Source::new(elf)).as_ref()
+    }
+
+    /// The files that are builds of `object`, a user program.
+    pub(crate) fn programs_of(&self, object: &Object) -> impl Iterator<Item = &Program> {
+        self.programs.iter().filter(|program| {
+            program.build_id() == object.build_id
+                && (!object.build_id.is_empty() || program.path() == object.name)
+        })
+    }
+}

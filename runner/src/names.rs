@@ -1,0 +1,83 @@
+//! Adds to the engine's batches the names and source lines that their frames need.
+
+use std::collections::HashSet;
+
+use tprof_guest_images::payload::STAGED_ROOT;
+use tprof_introspect::source::Source;
+use tprof_introspect::symbols::SymbolTable;
+use tprof_profile::{Batch, Frame, Lines, Mapping, Object, ObjectKind, Symbol};
+
+use crate::image::Image;
+
+/// Where the names of one object are.
+enum Origin {
+    Kernel,
+    Program(SymbolTable, Option<Source>),
+    /// The engine has given what there is.
+    None,
+}
+
+/// Completes the batches of one profile, in order.
+#[derive(Default)]
+pub(crate) struct Namer {
+    objects: Vec<Origin>,
+    mappings: Vec<Mapping>,
+    frames: u32,
+    /// The symbols that have been stored, by object and start.
+    named: HashSet<(u32, u64)>,
+    lines: Lines,
+}
+
+impl Namer {
+    pub(crate) fn complete(&mut self, batch: &mut Batch, image: &Image) {
+        batch.objects.iter_mut().for_each(|object| self.add_object(object, image));
+        self.mappings.extend(&batch.mappings);
+        for index in 0..batch.frames.len() {
+            self.name_frame(batch.frames[index], batch, image);
+            self.frames += 1;
+        }
+    }
+
+    fn add_object(&mut self, object: &mut Object, image: &Image) {
+        let number = self.objects.len().try_into().unwrap_or_default();
+        self.objects.push(match object.kind() {
+            ObjectKind::Kernel => {
+                if !image.kernel.is_linux() {
+                    object.name.clone_from(&image.name);
+                }
+                object.build_id = image.kernel.build_id().to_vec();
+                let landmarks = image.kernel.landmarks().into_iter();
+                object.landmarks =
+                    landmarks.map(|(name, at)| Symbol::new(number, at, 0, name)).collect();
+                Origin::Kernel
+            }
+            ObjectKind::User => {
+                let mut symbols = SymbolTable::default();
+                image.programs_of(object).for_each(|program| symbols.add(program.symbols()));
+                let source = image.programs_of(object).find_map(|it| Source::new(it.bytes()));
+                // The built-in init has moved what we packed to the root.
+                object.name = object.name.trim_start_matches(STAGED_ROOT).to_owned();
+                Origin::Program(symbols, source)
+            }
+            _ => Origin::None,
+        });
+    }
+
+    fn name_frame(&mut self, frame: Frame, batch: &mut Batch, image: &Image) -> Option<()> {
+        let &Mapping { object, bias, .. } = self.mappings.get(frame.mapping? as usize)?;
+        let (symbols, source) = match self.objects.get(object as usize)? {
+            Origin::Kernel => (&image.symbols, image.source()),
+            Origin::Program(symbols, source) => (symbols, source.as_ref()),
+            Origin::None => return None,
+        };
+        let address = frame.lookup_address(bias);
+        if let Some(it) = symbols.lookup(address).filter(|it| self.named.insert((object, it.start)))
+        {
+            batch.symbols.push(Symbol::new(object, it.start, it.size, it.name));
+        }
+        let places = source?.locate(address);
+        let places = places.iter().map(|it| (it.function.as_deref(), it.file.as_deref(), it.line));
+        self.lines.add(batch, self.frames, places);
+        Some(())
+    }
+}

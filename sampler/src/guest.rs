@@ -1,0 +1,88 @@
+//! What is known of the guest's code before it runs.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+use tprof_introspect::kaslr::Locator;
+use tprof_introspect::linux::Layout;
+use tprof_introspect::memory::VirtualMemory;
+use tprof_introspect::unwind::Rules;
+use tprof_introspect::user::{Program, Programs, UnwindInfo};
+use tprof_profile::{Object, ObjectKind};
+
+/// The guest, as its files describe it. It holds no names: those are looked up afterwards.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Description {
+    text: Range<u64>,
+    linux: Option<Linux>,
+    /// Each program's path and build id.
+    identities: Vec<(String, Vec<u8>)>,
+    programs: Vec<UnwindInfo>,
+}
+
+/// How to read a Linux kernel.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Linux {
+    /// How to find the image, if it moves itself.
+    pub locator: Option<Locator>,
+    /// How to walk its stacks.
+    pub rules: Rules,
+    /// Where its tasks and modules are, if that could be found out.
+    pub layout: Option<Layout>,
+}
+
+impl Description {
+    /// A kernel that is linked at `text`, and the `programs` that may run on it. Unless it is
+    /// Linux, the first of them is the kernel itself.
+    pub fn new(text: Range<u64>, linux: Option<Linux>, programs: &[Program]) -> Self {
+        let identity = |it: &Program| (it.path().to_owned(), it.build_id().to_vec());
+        let identities = programs.iter().map(identity).collect();
+        Self {
+            text,
+            linux,
+            identities,
+            programs: programs.iter().map(Program::unwind_info).collect(),
+        }
+    }
+}
+
+/// A [`Description`] that is ready for use by all vCPUs.
+pub struct Guest {
+    pub(crate) text: Range<u64>,
+    pub(crate) linux: Option<Linux>,
+    pub(crate) programs: Programs,
+    identities: Vec<(String, Vec<u8>)>,
+    bias: OnceLock<u64>,
+}
+
+impl Guest {
+    /// Indexes the programs' unwind tables.
+    pub fn new(description: Description) -> Self {
+        let Description { text, linux, identities, programs } = description;
+        let moves = linux.as_ref().is_some_and(|it| it.locator.is_some());
+        let bias = if moves { OnceLock::new() } else { OnceLock::from(0) };
+        Self { text, linux, programs: Programs::new(programs), identities, bias }
+    }
+
+    /// How far the kernel's image is from where it was linked. It is searched for in `memory`
+    /// until it has been found.
+    pub fn bias(&self, memory: &impl VirtualMemory) -> Option<u64> {
+        self.known_bias().or_else(|| {
+            let bias = self.linux.as_ref()?.locator.as_ref()?.find(memory)?;
+            Some(*self.bias.get_or_init(|| bias))
+        })
+    }
+
+    pub(crate) fn known_bias(&self) -> Option<u64> {
+        self.bias.get().copied()
+    }
+
+    /// The profile's record of one of the programs.
+    pub(crate) fn program(&self, index: u32) -> Option<Object> {
+        let (path, build_id) = self.identities.get(index as usize)?;
+        let mut object = Object::new(path, ObjectKind::User);
+        object.build_id.clone_from(build_id);
+        Some(object)
+    }
+}

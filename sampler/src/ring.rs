@@ -1,0 +1,252 @@
+//! The way from a vCPU's thread to the drain thread: three lock-free queues.
+//!
+//! A sample is a few words, and two more for each frame: its address, and a hash that stands for
+//! its code. The first time that a vCPU meets some code it sends the [`Code`] itself, and for a
+//! module also a copy of its symbol tables. Both go ahead of the sample that needs them.
+
+use std::hash::BuildHasher;
+use std::ops::Range;
+
+use rtrb::{Consumer, Producer, RingBuffer};
+use rustc_hash::FxBuildHasher;
+use tprof_introspect::linux::{Bpf, Module};
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::unwind::{Frame, MAX_FRAMES};
+use tprof_introspect::user::Placed;
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+
+/// 4 MiB: three drain periods of 20-frame samples at 35 kHz.
+const SAMPLE_WORDS: usize = 1 << 19;
+const CODES: usize = 4096;
+/// The largest of Debian's modules needs under half of this.
+const TABLE_BYTES: usize = 8 << 20;
+/// How many codes a vCPU remembers having sent. One that it forgets is only sent again.
+const REMEMBERED: usize = 1 << 13;
+
+// The low bits of a frame's second word.
+const IS_RETURN: u64 = 1;
+const IS_USER: u64 = 2;
+const HAS_CODE: u64 = 4;
+const FLAGS: u64 = 7;
+
+/// The identity of some code, at the place where it is loaded.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Code {
+    /// The kernel's image, which is this far from where it was linked.
+    Image(u64),
+    Decompressor,
+    /// What brings a further CPU from real mode into the kernel.
+    Trampoline,
+    Module(Module),
+    Bpf(Bpf),
+    User(Placed),
+}
+
+/// Stands for a [`Code`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct CodeId(u64);
+
+/// A [`Code`], and the lengths of the module tables that were sent with it.
+struct Introduction(CodeId, Code, [usize; 2]);
+
+/// A thread, as Linux names it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(crate) struct RawTask {
+    pub(crate) pid: u32,
+    pub(crate) tid: u32,
+    pub(crate) comm: [u8; 16],
+}
+
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Header {
+    time_ns: u64,
+    event: u32,
+    frames: u16,
+    is_cut: u8,
+    has_task: u8,
+    task: RawTask,
+}
+
+const HEADER_WORDS: usize = size_of::<Header>() / 8;
+
+/// A sample. One without frames is of the VMM.
+#[derive(Debug, Default)]
+pub(crate) struct Draft {
+    pub(crate) time_ns: u64,
+    pub(crate) event: u32,
+    pub(crate) task: Option<RawTask>,
+    pub(crate) is_cut: bool,
+    /// Leaf first.
+    words: Vec<[u64; 2]>,
+}
+
+/// One of a sample's frames.
+pub(crate) struct RawFrame {
+    pub(crate) frame: Frame,
+    pub(crate) is_user: bool,
+    pub(crate) code: Option<CodeId>,
+}
+
+impl Draft {
+    pub(crate) fn frames_from_root(&self) -> impl Iterator<Item = RawFrame> {
+        self.words.iter().rev().map(|&[address, word]| RawFrame {
+            frame: Frame { address: VirtAddr(address), is_return: word & IS_RETURN != 0 },
+            is_user: word & IS_USER != 0,
+            code: (word & HAS_CODE != 0).then_some(CodeId(word & !FLAGS)),
+        })
+    }
+}
+
+pub(crate) fn new() -> (Writer, Reader) {
+    let samples = RingBuffer::new(SAMPLE_WORDS);
+    let (codes, tables) = (RingBuffer::new(CODES), RingBuffer::new(TABLE_BYTES));
+    let writer = Writer {
+        draft: Draft { words: Vec::with_capacity(2 * MAX_FRAMES), ..Draft::default() },
+        samples: samples.0,
+        codes: codes.0,
+        tables: tables.0,
+        sent: vec![None; REMEMBERED],
+        is_spoilt: false,
+    };
+    (writer, Reader { samples: samples.1, codes: codes.1, tables: tables.1 })
+}
+
+/// The vCPU's end. It never allocates or waits.
+pub(crate) struct Writer {
+    pub(crate) draft: Draft,
+    samples: Producer<u64>,
+    codes: Producer<Introduction>,
+    tables: Producer<u8>,
+    sent: Vec<Option<CodeId>>,
+    /// Whether the draft needs a code that found no room.
+    is_spoilt: bool,
+}
+
+impl Writer {
+    pub(crate) fn begin(&mut self, time_ns: u64, event: u32) {
+        let mut words = std::mem::take(&mut self.draft.words);
+        words.clear();
+        self.draft = Draft { time_ns, event, words, ..Draft::default() };
+        self.is_spoilt = false;
+    }
+
+    /// Adds the caller of the last frame. A new module's tables are read from `memory`.
+    pub(crate) fn frame(
+        &mut self,
+        frame: Frame,
+        is_user: bool,
+        code: Option<Code>,
+        memory: &impl VirtualMemory,
+    ) {
+        let flag = |flag, is_set| if is_set { flag } else { 0 };
+        let code = code.map_or(0, |code| self.identify(code, memory).0 | HAS_CODE);
+        let word = code | flag(IS_USER, is_user) | flag(IS_RETURN, frame.is_return);
+        if self.draft.words.len() < self.draft.words.capacity() {
+            self.draft.words.push([frame.address.0, word]);
+        }
+    }
+
+    /// Sends the draft. False if it is lost for lack of room.
+    pub(crate) fn send(&mut self) -> bool {
+        let Draft { time_ns, event, task, is_cut, ref words } = self.draft;
+        let header: [u64; HEADER_WORDS] = transmute!(Header {
+            time_ns,
+            event,
+            frames: words.len().try_into().unwrap_or_default(),
+            is_cut: is_cut.into(),
+            has_task: task.is_some().into(),
+            task: task.unwrap_or_else(RawTask::new_zeroed),
+        });
+        let room = self.samples.write_chunk_uninit(HEADER_WORDS + 2 * words.len());
+        let room = room.ok().filter(|_| !self.is_spoilt);
+        room.map(|it| it.fill_from_iter(header.iter().chain(words.as_flattened()).copied()))
+            .is_some()
+    }
+
+    fn identify(&mut self, code: Code, memory: &impl VirtualMemory) -> CodeId {
+        let id = CodeId(FxBuildHasher.hash_one(&code) & !FLAGS);
+        let slot = usize::try_from(id.0 >> 40).unwrap_or_default() % REMEMBERED;
+        if self.sent[slot] != Some(id) {
+            match self.introduce(id, code, memory) {
+                Some(()) => self.sent[slot] = Some(id),
+                None => self.is_spoilt = true,
+            }
+        }
+        id
+    }
+
+    fn introduce(&mut self, id: CodeId, code: Code, memory: &impl VirtualMemory) -> Option<()> {
+        if self.codes.is_full() {
+            return None;
+        }
+        let mut lengths = [0; 2];
+        if let Code::Module(Module { symtab, strtab, .. }) = &code {
+            let length = |table: &Range<u64>| table.end.saturating_sub(table.start);
+            let total = usize::try_from(length(symtab).saturating_add(length(strtab))).ok()?;
+            // Tables that will never fit are left out; for others there may be room next time.
+            if total <= TABLE_BYTES {
+                (total <= self.tables.slots()).then_some(())?;
+                lengths = [symtab, strtab].map(|table| self.copy(table, memory));
+            }
+        }
+        self.codes.push(Introduction(id, code, lengths)).ok()
+    }
+
+    /// Sends as much of `range` as can be read, and says how much that is.
+    fn copy(&mut self, range: &Range<u64>, memory: &impl VirtualMemory) -> usize {
+        let (mut page, mut copied) = ([0; 4096], 0);
+        for at in range.clone().step_by(page.len()) {
+            let length =
+                usize::try_from(range.end - at).map_or(page.len(), |it| it.min(page.len()));
+            let piece = &mut page[..length];
+            if memory.read(VirtAddr(at), piece).is_none()
+                || self.tables.push_entire_slice(piece).is_err()
+            {
+                break;
+            }
+            copied += length;
+        }
+        copied
+    }
+}
+
+/// What a [`Reader`] hands its finds to.
+pub(crate) trait Sink {
+    /// `tables` are a module's symbols and their strings.
+    fn code(&mut self, id: CodeId, code: Code, tables: [Vec<u8>; 2]);
+    fn sample(&mut self, cpu: u32, sample: &Draft);
+}
+
+/// The drain thread's end.
+pub(crate) struct Reader {
+    samples: Consumer<u64>,
+    codes: Consumer<Introduction>,
+    tables: Consumer<u8>,
+}
+
+impl Reader {
+    /// Takes what is there now.
+    pub(crate) fn drain(&mut self, cpu: u32, sink: &mut impl Sink) {
+        // Looked at first, so that the codes of these samples have all been sent.
+        let mut words_left = self.samples.slots();
+        for _ in 0..self.codes.slots() {
+            let Ok(Introduction(id, code, lengths)) = self.codes.pop() else { break };
+            let mut tables = lengths.map(|length| vec![0; length]);
+            tables.iter_mut().for_each(|table| _ = self.tables.pop_entire_slice(table));
+            sink.code(id, code, tables);
+        }
+        let (mut header, mut words) = ([0; HEADER_WORDS], Vec::new());
+        while words_left > 0 && self.samples.pop_entire_slice(&mut header).is_ok() {
+            let Header { time_ns, event, frames, is_cut, has_task, task } = transmute!(header);
+            words.resize(frames.into(), [0; 2]);
+            _ = self.samples.pop_entire_slice(words.as_flattened_mut());
+            words_left -= HEADER_WORDS + 2 * words.len();
+            let task = (has_task != 0).then_some(task);
+            let sample = Draft { time_ns, event, task, is_cut: is_cut != 0, words };
+            sink.sample(cpu, &sample);
+            words = sample.words;
+        }
+    }
+}
