@@ -5,9 +5,8 @@ use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
-use serde::{Deserialize, Serialize};
 
-use crate::Kick;
+use crate::{Counter, Kick};
 
 // From <asm-generic/fcntl.h>; the libc crate has them only for some targets.
 const F_SETSIG: i32 = 10;
@@ -16,36 +15,6 @@ const F_OWNER_TID: i32 = 0;
 
 /// A period that never ends. The kernel refuses one with the top bit set.
 const NEVER: u64 = 1 << 62;
-
-/// The host's name for something that it can count: `type` and `config` of `perf_event_attr`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Counter {
-    pub(crate) kind: u32,
-    pub(crate) config: u64,
-}
-
-impl Counter {
-    /// Core cycles.
-    pub const CYCLES: Self = Self::hardware(perf::PERF_COUNT_HW_CPU_CYCLES);
-    /// Nanoseconds on a host core.
-    pub const CPU_CLOCK: Self =
-        Self::new(perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_CPU_CLOCK as u64);
-
-    /// See perf_event_open(2).
-    pub const fn new(kind: u32, config: u64) -> Self {
-        Self { kind, config }
-    }
-
-    /// One of perf's generic hardware events.
-    pub const fn hardware(config: u32) -> Self {
-        Self::new(perf::PERF_TYPE_HARDWARE, config as u64)
-    }
-
-    /// Whether the host's kernel counts it, not its PMU.
-    pub fn is_software(self) -> bool {
-        self.kind == perf::PERF_TYPE_SOFTWARE
-    }
-}
 
 /// An open [`Counter`].
 #[derive(Debug)]
@@ -61,6 +30,7 @@ impl PerfEvent {
         let mut attr = perf::perf_event_attr::default();
         attr.size = size_of_val(&attr).try_into().map_err(io::Error::other)?;
         (attr.type_, attr.config) = (counter.kind, counter.config);
+        attr.__bindgen_anon_3.config1 = counter.config1;
         attr.__bindgen_anon_1.sample_period = NEVER;
         attr.set_disabled(1);
         // To a software clock the whole guest is host kernel time, so modes are told apart later.
