@@ -74,7 +74,7 @@ impl Venue {
     }
 
     /// Returns the link to the engine, and the emulator that must be kept for as long.
-    pub(crate) fn start(&self, job: Job) -> Result<(UnixStream, Option<Emulator>), Error> {
+    pub(crate) fn start(&self, mut job: Job) -> Result<(UnixStream, Option<Emulator>), Error> {
         let failed =
             |cause: &dyn std::fmt::Display| Error::Engine(format!("cannot start: {cause}"));
         let Self::Emulated { host, .. } = self else {
@@ -83,6 +83,11 @@ impl Venue {
             thread::Builder::new().name("engine".into()).spawn(serve).map_err(|it| failed(&it))?;
             return Ok((ours, None));
         };
+        // The vCPUs all run on QEMU's one thread, so it is QEMU that keeps to the cores.
+        let cores = std::mem::take(&mut job.machine.pin);
+        if !cores.is_empty() {
+            tprof_machine::pin(&cores).map_err(|it| failed(&it))?;
+        }
         let disks = &job.machine.disks;
         let has_scratch: Vec<_> = disks.iter().map(|disk| disk.scratch.is_some()).collect();
         let payload = postcard::to_stdvec(&(&job, has_scratch)).map_err(|it| failed(&it))?;

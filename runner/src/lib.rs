@@ -7,6 +7,7 @@
 
 mod accel;
 mod console;
+mod cutter;
 mod disk;
 pub mod engine;
 mod error;
@@ -19,16 +20,21 @@ mod plan;
 mod recorder;
 mod remote;
 mod supervisor;
+mod watcher;
 mod whereabouts;
+mod window;
 
 pub use accel::{Accel, why_not_kvm};
 pub use disk::DiskFile;
 pub use error::Error;
+pub use link::Stream;
 pub use options::{Console, Options, Recording};
 pub use outcome::{Outcome, status};
 pub use remote::{Interruption, Remote};
-pub use supervisor::{Run, Watcher};
+pub use supervisor::Run;
+pub use watcher::{Stage, Watcher};
 pub use whereabouts::Whereabouts;
+pub use window::When;
 
 /// The most RAM that a guest may have.
 pub const MAX_MEMORY: u64 = 512 << 30;

@@ -11,6 +11,8 @@ use serde_bytes::ByteBuf;
 use tprof_machine::{Config, Snapshot, Stop};
 use tprof_sampler::{Description, Settings};
 
+use crate::window::{Cue, Window};
+
 const MAX_MESSAGE: usize = 256 << 20;
 
 /// Everything that the engine needs.
@@ -22,6 +24,7 @@ pub(crate) struct Job {
     /// The link-time address of Linux's `panic_cpu`.
     pub(crate) panic_cpu: Option<u64>,
     pub(crate) sampling: Option<Settings>,
+    pub(crate) window: Window,
 }
 
 /// Who is the guest's first program.
@@ -35,10 +38,12 @@ pub(crate) enum Init {
     Command,
 }
 
-/// One of the command's outputs.
+/// One of our outputs, or the command's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Stream {
+pub enum Stream {
+    /// Standard output.
     Stdout,
+    /// Standard error.
     Stderr,
 }
 
@@ -46,6 +51,9 @@ pub(crate) enum Stream {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
     Stop,
+    Cue(Cue),
+    /// Answered by [`Report::CountersWanted`], which wakes the supervisor.
+    Counters,
     /// Each vCPU is to send a [`Report::Glance`].
     Glance,
     /// For the command if there is one, else for the console. Empty at the end of input.
@@ -59,6 +67,9 @@ pub(crate) enum Order {
 pub(crate) enum Report {
     /// The guest is about to run its first instruction.
     Started,
+    /// The built-in init has come to its work.
+    InitStarted,
+    CountersWanted,
     Notice(String),
     Console(ByteBuf),
     Output(Stream, ByteBuf),

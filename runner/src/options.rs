@@ -7,7 +7,7 @@ use tprof_guest_images::payload::Payload;
 use tprof_sampler::Settings;
 use tprof_vpmu::Choice;
 
-use crate::{Accel, DiskFile};
+use crate::{Accel, DiskFile, When};
 
 /// One run. The default boots the demo guest and records nothing.
 #[derive(Debug, Default)]
@@ -21,6 +21,8 @@ pub struct Options {
     pub append: Option<String>,
     /// The number of vCPUs; one if left out.
     pub cpus: Option<u8>,
+    /// The host cores that the vCPUs keep to, in turn; any if empty.
+    pub pin: Vec<usize>,
     /// The guest's RAM in bytes; enough if left out.
     pub memory: Option<u64>,
     /// The guest's disks, from `/dev/vda` on.
@@ -58,13 +60,19 @@ pub enum Console {
 pub struct Recording {
     /// What to sample.
     pub settings: Settings,
-    /// The profile file.
-    pub path: PathBuf,
+    /// The profile file. Without one, only the [`Watcher`](crate::Watcher) gets the profile.
+    pub path: Option<PathBuf>,
+    /// The size at which the file is closed to further samples.
+    pub max_size: Option<u64>,
+    /// When sampling starts, if not with the command or else the guest.
+    pub start_on: Option<When>,
+    /// When it stops, if not with them.
+    pub stop_on: Option<When>,
 }
 
 impl Recording {
-    /// See the fields.
-    pub fn new(settings: Settings, path: PathBuf) -> Self {
-        Self { settings, path }
+    /// All of the run, to no file.
+    pub fn new(settings: Settings) -> Self {
+        Self { settings, path: None, max_size: None, start_on: None, stop_on: None }
     }
 }

@@ -11,7 +11,8 @@ use tprof_machine::{Config, Protocol};
 
 use crate::image::Image;
 use crate::link::{Init, Job};
-use crate::{Error, Options, disk};
+use crate::window::Window;
+use crate::{Error, Options, When, disk};
 
 const MIB: u64 = 1 << 20;
 const MAX_FILE: u64 = 2048 * MIB;
@@ -51,6 +52,7 @@ impl Plan {
 
         let mut machine = Config::new(protocol, file, 0);
         machine.cpus = options.cpus.unwrap_or(1);
+        machine.pin = pin(&options.pin)?;
         machine.pmu = options.pmu.clone();
         machine.initrd = initrd(options, packs_init.then_some(&storage))?;
         machine.disks = disks;
@@ -65,9 +67,33 @@ impl Plan {
             init,
             guest: image.describe(),
             panic_cpu: image.symbols.address_of("panic_cpu").filter(|_| protocol.is_linux()),
+            window: window(options, init)?,
             sampling: options.recording.as_ref().map(|it| it.settings.clone()),
         };
         Ok(Self { job, image })
+    }
+}
+
+fn pin(cores: &[usize]) -> Result<Vec<usize>, Error> {
+    let allowed = rustix::thread::sched_getaffinity(None).ok();
+    match cores.iter().find(|&&core| allowed.is_some_and(|it| !it.is_set(core))) {
+        Some(core) => Err(Error::Refused(format!("--pin: we may not run on a core {core}"))),
+        None => Ok(cores.to_vec()),
+    }
+}
+
+fn window(options: &Options, init: Init) -> Result<Window, Error> {
+    let recording = options.recording.as_ref();
+    let (start, stop) =
+        recording.map_or((None, None), |it| (it.start_on.as_ref(), it.stop_on.as_ref()));
+    match (start, stop) {
+        (_, Some(When::Boot)) if init == Init::Own => Err(Error::Refused(
+            "--stop-on boot needs the built-in init; use --stop-on console:REGEX".to_owned(),
+        )),
+        (Some(When::After(start)), Some(When::After(stop))) if stop <= start => {
+            Err(Error::Refused("--stop-on must come after --start-on".to_owned()))
+        }
+        _ => Ok(Window::new(start, stop, init == Init::Command)),
     }
 }
 
@@ -133,11 +159,13 @@ fn initrd(options: &Options, built_in: Option<&Storage>) -> Result<Vec<u8>, Erro
 }
 
 fn arguments(options: &Options, protocol: Protocol, init: Init, packs_init: bool) -> String {
+    let moments = options.recording.iter().flat_map(|it| [&it.start_on, &it.stop_on]);
+    let reads_console = moments.flatten().any(|it| matches!(it, When::Console(_)));
     let rdinit = format!("rdinit={INIT_PATH}");
     let words = [
         protocol.is_linux().then_some(LINUX_DEFAULTS),
         // Each byte on the console is two exits: messages that nobody sees would slow the boot.
-        (init != Init::Own && options.console.is_none()).then_some("quiet"),
+        (init != Init::Own && options.console.is_none() && !reads_console).then_some("quiet"),
         packs_init.then_some(rdinit.as_str()),
         options.append.as_deref(),
     ];

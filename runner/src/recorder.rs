@@ -7,17 +7,19 @@ use std::path::{Path, PathBuf};
 use rustix::fs::Access;
 use tprof_profile::{Batch, Writer};
 
-use crate::Error;
 use crate::image::Image;
 use crate::names::Namer;
+use crate::{Error, Recording};
 
 const VERB: &str = "write the profile";
+/// The room that is kept for the record of how the run ended.
+const END_BYTES: u64 = 512;
 
 /// A place where a profile can be written. Nothing there has been touched yet.
-pub(crate) struct Destination(PathBuf);
+struct Destination(PathBuf);
 
 impl Destination {
-    pub(crate) fn check(path: &Path) -> Result<Self, Error> {
+    fn check(path: &Path) -> Result<Self, Error> {
         // It is the file behind a link that gets replaced.
         let real = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
         let folder =
@@ -36,27 +38,64 @@ impl Destination {
     }
 
     /// Keeps an earlier profile as `NAME.old`, and starts the new one.
-    pub(crate) fn create(self) -> Result<Recorder, Error> {
+    fn create(self) -> Result<Output, Error> {
         let path = self.0;
         if path.is_file() {
             let old = path.with_added_extension("old");
             fs::rename(&path, &old).map_err(Error::file("keep the last profile as", &old))?;
         }
         let writer = File::create(&path).and_then(Writer::new).map_err(Error::file(VERB, &path))?;
-        Ok(Recorder { path, writer, namer: Namer::default() })
+        Ok(Output { path, writer })
     }
 }
 
-pub(crate) struct Recorder {
+struct Output {
     path: PathBuf,
     writer: Writer<File>,
+}
+
+pub(crate) struct Recorder {
     namer: Namer,
+    /// Until the guest starts.
+    destination: Option<Destination>,
+    output: Option<Output>,
+    max_size: u64,
+    is_full: bool,
+}
+
+/// What became of a batch.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Recorded {
+    Yes,
+    /// It is the first one that the file has no room for.
+    Full,
+    No,
 }
 
 impl Recorder {
-    /// Completes `batch` and writes it.
-    pub(crate) fn record(&mut self, batch: &mut Batch, image: &Image) -> Result<(), Error> {
+    /// Checks that the file can be written, and leaves it alone until the first batch.
+    pub(crate) fn new(recording: &Recording) -> Result<Self, Error> {
+        let destination = recording.path.as_deref().map(Destination::check).transpose()?;
+        let max_size = recording.max_size.unwrap_or(u64::MAX);
+        Ok(Self { namer: Namer::default(), destination, output: None, max_size, is_full: false })
+    }
+
+    /// Completes `batch` and writes it. A full file still takes the first and the last one.
+    pub(crate) fn record(&mut self, batch: &mut Batch, image: &Image) -> Result<Recorded, Error> {
+        let is_needed = batch.run.is_some() || batch.end.is_some();
+        if self.is_full && !is_needed {
+            return Ok(Recorded::No);
+        }
         self.namer.complete(batch, image);
-        self.writer.write(batch).map_err(Error::file(VERB, &self.path))
+        if let Some(destination) = self.destination.take() {
+            self.output = Some(destination.create()?);
+        }
+        let Some(Output { path, writer }) = &mut self.output else { return Ok(Recorded::Yes) };
+        let is_limited = self.max_size != u64::MAX && !is_needed;
+        if is_limited && writer.len() + batch.to_bytes().len() as u64 + END_BYTES > self.max_size {
+            self.is_full = true;
+            return Ok(Recorded::Full);
+        }
+        writer.write(batch).map(|()| Recorded::Yes).map_err(Error::file(VERB, path))
     }
 }

@@ -7,6 +7,7 @@ use std::thread;
 use std::time::Duration;
 
 use crate::link::{self, Order};
+use crate::window::Cue;
 
 /// For how long an engine that was told to stop is waited for.
 const GRACE: Duration = Duration::from_secs(20);
@@ -65,6 +66,16 @@ impl Remote {
     /// Asks where each vCPU is. The guest runs on.
     pub fn ask_for_stacks(&self) {
         self.send(&Order::Glance);
+    }
+
+    /// Stops sampling if it is on, and else starts it.
+    pub fn toggle_sampling(&self) {
+        self.send(&Order::Cue(Cue::Toggle));
+    }
+
+    /// Has [`Watcher::counters_wanted`](crate::Watcher::counters_wanted) called.
+    pub fn ask_for_counters(&self) {
+        self.send(&Order::Counters);
     }
 
     /// Blocks until the guest has taken the input that it was given.

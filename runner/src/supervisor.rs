@@ -16,20 +16,12 @@ use crate::image::Image;
 use crate::link::{self, Ending, Glance, Init, Job, Order, Report, Stream};
 use crate::outcome::Evidence;
 use crate::plan::Plan;
-use crate::recorder::{Destination, Recorder};
-use crate::{Accel, Console, Error, Interruption, Options, Outcome, Remote, Whereabouts, status};
-
-/// Follows a run as it goes.
-pub trait Watcher {
-    /// Something that the user should know.
-    fn notice(&mut self, text: &str);
-
-    /// Where a vCPU is, in answer to [`Remote::ask_for_stacks`].
-    fn whereabouts(&mut self, _: &Whereabouts) {}
-
-    /// The next part of the profile, as it was written.
-    fn recorded(&mut self, batch: &Batch);
-}
+use crate::recorder::{Recorded, Recorder};
+use crate::window::{Cue, Lookout};
+use crate::{
+    Accel, Console, Error, Interruption, Options, Outcome, Remote, Stage, Watcher, Whereabouts,
+    status,
+};
 
 /// A run that has been checked, and is ready to boot.
 pub struct Run {
@@ -44,15 +36,15 @@ struct Supervisor {
     init: Init,
     accel: Accel,
     timeout: Option<Duration>,
-    /// The places that show the console.
-    consoles: Vec<Box<dyn Write>>,
-    console_is_shown: bool,
+    /// Where the user sees the console, and where else it goes.
+    console_stream: Option<Stream>,
+    console_file: Option<File>,
+    lookout: Lookout,
     /// Whether the user has overridden our `panic=-1`, so that a panic may never end by itself.
     panic_may_linger: bool,
     tail: Tail,
     copy_out: Receiver,
-    /// Until the guest starts.
-    pending_profile: Option<(Destination, profile::Run)>,
+    header: profile::Run,
     recorder: Option<Recorder>,
     last_glances: Vec<Whereabouts>,
 }
@@ -60,24 +52,24 @@ struct Supervisor {
 impl Run {
     /// Reads and checks everything that the run needs. An existing profile is not touched.
     pub fn prepare(options: &Options) -> Result<Self, Error> {
-        let destination = options.recording.as_ref().map(|it| Destination::check(&it.path));
-        let destination = destination.transpose()?;
+        let recording = options.recording.as_ref();
+        let recorder = recording.map(Recorder::new).transpose()?;
         let Plan { job, image } = Plan::new(options)?;
         let venue = Venue::choose(options.accel, job.machine.protocol.is_linux())?;
         let copy_out = Receiver::new(&options.payload.copy_out).map_err(copy_out_error)?;
 
-        let mut consoles: Vec<Box<dyn Write>> = Vec::new();
-        match &options.console {
-            Some(Console::Stderr) => consoles.push(Box::new(io::stderr())),
-            _ if job.init == Init::Own => consoles.push(Box::new(io::stdout())),
-            _ => {}
-        }
-        let console_is_shown = !consoles.is_empty();
-        if let Some(Console::File(path)) = &options.console {
-            let file = File::create(path).map_err(Error::file("write the console to", path))?;
-            consoles.push(Box::new(file));
-        }
-
+        let console_stream = match options.console {
+            Some(Console::Stderr) => Some(Stream::Stderr),
+            _ => (job.init == Init::Own).then_some(Stream::Stdout),
+        };
+        let console_file = match &options.console {
+            Some(Console::File(path)) => {
+                Some(File::create(path).map_err(Error::file("write the console to", path))?)
+            }
+            _ => None,
+        };
+        let start_on = recording.and_then(|it| it.start_on.clone());
+        let lookout = Lookout::new(start_on, recording.and_then(|it| it.stop_on.clone()));
         let header = header(options, &job, &image, venue.accel());
         let supervisor = Supervisor {
             remote: Remote::default(),
@@ -85,13 +77,14 @@ impl Run {
             init: job.init,
             accel: venue.accel(),
             timeout: options.timeout,
-            consoles,
-            console_is_shown,
+            console_stream,
+            console_file,
+            lookout,
             panic_may_linger: options.append.as_ref().is_some_and(|it| it.contains("panic=")),
             tail: Tail::default(),
             copy_out,
-            pending_profile: destination.map(|it| (it, header)),
-            recorder: None,
+            header,
+            recorder,
             last_glances: Vec::new(),
         };
         Ok(Self { job, venue, supervisor })
@@ -107,11 +100,13 @@ impl Run {
         self.job.init == Init::Own && self.job.machine.protocol.is_linux()
     }
 
-    /// Boots the guest, and returns when it has ended. What the guest prints goes to our own
-    /// standard output and error.
+    /// Boots the guest, and returns when it has ended.
     pub fn execute(self, watcher: &mut dyn Watcher) -> Result<Outcome, Error> {
         let Self { job, venue, mut supervisor } = self;
         venue.notice().iter().for_each(|text| watcher.notice(text));
+        if venue.accel() == Accel::Emulated {
+            watcher.stage(Stage::StartingHost);
+        }
         let (link, mut emulator) = venue.start(job)?;
         let remote = supervisor.remote.clone();
         remote.connect(link.try_clone().map_err(|it| Error::Engine(it.to_string()))?);
@@ -134,9 +129,11 @@ impl Supervisor {
         while let Ok(report) = link::receive(&mut link) {
             match report {
                 Report::Started => self.start(watcher)?,
+                Report::InitStarted => self.start_command(watcher),
+                Report::CountersWanted => watcher.counters_wanted(),
                 Report::Notice(text) => watcher.notice(&text),
-                Report::Console(bytes) => self.console(&bytes)?,
-                Report::Output(stream, bytes) => self.output(stream, &bytes)?,
+                Report::Console(bytes) => self.console(&bytes, watcher)?,
+                Report::Output(stream, bytes) => self.output(stream, &bytes, watcher)?,
                 Report::CopyOut(piece) => self.copy_out.feed(&piece).map_err(copy_out_error)?,
                 Report::WantInput => self.remote.want_input(),
                 Report::Batch(bytes) => self.record(decode(&bytes)?, watcher)?,
@@ -163,11 +160,18 @@ impl Supervisor {
                 remote.interrupt(Interruption::Timeout);
             });
         }
-        let Some((destination, run)) = self.pending_profile.take() else { return Ok(()) };
-        self.recorder = Some(destination.create()?);
+        watcher.stage(if self.init == Init::Own { Stage::Running } else { Stage::Booting });
+        if self.init != Init::Command {
+            self.lookout.start_clocks(&self.remote);
+        }
         let mut batch = Batch::default();
-        batch.run = Some(run);
+        batch.run = Some(self.header.clone());
         self.record(batch, watcher)
+    }
+
+    fn start_command(&mut self, watcher: &mut dyn Watcher) {
+        watcher.stage(Stage::Running);
+        self.lookout.start_clocks(&self.remote);
     }
 
     fn locate(&self, glance: Glance) -> Result<Whereabouts, Error> {
@@ -175,28 +179,44 @@ impl Supervisor {
     }
 
     fn record(&mut self, mut batch: Batch, watcher: &mut dyn Watcher) -> Result<(), Error> {
-        if let Some(recorder) = &mut self.recorder {
-            recorder.record(&mut batch, &self.image)?;
-            watcher.recorded(&batch);
+        let Some(recorder) = &mut self.recorder else { return Ok(()) };
+        match recorder.record(&mut batch, &self.image)? {
+            Recorded::Yes => watcher.recorded(&batch),
+            Recorded::Full => {
+                self.remote.send(&Order::Cue(Cue::Stop));
+                watcher.notice("the profile has reached --max-size; the guest runs on unsampled");
+            }
+            Recorded::No => {}
         }
         Ok(())
     }
 
-    fn console(&mut self, bytes: &[u8]) -> Result<(), Error> {
+    /// `stream` is the command's; none is the console.
+    fn look_out(&mut self, stream: Option<Stream>, bytes: &[u8]) {
+        let cues = self.lookout.read(stream.map_or(0, |it| 1 + it as usize), bytes);
+        cues.into_iter().for_each(|cue| self.remote.send(&Order::Cue(cue)));
+    }
+
+    fn console(&mut self, bytes: &[u8], watcher: &mut dyn Watcher) -> Result<(), Error> {
+        self.look_out(None, bytes);
         self.tail.push(bytes);
         if self.panic_may_linger && self.tail.ends_a_panic() {
             self.remote.send(&Order::Stop);
         }
-        let written = self.consoles.iter_mut().try_for_each(|to| write_through(to, bytes));
-        written.map_err(|cause| Error::Engine(format!("cannot write the guest's console: {cause}")))
+        let kept = self.console_file.iter_mut().try_for_each(|file| file.write_all(bytes));
+        let shown = self.console_stream.iter().try_for_each(|&to| watcher.output(to, bytes));
+        kept.and(shown)
+            .map_err(|it| Error::Engine(format!("cannot write the guest's console: {it}")))
     }
 
-    fn output(&mut self, stream: Stream, bytes: &[u8]) -> Result<(), Error> {
-        let written = match stream {
-            Stream::Stdout => write_through(&mut io::stdout(), bytes),
-            Stream::Stderr => write_through(&mut io::stderr(), bytes),
-        };
-        match written {
+    fn output(
+        &mut self,
+        stream: Stream,
+        bytes: &[u8],
+        watcher: &mut dyn Watcher,
+    ) -> Result<(), Error> {
+        self.look_out(Some(stream), bytes);
+        match watcher.output(stream, bytes) {
             // The command gets SIGPIPE, as it would outside.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                 self.remote.send(&Order::Close(stream));
@@ -219,12 +239,15 @@ impl Supervisor {
             image: &self.image,
             interruption: self.remote.interruption(),
             console: &self.tail,
-            console_was_shown: self.console_is_shown,
+            console_was_shown: self.console_stream.is_some(),
         };
         let outcome = ending.map(|ending| match ending {
             Some(ending) => evidence.judge(&ending, cpus),
             None => Outcome::interrupted(evidence.interruption.unwrap_or(Interruption::Quit)),
         });
+        if self.lookout.never_started() {
+            watcher.notice("no line matched --start-on");
+        }
         let mut last = Batch::default();
         last.end = Some(match &outcome {
             Ok(outcome) => End::new(outcome.status, &outcome.reason),
@@ -246,10 +269,6 @@ fn decode(batch: &[u8]) -> Result<Batch, Error> {
     Batch::from_bytes(batch).map_err(|it| Error::Engine(it.to_string()))
 }
 
-fn write_through(to: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
-    to.write_all(bytes).and_then(|()| to.flush())
-}
-
 fn copy_out_error(error: impl std::fmt::Display) -> Error {
     Error::Refused(error.to_string())
 }
@@ -267,6 +286,8 @@ fn header(options: &Options, job: &Job, image: &Image, accel: Accel) -> profile:
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
     run.started_ns = now.as_nanos().try_into().unwrap_or_default();
     run.call_graph = job.sampling.as_ref().is_some_and(|it| it.call_graph);
-    run.boot_only = job.init == Init::PowerOff;
+    let is_whole =
+        options.recording.as_ref().is_some_and(|it| it.start_on.is_none() && it.stop_on.is_none());
+    run.boot_only = job.init == Init::PowerOff && is_whole;
     run
 }

@@ -2,87 +2,21 @@
 
 use std::io;
 
-use tprof_machine::{Cpu, Kick, Kicks, Observer, Site, monotonic_ns};
+use tprof_introspect::unwind::Frame;
+use tprof_machine::{Cpu, Exit, Kick, Kicks, Observer, Site, monotonic_ns};
 
 use crate::capture::Capturer;
-use crate::source::Source;
-use crate::tally::{EventTally, Tally};
-use crate::trigger::{HostCounter, Tick, Timer};
+use crate::event::Measure;
+use crate::lane::{Lane, State, open_counters};
+use crate::ring::Code;
+use crate::tally::Tally;
+use crate::trigger::{Tick, Timer};
 use crate::{Sampler, ring};
 
 /// The period of the timer that splits the time, when no event has a timer to share.
 const CENSUS_PERIOD_NS: u64 = 10_309_000;
-/// A counter is given up after this much running, and this many periods, without an overflow.
-const PATIENCE_NS: u64 = 250_000_000;
-const PATIENCE_PERIODS: u64 = 20;
-/// The most samples for one stay in the VMM; the rest count as lost.
-const MAX_VMM_SAMPLES: u64 = 4096;
-
-/// What a vCPU was found doing.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Running { user: bool },
-    Idle,
-    Vmm,
-}
-
-impl State {
-    fn of(site: Site, cpu: &mut Cpu) -> Self {
-        match site {
-            Site::Vmm => Self::Vmm,
-            Site::Guest if cpu.is_idle() => Self::Idle,
-            Site::Guest => Self::Running { user: cpu.is_user() },
-        }
-    }
-}
-
-/// One event on one vCPU. The counter is used if there is one, else the timer.
-struct Lane<'a> {
-    source: &'a Source,
-    tally: &'a EventTally,
-    kick: Kick,
-    counter: Option<HostCounter>,
-    timer: Option<Timer>,
-    /// For how long the counter should have counted, while it has not fired yet.
-    silent_ns: u64,
-}
-
-impl Lane<'_> {
-    fn switch(&mut self, on: bool) {
-        match (&mut self.counter, &mut self.timer) {
-            (Some(counter), _) => {
-                counter.switch(on);
-                self.tally.count.add(counter.take_count());
-            }
-            (None, Some(timer)) => timer.switch(on),
-            (None, None) => {}
-        }
-    }
-
-    fn wants(&self, state: State) -> bool {
-        let event = &self.source.event;
-        match state {
-            State::Running { user } => event.counts_in(user),
-            State::Vmm => event.user && event.kernel,
-            State::Idle => false,
-        }
-    }
-
-    /// Moves to the timer if the counter has turned out not to fire, here or on another vCPU.
-    fn doubt_counter(&mut self, state: State, elapsed_ns: u64) {
-        let (Some(_), Some(period)) = (&self.counter, self.source.timer_period) else { return };
-        if state != State::Vmm && self.wants(state) {
-            self.silent_ns += elapsed_ns;
-        }
-        if self.silent_ns > PATIENCE_NS.max(period.saturating_mul(PATIENCE_PERIODS)) {
-            self.source.counter_fires.get_or_init(|| false);
-        }
-        if self.source.counter_in_use().is_none() {
-            self.counter = None;
-            self.switch(true);
-        }
-    }
-}
+/// The most samples for one late tick; the rest count as lost.
+const MAX_REPEATS: u64 = 4096;
 
 /// Samples one vCPU.
 pub struct Probe<'a> {
@@ -101,16 +35,14 @@ impl<'a> Probe<'a> {
         sampler: &'a Sampler,
         tally: &'a Tally,
         ring: ring::Writer,
+        cpu: &Cpu,
     ) -> io::Result<Self> {
         let mut kicks = Kick::spare();
-        let mut lanes = Vec::new();
-        for ((source, tally), kick) in sampler.sources.iter().zip(&tally.events).zip(&mut kicks) {
-            let counter = source.counter_period.map(|it| HostCounter::new(kick, &source.event, it));
-            let timer = source.timer_period.map(|period| Timer::new(kick, period));
-            let (counter, timer) = (counter.transpose()?, timer.transpose()?);
-            lanes.push(Lane { source, tally, kick, counter, timer, silent_ns: 0 });
-        }
-        let needs_census = lanes.iter().any(|lane| lane.counter.is_some());
+        let events = sampler.sources.iter().zip(&tally.events).zip(&mut kicks);
+        let lanes = events.map(|((source, tally), kick)| Lane::new(source, tally, kick, cpu));
+        let mut lanes = lanes.collect::<io::Result<Vec<_>>>()?;
+        open_counters(&mut lanes)?;
+        let needs_census = lanes.iter().any(|lane| lane.counter.is_some() || lane.timer.is_none());
         let census = kicks.next().filter(|_| needs_census);
         let census =
             census.map(|kick| Ok::<_, io::Error>((kick, Timer::new(kick, CENSUS_PERIOD_NS)?)));
@@ -145,28 +77,35 @@ impl<'a> Probe<'a> {
         timer.set();
         self.split_time(state, &tick);
         let ran_ns = tick.elapsed_ns - tick.overdue_ns;
-        self.lanes.iter_mut().for_each(|lane| lane.doubt_counter(state, ran_ns));
+        for lane in &mut self.lanes {
+            if !lane.source.is_split_by_sampling() {
+                lane.collect(true);
+            }
+            lane.doubt_counter(state, ran_ns);
+        }
     }
 
     fn on_timer(&mut self, index: usize, now: u64, state: State, cpu: &mut Cpu) {
         let lane = &mut self.lanes[index];
         let Some(tick) = lane.timer.as_mut().and_then(|timer| timer.tick(now)) else { return };
         let (tally, wanted) = (lane.tally, lane.wants(state));
+        let is_wall_clock = lane.source.event.measure == Measure::WallClock;
         if index == 0 && self.census.is_none() {
             self.split_time(state, &tick);
         }
         match state {
-            State::Idle => tally.idle.add(1 + tick.missed),
-            // The thread stayed in the VMM for the ticks that it missed.
-            State::Vmm if wanted => {
-                let samples = (1 + tick.missed).min(MAX_VMM_SAMPLES);
-                (0..samples).for_each(|_| self.sample(index, now, state, cpu));
+            State::Idle if !wanted => tally.idle.add(1 + tick.missed),
+            // It stayed there for the ticks that it missed.
+            _ if wanted && (is_wall_clock || state == State::Vmm) => {
+                let samples = (1 + tick.missed).min(MAX_REPEATS);
+                self.sample(index, now, state, None, cpu);
+                (1..samples).for_each(|_| self.send(index));
                 tally.lost.add(1 + tick.missed - samples);
                 tally.count.add(tick.elapsed_ns);
             }
             // A guest that misses ticks has no core, and is running nothing.
             State::Running { .. } if wanted => {
-                self.sample(index, now, state, cpu);
+                self.sample(index, now, state, None, cpu);
                 tally.count.add(tick.elapsed_ns - tick.overdue_ns);
             }
             _ => {}
@@ -186,26 +125,41 @@ impl<'a> Probe<'a> {
         if is_hardware {
             state = State::Running { user: cpu.is_user() };
         }
-        if is_hardware || lane.wants(state) {
-            self.sample(index, now, state, cpu);
+        let wanted = is_hardware || lane.wants(state);
+        if wanted {
+            self.sample(index, now, state, None, cpu);
         } else if state == State::Idle {
             tally.idle.add(1);
         }
         let room_ns = self.census.as_ref().map_or(0, |(_, timer)| timer.room_ns());
+        self.lanes[index].collect(wanted || !source.is_split_by_sampling());
         if let Some(counter) = &mut self.lanes[index].counter {
-            tally.count.add(counter.take_count());
             tally.throttled.add(counter.set(now, room_ns));
         }
     }
 
-    fn sample(&mut self, index: usize, now: u64, state: State, cpu: &mut Cpu) {
+    /// An `exit` becomes the leaf, over the code that caused it.
+    fn sample(&mut self, index: usize, now: u64, state: State, exit: Option<Exit>, cpu: &mut Cpu) {
+        if self.lanes[index].source.counts_only {
+            return;
+        }
         let time_ns = now.saturating_sub(self.sampler.epoch_ns);
         self.ring.begin(time_ns, index.try_into().unwrap_or_default());
+        if let Some(exit) = exit {
+            let leaf = Frame { address: cpu.ip(), is_return: false };
+            self.ring.frame(leaf, cpu.is_user(), Some(Code::Exit(exit)), &cpu.memory());
+        }
         if state != State::Vmm {
             self.capturer.capture(cpu, &mut self.ring);
         }
-        if !self.ring.send() {
-            self.lanes[index].tally.lost.add(1);
+        self.send(index);
+    }
+
+    /// Sends the last sample, once more if it has been sent.
+    fn send(&mut self, index: usize) {
+        let lane = &self.lanes[index];
+        if !lane.source.counts_only && !self.ring.send() {
+            lane.tally.lost.add(1);
         }
     }
 }
@@ -226,6 +180,20 @@ impl Observer for Probe<'_> {
         }
         if self.census.as_ref().is_some_and(|&(kick, _)| kicks.contains(kick)) {
             self.on_census(now, state);
+        }
+    }
+
+    fn exited(&mut self, exit: Exit, cpu: &mut Cpu) {
+        for index in 0..self.lanes.len() {
+            let lane = &self.lanes[index];
+            let Some(period) = lane.source.exit_period else { continue };
+            let state = State::Running { user: cpu.is_user() };
+            if self.sampler.is_on() && lane.wants(state) {
+                lane.tally.count.add(1);
+                if lane.tally.count.get().is_multiple_of(period) {
+                    self.sample(index, monotonic_ns(), state, Some(exit), cpu);
+                }
+            }
         }
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use tprof_machine::{CoreKind, monotonic_ns};
+use tprof_machine::{CoreKind, Cpu, monotonic_ns};
 use tprof_profile::Batch;
 
 use crate::drain::Interner;
@@ -31,7 +31,9 @@ pub struct Settings {
     /// Whether samples have their callers. They do by default.
     pub call_graph: bool,
     events: Vec<Event>,
-    rate: u32,
+    pub(crate) rate: u32,
+    /// Whether only totals are wanted, and no samples.
+    pub counts_only: bool,
 }
 
 impl Settings {
@@ -40,7 +42,7 @@ impl Settings {
         if !(1..=MAX_EVENTS).contains(&events.len()) {
             return Err(Error::EventCount(events.len()));
         }
-        Ok(Self { call_graph: true, events, rate: rate.clamp(1, MAX_RATE) })
+        Ok(Self { call_graph: true, counts_only: false, events, rate: rate.clamp(1, MAX_RATE) })
     }
 }
 
@@ -49,8 +51,10 @@ impl Settings {
 #[non_exhaustive]
 pub enum Error {
     /// Nothing here can count an event.
-    #[error("cannot sample {event}: {why}; cycles and cpu-clock work on any host")]
+    #[error("cannot {verb} {event}: {why}")]
     Uncountable {
+        /// What was to be done with it.
+        verb: &'static str,
         /// The event's name.
         event: String,
         /// The host's reason.
@@ -112,9 +116,9 @@ impl Sampler {
     ) -> Result<Self, Error> {
         let mut cores = CoreKind::of_host();
         let (mut sources, mut notices) = (Vec::new(), Vec::new());
-        for mut event in settings.events {
+        for mut event in settings.events.iter().cloned() {
             event.counter = cores.as_ref().map_or(event.counter, |kind| kind.aim(event.counter));
-            let (source, notice) = Source::choose(event, settings.rate, clock_hz)?;
+            let (source, notice) = Source::choose(event, &settings, clock_hz)?;
             sources.push(source);
             notices.extend(notice);
         }
@@ -139,13 +143,13 @@ impl Sampler {
     }
 
     /// The observer of vCPU `index`. Call it once, on that vCPU's thread.
-    pub fn probe(&self, index: u8) -> io::Result<Probe<'_>> {
+    pub fn probe(&self, index: u8, cpu: &Cpu) -> io::Result<Probe<'_>> {
         if let Some(kind) = &self.cores {
             kind.confine()?;
         }
         let ring = lock(&self.producers).get_mut(usize::from(index)).and_then(Option::take);
         let ring = ring.ok_or(io::ErrorKind::AlreadyExists)?;
-        Probe::new(self, &self.tallies[usize::from(index)], ring)
+        Probe::new(self, &self.tallies[usize::from(index)], ring, cpu)
     }
 
     /// Starts or stops sampling. Each probe follows at its next kick.

@@ -3,13 +3,15 @@
 use std::io;
 use std::sync::OnceLock;
 
-use tprof_machine::{Counter, PerfEvent};
+use tprof_machine::{Counter, PerfEvent, statistic_names};
 use tprof_profile as profile;
 
 use crate::event::{Measure, Period};
-use crate::{Error, Event};
+use crate::{Error, Event, Settings};
 
 const NS_PER_SECOND: u64 = 1_000_000_000;
+/// A period that no run reaches the end of.
+const NEVER: u64 = 1 << 60;
 
 /// Says why the host's PMU cannot count a guest's cycles for us, if it cannot.
 pub fn check_host_pmu() -> Result<(), String> {
@@ -21,10 +23,14 @@ pub fn check_host_pmu() -> Result<(), String> {
 /// An event, and how all vCPUs count it.
 pub(crate) struct Source {
     pub(crate) event: Event,
+    /// Whether only its total is wanted.
+    pub(crate) counts_only: bool,
     /// The period on the host's counter, if that opens.
     pub(crate) counter_period: Option<u64>,
     /// The period on the timer, if time can stand in for the event.
     pub(crate) timer_period: Option<u64>,
+    /// The period in exits, if that is the event.
+    pub(crate) exit_period: Option<u64>,
     /// Whether the counter really fires: some hypervisors offer a PMU that doesn't.
     pub(crate) counter_fires: OnceLock<bool>,
 }
@@ -34,35 +40,77 @@ impl Source {
     /// Returns a notice too, if the user could have had a better source.
     pub(crate) fn choose(
         event: Event,
-        rate: u32,
+        settings: &Settings,
         clock_hz: u64,
     ) -> Result<(Self, Option<String>), Error> {
         let period = |per_second: u64| match event.period {
-            Period::Scaled(scale) => (per_second / u64::from(rate) / scale).max(1),
+            Period::Scaled(scale) => (per_second / u64::from(settings.rate) / scale).max(1),
             Period::Fixed(period) => period.get(),
         };
-        let timer_period = (event.measure != Measure::Occurrences).then(|| period(NS_PER_SECOND));
-        let native = period(if event.measure == Measure::Time { NS_PER_SECOND } else { clock_hz });
-        let (counter_period, notice) =
-            match PerfEvent::open(event.counter, event.user, event.kernel) {
-                Ok(_) => (Some(native), None),
-                Err(error) if timer_period.is_none() => {
-                    return Err(Error::Uncountable {
-                        event: event.name,
-                        why: PerfEvent::explain(&error),
-                    });
-                }
-                Err(error) => {
-                    let curable = error.kind() == io::ErrorKind::PermissionDenied;
-                    (
-                        None,
-                        curable.then(|| {
-                            format!("{event} comes from a timer: {}", PerfEvent::explain(&error))
-                        }),
-                    )
-                }
-            };
-        Ok((Self { event, counter_period, timer_period, counter_fires: OnceLock::new() }, notice))
+        let (by_time, by_cycles) = (Some(period(NS_PER_SECOND)), Some(period(clock_hz)));
+        let (counter_period, timer_period, exit_period) = match event.measure {
+            Measure::Time => (by_time, by_time, None),
+            Measure::Cycles => (by_cycles, by_time, None),
+            Measure::Occurrences => (by_cycles, None, None),
+            Measure::WallClock => (None, by_time, None),
+            Measure::Exits => (None, None, Some(period(0))),
+            Measure::Statistic => (None, None, None),
+        };
+        let (counts_only, counter_fires) = (settings.counts_only, OnceLock::new());
+        let mut source =
+            Self { event, counts_only, counter_period, timer_period, exit_period, counter_fires };
+        if counts_only {
+            let reads_alone = !source.is_split_by_sampling();
+            source.counter_period = counter_period.filter(|_| reads_alone).and(Some(NEVER));
+        }
+        source.check_statistic()?;
+        source.try_counter().map(|notice| (source, notice))
+    }
+
+    fn refuse(&self, why: String) -> Error {
+        let verb = if self.counts_only { "count" } else { "sample" };
+        Error::Uncountable { verb, event: self.event.name.clone(), why }
+    }
+
+    /// Gives the counter up if it does not open and the timer can stand in.
+    fn try_counter(&mut self) -> Result<Option<String>, Error> {
+        let Event { counter, user, kernel, .. } = self.event;
+        let opened = self.counter_period.map(|_| PerfEvent::open(counter, user, kernel));
+        let Some(Err(error)) = opened else { return Ok(None) };
+        let why = PerfEvent::explain(&error);
+        if self.timer_period.is_none() {
+            return Err(self.refuse(format!(
+                "{why}; cycles, cpu-clock, wall-clock and exits work on any host"
+            )));
+        }
+        self.counter_period = None;
+        let is_curable = error.kind() == io::ErrorKind::PermissionDenied;
+        Ok(is_curable.then(|| format!("{} comes from a timer: {why}", self.event)))
+    }
+
+    fn check_statistic(&self) -> Result<(), Error> {
+        let Some(name) = self.statistic() else { return Ok(()) };
+        if !self.counts_only {
+            return Err(self.refuse("KVM only keeps its total; use tprof-vmm count".to_owned()));
+        }
+        if !(self.event.user && self.event.kernel) {
+            return Err(self.refuse("KVM does not tell the modes apart".to_owned()));
+        }
+        let names = statistic_names().map_err(|error| self.refuse(error.to_string()))?;
+        match names.iter().any(|known| known == name) {
+            true => Ok(()),
+            false => Err(self.refuse(format!("this KVM keeps only {}", names.join(", ")))),
+        }
+    }
+
+    /// KVM's name for the event, if it is one of its statistics.
+    pub(crate) fn statistic(&self) -> Option<&str> {
+        self.event.name.strip_prefix("kvm:").filter(|_| self.event.measure == Measure::Statistic)
+    }
+
+    /// Whether the counter counts both modes and the event only one, as a software clock does.
+    pub(crate) fn is_split_by_sampling(&self) -> bool {
+        self.event.measure == Measure::Time && self.event.user != self.event.kernel
     }
 
     /// The period on the host's counter, while that is what counts the event.
@@ -71,17 +119,17 @@ impl Source {
     }
 
     pub(crate) fn record(&self) -> profile::Event {
-        let name = self.event.to_string();
+        use profile::Source::{Hardware, Software, Timer};
         let unit = if self.event.measure == Measure::Time { "ns" } else { "events" };
-        match self.counter_in_use() {
-            Some(period) if self.event.counter.is_software() => {
-                profile::Event::new(name, profile::Source::Software, period, unit)
-            }
-            Some(period) => profile::Event::new(name, profile::Source::Hardware, period, unit),
-            None => {
-                let period = self.timer_period.unwrap_or_default();
-                profile::Event::new(name, profile::Source::Timer, period, "ns")
-            }
-        }
+        let (source, period, unit) =
+            match (self.counter_in_use(), self.timer_period, self.exit_period) {
+                (Some(period), ..) if self.event.counter.is_software() => (Software, period, unit),
+                (Some(period), ..) => (Hardware, period, unit),
+                (_, Some(period), _) => (Timer, period, "ns"),
+                (_, _, Some(period)) => (Software, period, "exits"),
+                _ if self.event.name.ends_with("_ns") => (Software, 0, "ns"),
+                _ => (Software, 0, unit),
+            };
+        profile::Event::new(self.event.to_string(), source, period, unit)
     }
 }

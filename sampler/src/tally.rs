@@ -13,6 +13,10 @@ impl Total {
         self.0.store(self.get().saturating_add(amount), Relaxed);
     }
 
+    pub(crate) fn clear(&self) {
+        self.0.store(0, Relaxed);
+    }
+
     pub(crate) fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }
@@ -24,6 +28,19 @@ pub(crate) struct EventTally {
     pub(crate) idle: Total,
     pub(crate) lost: Total,
     pub(crate) throttled: Total,
+    /// For how long a host event was to count, and for how much of that it had a counter.
+    pub(crate) enabled_ns: Total,
+    pub(crate) counting_ns: Total,
+}
+
+impl EventTally {
+    /// The count, as if it had had a counter all the time.
+    fn scaled_count(&self) -> u64 {
+        let [count, enabled, counting] =
+            [&self.count, &self.enabled_ns, &self.counting_ns].map(|it| u128::from(it.get()));
+        let scaled = (count * enabled).checked_div(counting).unwrap_or(count);
+        scaled.try_into().unwrap_or(u64::MAX)
+    }
 }
 
 /// On a cache line of its own, so that vCPUs don't contend.
@@ -48,12 +65,40 @@ impl Tally {
             sum.vmm_ns += tally.vmm_ns.get();
             sum.waiting_ns += tally.waiting_ns.get();
             for (sum, event) in sum.events.iter_mut().zip(&tally.events) {
-                sum.count += event.count.get();
+                let count = event.scaled_count();
+                sum.per_cpu.push(count);
+                sum.count = sum.count.saturating_add(count);
                 sum.idle += event.idle.get();
                 sum.lost += event.lost.get();
                 sum.throttled += event.throttled.get();
             }
         }
+        for (index, event) in sum.events.iter_mut().enumerate() {
+            let total = |of: fn(&EventTally) -> &Total| {
+                tallies.iter().map(|tally| of(&tally.events[index]).get() as f64).sum::<f64>()
+            };
+            let part = total(|it| &it.counting_ns) / total(|it| &it.enabled_ns);
+            // The two are not read at one instant.
+            event.multiplexed = (part < 0.99).then_some(part);
+        }
         sum
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_multiplexed_count_is_scaled_for_each_vcpu_and_marked() {
+        let tallies = [Tally::default(), Tally::default()];
+        for (tally, counting_ns) in tallies.iter().zip([25, 75]) {
+            tally.events.iter().for_each(|event| event.count.add(300));
+            tally.events[0].enabled_ns.add(100);
+            tally.events[0].counting_ns.add(counting_ns);
+        }
+        let [shared, alone] = &Tally::sum(&tallies, 2).events[..] else { panic!() };
+        assert_eq!((shared.count, &shared.per_cpu[..]), (1600, &[1200, 400][..]));
+        assert_eq!((shared.multiplexed, alone.count, alone.multiplexed), (Some(0.5), 600, None));
     }
 }

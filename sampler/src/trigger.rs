@@ -5,10 +5,11 @@
 
 use std::io;
 
-use tprof_machine::{Alarm, Kick, PerfEvent, monotonic_ns};
+use tprof_machine::{Alarm, Kick, PerfEvent, Reading, monotonic_ns};
 
 use crate::Event;
 use crate::pacer::{Median, Pacer};
+use crate::tally::EventTally;
 
 /// The least time that a guest gets between two samples.
 const MIN_ROOM_NS: u64 = 10_000;
@@ -77,31 +78,44 @@ pub(crate) struct HostCounter {
     pacer: Pacer,
     /// The fewest counts between samples. It doubles while they come too fast, and then shrinks.
     room: u64,
-    count: u64,
+    last: Reading,
     set_at_ns: u64,
 }
 
 impl HostCounter {
-    pub(crate) fn new(kick: Kick, event: &Event, period: u64) -> io::Result<Self> {
-        let perf = PerfEvent::open(event.counter, event.user, event.kernel)?;
+    pub(crate) fn new(
+        kick: Kick,
+        event: &Event,
+        period: u64,
+        leader: Option<&Self>,
+    ) -> io::Result<Self> {
+        let perf = PerfEvent::open_in(
+            leader.map(|it| &it.event),
+            event.counter,
+            event.user,
+            event.kernel,
+        )?;
         perf.deliver(kick)?;
         let room = if period < FIRST_ROOM { FIRST_ROOM } else { 1 };
         let pacer = Pacer::new(period, fastrand::Rng::new());
-        Ok(Self { event: perf, pacer, room, count: 0, set_at_ns: 0 })
+        Ok(Self { event: perf, pacer, room, last: Reading::default(), set_at_ns: 0 })
     }
 
     pub(crate) fn switch(&mut self, on: bool) {
         if on {
-            self.pacer.restart(self.count);
+            self.pacer.restart(self.last.count);
             self.arm();
         }
         self.event.switch(on);
     }
 
-    /// What was counted since the last call.
-    pub(crate) fn take_count(&mut self) -> u64 {
-        let count = self.event.read().unwrap_or(self.count).max(self.count);
-        count - std::mem::replace(&mut self.count, count)
+    /// What was counted since the last call. For how long it had a counter goes to `tally`.
+    pub(crate) fn take_count(&mut self, tally: &EventTally) -> u64 {
+        let Some(now) = self.event.read() else { return 0 };
+        let last = std::mem::replace(&mut self.last, now);
+        tally.enabled_ns.add(now.enabled_ns.saturating_sub(last.enabled_ns));
+        tally.counting_ns.add(now.running_ns.saturating_sub(last.running_ns));
+        now.count.saturating_sub(last.count)
     }
 
     /// Starts the next period after an overflow that was seen at `now`, given the time that the
@@ -113,8 +127,8 @@ impl HostCounter {
     }
 
     fn arm(&mut self) -> u64 {
-        let next = self.pacer.next(self.count, self.room);
-        self.event.overflow_in(next.at - self.count);
+        let next = self.pacer.next(self.last.count, self.room);
+        self.event.overflow_in(next.at - self.last.count);
         self.set_at_ns = monotonic_ns();
         next.throttled
     }

@@ -91,8 +91,8 @@ fn a_counter_that_never_fires_gives_way_to_the_timer() {
     // PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY: it opens, and counts nothing.
     events[0].counter = Counter::new(1, 9);
     let mut options = Options::default();
-    options.recording =
-        Some(Recording::new(Settings::new(events, 997).unwrap(), dir.path("tprof.out")));
+    let recording = options.recording.insert(Recording::new(Settings::new(events, 997).unwrap()));
+    recording.path = Some(dir.path("tprof.out"));
     let mut log = Log::default();
     assert_eq!(Run::prepare(&options).unwrap().execute(&mut log).unwrap().status, 0);
     assert_has(&log.notices, "never fires; using a timer");

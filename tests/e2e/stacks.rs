@@ -142,7 +142,7 @@ fn programs_modules_and_bpf_get_their_names(name: &str) {
     let copies = ["roaming", "shares", "bpf", "raid6_pq.ko", "xor.ko", "/bin/busybox"];
     let words = copies.map(|it| format!("--copy-in {it}")).join(" ");
     // Each module measures its own routines as it loads, and the second gets the first's addresses.
-    let script = "set -e; ./roaming 2000 & ./shares 3000; wait; ./bpf
+    let script = "set -e; ./roaming 12000 & ./shares 18000; wait; ./bpf
         busybox insmod raid6_pq.ko; busybox rmmod raid6_pq; busybox insmod xor.ko; busybox rmmod xor";
     let pids =
         dir.linux(name, &format!("monitor --cpus 2 -F 2500 {words}"), script).expect(0).stdout();

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Result, bail};
 use tprof_analyzer::{Format, Profile};
 use tprof_profile::Batch;
-use tprof_runner::{Recording, Watcher, Whereabouts};
+use tprof_runner::{Recording, Watcher, When, Whereabouts};
 use tprof_sampler::{DEFAULT_RATE, Event, MAX_RATE, Settings};
 
 use crate::{analyze, guest, terminal};
@@ -17,6 +17,9 @@ pub struct Args {
     /// The profile to write; an existing one becomes FILE.old
     #[arg(short, long, value_name = "FILE", default_value = "tprof.out")]
     output: PathBuf,
+    /// Stop recording when the profile reaches this size
+    #[arg(long, value_name = "SIZE", value_parser = crate::values::size)]
+    max_size: Option<u64>,
     /// Print no report
     #[arg(short, long)]
     quiet: bool,
@@ -28,7 +31,7 @@ pub struct Args {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling")]
-struct SamplingArgs {
+pub struct SamplingArgs {
     /// What to sample: NAME[:u|k|uk][,SCALE|,=PERIOD]
     #[arg(short, long = "profile", value_name = "EVENT", default_value = "cycles")]
     events: Vec<String>,
@@ -39,6 +42,28 @@ struct SamplingArgs {
     /// Whether to record each sample's callers
     #[arg(long, value_enum, value_name = "HOW", default_value = "auto")]
     call_graph: CallGraph,
+    #[command(flatten)]
+    window: WindowArgs,
+}
+
+#[derive(clap::Args)]
+pub struct WindowArgs {
+    /// Start at boot, after some seconds, or on console:REGEX [default: with the command, or else the guest]
+    #[arg(long, value_name = "WHEN")]
+    start_on: Option<When>,
+    /// Stop once it has booted, after some seconds, or on console:REGEX
+    #[arg(long, value_name = "WHEN")]
+    stop_on: Option<When>,
+}
+
+impl WindowArgs {
+    /// A recording of `events`, as the user wrote them, to no file.
+    pub fn recording(&self, events: &[String], rate: u32) -> Result<Recording> {
+        let lists: Result<Vec<_>, _> = events.iter().map(|it| Event::parse_list(it)).collect();
+        let mut recording = Recording::new(Settings::new(lists?.concat(), rate)?);
+        (recording.start_on, recording.stop_on) = (self.start_on.clone(), self.stop_on.clone());
+        Ok(recording)
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -50,11 +75,11 @@ enum CallGraph {
 }
 
 impl SamplingArgs {
-    fn settings(&self) -> Result<Settings> {
-        let lists: Result<Vec<_>, _> = self.events.iter().map(|it| Event::parse_list(it)).collect();
-        let mut settings = Settings::new(lists?.concat(), self.rate)?;
-        settings.call_graph = self.call_graph == CallGraph::Auto;
-        Ok(settings)
+    /// The recording that these ask for, to no file.
+    pub fn recording(&self) -> Result<Recording> {
+        let mut recording = self.window.recording(&self.events, self.rate)?;
+        recording.settings.call_graph = self.call_graph == CallGraph::Auto;
+        Ok(recording)
     }
 }
 
@@ -98,7 +123,9 @@ pub fn run(args: Args, report: Report) -> Result<u8> {
         bail!("-o names the profile; record without it, then run: tprof-vmm analyze -o {output}");
     }
     let mut options = args.guest.into_options()?;
-    options.recording = Some(Recording::new(args.sampling.settings()?, args.output));
+    let mut recording = args.sampling.recording()?;
+    (recording.path, recording.max_size) = (Some(args.output), args.max_size);
+    options.recording = Some(recording);
 
     let mut collector = Collector::default();
     let status = guest::run(&options, &mut collector)?;

@@ -40,6 +40,8 @@ pub struct Config {
     pub arguments: String,
     /// The number of vCPUs.
     pub cpus: u8,
+    /// The host cores that the vCPUs keep to, each to one, in turn. Empty for any.
+    pub pin: Vec<usize>,
     /// The size of RAM in bytes, a multiple of the page size.
     pub memory: u64,
     /// The I/O port at which the guest may call the [`Client`](crate::Client).
@@ -55,7 +57,18 @@ impl Config {
     /// One vCPU and `memory` bytes, to boot `kernel`.
     pub fn new(protocol: Protocol, kernel: Vec<u8>, memory: u64) -> Self {
         let (initrd, arguments, pmu, disks) = Default::default();
-        Self { protocol, kernel, initrd, arguments, cpus: 1, memory, mailbox: None, pmu, disks }
+        Self {
+            protocol,
+            kernel,
+            initrd,
+            arguments,
+            cpus: 1,
+            pin: Vec::new(),
+            memory,
+            mailbox: None,
+            pmu,
+            disks,
+        }
     }
 
     /// Finds what would keep this kernel from loading, without needing KVM.

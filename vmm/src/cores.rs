@@ -68,8 +68,15 @@ impl CoreKind {
     }
 }
 
+/// Keeps the calling thread, and those that it starts, to these cores.
+pub fn pin(cores: &[usize]) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    cores.iter().filter(|&&core| core < CpuSet::MAX_CPU).for_each(|&core| set.set(core));
+    Ok(sched_setaffinity(None, &set)?)
+}
+
 /// Reads a list such as `0-3,8`.
-fn parse_cpu_list(text: &str) -> Option<Vec<usize>> {
+pub fn parse_cpu_list(text: &str) -> Option<Vec<usize>> {
     let number =
         |digits: &str| digits.trim().parse::<usize>().ok().filter(|&cpu| cpu < CpuSet::MAX_CPU);
     let mut cpus = Vec::new();

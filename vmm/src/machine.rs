@@ -12,7 +12,9 @@ use crate::error::Doing;
 use crate::pmu::{Emulation, PmuUse};
 use crate::sys::{ioctl::Vm, signal};
 use crate::vcpu::Vcpu;
-use crate::{Client, Config, Error, Handle, Observer, Ram, Snapshot, Stop, arch, event_loop};
+use crate::{
+    Client, Config, Cpu, Error, Handle, Observer, Ram, Snapshot, Stop, arch, event_loop, pin,
+};
 
 /// A guest that is ready for its first instruction.
 pub struct Machine {
@@ -21,6 +23,7 @@ pub struct Machine {
     vcpus: Vec<VcpuFd>,
     shared: Arc<Shared>,
     clock_hz: u64,
+    cores: Vec<usize>,
 }
 
 /// How a run ended.
@@ -50,7 +53,7 @@ impl Machine {
         let vcpus = arch::create_vcpus(&vm, config, &leaves, &entry)?;
         let clock_hz = arch::clock_hz(&vcpus[0])?;
         let shared = Arc::new(Shared::new(devices, config.cpus)?);
-        Ok(Self { vm, emulation, vcpus, shared, clock_hz })
+        Ok(Self { vm, emulation, vcpus, shared, clock_hz, cores: config.pin.clone() })
     }
 
     /// A way to reach the machine while it runs.
@@ -72,10 +75,10 @@ impl Machine {
     pub fn run<O: Observer>(
         self,
         client: &dyn Client,
-        observe: impl Fn(u8) -> io::Result<O> + Sync,
+        observe: impl Fn(u8, &Cpu) -> io::Result<O> + Sync,
     ) -> Result<Ending, Error> {
         let (shared, vm, observe) = (&*self.shared, &*self.vm, &observe);
-        let (emulation, clock_hz) = (self.emulation.as_ref(), self.clock_hz);
+        let (emulation, clock_hz, cores) = (self.emulation.as_ref(), self.clock_hz, &self.cores);
         emulation.and_then(Emulation::notice).iter().for_each(|text| client.notice(text));
         let ends: Result<(Vec<_>, Vec<_>), Error> = thread::scope(|scope| {
             let spawn = |(index, fd)| {
@@ -83,7 +86,11 @@ impl Machine {
                     let _stop = StopOnDrop(shared);
                     let pmu = emulation.map(|it| EmulatedPmu::new(it, clock_hz)).transpose()?;
                     let vcpu = Vcpu::new(index, fd, pmu, vm, shared, client);
-                    vcpu.run(observe(index).doing("watch a vCPU")?)
+                    let observer = observe(index, vcpu.cpu()).doing("watch a vCPU")?;
+                    // Last, because keeping to one kind of core sets the affinity too.
+                    let core = cores.iter().cycle().nth(usize::from(index));
+                    core.map(|&core| pin(&[core])).transpose().doing("pin a vCPU")?;
+                    vcpu.run(observer)
                 })
             };
             let _stop = StopOnDrop(shared);

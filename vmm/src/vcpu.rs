@@ -10,7 +10,7 @@ use crate::control::{Shared, VcpuStatus};
 use crate::devices::{Effect, mailbox};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
-use crate::{Client, Cpu, Error, Kick, Kicks, Observer, PmuUse, Site, Snapshot, Stop};
+use crate::{Client, Cpu, Error, Exit, Kick, Kicks, Observer, PmuUse, Site, Snapshot, Stop};
 
 pub(crate) struct Vcpu<'a> {
     index: u8,
@@ -40,6 +40,10 @@ impl<'a> Vcpu<'a> {
         Self { index, cpu, pmu, step_over: None, vm, status, shared, client }
     }
 
+    pub(crate) fn cpu(&self) -> &Cpu {
+        &self.cpu
+    }
+
     /// Runs until the machine stops, and says where this vCPU was by then.
     pub(crate) fn run(
         mut self,
@@ -51,8 +55,10 @@ impl<'a> Vcpu<'a> {
                 (Some(pmu), None) => pmu.interrupt(&mut self.cpu, kicks, self.vm, self.shared)?,
                 _ => None,
             };
-            let (site, effect) = self.enter()?;
+            let (exit, effect) = self.enter()?;
             drop(dry_run);
+            exit.into_iter().for_each(|exit| observer.exited(exit, &mut self.cpu));
+            let site = if exit.is_some() { Site::Vmm } else { Site::Guest };
             self.serve(site, effect)?;
             kicks = Kicks::take();
             if kicks.contains(Kick::CONTROL) {
@@ -67,7 +73,7 @@ impl<'a> Vcpu<'a> {
     }
 
     /// Runs the guest until it is kicked or exits, and lets a device answer.
-    fn enter(&mut self) -> Result<(Site, Effect), Error> {
+    fn enter(&mut self) -> Result<(Option<Exit>, Effect), Error> {
         if self.step_over.is_none() {
             self.shared.turnstile.enter(self.status);
         }
@@ -77,24 +83,26 @@ impl<'a> Vcpu<'a> {
         self.status.in_guest.store(false, SeqCst);
 
         let devices = &self.shared.devices;
-        let effect = match exit {
+        let exit = match exit {
             // EAGAIN: a vCPU that was waiting to be started has been woken.
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
-                return Ok((Site::Guest, Effect::None));
+                return Ok((None, Effect::None));
             }
-            exit => match exit.doing("run a vCPU")? {
-                VcpuExit::IoIn(port, data) => devices.port_read(port, data, self.client),
-                VcpuExit::IoOut(port, data) => devices.port_write(port, data, self.client),
-                VcpuExit::MmioRead(address, data) => devices.mmio_read(address, data),
-                VcpuExit::MmioWrite(address, data) => devices.mmio_write(address, data),
-                VcpuExit::Debug(_) => Effect::None,
-                VcpuExit::X86Rdmsr(access) => Effect::Msr(access.index, None),
-                VcpuExit::X86Wrmsr(access) => Effect::Msr(access.index, Some(access.data)),
-                VcpuExit::Shutdown => Effect::Stop(Stop::TripleFault(self.index)),
-                _ => Effect::Stop(Stop::Unrunnable(self.index)),
-            },
+            exit => exit.doing("run a vCPU")?,
         };
-        Ok((Site::Vmm, effect))
+        let reason = Exit::of(&exit);
+        let effect = match exit {
+            VcpuExit::IoIn(port, data) => devices.port_read(port, data, self.client),
+            VcpuExit::IoOut(port, data) => devices.port_write(port, data, self.client),
+            VcpuExit::MmioRead(address, data) => devices.mmio_read(address, data),
+            VcpuExit::MmioWrite(address, data) => devices.mmio_write(address, data),
+            VcpuExit::Debug(_) => Effect::None,
+            VcpuExit::X86Rdmsr(access) => Effect::Msr(access.index, None),
+            VcpuExit::X86Wrmsr(access) => Effect::Msr(access.index, Some(access.data)),
+            VcpuExit::Shutdown => Effect::Stop(Stop::TripleFault(self.index)),
+            _ => Effect::Stop(Stop::Unrunnable(self.index)),
+        };
+        Ok((Some(reason), effect))
     }
 
     /// Does what an exit asks of the vCPU itself.

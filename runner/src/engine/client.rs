@@ -10,6 +10,7 @@ use tprof_machine::Handle;
 use tprof_sampler::{Guest, Sampler};
 
 use crate::link::{self, Init, InitProgress, Order, Report, Stream};
+use crate::window::{Cue, Window};
 
 /// The answer to a request that makes no sense.
 const INVALID: i32 = -22;
@@ -41,6 +42,7 @@ pub(super) struct Client {
     pub(super) stack_requests: AtomicU32,
     init: Init,
     machine: Handle,
+    window: Mutex<Window>,
     command: Mutex<Command>,
 }
 
@@ -55,6 +57,7 @@ struct Command {
 impl Client {
     pub(super) fn new(
         init: Init,
+        window: Window,
         machine: Handle,
         guest: &Arc<Guest>,
         sampler: Option<Sampler>,
@@ -62,7 +65,16 @@ impl Client {
     ) -> Self {
         let (guest, reporter) = (Arc::clone(guest), Arc::clone(reporter));
         let (stack_requests, command) = Default::default();
-        Self { sampler, guest, reporter, stack_requests, init, machine, command }
+        Self {
+            sampler,
+            guest,
+            reporter,
+            stack_requests,
+            init,
+            machine,
+            window: Mutex::new(window),
+            command,
+        }
     }
 
     pub(super) fn progress(&self) -> InitProgress {
@@ -72,6 +84,8 @@ impl Client {
     pub(super) fn obey(&self, order: Order) {
         match order {
             Order::Stop => self.machine.stop(),
+            Order::Cue(cue) => self.cue(cue),
+            Order::Counters => self.reporter.send(&Report::CountersWanted),
             Order::Glance => {
                 self.stack_requests.fetch_add(1, SeqCst);
                 self.machine.kick();
@@ -87,10 +101,16 @@ impl Client {
         }
     }
 
-    fn sample(&self, on: bool) {
-        if let Some(sampler) = &self.sampler {
-            sampler.switch(on);
-            self.machine.kick();
+    pub(super) fn cue(&self, cue: Cue) {
+        let Some(sampler) = &self.sampler else { return };
+        let mut window = lock(&self.window);
+        let on = window.follow(cue);
+        sampler.switch(on);
+        drop(window);
+        self.machine.kick();
+        if cue == Cue::Toggle {
+            let state = if on { "on" } else { "off" };
+            self.reporter.send(&Report::Notice(format!("sampling is {state}")));
         }
     }
 
@@ -139,10 +159,11 @@ impl tprof_machine::Client for Client {
             Request::CopyOut(piece) => self.reporter.send(&Report::CopyOut(piece.to_vec().into())),
             Request::Started => {
                 lock(&self.command).progress.started = true;
-                self.sample(self.init == Init::Command);
+                self.cue(if self.init == Init::PowerOff { Cue::Stop } else { Cue::InitStarted });
+                self.reporter.send(&Report::InitStarted);
             }
             Request::Exited(status) => {
-                self.sample(false);
+                self.cue(Cue::Stop);
                 lock(&self.command).progress.status = Some(status);
             }
             Request::Failed(text) => {

@@ -11,13 +11,14 @@ use std::thread;
 use tprof_emulated_host::inside;
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::paging::x86_64::AddressSpace;
-use tprof_machine::{Machine, Ram, Snapshot};
+use tprof_machine::{Cpu, Machine, Ram, Snapshot};
 use tprof_sampler::{Guest, Output, Sampler};
 
 use self::client::{Client, Reporter};
 use self::watch::Watch;
 use crate::disk;
 use crate::link::{self, Ending, Init, Job, Report};
+use crate::window::Cue;
 
 /// `panic_cpu` while no CPU has panicked.
 const PANIC_CPU_INVALID: u32 = u32::MAX;
@@ -30,7 +31,8 @@ pub fn is_wanted() -> bool {
 /// Runs the job that the emulated host was started for.
 pub fn main() -> io::Result<()> {
     let (port, job) = inside::enter()?;
-    let (mut parsed, has_scratch): (Job, Vec<bool>) = postcard::from_bytes(&job).map_err(io::Error::other)?;
+    let (mut parsed, has_scratch): (Job, Vec<bool>) =
+        postcard::from_bytes(&job).map_err(io::Error::other)?;
     drop(job);
     parsed.machine.disks = disk::assemble(&has_scratch, inside::open_disk)?;
     serve(parsed, port)?;
@@ -53,14 +55,20 @@ fn run(
     orders: File,
     reporter: &Arc<Reporter>,
 ) -> Result<Ending, Box<dyn std::error::Error>> {
-    let Job { machine: config, init, guest, panic_cpu, sampling } = job;
+    let Job { machine: config, init, guest, panic_cpu, sampling, window } = job;
     let (machine, cpus) = (Machine::new(&config)?, config.cpus);
     drop(config);
     let ram = machine.ram().clone();
     let guest = Arc::new(Guest::new(guest));
     let sampler = sampling.map(|it| Sampler::new(it, Arc::clone(&guest), cpus, machine.clock_hz()));
-    let client =
-        Arc::new(Client::new(init, machine.handle(), &guest, sampler.transpose()?, reporter));
+    let client = Arc::new(Client::new(
+        init,
+        window,
+        machine.handle(),
+        &guest,
+        sampler.transpose()?,
+        reporter,
+    ));
 
     let listener = Arc::clone(&client);
     thread::Builder::new().name("orders".into()).spawn(move || {
@@ -75,16 +83,16 @@ fn run(
     if init != Init::PowerOff {
         reporter.send(&Report::WantInput);
     }
-    let watch = |index| Watch::new(index, &client);
+    let watch = |index, cpu: &Cpu| Watch::new(index, cpu, &client);
     let end = match &client.sampler {
         None => machine.run(&*client, watch)?,
         Some(sampler) => thread::scope(|scope| {
             let (running, done) = mpsc::channel();
             let drain = move || sampler.drain(&done, |output| reporter.send(&report(output)));
             thread::Builder::new().name("drain".into()).spawn_scoped(scope, drain)?;
-            sampler.switch(init != Init::Command);
+            client.cue(Cue::GuestStarted);
             let end = machine.run(&*client, watch);
-            sampler.switch(false);
+            client.cue(Cue::Stop);
             drop(running);
             end.map_err(Box::<dyn std::error::Error>::from)
         })?,

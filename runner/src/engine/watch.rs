@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use tprof_machine::{Cpu, Kicks, Observer, Site};
+use tprof_machine::{Cpu, Exit, Kicks, Observer, Site};
 use tprof_sampler::{Probe, glance};
 
 use super::client::Client;
@@ -18,8 +18,8 @@ pub(super) struct Watch<'a> {
 
 impl<'a> Watch<'a> {
     /// Call it on the vCPU's thread.
-    pub(super) fn new(index: u8, client: &'a Client) -> std::io::Result<Self> {
-        let probe = client.sampler.as_ref().map(|sampler| sampler.probe(index)).transpose()?;
+    pub(super) fn new(index: u8, cpu: &Cpu, client: &'a Client) -> std::io::Result<Self> {
+        let probe = client.sampler.as_ref().map(|sampler| sampler.probe(index, cpu)).transpose()?;
         Ok(Self { index, client, probe, answered: 0 })
     }
 
@@ -36,6 +36,10 @@ impl Observer for Watch<'_> {
         if std::mem::replace(&mut self.answered, asked) != asked {
             self.client.reporter.send(&Report::Glance(self.look(cpu)));
         }
+    }
+
+    fn exited(&mut self, exit: Exit, cpu: &mut Cpu) {
+        self.probe.iter_mut().for_each(|probe| probe.exited(exit, cpu));
     }
 
     fn stopped(&mut self, cpu: &mut Cpu) {

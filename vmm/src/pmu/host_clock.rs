@@ -117,7 +117,7 @@ impl Clock for HostClock<'_> {
 
     fn count(&mut self, pmu: &mut Pmu, _: Left) {
         for feed in self.feeds.iter_mut().filter(|feed| feed.on) {
-            let total = feed.event.read().unwrap_or(feed.total);
+            let total = feed.event.read().map_or(feed.total, |it| it.count);
             feed.latest = total.saturating_sub(std::mem::replace(&mut feed.total, total));
         }
         pmu.advance(|counter| {

@@ -1,14 +1,15 @@
 //! The KVM calls that kvm-ioctls leaves unsafe or leaves out.
 
+use std::fs::File;
 use std::io;
 use std::ops::Deref;
-use std::os::fd::RawFd;
+use std::os::fd::{FromRawFd, RawFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kvm_bindings::{KVMIO, kvm_msi, kvm_reinject_control, kvm_userspace_memory_region};
-use kvm_ioctls::VmFd;
+use kvm_ioctls::{VcpuFd, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
-use vmm_sys_util::ioctl::ioctl_with_ptr;
+use vmm_sys_util::ioctl::{ioctl, ioctl_with_ptr};
 use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr};
 
 use crate::error::Doing;
@@ -17,6 +18,7 @@ use crate::{Error, Ram};
 ioctl_io_nr!(KVM_REINJECT_CONTROL, KVMIO, 0x71);
 ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, u32);
 ioctl_iow_nr!(KVM_SET_PMU_EVENT_FILTER, KVMIO, 0xb2, [u32; 8]);
+ioctl_io_nr!(KVM_GET_STATS_FD, KVMIO, 0xce);
 
 fn check(result: i32) -> io::Result<()> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
@@ -29,6 +31,14 @@ pub(super) fn unblock_signals_in_guest(vcpu: RawFd, unblock: bool) -> io::Result
     let mask = if unblock { empty.as_ptr() } else { std::ptr::null() };
     // SAFETY: the kernel reads those 12 bytes, or for a null pointer nothing.
     check(unsafe { ioctl_with_ptr(&vcpu, KVM_SET_SIGNAL_MASK(), mask) })
+}
+
+/// The file in which KVM shows a vCPU's statistics.
+pub(crate) fn statistics_file(vcpu: &VcpuFd) -> io::Result<File> {
+    // SAFETY: the call takes no argument.
+    let fd = unsafe { ioctl(vcpu, KVM_GET_STATS_FD()) };
+    // SAFETY: the descriptor is new, and nobody else owns it.
+    check(fd).map(|()| unsafe { File::from_raw_fd(fd) })
 }
 
 /// A VM together with the RAM that KVM was told about.

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
 
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
+use zerocopy::{FromBytes, IntoBytes};
 
 use crate::{Counter, Kick};
 
@@ -27,11 +28,23 @@ fn check(result: i32) -> io::Result<i32> {
 impl PerfEvent {
     /// The event starts switched off. A hardware one counts only while the guest runs.
     pub fn open(counter: Counter, user: bool, kernel: bool) -> io::Result<Self> {
+        Self::open_in(None, counter, user, kernel)
+    }
+
+    /// The same, as a member of `leader`'s group. That fails if the group cannot count all at once.
+    pub fn open_in(
+        leader: Option<&Self>,
+        counter: Counter,
+        user: bool,
+        kernel: bool,
+    ) -> io::Result<Self> {
         let mut attr = perf::perf_event_attr::default();
         attr.size = size_of_val(&attr).try_into().map_err(io::Error::other)?;
         (attr.type_, attr.config) = (counter.kind, counter.config);
         attr.__bindgen_anon_3.config1 = counter.config1;
         attr.__bindgen_anon_1.sample_period = NEVER;
+        attr.read_format =
+            (perf::PERF_FORMAT_TOTAL_TIME_ENABLED | perf::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
         attr.set_disabled(1);
         // To a software clock the whole guest is host kernel time, so modes are told apart later.
         if !counter.is_software() {
@@ -39,9 +52,10 @@ impl PerfEvent {
             attr.set_exclude_user((!user).into());
             attr.set_exclude_kernel((!kernel).into());
         }
+        let group = leader.map_or(-1, |leader| leader.0.as_raw_fd());
         let flags = perf::PERF_FLAG_FD_CLOEXEC.into();
         // SAFETY: `attr` is live, and says its own size.
-        let fd = check(unsafe { perf_event_open(&raw mut attr, 0, -1, -1, flags) })?;
+        let fd = check(unsafe { perf_event_open(&raw mut attr, 0, -1, group, flags) })?;
         // SAFETY: the descriptor is new, and nobody else owns it.
         Ok(Self(unsafe { File::from_raw_fd(fd) }))
     }
@@ -86,8 +100,20 @@ impl PerfEvent {
     }
 
     /// The count so far, unless the host has taken the counter away.
-    pub fn read(&self) -> Option<u64> {
-        let mut count = [0; 8];
-        (&self.0).read_exact(&mut count).ok().map(|()| u64::from_ne_bytes(count))
+    pub fn read(&self) -> Option<Reading> {
+        let mut reading = Reading::default();
+        (&self.0).read_exact(reading.as_mut_bytes()).ok().map(|()| reading)
     }
+}
+
+/// What a [`PerfEvent`] has counted.
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes)]
+#[repr(C)]
+pub struct Reading {
+    /// The count.
+    pub count: u64,
+    /// For how long it was to count.
+    pub enabled_ns: u64,
+    /// For how much of that it had a counter.
+    pub running_ns: u64,
 }

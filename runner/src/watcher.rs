@@ -1,0 +1,50 @@
+//! How a run's caller follows it.
+
+use std::io::{self, Write};
+
+use tprof_profile::Batch;
+
+use crate::{Stream, Whereabouts};
+
+/// What a run is doing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stage {
+    /// The emulated host is booting.
+    StartingHost,
+    /// The guest runs, and its command has not started yet.
+    Booting,
+    /// The command runs, or a guest that has none.
+    Running,
+}
+
+/// Follows a run as it goes.
+pub trait Watcher {
+    /// Something that the user should know.
+    fn notice(&mut self, text: &str);
+
+    /// The run has come to this stage.
+    fn stage(&mut self, _: Stage) {}
+
+    /// The guest has written to the console that the user sees, or the command to one of its
+    /// outputs. By default that goes to our own standard output or error.
+    fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+        match stream {
+            Stream::Stdout => write_through(&mut io::stdout(), bytes),
+            Stream::Stderr => write_through(&mut io::stderr(), bytes),
+        }
+    }
+
+    /// Where a vCPU is, in answer to [`Remote::ask_for_stacks`](crate::Remote::ask_for_stacks).
+    fn whereabouts(&mut self, _: &Whereabouts) {}
+
+    /// [`Remote::ask_for_counters`](crate::Remote::ask_for_counters) was called.
+    fn counters_wanted(&mut self) {}
+
+    /// The next part of the profile, as it was written.
+    fn recorded(&mut self, batch: &Batch);
+}
+
+fn write_through(to: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
+    to.write_all(bytes).and_then(|()| to.flush())
+}

@@ -1,0 +1,133 @@
+//! One event on one vCPU: what counts it, and its totals.
+
+use std::io;
+
+use tprof_machine::{Cpu, Kick, Site, Statistic};
+
+use crate::event::Measure;
+use crate::source::Source;
+use crate::tally::EventTally;
+use crate::trigger::{HostCounter, Timer};
+
+/// A counter is given up after this much running, and this many periods, without an overflow.
+const PATIENCE_NS: u64 = 250_000_000;
+const PATIENCE_PERIODS: u64 = 20;
+
+/// What a vCPU was found doing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum State {
+    Running { user: bool },
+    Idle,
+    Vmm,
+}
+
+impl State {
+    pub(crate) fn of(site: Site, cpu: &mut Cpu) -> Self {
+        match site {
+            Site::Vmm => Self::Vmm,
+            Site::Guest if cpu.is_idle() => Self::Idle,
+            Site::Guest => Self::Running { user: cpu.is_user() },
+        }
+    }
+}
+
+/// The counter is used if there is one, else the timer. Exits need neither.
+pub(crate) struct Lane<'a> {
+    pub(crate) source: &'a Source,
+    pub(crate) tally: &'a EventTally,
+    pub(crate) kick: Kick,
+    pub(crate) counter: Option<HostCounter>,
+    pub(crate) timer: Option<Timer>,
+    /// With the value that it was last seen to have.
+    statistic: Option<(Statistic, u64)>,
+    /// For how long the counter should have counted, while it has not fired yet.
+    silent_ns: u64,
+}
+
+impl<'a> Lane<'a> {
+    /// Its counter is left to [`open_counters`].
+    pub(crate) fn new(
+        source: &'a Source,
+        tally: &'a EventTally,
+        kick: Kick,
+        cpu: &Cpu,
+    ) -> io::Result<Self> {
+        let timer = source.timer_period.map(|period| Timer::new(kick, period)).transpose()?;
+        let statistic = source.statistic().map(|name| Statistic::open(cpu, name)).transpose()?;
+        let statistic = statistic.zip(Some(0));
+        Ok(Self { source, tally, kick, counter: None, timer, statistic, silent_ns: 0 })
+    }
+
+    pub(crate) fn switch(&mut self, on: bool) {
+        match (&mut self.counter, &mut self.timer) {
+            (Some(counter), _) => counter.switch(on),
+            (None, Some(timer)) => timer.switch(on),
+            (None, None) => {}
+        }
+        self.collect(!on && !self.source.is_split_by_sampling());
+    }
+
+    /// Reads what counts by itself. Unless `keep` is set, that is left out of the total.
+    pub(crate) fn collect(&mut self, keep: bool) {
+        let counted = match (&mut self.counter, &mut self.statistic) {
+            (Some(counter), _) => counter.take_count(self.tally),
+            (_, Some((statistic, last))) => {
+                let now = statistic.read().unwrap_or(*last);
+                now.saturating_sub(std::mem::replace(last, now))
+            }
+            _ => 0,
+        };
+        self.tally.count.add(if keep { counted } else { 0 });
+    }
+
+    pub(crate) fn wants(&self, state: State) -> bool {
+        let event = &self.source.event;
+        match state {
+            State::Running { user } => event.counts_in(user),
+            State::Vmm => event.user && event.kernel,
+            State::Idle => event.measure == Measure::WallClock && event.kernel,
+        }
+    }
+
+    /// Moves to the timer if the counter has turned out not to work, here or on another vCPU.
+    pub(crate) fn doubt_counter(&mut self, state: State, elapsed_ns: u64) {
+        let (Some(_), Some(period)) = (&self.counter, self.source.timer_period) else { return };
+        if state != State::Vmm && self.wants(state) {
+            self.silent_ns += elapsed_ns;
+        }
+        if self.source.counts_only && self.tally.count.get() > 0 {
+            self.source.counter_fires.get_or_init(|| true);
+        }
+        if self.silent_ns > PATIENCE_NS.max(period.saturating_mul(PATIENCE_PERIODS)) {
+            self.source.counter_fires.get_or_init(|| false);
+        }
+        if self.source.counter_in_use().is_none() {
+            self.counter = None;
+            self.tally.count.clear();
+            self.switch(true);
+        }
+    }
+}
+
+/// Opens the hardware events as one group, so that they count the same stretches, and the software
+/// ones as another. Events that don't fit together are opened apart, and the host multiplexes them.
+pub(crate) fn open_counters(lanes: &mut [Lane<'_>]) -> io::Result<()> {
+    for is_software in [false, true] {
+        let is_member = |lane: &&mut Lane<'_>| {
+            lane.source.counter_period.is_some()
+                && lane.source.event.counter.is_software() == is_software
+        };
+        let members: Vec<_> = lanes.iter_mut().filter(is_member).collect();
+        let open = |as_group: bool| {
+            members.iter().try_fold(Vec::new(), |mut counters, lane| {
+                let leader = counters.first().filter(|_| as_group);
+                let period = lane.source.counter_period.unwrap_or_default();
+                counters.push(HostCounter::new(lane.kick, &lane.source.event, period, leader)?);
+                io::Result::Ok(counters)
+            })
+        };
+        let counters = open(true).or_else(|_| open(false))?;
+        members.into_iter().zip(counters).for_each(|(lane, counter)| lane.counter = Some(counter));
+    }
+    Ok(())
+}
