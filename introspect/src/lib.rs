@@ -16,6 +16,7 @@ pub mod image;
 pub mod kallsyms;
 pub mod kaslr;
 pub mod linux;
+pub mod machine_code;
 pub mod mapping;
 pub mod memory;
 pub mod paging;

@@ -21,6 +21,7 @@
 
 #![forbid(unsafe_code)]
 
+mod code;
 mod framing;
 pub mod limits;
 mod lines;
@@ -29,6 +30,7 @@ mod records;
 mod validator;
 mod writer;
 
+pub use code::Code;
 pub use lines::{FrameLines, Lines, Location};
 pub use reader::{Ending, ReadError, Reader};
 pub use records::*;

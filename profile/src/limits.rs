@@ -26,3 +26,9 @@ pub const STRINGS: usize = 1 << 21;
 pub const LOCATIONS: usize = 1 << 24;
 /// Source locations of one frame: its function and those inlined into it.
 pub const FRAME_LOCATIONS: usize = 64;
+/// Stretches of machine code.
+pub const CODE_RECORDS: usize = 1 << 20;
+/// Bytes of machine code. A distribution's kernel has about a quarter of this in all.
+pub const CODE_BYTES: usize = 64 << 20;
+/// Named targets of calls and jumps, over all code.
+pub const TARGETS: usize = 1 << 20;

@@ -11,7 +11,7 @@
 
 use prost::{Enumeration, Message};
 
-use crate::FrameLines;
+use crate::{Code, FrameLines};
 
 /// Everything that was learned in one stretch of a run.
 #[derive(Clone, PartialEq, Message)]
@@ -57,6 +57,9 @@ pub struct Batch {
     /// Source lines for frames. [`Lines`](crate::Lines) fills this and `strings`.
     #[prost(message, repeated, tag = "13")]
     pub lines: Vec<FrameLines>,
+    /// The code of functions that have samples of their own.
+    #[prost(message, repeated, tag = "14")]
+    pub code: Vec<Code>,
 }
 
 /// What was run, and where.
@@ -313,7 +316,7 @@ pub struct Totals {
 }
 
 /// What became of one event's periods, other than samples.
-#[derive(Clone, Copy, PartialEq, Message)]
+#[derive(Clone, PartialEq, Message)]
 #[non_exhaustive]
 pub struct EventTotals {
     /// How much was counted, in the event's unit.
@@ -328,6 +331,13 @@ pub struct EventTotals {
     /// Periods that were passed over so that the guest could get on.
     #[prost(uint64, tag = "4")]
     pub throttled: u64,
+    /// `count`, for each vCPU.
+    #[prost(uint64, repeated, tag = "5")]
+    pub per_cpu: Vec<u64>,
+    /// If it had to share a counter: for what part of the time it had one. The counts are scaled
+    /// up to the whole time, and the samples are not.
+    #[prost(double, optional, tag = "6")]
+    pub multiplexed: Option<f64>,
 }
 
 /// How the run ended.

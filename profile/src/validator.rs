@@ -62,6 +62,9 @@ struct Counts {
     stacks: usize,
     strings: usize,
     locations: usize,
+    code: usize,
+    code_bytes: usize,
+    targets: usize,
 }
 
 impl Validator {
@@ -98,6 +101,8 @@ impl Counts {
             return Err(InvalidBatch::EventsChanged);
         }
         let locations: usize = batch.lines.iter().map(|lines| lines.locations.len()).sum();
+        let code_bytes: usize = batch.code.iter().map(|code| code.bytes.len()).sum();
+        let targets: usize = batch.code.iter().map(|code| code.targets.len()).sum();
         Ok(Self {
             cpus,
             events: within("events", self.events.max(batch.events.len()), limits::EVENTS)?,
@@ -109,6 +114,9 @@ impl Counts {
             stacks: within("stacks", self.stacks + batch.stacks.len(), limits::STACKS)?,
             strings: within("strings", self.strings + batch.strings.len(), limits::STRINGS)?,
             locations: within("locations", self.locations + locations, limits::LOCATIONS)?,
+            code: within("code records", self.code + batch.code.len(), limits::CODE_RECORDS)?,
+            code_bytes: within("bytes of code", self.code_bytes + code_bytes, limits::CODE_BYTES)?,
+            targets: within("branch targets", self.targets + targets, limits::TARGETS)?,
         })
     }
 
@@ -128,6 +136,12 @@ impl Counts {
             within("locations in a frame", lines.locations.len(), limits::FRAME_LOCATIONS)?;
             let mut strings = lines.locations.iter().flat_map(|it| [it.function, it.file]);
             strings.try_for_each(|string| exists("string", string, self.strings))?;
+        }
+        for code in &batch.code {
+            exists("mapping", Some(code.mapping), self.mappings)?;
+            code.targets
+                .iter()
+                .try_for_each(|it| exists("object", Some(it.object), self.objects))?;
         }
         if batch.totals.as_ref().is_some_and(|totals| totals.events.len() > self.events) {
             return Err(InvalidBatch::Dangling { what: "event", index: self.events });

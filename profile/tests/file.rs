@@ -143,7 +143,7 @@ fn a_huge_length_is_refused_without_reading_on() {
 #[test]
 fn every_broken_rule_is_named() {
     type Fill = fn(&mut Batch);
-    let cases: [(&str, Fill); 14] = [
+    let cases: [(&str, Fill); 17] = [
         ("object 1", |b| b.mappings.push(Mapping::new(1, 0))),
         ("object 1", |b| b.symbols.push(Symbol::new(1, 0, 1, "f"))),
         ("mapping 1", |b| b.frames.push(Frame::new(0, Some(1), Mode::User))),
@@ -156,6 +156,12 @@ fn every_broken_rule_is_named() {
         ("event 1", |b| b.totals.get_or_insert_default().events = vec![Default::default(); 2]),
         ("1024 frames", |b| b.stacks.extend((0..1024).map(|n| Stack::new(0, Some(n))))),
         ("65536 objects", |b| b.objects = vec![Object::default(); 65536]),
+        ("mapping 1", |b| b.code.push(Code::new(1, 0, vec![0x90]))),
+        ("object 2", |b| {
+            b.code.push(Code::default());
+            b.code[0].targets.push(Symbol::new(2, 0, 1, "f"));
+        }),
+        ("67108864 bytes of code", |b| b.code = vec![Code::new(0, 0, vec![0; 1 << 20]); 65]),
         ("second run", |b| b.run = Some(Run::default())),
         ("number of events", |b| b.events = vec![Event::default(); 2]),
     ];

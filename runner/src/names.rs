@@ -1,18 +1,20 @@
-//! Adds to the engine's batches the names and source lines that their frames need.
+//! Adds to the engine's batches the names, source lines and code that their frames need.
 
 use std::collections::HashSet;
 
 use tprof_guest_images::payload::STAGED_ROOT;
 use tprof_introspect::source::Source;
 use tprof_introspect::symbols::SymbolTable;
+use tprof_introspect::user::Program;
 use tprof_profile::{Batch, Frame, Lines, Mapping, Object, ObjectKind, Symbol};
 
+use crate::cutter::{Cutter, Files};
 use crate::image::Image;
 
 /// Where the names of one object are.
 enum Origin {
     Kernel,
-    Program(SymbolTable, Option<Source>),
+    Program(Object, SymbolTable, Option<Source>),
     /// The engine has given what there is.
     None,
 }
@@ -26,6 +28,28 @@ pub(crate) struct Namer {
     /// The symbols that have been stored, by object and start.
     named: HashSet<(u32, u64)>,
     lines: Lines,
+    cutter: Cutter,
+}
+
+/// The files of the objects so far.
+struct Shelf<'a>(&'a [Origin], &'a Image);
+
+impl Files for Shelf<'_> {
+    fn builds(&self, object: u32) -> Vec<&[u8]> {
+        match self.0.get(object as usize) {
+            Some(Origin::Kernel) => vec![self.1.kernel.elf()],
+            Some(Origin::Program(it, ..)) => self.1.programs_of(it).map(Program::bytes).collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    fn symbols(&self, object: u32) -> Option<&SymbolTable> {
+        match self.0.get(object as usize)? {
+            Origin::Kernel => Some(&self.1.symbols),
+            Origin::Program(_, symbols, _) => Some(symbols),
+            Origin::None => None,
+        }
+    }
 }
 
 impl Namer {
@@ -36,6 +60,7 @@ impl Namer {
             self.name_frame(batch.frames[index], batch, image);
             self.frames += 1;
         }
+        self.cutter.cut(batch, &Shelf(&self.objects, image));
     }
 
     fn add_object(&mut self, object: &mut Object, image: &Image) {
@@ -55,9 +80,10 @@ impl Namer {
                 let mut symbols = SymbolTable::default();
                 image.programs_of(object).for_each(|program| symbols.add(program.symbols()));
                 let source = image.programs_of(object).find_map(|it| Source::new(it.bytes()));
+                let origin = Origin::Program(object.clone(), symbols, source);
                 // The built-in init has moved what we packed to the root.
                 object.name = object.name.trim_start_matches(STAGED_ROOT).to_owned();
-                Origin::Program(symbols, source)
+                origin
             }
             _ => Origin::None,
         });
@@ -67,7 +93,7 @@ impl Namer {
         let &Mapping { object, bias, .. } = self.mappings.get(frame.mapping? as usize)?;
         let (symbols, source) = match self.objects.get(object as usize)? {
             Origin::Kernel => (&image.symbols, image.source()),
-            Origin::Program(symbols, source) => (symbols, source.as_ref()),
+            Origin::Program(_, symbols, source) => (symbols, source.as_ref()),
             Origin::None => return None,
         };
         let address = frame.lookup_address(bias);

@@ -13,6 +13,7 @@ use tprof_profile::{
     Batch, Frame, Mapping, Mode, Object, ObjectKind, Sample, Stack, Symbol, Task, limits,
 };
 
+use crate::pages::Page;
 use crate::ring::{Code, CodeId, Draft, RawFrame, RawTask, Sink};
 use crate::{Guest, MAX_EVENTS};
 
@@ -107,6 +108,7 @@ impl<'a> Interner<'a> {
             Code::Image(bias) => (Object::new("vmlinux", ObjectKind::Kernel), *bias),
             Code::Decompressor => (Object::new("[decompressor]", ObjectKind::Label), 0),
             Code::Trampoline => (Object::new("[trampoline]", ObjectKind::Label), 0),
+            Code::Exit(it) => (Object::new(format!("[exit: {it}]"), ObjectKind::Label), 0),
             Code::Module(it) => (Object::new(text(&it.name), ObjectKind::Module), it.range.start),
             Code::Bpf(it) => (Object::new("[bpf]", ObjectKind::Bpf), it.range.start),
             Code::User(it) => {
@@ -196,6 +198,13 @@ impl Sink for Interner<'_> {
     fn code(&mut self, id: CodeId, code: Code, tables: [Vec<u8>; 2]) {
         if !self.codes.contains_key(&id) && self.codes.len() < MAX_CODES {
             self.add_code(id, &code, &tables);
+        }
+    }
+
+    fn page(&mut self, page: &Page) {
+        if let Some(&(number, mapping)) = self.codes.get(&page.code) {
+            let start = page.address.0.wrapping_sub(mapping.bias);
+            self.batch.code.push(tprof_profile::Code::new(number, start, page.bytes.into()));
         }
     }
 

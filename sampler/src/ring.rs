@@ -1,8 +1,9 @@
-//! The way from a vCPU's thread to the drain thread: three lock-free queues.
+//! The way from a vCPU's thread to the drain thread: four lock-free queues.
 //!
 //! A sample is a few words, and two more for each frame: its address, and a hash that stands for
 //! its code. The first time that a vCPU meets some code it sends the [`Code`] itself, and for a
-//! module also a copy of its symbol tables. Both go ahead of the sample that needs them.
+//! module also a copy of its symbol tables. Both go ahead of the sample that needs them, and so do
+//! the [`pages`] around its innermost frame.
 
 use std::hash::BuildHasher;
 use std::ops::Range;
@@ -14,6 +15,8 @@ use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::unwind::{Frame, MAX_FRAMES};
 use tprof_introspect::user::Placed;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
+
+use crate::pages::{self, Body, Copier, Page};
 
 /// 4 MiB: three drain periods of 20-frame samples at 35 kHz.
 const SAMPLE_WORDS: usize = 1 << 19;
@@ -40,6 +43,8 @@ pub(crate) enum Code {
     Module(Module),
     Bpf(Bpf),
     User(Placed),
+    /// No code, but why the code below it left the guest.
+    Exit(tprof_machine::Exit),
 }
 
 /// Stands for a [`Code`].
@@ -102,15 +107,17 @@ impl Draft {
 pub(crate) fn new() -> (Writer, Reader) {
     let samples = RingBuffer::new(SAMPLE_WORDS);
     let (codes, tables) = (RingBuffer::new(CODES), RingBuffer::new(TABLE_BYTES));
+    let (copier, pages) = pages::new();
     let writer = Writer {
         draft: Draft { words: Vec::with_capacity(2 * MAX_FRAMES), ..Draft::default() },
         samples: samples.0,
         codes: codes.0,
         tables: tables.0,
+        copier,
         sent: vec![None; REMEMBERED],
         is_spoilt: false,
     };
-    (writer, Reader { samples: samples.1, codes: codes.1, tables: tables.1 })
+    (writer, Reader { samples: samples.1, codes: codes.1, tables: tables.1, pages })
 }
 
 /// The vCPU's end. It never allocates or waits.
@@ -119,6 +126,7 @@ pub(crate) struct Writer {
     samples: Producer<u64>,
     codes: Producer<Introduction>,
     tables: Producer<u8>,
+    copier: Copier,
     sent: Vec<Option<CodeId>>,
     /// Whether the draft needs a code that found no room.
     is_spoilt: bool,
@@ -132,7 +140,7 @@ impl Writer {
         self.is_spoilt = false;
     }
 
-    /// Adds the caller of the last frame. A new module's tables are read from `memory`.
+    /// Adds the caller of the last frame. New tables and pages are read from `memory`.
     pub(crate) fn frame(
         &mut self,
         frame: Frame,
@@ -141,7 +149,12 @@ impl Writer {
         memory: &impl VirtualMemory,
     ) {
         let flag = |flag, is_set| if is_set { flag } else { 0 };
-        let code = code.map_or(0, |code| self.identify(code, memory).0 | HAS_CODE);
+        let body = code.as_ref().filter(|_| self.draft.words.is_empty()).and_then(Body::of);
+        let id = code.map(|code| self.identify(code, memory));
+        if let Some((id, body)) = id.zip(body).filter(|_| !self.is_spoilt) {
+            self.copier.visit(id, body, frame.address, memory);
+        }
+        let code = id.map_or(0, |id| id.0 | HAS_CODE);
         let word = code | flag(IS_USER, is_user) | flag(IS_RETURN, frame.is_return);
         if self.draft.words.len() < self.draft.words.capacity() {
             self.draft.words.push([frame.address.0, word]);
@@ -216,6 +229,7 @@ impl Writer {
 pub(crate) trait Sink {
     /// `tables` are a module's symbols and their strings.
     fn code(&mut self, id: CodeId, code: Code, tables: [Vec<u8>; 2]);
+    fn page(&mut self, page: &Page);
     fn sample(&mut self, cpu: u32, sample: &Draft);
 }
 
@@ -224,19 +238,22 @@ pub(crate) struct Reader {
     samples: Consumer<u64>,
     codes: Consumer<Introduction>,
     tables: Consumer<u8>,
+    pages: Consumer<Page>,
 }
 
 impl Reader {
     /// Takes what is there now.
     pub(crate) fn drain(&mut self, cpu: u32, sink: &mut impl Sink) {
-        // Looked at first, so that the codes of these samples have all been sent.
+        // Looked at first, in this order, so that all that they need has been sent.
         let mut words_left = self.samples.slots();
+        let pages = self.pages.slots();
         for _ in 0..self.codes.slots() {
             let Ok(Introduction(id, code, lengths)) = self.codes.pop() else { break };
             let mut tables = lengths.map(|length| vec![0; length]);
             tables.iter_mut().for_each(|table| _ = self.tables.pop_entire_slice(table));
             sink.code(id, code, tables);
         }
+        std::iter::from_fn(|| self.pages.pop().ok()).take(pages).for_each(|it| sink.page(&it));
         let (mut header, mut words) = ([0; HEADER_WORDS], Vec::new());
         while words_left > 0 && self.samples.pop_entire_slice(&mut header).is_ok() {
             let Header { time_ns, event, frames, is_cut, has_task, task } = transmute!(header);

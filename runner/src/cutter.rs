@@ -1,0 +1,201 @@
+//! Cuts the sampled functions out of the pages of code that the engine sends.
+//!
+//! The pages stay here and never reach the file. A function is stored in pieces, one for each page
+//! that it lies in, when it first has a sample of its own. A piece that no vCPU has seen is taken
+//! from the object's file, and stored again if a later sample brings its page.
+
+use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::ops::Range;
+
+use tprof_introspect::machine_code;
+use tprof_introspect::symbols::SymbolTable;
+use tprof_profile::{Batch, Code, Frame, Mapping, Symbol, limits};
+
+const PAGE: u64 = 4096;
+/// 64 MiB. The oldest page makes room for a new one.
+const KEPT_PAGES: usize = 1 << 14;
+/// How far from a sample code is stored: a symbol that has no size can span megabytes.
+const REACH: u64 = 32 << 10;
+/// Of one piece. With names of 4 KiB, its record still fits in a chunk.
+const MOST_TARGETS: usize = 512;
+/// The opcodes of `call` and `jmp` with a 32-bit displacement.
+const BRANCHES: [u8; 2] = [0xe8, 0xe9];
+
+/// An object's number and a link-time address in it.
+type Position = (u32, u64);
+
+/// What the supervisor has of the objects that have files.
+pub(crate) trait Files {
+    /// The ELF files that are builds of `object`.
+    fn builds(&self, object: u32) -> Vec<&[u8]>;
+    fn symbols(&self, object: u32) -> Option<&SymbolTable>;
+}
+
+/// Follows the batches of one profile.
+#[derive(Default)]
+pub(crate) struct Cutter {
+    mappings: Vec<Mapping>,
+    frames: Vec<Frame>,
+    /// The innermost frame of each stack.
+    leaves: Vec<u32>,
+    /// The end of each function, by its start.
+    functions: BTreeMap<Position, u64>,
+    pages: HashMap<Position, Vec<u8>>,
+    arrivals: VecDeque<Position>,
+    /// The pieces that have been dealt with, and whether they came from the guest's memory.
+    pieces: HashMap<Position, bool>,
+    targets: HashSet<Position>,
+    records: usize,
+    bytes: usize,
+}
+
+impl Cutter {
+    /// Replaces the pages in `batch`, whose frames have their symbols, with the code to be stored.
+    pub(crate) fn cut(&mut self, batch: &mut Batch, files: &impl Files) {
+        self.mappings.extend(&batch.mappings);
+        self.frames.extend(&batch.frames);
+        self.leaves.extend(batch.stacks.iter().map(|stack| stack.frame));
+        let bounds = |it: &Symbol| ((it.object, it.start), it.start.saturating_add(it.size));
+        self.functions.extend(batch.symbols.iter().map(bounds));
+        for page in std::mem::take(&mut batch.code) {
+            self.keep(page);
+        }
+        for sample in &batch.samples {
+            self.store_function(sample.stack, files, &mut batch.code);
+        }
+    }
+
+    fn keep(&mut self, page: Code) -> Option<()> {
+        let position = (self.mappings.get(page.mapping as usize)?.object, page.start);
+        if self.pages.insert(position, page.bytes).is_none() {
+            self.arrivals.push_back(position);
+        }
+        if self.arrivals.len() > KEPT_PAGES {
+            self.pages.remove(&self.arrivals.pop_front()?);
+        }
+        Some(())
+    }
+
+    fn store_function(
+        &mut self,
+        stack: u32,
+        files: &impl Files,
+        out: &mut Vec<Code>,
+    ) -> Option<()> {
+        let frame = *self.frames.get(*self.leaves.get(stack as usize)? as usize)?;
+        let mapping = frame.mapping?;
+        let &Mapping { object, bias, .. } = self.mappings.get(mapping as usize)?;
+        let address = frame.lookup_address(bias);
+        let mut before = self.functions.range((object, 0)..=(object, address));
+        let (&(_, start), &end) = before.next_back().filter(|(_, end)| address < **end)?;
+
+        // Pages begin at round run-time addresses, which need not be round at link time.
+        let into_page = |address: u64| address.wrapping_add(bias) % PAGE;
+        let near = address.saturating_sub(REACH);
+        let mut at = start.max(near.saturating_sub(into_page(near)));
+        while at < end.min(address.saturating_add(REACH)) {
+            let next = end.min(at.saturating_add(PAGE - into_page(at)));
+            if let Some(mut code) = self.piece(object, at..next, into_page(at), files) {
+                code.mapping = mapping;
+                self.store(code, object, files, out);
+            }
+            at = next;
+        }
+        Some(())
+    }
+
+    /// The code in `range`, which starts `into_page`, unless as good a copy has been stored.
+    fn piece(
+        &mut self,
+        object: u32,
+        range: Range<u64>,
+        into_page: u64,
+        files: &impl Files,
+    ) -> Option<Code> {
+        let (position, length) = ((object, range.start), range.end - range.start);
+        let page = self.pages.get(&(object, range.start.wrapping_sub(into_page)));
+        let is_done = self.pieces.get(&position).is_some_and(|&seen| seen || page.is_none());
+        if is_done || self.pieces.len() >= limits::CODE_RECORDS {
+            return None;
+        }
+        self.pieces.insert(position, page.is_some());
+        let bytes = match page {
+            Some(page) => page.get(into_page.try_into().ok()?..)?.get(..length.try_into().ok()?),
+            None => (files.builds(object).into_iter())
+                .find_map(|elf| machine_code::in_file(elf, range.start, length)),
+        };
+        let mut code = Code::new(0, range.start, bytes?.to_vec());
+        code.is_from_file = page.is_none();
+        Some(code)
+    }
+
+    /// A profile that is full gets no more code.
+    fn store(&mut self, mut code: Code, object: u32, files: &impl Files, out: &mut Vec<Code>) {
+        let bytes = self.bytes + code.bytes.len();
+        if self.records == limits::CODE_RECORDS || bytes > limits::CODE_BYTES {
+            return;
+        }
+        (self.records, self.bytes) = (self.records + 1, bytes);
+        let function_at = |at| files.symbols(object)?.lookup(at).filter(|it| it.start == at);
+        code.targets = (branch_targets(&code).filter_map(function_at))
+            .filter(|it| !self.functions.contains_key(&(object, it.start)))
+            .filter(|it| {
+                self.targets.len() < limits::TARGETS && self.targets.insert((object, it.start))
+            })
+            .take(MOST_TARGETS)
+            .map(|it| Symbol::new(object, it.start, it.size, it.name))
+            .collect();
+        out.push(code);
+    }
+}
+
+/// Where the bytes that look like a `call` or a `jmp` lead. Nothing is decoded: a false one seldom
+/// hits the start of a function, and then only costs a name.
+fn branch_targets(code: &Code) -> impl Iterator<Item = u64> {
+    (5..).zip(code.bytes.array_windows()).filter_map(|(end, &[opcode, a, b, c, d])| {
+        let distance = i32::from_le_bytes([a, b, c, d]).into();
+        let target = code.start.wrapping_add(end).wrapping_add_signed(distance);
+        BRANCHES.contains(&opcode).then_some(target)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use tprof_profile::{Mode, Sample, Stack};
+
+    use super::*;
+
+    struct NoFiles;
+
+    impl Files for NoFiles {
+        fn builds(&self, _: u32) -> Vec<&[u8]> {
+            Vec::new()
+        }
+
+        fn symbols(&self, _: u32) -> Option<&SymbolTable> {
+            None
+        }
+    }
+
+    #[test]
+    fn only_the_sampled_function_is_stored_once_and_a_late_page_completes_it() {
+        let page = |start, byte| Code::new(0, start, vec![byte; 4096]);
+        let mut batch = Batch::default();
+        // A BPF program's pages start before it does.
+        batch.mappings.push(Mapping::new(0, 0x7ff0));
+        batch.symbols = vec![Symbol::new(0, 0, 0x30, "leaf"), Symbol::new(0, 0x30, 8, "caller")];
+        batch.frames = [0x8020, 0x7ff4].map(|at| Frame::new(at, Some(0), Mode::Kernel)).into();
+        batch.stacks = vec![Stack::new(0, None), Stack::new(1, Some(0))];
+        batch.samples = vec![Sample::new(0, 0, 0, 1, None); 2];
+        batch.code.push(page(0xff0_u64.wrapping_neg(), 1));
+        let mut cutter = Cutter::default();
+        cutter.cut(&mut batch, &NoFiles);
+        assert_eq!(batch.code, [Code::new(0, 0, vec![1; 0x10])]);
+
+        let mut later = Batch::default();
+        later.samples = batch.samples;
+        later.code.push(page(0x10, 2));
+        cutter.cut(&mut later, &NoFiles);
+        assert_eq!(later.code, [Code::new(0, 0x10, vec![2; 0x20])]);
+    }
+}
