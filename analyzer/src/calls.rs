@@ -112,17 +112,17 @@ impl Profile {
 }
 
 /// Numbers distinct values in order of appearance.
-struct Numbering<T> {
-    values: Vec<T>,
+pub struct Numbering<T> {
+    pub values: Vec<T>,
     numbers: HashMap<T, usize>,
 }
 
 impl<T: Copy + Eq + Hash> Numbering<T> {
-    fn new() -> Self {
+    pub fn new() -> Self {
         Self { values: Vec::new(), numbers: HashMap::default() }
     }
 
-    fn number(&mut self, value: T) -> usize {
+    pub fn number(&mut self, value: T) -> usize {
         *self.numbers.entry(value).or_insert_with(|| {
             self.values.push(value);
             self.values.len() - 1

@@ -20,9 +20,13 @@
 
 #![forbid(unsafe_code)]
 
+mod annotate;
 mod calls;
+mod events;
+mod flame;
 mod focus;
 mod format;
+mod live;
 mod names;
 mod notices;
 mod profile;
@@ -30,13 +34,19 @@ mod reach;
 mod rows;
 mod symbol_files;
 mod text;
+mod timeline;
 mod trees;
 mod view;
+mod window;
 
+pub use annotate::{AnnotateError, Annotation};
+pub use events::UnknownEvent;
 pub use focus::{Direction, Focus, UnknownSymbol};
-pub use format::Format;
+pub use format::{Counts, Format};
+pub use live::{Lens, Live, Snapshot};
 pub use notices::{Notice, notices};
 pub use profile::Profile;
 pub use symbol_files::SymbolsError;
 pub use text::printable;
 pub use view::{Filter, Key, Merge, View};
+pub use window::{BadTimeRange, TimeRange};

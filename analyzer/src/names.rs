@@ -82,11 +82,11 @@ impl Profile {
         inlined.map(|location| self.string(location.function).unwrap_or(UNKNOWN))
     }
 
-    fn frame_locations(&self, frame: usize) -> &[Location] {
+    pub(crate) fn frame_locations(&self, frame: usize) -> &[Location] {
         self.lines.get(&frame).map_or(&[], Vec::as_slice)
     }
 
-    fn string(&self, number: Option<u32>) -> Option<&str> {
+    pub(crate) fn string(&self, number: Option<u32>) -> Option<&str> {
         Some(self.strings[number? as usize].as_str()).filter(|string| !string.is_empty())
     }
 
@@ -137,9 +137,13 @@ impl Profile {
     ) -> Place<'p> {
         let mode = frame.mode();
         let mut place = Place { mode, object: None, function: Function::Unknown, offset: None };
+        let mapping = frame.mapping.map(|number| self.mappings[number as usize]);
         if mode == Mode::Vmm {
-            place.function = Function::Label(VMM);
-        } else if let Some(mapping) = frame.mapping.map(|number| self.mappings[number as usize]) {
+            // A label says what the VMM was asked to do: `[exit: out 0x3f8]`.
+            let object = mapping.map(|mapping| &self.objects[mapping.object as usize]);
+            let label = object.filter(|object| object.kind() == ObjectKind::Label);
+            place.function = Function::Label(label.map_or(VMM, |label| &label.name));
+        } else if let Some(mapping) = mapping {
             let object = &self.objects[mapping.object as usize];
             place.object =
                 Some(ObjectName { full: &object.name, is_path: object.kind() == ObjectKind::User });

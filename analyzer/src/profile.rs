@@ -4,11 +4,12 @@ use std::io::Read;
 
 use foldhash::HashMap;
 use tprof_profile::{
-    Batch, End, Ending, Event, EventTotals, Frame, InvalidBatch, Location, Mapping, Object,
-    ReadError, Reader, Run, Stack, Symbol, Task, Totals, Validator,
+    Batch, Code, End, Ending, Event, EventTotals, Frame, InvalidBatch, Location, Mapping, Object,
+    ReadError, Reader, Run, Sample, Stack, Symbol, Task, Totals, Validator,
 };
 
 use crate::text::shorten;
+use crate::window::{TimeRange, Window};
 
 /// Longer names are shortened, because a name is compared and written once for each row it is in.
 /// Linux's own limit, `KSYM_NAME_LEN`, is 512.
@@ -28,11 +29,15 @@ pub struct Profile {
     pub(crate) frames: Vec<Frame>,
     pub(crate) stacks: Vec<Stack>,
     pub(crate) strings: Vec<String>,
+    pub(crate) code: Vec<Code>,
     /// By frame, innermost first.
     pub(crate) lines: HashMap<usize, Vec<Location>>,
     /// How many locations the batches have held, which counts towards a limit.
     pub(crate) locations: usize,
     pub(crate) counts: HashMap<Bucket, u64>,
+    /// `None` unless they were asked for.
+    pub(crate) samples: Option<Vec<Sample>>,
+    pub(crate) window: Window,
     pub(crate) totals: Option<Totals>,
     pub(crate) end: Option<End>,
     /// `None` unless it was read from a file.
@@ -51,8 +56,24 @@ pub struct Bucket {
 impl Profile {
     /// Reads all that is intact of a profile file.
     pub fn read(input: impl Read) -> Result<Self, ReadError> {
+        Self::read_within(input, TimeRange::default())
+    }
+
+    /// Reads a profile file as if it had no samples outside `range`. Its totals stay those of the
+    /// whole run.
+    pub fn read_within(input: impl Read, range: TimeRange) -> Result<Self, ReadError> {
+        Self::read_into(Self { window: Window::new(range), ..Self::default() }, input)
+    }
+
+    /// Like [`Self::read_within`], and keeps each sample with its time, for a format that
+    /// [needs them](crate::Format::needs_timeline). Memory then grows with the run's length.
+    pub fn read_timeline(input: impl Read, range: TimeRange) -> Result<Self, ReadError> {
+        let samples = Some(Vec::new());
+        Self::read_into(Self { samples, window: Window::new(range), ..Self::default() }, input)
+    }
+
+    fn read_into(mut profile: Self, input: impl Read) -> Result<Self, ReadError> {
         let mut reader = Reader::new(input)?;
-        let mut profile = Self::default();
         while let Some(batch) = reader.next_batch()? {
             profile.absorb(batch);
         }
@@ -72,10 +93,12 @@ impl Profile {
         let names = (batch.events.iter_mut().map(|event| &mut event.name))
             .chain(batch.objects.iter_mut().map(|object| &mut object.name))
             .chain(batch.symbols.iter_mut().map(|symbol| &mut symbol.name))
+            .chain(batch.code.iter_mut().flat_map(|code| &mut code.targets).map(|it| &mut it.name))
             .chain(&mut batch.strings)
             .chain(batch.tasks.iter_mut().map(|task| &mut task.comm));
         names.for_each(|name| shorten(name, NAME_CHARS));
 
+        self.window.trim(&mut batch.samples);
         self.run = batch.run.or(self.run.take());
         if !batch.events.is_empty() {
             self.events = batch.events;
@@ -87,9 +110,13 @@ impl Profile {
         self.frames.extend(batch.frames);
         self.stacks.extend(batch.stacks);
         self.strings.extend(batch.strings);
+        self.code.extend(batch.code);
         for lines in batch.lines {
             self.locations += lines.locations.len();
             self.lines.insert(lines.frame as usize, lines.locations);
+        }
+        if let Some(samples) = &mut self.samples {
+            samples.extend(&batch.samples);
         }
         for s in batch.samples {
             let bucket = Bucket { event: s.event, cpu: s.cpu, stack: s.stack, task: s.task };

@@ -1,6 +1,7 @@
 //! Groups each event's samples into rows by the frame that they interrupted, hottest first.
 
 use std::cmp::Reverse;
+use std::mem::take;
 
 use foldhash::HashMap;
 use tprof_profile::{Event, Mode};
@@ -12,14 +13,14 @@ use crate::{Key, View};
 /// The rows of one event.
 pub struct Ranking<'p> {
     pub event: &'p Event,
+    /// The event's number in the profile.
+    pub number: usize,
     /// All of the event's samples, whatever the filter.
     pub samples: u64,
     /// Those that the filter kept.
     pub kept: u64,
     /// The rows within the limit, with their samples.
     pub rows: Vec<(Row<'p>, u64)>,
-    /// The number of rows past the limit.
-    pub hidden: usize,
 }
 
 /// What a row's samples have in common: `None` where unknown or merged away. Rows with equal
@@ -60,7 +61,7 @@ impl<'p> Row<'p> {
     }
 }
 
-/// A ranking for each event, in the events' order.
+/// A ranking for each event that the view shows.
 pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
     let places = profile.places();
     let mut tallies = vec![(0, HashMap::default()); profile.events.len()];
@@ -72,12 +73,14 @@ pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
             *rows.entry(row).or_default() += count;
         }
     }
-    let ranking = |(event, (samples, rows)): (_, (_, HashMap<_, _>))| {
-        let (kept, all) = (rows.values().sum(), rows.len());
+    let ranking = |number: usize| {
+        let (samples, rows) = take(&mut tallies[number]);
+        let kept = rows.values().sum();
         let rows = hottest(rows, view.limit);
-        Ranking { event, samples, kept, hidden: all - rows.len(), rows }
+        let event = &profile.events[number];
+        Ranking { event, number, samples, kept, rows }
     };
-    profile.events.iter().zip(tallies).map(ranking).collect()
+    view.filter.shown_events(profile).into_iter().map(ranking).collect()
 }
 
 /// Up to `limit` entries, by falling count and then by key.

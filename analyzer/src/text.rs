@@ -11,7 +11,8 @@ pub fn is_active(c: char) -> bool {
     let bidi_isolate = matches!(c, '\u{2066}'..='\u{2069}');
     let line_break = matches!(c, '\u{2028}' | '\u{2029}');
     let invisible = matches!(c, '\u{200b}'..='\u{200d}' | '\u{2060}' | '\u{feff}');
-    c.is_control() || bidi || bidi_isolate || line_break || invisible
+    let not_xml = matches!(c, '\u{fffe}' | '\u{ffff}');
+    c.is_control() || bidi || bidi_isolate || line_break || invisible || not_xml
 }
 
 /// `text` as one line that is safe on a terminal: controls become escapes such as `\n` and
@@ -39,6 +40,16 @@ pub fn folded_frame(name: &str) -> String {
         frame.insert(0, '_');
     }
     frame
+}
+
+/// `text` as a cell that no spreadsheet takes for a formula. Some trim a cell first, and some split
+/// records at `;`, where a new cell could then start.
+pub fn spreadsheet_cell(text: &str) -> String {
+    let defuse = |part: &str| {
+        let start = part.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
+        if start.starts_with(['=', '+', '-', '@']) { format!("'{part}") } else { part.to_owned() }
+    };
+    printable(text).split(';').map(defuse).collect::<Vec<_>>().join(";")
 }
 
 /// Replaces all after the first `chars` characters with an ellipsis.

@@ -1,8 +1,10 @@
 //! Which samples a report keeps, and what sets its rows apart.
 
+use foldhash::HashSet;
 use tprof_profile::Mode;
 
 use crate::Focus;
+use crate::events::stands_for;
 use crate::profile::{Bucket, Profile};
 
 /// What to show of a profile. The default is a row for each symbol, of all samples.
@@ -130,12 +132,26 @@ pub struct Filter {
     pub comm: Option<String>,
     /// It is of this vCPU.
     pub cpu: Option<u32>,
+    /// It is of one of these events, unless there are none. Reports show them in this order.
+    pub events: Vec<String>,
 }
 
 impl Filter {
+    /// The numbers of the events to report on.
+    pub(crate) fn shown_events(&self, profile: &Profile) -> Vec<usize> {
+        if self.events.is_empty() {
+            return (0..profile.events.len()).collect();
+        }
+        let mut seen = HashSet::default();
+        let named = self.events.iter().flat_map(|name| profile.events_called(name));
+        named.filter(|&event| seen.insert(event)).collect()
+    }
+
     pub(crate) fn keeps(&self, profile: &Profile, bucket: &Bucket) -> bool {
         let task = profile.task(bucket);
+        let event = &profile.events[bucket.event as usize].name;
         (!self.kernel_only || profile.frames[profile.leaf(bucket)].mode() == Mode::Kernel)
+            && (self.events.is_empty() || self.events.iter().any(|name| stands_for(name, event)))
             && self.cpu.is_none_or(|cpu| cpu == bucket.cpu)
             && self.pid.is_none_or(|pid| task.is_some_and(|task| task.pid == pid))
             && self.comm.as_deref().is_none_or(|comm| profile.comm(bucket) == Some(comm))

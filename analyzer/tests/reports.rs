@@ -159,7 +159,7 @@ fn json_has_the_documented_keys() {
         "kernel_stacks": null, "kernel_stacks_cut": null,
         "user_stacks": null, "user_stacks_cut": null,
         "events": [{"name": "cycles", "source": "timer", "count": 2_000_000_000, "unit": "ns",
-                    "period": 1_003_009, "samples": 2000}],
+                    "period": 1_003_009, "multiplexed": null, "samples": 2000}],
         "rows": [{"event": "cycles", "samples": 1200, "percent": 60.0, "symbol": "clear_page",
                   "object": "vmlinux", "mode": "kernel", "address": null, "cpu": null,
                   "pid": null, "tid": null, "comm": null, "file": null, "line": null}],
@@ -268,7 +268,7 @@ fn hostile_names_stay_text() {
         b.tasks[1].comm = name.into();
     });
     let by = |view: &mut View| view.by = vec![Key::Symbol, Key::Comm];
-    for &format in Format::ALL {
+    for format in [Format::Table, Format::Json, Format::Folded, Format::Csv] {
         let text = report(format, &hostile, by);
         assert!(text.chars().all(|c| matches!(c, '\n' | ' '..='~')), "{text:?}");
         assert_eq!(text.lines().count(), report(format, &profile(|_| {}), by).lines().count());
@@ -288,7 +288,8 @@ fn extreme_values_give_a_short_report() {
         let totals = b.totals.as_mut().unwrap();
         (totals.duration_ns, totals.running_ns, totals.idle_ns) = (u64::MAX, u64::MAX, u64::MAX);
     });
-    for &format in Format::ALL {
+    assert!(report(Format::Svg, &profile, |_| {}).len() < 32768);
+    for format in [Format::Table, Format::Json, Format::Folded, Format::Csv] {
         assert!(report(format, &profile, |_| {}).len() < 8192);
         assert!(report(format, &Profile::default(), |_| {}).len() < 512);
     }
@@ -340,6 +341,7 @@ fn any_batch_that_is_accepted_can_be_reported() {
         report(Format::Table, &profile, |view| view.by = by.clone());
         let direction = if rng.bool() { Direction::Callers } else { Direction::Callees };
         report(Format::Table, &profile, |it| it.focus = Some(Focus::new(direction, "vfs_read")));
+        report(Format::Svg, &profile, |_| {});
         let json = parsed(&profile, |view| view.by = by);
         let rows = json["rows"].as_array().unwrap();
         let in_rows: u64 = rows.iter().map(|row| row["samples"].as_u64().unwrap()).sum();

@@ -1,13 +1,15 @@
 //! `tprof-vmm analyze`, and the table that follows a recording.
 
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, IsTerminal, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use tprof_analyzer::{Direction, Focus, Format, Key, Merge, Profile, View, notices, printable};
+use tprof_analyzer::{
+    Direction, Focus, Format, Key, Merge, Profile, TimeRange, View, notices, printable,
+};
 
 /// The rows shown after a recording: with the heading, about one screen.
 const TOP_ROWS: usize = 20;
@@ -28,7 +30,8 @@ pub struct Args {
     /// The form of the report [default: by OUT's ending, else table]
     #[arg(long, value_parser = one_of(Format::ALL, Format::name))]
     format: Option<Format>,
-    /// Write to this file, not to standard output (.txt, .json or .folded)
+    /// Write to this file, not to standard output (.txt, .json, .csv, .folded, .svg; .pb.gz for
+    /// pprof, .json.gz for firefox, .data for perf)
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -85,6 +88,12 @@ struct FilterArgs {
     /// Keep only this vCPU
     #[arg(long, value_name = "N")]
     cpu: Option<u32>,
+    /// Keep only these events, in this order
+    #[arg(short, long, value_name = "EVENT", value_delimiter = ',')]
+    event: Vec<String>,
+    /// Keep only this range, in seconds since the first sample: 1.5..3, 2.. or ..0.5
+    #[arg(long, value_name = "A..B", allow_hyphen_values = true)]
+    time: Option<TimeRange>,
 }
 
 /// Writes the report that `args` ask for.
@@ -98,6 +107,15 @@ pub fn run(args: Args) -> Result<()> {
         format != Format::Folded || args.rows.focus().is_none(),
         "folded output has whole stacks, not a tree; leave out --callers and --callees"
     );
+    ensure!(
+        format != Format::Svg || (args.rows.keys().is_none() && args.rows.limit.is_none()),
+        "a flame graph has whole stacks, not rows; leave out --by, -CLPs and --limit"
+    );
+    ensure!(
+        !matches!(format, Format::Csv | Format::Svg) || args.rows.focus().is_none(),
+        "only the table and json show a tree; leave out --callers and --callees"
+    );
+    args.check_export(format)?;
     if let Some(output) = &args.output {
         let mut inputs = args.symbols.iter().chain([&args.file]);
         let is_input = inputs.any(|input| is_same_file(input, output));
@@ -105,7 +123,8 @@ pub fn run(args: Args) -> Result<()> {
     }
 
     // The output is not touched until every input has proved good.
-    let mut profile = open(&args.file)?;
+    let mut profile = open(&args.file, args.filter.time, format)?;
+    profile.check_events(&args.filter.event)?;
     profile.add_symbols(&args.symbols)?;
     let view = args.view();
     if let Some(focus) = &view.focus {
@@ -137,13 +156,44 @@ pub fn print_top(profile: &Profile, out: &mut dyn Write) -> Result<()> {
 impl Args {
     fn format(&self) -> Result<Format> {
         match (self.format, &self.output) {
+            (Some(Format::Firefox), Some(path)) if path.extension() == Some("gz".as_ref()) => {
+                Ok(Format::FirefoxGzip)
+            }
             (Some(format), _) => Ok(format),
             (None, None) => Ok(Format::Table),
             (None, Some(path)) => Format::of_file(path).with_context(|| {
                 let path = shown(path);
-                format!("no format ends like {path}; use .txt, .json or .folded, or give --format")
+                format!(
+                    "no format ends like {path}; use one such as .json or .svg, or give --format"
+                )
             }),
         }
+    }
+
+    /// Refuses what makes no sense for another profiler's format.
+    fn check_export(&self, format: Format) -> Result<()> {
+        let name = format.name();
+        let keys = self.rows.keys();
+        match format {
+            Format::Firefox | Format::FirefoxGzip => ensure!(
+                matches!(keys.as_deref(), None | Some([Key::Cpu | Key::Tid])),
+                "firefox output has a track for each thread or vCPU; give --by tid or --by cpu"
+            ),
+            Format::Pprof | Format::Perf => ensure!(
+                keys.is_none(),
+                "{name} output has whole stacks, not rows; leave out --by and -CLPs"
+            ),
+            _ => return Ok(()),
+        }
+        ensure!(
+            self.rows.focus().is_none() && self.rows.limit.is_none(),
+            "{name} output has every stack; leave out --callers, --callees and --limit"
+        );
+        ensure!(
+            !(format.is_binary() && self.output.is_none() && io::stdout().is_terminal()),
+            "{name} output is binary, and standard output is a terminal; name a file with -o"
+        );
+        Ok(())
     }
 
     fn view(&self) -> View {
@@ -157,6 +207,7 @@ impl Args {
         view.filter.pid = self.filter.pid;
         view.filter.comm = self.filter.comm.clone();
         view.filter.cpu = self.filter.cpu;
+        view.filter.events = self.filter.event.clone();
         view
     }
 }
@@ -184,9 +235,11 @@ impl RowArgs {
     }
 }
 
-fn open(path: &Path) -> Result<Profile> {
+fn open(path: &Path, time: Option<TimeRange>, format: Format) -> Result<Profile> {
     let context = || format!("cannot read {}", shown(path));
-    Profile::read(File::open(path).with_context(context)?).with_context(context)
+    let file = File::open(path).with_context(context)?;
+    let read = if format.needs_timeline() { Profile::read_timeline } else { Profile::read_within };
+    read(file, time.unwrap_or_default()).with_context(context)
 }
 
 /// A reader that leaves early, as `head` does, has what it came for.
@@ -207,7 +260,7 @@ fn shown(path: &Path) -> String {
 }
 
 /// Parses one of `values` by its `name`, and lists the names in help and errors.
-fn one_of<T: Copy + Send + Sync>(
+pub fn one_of<T: Copy + Send + Sync>(
     values: &'static [T],
     name: fn(T) -> &'static str,
 ) -> impl TypedValueParser<Value = T> {

@@ -26,9 +26,10 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
             *events[bucket.event as usize].entry(line).or_default() += count;
         }
     }
+    let is_mixed = view.filter.shown_events(profile).len() > 1;
     for (event, lines) in profile.events.iter().zip(events) {
         // Counts of different events must not add up in one frame.
-        let event = (profile.events.len() > 1).then_some(event.name.as_str());
+        let event = is_mixed.then_some(event.name.as_str());
         for ((comm, leaf), count) in hottest(lines, view.limit) {
             for root in event.into_iter().chain(comm) {
                 write!(out, "{};", folded_frame(root))?;

@@ -2,13 +2,15 @@
 
 use std::io::{self, Write};
 
-use tprof_profile::{Accel, EventTotals, Mode, Totals};
+use tprof_profile::{Accel, Event, Mode, Run, Totals};
 
 use super::numbers::{counted, duration, grouped, percent};
 use super::{mode_name, source_name};
 use crate::rows::Ranking;
 use crate::text::{printable, shorten};
 use crate::{Notice, Profile};
+
+pub const EMULATED: &str = "emulated: times are those of an emulated CPU";
 
 /// A command can be a whole script; its start is enough to know it by.
 const COMMAND_CHARS: usize = 160;
@@ -21,26 +23,32 @@ pub fn write(
 ) -> io::Result<()> {
     let mut lines = Vec::new();
     if let Some(run) = &profile.run {
-        lines.push(("kernel", format!("{} on {}", run.kernel, counted(run.cpus.into(), "vCPU"))));
+        lines.push(("kernel", machine(run)));
         if !run.command.is_empty() {
             lines.push(("command", command(&run.command)));
         }
         if run.accel() == Accel::Emulated {
-            lines.push(("host", "emulated: times are those of an emulated CPU".to_owned()));
+            lines.push(("host", EMULATED.to_owned()));
         }
     }
     if let Some(totals) = &profile.totals {
         lines.push((if booted(profile) { "time to init" } else { "time" }, time(totals)));
     }
-    for (number, ranking) in rankings.iter().enumerate() {
-        lines.push(("event", event(ranking, profile.event_totals(number))));
+    if let Some(range) = profile.window.describe() {
+        let outside = counted(profile.window.left_out, "sample");
+        lines.push(("range", format!("{range}, which leaves out {outside}")));
     }
+    lines.extend(rankings.iter().map(|ranking| ("event", event(profile, ranking))));
     lines.extend(stacks(profile).map(|text| ("stacks", text)));
     if let Some(end) = profile.end.as_ref().filter(|end| end.status != 0) {
         lines.push(("ended", format!("{} (status {})", end.reason, end.status)));
     }
     lines.extend(notices.iter().map(|notice| ("note", notice.to_string())));
+    write_lines(&lines, out)
+}
 
+/// Writes each text after its label.
+pub fn write_lines(lines: &[(&str, String)], out: &mut impl Write) -> io::Result<()> {
     let width = lines.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
     lines.iter().try_for_each(|(label, text)| writeln!(out, "{label:width$}  {}", printable(text)))
 }
@@ -64,7 +72,11 @@ fn booted(profile: &Profile) -> bool {
         && profile.end.as_ref().is_some_and(|end| end.status == 0)
 }
 
-fn command(words: &[String]) -> String {
+pub fn machine(run: &Run) -> String {
+    format!("{} on {}", run.kernel, counted(run.cpus.into(), "vCPU"))
+}
+
+pub fn command(words: &[String]) -> String {
     let show = |word: &String| match word.is_empty() || word.contains(' ') {
         true => format!("'{word}'"),
         false => word.clone(),
@@ -92,19 +104,37 @@ fn time(totals: &Totals) -> String {
     if shares.is_empty() { duration } else { format!("{duration}: {}", shares.join(", ")) }
 }
 
-/// The event, what counted it, and what became of its periods.
-fn event(ranking: &Ranking, totals: Option<&EventTotals>) -> String {
-    let event = ranking.event;
-    let period = match event.unit.as_str() {
-        "ns" => duration(event.period),
-        _ => counted(event.period, "event"),
-    };
-    let (source, samples) = (source_name(event.source()), counted(ranking.samples, "sample"));
-    let mut line = format!("{} ({source}, every {period}): {samples}", event.name);
-    let totals = totals.copied().unwrap_or_default();
-    let others = [(totals.idle, "idle"), (totals.lost, "lost"), (totals.throttled, "throttled")];
-    for (count, fate) in others.into_iter().filter(|(count, _)| *count != 0) {
-        line += &format!(", {} {fate}", grouped(count));
+/// The event, what counted it, and how often.
+pub fn measure(event: &Event) -> String {
+    format!("{} ({}, {})", event.name, source_name(event.source()), period(event))
+}
+
+pub fn period(event: &Event) -> String {
+    match (event.period, event.unit.as_str()) {
+        (0, _) => "period unknown".to_owned(),
+        (period, "ns") => format!("every {}", duration(period)),
+        (period, "exits") => format!("every {}", counted(period, "exit")),
+        (period, _) => format!("every {}", counted(period, "event")),
     }
+}
+
+pub fn multiplexing(profile: &Profile, event: usize) -> Option<String> {
+    let part = profile.multiplexed(event)?;
+    Some(format!("multiplexed: sampled {:.1}% of the time", 100.0 * part))
+}
+
+/// What was measured, and what became of its periods.
+fn event(profile: &Profile, ranking: &Ranking) -> String {
+    let mut line = format!("{}: {}", measure(ranking.event), counted(ranking.samples, "sample"));
+    let fates = profile.event_totals(ranking.number).into_iter().flat_map(|totals| {
+        [(totals.idle, "idle"), (totals.lost, "lost"), (totals.throttled, "throttled")]
+    });
+    let fates = fates.filter(|(count, _)| *count != 0);
+    let fates: Vec<_> = fates.map(|(count, fate)| format!("{} {fate}", grouped(count))).collect();
+    if !fates.is_empty() {
+        let scope = if profile.window.left_out == 0 { ", " } else { "; in the whole run " };
+        line += &format!("{scope}{}", fates.join(", "));
+    }
+    line.extend(multiplexing(profile, ranking.number).map(|text| format!("; {text}")));
     line
 }

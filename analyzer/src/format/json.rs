@@ -37,13 +37,28 @@ struct Report<'p> {
 }
 
 #[derive(Serialize)]
-struct Event<'p> {
+pub struct Event<'p> {
     name: &'p str,
     source: &'static str,
     count: Option<u64>,
     unit: &'p str,
-    period: u64,
+    period: Option<u64>,
+    multiplexed: Option<f64>,
     samples: u64,
+}
+
+impl<'p> Event<'p> {
+    pub fn new(profile: &Profile, ranking: &Ranking<'p>) -> Self {
+        Self {
+            name: &ranking.event.name,
+            source: source_name(ranking.event.source()),
+            count: profile.event_totals(ranking.number).map(|totals| totals.count),
+            unit: &ranking.event.unit,
+            period: Some(ranking.event.period).filter(|&period| period != 0),
+            multiplexed: profile.multiplexed(ranking.number),
+            samples: ranking.samples,
+        }
+    }
 }
 
 #[derive(Serialize)]
@@ -51,6 +66,13 @@ struct Row<'p> {
     event: &'p str,
     samples: u64,
     percent: f64,
+    #[serde(flatten)]
+    keys: Keys<'p>,
+}
+
+/// What sets a row apart.
+#[derive(Serialize)]
+pub struct Keys<'p> {
     symbol: Option<&'p str>,
     object: Option<&'p str>,
     mode: Option<&'static str>,
@@ -89,15 +111,8 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     let rankings = rows::rank(profile, view);
     let totals = profile.totals.as_ref();
     let sum = |field: fn(&EventTotals) -> u64| {
-        totals.map(|totals| totals.events.iter().map(field).fold(0, u64::saturating_add))
-    };
-    let event = |(number, ranking): (usize, &Ranking)| Event {
-        name: &profile.events[number].name,
-        source: source_name(ranking.event.source()),
-        count: profile.event_totals(number).map(|totals| totals.count),
-        unit: &profile.events[number].unit,
-        period: ranking.event.period,
-        samples: ranking.samples,
+        let shown = rankings.iter().filter_map(|ranking| profile.event_totals(ranking.number));
+        totals.map(|_| shown.map(field).fold(0, u64::saturating_add))
     };
     let (kernel, user) = (profile.reach(Mode::Kernel), profile.reach(Mode::User));
     let report = Report {
@@ -116,11 +131,15 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         kernel_stacks_cut: kernel.map(|reach| reach.cut),
         user_stacks: user.map(|reach| reach.stacks),
         user_stacks_cut: user.map(|reach| reach.cut),
-        events: rankings.iter().enumerate().map(event).collect(),
+        events: rankings.iter().map(|ranking| Event::new(profile, ranking)).collect(),
         rows: rankings.iter().flat_map(rows_of).collect(),
         tree: view.focus.as_ref().map(|focus| tree(profile, view, focus)),
     };
-    report.serialize(&mut Serializer::with_formatter(&mut *out, TerminalSafe))?;
+    write_value(&report, out)
+}
+
+pub fn write_value(value: &impl Serialize, out: &mut impl Write) -> io::Result<()> {
+    value.serialize(&mut Serializer::with_formatter(&mut *out, TerminalSafe))?;
     writeln!(out)
 }
 
@@ -129,22 +148,31 @@ fn rows_of<'p>(ranking: &Ranking<'p>) -> impl Iterator<Item = Row<'p>> {
         event: &ranking.event.name,
         samples,
         percent: percent(samples, ranking.samples),
-        symbol: row.function.map(Function::name),
-        object: row.object.map(|object| object.full),
-        mode: row.mode.map(mode_name),
-        address: row.address.map(|address| format!("{address:#x}")),
-        file: row.file,
-        line: row.line,
-        cpu: row.cpu,
-        pid: row.pid,
-        tid: row.tid,
-        comm: row.comm,
+        keys: Keys::new(row),
     })
+}
+
+impl<'p> Keys<'p> {
+    pub fn new(row: rows::Row<'p>) -> Self {
+        Self {
+            symbol: row.function.map(Function::name),
+            object: row.object.map(|object| object.full),
+            mode: row.mode.map(mode_name),
+            address: row.address.map(|address| format!("{address:#x}")),
+            file: row.file,
+            line: row.line,
+            cpu: row.cpu,
+            pid: row.pid,
+            tid: row.tid,
+            comm: row.comm,
+        }
+    }
 }
 
 fn tree<'p>(profile: &'p Profile, view: &View, focus: &'p Focus) -> Tree<'p> {
     let mut rows = Vec::new();
-    for tree in trees::grow(profile, view, focus) {
+    let trees = trees::grow(profile, view, focus);
+    for tree in view.filter.shown_events(profile).into_iter().map(|event| &trees[event]) {
         rows.extend(tree.lines.iter().map(|line| {
             let (routine, folded) = match line.label {
                 Label::Routine(routine) => (Some(routine), None),

@@ -1,12 +1,21 @@
 //! The forms that a report takes, and the words that they share.
 
+mod counts;
+mod csv;
+mod export;
+mod firefox;
 mod folded;
 mod grid;
 mod heading;
 mod json;
-mod numbers;
+pub(crate) mod numbers;
+mod perf;
+mod pprof;
+mod svg;
 mod table;
 mod tree;
+
+pub use counts::Counts;
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
@@ -26,11 +35,33 @@ pub enum Format {
     /// For flame graph tools: a line for each stack. It has no use for [`View::by`] or
     /// [`View::focus`].
     Folded,
+    /// For spreadsheets: a record for each row. It has no use for [`View::focus`].
+    Csv,
+    /// For browsers: a flame graph of the first event that the view shows. Of the view, only the
+    /// filter counts.
+    Svg,
+    /// For pprof. Of the view, only the filter counts.
+    Pprof,
+    /// For the Firefox Profiler: a track for each thread, or for each vCPU if [`View::by`] has it.
+    Firefox,
+    /// The same, compressed. Only a file's ending asks for it.
+    FirefoxGzip,
+    /// For Linux perf: a perf.data. Of the view, only the filter counts.
+    Perf,
 }
 
 impl Format {
-    /// Every format.
-    pub const ALL: &[Self] = &[Self::Table, Self::Json, Self::Folded];
+    /// Every format that can be asked for by name.
+    pub const ALL: &[Self] = &[
+        Self::Table,
+        Self::Json,
+        Self::Folded,
+        Self::Csv,
+        Self::Svg,
+        Self::Pprof,
+        Self::Firefox,
+        Self::Perf,
+    ];
 
     /// Its name on the command line.
     pub fn name(self) -> &'static str {
@@ -38,16 +69,40 @@ impl Format {
             Self::Table => "table",
             Self::Json => "json",
             Self::Folded => "folded",
+            Self::Csv => "csv",
+            Self::Svg => "svg",
+            Self::Pprof => "pprof",
+            Self::Firefox | Self::FirefoxGzip => "firefox",
+            Self::Perf => "perf",
         }
+    }
+
+    /// Whether it is unfit for a terminal.
+    pub fn is_binary(self) -> bool {
+        matches!(self, Self::Pprof | Self::FirefoxGzip | Self::Perf)
+    }
+
+    /// Whether it can be written only of a profile from [`Profile::read_timeline`].
+    pub fn needs_timeline(self) -> bool {
+        matches!(self, Self::Firefox | Self::FirefoxGzip | Self::Perf)
     }
 
     /// The format that a file's name asks for. A name with no ending asks for a table.
     pub fn of_file(path: &Path) -> Option<Self> {
         let Some(ending) = path.extension() else { return Some(Self::Table) };
+        let inner = Path::new(path.file_stem()?).extension();
+        let follows = |word| inner.is_some_and(|inner| inner.eq_ignore_ascii_case(word));
         match ending.to_ascii_lowercase().to_str()? {
+            "gz" if follows("pb") => Some(Self::Pprof),
+            "gz" if follows("json") => Some(Self::FirefoxGzip),
+            "json" if follows("firefox") => Some(Self::Firefox),
             "txt" => Some(Self::Table),
             "json" => Some(Self::Json),
             "folded" => Some(Self::Folded),
+            "csv" => Some(Self::Csv),
+            "svg" => Some(Self::Svg),
+            "pprof" => Some(Self::Pprof),
+            "data" => Some(Self::Perf),
             _ => None,
         }
     }
@@ -59,6 +114,12 @@ impl Format {
             Self::Table => table::write(profile, view, &mut out),
             Self::Json => json::write(profile, view, &mut out),
             Self::Folded => folded::write(profile, view, &mut out),
+            Self::Csv => csv::write(profile, view, &mut out),
+            Self::Svg => svg::write(profile, view, &mut out),
+            Self::Pprof => pprof::write(profile, view, &mut out),
+            Self::Firefox => firefox::write(profile, view, &mut out),
+            Self::FirefoxGzip => firefox::write_gzip(profile, view, &mut out),
+            Self::Perf => perf::write(profile, view, &mut out),
         }?;
         out.flush()
     }
@@ -73,7 +134,7 @@ fn mode_name(mode: Mode) -> &'static str {
     }
 }
 
-fn source_name(source: Source) -> &'static str {
+pub(crate) fn source_name(source: Source) -> &'static str {
     match source {
         Source::Timer => "timer",
         Source::Hardware => "hardware",

@@ -1,46 +1,38 @@
-//! The report for people: a heading, and a table or a tree for each event.
+//! The report for people: a heading, and then one table with columns for each event, or a tree for
+//! each.
 
+use std::cmp::Reverse;
 use std::io::{self, Write};
+
+use foldhash::HashMap;
 
 use super::numbers::{counted, grouped, percent};
 use super::{grid, heading, mode_name, tree};
 use crate::rows::{self, Ranking, Row};
-use crate::{Key, Profile, View, notices, printable, trees};
+use crate::{Focus, Key, Profile, View, notices, printable, trees};
 
 /// The order of the columns, whichever order the view names them in.
 const KEYS: [Key; 8] =
     [Key::Cpu, Key::Pid, Key::Tid, Key::Comm, Key::Address, Key::Line, Key::Symbol, Key::Object];
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
-    let rankings = rows::rank(profile, view);
+    // A row that is shown has its figure for every event, however low it ranks there.
+    let rankings = rows::rank(profile, &View { limit: None, ..view.clone() });
     heading::write(profile, &rankings, &notices(profile, view), out)?;
     if profile.counts.is_empty() {
         return writeln!(out, "\nNo samples: {}.", why_empty(profile));
     }
-    let trees = view.focus.as_ref().map(|focus| (focus, trees::grow(profile, view, focus)));
-    for (event, ranking) in rankings.iter().enumerate() {
-        writeln!(out)?;
-        if rankings.len() > 1 {
-            writeln!(out, "{}", printable(&ranking.event.name))?;
-        }
-        match &trees {
-            Some((focus, trees)) if ranking.kept != 0 => tree::write(&trees[event], focus, out)?,
-            Some(_) => {}
-            None => {
-                if !ranking.rows.is_empty() {
-                    write_rows(ranking, view, out)?;
-                }
-                write_hidden(ranking, out)?;
-            }
-        }
-        write_filtered(ranking, out)?;
+    match &view.focus {
+        Some(focus) => write_trees(profile, view, focus, &rankings, out),
+        None => write_rows(&rankings, view, out),
     }
-    Ok(())
 }
 
 fn why_empty(profile: &Profile) -> &'static str {
     let events = profile.totals.as_ref().map_or(&[][..], |totals| &totals.events);
-    if profile.end.is_none() || events.iter().any(|event| event.lost != 0) {
+    if profile.window.left_out != 0 {
+        "none lie in that range of time"
+    } else if profile.end.is_none() || events.iter().any(|event| event.lost != 0) {
         "none reached the profile"
     } else if events.iter().any(|event| event.idle != 0) {
         "the guest was idle, or in a mode that was not sampled"
@@ -49,46 +41,113 @@ fn why_empty(profile: &Profile) -> &'static str {
     }
 }
 
-fn write_rows(ranking: &Ranking, view: &View, out: &mut impl Write) -> io::Result<()> {
-    let mut columns = vec![Column::Share, Column::Samples];
-    columns.extend(KEYS.into_iter().filter(|&key| view.keeps(key)).map(Column::Key));
-    if view.keeps(Key::Object) {
-        columns.push(Column::Mode);
-    }
-
-    let lines = || {
-        let titles = columns.iter().map(|column| column.title().to_owned()).collect::<Vec<_>>();
-        let rows = ranking.rows.iter().map(|(row, samples)| {
-            columns.iter().map(|column| column.cell(row, *samples, ranking.samples)).collect()
-        });
-        [titles].into_iter().chain(rows)
-    };
-    let is_number: Vec<_> = columns.iter().map(|column| column.is_number()).collect();
-    grid::write(&is_number, lines, out)
-}
-
-fn amount(samples: u64, ranking: &Ranking) -> String {
-    format!("{} ({:.2}%)", counted(samples, "sample"), percent(samples, ranking.samples))
-}
-
-/// Accounts for the rows past the limit.
-fn write_hidden(ranking: &Ranking, out: &mut impl Write) -> io::Result<()> {
-    if ranking.hidden != 0 {
-        let shown: u64 = ranking.rows.iter().map(|(_, samples)| samples).sum();
-        let rows = counted(ranking.hidden as u64, "more row");
-        writeln!(out, "... and {rows} with {}", amount(ranking.kept - shown, ranking))?;
+fn write_trees(
+    profile: &Profile,
+    view: &View,
+    focus: &Focus,
+    rankings: &[Ranking],
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let trees = trees::grow(profile, view, focus);
+    for ranking in rankings {
+        writeln!(out)?;
+        if rankings.len() > 1 {
+            writeln!(out, "{}", printable(&ranking.event.name))?;
+        }
+        if ranking.kept != 0 {
+            tree::write(&trees[ranking.number], focus, out)?;
+        }
+        write_filtered(std::slice::from_ref(ranking), out)?;
     }
     Ok(())
 }
 
+fn write_rows(rankings: &[Ranking], view: &View, out: &mut impl Write) -> io::Result<()> {
+    let rows = side_by_side(rankings);
+    let (shown, hidden) = rows.split_at(rows.len().min(view.limit.unwrap_or(usize::MAX)));
+    let titles = rankings.iter().flat_map(|ranking| {
+        let share = if rankings.len() == 1 { "share" } else { &ranking.event.name };
+        [printable(share).into_owned(), "samples".to_owned()]
+    });
+    let lines = || {
+        shown.iter().map(|(row, samples)| {
+            let cells =
+                samples.iter().zip(rankings).flat_map(|(&samples, ranking)| match samples {
+                    0 => ["-", "-"].map(String::from),
+                    _ => [format!("{:.2}%", percent(samples, ranking.samples)), grouped(samples)],
+                });
+            (cells.collect(), row)
+        })
+    };
+    writeln!(out)?;
+    if !shown.is_empty() {
+        write_grid(&titles.collect::<Vec<_>>(), lines, view, out)?;
+    }
+    if !hidden.is_empty() {
+        let samples = |event: usize| hidden.iter().map(|(_, samples)| samples[event]).sum();
+        let rows = counted(hidden.len() as u64, "more row");
+        writeln!(out, "... and {rows} with {}", amounts(rankings, samples))?;
+    }
+    write_filtered(rankings, out)
+}
+
+/// Each row with its samples of every event, ranked by the first event, then by the next.
+fn side_by_side<'p>(rankings: &[Ranking<'p>]) -> Vec<(Row<'p>, Vec<u64>)> {
+    let mut rows = HashMap::default();
+    for (event, ranking) in rankings.iter().enumerate() {
+        for &(row, samples) in &ranking.rows {
+            rows.entry(row).or_insert_with(|| vec![0; rankings.len()])[event] = samples;
+        }
+    }
+    let mut rows = Vec::from_iter(rows);
+    rows.sort_unstable_by(|a, b| (Reverse(&a.1), &a.0).cmp(&(Reverse(&b.1), &b.0)));
+    rows
+}
+
+/// Writes lines that start with figures under these `titles`, and go on with what the view keeps of
+/// their row.
+pub fn write_grid<'p, L: Iterator<Item = (Vec<String>, &'p Row<'p>)>>(
+    titles: &[String],
+    lines: impl Fn() -> L,
+    view: &View,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let keys = KEYS.into_iter().filter(|&key| view.keeps(key)).map(Column::Key);
+    let columns: Vec<_> = keys.chain(view.keeps(Key::Object).then_some(Column::Mode)).collect();
+    let lines = || {
+        let titles = titles.iter().cloned().chain(columns.iter().map(|it| it.title().to_owned()));
+        let rows = lines().map(|(mut cells, row)| {
+            cells.extend(columns.iter().map(|column| column.cell(row)));
+            cells
+        });
+        [titles.collect()].into_iter().chain(rows)
+    };
+    let is_number = titles.iter().map(|_| true).chain(columns.iter().map(|it| it.is_number()));
+    grid::write(&is_number.collect::<Vec<_>>(), lines, out)
+}
+
+/// Some `samples` of each ranking, in words.
+fn amounts(rankings: &[Ranking], samples: impl Fn(usize) -> u64) -> String {
+    let amount = |(event, ranking): (usize, &Ranking)| {
+        let samples = Some(samples(event)).filter(|&samples| samples != 0)?;
+        let (count, share) = (counted(samples, "sample"), percent(samples, ranking.samples));
+        Some(match rankings.len() {
+            1 => format!("{count} ({share:.2}%)"),
+            _ => format!("{count} of {} ({share:.2}%)", printable(&ranking.event.name)),
+        })
+    };
+    rankings.iter().enumerate().filter_map(amount).collect::<Vec<_>>().join(", ")
+}
+
 /// Accounts for the samples that the filters leave out.
-fn write_filtered(ranking: &Ranking, out: &mut impl Write) -> io::Result<()> {
-    if ranking.samples == 0 {
+fn write_filtered(rankings: &[Ranking], out: &mut impl Write) -> io::Result<()> {
+    if rankings.iter().all(|ranking| ranking.samples == 0) {
         writeln!(out, "No samples.")
-    } else if ranking.kept == 0 {
+    } else if rankings.iter().all(|ranking| ranking.kept == 0) {
         writeln!(out, "No samples pass the filters.")
-    } else if ranking.kept < ranking.samples {
-        writeln!(out, "The filters leave out {}.", amount(ranking.samples - ranking.kept, ranking))
+    } else if rankings.iter().any(|ranking| ranking.kept < ranking.samples) {
+        let left_out = |event: usize| rankings[event].samples - rankings[event].kept;
+        writeln!(out, "The filters leave out {}.", amounts(rankings, left_out))
     } else {
         Ok(())
     }
@@ -96,8 +155,6 @@ fn write_filtered(ranking: &Ranking, out: &mut impl Write) -> io::Result<()> {
 
 #[derive(Clone, Copy)]
 enum Column {
-    Share,
-    Samples,
     Key(Key),
     Mode,
 }
@@ -105,23 +162,19 @@ enum Column {
 impl Column {
     fn title(self) -> &'static str {
         match self {
-            Self::Share => "share",
-            Self::Samples => "samples",
             Self::Key(key) => key.name(),
             Self::Mode => "mode",
         }
     }
 
     fn is_number(self) -> bool {
-        matches!(self, Self::Share | Self::Samples | Self::Key(Key::Cpu | Key::Pid | Key::Tid))
+        matches!(self, Self::Key(Key::Cpu | Key::Pid | Key::Tid))
     }
 
-    fn cell(self, row: &Row, samples: u64, all: u64) -> String {
+    fn cell(self, row: &Row) -> String {
         let number = |number: u32| number.to_string();
         let text = |text| printable(text).into_owned();
         let cell = match self {
-            Self::Share => Some(format!("{:.2}%", percent(samples, all))),
-            Self::Samples => Some(grouped(samples)),
             Self::Key(Key::Cpu) => row.cpu.map(number),
             Self::Key(Key::Pid) => row.pid.map(number),
             Self::Key(Key::Tid) => row.tid.map(number),

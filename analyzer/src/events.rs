@@ -1,0 +1,42 @@
+//! Finds a profile's events by the names that a user gives.
+
+use crate::{Profile, printable};
+
+/// The profile has no event of the name that was asked for.
+#[derive(Debug, thiserror::Error)]
+#[error("the profile has no event `{}`; it has {}", printable(.name), printable(.known))]
+pub struct UnknownEvent {
+    name: String,
+    known: String,
+}
+
+impl Profile {
+    /// The numbers of the events that `name` stands for.
+    pub(crate) fn events_called(&self, name: &str) -> impl Iterator<Item = usize> {
+        (0..self.events.len()).filter(move |&it| stands_for(name, &self.events[it].name))
+    }
+
+    /// Checks that the profile has an event for each of `names`.
+    pub fn check_events(&self, names: &[String]) -> Result<(), UnknownEvent> {
+        match names.iter().find(|name| self.events_called(name).next().is_none()) {
+            Some(name) => Err(UnknownEvent { name: name.clone(), known: self.event_names() }),
+            None => Ok(()),
+        }
+    }
+
+    pub(crate) fn event_names(&self) -> String {
+        let names: Vec<_> = self.events.iter().map(|event| event.name.as_str()).collect();
+        if names.is_empty() { "none".to_owned() } else { names.join(", ") }
+    }
+
+    /// For what part of the time `event` had a counter, if it had to share one.
+    pub(crate) fn multiplexed(&self, event: usize) -> Option<f64> {
+        self.event_totals(event)?.multiplexed.filter(|part| (0.0..=1.0).contains(part))
+    }
+}
+
+/// Whether a user's `name` means `event`: in any letter case, and `cycles` means `cycles:k` too.
+pub fn stands_for(name: &str, event: &str) -> bool {
+    let without_mode = event.strip_suffix(":u").or(event.strip_suffix(":k"));
+    without_mode.into_iter().chain([event]).any(|it| it.eq_ignore_ascii_case(name))
+}

@@ -1,0 +1,101 @@
+//! An interactive flame graph of one event, drawn by inferno.
+
+use std::io::{self, Write};
+
+use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
+use inferno::flamegraph::{self, Options, TextTruncateDirection};
+use tprof_profile::{Accel, Mode};
+
+use super::heading;
+use super::numbers::counted;
+use crate::flame::{Caption, Flame, OTHER};
+use crate::text::{printable, shorten};
+use crate::{Profile, View};
+
+/// What fits between the buttons at the top, 1,200 pixels wide.
+const TITLE_CHARS: usize = 96;
+const SUBTITLE_CHARS: usize = 160;
+
+/// inferno takes a graph with no samples for an error.
+const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="400" height="40">
+<text x="10" y="25" font-family="monospace">No samples to draw.</text></svg>"#;
+
+pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
+    // Widths of different events cannot be set side by side.
+    let Some(&event) = view.filter.shown_events(profile).first() else {
+        return writeln!(out, "{EMPTY}");
+    };
+    let mut flame = Flame::new();
+    flame.add(0, (profile, event), &view.filter, |name| name)?;
+    let lines = flame.lines();
+    let samples = lines.iter().map(|(_, [samples])| samples).sum();
+
+    let mut palette = PaletteMap::default();
+    for caption in flame.captions().chain([OTHER]) {
+        palette.insert(caption.spelled(), colour(caption));
+    }
+    let mut facts = vec!["kernel orange, user blue".to_owned()];
+    facts.extend(profile.window.describe());
+    facts.extend(heading::multiplexing(profile, event));
+    facts.extend(profile.run.iter().flat_map(|run| {
+        let command = (!run.command.is_empty()).then(|| heading::command(&run.command));
+        [heading::machine(run)].into_iter().chain(command)
+    }));
+    let measure = heading::measure(&profile.events[event]);
+    let title = format!("{measure}: {}{}", counted(samples, "sample"), host(&[profile]));
+
+    let mut options = options(&title, &facts.join("; "));
+    options.palette_map = Some(&mut palette);
+    let lines = lines.into_iter().map(|(path, [samples])| format!("{path} {samples}"));
+    draw(options, samples, lines, out)
+}
+
+/// The end of a title.
+pub fn host(profiles: &[&Profile]) -> &'static str {
+    let mut runs = profiles.iter().flat_map(|profile| &profile.run);
+    if runs.any(|run| run.accel() == Accel::Emulated) { " on an emulated host" } else { "" }
+}
+
+pub fn options<'a>(title: &str, subtitle: &str) -> Options<'a> {
+    let fitted = |text, chars| {
+        let mut text = printable(text).into_owned();
+        shorten(&mut text, chars);
+        text
+    };
+    let mut options = Options::default();
+    options.title = fitted(title, TITLE_CHARS);
+    options.subtitle = Some(fitted(subtitle, SUBTITLE_CHARS));
+    options.bgcolors = Some(BackgroundColor::Flat(Color::new(250, 250, 250)));
+    options.text_truncate_direction = TextTruncateDirection::Right;
+    // `Flame` has chosen the boxes.
+    options.min_width = 0.0;
+    options
+}
+
+/// Draws folded `lines`, whose widths add up to `samples`.
+pub fn draw(
+    mut options: Options,
+    samples: u64,
+    lines: impl Iterator<Item = String>,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    if samples == 0 {
+        return writeln!(out, "{EMPTY}");
+    }
+    let lines: Vec<_> = lines.collect();
+    flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut *out)?;
+    writeln!(out)
+}
+
+/// Orange and blue differ for those who confuse red and green. The shade comes from the name, so
+/// neighbours stand apart and a function looks the same in every graph.
+fn colour(caption: Caption) -> Color {
+    let mix = |hash: u8, byte| hash.wrapping_mul(31).wrapping_add(byte);
+    let shade = caption.name.bytes().fold(0, mix) % 56;
+    match caption.mode {
+        Some(Mode::Kernel) => Color::new(250, 140 + shade, 50 + shade),
+        Some(Mode::User) => Color::new(100 + shade, 160 + shade, 245),
+        Some(_) => Color::new(120 + shade, 205, 130 + shade),
+        None => Color::new(205, 205, 205),
+    }
+}
