@@ -1,0 +1,153 @@
+//! A perf.data that needs none of the guest's files, and takes no name from the reader's.
+//!
+//! perf names an address from the file that is mapped there, which it looks for on its own
+//! machine: given a kernel map, it would use the host's symbols. So there is no such map, and each
+//! kernel function is announced by a `KSYMBOL` record, as generated code is. User code has no such
+//! record. Each user function is mapped as a file of its own, whose name holds the function's.
+//!
+//! Only samples carry a time, so perf takes the records in the file's order. Each name is written
+//! just before the first sample that needs it, and again if other code had its addresses since.
+
+mod records;
+mod spans;
+
+use std::io::{self, Write};
+
+use foldhash::HashMap;
+use tprof_profile::{Mode, Sample};
+
+use self::records::Thread;
+use self::spans::{Site, Space, Span};
+use super::export::outwards;
+use crate::names::UNKNOWN;
+use crate::{Profile, View};
+
+/// perf's way to say that the task is unknown.
+const NO_THREAD: Thread = Thread { pid: u32::MAX, tid: u32::MAX };
+/// Added to the offset of a mapping that has a build id, by which perf may find the real file.
+/// perf needs file offsets; a profile has link-time addresses, which would give wrong names
+/// wherever the two differ. No file has a symbol this far out.
+const PAST_ANY_FILE: u64 = 1 << 60;
+
+pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
+    if profile.events.is_empty() {
+        return Err(io::Error::other("the profile has no events, and a perf.data needs one"));
+    }
+    let samples = profile.timeline(view)?;
+    let (sites, spans) = spans::cut(profile);
+    let chains = profile.has_call_graph();
+    let write_data = |out: &mut dyn Write| {
+        let (kernel, processes, threads) = Default::default();
+        let (sites, spans) = (&sites[..], &spans[..]);
+        let mut data = Data { profile, sites, spans, kernel, processes, threads, out, bytes: 0 };
+        samples.iter().try_for_each(|sample| data.sample(sample, chains))?;
+        // perf takes a file without any record for one that was never finished.
+        data.put(&records::finished_round()).map(|()| data.bytes)
+    };
+
+    // The header holds the size of the records, and `out` cannot seek: a dry run measures them.
+    let data_bytes = write_data(&mut io::sink())?;
+    let cpus = profile.run.as_ref().map_or(1, |run| run.cpus);
+    let [head, tail] = records::envelope(&profile.events, cpus, chains, data_bytes);
+    out.write_all(&head)?;
+    write_data(out)?;
+    out.write_all(&tail)
+}
+
+/// Writes records, and follows what perf will have learned from them.
+struct Data<'a> {
+    profile: &'a Profile,
+    sites: &'a [Site],
+    spans: &'a [Span<'a>],
+    kernel: Space,
+    processes: HashMap<u32, Space>,
+    /// By tid.
+    threads: HashMap<u32, KnownThread<'a>>,
+    out: &'a mut dyn Write,
+    bytes: u64,
+}
+
+struct KnownThread<'a> {
+    /// The process whose mappings it has. perf keeps the first, even if the tid is used again.
+    process: u32,
+    comm: Option<&'a str>,
+}
+
+impl Data<'_> {
+    fn sample(&mut self, sample: &Sample, chains: bool) -> io::Result<()> {
+        let (profile, sites) = (self.profile, self.sites);
+        let (thread, process) = self.announce_thread(sample)?;
+        let mut chain = Vec::new();
+        let mut mode = None;
+        for site in outwards(profile, sample.stack).map(|stack| sites[stack.frame as usize]) {
+            match site.mode {
+                Mode::Kernel => self.announce_kernel(site.span)?,
+                Mode::User => self.announce_user(site.span, thread, process)?,
+                _ => {}
+            }
+            if mode.replace(site.mode) != Some(site.mode) {
+                chain.push(records::context(site.mode));
+            }
+            chain.push(site.address);
+        }
+        let leaf = sites[profile.stacks[sample.stack as usize].frame as usize];
+        let period = profile.events[sample.event as usize].period;
+        let chain = chains.then_some(&chain[..]);
+        self.put(&records::sample(sample, thread, (leaf.mode, leaf.address), period, chain))
+    }
+
+    /// Returns the sample's thread, and the process that perf has it in.
+    fn announce_thread(&mut self, sample: &Sample) -> io::Result<(Thread, u32)> {
+        let task = sample.task.map(|task| &self.profile.tasks[task as usize]);
+        let thread = task.map_or(NO_THREAD, |task| Thread { pid: task.pid, tid: task.tid });
+        let comm = task.map(|task| &*task.comm).filter(|comm| !comm.is_empty()).unwrap_or(UNKNOWN);
+
+        let unnamed = |process| KnownThread { process, comm: None };
+        let leader = self.threads.entry(thread.pid).or_insert(unnamed(thread.pid)).process;
+        let known = self.threads.entry(thread.tid).or_insert(unnamed(leader));
+        let process = known.process;
+        if known.comm.replace(comm) != Some(comm) {
+            self.put(&records::comm(thread, comm))?;
+        }
+        Ok((thread, process))
+    }
+
+    fn announce_kernel(&mut self, span: usize) -> io::Result<()> {
+        let spans = self.spans;
+        let Some(displaced) = self.kernel.insert(spans, span) else { return Ok(()) };
+        for old in displaced.into_iter().map(|old| &spans[old]).filter(|old| old.name.is_some()) {
+            self.put(&records::ksymbol(&old.range, None))?;
+        }
+        match &spans[span] {
+            Span { name: None, .. } => Ok(()),
+            Span { range, name, .. } => self.put(&records::ksymbol(range, *name)),
+        }
+    }
+
+    fn announce_user(&mut self, span: usize, thread: Thread, process: u32) -> io::Result<()> {
+        if self.processes.entry(process).or_default().insert(self.spans, span).is_none() {
+            return Ok(());
+        }
+        let Span { range, mapping, name } = &self.spans[span];
+        let mapping = mapping.map(|number| self.profile.mappings[number as usize]);
+        let object = mapping.map(|it| &self.profile.objects[it.object as usize]);
+        let linked_at = range.start.wrapping_sub(mapping.map_or(0, |it| it.bias));
+        // The prefix keeps perf from the reader's own file of that path, vDSO or JIT map.
+        let file = format!("guest:{}", object.map_or(UNKNOWN, |it| &it.name));
+        self.put(&match (name, object) {
+            // With a build id, perf would read the object's debug file once for each function.
+            (Some(name), _) => {
+                records::mmap(thread, range, linked_at, &format!("{file}:{name}"), &[])
+            }
+            (None, Some(object)) if !object.build_id.is_empty() => {
+                records::mmap(thread, range, linked_at | PAST_ANY_FILE, &file, &object.build_id)
+            }
+            (None, _) => records::mmap(thread, range, linked_at, &file, &[]),
+        })
+    }
+
+    fn put(&mut self, record: &[u8]) -> io::Result<()> {
+        self.bytes += record.len() as u64;
+        self.out.write_all(record)
+    }
+}

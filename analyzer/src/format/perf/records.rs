@@ -1,0 +1,214 @@
+//! The bytes of a perf.data, little-endian.
+//!
+//! Records and attributes are laid out in perf_event_open(2), and the file around them in Linux's
+//! `tools/perf/Documentation/perf.data-file-format.txt`.
+
+use std::ops::Range;
+
+use tprof_profile::{Event, Mode, Sample};
+
+use crate::format::export::{event_name, is_time};
+use crate::text::printable;
+
+const HEADER_BYTES: u64 = 104;
+/// `PERF_ATTR_SIZE_VER0`, which every perf can read.
+const ATTRIBUTE_BYTES: u16 = 64;
+/// An offset and a size.
+const SECTION_BYTES: u64 = 16;
+/// `KSYM_NAME_LEN`, less the terminator.
+const NAME_BYTES: usize = 511;
+/// The longest build id that a record has room for.
+const BUILD_ID_BYTES: usize = 20;
+
+const FEATURE_NRCPUS: u32 = 7;
+const FEATURE_EVENT_DESC: u32 = 12;
+
+const TYPE_SOFTWARE: u32 = 1;
+const TYPE_RAW: u32 = 4;
+
+const SAMPLE_IP: u64 = 1 << 0;
+const SAMPLE_TID: u64 = 1 << 1;
+const SAMPLE_TIME: u64 = 1 << 2;
+const SAMPLE_CALLCHAIN: u64 = 1 << 5;
+const SAMPLE_CPU: u64 = 1 << 7;
+const SAMPLE_PERIOD: u64 = 1 << 8;
+const SAMPLE_IDENTIFIER: u64 = 1 << 16;
+
+const RECORD_COMM: u32 = 3;
+const RECORD_SAMPLE: u32 = 9;
+const RECORD_MMAP2: u32 = 10;
+const RECORD_KSYMBOL: u32 = 17;
+const RECORD_FINISHED_ROUND: u32 = 68;
+
+const MISC_KERNEL: u16 = 1;
+const MISC_USER: u16 = 2;
+const MISC_HYPERVISOR: u16 = 3;
+const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
+
+const KSYMBOL_TYPE_OOL: u16 = 2;
+const KSYMBOL_UNREGISTER: u16 = 1;
+const PROT_READ_EXEC: u32 = 5;
+const MAP_PRIVATE: u32 = 2;
+
+/// In a call chain, values from here up are not addresses: they say whose frames follow.
+pub const CONTEXT_MAX: u64 = 4095u64.wrapping_neg();
+
+/// The marker that goes before a call chain's frames of this mode.
+pub fn context(mode: Mode) -> u64 {
+    match mode {
+        Mode::Kernel => 128u64.wrapping_neg(),
+        Mode::User => 512u64.wrapping_neg(),
+        _ => 32u64.wrapping_neg(),
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Thread {
+    pub pid: u32,
+    pub tid: u32,
+}
+
+/// All that comes before the records, and all that comes after `data_bytes` of them.
+pub fn envelope(events: &[Event], cpus: u32, chains: bool, data_bytes: u64) -> [Vec<u8>; 2] {
+    let count = events.len() as u64;
+    let entry_bytes = u64::from(ATTRIBUTE_BYTES) + SECTION_BYTES;
+    let ids_at = HEADER_BYTES + count * entry_bytes;
+    let data_at = ids_at + count * 8;
+    let mut head = Bytes::default()
+        .raw(b"PERFILE2")
+        .u64s(&[HEADER_BYTES, entry_bytes])
+        // The sections: attributes, data, and one that is obsolete.
+        .u64s(&[HEADER_BYTES, count * entry_bytes, data_at, data_bytes, 0, 0])
+        .u64s(&[1 << FEATURE_NRCPUS | 1 << FEATURE_EVENT_DESC, 0, 0, 0]);
+    let mut names = Bytes::default().u32s(&[small(count), ATTRIBUTE_BYTES.into()]);
+    let mut ids = Bytes::default();
+    for (number, event) in (0..).zip(events) {
+        let attribute = attribute(event, chains);
+        let name = Bytes::default().text(&event_name(event)).0;
+        head = head.raw(&attribute).u64s(&[ids_at + 8 * u64::from(number), 8]);
+        ids = ids.u64s(&[id(number)]);
+        names = names.raw(&attribute).u32s(&[1, small(name.len() as u64)]);
+        names = names.raw(&name).u64s(&[id(number)]);
+    }
+    let cpus_at = data_at + data_bytes + 2 * SECTION_BYTES;
+    let sections = [cpus_at, 8, cpus_at + 8, names.0.len() as u64];
+    [head.raw(&ids.0).0, Bytes::default().u64s(&sections).u32s(&[cpus, cpus]).raw(&names.0).0]
+}
+
+/// The profile does not keep an event's encoding. A time is `cpu-clock`, and all else is raw
+/// event 0: perf goes by the name.
+fn attribute(event: &Event, chains: bool) -> Vec<u8> {
+    let kind = if is_time(event) { TYPE_SOFTWARE } else { TYPE_RAW };
+    let always =
+        SAMPLE_IDENTIFIER | SAMPLE_IP | SAMPLE_TID | SAMPLE_TIME | SAMPLE_CPU | SAMPLE_PERIOD;
+    let fields = if chains { always | SAMPLE_CALLCHAIN } else { always };
+    let start = Bytes::default().u32s(&[kind, ATTRIBUTE_BYTES.into()]);
+    let mut bytes = start.u64s(&[0, event.period, fields]).0;
+    bytes.resize(ATTRIBUTE_BYTES.into(), 0);
+    bytes
+}
+
+/// perf takes id 0 to mean none.
+fn id(event: u32) -> u64 {
+    u64::from(event) + 1
+}
+
+pub fn sample(
+    sample: &Sample,
+    thread: Thread,
+    (mode, address): (Mode, u64),
+    period: u64,
+    chain: Option<&[u64]>,
+) -> Vec<u8> {
+    let mut body = Bytes::default()
+        .u64s(&[id(sample.event), address])
+        .u32s(&[thread.pid, thread.tid])
+        .u64s(&[sample.time_ns])
+        .u32s(&[sample.cpu, 0])
+        .u64s(&[period]);
+    if let Some(chain) = chain {
+        body = body.u64s(&[chain.len() as u64]).u64s(chain);
+    }
+    let misc = match mode {
+        Mode::Kernel => MISC_KERNEL,
+        Mode::User => MISC_USER,
+        _ => MISC_HYPERVISOR,
+    };
+    body.record(RECORD_SAMPLE, misc)
+}
+
+pub fn comm(thread: Thread, name: &str) -> Vec<u8> {
+    Bytes::default().u32s(&[thread.pid, thread.tid]).text(name).record(RECORD_COMM, 0)
+}
+
+/// Names a range of the kernel, or with `None` takes its name away.
+pub fn ksymbol(range: &Range<u64>, name: Option<&str>) -> Vec<u8> {
+    let flags = if name.is_some() { 0 } else { KSYMBOL_UNREGISTER };
+    Bytes::default()
+        .u64s(&[range.start])
+        .u32s(&[small(range.end - range.start)])
+        .u16s(&[KSYMBOL_TYPE_OOL, flags])
+        .text(name.unwrap_or_default())
+        .record(RECORD_KSYMBOL, 0)
+}
+
+/// Maps a file into a thread's process, in place of whatever was in `range`.
+pub fn mmap(thread: Thread, range: &Range<u64>, offset: u64, file: &str, id: &[u8]) -> Vec<u8> {
+    let mut identity = [0; 4 + BUILD_ID_BYTES];
+    let mut misc = MISC_USER;
+    if let (1..=BUILD_ID_BYTES, Ok(size)) = (id.len(), u8::try_from(id.len())) {
+        identity[0] = size;
+        identity[4..][..id.len()].copy_from_slice(id);
+        misc |= MISC_MMAP_BUILD_ID;
+    }
+    Bytes::default()
+        .u32s(&[thread.pid, thread.tid])
+        .u64s(&[range.start, range.end - range.start, offset])
+        .raw(&identity)
+        .u32s(&[PROT_READ_EXEC, MAP_PRIVATE])
+        .text(file)
+        .record(RECORD_MMAP2, misc)
+}
+
+/// Says that no earlier record follows.
+pub fn finished_round() -> Vec<u8> {
+    Bytes::default().record(RECORD_FINISHED_ROUND, 0)
+}
+
+fn small(size: u64) -> u32 {
+    size.try_into().expect("counts, names and spans are bounded")
+}
+
+#[derive(Default)]
+struct Bytes(Vec<u8>);
+
+impl Bytes {
+    fn raw(mut self, bytes: &[u8]) -> Self {
+        self.0.extend(bytes);
+        self
+    }
+
+    fn u16s(self, values: &[u16]) -> Self {
+        values.iter().fold(self, |bytes, value| bytes.raw(&value.to_le_bytes()))
+    }
+
+    fn u32s(self, values: &[u32]) -> Self {
+        values.iter().fold(self, |bytes, value| bytes.raw(&value.to_le_bytes()))
+    }
+
+    fn u64s(self, values: &[u64]) -> Self {
+        values.iter().fold(self, |bytes, value| bytes.raw(&value.to_le_bytes()))
+    }
+
+    /// A C string, padded to 8 bytes. perf prints it to terminals as it is, so it is escaped here.
+    fn text(self, text: &str) -> Self {
+        let text = printable(text);
+        let length = text.floor_char_boundary(NAME_BYTES);
+        self.raw(&text.as_bytes()[..length]).raw(&[0; 8][length % 8..])
+    }
+
+    fn record(self, kind: u32, misc: u16) -> Vec<u8> {
+        let size = (8 + self.0.len()).try_into().expect("the deepest stack takes 16 KiB");
+        Self::default().u32s(&[kind]).u16s(&[misc, size]).raw(&self.0).0
+    }
+}

@@ -1,0 +1,92 @@
+//! The ranges of addresses that perf is told about.
+//!
+//! perf wants ranges that don't overlap. A profile's symbols may nest, and its mappings have no
+//! extent at all. So the ranges are cut to fit the frames: a span is a run of neighbouring frames
+//! of one mapping that share a symbol, or share the lack of one.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use tprof_profile::Mode;
+
+use super::records::CONTEXT_MAX;
+use crate::Profile;
+use crate::names::Function;
+
+/// No span crosses a multiple of this, so that its length fits a record's 32 bits.
+const BLOCK: u64 = 1 << 31;
+
+pub struct Span<'p> {
+    pub range: Range<u64>,
+    pub mapping: Option<u32>,
+    pub name: Option<&'p str>,
+}
+
+/// A frame as perf gets it.
+#[derive(Clone, Copy)]
+pub struct Site {
+    pub mode: Mode,
+    /// Of a caller, the last byte of its call: perf looks addresses up as they are, and the one
+    /// after a function's last call lies in the next function.
+    pub address: u64,
+    pub span: usize,
+}
+
+/// The site of each frame, and the spans that they refer to.
+pub fn cut(profile: &Profile) -> (Vec<Site>, Vec<Span<'_>>) {
+    let places = profile.places();
+    let mut frames: Vec<_> = (profile.frames.iter().enumerate())
+        .map(|(number, frame)| match frame.lookup_address(0) {
+            CONTEXT_MAX.. => (frame.mode(), None, 0, number),
+            address => (frame.mode(), frame.mapping, address, number),
+        })
+        .collect();
+    frames.sort_unstable();
+
+    let mut sites = vec![Site { mode: Mode::Vmm, address: 0, span: 0 }; frames.len()];
+    let mut spans = Vec::<Span>::new();
+    let mut previous = None;
+    for (mode, mapping, address, number) in frames {
+        let place = places[number];
+        let is_named = mapping.is_some() && place.function != Function::Unknown;
+        let name = is_named.then(|| place.function.name());
+        let entry = place.offset.filter(|_| is_named);
+        let entry = entry.map(|offset| profile.frames[number].address.wrapping_sub(offset));
+        // Other code may lie between two frames of no known mapping.
+        let region = (mode, mapping, if mapping.is_some() { address / BLOCK } else { address });
+        match (previous.replace((region, (name, entry))), spans.last_mut()) {
+            (Some(same), Some(last)) if same == (region, (name, entry)) => {
+                last.range.end = address + 1;
+            }
+            (before, last) => {
+                let neighbour = last.filter(|_| before.is_some_and(|it| it.0 == region));
+                let floor = neighbour.map_or(address - address % BLOCK, |it| it.range.end);
+                let start = entry.unwrap_or(address).max(floor).min(address);
+                spans.push(Span { range: start..address + 1, mapping, name });
+            }
+        }
+        sites[number] = Site { mode, address, span: spans.len() - 1 };
+    }
+    (sites, spans)
+}
+
+/// The spans that perf now has in one address space, by their start.
+#[derive(Default)]
+pub struct Space(BTreeMap<u64, usize>);
+
+impl Space {
+    /// Puts a span in. Unless it was there already, returns those that had to make way.
+    pub fn insert(&mut self, spans: &[Span], span: usize) -> Option<Vec<usize>> {
+        let Range { start, end } = spans[span].range;
+        if self.0.get(&start) == Some(&span) {
+            return None;
+        }
+        let below = self.0.range(..end).rev().map(|(_, &other)| other);
+        let displaced: Vec<_> = below.take_while(|&other| spans[other].range.end > start).collect();
+        for &other in &displaced {
+            self.0.remove(&spans[other].range.start);
+        }
+        self.0.insert(start, span);
+        Some(displaced)
+    }
+}

@@ -1,0 +1,207 @@
+//! pprof's format: one gzipped Protocol Buffers message.
+//!
+//! Encoded messages that follow one another read as one, with their lists joined. So each sample,
+//! whose stack must be spelled out in full, is written by itself, and the tables come last.
+
+mod messages;
+
+use std::io::{self, BufWriter, Write};
+
+use flate2::{Compression, write::GzEncoder};
+use foldhash::HashMap;
+use prost::Message;
+use tprof_profile::Accel;
+
+use self::messages::{Function, Label, Line, Location, Mapping, Sample, Text, ValueType};
+use super::export::{event_name, is_time, outwards};
+use super::mode_name;
+use crate::names::{Place, UNKNOWN};
+use crate::profile::Bucket;
+use crate::text::printable;
+use crate::{Profile, View};
+
+pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
+    let mut counts: Vec<_> =
+        profile.counts.iter().filter(|(bucket, _)| view.filter.keeps(profile, bucket)).collect();
+    counts.sort_unstable_by_key(|(it, _)| (it.event, it.stack, it.task, it.cpu));
+    let shown_first = counts.first().map_or(0, |(bucket, _)| bucket.event as usize);
+
+    let mut out = BufWriter::new(GzEncoder::new(out, Compression::default()));
+    let mut tables = Tables::new(profile);
+    for (bucket, &count) in counts {
+        let samples = vec![tables.sample(bucket, count)];
+        out.write_all(&messages::Profile { samples, ..Default::default() }.encode_to_vec())?;
+    }
+    out.write_all(&tables.finish(shown_first).encode_to_vec())?;
+    out.into_inner()?.finish().map(drop)
+}
+
+/// All that the samples so far refer to.
+struct Tables<'p> {
+    profile: &'p Profile,
+    places: Vec<Place<'p>>,
+    message: messages::Profile,
+    texts: HashMap<String, Text>,
+    /// By name and file.
+    functions: HashMap<(Text, Text), u64>,
+    /// By frame; `None` is `[cut]`.
+    locations: HashMap<Option<usize>, u64>,
+    /// The index in `message` of each of the profile's mappings.
+    mappings: HashMap<u32, usize>,
+}
+
+impl<'p> Tables<'p> {
+    fn new(profile: &'p Profile) -> Self {
+        let mut tables = Self {
+            profile,
+            places: profile.places(),
+            message: messages::Profile::default(),
+            texts: HashMap::default(),
+            functions: HashMap::default(),
+            locations: HashMap::default(),
+            mappings: HashMap::default(),
+        };
+        // The format requires string 0 to be empty.
+        tables.text("");
+        tables
+    }
+
+    fn sample(&mut self, bucket: &Bucket, count: u64) -> Sample {
+        let profile = self.profile;
+        let mut location_ids = Vec::new();
+        for stack in outwards(profile, bucket.stack) {
+            location_ids.push(self.location(Some(stack.frame as usize)));
+            if stack.caller.is_none() && stack.is_cut {
+                location_ids.push(self.location(None));
+            }
+        }
+        let mut values = vec![0; profile.events.len()];
+        values[bucket.event as usize] = count;
+
+        // Numbers go as text, because pprof drops a numeric label that is 0.
+        let task = profile.task(bucket);
+        let labels = [
+            ("cpu", Some(bucket.cpu.to_string())),
+            ("mode", Some(mode_name(self.places[profile.leaf(bucket)].mode).to_owned())),
+            ("pid", task.map(|task| task.pid.to_string())),
+            ("tid", task.map(|task| task.tid.to_string())),
+            ("comm", profile.comm(bucket).map(str::to_owned)),
+        ];
+        let label = |(key, value): (_, Option<String>)| {
+            Some(Label { value: self.text(&value?), key: self.text(key) })
+        };
+        Sample { location_ids, values, labels: labels.into_iter().filter_map(label).collect() }
+    }
+
+    fn location(&mut self, frame: Option<usize>) -> u64 {
+        if let Some(&id) = self.locations.get(&frame) {
+            return id;
+        }
+        let id = self.message.locations.len() as u64 + 1;
+        let mut location = Location { id, ..Location::default() };
+        if let Some(number) = frame {
+            let frame = self.profile.frames[number];
+            location.address = frame.lookup_address(0);
+            location.mapping_id = frame.mapping.map_or(0, |it| self.mapping(it, location.address));
+            location.lines = self.lines(number);
+        } else {
+            location.lines = vec![Line { function_id: self.function("[cut]", ""), line: 0 }];
+        }
+        self.message.locations.push(location);
+        self.locations.insert(frame, id);
+        id
+    }
+
+    fn lines(&mut self, frame: usize) -> Vec<Line> {
+        let profile = self.profile;
+        let real = self.places[frame].function.name();
+        let (outermost, inlined) = profile.frame_locations(frame).split_last().unzip();
+        let inlined = (inlined.into_iter().flatten())
+            .map(|source| (profile.string(source.function).unwrap_or(UNKNOWN), Some(source)));
+        let line = |(name, source): (_, Option<&tprof_profile::Location>)| {
+            let file = source.and_then(|it| profile.string(it.file)).unwrap_or_default();
+            let line = source.and_then(|it| it.line).unwrap_or_default();
+            Line { function_id: self.function(name, file), line }
+        };
+        inlined.chain([(real, outermost)]).map(line).collect()
+    }
+
+    fn function(&mut self, name: &str, file: &str) -> u64 {
+        let (name, filename) = (self.text(name), self.text(file));
+        *self.functions.entry((name, filename)).or_insert_with(|| {
+            let id = self.message.functions.len() as u64 + 1;
+            self.message.functions.push(Function { id, name, filename });
+            id
+        })
+    }
+
+    /// A profile does not hold a mapping's extent, so it grows to cover each `address`.
+    fn mapping(&mut self, number: u32, address: u64) -> u64 {
+        let source = self.profile.mappings[number as usize];
+        let next = self.message.mappings.len();
+        let index = *self.mappings.entry(number).or_insert(next);
+        if index == next {
+            let object = &self.profile.objects[source.object as usize];
+            // An id is a hash; the bound keeps a made-up one from being spelled out many times.
+            let build_id: String =
+                object.build_id.iter().take(64).map(|byte| format!("{byte:02x}")).collect();
+            let mapping = Mapping {
+                id: index as u64 + 1,
+                memory_start: address,
+                filename: self.text(&object.name),
+                build_id: self.text(&build_id),
+                // Or else pprof would look for names in the reader's file of the same path.
+                has_functions: true,
+                ..Mapping::default()
+            };
+            self.message.mappings.push(mapping);
+        }
+        let mapping = &mut self.message.mappings[index];
+        mapping.memory_start = mapping.memory_start.min(address);
+        mapping.memory_limit = mapping.memory_limit.max(address.saturating_add(1));
+        mapping.file_offset = mapping.memory_start.wrapping_sub(source.bias);
+        mapping.id
+    }
+
+    /// pprof prints its strings to terminals as they are, so they are escaped here.
+    fn text(&mut self, text: &str) -> Text {
+        if let Some(&index) = self.texts.get(text) {
+            return index;
+        }
+        let index = self.message.string_table.len() as Text;
+        self.message.string_table.push(printable(text).into_owned());
+        self.texts.insert(text.to_owned(), index);
+        index
+    }
+
+    fn comment(&mut self, text: &str) {
+        let text = self.text(text);
+        self.message.comments.push(text);
+    }
+
+    fn finish(mut self, shown_first: usize) -> messages::Profile {
+        let profile = self.profile;
+        for (number, event) in profile.events.iter().enumerate() {
+            let title = event_name(event);
+            let (name, count) = (self.text(&title), self.text("count"));
+            self.message.sample_types.push(ValueType { name, unit: count });
+            if number == shown_first {
+                let unit = if is_time(event) { self.text("nanoseconds") } else { count };
+                self.message.period_type = Some(ValueType { name, unit });
+                self.message.period = event.period;
+                self.message.default_sample_type = name;
+            }
+            let missed = profile.event_totals(number).map(|it| {
+                format!("; {} idle, {} lost, {} throttled", it.idle, it.lost, it.throttled)
+            });
+            let (period, unit, missed) = (event.period, &event.unit, missed.unwrap_or_default());
+            self.comment(&format!("{title}: a sample every {period} {unit}{missed}"));
+        }
+        if profile.run.as_ref().is_some_and(|run| run.accel() == Accel::Emulated) {
+            self.comment("emulated host: times are those of an emulated CPU");
+        }
+        self.message.time_nanos = profile.run.as_ref().map_or(0, |run| run.started_ns);
+        self.message.duration_nanos = profile.totals.as_ref().map_or(0, |it| it.duration_ns);
+        self.message
+    }
+}

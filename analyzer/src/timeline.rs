@@ -1,0 +1,22 @@
+//! Each sample with its time, for the few formats that need more than counts.
+
+use std::io;
+
+use tprof_profile::Sample;
+
+use crate::profile::Bucket;
+use crate::{Profile, View};
+
+impl Profile {
+    /// The samples that `view` keeps, in order of time.
+    pub(crate) fn timeline(&self, view: &View) -> io::Result<Vec<&Sample>> {
+        let absent = || io::Error::other("the profile was read without its timeline");
+        let keeps = |&&Sample { event, cpu, stack, task, .. }: &&Sample| {
+            view.filter.keeps(self, &Bucket { event, cpu, stack, task })
+        };
+        let mut kept: Vec<_> =
+            self.samples.as_ref().ok_or_else(absent)?.iter().filter(keeps).collect();
+        kept.sort_by_key(|sample| sample.time_ns);
+        Ok(kept)
+    }
+}
