@@ -43,7 +43,7 @@ fn on_disk(dir: &Scratch, path: &str) -> String {
 fn write_to(name: &str, disk: &str) -> Scratch {
     let dir = with_image();
     let words = format!(
-        "monitor -F 4000 --cpus 2 --disk {disk} --copy-in data --copy-in tree/bin/busybox:/bin/ \
+        "monitor --cpus 2 --disk {disk} --copy-in data --copy-in tree/bin/busybox:/bin/ \
          --copy-in /bin/dd"
     );
     let script = "set -e; busybox mkdir /mnt; busybox mount /dev/vda /mnt
@@ -51,6 +51,11 @@ fn write_to(name: &str, disk: &str) -> Scratch {
         echo 3 >/proc/sys/vm/drop_caches; busybox cmp data /mnt/data
         busybox cat /sys/block/vda/serial; echo unsynced >/mnt/last";
     dir.linux(name, &words, script).expect(0).prints("tprof-disk0");
+    let folded = dir.run("analyze --format folded").expect(0).stdout();
+    // These are functions of the virtio_blk module, and the stack goes on through them.
+    let in_driver =
+        |line: &&str| line.contains(";virtio_queue_rq_[k]") || line.contains(";virtblk_");
+    assert!(folded.lines().filter(in_driver).any(|line| line.contains("entry_SYSCALL_64")));
     dir
 }
 

@@ -103,7 +103,7 @@ fn perf_works(kernel: &str, model: &str) {
         busybox dmesg"
     );
     let words = format!(
-        "monitor --cpus 2 --pmu {model},clock=time --copy-out out --copy-in cycles \
+        "monitor -F 300 --cpus 2 --pmu {model},clock=time --copy-out out --copy-in cycles \
          --copy-in /usr/bin/perf --copy-in /usr/bin/dd --copy-in /bin/busybox"
     );
     assert_clean(&dir.linux(kernel, &words, &script).expect(0).stdout());
@@ -129,10 +129,9 @@ fn perf_works(kernel: &str, model: &str) {
     let periods = stat(&dir.read("out/total"), "cycles").next().unwrap().0 / PERIOD;
     println!("{model}: perf record took {samples} samples in {periods:.0} periods");
     assert!((samples / periods - 1.0).abs() < 0.1);
-    let ours = dir.report("-k");
-    assert_eq!(rows[0][4], ours.top_symbol());
+    assert_eq!(rows[0][4], dir.report("-k --comm dd").top_symbol());
     // The guest's overflow handler is profiled like any other code.
-    assert!(ours.samples_in("perf_event_nmi_handler") + ours.samples_in("asm_exc_nmi") > 0.0);
+    dir.run("analyze --format folded").expect(0).prints(";perf_event_nmi_handler_[k];");
 }
 
 fn the_nmi_watchdog_runs(kernel: &str, model: &str) {

@@ -1,7 +1,11 @@
 //! End-to-end tests. One that this machine cannot run is reported as ignored, with the reason.
 
+mod annotate;
 mod bare_metal;
+mod counting;
 mod disk;
+mod events;
+mod exports;
 mod linux;
 mod linux_pmu;
 mod pmu;
@@ -9,13 +13,18 @@ mod refusals;
 mod sampling;
 mod stacks;
 mod support;
+mod top;
 
 fn main() {
     let suites = [
         refusals::tests,
+        events::tests,
         bare_metal::tests,
-        sampling::tests,
+        sampling::tests, counting::tests,
+        top::tests,
+        annotate::tests,
         pmu::tests,
+        exports::tests,
         linux::tests, disk::tests, stacks::tests,
         linux_pmu::tests,
     ];

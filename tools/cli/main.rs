@@ -1,16 +1,24 @@
 //! The `tprof-vmm` command: arguments and terminal only.
 
 mod analyze;
+mod annotate;
+mod count;
 mod doctor;
 mod guest;
+mod list;
+mod manual;
 mod monitor;
+mod status;
 mod terminal;
+mod top;
 mod values;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
-use tprof_runner::{engine, status};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use tprof_runner::engine;
+use tprof_runner::status::FAILURE;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -35,20 +43,66 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Run a guest and record a profile
+    #[command(after_help = "Examples:
+  tprof-vmm monitor --kernel bzImage -o boot.out
+  tprof-vmm monitor --kernel bzImage -e cycles:k -F 4000 -- ./benchmark")]
     Monitor(monitor::Args),
+    /// Run a guest and watch its hottest symbols
+    #[command(after_help = "Examples:
+  tprof-vmm top -a
+  tprof-vmm top --kernel bzImage --cpus 2 -k -- dd if=/dev/zero of=/dev/null
+  tprof-vmm top --kernel bzImage -i 5 > snapshots.txt")]
+    Top(top::Args),
+    /// Run a guest and print the totals of some events
+    Count(count::Args),
     /// Run a guest without profiling it
-    Run(guest::Args),
+    #[command(after_help = "Examples:
+  tprof-vmm run --kernel bzImage --initrd initrd.img
+  tprof-vmm run --kernel bzImage --pmu intel -- perf stat -e cycles true")]
+    Run {
+        /// Show no status line
+        #[arg(short, long)]
+        quiet: bool,
+        #[command(flatten)]
+        guest: guest::Args,
+    },
     /// Report on a recorded profile
+    #[command(after_help = "Examples:
+  tprof-vmm analyze -k --limit 10
+  tprof-vmm analyze --callers vfs_read boot.out
+  tprof-vmm analyze -o flame.svg")]
     Analyze(analyze::Args),
+    /// Show a function's instructions, each with its share of the samples
+    Annotate(annotate::Args),
+    /// Show the events that this machine, or a PMU model, can count
+    List(list::Args),
     /// Say what this machine can do, and how to cure what it lacks
+    #[command(after_help = "Examples:
+  tprof-vmm doctor || echo 'no Linux guest can run here'")]
     Doctor,
+    /// Print the script that completes our arguments in a shell
+    #[command(after_help = "Examples:
+  source <(tprof-vmm completions bash)
+  tprof-vmm completions fish > ~/.config/fish/completions/tprof-vmm.fish")]
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write a man page for each subcommand
+    #[command(after_help = "Examples:
+  tprof-vmm man ~/.local/share/man/man1")]
+    Man {
+        /// The folder to write them into
+        #[arg(value_name = "DIR")]
+        folder: PathBuf,
+    },
 }
 
 fn main() -> ExitCode {
     let status =
         dispatch().unwrap_or_else(|error| match error.downcast_ref::<tprof_runner::Error>() {
             Some(error) => fail(error, error.status()),
-            None => fail(&format_args!("{error:#}"), status::FAILURE),
+            None => fail(&format_args!("{error:#}"), FAILURE),
         });
     ExitCode::from(status)
 }
@@ -62,18 +116,32 @@ fn dispatch() -> anyhow::Result<u8> {
     if engine::is_wanted() {
         return Ok(engine::main().map(|()| 0)?);
     }
-    let cli = match Cli::try_parse() {
-        Ok(cli) => cli,
+    let matches = match Cli::command().try_get_matches() {
+        Ok(matches) => matches,
         Err(error) => {
             _ = error.print();
-            return Ok(if error.use_stderr() { status::FAILURE } else { 0 });
+            return Ok(if error.use_stderr() { FAILURE } else { 0 });
         }
     };
+    // Whatever else a subcommand's -q drops, it drops the status line.
+    let flags = matches.subcommand().map_or(&matches, |(_, flags)| flags);
+    if matches!(flags.try_get_one("quiet"), Ok(Some(&true))) {
+        status::silence();
+    }
+    let cli = Cli::from_arg_matches(&matches)?;
     match cli.command {
         None => monitor::run(cli.monitor, monitor::Report::Top),
         Some(Command::Monitor(args)) => monitor::run(args, monitor::Report::Summary),
-        Some(Command::Run(args)) => guest::run(&args.into_options()?, &mut guest::Notices),
+        Some(Command::Top(args)) => top::run(args),
+        Some(Command::Run { guest, .. }) => guest::run(&guest.into_options()?, &mut guest::Notices),
         Some(Command::Analyze(args)) => analyze::run(args).map(|()| 0),
+        Some(Command::Annotate(args)) => annotate::run(args).map(|()| 0),
+        Some(Command::Count(args)) => count::run(args),
+        Some(Command::List(args)) => list::run(args).map(|()| 0),
         Some(Command::Doctor) => doctor::run(),
+        Some(Command::Completions { shell }) => {
+            manual::completions(Cli::command(), shell).map(|()| 0)
+        }
+        Some(Command::Man { folder }) => manual::pages(Cli::command(), &folder).map(|()| 0),
     }
 }

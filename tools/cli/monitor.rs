@@ -4,7 +4,7 @@ use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
-use tprof_analyzer::{Format, Profile};
+use tprof_analyzer::{Counts, Format, Profile};
 use tprof_profile::Batch;
 use tprof_runner::{Recording, Watcher, When, Whereabouts};
 use tprof_sampler::{DEFAULT_RATE, Event, MAX_RATE, Settings};
@@ -96,6 +96,7 @@ pub enum Report {
 #[derive(Default)]
 struct Collector {
     profile: Option<Profile>,
+    counts: Counts,
     samples: usize,
 }
 
@@ -108,7 +109,12 @@ impl Watcher for Collector {
         guest::Notices.whereabouts(cpu);
     }
 
+    fn counters_wanted(&mut self) {
+        _ = self.counts.write_progress(&mut io::stderr().lock());
+    }
+
     fn recorded(&mut self, batch: &Batch) {
+        self.counts.add(batch);
         self.samples += batch.samples.len();
         if let Err(error) = self.profile.get_or_insert_default().add(batch.clone()) {
             terminal::say(&error.to_string());

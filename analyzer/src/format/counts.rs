@@ -1,0 +1,248 @@
+//! Totals without samples: what `tprof-vmm count` prints, for one run or several.
+
+use std::io::{self, Write};
+
+use serde_json::{Value, json};
+use tprof_profile::{Accel, Batch, Event, EventTotals, Run, Totals};
+
+use super::numbers::{duration, grouped, percent};
+use super::{Format, grid, heading, source_name};
+use crate::printable;
+use crate::text::spreadsheet_cell;
+
+const CSV_COLUMNS: &str = "kind,run,time_ns,event,source,unit,cpu,count,multiplexed";
+
+/// The counters of runs that differ in nothing but their luck.
+#[derive(Debug, Default)]
+pub struct Counts {
+    run: Run,
+    events: Vec<Event>,
+    /// The latest totals of each run.
+    runs: Vec<Totals>,
+    /// The present run's totals at the end of its last interval.
+    mark: Totals,
+    /// For JSON, which is one object and so has to wait for the end.
+    intervals: Vec<Value>,
+    has_written: bool,
+}
+
+/// The least, the median and the greatest of `values`.
+fn spread(values: impl Iterator<Item = u64>) -> [u64; 3] {
+    let mut values: Vec<_> = values.collect();
+    values.sort_unstable();
+    let at = |index: usize| values.get(index).copied().unwrap_or(0);
+    let last = values.len().saturating_sub(1);
+    [at(0), at(last / 2).midpoint(at(last.div_ceil(2))), at(last)]
+}
+
+impl Counts {
+    /// The formats that counts have.
+    pub const FORMATS: &[Format] = &[Format::Table, Format::Json, Format::Csv];
+
+    /// Takes a run's next batch. One that describes a run begins the next.
+    pub fn add(&mut self, batch: &Batch) {
+        if let Some(run) = &batch.run {
+            (self.run, self.mark) = (run.clone(), Totals::default());
+            self.runs.push(Totals::default());
+        }
+        if !batch.events.is_empty() {
+            self.events.clone_from(&batch.events);
+        }
+        if let Some((latest, totals)) = self.runs.last_mut().zip(batch.totals.as_ref()) {
+            latest.clone_from(totals);
+        }
+    }
+
+    /// Whether anything has been counted.
+    pub fn is_empty(&self) -> bool {
+        self.events.is_empty()
+    }
+
+    /// For how long the present run has counted.
+    pub fn elapsed_ns(&self) -> u64 {
+        self.runs.last().map_or(0, |totals| totals.duration_ns)
+    }
+
+    /// Writes what was counted since the last interval.
+    pub fn write_interval(&mut self, format: Format, out: &mut dyn Write) -> io::Result<()> {
+        let now = self.runs.last().cloned().unwrap_or_default();
+        let (mut delta, before) = (now.clone(), std::mem::replace(&mut self.mark, now));
+        for (event, before) in delta.events.iter_mut().zip(before.events) {
+            event.count = event.count.saturating_sub(before.count);
+            let cpus = event.per_cpu.iter_mut().zip(before.per_cpu);
+            cpus.for_each(|(count, before)| *count = count.saturating_sub(before));
+        }
+        let run = self.runs.len();
+        match format {
+            Format::Json => {
+                let events = self.json_events(&delta);
+                self.intervals
+                    .push(json!({"run": run, "time_ns": delta.duration_ns, "events": events}));
+                Ok(())
+            }
+            Format::Csv => self.write_csv("interval", Some(run), &delta, out),
+            _ => {
+                let from = duration(before.duration_ns);
+                writeln!(out, "from {from} to {}", duration(delta.duration_ns))?;
+                self.write_grid(&delta, None, out).and_then(|()| writeln!(out))
+            }
+        }
+    }
+
+    /// Writes the present run's totals so far, as a table.
+    pub fn write_progress(&self, out: &mut dyn Write) -> io::Result<()> {
+        writeln!(out, "after {}", duration(self.elapsed_ns()))?;
+        self.runs.last().map_or(Ok(()), |totals| self.write_grid(totals, None, out))
+    }
+
+    /// Writes the totals; for several runs their median and spread.
+    pub fn write(&mut self, format: Format, mut out: &mut dyn Write) -> io::Result<()> {
+        let [least, median, greatest] = [0, 1, 2].map(|rank| self.ranked(rank));
+        let bounds = (self.runs.len() > 1).then_some((&least, &greatest));
+        match format {
+            Format::Json => {
+                let mut events = self.json_events(&median);
+                for (event, (least, greatest)) in
+                    events.iter_mut().zip(least.events.iter().zip(&greatest.events))
+                {
+                    (event["min"], event["max"]) = (least.count.into(), greatest.count.into());
+                }
+                let run = |it: &Totals| json!({"duration_ns": it.duration_ns, "events": self.json_events(it)});
+                let report = json!({
+                    "accel": if self.run.accel() == Accel::Kvm { "kvm" } else { "emulated" },
+                    "duration_ns": median.duration_ns,
+                    "events": events,
+                    "runs": self.runs.iter().map(run).collect::<Vec<_>>(),
+                    "intervals": self.intervals,
+                });
+                writeln!(out, "{report:#}")
+            }
+            Format::Csv => {
+                for (index, totals) in self.runs.clone().iter().enumerate() {
+                    self.write_csv("total", Some(index + 1), totals, out)?;
+                }
+                let ranks = [("median", &median), ("min", &least), ("max", &greatest)];
+                let mut ranks = ranks.into_iter().filter(|_| bounds.is_some());
+                ranks.try_for_each(|(kind, totals)| self.write_csv(kind, None, totals, out))
+            }
+            _ => {
+                heading::write_lines(&self.heading(&median), &mut out)?;
+                writeln!(out).and_then(|()| self.write_grid(&median, bounds, out))
+            }
+        }
+    }
+
+    /// Each figure's least (0), median (1) or greatest (2) value over the runs.
+    fn ranked(&self, rank: usize) -> Totals {
+        let mut totals = self.runs.last().cloned().unwrap_or_default();
+        totals.duration_ns = spread(self.runs.iter().map(|it| it.duration_ns))[rank];
+        for (index, event) in totals.events.iter_mut().enumerate() {
+            let runs = || self.runs.iter().filter_map(|it| it.events.get(index));
+            event.count = spread(runs().map(|it| it.count))[rank];
+            for (cpu, count) in event.per_cpu.iter_mut().enumerate() {
+                *count = spread(runs().filter_map(|it| it.per_cpu.get(cpu).copied()))[rank];
+            }
+        }
+        totals
+    }
+
+    fn heading(&self, median: &Totals) -> Vec<(&'static str, String)> {
+        let run = &self.run;
+        let runs = self.runs.len();
+        let of_runs = if runs > 1 { format!(", the median of {runs} runs") } else { String::new() };
+        let lines = [
+            Some(("kernel", heading::machine(run))),
+            (!run.command.is_empty()).then(|| ("command", heading::command(&run.command))),
+            (run.accel() == Accel::Emulated).then(|| ("host", heading::EMULATED.to_owned())),
+            Some(("time", duration(median.duration_ns) + &of_runs)),
+        ];
+        lines.into_iter().flatten().collect()
+    }
+
+    fn write_grid(
+        &self,
+        totals: &Totals,
+        bounds: Option<(&Totals, &Totals)>,
+        mut out: &mut dyn Write,
+    ) -> io::Result<()> {
+        let cpus = if self.run.cpus > 1 { self.run.cpus as usize } else { 0 };
+        let mut titles = ["event", "source", "unit", "total"].map(str::to_owned).to_vec();
+        titles.extend((0..cpus).map(|cpu| format!("vCPU {cpu}")));
+        titles.extend(bounds.iter().flat_map(|_| ["min", "max", "spread"].map(str::to_owned)));
+        let row = |(index, (event, counted)): (usize, (&Event, &EventTotals))| {
+            let source = source_name(event.source());
+            let source = counted.multiplexed.map_or(source.to_owned(), |part| {
+                format!("{source}, scaled from {:.0}% of the time", 100.0 * part)
+            });
+            let name = printable(&event.name).into_owned();
+            let mut cells = vec![name, source, event.unit.clone(), grouped(counted.count)];
+            cells.extend(counted.per_cpu.iter().take(cpus).map(|&count| grouped(count)));
+            if let Some((least, greatest)) = bounds {
+                let [least, greatest] = [least, greatest].map(|it| it.events[index].count);
+                let spread = percent(greatest - least, counted.count.max(1));
+                cells.extend([grouped(least), grouped(greatest), format!("{spread:.1}%")]);
+            }
+            cells
+        };
+        let is_number: Vec<_> = (0..titles.len()).map(|column| column >= 3).collect();
+        let rows = || self.events.iter().zip(&totals.events).enumerate().map(row);
+        grid::write(&is_number, || [titles.clone()].into_iter().chain(rows()), &mut out)
+    }
+
+    fn json_events(&self, totals: &Totals) -> Vec<Value> {
+        let event = |(event, counted): (&Event, &EventTotals)| {
+            json!({
+                "name": event.name,
+                "source": source_name(event.source()),
+                "unit": event.unit,
+                "count": counted.count,
+                "per_cpu": counted.per_cpu,
+                "multiplexed": counted.multiplexed,
+            })
+        };
+        self.events.iter().zip(&totals.events).map(event).collect()
+    }
+
+    fn write_csv(
+        &mut self,
+        kind: &str,
+        run: Option<usize>,
+        totals: &Totals,
+        out: &mut dyn Write,
+    ) -> io::Result<()> {
+        if !std::mem::replace(&mut self.has_written, true) {
+            writeln!(out, "{CSV_COLUMNS}")?;
+        }
+        let mut csv = ::csv::WriterBuilder::new().has_headers(false).from_writer(out);
+        for (event, counted) in self.events.iter().zip(&totals.events) {
+            let (name, source) = (spreadsheet_cell(&event.name), source_name(event.source()));
+            let cpus = counted.per_cpu.iter().enumerate().map(|(cpu, &count)| (Some(cpu), count));
+            for (cpu, count) in [(None, counted.count)].into_iter().chain(cpus) {
+                let (time, unit) = (totals.duration_ns, &event.unit);
+                csv.serialize((
+                    kind,
+                    run,
+                    time,
+                    &name,
+                    source,
+                    unit,
+                    cpu,
+                    count,
+                    counted.multiplexed,
+                ))?;
+            }
+        }
+        csv.flush()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::spread;
+
+    #[test]
+    fn the_median_of_an_even_number_lies_between_the_middle_two() {
+        assert_eq!(spread([40, 10, 30].into_iter()), [10, 30, 40]);
+        assert_eq!(spread([40, 10, 30, 20].into_iter()), [10, 25, 40]);
+    }
+}
