@@ -22,7 +22,7 @@ mod source;
 mod tally;
 mod trigger;
 
-pub use event::{Event, EventError};
+pub use event::{Catalog, Event, EventError, Listed};
 pub use glance::glance;
 pub use guest::{Description, Guest, Linux};
 pub use probe::Probe;

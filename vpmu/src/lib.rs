@@ -29,6 +29,7 @@ mod counters;
 pub mod cpuid;
 mod event;
 mod intel;
+mod inventory;
 mod passthrough;
 mod pmu;
 mod spec;
@@ -36,6 +37,7 @@ mod syntax;
 
 pub use choice::Choice;
 pub use event::Event;
+pub use inventory::Inventory;
 pub use passthrough::{Filter, Passthrough, PassthroughError};
 pub use pmu::{Pmu, Refusal, Running};
 pub use spec::{Clock, Spec, Vendor};

@@ -1,6 +1,7 @@
 //! What an emulated PMU needs on any architecture: something to count.
 
 mod host_clock;
+mod reach;
 mod time_clock;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use std::sync::{Mutex, PoisonError};
 use tprof_vpmu::{self as vpmu, Choice, Event, Pmu, Spec};
 
 use self::host_clock::{HostClock, HostEvents};
+pub use self::reach::countable_events;
 use self::time_clock::TimeClock;
 use crate::error::Doing;
 use crate::{Client, Error};

@@ -53,7 +53,7 @@ pub(crate) enum Version {
 }
 
 impl Version {
-    fn fixed_counters(self) -> u8 {
+    pub(crate) fn fixed_counters(self) -> u8 {
         match self {
             Self::V1 => 0,
             Self::V2 | Self::V3 | Self::V4 => 3,
@@ -62,7 +62,7 @@ impl Version {
     }
 
     /// How many of [`EVENTS`] exist.
-    fn events(self) -> u8 {
+    pub(crate) fn events(self) -> u8 {
         if self >= Self::V5 { 8 } else { 7 }
     }
 

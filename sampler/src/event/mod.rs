@@ -1,11 +1,27 @@
 //! Events, as users write them: `NAME[:u|k|uk][,SCALE|,=PERIOD]`, the notation of NetBSD's tprof.
+//!
+//! A name becomes a [`Counter`] here, on the user's machine, and the engine is sent the result.
+//! `resolve` says where names are looked for, and in which order.
+
+mod cache;
+mod catalog;
+mod cpu;
+mod generic;
+mod libpfm;
+mod model;
+mod resolve;
+#[cfg(test)]
+mod tests;
+mod tprof;
 
 use std::fmt;
 use std::num::NonZeroU64;
 
-use perf_event_open_sys::bindings as perf;
 use serde::{Deserialize, Serialize};
 use tprof_machine::Counter;
+
+pub use self::catalog::{Catalog, Listed};
+use self::cpu::Cpu;
 
 /// What an event measures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -16,16 +32,16 @@ pub(crate) enum Measure {
     Cycles,
     /// Something that only a counter can tell.
     Occurrences,
+    /// Nanoseconds, whether running or halted.
+    WallClock,
+    /// Exits to the VMM.
+    Exits,
+    /// One of KVM's statistics, named `kvm:NAME`. It can be counted, but not sampled.
+    Statistic,
 }
 
-const KNOWN: &[(&str, Measure, Counter)] = &[
-    ("cycles", Measure::Cycles, Counter::CYCLES),
-    ("cpu-clock", Measure::Time, Counter::CPU_CLOCK),
-    ("instructions", Measure::Occurrences, Counter::hardware(perf::PERF_COUNT_HW_INSTRUCTIONS)),
-    ("branches", Measure::Occurrences, Counter::hardware(perf::PERF_COUNT_HW_BRANCH_INSTRUCTIONS)),
-    ("branch-misses", Measure::Occurrences, Counter::hardware(perf::PERF_COUNT_HW_BRANCH_MISSES)),
-    ("cache-misses", Measure::Occurrences, Counter::hardware(perf::PERF_COUNT_HW_CACHE_MISSES)),
-];
+/// What a name stands for.
+type Meaning = (Measure, Counter);
 
 /// How far apart an event's samples are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -60,9 +76,38 @@ pub enum EventError {
         /// The known name that is most like it.
         nearest: String,
     },
+    /// Only libpfm4 could know the name, and it is not at hand.
+    #[error("unknown event {name:?}; did you mean {nearest:?}? ({why})")]
+    NoModelNames {
+        /// As it was written.
+        name: String,
+        /// The known name that is most like it.
+        nearest: String,
+        /// Why not, and the cure.
+        why: String,
+    },
+    /// The name is another CPU's. Its code would count something else here.
+    #[error("event {name:?} belongs to {owner}, not to this CPU; see `tprof-vmm list`")]
+    Foreign {
+        /// As it was written.
+        name: String,
+        /// The CPUs that have it.
+        owner: String,
+    },
+    /// This CPU has the event, but not with these unit masks or modifiers.
+    #[error("event {name:?}: {why}")]
+    Attributes {
+        /// As it was written.
+        name: String,
+        /// What is wrong, and what would do.
+        why: String,
+    },
     /// A colon is followed by something else than modes.
-    #[error("event {0:?}: the colon must be followed by u, k or uk")]
+    #[error("event {0:?}: the colon must be followed by u, k or uk, once and at the end")]
     Modes(String),
+    /// A statistic is given a mode.
+    #[error("event {0:?}: KVM's statistics are not kept by mode; leave the mode out")]
+    Modeless(String),
     /// A scale or period is zero, huge, not a number, or follows no event.
     #[error("event {0:?}: write NAME,SCALE or NAME,=PERIOD, with one number from 1 to 2^60")]
     Period(String),
@@ -90,15 +135,16 @@ impl Event {
 
     fn named(word: &str) -> Result<Self, EventError> {
         let lower = word.to_ascii_lowercase();
-        let (name, modes) = lower.split_once(':').unwrap_or((&lower, "uk"));
-        let &(_, measure, counter) =
-            KNOWN.iter().find(|known| known.0 == name).ok_or_else(|| unknown(word, name))?;
-        let (user, kernel) = match modes {
-            "u" => (true, false),
-            "k" => (false, true),
-            "uk" | "ku" => (true, true),
-            _ => return Err(EventError::Modes(word.to_owned())),
+        let (name, user, kernel) = match lower.rsplit_once(':') {
+            Some((name, "u")) => (name, true, false),
+            Some((name, "k")) => (name, false, true),
+            Some((name, "uk" | "ku")) => (name, true, true),
+            _ => (lower.as_str(), true, true),
         };
+        let (measure, counter) = resolve::resolve(word, name, Cpu::of_host())?;
+        if measure == Measure::Statistic && user != kernel {
+            return Err(EventError::Modeless(word.to_owned()));
+        }
         let period = Period::Scaled(NonZeroU64::MIN);
         Ok(Self { counter, name: name.to_owned(), measure, user, kernel, period })
     }
@@ -116,13 +162,6 @@ fn parse_period(word: &str) -> Option<Period> {
     }
 }
 
-fn unknown(word: &str, name: &str) -> EventError {
-    let likeness = |known: &str| strsim::jaro_winkler(known, name);
-    let names = KNOWN.iter().map(|known| known.0);
-    let nearest = names.max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default();
-    EventError::Unknown { name: word.to_owned(), nearest: nearest.to_owned() }
-}
-
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let modes = match (self.user, self.kernel) {
@@ -131,42 +170,5 @@ impl fmt::Display for Event {
             _ => "",
         };
         write!(f, "{}{modes}", self.name)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn n(value: u64) -> NonZeroU64 {
-        value.try_into().unwrap()
-    }
-
-    #[test]
-    fn a_comma_gives_a_period_or_the_next_event() {
-        let events = Event::parse_list("cycles:uk,=200,Instructions:k,1000,cpu-clock:u").unwrap();
-        let read: Vec<_> = events.iter().map(|it| (it.to_string(), it.period)).collect();
-        let expected = [
-            ("cycles".to_owned(), Period::Fixed(n(200))),
-            ("instructions:k".to_owned(), Period::Scaled(n(1000))),
-            ("cpu-clock:u".to_owned(), Period::Scaled(n(1))),
-        ];
-        assert_eq!(read, expected);
-    }
-
-    #[test]
-    fn bad_options_are_refused_by_name() {
-        for text in ["cycles:", "cycles:x"] {
-            assert_eq!(Event::parse_list(text), Err(EventError::Modes(text.into())));
-        }
-        for text in ["cycles,=0", "cycles,0", "cycles,", "cycles,=", "cycles,1,2", "=5", ""] {
-            assert_eq!(Event::parse_list(text), Err(EventError::Period(text.into())));
-        }
-    }
-
-    #[test]
-    fn a_misspelt_name_gets_the_nearest() {
-        let error = Event::parse_list("cylces").unwrap_err();
-        assert_eq!(error.to_string(), r#"unknown event "cylces"; did you mean "cycles"?"#);
     }
 }

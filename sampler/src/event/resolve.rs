@@ -1,0 +1,67 @@
+//! From a name to what it stands for.
+//!
+//! The first to know a name has it: the generic names, `kvm:` and raw codes, tprof's names, perf's
+//! cache events, libpfm4. So `llc-misses` is Intel's event, as in tprof, and not perf's short form
+//! of `LLC-load-misses`. A code means different things to different CPUs, so a name is only ever
+//! turned into one for a CPU that has that name.
+
+use tprof_machine::Counter;
+
+use super::cpu::Cpu;
+use super::model::ModelNames;
+use super::{EventError, Meaning, Measure, cache, generic, tprof};
+
+/// Only this much of a name is compared with the known ones.
+const COMPARED: usize = 100;
+
+/// `name` is `word` in lower case and without its modes.
+pub(super) fn resolve(word: &str, name: &str, cpu: Cpu) -> Result<Meaning, EventError> {
+    if name.ends_with(':') {
+        return Err(EventError::Modes(word.to_owned()));
+    }
+    if let Some(found) = built_in(name, cpu) {
+        let foreign = |owner: &str| EventError::Foreign { name: word.into(), owner: owner.into() };
+        return found.map_err(foreign);
+    }
+    let model = ModelNames::of_host();
+    if let Some(found) = model.as_ref().ok().and_then(|model| model.find(word, name)) {
+        return found;
+    }
+    if name.split_once(':').is_some_and(|(head, _)| built_in(head, cpu).is_some()) {
+        return Err(EventError::Modes(word.to_owned()));
+    }
+    let (name, nearest) = (word.to_owned(), nearest(name, cpu, model.as_ref().ok()));
+    Err(match model {
+        Ok(_) => EventError::Unknown { name, nearest },
+        Err(why) => EventError::NoModelNames { name, nearest, why: why.to_owned() },
+    })
+}
+
+/// The error is the name's owner.
+fn built_in(name: &str, cpu: Cpu) -> Option<Result<Meaning, &'static str>> {
+    if name.starts_with("kvm:") {
+        return Some(Ok((Measure::Statistic, Counter::CPU_CLOCK)));
+    }
+    let dotted = name.replace(':', ".");
+    generic::find(&dotted).map(Ok).or_else(|| {
+        let found = tprof::find(&dotted, cpu)
+            .or_else(|| raw(name).or_else(|| cache::find(name)).map(Ok))?;
+        Some(found.map(|counter| (Measure::Occurrences, counter)))
+    })
+}
+
+/// `r01c4` or `r0x1c4`.
+fn raw(name: &str) -> Option<Counter> {
+    let digits = name.strip_prefix("r0x").or_else(|| name.strip_prefix('r'))?;
+    u64::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+')).map(Counter::raw)
+}
+
+fn nearest(name: &str, cpu: Cpu, model: Option<&ModelNames>) -> String {
+    let name: String = name.chars().take(COMPARED).collect();
+    let known = (generic::names().chain(tprof::rows(cpu).map(|row| row.0)).map(String::from))
+        .chain(cache::names())
+        .chain(model.into_iter().flat_map(ModelNames::all).map(|(name, _)| name));
+    let likeness = |known: &str| strsim::jaro_winkler(&known.to_ascii_lowercase(), &name);
+    let scored = known.map(|known| (likeness(&known), known));
+    scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known).unwrap_or_default()
+}

@@ -1,0 +1,149 @@
+//! `tprof-vmm list`: what can be counted here.
+
+use std::fmt::Write as _;
+use std::io::{self, Write as _};
+
+use anyhow::{Context, bail};
+use tprof_analyzer::printable;
+use tprof_profile::Source;
+use tprof_sampler::{Catalog, Event, Listed, MAX_EVENTS, check_host_pmu};
+use tprof_vpmu::{Choice, Spec};
+
+const WIDTH: usize = 100;
+
+const EXAMPLES: &str = "\
+Examples:
+  tprof-vmm list                        the events that this machine can count
+  tprof-vmm list LsNotHaltedCyc r01c4   what these names stand for
+  tprof-vmm list --pmu intel-v2         what a guest's driver would find";
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// Describe this model, such as intel, amd or intel-v2,counters=2, instead of the host
+    #[arg(long)]
+    pmu: Option<String>,
+    /// Show only these: what each stands for, and what would count it
+    #[arg(value_name = "EVENT")]
+    events: Vec<String>,
+}
+
+pub fn run(args: Args) -> anyhow::Result<()> {
+    let mut out = String::new();
+    match args.pmu.as_deref().map(str::parse).transpose().context("--pmu")? {
+        Some(Choice::Model(spec)) => model(&mut out, &spec, &args.events)?,
+        _ if args.events.is_empty() => host(&mut out)?,
+        _ => named(&mut out, &args.events)?,
+    }
+    match io::stdout().write_all(out.as_bytes()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => Ok(result?),
+    }
+}
+
+fn word(source: Source) -> String {
+    format!("{source:?}").to_lowercase()
+}
+
+fn named(out: &mut String, lists: &[String]) -> anyhow::Result<()> {
+    let events: Result<Vec<_>, _> = lists.iter().map(|it| Event::parse_list(it)).collect();
+    let events = events?.concat();
+    let width = events.iter().map(|it| it.to_string().len()).max().unwrap_or(0);
+    for event in events {
+        let name = event.to_string();
+        let mut source = event.source();
+        if let Some(statistic) = name.strip_prefix("kvm:") {
+            let known = tprof_machine::statistic_names()?.iter().any(|it| it == statistic);
+            source = source.ok().filter(|_| known).ok_or("KVM has no such statistic".to_owned());
+        }
+        let source = source.map_or_else(|why| format!("no: {why}"), word);
+        let code = if event.counter.is_software() { "-".into() } else { event.counter.to_string() };
+        writeln!(out, "{:width$}  {code:21}  {source}", printable(&name))?;
+    }
+    Ok(())
+}
+
+fn host(out: &mut String) -> anyhow::Result<()> {
+    let catalog = Catalog::of_host();
+    let counters = match (check_host_pmu(), catalog.counters) {
+        (Err(why), _) => format!("none, because {why}"),
+        (Ok(()), Some((general, fixed))) => {
+            format!("{general} general and {fixed} fixed; more events than fit take turns")
+        }
+        (Ok(()), None) => "this CPU does not tell; more events than fit take turns".to_owned(),
+    };
+    writeln!(out, "Default event: cycles. A run takes up to {MAX_EVENTS} events.")?;
+    writeln!(out, "Hardware counters: {counters}.")?;
+    section(out, "Hardware events", &catalog.hardware)?;
+    section(out, "Software events", &catalog.software)?;
+    writeln!(out, "\nKVM's statistics (software, for count only)")?;
+    match tprof_machine::statistic_names() {
+        Ok(names) => flow(out, "  ", names.iter().map(|name| format!("kvm:{name}")))?,
+        Err(error) => writeln!(out, "  None here: {error}")?,
+    }
+    match &catalog.model {
+        Ok((cpu, events)) => section(out, &format!("{cpu}, from libpfm4"), events)?,
+        Err(why) => writeln!(out, "\nThis CPU's own events\n  None: {why}")?,
+    }
+    Ok(writeln!(out, "\nA raw code is written rHEX, as in r01c4.")?)
+}
+
+/// A line for each event that can be counted. The others are only named, under their reasons.
+fn section(out: &mut String, title: &str, events: &[Listed]) -> std::fmt::Result {
+    writeln!(out, "\n{title}")?;
+    let countable = events.iter().filter_map(|it| Some((it, *it.source.as_ref().ok()?)));
+    let width = countable.clone().map(|(it, _)| it.name.len()).max().unwrap_or(0);
+    for (Listed { name, about, .. }, source) in countable {
+        let sentence = about.split(". ").next().unwrap_or_default().trim_end_matches('.');
+        let line = format!("  {name:width$}  {:8}  {}", word(source), printable(sentence));
+        writeln!(out, "{}", line.trim_end())?;
+    }
+    let mut reasons: Vec<_> = events.iter().filter_map(|it| it.source.as_ref().err()).collect();
+    reasons.sort();
+    reasons.dedup();
+    for why in reasons {
+        let refused = events.iter().filter(|it| it.source.as_ref().err() == Some(why));
+        let mut names: Vec<_> = refused.map(|it| without_unit_mask(&it.name)).collect();
+        names.dedup();
+        writeln!(out, "  Not here, because {why}:")?;
+        flow(out, "    ", names)?;
+    }
+    Ok(())
+}
+
+fn without_unit_mask(name: &str) -> String {
+    name.split_once('.').map_or(name.to_owned(), |(event, _)| format!("{event}.*"))
+}
+
+fn flow(
+    out: &mut String,
+    indent: &str,
+    words: impl IntoIterator<Item = String>,
+) -> std::fmt::Result {
+    let text = words.into_iter().collect::<Vec<_>>().join(" ");
+    let options = textwrap::Options::new(WIDTH - indent.len())
+        .word_splitter(textwrap::WordSplitter::NoHyphenation);
+    textwrap::wrap(&text, options).iter().try_for_each(|line| writeln!(out, "{indent}{line}"))
+}
+
+fn model(out: &mut String, spec: &Spec, only: &[String]) -> anyhow::Result<()> {
+    let inventory = spec.inventory();
+    let names: Vec<_> = inventory.events.iter().map(|(_, event)| event.to_string()).collect();
+    let only: Vec<_> = only.iter().flat_map(|it| it.split(',')).map(str::to_lowercase).collect();
+    if let Some(name) = only.iter().find(|name| !names.contains(name)) {
+        bail!("{spec} has no event {name:?}; it has {}", names.join(", "));
+    }
+    let (clock, countable) = tprof_machine::countable_events(spec)?;
+    let (general, fixed, width) = (inventory.general, inventory.fixed.len(), inventory.width);
+    writeln!(out, "{spec}: {general} general and {fixed} fixed counters, {width} bits wide\n")?;
+    writeln!(out, "{:16}  {:5}  {:5}  with clock={clock} on this host", "event", "code", "fixed")?;
+    for ((code, event), name) in inventory.events.iter().zip(&names) {
+        if only.is_empty() || only.contains(name) {
+            let fixed = inventory.fixed.iter().position(|it| it == event);
+            let fixed = fixed.map_or("-".to_owned(), |index| index.to_string());
+            let verdict = if countable.contains(event) { "counts" } else { "reads 0" };
+            writeln!(out, "{name:16}  r{code:04x}  {fixed:5}  {verdict}")?;
+        }
+    }
+    Ok(())
+}
