@@ -22,12 +22,14 @@
 
 mod annotate;
 mod calls;
+mod diff;
 mod events;
 mod flame;
 mod focus;
 mod format;
 mod live;
 mod names;
+mod netbsd;
 mod notices;
 mod profile;
 mod reach;
@@ -40,10 +42,12 @@ mod view;
 mod window;
 
 pub use annotate::{AnnotateError, Annotation};
+pub use diff::Comparison;
 pub use events::UnknownEvent;
 pub use focus::{Direction, Focus, UnknownSymbol};
 pub use format::{Counts, Format};
 pub use live::{Lens, Live, Snapshot};
+pub use netbsd::NetbsdError;
 pub use notices::{Notice, notices};
 pub use profile::Profile;
 pub use symbol_files::SymbolsError;

@@ -10,6 +10,7 @@ mod linux;
 mod linux_pmu;
 mod pmu;
 mod refusals;
+mod reports;
 mod sampling;
 mod stacks;
 mod support;
@@ -18,6 +19,7 @@ mod top;
 fn main() {
     let suites = [
         refusals::tests,
+        reports::tests,
         events::tests,
         bare_metal::tests,
         sampling::tests, counting::tests,

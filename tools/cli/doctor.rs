@@ -1,10 +1,12 @@
 //! `tprof-vmm doctor`: what this machine can do, and the cure for each lack.
 
-use std::io::{self, Write};
+use std::io::Write;
 use std::path::Path;
 
 use tprof_emulated_host::Host;
 use tprof_runner::{status, why_not_kvm};
+
+use crate::terminal;
 
 /// Prints the findings. It fails only if no Linux guest can be run at all.
 pub fn run() -> anyhow::Result<u8> {
@@ -31,7 +33,7 @@ pub fn run() -> anyhow::Result<u8> {
     };
     let runs_linux = linux.is_ok() || emulated.is_ok();
 
-    let mut out = io::stdout().lock();
+    let mut out = Vec::new();
     let findings =
         [("KVM", kvm), ("Linux on KVM", linux), ("emulated host", emulated), ("host PMU", pmu)];
     for (what, finding) in findings {
@@ -40,5 +42,6 @@ pub fn run() -> anyhow::Result<u8> {
             Err((why, cure)) => writeln!(out, "no   {what:<14} {why}\n{:19} cure: {cure}", "")?,
         }
     }
+    terminal::print(&out)?;
     Ok(if runs_linux { 0 } else { status::FAILURE })
 }

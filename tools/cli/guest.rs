@@ -13,6 +13,7 @@ use tprof_machine::MAX_CPUS;
 use tprof_profile::Batch;
 use tprof_runner::{Accel, Console, DiskFile, MAX_MEMORY, Options, Outcome, Run, Watcher, Whereabouts};
 
+use crate::status::Status;
 use crate::{terminal, values};
 
 #[derive(clap::Args)]
@@ -31,6 +32,9 @@ pub struct Args {
     /// The number of vCPUs [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=MAX_CPUS.into()))]
     cpus: Option<u8>,
+    /// Keep the vCPUs to these host cores, one each, such as 2-5 or 0,2
+    #[arg(long, value_name = "CPULIST")]
+    pin: Option<String>,
     /// The guest's RAM, such as 512M or 2G [default: 512M, more if needed]
     #[arg(long, value_name = "SIZE", value_parser = values::size)]
     memory: Option<u64>,
@@ -98,6 +102,10 @@ impl Args {
         options.initrd = self.initrd;
         options.append = (!self.append.is_empty()).then(|| self.append.join(" "));
         options.cpus = self.cpus;
+        if let Some(list) = self.pin {
+            let cores = tprof_machine::parse_cpu_list(&list).filter(|it| !it.is_empty());
+            options.pin = cores.context("--pin takes a list of cores, such as 2-5 or 0,2")?;
+        }
         options.memory = self.memory;
         options.disks = self.disk.iter().map(|it| DiskFile::parse(it)).collect();
         options.modules = self.modules;
@@ -142,17 +150,28 @@ impl Watcher for Notices {
 
 /// Runs a guest with our input and signals, says how it ended, and returns the exit status.
 pub fn run(options: &Options, watcher: &mut dyn Watcher) -> Result<u8> {
+    let status = Status::start();
     let run = Run::prepare(options)?;
     terminal::forward_signals(run.remote())?;
-    let keyboard = terminal::forward_input(run.remote(), run.is_interactive())?;
-    let outcome = run.execute(watcher);
+    let keyboard = if run.is_interactive() && terminal::has_keyboard() {
+        status.stop();
+        Some(terminal::forward_keys(run.remote())?)
+    } else {
+        terminal::forward_stream(run.remote(), !terminal::is_background(io::stdin()))?;
+        None
+    };
+    let outcome = run.execute(&mut status.around(watcher));
     drop(keyboard);
-    let outcome = outcome?;
+    Ok(conclude(&outcome?))
+}
+
+/// Says how a run ended, unless that was in good order, and returns the exit status.
+pub fn conclude(outcome: &Outcome) -> u8 {
     if !outcome.is_orderly {
         terminal::say(&outcome.reason);
-        _ = write_evidence(&outcome, &mut io::stderr().lock());
+        _ = write_evidence(outcome, &mut io::stderr().lock());
     }
-    Ok(outcome.status)
+    outcome.status
 }
 
 fn write_evidence(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> {
@@ -169,7 +188,7 @@ fn write_evidence(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> {
     if outcome.cpus.is_empty() { Ok(()) } else { writeln!(out) }
 }
 
-fn write_stack(it: &Whereabouts, out: &mut impl Write) -> io::Result<()> {
+pub fn write_stack(it: &Whereabouts, out: &mut impl Write) -> io::Result<()> {
     write!(out, "\nvCPU {} ", it.cpu)?;
     let Some((leaf, callers)) = it.stack.split_first().filter(|_| !it.snapshot.is_reset()) else {
         return writeln!(out, "has no state: it was never started, or KVM has reset it");

@@ -3,6 +3,7 @@
 mod analyze;
 mod annotate;
 mod count;
+mod diff;
 mod doctor;
 mod guest;
 mod list;
@@ -12,6 +13,7 @@ mod status;
 mod terminal;
 mod top;
 mod values;
+mod view;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -54,6 +56,9 @@ enum Command {
   tprof-vmm top --kernel bzImage -i 5 > snapshots.txt")]
     Top(top::Args),
     /// Run a guest and print the totals of some events
+    #[command(after_help = "Examples:
+  tprof-vmm count -i 0.5
+  tprof-vmm count --kernel bzImage -e cycles,exits --repeat 5 -- ./benchmark")]
     Count(count::Args),
     /// Run a guest without profiling it
     #[command(after_help = "Examples:
@@ -72,6 +77,12 @@ enum Command {
   tprof-vmm analyze --callers vfs_read boot.out
   tprof-vmm analyze -o flame.svg")]
     Analyze(analyze::Args),
+    /// Show what grew and what shrank between two profiles
+    #[command(after_help = "\
+Examples:
+  tprof-vmm diff --limit 20 before.out after.out
+  tprof-vmm diff -o change.svg before.out after.out")]
+    Diff(diff::Args),
     /// Show a function's instructions, each with its share of the samples
     Annotate(annotate::Args),
     /// Show the events that this machine, or a PMU model, can count
@@ -135,6 +146,7 @@ fn dispatch() -> anyhow::Result<u8> {
         Some(Command::Top(args)) => top::run(args),
         Some(Command::Run { guest, .. }) => guest::run(&guest.into_options()?, &mut guest::Notices),
         Some(Command::Analyze(args)) => analyze::run(args).map(|()| 0),
+        Some(Command::Diff(args)) => diff::run(args).map(|()| 0),
         Some(Command::Annotate(args)) => annotate::run(args).map(|()| 0),
         Some(Command::Count(args)) => count::run(args),
         Some(Command::List(args)) => list::run(args).map(|()| 0),

@@ -1,30 +1,80 @@
 //! Our standard input, signals and messages.
 
 use std::io::{self, IsTerminal, Read, Write};
-use std::thread;
+use std::os::fd::AsFd;
+use std::{env, thread};
 
+use rustix::fs::FileType;
 use rustix::termios::{self, OptionalActions, Termios};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use signal_hook::iterator::Signals;
 use tprof_analyzer::printable;
-use tprof_runner::{Interruption, Remote};
+use tprof_runner::{Interruption, Remote, Stream};
 
 const CTRL_A: u8 = 1;
 
 /// Writes one line to standard error. If that is closed there is nobody to tell.
 pub fn say(text: &str) {
-    _ = writeln!(io::stderr(), "tprof-vmm: {}", printable(text));
+    _ = io::stderr().write_all(message(text).as_bytes());
+}
+
+/// The line that [`say`] writes.
+pub fn message(text: &str) -> String {
+    format!("tprof-vmm: {}\n", printable(text))
+}
+
+/// Writes to standard output. A reader that leaves early, as `head` does, has what it came for.
+pub fn print(text: &[u8]) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    match out.write_all(text).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result,
+    }
+}
+
+pub fn is_terminal(stream: Stream) -> bool {
+    match stream {
+        Stream::Stdout => io::stdout().is_terminal(),
+        Stream::Stderr => io::stderr().is_terminal(),
+    }
+}
+
+/// Whether `stream` is a terminal that can be drawn on, and is ours to draw on.
+pub fn is_screen(stream: Stream) -> bool {
+    let is_ours = match stream {
+        Stream::Stdout => !is_background(io::stdout()),
+        Stream::Stderr => !is_background(io::stderr()),
+    };
+    is_terminal(stream) && is_ours && env::var_os("TERM").is_some_and(|name| name != "dumb")
+}
+
+/// Whether another job has `terminal`.
+pub fn is_background(terminal: impl AsFd) -> bool {
+    termios::tcgetpgrp(terminal).is_ok_and(|group| group != rustix::process::getpgrp())
+}
+
+/// Whether another program reads our standard output. Some shells make pipes of sockets.
+pub fn output_is_piped() -> bool {
+    let kind = rustix::fs::fstat(io::stdout()).map(|it| FileType::from_raw_mode(it.st_mode));
+    matches!(kind, Ok(FileType::Fifo | FileType::Socket))
+}
+
+/// How `signal` ends a run.
+pub fn interruption(signal: i32) -> Interruption {
+    Interruption::Signal(signal.try_into().unwrap_or(0))
 }
 
 /// Makes the signals that would end us end the run instead, so that the profile is kept.
-/// SIGQUIT only asks for the stacks.
+/// SIGQUIT only asks for the stacks and SIGUSR1 for the counters; SIGUSR2 stops or starts sampling.
 pub fn forward_signals(remote: Remote) -> io::Result<()> {
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM])?;
+    let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
     let forward = move || {
         for signal in signals.forever() {
             match signal {
                 SIGQUIT => remote.ask_for_stacks(),
-                _ => remote.interrupt(Interruption::Signal(signal.try_into().unwrap_or(0))),
+                SIGUSR1 => remote.ask_for_counters(),
+                SIGUSR2 => remote.toggle_sampling(),
+                _ => remote.interrupt(interruption(signal)),
             }
         }
     };
@@ -51,21 +101,23 @@ impl Drop for RawMode {
     }
 }
 
-/// Passes standard input to the guest. An `interactive` one gets a terminal's keys as they come.
-pub fn forward_input(remote: Remote, interactive: bool) -> io::Result<Option<RawMode>> {
-    let is_terminal = io::stdin().is_terminal();
-    // A background job that reads its terminal is stopped.
-    let owner = termios::tcgetpgrp(io::stdin());
-    let may_read = !is_terminal || !owner.is_ok_and(|group| group != rustix::process::getpgrp());
-    let thread = thread::Builder::new().name("input".into());
-    if interactive && is_terminal && may_read {
-        say("this terminal is the guest's console; Ctrl-A x quits");
-        let raw = RawMode::enter()?;
-        return thread.spawn(move || pass_keys(&remote)).map(|_| Some(raw));
-    }
+/// Whether standard input is a terminal that we may read. A background job that did is stopped.
+pub fn has_keyboard() -> bool {
+    io::stdin().is_terminal() && !is_background(io::stdin())
+}
+
+/// Makes the terminal the guest's console, which gets the keys as they come.
+pub fn forward_keys(remote: Remote) -> io::Result<RawMode> {
+    say("this terminal is the guest's console; Ctrl-A x quits");
+    let raw = RawMode::enter()?;
+    thread::Builder::new().name("input".into()).spawn(move || pass_keys(&remote)).map(|_| raw)
+}
+
+/// Passes standard input to the guest. Unless we `may_read` it, the guest's input is empty.
+pub fn forward_stream(remote: Remote, may_read: bool) -> io::Result<()> {
     let input: Box<dyn Read + Send> =
         if may_read { Box::new(io::stdin()) } else { Box::new(io::empty()) };
-    thread.spawn(move || pass_stream(input, &remote)).map(|_| None)
+    thread::Builder::new().name("input".into()).spawn(move || pass_stream(input, &remote)).map(drop)
 }
 
 /// Reads no faster than the guest does.

@@ -2,11 +2,12 @@
 
 mod counts;
 mod csv;
+mod diff;
 mod export;
 mod firefox;
 mod folded;
 mod grid;
-mod heading;
+pub(crate) mod heading;
 mod json;
 pub(crate) mod numbers;
 mod perf;
@@ -20,7 +21,7 @@ pub use counts::Counts;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
-use tprof_profile::{Mode, Source};
+use tprof_profile::{Accel, Mode, Source};
 
 use crate::{Profile, View};
 
@@ -122,6 +123,14 @@ impl Format {
             Self::Perf => perf::write(profile, view, &mut out),
         }?;
         out.flush()
+    }
+}
+
+pub(crate) fn accel_name(accel: Accel) -> &'static str {
+    match accel {
+        Accel::Kvm => "kvm",
+        Accel::Emulated => "emulated",
+        _ => "unknown",
     }
 }
 

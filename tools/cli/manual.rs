@@ -1,0 +1,26 @@
+//! Man pages and shell completions, made from the arguments' definitions.
+
+use std::fs;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use clap::Command;
+use clap_complete::Shell;
+
+use crate::terminal;
+
+/// Prints the script that completes `command` in `shell`.
+pub fn completions(mut command: Command, shell: Shell) -> Result<()> {
+    // The generators panic if they cannot write.
+    let mut script = Vec::new();
+    let name = command.get_name().to_owned();
+    clap_complete::generate(shell, &mut command, name, &mut script);
+    terminal::print(&script).context("cannot write the script")
+}
+
+/// Writes a page for `command`, and one for each subcommand, into `folder`.
+pub fn pages(command: Command, folder: &Path) -> Result<()> {
+    fs::create_dir_all(folder)
+        .and_then(|()| clap_mangen::generate_to(command, folder))
+        .with_context(|| format!("cannot write man pages into {}", folder.display()))
+}

@@ -1,0 +1,191 @@
+//! The status line: what a run is doing, on the last line of a terminal.
+//!
+//! The line shares the terminal with the guest, so it gives way. It is erased before anything else
+//! is written, and stays away for as long as the guest's last line is unfinished. There is none
+//! when standard output is a pipe, because the program at the other end writes to the terminal at
+//! times that we cannot know.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use tprof_profile::Batch;
+use tprof_runner::{Stage, Stream, Watcher, Whereabouts};
+
+use crate::terminal;
+
+/// Also the time before the line first shows, so that short work has none.
+const TICK: Duration = Duration::from_millis(200);
+/// ECMA-48's EL: erase from the cursor to the end of the line.
+const ERASE: &str = "\x1b[K";
+
+static IS_SILENCED: AtomicBool = AtomicBool::new(false);
+
+/// Turns the status line off for good.
+pub fn silence() {
+    IS_SILENCED.store(true, Ordering::Relaxed);
+}
+
+/// Names a stage; `None` is the work before the first.
+pub fn describe(stage: Option<Stage>) -> &'static str {
+    match stage {
+        None => "reading the kernel",
+        Some(Stage::StartingHost) => "starting the emulated host",
+        Some(Stage::Booting) => "booting",
+        Some(_) => "running",
+    }
+}
+
+/// Keeps the line up to date, and erases it when dropped.
+pub struct Status(Arc<Mutex<Line>>);
+
+struct Line {
+    is_on: bool,
+    is_drawn: bool,
+    guest_is_mid_line: bool,
+    started: Instant,
+    stage: Option<Stage>,
+    samples: usize,
+    lost: u64,
+    throttled: u64,
+}
+
+impl Status {
+    pub fn start() -> Self {
+        let is_on = !IS_SILENCED.load(Ordering::Relaxed)
+            && terminal::is_screen(Stream::Stderr)
+            && !terminal::output_is_piped();
+        let line = Arc::new(Mutex::new(Line {
+            is_on,
+            is_drawn: false,
+            guest_is_mid_line: false,
+            started: Instant::now(),
+            stage: None,
+            samples: 0,
+            lost: 0,
+            throttled: 0,
+        }));
+        if is_on {
+            let line = Arc::downgrade(&line);
+            thread::spawn(move || {
+                thread::sleep(TICK);
+                while line.upgrade().map(|line| lock(&line).draw()).is_some() {
+                    thread::sleep(TICK);
+                }
+            });
+        }
+        Self(line)
+    }
+
+    /// Erases the line, and draws it no more.
+    pub fn stop(&self) {
+        let mut line = lock(&self.0);
+        line.erase();
+        line.is_on = false;
+    }
+
+    /// A watcher that feeds the line, and keeps it out of the way of what `inner` prints.
+    pub fn around(self, inner: &mut dyn Watcher) -> impl Watcher {
+        Around { status: self, inner }
+    }
+}
+
+impl Drop for Status {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+fn lock(line: &Mutex<Line>) -> MutexGuard<'_, Line> {
+    line.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Line {
+    fn draw(&mut self) {
+        if !self.is_on || self.guest_is_mid_line || terminal::is_background(io::stderr()) {
+            return;
+        }
+        let (stage, seconds) = (describe(self.stage), self.started.elapsed().as_secs_f64());
+        let mut text = format!("tprof-vmm: {stage}, {seconds:.1} s");
+        let counts =
+            [(self.samples as u64, "samples"), (self.lost, "lost"), (self.throttled, "throttled")];
+        for (count, what) in counts.into_iter().filter(|(count, _)| *count != 0) {
+            text += &format!(", {count} {what}");
+        }
+        // A line that wraps could not be erased.
+        let columns = rustix::termios::tcgetwinsize(io::stderr()).map_or(0, |size| size.ws_col);
+        text.truncate(columns.checked_sub(1).map_or(usize::MAX, usize::from));
+        _ = io::stderr().write_all(format!("\r{text}{ERASE}").as_bytes());
+        self.is_drawn = true;
+    }
+
+    fn erase(&mut self) {
+        if std::mem::take(&mut self.is_drawn) {
+            _ = io::stderr().write_all(format!("\r{ERASE}").as_bytes());
+        }
+    }
+}
+
+struct Around<'a> {
+    status: Status,
+    inner: &'a mut dyn Watcher,
+}
+
+impl Around<'_> {
+    /// Runs `print` with the line out of the way.
+    fn aside<T>(&mut self, print: impl FnOnce(&mut dyn Watcher, &mut Line) -> T) -> T {
+        let mut line = lock(&self.status.0);
+        let was_drawn = line.is_drawn;
+        line.erase();
+        let result = print(self.inner, &mut line);
+        if was_drawn {
+            line.draw();
+        }
+        result
+    }
+}
+
+impl Watcher for Around<'_> {
+    fn notice(&mut self, text: &str) {
+        self.aside(|inner, _| inner.notice(text));
+    }
+
+    fn stage(&mut self, stage: Stage) {
+        self.aside(|inner, line| {
+            line.stage = Some(stage);
+            inner.stage(stage);
+        });
+    }
+
+    fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
+        let is_terminal = stream == Stream::Stderr || io::stdout().is_terminal();
+        let Some(&last) = bytes.last().filter(|_| is_terminal) else {
+            return self.inner.output(stream, bytes);
+        };
+        self.aside(|inner, line| {
+            line.guest_is_mid_line = last != b'\n';
+            inner.output(stream, bytes)
+        })
+    }
+
+    fn whereabouts(&mut self, cpu: &Whereabouts) {
+        self.aside(|inner, _| inner.whereabouts(cpu));
+    }
+
+    fn counters_wanted(&mut self) {
+        self.aside(|inner, _| inner.counters_wanted());
+    }
+
+    fn recorded(&mut self, batch: &Batch) {
+        self.aside(|inner, line| {
+            line.samples += batch.samples.len();
+            if let Some(totals) = &batch.totals {
+                line.lost = totals.events.iter().map(|event| event.lost).sum();
+                line.throttled = totals.events.iter().map(|event| event.throttled).sum();
+            }
+            inner.recorded(batch);
+        });
+    }
+}

@@ -1,0 +1,90 @@
+//! Takes the terminal over, and gives it back whatever happens.
+//!
+//! The signals that would end us end the run instead, so they lead to the drop as an error does. A
+//! panic gives the terminal back before its message is printed, or that would vanish with the
+//! alternate screen.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsFd;
+use std::panic;
+use std::sync::{Arc, Once};
+use std::time::Duration;
+
+use ratatui::crossterm::terminal::{EnterAlternateScreen, LeaveAlternateScreen};
+use ratatui::crossterm::{cursor, execute};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::termios::{self, OptionalActions, Termios};
+use tprof_runner::Stream;
+
+const ESCAPE: u8 = 0x1b;
+
+pub struct Tty {
+    pub screen: File,
+    /// Standard input may be the command's.
+    keyboard: File,
+    before: Termios,
+    restored: Once,
+}
+
+impl Tty {
+    /// Puts the terminal of `stream` in raw mode, on its alternate screen.
+    pub fn take(stream: Stream) -> io::Result<Arc<Self>> {
+        let screen = File::from(match stream {
+            Stream::Stdout => io::stdout().as_fd().try_clone_to_owned(),
+            Stream::Stderr => io::stderr().as_fd().try_clone_to_owned(),
+        }?);
+        let keyboard = File::open("/dev/tty").or_else(|_| screen.try_clone())?;
+        let before = termios::tcgetattr(&keyboard)?;
+        let mut raw = before.clone();
+        raw.make_raw();
+        let tty = Arc::new(Self { screen, keyboard, before, restored: Once::new() });
+
+        let (ours, report) = (Arc::downgrade(&tty), panic::take_hook());
+        panic::set_hook(Box::new(move |panic| {
+            ours.upgrade().inspect(|tty| tty.restore());
+            report(panic);
+        }));
+        termios::tcsetattr(&tty.keyboard, OptionalActions::Now, &raw)?;
+        execute!(&tty.screen, EnterAlternateScreen)?;
+        Ok(tty)
+    }
+
+    pub fn restore(&self) {
+        self.restored.call_once(|| {
+            _ = execute!(&self.screen, LeaveAlternateScreen, cursor::Show);
+            _ = termios::tcsetattr(&self.keyboard, OptionalActions::Now, &self.before);
+        });
+    }
+
+    pub fn is_restored(&self) -> bool {
+        self.restored.is_completed()
+    }
+
+    /// Columns and rows. A serial line does not know its size, and is taken for a VT100.
+    pub fn size(&self) -> (u16, u16) {
+        let size = termios::tcgetwinsize(&self.screen).map(|size| (size.ws_col, size.ws_row));
+        size.ok().filter(|&(columns, rows)| columns != 0 && rows != 0).unwrap_or((80, 24))
+    }
+
+    /// The keys that come within `patience`, but for escape sequences. It fails once the terminal
+    /// has hung up, where crossterm's reader would never return.
+    pub fn keys(&self, patience: Duration) -> io::Result<Vec<u8>> {
+        let patience = Timespec::try_from(patience).map_err(io::Error::other)?;
+        match poll(&mut [PollFd::new(&self.keyboard, PollFlags::IN)], Some(&patience)) {
+            Ok(0) | Err(rustix::io::Errno::INTR) => return Ok(Vec::new()),
+            ready => ready?,
+        };
+        let mut keys = [0; 64];
+        match rustix::io::read(&self.keyboard, &mut keys)? {
+            0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            count => Ok(keys.into_iter().take(count).take_while(|&key| key != ESCAPE).collect()),
+        }
+    }
+}
+
+impl Drop for Tty {
+    fn drop(&mut self) {
+        self.restore();
+    }
+}
