@@ -35,6 +35,11 @@ impl<'p> ObjectName<'p> {
             _ => self.full,
         }
     }
+
+    /// The same for a program in any build folder.
+    pub fn without_folders(self) -> Self {
+        Self { full: self.short(), ..self }
+    }
 }
 
 /// What a frame's code goes by.

@@ -13,6 +13,8 @@ use crate::{Key, Profile, View};
 pub enum Notice {
     /// The file ends before the run did.
     CutShort,
+    /// NetBSD's file ends with this many bytes of a record.
+    PartialRecord(usize),
     /// The file was read up to this offset, where it is damaged.
     Damaged(u64),
     /// Most kernel samples have no name.
@@ -31,12 +33,16 @@ impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::CutShort => f.write_str("the profile was cut short; the run's end is missing"),
+            Self::PartialRecord(bytes) => write!(
+                f,
+                "the file ends {bytes} of 24 bytes into a record; only the whole ones are counted"
+            ),
             Self::Damaged(offset) => {
                 write!(f, "the profile is damaged at byte {offset}; the rest is left out")
             }
             Self::Unnamed => f.write_str(
-                "most kernel samples have no name; pass --symbols with the kernel's vmlinux or \
-                 System.map, or build it with CONFIG_KALLSYMS",
+                "most kernel samples have no name; pass --symbols with the kernel's ELF or \
+                 System.map, or build Linux with CONFIG_KALLSYMS",
             ),
             Self::NoTasks => f.write_str("the profile does not say which tasks were running"),
             Self::NoLines => f.write_str(
@@ -57,6 +63,7 @@ impl fmt::Display for Notice {
 pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
     let mut notices = Vec::new();
     match profile.ending {
+        _ if profile.stray_bytes != 0 => notices.push(Notice::PartialRecord(profile.stray_bytes)),
         Some(Ending::CutShort) => notices.push(Notice::CutShort),
         Some(Ending::Damaged { offset }) => notices.push(Notice::Damaged(offset)),
         Some(Ending::Complete) | None => {}

@@ -40,6 +40,8 @@ pub struct Profile {
     pub(crate) window: Window,
     pub(crate) totals: Option<Totals>,
     pub(crate) end: Option<End>,
+    /// The length of a NetBSD file's last record, if it is not whole.
+    pub(crate) stray_bytes: usize,
     /// `None` unless it was read from a file.
     pub(crate) ending: Option<Ending>,
 }

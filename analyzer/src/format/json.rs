@@ -4,10 +4,10 @@ use std::io::{self, Write};
 
 use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
-use tprof_profile::{Accel, Ending, EventTotals, Mode};
+use tprof_profile::{Ending, EventTotals, Mode};
 
 use super::numbers::percent;
-use super::{mode_name, source_name};
+use super::{accel_name, mode_name, source_name};
 use crate::names::Function;
 use crate::rows::{self, Ranking};
 use crate::text::is_active;
@@ -193,14 +193,6 @@ fn tree<'p>(profile: &'p Profile, view: &View, focus: &'p Focus) -> Tree<'p> {
         }));
     }
     Tree { direction: focus.direction.name(), symbol: &focus.symbol, rows }
-}
-
-fn accel_name(accel: Accel) -> &'static str {
-    match accel {
-        Accel::Kvm => "kvm",
-        Accel::Emulated => "emulated",
-        _ => "unknown",
-    }
 }
 
 /// A row to a line, with `\u` escapes also for the controls that JSON lets through. A parser gets

@@ -16,14 +16,13 @@ use crate::{Profile, View};
 const TITLE_CHARS: usize = 96;
 const SUBTITLE_CHARS: usize = 160;
 
-/// inferno takes a graph with no samples for an error.
 const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="400" height="40">
 <text x="10" y="25" font-family="monospace">No samples to draw.</text></svg>"#;
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     // Widths of different events cannot be set side by side.
     let Some(&event) = view.filter.shown_events(profile).first() else {
-        return writeln!(out, "{EMPTY}");
+        return write_empty(out);
     };
     let mut flame = Flame::new();
     flame.add(0, (profile, event), &view.filter, |name| name)?;
@@ -34,6 +33,8 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     for caption in flame.captions().chain([OTHER]) {
         palette.insert(caption.spelled(), colour(caption));
     }
+    // The root has no name, and would get a random colour.
+    palette.insert("", colour(OTHER));
     let mut facts = vec!["kernel orange, user blue".to_owned()];
     facts.extend(profile.window.describe());
     facts.extend(heading::multiplexing(profile, event));
@@ -48,6 +49,11 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     options.palette_map = Some(&mut palette);
     let lines = lines.into_iter().map(|(path, [samples])| format!("{path} {samples}"));
     draw(options, samples, lines, out)
+}
+
+/// inferno takes a graph with no samples for an error.
+pub fn write_empty(out: &mut impl Write) -> io::Result<()> {
+    writeln!(out, "{EMPTY}")
 }
 
 /// The end of a title.
@@ -80,7 +86,7 @@ pub fn draw(
     out: &mut impl Write,
 ) -> io::Result<()> {
     if samples == 0 {
-        return writeln!(out, "{EMPTY}");
+        return write_empty(out);
     }
     let lines: Vec<_> = lines.collect();
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut *out)?;

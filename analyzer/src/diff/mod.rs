@@ -1,0 +1,143 @@
+//! What grew and what shrank between two profiles.
+//!
+//! Rows are matched by name, since addresses move with KASLR and with every build. They are
+//! compared by amount, samples times period: a share changes when something else does.
+//!
+//! A row's samples are taken to be a Poisson count, whose variance is the count itself. The change
+//! `n₂p₂ − n₁p₁` between periods `p₁` and `p₂` then has the variance `n₁p₁² + n₂p₂²`.
+
+mod clones;
+mod warnings;
+
+use foldhash::HashMap;
+
+pub use clones::original;
+
+use crate::names::{Function, ObjectName};
+use crate::rows::{self, Ranking, Row};
+use crate::{Key, Profile, View};
+
+/// A change of at most this many standard deviations is noise. At two, one row in twenty of an
+/// unchanged program would stand out; at three, one in 370.
+pub const NOISE_DEVIATIONS: f64 = 3.0;
+
+/// Two profiles, and a view of both. It has no use for [`View::focus`].
+pub struct Comparison<'p> {
+    /// The old one and the new one, as in every pair here.
+    pub(crate) profiles: [&'p Profile; 2],
+    pub(crate) view: &'p View,
+    pub(crate) events: Vec<EventChanges<'p>>,
+}
+
+/// An event of the old profile, set against one of the new.
+pub struct EventChanges<'p> {
+    pub rankings: [Ranking<'p>; 2],
+    /// What amounts are in. It is `samples` if the two have no other measure in common.
+    pub unit: &'p str,
+    /// Of the samples that pass the filter.
+    pub total: Change,
+    /// Every row, the greatest change first.
+    pub rows: Vec<(Row<'p>, Change)>,
+}
+
+/// Samples before and after.
+#[derive(Clone, Copy)]
+pub struct Change {
+    pub samples: [u64; 2],
+    /// The amount that one sample stands for.
+    pub weights: [f64; 2],
+}
+
+impl Change {
+    pub fn amounts(&self) -> [f64; 2] {
+        [0, 1].map(|side| self.samples[side] as f64 * self.weights[side])
+    }
+
+    pub fn growth(&self) -> f64 {
+        let [old, new] = self.amounts();
+        new - old
+    }
+
+    /// The growth as a percentage of the old amount, if there was any.
+    pub fn percent(&self) -> Option<f64> {
+        (self.samples[0] != 0).then(|| 100.0 * self.growth() / self.amounts()[0])
+    }
+
+    /// The greatest change that counts as noise.
+    pub fn noise(&self) -> f64 {
+        let [old, new] = self.amounts();
+        NOISE_DEVIATIONS * (old * self.weights[0] + new * self.weights[1]).sqrt()
+    }
+
+    pub fn is_noise(&self) -> bool {
+        self.growth().abs() <= self.noise()
+    }
+}
+
+impl<'p> Comparison<'p> {
+    /// Sets each event of `new` against the one of its name in `old`. If they share no name, their
+    /// first events are compared.
+    pub fn new(old: &'p Profile, new: &'p Profile, view: &'p View) -> Self {
+        let profiles = [old, new];
+        let unlimited = View { limit: None, ..view.clone() };
+        let [mut olds, news] = profiles.map(|profile| rows::rank(profile, &unlimited));
+        let (mut pairs, mut unpaired) = (Vec::new(), None);
+        for new in news {
+            match olds.iter().position(|old| old.event.name == new.event.name) {
+                Some(old) => pairs.push([olds.remove(old), new]),
+                None => unpaired = unpaired.or(Some(new)),
+            }
+        }
+        if pairs.is_empty() {
+            pairs.extend(olds.into_iter().next().zip(unpaired).map(<[_; 2]>::from));
+        }
+        let events = pairs.into_iter().map(|pair| EventChanges::new(profiles, pair, view));
+        Self { profiles, view, events: events.collect() }
+    }
+}
+
+impl<'p> EventChanges<'p> {
+    fn new(profiles: [&Profile; 2], rankings: [Ranking<'p>; 2], view: &View) -> Self {
+        let [old, new] = rankings.each_ref().map(|ranking| ranking.event);
+        let (unit, weights) = match old.unit == new.unit && old.period != 0 && new.period != 0 {
+            true => (new.unit.as_str(), [0, 1].map(|it| weight(profiles[it], &rankings[it]))),
+            false => ("samples", [1.0; 2]),
+        };
+        let mut counts = HashMap::<_, [u64; 2]>::default();
+        for (side, ranking) in rankings.iter().enumerate() {
+            for &(row, samples) in &ranking.rows {
+                counts.entry(portable(row, view)).or_default()[side] += samples;
+            }
+        }
+        let change = |samples| Change { samples, weights };
+        let mut rows: Vec<_> = counts.into_iter().map(|(row, it)| (row, change(it))).collect();
+        rows.sort_unstable_by(|(a_row, a), (b_row, b)| {
+            b.growth().abs().total_cmp(&a.growth().abs()).then(a_row.cmp(b_row))
+        });
+        let total = change(rankings.each_ref().map(|ranking| ranking.kept));
+        Self { rankings, unit, total, rows }
+    }
+
+    /// The rows within the view's limit.
+    pub fn shown(&self, view: &View) -> &[(Row<'p>, Change)] {
+        &self.rows[..self.rows.len().min(view.limit.unwrap_or(usize::MAX))]
+    }
+}
+
+/// A multiplexed event's sample also stands for the time when the event had no counter.
+fn weight(profile: &Profile, ranking: &Ranking) -> f64 {
+    let part = profile.multiplexed(ranking.number).filter(|&part| part > f64::EPSILON);
+    ranking.event.period as f64 / part.unwrap_or(1.0)
+}
+
+/// `row` without what differs between two builds or boots of the same code.
+fn portable<'p>(mut row: Row<'p>, view: &View) -> Row<'p> {
+    if let Some(Function::Symbol { name, .. }) = row.function {
+        // An offset counts from the start of the clone.
+        let name = if view.keeps(Key::Address) { name } else { original(name) };
+        row.function = Some(Function::Symbol { name, start: None });
+        row.address = None;
+    }
+    row.object = row.object.map(ObjectName::without_folders);
+    row
+}

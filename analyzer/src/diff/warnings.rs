@@ -1,0 +1,90 @@
+//! What makes two profiles a poor pair.
+
+use tprof_profile::{Accel, Event, Run};
+
+use super::Comparison;
+use crate::format::heading::{command, multiplexing, period};
+use crate::format::{accel_name, source_name};
+use crate::{Profile, notices, printable};
+
+/// A setting's name, and how to tell it from a record.
+type Setting<T> = (&'static str, fn(&T) -> String);
+
+const RUN_SETTINGS: [Setting<Run>; 4] = [
+    ("accel", |run| accel_name(run.accel()).to_owned()),
+    ("vCPUs", |run| run.cpus.to_string()),
+    ("call graph", |run| if run.call_graph { "auto" } else { "none" }.to_owned()),
+    ("command", |run| if run.command.is_empty() { "none".into() } else { command(&run.command) }),
+];
+
+const EVENT_SETTINGS: [Setting<Event>; 2] =
+    [("source", |event| source_name(event.source()).to_owned()), ("period", period)];
+
+impl Comparison<'_> {
+    /// How the two were measured differently, and what each lacks: a printable line for each. A
+    /// table and JSON include them.
+    pub fn warnings(&self) -> Vec<String> {
+        let mut warnings = Vec::new();
+        let names = self.profiles.map(|profile| self.event_names(profile));
+        warnings.extend(difference("events", names));
+        for event in &self.events {
+            let events = event.rankings.each_ref().map(|ranking| ranking.event);
+            let name = &events[1].name;
+            for (setting, tell) in EVENT_SETTINGS {
+                warnings.extend(difference(&format!("{setting} of {name}"), events.map(tell)));
+            }
+            if event.unit == "samples" {
+                warnings.push(format!("{name} has no unit in common; amounts are bare samples"));
+            }
+        }
+        if let [Some(old), Some(new)] = self.profiles.map(|profile| profile.run.as_ref()) {
+            for (setting, tell) in RUN_SETTINGS {
+                warnings.extend(difference(setting, [old, new].map(tell)));
+            }
+            // Long commands are shown cut.
+            if old.command != new.command && command(&old.command) == command(&new.command) {
+                warnings.push("measured differently: the commands start alike, then differ".into());
+            }
+            if old.accel() == Accel::Emulated && new.accel() == Accel::Emulated {
+                warnings.push("an emulated CPU's times are no basis to judge a regression".into());
+            }
+        }
+        for (side, label) in ["old", "new"].into_iter().enumerate() {
+            warnings.extend(self.shortcomings(side).iter().map(|it| format!("{label}: {it}")));
+        }
+        warnings.iter().map(|warning| printable(warning).into_owned()).collect()
+    }
+
+    /// In order of name: the order of recording changes nothing.
+    fn event_names(&self, profile: &Profile) -> String {
+        let shown = self.view.filter.shown_events(profile);
+        let mut names: Vec<_> = shown.iter().map(|&it| profile.events[it].name.as_str()).collect();
+        names.sort_unstable();
+        names.join(", ")
+    }
+
+    /// What makes one side's amounts too small, or estimates.
+    fn shortcomings(&self, side: usize) -> Vec<String> {
+        let profile = self.profiles[side];
+        let mut lines: Vec<_> =
+            notices(profile, self.view).iter().map(|it| it.to_string()).collect();
+        if let Some(end) = profile.end.as_ref().filter(|end| end.status != 0) {
+            lines.push(format!("{} (status {})", end.reason, end.status));
+        }
+        for ranking in self.events.iter().map(|event| &event.rankings[side]) {
+            let name = &ranking.event.name;
+            let totals = profile.event_totals(ranking.number);
+            let missed = totals.map_or(0, |it| it.lost.saturating_add(it.throttled));
+            if missed != 0 {
+                lines.push(format!("{name} lacks lost or throttled samples: {missed}"));
+            }
+            let shared = multiplexing(profile, ranking.number);
+            lines.extend(shared.map(|it| format!("{name} was {it}, and is scaled up")));
+        }
+        lines
+    }
+}
+
+fn difference(setting: &str, [old, new]: [String; 2]) -> Option<String> {
+    (old != new).then(|| format!("measured differently: {setting}: {old} -> {new}"))
+}

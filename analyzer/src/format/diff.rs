@@ -1,0 +1,235 @@
+//! The forms that a [`Comparison`] takes.
+
+use std::io::{self, BufWriter, Write};
+
+use serde::Serialize;
+
+use super::numbers::{counted, duration, grouped};
+use super::{Format, csv, heading, json, svg, table};
+use crate::diff::{Change, Comparison, EventChanges, NOISE_DEVIATIONS, original};
+use crate::flame::Flame;
+use crate::rows;
+use crate::text::{printable, spreadsheet_cell};
+
+impl Comparison<'_> {
+    /// The formats that can show a comparison.
+    pub const FORMATS: &'static [Format] = &[Format::Table, Format::Json, Format::Csv, Format::Svg];
+
+    /// Writes it in one of [`Self::FORMATS`]. `out` need not be buffered.
+    pub fn write(&self, format: Format, out: &mut dyn Write) -> io::Result<()> {
+        let mut out = BufWriter::new(out);
+        match format {
+            Format::Table => self.write_table(&mut out),
+            Format::Json => self.write_json(&mut out),
+            Format::Csv => self.write_csv(&mut out),
+            Format::Svg => self.write_svg(&mut out),
+            _ => Err(io::ErrorKind::Unsupported.into()),
+        }?;
+        out.flush()
+    }
+
+    fn write_table(&self, out: &mut impl Write) -> io::Result<()> {
+        let mut lines = Vec::new();
+        for (label, profile) in ["old", "new"].into_iter().zip(self.profiles) {
+            let machine = profile.run.as_ref().map(heading::machine);
+            let time = profile.totals.as_ref().map(|totals| duration(totals.duration_ns));
+            let facts: Vec<_> = machine.into_iter().chain(time).collect();
+            lines.push((label, facts.join(", ") + svg::host(&[profile])));
+        }
+        lines.extend(self.profiles[1].window.describe().map(|range| ("range", range)));
+        lines.extend(self.warnings().into_iter().map(|warning| ("warning", warning)));
+        heading::write_lines(&lines, out)?;
+        self.events.iter().try_for_each(|event| self.write_changes(event, out))?;
+        writeln!(out, "\n~ is within sampling noise: {NOISE_DEVIATIONS} standard deviations.")
+    }
+
+    fn write_changes(&self, event: &EventChanges, out: &mut impl Write) -> io::Result<()> {
+        let [old, new] = event.total.samples.map(|samples| counted(samples, "sample"));
+        let [change, percent, old_total, new_total] = cells(&event.total, event.unit);
+        writeln!(out, "\n{}", printable(&heading::measure(event.rankings[1].event)))?;
+        writeln!(out, "total {old_total} ({old}) -> {new_total} ({new}): {change}, {percent}\n")?;
+        let shown = event.shown(self.view);
+        let lines = || shown.iter().map(|(row, change)| (cells(change, event.unit).into(), row));
+        let titles = ["change", "percent", "old", "new"].map(String::from);
+        table::write_grid(&titles, lines, self.view, out)?;
+
+        let hidden = &event.rows[shown.len()..];
+        if !hidden.is_empty() {
+            let growth = signed(hidden.iter().map(|(_, it)| it.growth()).sum(), event.unit);
+            writeln!(out, "... and {} with {growth}", counted(hidden.len() as u64, "more row"))?;
+        }
+        Ok(())
+    }
+
+    fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
+        let events = self.events.iter().map(|event| {
+            let [old, new] =
+                [0, 1].map(|it| json::Event::new(self.profiles[it], &event.rankings[it]));
+            let (name, total) = (name(event), Figures::new(&event.total));
+            Event { name, unit: event.unit, old, new, total }
+        });
+        let rows = self.events.iter().flat_map(|event| {
+            event.shown(self.view).iter().map(|(row, change)| Row {
+                event: name(event),
+                figures: Figures::new(change),
+                offset: offset(row),
+                keys: json::Keys::new(*row),
+            })
+        });
+        let (events, rows) = (events.collect(), rows.collect());
+        json::write_value(&Report { warnings: self.warnings(), events, rows }, out)
+    }
+
+    fn write_csv(&self, out: &mut impl Write) -> io::Result<()> {
+        let records = self.events.iter().flat_map(|event| {
+            event.shown(self.view).iter().map(|(row, change)| {
+                let it = Figures::new(change);
+                let figures = [
+                    spreadsheet_cell(name(event)),
+                    spreadsheet_cell(event.unit),
+                    it.old_samples.to_string(),
+                    it.new_samples.to_string(),
+                    format!("{:.0}", it.old),
+                    format!("{:.0}", it.new),
+                    format!("{:.0}", it.change),
+                    it.percent.map(|percent| format!("{percent:.4}")).unwrap_or_default(),
+                    format!("{:.0}", it.noise),
+                    it.within_noise.to_string(),
+                    offset(row).unwrap_or_default(),
+                ];
+                (figures, row)
+            })
+        });
+        csv::write_records(CSV_TITLES, records, out)
+    }
+
+    /// inferno colours a box by the change in its own samples, so the old ones are restated at the
+    /// new period.
+    fn write_svg(&self, out: &mut impl Write) -> io::Result<()> {
+        let Some(event) = self.events.first() else { return svg::write_empty(out) };
+        let mut flame = Flame::new();
+        for (side, (profile, ranking)) in self.profiles.iter().zip(&event.rankings).enumerate() {
+            flame.add(side, (profile, ranking.number), &self.view.filter, original)?;
+        }
+        let [old_weight, new_weight] = event.total.weights;
+        let lines = flame.lines().into_iter().map(|(path, [old, new])| {
+            let old = (old as f64 * old_weight / new_weight).min(u32::MAX.into());
+            format!("{path} {old:.0} {new}")
+        });
+
+        let [change, percent, ..] = cells(&event.total, event.unit);
+        let measure = heading::measure(event.rankings[1].event);
+        let title = format!("{measure}: {change}, {percent}{}", svg::host(&self.profiles));
+        let mut facts = vec!["widths are the new profile's; red grew, blue shrank".to_owned()];
+        facts.extend(self.profiles[1].window.describe());
+        facts.extend(self.warnings());
+        svg::draw(svg::options(&title, &facts.join("; ")), event.total.samples[1], lines, out)
+    }
+}
+
+fn name<'p>(event: &EventChanges<'p>) -> &'p str {
+    &event.rankings[1].event.name
+}
+
+/// What stands in for an address.
+fn offset(row: &rows::Row) -> Option<String> {
+    row.offset.map(|offset| format!("{offset:#x}"))
+}
+
+/// The change, its percentage, and the old and new amounts.
+fn cells(change: &Change, unit: &str) -> [String; 4] {
+    let mark = if change.is_noise() { "~" } else { "" };
+    let percent = match change.percent() {
+        Some(percent) => format!("{percent:+.1}%"),
+        None if change.samples[1] == 0 => "-".to_owned(),
+        None => "new".to_owned(),
+    };
+    let [old, new] = change.amounts().map(|it| amount(it, unit));
+    [format!("{mark}{}", signed(change.growth(), unit)), percent, old, new]
+}
+
+fn signed(growth: f64, unit: &str) -> String {
+    format!("{}{}", if growth < 0.0 { '-' } else { '+' }, amount(growth.abs(), unit))
+}
+
+/// Times are all in one unit, so that a column can be compared by eye.
+fn amount(amount: f64, unit: &str) -> String {
+    #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
+    let whole = |amount: f64| amount.round() as u64;
+    match unit {
+        "ns" => {
+            let hundredths = whole(amount / 1e4);
+            format!("{}.{:02} ms", grouped(hundredths / 100), hundredths % 100)
+        }
+        _ => grouped(whole(amount)),
+    }
+}
+
+const CSV_TITLES: [&str; 11] = [
+    "event",
+    "unit",
+    "old_samples",
+    "new_samples",
+    "old",
+    "new",
+    "change",
+    "percent",
+    "noise",
+    "within_noise",
+    "offset",
+];
+
+/// Later releases only add keys; docs/diff.md describes them.
+#[derive(Serialize)]
+struct Report<'p> {
+    warnings: Vec<String>,
+    events: Vec<Event<'p>>,
+    rows: Vec<Row<'p>>,
+}
+
+#[derive(Serialize)]
+struct Event<'p> {
+    name: &'p str,
+    unit: &'p str,
+    old: json::Event<'p>,
+    new: json::Event<'p>,
+    total: Figures,
+}
+
+#[derive(Serialize)]
+struct Row<'p> {
+    event: &'p str,
+    #[serde(flatten)]
+    figures: Figures,
+    offset: Option<String>,
+    #[serde(flatten)]
+    keys: json::Keys<'p>,
+}
+
+#[derive(Serialize)]
+struct Figures {
+    old_samples: u64,
+    new_samples: u64,
+    old: f64,
+    new: f64,
+    change: f64,
+    percent: Option<f64>,
+    noise: f64,
+    within_noise: bool,
+}
+
+impl Figures {
+    fn new(change: &Change) -> Self {
+        let ([old_samples, new_samples], [old, new]) = (change.samples, change.amounts());
+        Self {
+            old_samples,
+            new_samples,
+            old,
+            new,
+            change: change.growth(),
+            percent: change.percent(),
+            noise: change.noise(),
+            within_noise: change.is_noise(),
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! `tprof-vmm diff`.
+
+use std::fs::File;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use tprof_analyzer::{Comparison, Format, Profile};
+
+use crate::analyze::{check_output, deliver, one_of, shown};
+use crate::terminal;
+use crate::view::ViewArgs;
+
+/// The arguments of `diff`.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The profile from before the change
+    old: PathBuf,
+    /// The profile from after it
+    new: PathBuf,
+    /// The form of the report [default: by OUT's ending, else table]
+    #[arg(long, value_parser = one_of(Comparison::FORMATS, Format::name))]
+    format: Option<Format>,
+    /// Write to this file, not to standard output (.txt, .json, .csv or .svg)
+    #[arg(short, long, value_name = "OUT")]
+    output: Option<PathBuf>,
+    #[command(flatten)]
+    view: ViewArgs,
+}
+
+/// Writes the comparison that `args` ask for.
+pub fn run(args: Args) -> Result<()> {
+    let format = args.format()?;
+    let output = args.output.as_deref();
+    args.view.check(format)?;
+    check_output(output, [&args.old, &args.new])?;
+
+    let (old, new, view) = (args.open(&args.old)?, args.open(&args.new)?, args.view.view());
+    let comparison = Comparison::new(&old, &new, &view);
+    deliver(output, |out| comparison.write(format, out))?;
+    if format != Format::Table {
+        comparison.warnings().iter().for_each(|warning| terminal::say(warning));
+    }
+    Ok(())
+}
+
+impl Args {
+    fn format(&self) -> Result<Format> {
+        let (None, Some(path)) = (self.format, &self.output) else {
+            return Ok(self.format.unwrap_or(Format::Table));
+        };
+        Format::of_file(path).filter(|it| Comparison::FORMATS.contains(it)).with_context(|| {
+            let path = shown(path);
+            format!("no format of diff ends like {path}; use .txt, .json, .csv or .svg")
+        })
+    }
+
+    fn open(&self, path: &Path) -> Result<Profile> {
+        let context = || format!("cannot read {}", shown(path));
+        let file = File::open(path).with_context(context)?;
+        let range = self.view.time().unwrap_or_default();
+        let profile = Profile::read_within(file, range).with_context(context)?;
+        profile.check_events(&self.view.view().filter.events).with_context(|| shown(path))?;
+        Ok(profile)
+    }
+}
