@@ -161,20 +161,43 @@ fn branch_targets(code: &Code) -> impl Iterator<Item = u64> {
 
 #[cfg(test)]
 mod tests {
+    use tprof_introspect::user::Program;
     use tprof_profile::{Mode, Sample, Stack};
 
     use super::*;
 
-    struct NoFiles;
+    struct OneFile(Vec<u8>);
 
-    impl Files for NoFiles {
+    impl Files for OneFile {
         fn builds(&self, _: u32) -> Vec<&[u8]> {
-            Vec::new()
+            vec![&self.0]
         }
 
         fn symbols(&self, _: u32) -> Option<&SymbolTable> {
             None
         }
+    }
+
+    #[test]
+    fn code_that_was_not_seen_comes_from_the_file_until_it_is() {
+        let file = OneFile(std::fs::read(std::env::current_exe().unwrap()).unwrap());
+        let start =
+            Program::parse("", file.0.clone()).unwrap().symbols().address_of("main").unwrap();
+        let mut batch = Batch::default();
+        batch.mappings.push(Mapping::new(0, 0));
+        batch.symbols.push(Symbol::new(0, start, 1, "main"));
+        batch.frames.push(Frame::new(start, Some(0), Mode::User));
+        batch.stacks.push(Stack::new(0, None));
+        batch.samples = vec![Sample::new(0, 0, 0, 0, None); 2];
+        let mut cutter = Cutter::default();
+        cutter.cut(&mut batch, &file);
+        assert!(matches!(&batch.code[..], [it] if it.is_from_file && it.start == start));
+
+        let mut later = Batch::default();
+        later.samples = batch.samples;
+        later.code.push(Code::new(0, start - start % PAGE, vec![0xcc; 4096]));
+        cutter.cut(&mut later, &file);
+        assert_eq!(later.code, [Code::new(0, start, vec![0xcc])]);
     }
 
     #[test]
@@ -189,13 +212,13 @@ mod tests {
         batch.samples = vec![Sample::new(0, 0, 0, 1, None); 2];
         batch.code.push(page(0xff0_u64.wrapping_neg(), 1));
         let mut cutter = Cutter::default();
-        cutter.cut(&mut batch, &NoFiles);
+        cutter.cut(&mut batch, &OneFile(Vec::new()));
         assert_eq!(batch.code, [Code::new(0, 0, vec![1; 0x10])]);
 
         let mut later = Batch::default();
         later.samples = batch.samples;
         later.code.push(page(0x10, 2));
-        cutter.cut(&mut later, &NoFiles);
+        cutter.cut(&mut later, &OneFile(Vec::new()));
         assert_eq!(later.code, [Code::new(0, 0x10, vec![2; 0x20])]);
     }
 }

@@ -1,0 +1,130 @@
+//! Writes each function's heading and rows.
+
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use tprof_profile::{Accel, Source};
+use unicode_width::UnicodeWidthStr;
+
+use super::decode::{Disassembler, Row};
+use super::text::{Origin, Text};
+use super::{Annotation, Function, source_text};
+use crate::format::numbers::{counted, percent};
+use crate::{Profile, View, notices, printable};
+
+/// From what share of the function's samples on a line has which style, hottest first.
+const HEAT: [(f64, Style); 2] =
+    [(5.0, AnsiColor::Red.on_default().bold()), (0.5, AnsiColor::Green.on_default())];
+/// Source lines start after this much room for the instruction.
+const INSTRUCTION_WIDTH: usize = 36;
+const EMULATED: &str = "emulated: samples land only at the start of a translated block";
+
+pub fn write(annotation: &Annotation, colour: bool, out: &mut impl Write) -> io::Result<()> {
+    let profile = annotation.profile;
+    let mut totals = vec![0; profile.events.len()];
+    profile.counts.iter().for_each(|(bucket, count)| totals[bucket.event as usize] += count);
+    let notes = notices(profile, &View::default());
+    let mut disassembler = Disassembler::new(profile);
+    for (number, (function, text)) in annotation.functions.iter().enumerate() {
+        if number > 0 {
+            writeln!(out)?;
+        }
+        let mut lines = heading(profile, function, text, &totals);
+        lines.extend(notes.iter().map(|notice| ("note", notice.to_string())));
+        lines
+            .iter()
+            .try_for_each(|(label, text)| writeln!(out, "{label:8}  {}", printable(text)))?;
+        write_rows(profile, function, &disassembler.rows(function, text), colour, out)?;
+    }
+    if annotation.left_out > 0 {
+        writeln!(
+            out,
+            "\nand {} of this name",
+            counted(annotation.left_out as u64, "more function")
+        )?;
+    }
+    Ok(())
+}
+
+fn heading(
+    profile: &Profile,
+    function: &Function,
+    text: &Text,
+    totals: &[u64],
+) -> Vec<(&'static str, String)> {
+    let (symbol, size) = (function.symbol, counted(function.symbol.size, "byte"));
+    let mut lines = vec![
+        ("function", format!("{} at {:#x}, {size}", symbol.name, symbol.start)),
+        ("object", function.object.full.to_owned()),
+    ];
+    for (number, (event, &total)) in profile.events.iter().zip(totals).enumerate() {
+        let samples = function.samples_of(number);
+        let (share, samples) = (percent(samples, total.max(1)), counted(samples, "sample"));
+        let timer = if event.source() == Source::Timer { " (timer)" } else { "" };
+        lines.push(("event", format!("{}{timer}: {samples}, {share:.1}% of all", event.name)));
+    }
+    lines.push(("code", provenance(text)));
+    if profile.run.as_ref().is_some_and(|run| run.accel() == Accel::Emulated) {
+        lines.push(("host", EMULATED.to_owned()));
+    }
+    lines
+}
+
+fn provenance(text: &Text) -> String {
+    const FILE: &str = "from the file, without the guest's patches and relocations";
+    let from_file: Vec<_> = (text.runs(|origin| origin == Origin::File))
+        .map(|(at, length)| format!("{at:#x}..{:#x}", at + length))
+        .collect();
+    match (text.runs(|origin| origin == Origin::Guest).next(), from_file.is_empty()) {
+        (Some(_), true) => "as it ran".to_owned(),
+        (Some(_), false) => format!("as it ran, but {} {FILE}", from_file.join(", ")),
+        (None, false) => FILE.to_owned(),
+        (None, true) => "not in the profile".to_owned(),
+    }
+}
+
+fn write_rows(
+    profile: &Profile,
+    function: &Function,
+    rows: &[Row],
+    colour: bool,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    writeln!(out)?;
+    let mut columns = Vec::new();
+    for (number, event) in profile.events.iter().enumerate() {
+        let name = printable(&event.name);
+        write!(out, "{name:>6}  ")?;
+        columns.push((name.width().max(6), function.samples_of(number)));
+    }
+    writeln!(out, "offset  instruction")?;
+
+    let places = function.frames.values().filter_map(|&frame| profile.line(frame));
+    let source = source_text::read(places.filter_map(|(file, line)| Some((file, line?))));
+    let mut last_place = None;
+    for Row { offsets, text } in rows {
+        let (mut line, mut hottest) = (String::new(), 0.0_f64);
+        let samples = function.samples.get(&offsets.start);
+        for (event, &(width, total)) in columns.iter().enumerate() {
+            let share = samples.map(|it| it[event]).filter(|&n| n > 0).map(|n| percent(n, total));
+            hottest = hottest.max(share.unwrap_or_default());
+            line +=
+                &format!("{:>width$}  ", share.map(|it| format!("{it:.1}%")).unwrap_or_default());
+        }
+        line += &format!("{:>#6x}  {text:INSTRUCTION_WIDTH$}", offsets.start);
+
+        let frame = function.frames.range(offsets.clone()).next();
+        if let Some(place @ (path, number)) = frame.and_then(|(_, &frame)| profile.line(frame)) {
+            let file = printable(path.rsplit('/').next().unwrap_or(path));
+            line += &format!("  {file}{}", number.map(|it| format!(":{it}")).unwrap_or_default());
+            let is_new = last_place.replace(place) != Some(place);
+            if let Some(text) = number.filter(|_| is_new).and_then(|it| source.get(&(path, it))) {
+                line += &format!("  {text}");
+            }
+        }
+        let heat = HEAT.iter().find(|(least, _)| colour && hottest >= *least);
+        let style = heat.map_or(Style::new(), |(_, style)| *style);
+        writeln!(out, "{style}{}{style:#}", line.trim_end())?;
+    }
+    Ok(())
+}

@@ -1,0 +1,165 @@
+//! A function's instructions, each with its share of the function's samples.
+//!
+//! ```text
+//! samples -> each function of the name -> its bytes (text) -> rows (decode) -> a listing
+//! ```
+
+mod decode;
+mod listing;
+mod source_text;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+use std::path::PathBuf;
+
+use tprof_introspect::symbol_file::{Identity, LoadError, SymbolFiles};
+use tprof_profile::{Mapping, ObjectKind, Symbol};
+
+use self::text::Text;
+use crate::names::ObjectName;
+use crate::{Direction, Focus, Profile, UnknownSymbol, printable};
+
+/// Of more functions with one name, only the hottest are listed.
+const MOST_FUNCTIONS: usize = 64;
+
+/// Why there is nothing to list.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum AnnotateError {
+    /// The profile does not know the name.
+    #[error(transparent)]
+    Unknown(#[from] UnknownSymbol),
+    /// The function only called others, was inlined, or is a label such as `[vmm]`.
+    #[error(
+        "`{0}` has no samples of its own in a symbol of that name; `analyze --callees {0}` shows \
+         what it called, and `--callers` what it was inlined into"
+    )]
+    NoOwnSamples(String),
+    /// Neither the profile nor a symbol file has the function's bytes.
+    #[error(
+        "the profile holds no code for `{0}`; record it again, or pass --symbols with the ELF file \
+         that ran"
+    )]
+    NoCode(String),
+    /// A symbol file cannot be used.
+    #[error(transparent)]
+    Load(#[from] LoadError),
+}
+
+/// The functions of one name, ready to be listed.
+pub struct Annotation<'p> {
+    profile: &'p Profile,
+    /// Hottest first.
+    functions: Vec<(Function<'p>, Text)>,
+    left_out: usize,
+}
+
+/// A function that has samples of its own.
+struct Function<'p> {
+    symbol: &'p Symbol,
+    object: ObjectName<'p>,
+    /// Where it was first met.
+    mapping: Mapping,
+    /// By offset, the samples of each event.
+    samples: BTreeMap<u64, Vec<u64>>,
+    /// By offset, a frame that has a source line.
+    frames: BTreeMap<u64, usize>,
+}
+
+impl Function<'_> {
+    fn samples_of(&self, event: usize) -> u64 {
+        self.samples.values().map(|samples| samples[event]).sum()
+    }
+}
+
+impl<'p> Annotation<'p> {
+    /// Finds the functions called `name`. Code that `profile` lacks is sought in `symbol_files`.
+    pub fn new(
+        profile: &'p Profile,
+        name: &str,
+        symbol_files: &[PathBuf],
+    ) -> Result<Self, AnnotateError> {
+        let mut functions = sampled_functions(profile, name);
+        if functions.is_empty() {
+            Focus::new(Direction::Callees, name).check(profile)?;
+            return Err(AnnotateError::NoOwnSamples(printable(name).into()));
+        }
+        functions.sort_by_cached_key(|it| Reverse(it.samples.values().flatten().sum::<u64>()));
+        let left_out = functions.len().saturating_sub(MOST_FUNCTIONS);
+        let with_text = |it: Function<'p>| {
+            let text = Text::stored(profile, it.symbol);
+            (it, text)
+        };
+        let functions = functions.into_iter().take(MOST_FUNCTIONS).map(with_text).collect();
+        let mut annotation = Self { profile, functions, left_out };
+        annotation.fill_from(symbol_files)?;
+        match annotation.functions.iter().all(|(_, text)| text.is_empty()) {
+            true => Err(AnnotateError::NoCode(printable(name).into())),
+            false => Ok(annotation),
+        }
+    }
+
+    /// Writes the listings; with `colour`, hot lines stand out. `out` need not be buffered.
+    pub fn write(&self, colour: bool, out: &mut dyn Write) -> io::Result<()> {
+        let mut out = BufWriter::new(out);
+        listing::write(self, colour, &mut out)?;
+        out.flush()
+    }
+
+    fn fill_from(&mut self, paths: &[PathBuf]) -> Result<(), LoadError> {
+        if paths.is_empty() || self.functions.iter().all(|(_, text)| text.is_whole()) {
+            return Ok(());
+        }
+        let objects = &self.profile.objects;
+        let kernel = objects.iter().find(|it| it.kind() == ObjectKind::Kernel);
+        let marks = kernel.iter().flat_map(|it| &it.landmarks).map(|it| (&*it.name, it.start));
+        let build_id = kernel.map_or(&[][..], |it| &it.build_id);
+        let files = SymbolFiles::load(paths, &Identity::new(build_id, marks.collect()))?;
+        for (function, text) in &mut self.functions {
+            let object = &objects[function.symbol.object as usize];
+            let builds = files.programs.iter().filter(|it| it.build_id() == object.build_id);
+            match object.kind() {
+                ObjectKind::Kernel => files.kernel_elf.iter().for_each(|elf| text.fill_from(elf)),
+                _ if object.build_id.is_empty() => {}
+                _ => builds.for_each(|program| text.fill_from(program.bytes())),
+            }
+        }
+        Ok(())
+    }
+}
+
+/// The loads of one module, or of one program, share their functions.
+fn sampled_functions<'p>(profile: &'p Profile, name: &str) -> Vec<Function<'p>> {
+    let (places, symbols) = (profile.places(), profile.frame_symbols());
+    let locate = |number: usize| {
+        let (frame, place) = (&profile.frames[number], places[number]);
+        let symbol = symbols[number].filter(|symbol| symbol.name == name)?;
+        let (object, mapping) = (place.object?, profile.mappings[frame.mapping? as usize]);
+        let build_id = &profile.objects[symbol.object as usize].build_id;
+        let offset = frame.lookup_address(mapping.bias).wrapping_sub(symbol.start);
+        let (samples, frames) = Default::default();
+        let function = Function { symbol, object, mapping, samples, frames };
+        Some(((object, build_id, place.function, symbol.size), function, offset))
+    };
+
+    let mut counts: Vec<_> = profile.counts.iter().collect();
+    counts.sort_unstable_by_key(|(bucket, _)| bucket.stack);
+    let mut functions = BTreeMap::new();
+    for (bucket, count) in counts {
+        let Some((key, new, offset)) = locate(profile.leaf(bucket)) else { continue };
+        let samples = functions.entry(key).or_insert(new).samples.entry(offset);
+        samples.or_insert_with(|| vec![0; profile.events.len()])[bucket.event as usize] += count;
+    }
+    for frame in (0..profile.frames.len()).filter(|&frame| profile.line(frame).is_some()) {
+        if let Some((key, _, offset)) = locate(frame)
+            && let Some(function) = functions.get_mut(&key)
+        {
+            function.frames.insert(offset, frame);
+        }
+    }
+    functions.into_values().collect()
+}

@@ -1,0 +1,82 @@
+//! The bytes of one function, put together from the profile's stretches of code.
+
+use tprof_introspect::machine_code;
+use tprof_profile::Symbol;
+
+use crate::Profile;
+
+/// Of a longer function, the rest is listed without its code.
+const MOST_BYTES: u64 = 1 << 18;
+
+/// Where a byte comes from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Origin {
+    Guest,
+    File,
+    Nowhere,
+}
+
+pub struct Text {
+    start: u64,
+    bytes: Vec<u8>,
+    origins: Vec<Origin>,
+}
+
+impl Text {
+    pub fn stored(profile: &Profile, symbol: &Symbol) -> Self {
+        let length = usize::try_from(symbol.size.min(MOST_BYTES)).unwrap_or_default();
+        let (bytes, origins) = (vec![0; length], vec![Origin::Nowhere; length]);
+        let mut text = Self { start: symbol.start, bytes, origins };
+        for code in &profile.code {
+            if profile.mappings[code.mapping as usize].object == symbol.object {
+                let origin = if code.is_from_file { Origin::File } else { Origin::Guest };
+                text.lay(code.start, &code.bytes, origin);
+            }
+        }
+        text
+    }
+
+    /// Lays `bytes`, which are at `start`, over the part of the function that they overlap.
+    fn lay(&mut self, start: u64, bytes: &[u8], origin: Origin) -> Option<()> {
+        let from = bytes.get(self.start.saturating_sub(start).try_into().ok()?..)?;
+        let at = usize::try_from(start.saturating_sub(self.start)).ok()?;
+        let length = from.len().min(self.bytes.len().checked_sub(at)?);
+        self.bytes[at..][..length].copy_from_slice(&from[..length]);
+        self.origins[at..][..length].fill(origin);
+        Some(())
+    }
+
+    /// Takes the missing bytes from an ELF file of the function's object.
+    pub fn fill_from(&mut self, elf: &[u8]) {
+        let theirs = machine_code::in_file(elf, self.start, self.bytes.len() as u64);
+        let ours = self.bytes.iter_mut().zip(&mut self.origins);
+        for ((byte, origin), &new) in ours.zip(theirs.unwrap_or_default()) {
+            if *origin == Origin::Nowhere {
+                (*byte, *origin) = (new, Origin::File);
+            }
+        }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.origins.iter().all(|&origin| origin == Origin::Nowhere)
+    }
+
+    pub fn is_whole(&self) -> bool {
+        !self.origins.contains(&Origin::Nowhere)
+    }
+
+    /// The stretches of known bytes, each with its offset.
+    pub fn stretches(&self) -> impl Iterator<Item = (u64, &[u8])> {
+        let runs = self.runs(|origin| origin != Origin::Nowhere);
+        runs.map(|(at, length)| (at as u64, &self.bytes[at..][..length]))
+    }
+
+    /// The offset and length of each run of bytes whose origin is `wanted`.
+    pub fn runs(&self, wanted: fn(Origin) -> bool) -> impl Iterator<Item = (usize, usize)> {
+        let mut end = 0;
+        self.origins.chunk_by(move |&a, &b| wanted(a) == wanted(b)).filter_map(move |run| {
+            end += run.len();
+            wanted(run[0]).then_some((end - run.len(), run.len()))
+        })
+    }
+}
