@@ -33,6 +33,11 @@ impl Pacer {
         self.due = now;
     }
 
+    /// Acts as if the last `time` had not passed.
+    pub(crate) fn postpone(&mut self, time: u64) {
+        self.due += time;
+    }
+
     /// Writes off the whole periods in `late`, and says how many they are.
     pub(crate) fn skip(&mut self, late: u64) -> u64 {
         self.due += late - late % self.period;

@@ -103,8 +103,8 @@ impl<'a> Probe<'a> {
                 tally.lost.add(1 + tick.missed - samples);
                 tally.count.add(tick.elapsed_ns);
             }
-            // A guest that misses ticks has no core, and is running nothing.
-            State::Running { .. } if wanted => {
+            // A guest that had no core when the tick was due was running nothing.
+            State::Running { .. } if wanted && !tick.was_off_core => {
                 self.sample(index, now, state, None, cpu);
                 tally.count.add(tick.elapsed_ns - tick.overdue_ns);
             }

@@ -5,7 +5,7 @@
 
 use std::io;
 
-use tprof_machine::{Alarm, Kick, PerfEvent, Reading, monotonic_ns};
+use tprof_machine::{Alarm, Kick, PerfEvent, Reading, monotonic_ns, thread_time_ns};
 
 use crate::Event;
 use crate::pacer::{Median, Pacer};
@@ -23,26 +23,40 @@ pub(crate) struct Timer {
     latency: Median,
     set_for: u64,
     last_tick: u64,
+    /// The thread's CPU time at the last tick.
+    last_on_core: u64,
+    /// For how long the thread lost its core while it was serving the last tick.
+    waited_ns: u64,
 }
 
 /// The time since a timer's last tick.
 pub(crate) struct Tick {
     pub(crate) elapsed_ns: u64,
-    /// The part of it that passed after the alarm, because the thread was blocked or had no core.
+    /// The part of it that a running guest cannot be charged with.
     pub(crate) overdue_ns: u64,
-    /// The periods in that part.
+    /// The whole periods by which the tick is late.
     pub(crate) missed: u64,
+    /// Whether the thread was blocked or without a core when the alarm went off.
+    pub(crate) was_off_core: bool,
 }
 
 impl Timer {
     pub(crate) fn new(kick: Kick, period_ns: u64) -> io::Result<Self> {
         let (alarm, pacer) = (Alarm::new(kick)?, Pacer::new(period_ns, fastrand::Rng::new()));
-        Ok(Self { alarm, pacer, latency: Median::new(2 * MIN_ROOM_NS), set_for: 0, last_tick: 0 })
+        Ok(Self {
+            alarm,
+            pacer,
+            latency: Median::new(2 * MIN_ROOM_NS),
+            set_for: 0,
+            last_tick: 0,
+            last_on_core: 0,
+            waited_ns: 0,
+        })
     }
 
     pub(crate) fn switch(&mut self, on: bool) {
         if on {
-            self.last_tick = monotonic_ns();
+            (self.last_tick, self.last_on_core) = (monotonic_ns(), thread_time_ns());
             self.pacer.restart(self.last_tick);
             self.set();
         } else {
@@ -58,15 +72,30 @@ impl Timer {
     /// Notes that the alarm has gone off. `None` for a kick from before it was last set.
     pub(crate) fn tick(&mut self, now: u64) -> Option<Tick> {
         let late = now.checked_sub(self.set_for)?;
-        self.latency.add(late);
-        let missed = if late > 4 * self.room_ns() { self.pacer.skip(late) } else { 0 };
         let elapsed_ns = now - std::mem::replace(&mut self.last_tick, now);
-        Some(Tick { elapsed_ns, overdue_ns: missed * self.pacer.period(), missed })
+        let before = std::mem::replace(&mut self.last_on_core, thread_time_ns());
+        let off_core_ns = elapsed_ns.saturating_sub(self.last_on_core - before);
+        let was_off_core = late > self.room_ns() && off_core_ns > late / 2;
+        if !was_off_core {
+            self.latency.add(late);
+        }
+        let is_overdue = was_off_core || late > 4 * self.room_ns();
+        let missed = if is_overdue { self.pacer.skip(late) } else { 0 };
+        let overdue_ns = missed * self.pacer.period() + std::mem::take(&mut self.waited_ns);
+        let overdue_ns = if was_off_core { elapsed_ns } else { overdue_ns.min(elapsed_ns) };
+        Some(Tick { elapsed_ns, overdue_ns, missed, was_off_core })
     }
 
     /// Sets the alarm for the next tick, and returns the number of periods throttled.
     pub(crate) fn set(&mut self) -> u64 {
-        let next = self.pacer.next(monotonic_ns(), self.room_ns());
+        let now = monotonic_ns();
+        // Reading its CPU time is where the scheduler is most likely to take a thread's core.
+        if now - self.last_tick > 4 * self.room_ns() {
+            let on_core_ns = thread_time_ns() - self.last_on_core;
+            self.waited_ns = (now - self.last_tick).saturating_sub(on_core_ns);
+            self.pacer.postpone(self.waited_ns);
+        }
+        let next = self.pacer.next(now, self.room_ns());
         self.set_for = next.at;
         self.alarm.set(Some(next.at));
         next.throttled

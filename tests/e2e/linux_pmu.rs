@@ -108,13 +108,14 @@ fn perf_works(kernel: &str, model: &str) {
     );
     assert_clean(&dir.linux(kernel, &words, &script).expect(0).stdout());
 
-    for (file, busy, quiet) in
-        [("user", "cycles:u", "cycles:k"), ("kernel", "cycles:k", "cycles:u")]
-    {
+    let [in_loop, in_calls] = ["user", "kernel"].map(|file| {
         let csv = dir.read(&format!("out/{file}"));
         let count = |event| stat(&csv, event).next().unwrap().0;
-        assert!(count(busy) > 2.0 * count(quiet), "{csv}");
-    }
+        100.0 * count("cycles:u") / (count("cycles:u") + count("cycles:k"))
+    });
+    println!("{model}: user mode has {in_loop:.1}% of a loop and {in_calls:.1}% of system calls");
+    // On a busy machine the guest's timer tick, which follows the wall clock, takes much of a loop.
+    assert!(in_loop > 25.0 && in_calls < 10.0);
 
     let csv = dir.read("out/many");
     let many: Vec<_> = stat(&csv, "cycles").collect();

@@ -142,14 +142,14 @@ fn programs_modules_and_bpf_get_their_names(name: &str) {
     let copies = ["roaming", "shares", "bpf", "raid6_pq.ko", "xor.ko", "/bin/busybox"];
     let words = copies.map(|it| format!("--copy-in {it}")).join(" ");
     // Each module measures its own routines as it loads, and the second gets the first's addresses.
-    let script = "set -e; ./roaming 12000 & ./shares 18000; wait; ./bpf
+    let script = "set -e; ./roaming 5000 & ./shares 20000; wait; ./bpf
         busybox insmod raid6_pq.ko; busybox rmmod raid6_pq; busybox insmod xor.ko; busybox rmmod xor";
     let pids =
         dir.linux(name, &format!("monitor --cpus 2 -F 2500 {words}"), script).expect(0).stdout();
 
     let report = dir.report("--by pid,comm,symbol,object");
     let total = report.samples_in("heavy") + report.samples_in("light");
-    for (program, share) in [("roaming", 40.0), ("shares", 60.0)] {
+    for (program, share) in [("roaming", 20.0), ("shares", 80.0)] {
         let pid: u64 = pids
             .lines()
             .find_map(|it| it.strip_prefix(&format!("./{program} ")))

@@ -66,6 +66,9 @@ impl Counts {
     /// Writes what was counted since the last interval.
     pub fn write_interval(&mut self, format: Format, out: &mut dyn Write) -> io::Result<()> {
         let now = self.runs.last().cloned().unwrap_or_default();
+        if now == self.mark {
+            return Ok(());
+        }
         let (mut delta, before) = (now.clone(), std::mem::replace(&mut self.mark, now));
         for (event, before) in delta.events.iter_mut().zip(before.events) {
             event.count = event.count.saturating_sub(before.count);

@@ -161,7 +161,7 @@ pub fn monotonic_ns() -> u64 {
 }
 
 /// For how long the calling thread has had a core.
-pub(crate) fn thread_time_ns() -> u64 {
+pub fn thread_time_ns() -> u64 {
     clock_ns(ClockId::ThreadCPUTime)
 }
 
