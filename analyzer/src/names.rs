@@ -68,6 +68,12 @@ impl<'p> Function<'p> {
 pub type Position = (u32, u64);
 
 impl Profile {
+    /// What the image that was booted goes by.
+    pub(crate) fn kernel_name(&self) -> Option<ObjectName<'_>> {
+        let kernel = self.objects.iter().find(|object| object.kind() == ObjectKind::Kernel)?;
+        Some(ObjectName { full: &kernel.name, is_path: false })
+    }
+
     /// The place of each frame, in the frames' order.
     pub(crate) fn places(&self) -> Vec<Place<'_>> {
         let namesakes = self.namesakes();

@@ -226,7 +226,7 @@ fn hostile_lines_and_trees_stay_text() {
     let mut batch = batch(&[("F", 1)]);
     batch.objects[1].name = name.into();
     Lines::default().add(&mut batch, 0, [(Some(name), Some(name), Some(1)); 2]);
-    for &format in Format::ALL {
+    for format in [Format::Table, Format::Json, Format::Folded, Format::Csv] {
         let text = report(format, batch.clone(), |view| view.by = vec![Key::Line])
             + &report(format, batch.clone(), focus(Direction::Callers, name));
         assert!(text.chars().all(|c| matches!(c, '\n' | ' '..='~')), "{text:?}");

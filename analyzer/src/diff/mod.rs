@@ -97,15 +97,20 @@ impl<'p> Comparison<'p> {
 }
 
 impl<'p> EventChanges<'p> {
-    fn new(profiles: [&Profile; 2], rankings: [Ranking<'p>; 2], view: &View) -> Self {
+    fn new(profiles: [&'p Profile; 2], rankings: [Ranking<'p>; 2], view: &View) -> Self {
         let [old, new] = rankings.each_ref().map(|ranking| ranking.event);
         let (unit, weights) = match old.unit == new.unit && old.period != 0 && new.period != 0 {
             true => (new.unit.as_str(), [0, 1].map(|it| weight(profiles[it], &rankings[it]))),
             false => ("samples", [1.0; 2]),
         };
+        let kernels = profiles.map(Profile::kernel_name);
         let mut counts = HashMap::<_, [u64; 2]>::default();
         for (side, ranking) in rankings.iter().enumerate() {
-            for &(row, samples) in &ranking.rows {
+            for &(mut row, samples) in &ranking.rows {
+                // A kernel other than Linux goes by its file's name, which two builds don't share.
+                if row.object.is_some() && row.object == kernels[side] {
+                    row.object = kernels[1].or(row.object);
+                }
                 counts.entry(portable(row, view)).or_default()[side] += samples;
             }
         }

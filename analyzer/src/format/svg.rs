@@ -71,7 +71,8 @@ pub fn options<'a>(title: &str, subtitle: &str) -> Options<'a> {
     let mut options = Options::default();
     options.title = fitted(title, TITLE_CHARS);
     options.subtitle = Some(fitted(subtitle, SUBTITLE_CHARS));
-    options.bgcolors = Some(BackgroundColor::Flat(Color::new(250, 250, 250)));
+    // Not white, which is the colour of a box that did not change.
+    options.bgcolors = Some(BackgroundColor::Flat(Color::new(234, 234, 238)));
     options.text_truncate_direction = TextTruncateDirection::Right;
     // `Flame` has chosen the boxes.
     options.min_width = 0.0;
