@@ -220,7 +220,7 @@ fn man_pages_and_completions_cover_the_subcommands() {
         assert_has(&dir.read(&format!("pages/man1/tprof-vmm-{name}.1")), "Examples:");
     }
     dir.write("script", dir.run("completions bash").expect(0).bytes);
-    let complete = "source script; COMP_WORDS=(tprof-vmm top --accu); COMP_CWORD=2; \
+    let complete = "source ./script; COMP_WORDS=(tprof-vmm top --accu); COMP_CWORD=2; \
                     $(complete -p tprof-vmm | grep -o '_tprof[a-z_-]*') tprof-vmm --accu top; \
                     echo $COMPREPLY";
     let bash = dir.command("bash").args(["-c", complete]).spawn().unwrap();

@@ -14,8 +14,12 @@ pub fn completions(mut command: Command, shell: Shell) -> Result<()> {
     // The generators panic if they cannot write.
     let mut script = Vec::new();
     let name = command.get_name().to_owned();
-    clap_complete::generate(shell, &mut command, name, &mut script);
-    terminal::print(&script).context("cannot write the script")
+    clap_complete::generate(shell, &mut command, &name, &mut script);
+    // clap_complete 4.6 spells the hyphen in a program's name one way where its bash script sets
+    // the subcommand and another where it matches it, so no subcommand's flags would complete.
+    let (set, matched) = (name.replace('-', "__"), name.replace('-', "__subcmd__"));
+    let script = String::from_utf8(script)?.replace(&matched, &set);
+    terminal::print(script.as_bytes()).context("cannot write the script")
 }
 
 /// Writes a page for `command`, and one for each subcommand, into `folder`.
