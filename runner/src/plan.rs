@@ -21,10 +21,15 @@ const DEFAULT_MEMORY: u64 = 512 * MIB;
 /// A console, early too; and a panic or a reboot that ends the run at once.
 const LINUX_DEFAULTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k";
 
+const COVERED_FOLDERS: &str = "a file made directly in /, or in another folder that gets one of \
+    the command's files, stays in memory; work in a folder of the disk, such as /var/tmp";
+
 /// A job, and what the supervisor keeps of its kernel.
 pub(crate) struct Plan {
     pub(crate) job: Job,
     pub(crate) image: Image,
+    /// Something that the user must know before the run.
+    pub(crate) notice: Option<&'static str>,
 }
 
 impl Plan {
@@ -70,7 +75,9 @@ impl Plan {
             window: window(options, init)?,
             sampling: options.recording.as_ref().map(|it| it.settings.clone()),
         };
-        Ok(Self { job, image })
+        let keeps_writes = job.machine.disks.iter().any(|disk| disk.scratch.is_none());
+        let covers_root = keeps_writes && storage.root.is_some() && init == Init::Command;
+        Ok(Self { job, image, notice: covers_root.then_some(COVERED_FOLDERS) })
     }
 }
 

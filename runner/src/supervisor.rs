@@ -27,6 +27,7 @@ use crate::{
 pub struct Run {
     job: Job,
     venue: Venue,
+    notice: Option<&'static str>,
     supervisor: Supervisor,
 }
 
@@ -54,7 +55,7 @@ impl Run {
     pub fn prepare(options: &Options) -> Result<Self, Error> {
         let recording = options.recording.as_ref();
         let recorder = recording.map(Recorder::new).transpose()?;
-        let Plan { job, image } = Plan::new(options)?;
+        let Plan { job, image, notice } = Plan::new(options)?;
         let venue = Venue::choose(options.accel, job.machine.protocol.is_linux())?;
         let copy_out = Receiver::new(&options.payload.copy_out).map_err(copy_out_error)?;
 
@@ -87,7 +88,7 @@ impl Run {
             recorder,
             last_glances: Vec::new(),
         };
-        Ok(Self { job, venue, supervisor })
+        Ok(Self { job, venue, notice, supervisor })
     }
 
     /// A handle for other threads.
@@ -102,7 +103,8 @@ impl Run {
 
     /// Boots the guest, and returns when it has ended.
     pub fn execute(self, watcher: &mut dyn Watcher) -> Result<Outcome, Error> {
-        let Self { job, venue, mut supervisor } = self;
+        let Self { job, venue, notice, mut supervisor } = self;
+        notice.iter().for_each(|text| watcher.notice(text));
         venue.notice().iter().for_each(|text| watcher.notice(text));
         if venue.accel() == Accel::Emulated {
             watcher.stage(Stage::StartingHost);
