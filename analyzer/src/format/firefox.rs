@@ -105,7 +105,10 @@ impl<'p> Document<'p> {
 
     fn add(&mut self, sample: &Sample, by_cpu: bool) {
         let time = fx::Timestamp::from_nanos_since_reference(sample.time_ns);
-        let thread = self.thread(sample, sample.task.filter(|_| !by_cpu), time);
+        // A task with no name is only an address space, which several vCPUs can be in at once.
+        let is_thread = |&task: &u32| !self.profile.tasks[task as usize].comm.is_empty();
+        let task = sample.task.filter(|task| !by_cpu && is_thread(task));
+        let thread = self.thread(sample, task, time);
         let stack = self.stack(thread, self.tree.leaf(sample.stack));
         let event = &self.profile.events[sample.event as usize];
         let busy = fx::CpuDelta::from_nanos(if is_time(event) { event.period } else { 0 });
@@ -135,7 +138,6 @@ impl<'p> Document<'p> {
             }
         };
         let (pid, tid, name) = match known {
-            Some(it) if it.comm.is_empty() => (Some(it.pid), it.tid, format!("task {}", it.tid)),
             Some(it) => (Some(it.pid), it.tid, it.comm.clone()),
             None => (None, sample.cpu, format!("vCPU {}", sample.cpu)),
         };
