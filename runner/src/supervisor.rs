@@ -207,8 +207,15 @@ impl Supervisor {
         }
         let kept = self.console_file.iter_mut().try_for_each(|file| file.write_all(bytes));
         let shown = self.console_stream.iter().try_for_each(|&to| watcher.output(to, bytes));
-        kept.and(shown)
-            .map_err(|it| Error::Engine(format!("cannot write the guest's console: {it}")))
+        match kept.and(shown) {
+            // A reader that leaves, as `head` does, has had enough of this guest.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
+                (self.console_stream, self.console_file) = (None, None);
+                self.remote.interrupt(Interruption::Quit);
+                Ok(())
+            }
+            other => other.map_err(|it| Error::Engine(format!("cannot write the console: {it}"))),
+        }
     }
 
     fn output(

@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Trial> {
         a_jump_out_of_ram_is_a_crash,
         a_timeout_keeps_the_profile_and_says_where_the_guest_was,
         console_input_arrives_whole,
+        a_closed_pipe_ends_the_run_quietly,
         segments_are_mapped_where_they_are_linked,
     ]
 }
@@ -61,6 +62,16 @@ fn console_input_arrives_whole() {
     let text = "many times the size of the fifo, ".repeat(100) + ".";
     let run = finish(dir.vmm("run --kernel endings", &[]).spawn().unwrap(), text.as_bytes());
     run.expect(0).prints(&text.to_uppercase());
+}
+
+fn a_closed_pipe_ends_the_run_quietly() {
+    let dir = Scratch::new();
+    dir.bare_metal("endings", "-DEND=spin_for_good");
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    let child = dir.vmm("--kernel endings --timeout 100", &[]).stdout(writer).spawn().unwrap();
+    finish(child, b"").expect(0);
+    assert_eq!(dir.report("").0["complete"], true);
 }
 
 fn segments_are_mapped_where_they_are_linked() {

@@ -22,12 +22,15 @@ fn main() {
         reports::tests,
         events::tests,
         bare_metal::tests,
-        sampling::tests, counting::tests,
+        sampling::tests,
+        counting::tests,
         top::tests,
         annotate::tests,
         pmu::tests,
         exports::tests,
-        linux::tests, disk::tests, stacks::tests,
+        linux::tests,
+        disk::tests,
+        stacks::tests,
         linux_pmu::tests,
     ];
     let tests = suites.into_iter().flat_map(|suite| suite()).collect();

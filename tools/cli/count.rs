@@ -37,6 +37,9 @@ pub struct Args {
     /// Write the report to this file
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
+    /// Show no status line
+    #[arg(short, long)]
+    quiet: bool,
     #[command(flatten)]
     window: WindowArgs,
     #[command(flatten)]

@@ -11,7 +11,9 @@ use tprof_analyzer::printable;
 use tprof_guest_images::payload::{CopyIn, CopyOut};
 use tprof_machine::MAX_CPUS;
 use tprof_profile::Batch;
-use tprof_runner::{Accel, Console, DiskFile, MAX_MEMORY, Options, Outcome, Run, Watcher, Whereabouts};
+use tprof_runner::{
+    Accel, Console, DiskFile, MAX_MEMORY, Options, Outcome, Run, Watcher, Whereabouts,
+};
 
 use crate::status::Status;
 use crate::{terminal, values};

@@ -6,7 +6,9 @@
 use std::path::Path;
 use std::{fs, io};
 
-use perf_event_open_sys::bindings::{PERF_PMU_TYPE_SHIFT, PERF_TYPE_HARDWARE};
+use perf_event_open_sys::bindings::{
+    PERF_PMU_TYPE_SHIFT, PERF_TYPE_HARDWARE, PERF_TYPE_HW_CACHE, PERF_TYPE_RAW,
+};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 use crate::Counter;
@@ -58,11 +60,12 @@ impl CoreKind {
 
     /// `counter` on this kind's PMU.
     pub fn aim(&self, counter: Counter) -> Counter {
+        let pmu = u64::from(self.pmu) << PERF_PMU_TYPE_SHIFT;
         match counter.kind {
-            PERF_TYPE_HARDWARE => {
-                let pmu = u64::from(self.pmu) << PERF_PMU_TYPE_SHIFT;
-                Counter::new(PERF_TYPE_HARDWARE, counter.config | pmu)
+            PERF_TYPE_HARDWARE | PERF_TYPE_HW_CACHE => {
+                Counter { config: counter.config | pmu, ..counter }
             }
+            PERF_TYPE_RAW => Counter { kind: self.pmu, ..counter },
             _ => counter,
         }
     }
@@ -119,6 +122,7 @@ mod tests {
     fn a_kind_that_we_may_not_run_on_is_passed_over() {
         let kind = choose(&HYBRID, 6..12).unwrap();
         assert_eq!((kind.name.as_str(), kind.cpus.count()), ("cpu_atom", 6));
+        assert_eq!(kind.aim(Counter::raw(0xc4)), Counter::new(10, 0xc4));
     }
 
     #[test]

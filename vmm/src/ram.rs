@@ -6,7 +6,9 @@
 use std::sync::Arc;
 
 use tprof_introspect::memory::{PhysAddr, PhysicalMemory};
-use vm_memory::{Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileMemory};
+use vm_memory::{
+    Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileMemory,
+};
 
 use crate::{Error, arch};
 

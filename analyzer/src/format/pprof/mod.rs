@@ -194,8 +194,8 @@ impl<'p> Tables<'p> {
             let missed = profile.event_totals(number).map(|it| {
                 format!("; {} idle, {} lost, {} throttled", it.idle, it.lost, it.throttled)
             });
-            let (period, unit, missed) = (event.period, &event.unit, missed.unwrap_or_default());
-            self.comment(&format!("{title}: a sample every {period} {unit}{missed}"));
+            let period = super::heading::period(event);
+            self.comment(&format!("{title}: {period}{}", missed.unwrap_or_default()));
         }
         if profile.run.as_ref().is_some_and(|run| run.accel() == Accel::Emulated) {
             self.comment("emulated host: times are those of an emulated CPU");
