@@ -13,6 +13,8 @@ use crate::{Key, Profile, View};
 pub enum Notice {
     /// The file ends before the run did.
     CutShort,
+    /// Recording stopped at the file's size limit.
+    ReachedMaxSize,
     /// NetBSD's file ends with this many bytes of a record.
     PartialRecord(usize),
     /// The file was read up to this offset, where it is damaged.
@@ -33,6 +35,7 @@ impl fmt::Display for Notice {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::CutShort => f.write_str("the profile was cut short; the run's end is missing"),
+            Self::ReachedMaxSize => f.write_str("recording stopped early, at --max-size"),
             Self::PartialRecord(bytes) => write!(
                 f,
                 "the file ends {bytes} of 24 bytes into a record; only the whole ones are counted"
@@ -67,6 +70,9 @@ pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
         Some(Ending::CutShort) => notices.push(Notice::CutShort),
         Some(Ending::Damaged { offset }) => notices.push(Notice::Damaged(offset)),
         Some(Ending::Complete) | None => {}
+    }
+    if profile.end.as_ref().is_some_and(|end| end.reached_max_size) {
+        notices.push(Notice::ReachedMaxSize);
     }
     if is_mostly_unnamed(profile) {
         notices.push(Notice::Unnamed);

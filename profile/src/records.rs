@@ -350,6 +350,9 @@ pub struct End {
     /// The reason, in words.
     #[prost(string, tag = "2")]
     pub reason: String,
+    /// Whether recording stopped before that, at its size limit.
+    #[prost(bool, tag = "3")]
+    pub reached_max_size: bool,
 }
 
 impl Event {
@@ -416,6 +419,6 @@ impl Sample {
 impl End {
     /// A run that ended with `status`, for `reason`.
     pub fn new(status: u8, reason: impl Into<String>) -> Self {
-        Self { status: status.into(), reason: reason.into() }
+        Self { status: status.into(), reason: reason.into(), reached_max_size: false }
     }
 }

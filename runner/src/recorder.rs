@@ -83,9 +83,11 @@ impl Recorder {
     /// Completes `batch` and writes it. A full file still takes the first and the last one.
     pub(crate) fn record(&mut self, batch: &mut Batch, image: &Image) -> Result<Recorded, Error> {
         let is_needed = batch.run.is_some() || batch.end.is_some();
-        if self.is_full && !is_needed {
+        let never_started = self.destination.is_some() && batch.run.is_none();
+        if never_started || self.is_full && !is_needed {
             return Ok(Recorded::No);
         }
+        batch.end.iter_mut().for_each(|end| end.reached_max_size = self.is_full);
         self.namer.complete(batch, image);
         if let Some(destination) = self.destination.take() {
             self.output = Some(destination.create()?);

@@ -5,7 +5,7 @@
 
 use std::str::FromStr;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
@@ -91,6 +91,8 @@ impl Window {
 /// The supervisor's part: the moments that are still to come.
 pub(crate) struct Lookout {
     waiting: Vec<(When, Cue)>,
+    /// The moment to start at, once its clock runs.
+    starts_at: Option<Instant>,
     /// The unfinished line of the console, standard output and standard error.
     lines: [Vec<u8>; 3],
 }
@@ -98,13 +100,20 @@ pub(crate) struct Lookout {
 impl Lookout {
     pub(crate) fn new(start: Option<When>, stop: Option<When>) -> Self {
         let waiting = [start.zip(Some(Cue::Start)), stop.zip(Some(Cue::Stop))];
-        Self { waiting: waiting.into_iter().flatten().collect(), lines: Default::default() }
+        Self {
+            waiting: waiting.into_iter().flatten().collect(),
+            starts_at: None,
+            lines: Default::default(),
+        }
     }
 
     /// Times count from this call.
     pub(crate) fn start_clocks(&mut self, remote: &Remote) {
         self.waiting.retain(|&(ref when, cue)| {
             let &When::After(time) = when else { return true };
+            if cue == Cue::Start {
+                self.starts_at = Instant::now().checked_add(time);
+            }
             let remote = remote.clone();
             thread::spawn(move || {
                 thread::sleep(time);
@@ -136,9 +145,12 @@ impl Lookout {
         cues
     }
 
-    /// Whether sampling still waits for a line.
-    pub(crate) fn never_started(&self) -> bool {
-        self.waiting.iter().any(|it| matches!(it, (When::Console(_), Cue::Start)))
+    /// Says so if the start is still to come.
+    pub(crate) fn never_started(&self) -> Option<&'static str> {
+        let by_line = self.waiting.iter().any(|it| matches!(it, (When::Console(_), Cue::Start)));
+        let by_time = self.starts_at.is_some_and(|start| start > Instant::now());
+        let by_line = by_line.then_some("no line matched --start-on");
+        by_line.or(by_time.then_some("the run ended before the time of --start-on"))
     }
 }
 

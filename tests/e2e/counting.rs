@@ -112,6 +112,7 @@ fn sampling_starts_and_stops_on_a_line_or_a_time() {
     dir.run("--kernel exits --start-on console:never --timeout 0.3")
         .expect(124)
         .says("no line matched");
+    dir.run("--kernel exits --start-on 100 --timeout 0.3").expect(124).says("ended before");
     for when in
         ["--start-on soon", "--start-on console:(", "--start-on 2 --stop-on 1", "--stop-on boot"]
     {
@@ -125,6 +126,7 @@ fn a_profile_keeps_to_its_size() {
     assert!(fs::metadata(dir.path("tprof.out")).unwrap().len() <= 12 << 10);
     assert_eq!(dir.report("").0["complete"], true);
     assert!(dir.report("").number("samples") > 0.0);
+    dir.run("analyze").expect(0).prints("stopped early");
 }
 
 fn spinning(dir: &Scratch, words: &str) -> Child {

@@ -10,6 +10,7 @@ use crate::trials;
 pub fn tests() -> Vec<Trial> {
     trials![Needs::Nothing;
         bad_input_is_refused_in_one_line_and_the_profile_stays,
+        a_run_that_the_engine_refuses_leaves_the_profile,
         a_command_that_cannot_run_has_the_shells_status,
         wrong_arguments_are_status_125,
         doctor_names_each_lack_with_its_cure,
@@ -58,6 +59,14 @@ fn bad_input_is_refused_in_one_line_and_the_profile_stays() {
         assert_eq!(dir.read("tprof.out"), "earlier");
         assert!(!dir.path("tprof.out.old").exists());
     }
+}
+
+fn a_run_that_the_engine_refuses_leaves_the_profile() {
+    let dir = Scratch::new();
+    dir.write("tprof.out", "earlier");
+    dir.run("-e kvm:exits").expect(125);
+    assert_eq!(dir.read("tprof.out"), "earlier");
+    assert!(!dir.path("tprof.out.old").exists());
 }
 
 fn a_command_that_cannot_run_has_the_shells_status() {
