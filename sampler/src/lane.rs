@@ -60,7 +60,7 @@ impl<'a> Lane<'a> {
 
     pub(crate) fn switch(&mut self, on: bool) {
         match (&mut self.counter, &mut self.timer) {
-            (Some(counter), _) => counter.switch(on),
+            (Some(counter), _) => self.tally.throttled.add(counter.switch(on)),
             (None, Some(timer)) => timer.switch(on),
             (None, None) => {}
         }
@@ -103,7 +103,8 @@ impl<'a> Lane<'a> {
         }
         if self.source.counter_in_use().is_none() {
             self.counter = None;
-            self.tally.count.clear();
+            let tally = self.tally;
+            [&tally.count, &tally.enabled_ns, &tally.counting_ns].iter().for_each(|it| it.clear());
             self.switch(true);
         }
     }

@@ -167,8 +167,9 @@ impl<'a> Probe<'a> {
 impl Observer for Probe<'_> {
     fn kicked(&mut self, kicks: Kicks, site: Site, cpu: &mut Cpu) {
         let now = monotonic_ns();
-        if !(self.on && self.sampler.is_on()) {
-            return self.switch(self.sampler.is_on());
+        let on = self.sampler.is_on();
+        if !(self.on && on) {
+            return self.switch(on);
         }
         let state = State::of(site, cpu);
         for index in 0..self.lanes.len() {

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use tprof_machine::Reading;
 use tprof_profile::{EventTotals, Totals};
 
 /// A total with one writer.
@@ -36,10 +37,8 @@ pub(crate) struct EventTally {
 impl EventTally {
     /// The count, as if it had had a counter all the time.
     fn scaled_count(&self) -> u64 {
-        let [count, enabled, counting] =
-            [&self.count, &self.enabled_ns, &self.counting_ns].map(|it| u128::from(it.get()));
-        let scaled = (count * enabled).checked_div(counting).unwrap_or(count);
-        scaled.try_into().unwrap_or(u64::MAX)
+        let (enabled_ns, running_ns) = (self.enabled_ns.get(), self.counting_ns.get());
+        Reading { count: self.count.get(), enabled_ns, running_ns }.scaled()
     }
 }
 

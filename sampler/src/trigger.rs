@@ -8,12 +8,13 @@ use std::io;
 use tprof_machine::{Alarm, Kick, PerfEvent, Reading, monotonic_ns, thread_time_ns};
 
 use crate::Event;
+use crate::event::Measure;
 use crate::pacer::{Median, Pacer};
 use crate::tally::EventTally;
 
 /// The least time that a guest gets between two samples.
 const MIN_ROOM_NS: u64 = 10_000;
-/// The room, in counts, that a counter starts with, before anything is known of its rate.
+/// The room, in counts, that a counter of cycles or time starts with.
 const FIRST_ROOM: u64 = 100_000;
 
 pub(crate) struct Timer {
@@ -125,26 +126,30 @@ impl HostCounter {
             event.kernel,
         )?;
         perf.deliver(kick)?;
-        let room = if period < FIRST_ROOM { FIRST_ROOM } else { 1 };
+        let room = if period < FIRST_ROOM && event.measure != Measure::Occurrences {
+            FIRST_ROOM
+        } else {
+            1
+        };
         let pacer = Pacer::new(period, fastrand::Rng::new());
         Ok(Self { event: perf, pacer, room, last: Reading::default(), set_at_ns: 0 })
     }
 
-    pub(crate) fn switch(&mut self, on: bool) {
-        if on {
-            self.pacer.restart(self.last.count);
-            self.arm();
-        }
+    /// Returns the number of periods throttled.
+    pub(crate) fn switch(&mut self, on: bool) -> u64 {
+        self.pacer.restart(self.last.count);
+        let throttled = if on { self.arm() } else { 0 };
         self.event.switch(on);
+        throttled
     }
 
     /// What was counted since the last call. For how long it had a counter goes to `tally`.
     pub(crate) fn take_count(&mut self, tally: &EventTally) -> u64 {
         let Some(now) = self.event.read() else { return 0 };
-        let last = std::mem::replace(&mut self.last, now);
-        tally.enabled_ns.add(now.enabled_ns.saturating_sub(last.enabled_ns));
-        tally.counting_ns.add(now.running_ns.saturating_sub(last.running_ns));
-        now.count.saturating_sub(last.count)
+        let added = now.since(&std::mem::replace(&mut self.last, now));
+        tally.enabled_ns.add(added.enabled_ns);
+        tally.counting_ns.add(added.running_ns);
+        added.count
     }
 
     /// Starts the next period after an overflow that was seen at `now`, given the time that the

@@ -78,6 +78,18 @@ pub fn pin(cores: &[usize]) -> io::Result<()> {
     Ok(sched_setaffinity(None, &set)?)
 }
 
+/// Makes [`CoreKind::of_host`] choose the kind that the vCPUs are to be pinned to.
+pub(crate) fn prefer(cores: &[usize]) -> io::Result<()> {
+    if cores.is_empty() || CoreKind::of_host().is_none() {
+        return Ok(());
+    }
+    pin(cores)?;
+    match CoreKind::of_host().is_none_or(|kind| cores.iter().all(|&core| kind.cpus.is_set(core))) {
+        true => Ok(()),
+        false => Err(io::Error::other("the cores of --pin are of several kinds")),
+    }
+}
+
 /// Reads a list such as `0-3,8`.
 pub fn parse_cpu_list(text: &str) -> Option<Vec<usize>> {
     let number =

@@ -42,6 +42,7 @@ impl Machine {
     /// Creates the VM and loads its kernel.
     pub fn new(config: &Config) -> Result<Self, Error> {
         signal::install().doing("install signal handlers")?;
+        crate::cores::prefer(&config.pin).doing("pin the vCPUs")?;
         let kvm = arch::open_kvm()?;
         let ram = Ram::new(config.memory)?;
         let entry = arch::load(&ram, config)?;

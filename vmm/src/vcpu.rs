@@ -109,7 +109,7 @@ impl<'a> Vcpu<'a> {
     fn serve(&mut self, site: Site, effect: Effect) -> Result<(), Error> {
         let (cpu, shared) = (&mut self.cpu, self.shared);
         if let Some(step) = self.step_over.take() {
-            self.step_over = step.go_on(cpu)?;
+            self.step_over = step.go_on(cpu, site)?;
         }
         if let Some(pmu) = &mut self.pmu {
             pmu.count(cpu, site);

@@ -9,7 +9,7 @@ use perf_event_open_sys::bindings as perf;
 use tprof_vpmu::{Event, Pmu, Running};
 
 use super::{Clock, Left};
-use crate::{CoreKind, Counter, Kick, PerfEvent, has_hardware_virtualization};
+use crate::{CoreKind, Counter, Kick, PerfEvent, Reading, has_hardware_virtualization};
 
 /// Events whose generic name means the same on every host.
 const PORTABLE: [(Event, u32); 5] = [
@@ -73,7 +73,7 @@ struct Feed {
     meaning: Meaning,
     event: PerfEvent,
     on: bool,
-    total: u64,
+    last: Reading,
     latest: u64,
 }
 
@@ -92,7 +92,7 @@ impl<'a> HostClock<'a> {
     fn open(&self, meaning @ (event, user, kernel): Meaning) -> Option<Feed> {
         let event = PerfEvent::open(self.host.counter(event)?, user, kernel).ok()?;
         event.deliver(Kick::PMU).ok()?;
-        Some(Feed { meaning, event, on: false, total: 0, latest: 0 })
+        Some(Feed { meaning, event, on: false, last: Reading::default(), latest: 0 })
     }
 }
 
@@ -117,8 +117,8 @@ impl Clock for HostClock<'_> {
 
     fn count(&mut self, pmu: &mut Pmu, _: Left) {
         for feed in self.feeds.iter_mut().filter(|feed| feed.on) {
-            let total = feed.event.read().map_or(feed.total, |it| it.count);
-            feed.latest = total.saturating_sub(std::mem::replace(&mut feed.total, total));
+            let now = feed.event.read().unwrap_or(feed.last);
+            feed.latest = now.since(&std::mem::replace(&mut feed.last, now)).scaled();
         }
         pmu.advance(|counter| {
             let feed = self.feeds.iter().find(|feed| feed.meaning == meaning(counter));

@@ -16,6 +16,8 @@ const F_OWNER_TID: i32 = 0;
 
 /// A period that never ends. The kernel refuses one with the top bit set.
 const NEVER: u64 = 1 << 62;
+/// Some Intel CPUs take only periods that are multiples of this.
+const PERIOD_GRAIN: u64 = 128;
 
 /// An open [`Counter`].
 #[derive(Debug)]
@@ -45,7 +47,9 @@ impl PerfEvent {
         attr.__bindgen_anon_1.sample_period = NEVER;
         attr.read_format =
             (perf::PERF_FORMAT_TOTAL_TIME_ENABLED | perf::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
-        attr.set_disabled(1);
+        // A member waits for its leader. The kernel would leave a disabled one out when it checks
+        // that the group fits.
+        attr.set_disabled(leader.is_none().into());
         // To a software clock the whole guest is host kernel time, so modes are told apart later.
         if !counter.is_software() {
             attr.set_exclude_host(1);
@@ -94,9 +98,13 @@ impl PerfEvent {
 
     /// Starts a period of `count` events, now.
     pub fn overflow_in(&self, count: u64) {
-        let period = count.clamp(1, NEVER);
-        // SAFETY: the argument is the address of a live u64, which the kernel only reads.
-        unsafe { ioctls::PERIOD(self.0.as_raw_fd(), &raw const period as u64) };
+        let set = |period: u64| {
+            // SAFETY: the argument is the address of a live u64, which the kernel only reads.
+            unsafe { ioctls::PERIOD(self.0.as_raw_fd(), &raw const period as u64) == 0 }
+        };
+        if !set(count.clamp(1, NEVER)) {
+            set(count.clamp(1, NEVER).next_multiple_of(PERIOD_GRAIN));
+        }
     }
 
     /// The count so far, unless the host has taken the counter away.
@@ -116,4 +124,22 @@ pub struct Reading {
     pub enabled_ns: u64,
     /// For how much of that it had a counter.
     pub running_ns: u64,
+}
+
+impl Reading {
+    /// What was added after `earlier`.
+    pub fn since(&self, earlier: &Self) -> Self {
+        Self {
+            count: self.count.saturating_sub(earlier.count),
+            enabled_ns: self.enabled_ns.saturating_sub(earlier.enabled_ns),
+            running_ns: self.running_ns.saturating_sub(earlier.running_ns),
+        }
+    }
+
+    /// The count, as if the event had had a counter all the time.
+    pub fn scaled(&self) -> u64 {
+        let weighted = u128::from(self.count) * u128::from(self.enabled_ns);
+        let scaled = weighted.checked_div(self.running_ns.into());
+        scaled.map_or(self.count, |it| it.try_into().unwrap_or(u64::MAX))
+    }
 }

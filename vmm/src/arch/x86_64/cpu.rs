@@ -60,6 +60,8 @@ impl Cpu {
     pub(super) fn sregs_mut(&mut self) -> &mut kvm_sregs {
         self.fd.set_sync_dirty_reg(SyncReg::SystemRegister);
         let sregs = &mut self.fd.sync_regs_mut().sregs;
+        // KVM never clears a bit here, and would inject again each one that is written back.
+        sregs.interrupt_bitmap = [0; 4];
         // On AMD, KVM adds TR's busy bit as it reads. Written back, that bit makes the emulated
         // host's CPU refuse the guest's I/O permission bitmap.
         if *HOST_HAS_SVM {

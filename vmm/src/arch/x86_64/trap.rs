@@ -15,13 +15,15 @@ use super::layout::{PAGE, port};
 use crate::control::Shared;
 use crate::error::Doing;
 use crate::pause::Paused;
-use crate::{Cpu, Error};
+use crate::{Cpu, Error, Site};
 
 /// `out %al, $TRAP`.
 pub(super) const INSTRUCTION: [u8; 2] = [0xe6, port::TRAP.to_le_bytes()[0]];
 const LENGTH: u64 = INSTRUCTION.len() as u64;
 /// A trap is never forgotten, since a vCPU may be on its way out of it.
 const MAX_TRAPS: usize = 1024;
+/// Two bytes are two instructions at most, each of which may exit and then report its step.
+const MAX_STEPS: u32 = 4;
 
 /// The places where we have changed the guest's code, and what was there.
 #[derive(Default)]
@@ -84,20 +86,26 @@ impl Hit {
         cpu.settle();
         cpu.ram.write(self.place, &self.original);
         single_step(cpu, true)?;
-        Ok(StepOver { trap: self, _others: others })
+        Ok(StepOver { trap: self, steps: 0, _others: others })
     }
 }
 
 /// A trap is lifted, and one vCPU alone runs.
 pub(crate) struct StepOver<'a> {
     trap: Hit,
+    steps: u32,
     _others: Paused<'a>,
 }
 
 impl StepOver<'_> {
-    /// After each exit: puts the trap back once the vCPU is clear of it.
-    pub(crate) fn go_on(self, cpu: &mut Cpu) -> Result<Option<Self>, Error> {
+    /// After each exit: puts the trap back once the vCPU is clear of it. If the vCPU halts or
+    /// loops right there, the trap stays lifted and the others run on.
+    pub(crate) fn go_on(mut self, cpu: &mut Cpu, site: Site) -> Result<Option<Self>, Error> {
         let is_inside = cpu.ip().0.wrapping_sub(self.trap.address.0) < LENGTH;
+        self.steps += u32::from(site == Site::Vmm);
+        if is_inside && (self.steps > MAX_STEPS || cpu.is_idle()) {
+            return single_step(cpu, false).map(|()| None);
+        }
         single_step(cpu, is_inside)?;
         if !is_inside {
             cpu.ram.write(self.trap.place, &INSTRUCTION);
