@@ -2,15 +2,18 @@
 
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
+use crate::Outcome;
 use crate::link::{self, Order};
 use crate::window::Cue;
 
 /// For how long an engine that was told to stop is waited for.
 const GRACE: Duration = Duration::from_secs(20);
+/// For how long after that the supervisor is.
+const LAST_WORDS: Duration = Duration::from_secs(5);
 
 /// Why a run was ended from outside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -30,7 +33,6 @@ pub struct Remote(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    link: OnceLock<UnixStream>,
     /// Keeps orders whole.
     sending: Mutex<()>,
     state: Mutex<State>,
@@ -39,6 +41,10 @@ struct Shared {
 
 #[derive(Default)]
 struct State {
+    /// From the start of the run to its end.
+    link: Option<Arc<UnixStream>>,
+    has_hung_up: bool,
+    is_over: bool,
     started: bool,
     wants_input: bool,
     interruption: Option<Interruption>,
@@ -78,10 +84,20 @@ impl Remote {
         self.send(&Order::Counters);
     }
 
-    /// Blocks until the guest has taken the input that it was given.
-    pub fn wait_until_input_is_wanted(&self) {
-        let wanted = self.0.changed.wait_while(self.state(), |state| !state.wants_input);
-        wanted.unwrap_or_else(PoisonError::into_inner).wants_input = false;
+    /// Blocks until the guest has taken the input that it was given. False once the run is over.
+    pub fn wait_until_input_is_wanted(&self) -> bool {
+        let mut state = self.wait_until(|state| state.wants_input || state.is_over);
+        std::mem::take(&mut state.wants_input) && !state.is_over
+    }
+
+    /// Blocks until the run is over. If it is interrupted and then cannot end, because nobody reads
+    /// what it is writing, this gives up and returns the outcome that it would have had.
+    pub fn wait_until_over(&self) -> Option<Outcome> {
+        let is_cut_off = |state: &State| state.has_hung_up && state.interruption.is_some();
+        let state = self.wait_until(|state| state.is_over || is_cut_off(state));
+        let waited = self.0.changed.wait_timeout_while(state, LAST_WORDS, |state| !state.is_over);
+        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
+        state.interruption.filter(|_| !state.is_over).map(Outcome::interrupted)
     }
 
     /// Gives input to the command, or else to the console. None at all is the end of input.
@@ -90,7 +106,7 @@ impl Remote {
     }
 
     pub(crate) fn connect(&self, link: UnixStream) {
-        self.0.link.get_or_init(|| link);
+        self.state().link = Some(Arc::new(link));
         if self.interruption().is_some() {
             self.hang_up();
         }
@@ -112,11 +128,25 @@ impl Remote {
     /// If the engine is gone, the supervisor finds out by reading.
     pub(crate) fn send(&self, order: &Order) {
         let _turn = self.0.sending.lock();
-        let _ = self.0.link.get().map(|link| link::send(link, order));
+        let link = self.state().link.clone();
+        let _ = link.map(|link| link::send(&*link, order));
     }
 
     pub(crate) fn hang_up(&self) {
-        let _ = self.0.link.get().map(|link| link.shutdown(Shutdown::Both));
+        let mut state = self.state();
+        let _ = state.link.take().map(|link| link.shutdown(Shutdown::Both));
+        state.has_hung_up = true;
+        self.0.changed.notify_all();
+    }
+
+    pub(crate) fn set_over(&self) {
+        self.state().is_over = true;
+        self.0.changed.notify_all();
+    }
+
+    fn wait_until(&self, is_so: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+        let waited = self.0.changed.wait_while(self.state(), |state| !is_so(state));
+        waited.unwrap_or_else(PoisonError::into_inner)
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

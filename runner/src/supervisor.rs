@@ -103,6 +103,13 @@ impl Run {
 
     /// Boots the guest, and returns when it has ended.
     pub fn execute(self, watcher: &mut dyn Watcher) -> Result<Outcome, Error> {
+        let remote = self.remote();
+        let outcome = self.start_and_follow(watcher);
+        remote.set_over();
+        outcome
+    }
+
+    fn start_and_follow(self, watcher: &mut dyn Watcher) -> Result<Outcome, Error> {
         let Self { job, venue, notice, mut supervisor } = self;
         notice.iter().for_each(|text| watcher.notice(text));
         venue.notice().iter().for_each(|text| watcher.notice(text));
@@ -208,10 +215,13 @@ impl Supervisor {
         let kept = self.console_file.iter_mut().try_for_each(|file| file.write_all(bytes));
         let shown = self.console_stream.iter().try_for_each(|&to| watcher.output(to, bytes));
         match kept.and(shown) {
-            // A reader that leaves, as `head` does, has had enough of this guest.
+            // A reader that leaves, as `head` does, has had enough. But a command's status is
+            // still to come.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                 (self.console_stream, self.console_file) = (None, None);
-                self.remote.interrupt(Interruption::Quit);
+                if self.init == Init::Own {
+                    self.remote.interrupt(Interruption::Quit);
+                }
                 Ok(())
             }
             other => other.map_err(|it| Error::Engine(format!("cannot write the console: {it}"))),
@@ -254,9 +264,7 @@ impl Supervisor {
             Some(ending) => evidence.judge(&ending, cpus),
             None => Outcome::interrupted(evidence.interruption.unwrap_or(Interruption::Quit)),
         });
-        if self.lookout.never_started() {
-            watcher.notice("no line matched --start-on");
-        }
+        self.lookout.never_started().iter().for_each(|text| watcher.notice(text));
         let mut last = Batch::default();
         last.end = Some(match &outcome {
             Ok(outcome) => End::new(outcome.status, &outcome.reason),

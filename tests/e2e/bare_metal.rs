@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Trial> {
         a_jump_out_of_ram_is_a_crash,
         a_timeout_keeps_the_profile_and_says_where_the_guest_was,
         console_input_arrives_whole,
+        a_reader_that_stalls_cannot_keep_us_from_ending,
         a_closed_pipe_ends_the_run_quietly,
         segments_are_mapped_where_they_are_linked,
     ]
@@ -62,6 +63,15 @@ fn console_input_arrives_whole() {
     let text = "many times the size of the fifo, ".repeat(100) + ".";
     let run = finish(dir.vmm("run --kernel endings", &[]).spawn().unwrap(), text.as_bytes());
     run.expect(0).prints(&text.to_uppercase());
+}
+
+fn a_reader_that_stalls_cannot_keep_us_from_ending() {
+    let dir = Scratch::new();
+    dir.bare_metal("endings", "-DEND=flood");
+    let (_reader, writer) = std::io::pipe().unwrap();
+    rustix::pipe::fcntl_setpipe_size(&writer, 4096).unwrap();
+    let child = dir.vmm("run --kernel endings --timeout 2", &[]).stdout(writer).spawn().unwrap();
+    finish(child, b"").expect(124);
 }
 
 fn a_closed_pipe_ends_the_run_quietly() {

@@ -38,6 +38,12 @@ __attribute__((noipa)) void jump_out_of_ram(void)
     ((void (*)(void))0xd0000000)();
 }
 
+__attribute__((noipa)) void flood(void)
+{
+    for (;;)
+        print("more and more\n");
+}
+
 /* Sends back what it is sent, in upper case, up to a full stop. */
 __attribute__((noipa)) void shout(void)
 {

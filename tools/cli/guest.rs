@@ -155,11 +155,12 @@ pub fn run(options: &Options, watcher: &mut dyn Watcher) -> Result<u8> {
     let status = Status::start();
     let run = Run::prepare(options)?;
     terminal::forward_signals(run.remote())?;
-    let keyboard = if run.is_interactive() && terminal::has_keyboard() {
+    let has_input = terminal::claim_input();
+    let keyboard = if has_input && run.is_interactive() && terminal::has_keyboard() {
         status.stop();
         Some(terminal::forward_keys(run.remote())?)
     } else {
-        terminal::forward_stream(run.remote(), !terminal::is_background(io::stdin()))?;
+        terminal::forward_stream(run.remote(), has_input && !terminal::is_background(io::stdin()))?;
         None
     };
     let outcome = run.execute(&mut status.around(watcher));

@@ -2,7 +2,9 @@
 
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
-use std::{env, thread};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
+use std::{env, process, thread};
 
 use rustix::fs::FileType;
 use rustix::termios::{self, OptionalActions, Termios};
@@ -64,21 +66,43 @@ pub fn interruption(signal: i32) -> Interruption {
     Interruption::Signal(signal.try_into().unwrap_or(0))
 }
 
+/// The run that gets our signals, and an interruption that must end any later run too.
+static TARGET: Mutex<(Option<Remote>, Option<Interruption>)> = Mutex::new((None, None));
+
 /// Makes the signals that would end us end the run instead, so that the profile is kept.
 /// SIGQUIT only asks for the stacks and SIGUSR1 for the counters; SIGUSR2 stops or starts sampling.
 pub fn forward_signals(remote: Remote) -> io::Result<()> {
+    let target = || TARGET.lock().unwrap_or_else(PoisonError::into_inner);
+    let is_first = target().0.replace(remote.clone()).is_none();
+    target().1.into_iter().for_each(|why| remote.interrupt(why));
+    // Stuck in a write, we would outlive every signal but SIGKILL.
+    let give_up = move || remote.wait_until_over().map(|it| process::exit(it.status.into()));
+    thread::Builder::new().name("last resort".into()).spawn(give_up)?;
+    if !is_first {
+        return Ok(());
+    }
     let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
     let forward = move || {
         for signal in signals.forever() {
+            let Some(remote) = target().0.clone() else { continue };
             match signal {
                 SIGQUIT => remote.ask_for_stacks(),
                 SIGUSR1 => remote.ask_for_counters(),
                 SIGUSR2 => remote.toggle_sampling(),
-                _ => remote.interrupt(interruption(signal)),
+                _ => {
+                    target().1 = Some(interruption(signal));
+                    remote.interrupt(interruption(signal));
+                }
             }
         }
     };
     thread::Builder::new().name("signals".into()).spawn(forward).map(drop)
+}
+
+/// True only once: the thread that reads standard input for one run cannot be called back.
+pub fn claim_input() -> bool {
+    static IS_FREE: AtomicBool = AtomicBool::new(true);
+    IS_FREE.swap(false, Ordering::Relaxed)
 }
 
 /// The terminal passes each key on at once, for as long as this lives.
@@ -123,8 +147,7 @@ pub fn forward_stream(remote: Remote, may_read: bool) -> io::Result<()> {
 /// Reads no faster than the guest does.
 fn pass_stream(mut input: impl Read, remote: &Remote) {
     let mut buffer = vec![0; 64 << 10];
-    loop {
-        remote.wait_until_input_is_wanted();
+    while remote.wait_until_input_is_wanted() {
         let length = input.read(&mut buffer).unwrap_or(0);
         remote.input(&buffer[..length]);
         if length == 0 {
