@@ -56,7 +56,7 @@ fn names_are_the_guests_own(name: &str) {
         .says("2000+0 records out");
     let report = dir.report("");
     assert!(named_share(&report) >= 0.995, "{:#}", report.0);
-    assert!(report.samples_in("read_zero") > 0.0);
+    crate::stacks::assert_dd_runs_from_libc_to_the_leaf(&dir, name);
 
     let listing = dir.read("kallsyms");
     let lines = listing.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());

@@ -64,7 +64,7 @@ fn assert_clean(log: &str) {
 fn the_right_driver_loads_and_counts(kernel: &str, driver: (&str, &str, u32, u32)) {
     let (model, name, version, counters) = driver;
     let dir = Scratch::new();
-    dir.program("cycles", "");
+    dir.program("cycles", "-static");
     let words =
         format!("run --cpus 2 --pmu {model},clock=time --copy-in cycles --copy-in /bin/busybox");
     let run = dir
@@ -89,7 +89,7 @@ fn stat<'a>(csv: &'a str, event: &'a str) -> impl Iterator<Item = (f64, f64)> + 
 fn perf_works(kernel: &str, model: &str) {
     const PERIOD: f64 = 10e6;
     let dir = Scratch::new();
-    dir.program("cycles", "");
+    dir.program("cycles", "-static");
     let twelve = ["cycles"; 12].join(",");
     let script = format!(
         "set -e; busybox mkdir out
@@ -115,7 +115,7 @@ fn perf_works(kernel: &str, model: &str) {
     });
     println!("{model}: user mode has {in_loop:.1}% of a loop and {in_calls:.1}% of system calls");
     // On a busy machine the guest's timer tick, which follows the wall clock, takes much of a loop.
-    assert!(in_loop > 25.0 && in_calls < 10.0);
+    assert!(in_loop > 35.0 && in_calls < 20.0);
 
     let csv = dir.read("out/many");
     let many: Vec<_> = stat(&csv, "cycles").collect();
@@ -137,14 +137,14 @@ fn perf_works(kernel: &str, model: &str) {
 
 fn the_nmi_watchdog_runs(kernel: &str, model: &str) {
     let dir = Scratch::new();
-    dir.program("cycles", "");
+    dir.program("cycles", "-static");
     let words = format!(
         "run --cpus 2 --pmu {model},clock=time --append nmi_watchdog=1 --append watchdog_thresh=2 \
          --copy-in cycles --copy-in /bin/busybox"
     );
     let script =
         "nmis() { busybox awk -v label=$1 '/NMI:/ { print label, $2 + $3 }' /proc/interrupts; }
-        nmis before:; for _ in 1 2 3 4 5 6 7 8; do ./cycles user; done; nmis after:; busybox dmesg";
+        nmis before:; for _ in 1 2 3; do ./cycles user; done; nmis after:; busybox dmesg";
     let text = dir.linux(kernel, &words, script).expect(0).stdout();
     assert_has(&text, "NMI watchdog: Enabled");
     assert!(number_after(&text, "after:") > number_after(&text, "before:"));

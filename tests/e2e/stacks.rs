@@ -21,10 +21,8 @@ pub fn tests() -> Vec<Trial> {
         tests.push(trial(module_path!(), &name, Needs::Nothing, test));
     };
     for name in ["6.1-cloud", "6.12-cloud"] {
-        for pti in ["pti=off", "pti=on"] {
-            let test = move || stacks_run_from_libc_to_the_leaf(name, pti);
-            add(format!("stacks_run_from_libc_to_the_leaf::{name}::{pti}"), Box::new(test));
-        }
+        let test = move || stacks_are_whole_under_page_table_isolation(name);
+        add(format!("stacks_are_whole_under_page_table_isolation::{name}"), Box::new(test));
         let test = move || programs_modules_and_bpf_get_their_names(name);
         add(format!("programs_modules_and_bpf_get_their_names::{name}"), Box::new(test));
         let test = move || the_hottest_stacks_are_perfs(name);
@@ -112,19 +110,24 @@ fn sigquit_and_a_timeout_show_where_a_guest_hangs() {
     finish(child, b"").expect(128 + 15);
 }
 
-fn stacks_run_from_libc_to_the_leaf(name: &str, pti: &str) {
+fn stacks_are_whole_under_page_table_isolation(name: &str) {
     let dir = Scratch::new();
-    let words = format!("--cpus 2 --append {pti} --kernel {} -- {DD}", kernel(name));
+    let words = format!("--cpus 2 --append pti=on --kernel {} -- {DD}", kernel(name));
     dir.run(&words).expect(0).says("entry point");
-    let stacks = Stacks::of(&dir, "--comm dd");
+    assert_dd_runs_from_libc_to_the_leaf(&dir, name);
+}
+
+/// Checks the last profile, which is of `DD`.
+pub fn assert_dd_runs_from_libc_to_the_leaf(dir: &Scratch, name: &str) {
+    let stacks = Stacks::of(dir, "--comm dd");
     stacks.assert_path(&["dd;", ";read;entry_SYSCALL_64", ";vfs_read_[k]", ";read_zero_[k]"]);
     let report = dir.report("");
     let (all, cut) = (report.number("kernel_stacks"), report.number("kernel_stacks_cut"));
-    println!("{name} {pti}: {cut} of {all} kernel stacks are cut");
+    println!("{name}: {cut} of {all} kernel stacks are cut");
     assert!(
         cut <= 0.01 * all,
         "{:#?}",
-        Stacks::of(&dir, "").0.iter().filter(|it| it.0.contains("[cut]")).collect::<Vec<_>>()
+        Stacks::of(dir, "").0.iter().filter(|it| it.0.contains("[cut]")).collect::<Vec<_>>()
     );
 }
 
@@ -141,15 +144,16 @@ fn programs_modules_and_bpf_get_their_names(name: &str) {
     ));
     let copies = ["roaming", "shares", "bpf", "raid6_pq.ko", "xor.ko", "/bin/busybox"];
     let words = copies.map(|it| format!("--copy-in {it}")).join(" ");
+    // The programs take turns on one vCPU, so they get half each however busy the machine is.
     // Each module measures its own routines as it loads, and the second gets the first's addresses.
-    let script = "set -e; ./roaming 5000 & ./shares 20000; wait; ./bpf
+    let script = "set -e; end=$(($(busybox date +%s) + 20))
+        busybox taskset 1 ./roaming $end & busybox taskset 1 ./shares $end; wait; ./bpf
         busybox insmod raid6_pq.ko; busybox rmmod raid6_pq; busybox insmod xor.ko; busybox rmmod xor";
-    let pids =
-        dir.linux(name, &format!("monitor --cpus 2 -F 2500 {words}"), script).expect(0).stdout();
+    let pids = dir.linux(name, &format!("monitor --cpus 2 {words}"), script).expect(0).stdout();
 
     let report = dir.report("--by pid,comm,symbol,object");
     let total = report.samples_in("heavy") + report.samples_in("light");
-    for (program, share) in [("roaming", 20.0), ("shares", 80.0)] {
+    for (program, share) in [("roaming", 50.0), ("shares", 50.0)] {
         let pid: u64 = pids
             .lines()
             .find_map(|it| it.strip_prefix(&format!("./{program} ")))

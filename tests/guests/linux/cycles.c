@@ -1,5 +1,5 @@
 /*
- * cycles user | cycles kernel   spends about a second in that mode
+ * cycles user | cycles kernel   spends three seconds in that mode
  * cycles self                   samples its own cycles, and reads them with RDPMC too
  */
 #include <fcntl.h>
@@ -89,6 +89,6 @@ int main(int argc, char **argv)
         return 2;
     if (!strcmp(argv[1], "self"))
         return measure_self();
-    repeat(strcmp(argv[1], "user") ? in_the_kernel : in_user_mode, 1);
+    repeat(strcmp(argv[1], "user") ? in_the_kernel : in_user_mode, 3);
     return 0;
 }

@@ -1,6 +1,7 @@
-/* shares ROUNDS: prints its pid, then works three parts in heavy() for each one in light(). */
+/* shares END: prints its pid, then works 3:1 in heavy() and light() until the Unix time END. */
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 #include <unistd.h>
 
 #define SPIN(count) for (long i = 0; i < (count); i++) __asm__ volatile("nop")
@@ -25,7 +26,7 @@ __attribute__((noipa)) void one_round(void)
 int main(int argc, char **argv)
 {
     printf("%s %d\n", argv[0], getpid());
-    for (int rounds = argc > 1 ? atoi(argv[1]) : 0; rounds > 0; rounds--)
+    for (time_t end = argc > 1 ? atol(argv[1]) : 0; time(NULL) < end;)
         one_round();
     return 0;
 }
