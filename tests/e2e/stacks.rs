@@ -170,7 +170,9 @@ fn programs_modules_and_bpf_get_their_names(name: &str) {
             });
             let measured = 100.0 * samples / total;
             println!("{name}: {program} {function} {measured:.1}% of {total}");
-            assert!((measured - share * part).abs() <= 3.0);
+            // A busy machine gives few samples. Then four sigma are more than 3 points.
+            let tolerance = (4.0 * 50.0 / total.sqrt()).max(3.0);
+            assert!(total > 500.0 && (measured - share * part).abs() <= tolerance);
         }
         Stacks::of(&dir, &format!("-p {pid}")).assert_path(&[
             "_start;",
