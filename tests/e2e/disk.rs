@@ -92,7 +92,7 @@ fn a_partitions_own_init_runs_on_the_console() {
     mbr[510..].copy_from_slice(&[0x55, 0xaa]);
     dir.write("parted.img", [&mbr[..], &image].concat());
     let rest = ["--append", "quiet root=/dev/vda1 -- word", "--kernel", &kernel("6.12-cloud")];
-    dir.run_with("monitor --timeout 600 --disk parted.img", &rest).expect(0).prints("init 1 word");
+    dir.run_with("monitor --timeout 300 --disk parted.img", &rest).expect(0).prints("init 1 word");
     assert!(dir.report("").samples_in("[decompressor]") > 0.0);
 }
 

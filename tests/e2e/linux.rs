@@ -140,7 +140,7 @@ fn an_initrd_runs_its_own_init_on_the_console() {
     dir.write("root/init", "#!/busybox sh\nread line\necho \"got $line\"\n/busybox poweroff -f\n");
     dir.sh("cd root; chmod +x init; cp /bin/busybox .; find . | cpio -oH newc | gzip > ../initrd");
     let child =
-        dir.vmm("run --timeout 600 --initrd initrd --kernel", &[&kernel("6.1-cloud")]).spawn();
+        dir.vmm("run --timeout 300 --initrd initrd --kernel", &[&kernel("6.1-cloud")]).spawn();
     finish(child.unwrap(), b"early input\n")
         .expect(0)
         .prints("Linux version")

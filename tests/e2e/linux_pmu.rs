@@ -23,7 +23,7 @@ const UNTHROTTLED: &str = "echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent";
 
 pub fn tests() -> Vec<Trial> {
     let mut tests = Vec::new();
-    let mut add = |name: String, test: Box<dyn FnOnce() + Send>| {
+    let mut add = |name: String, test: Box<dyn Fn() + Send>| {
         tests.push(trial(module_path!(), &name, Needs::Nothing, test));
     };
     for (kernel, model) in [("6.1-cloud", "intel"), ("6.12-cloud", "amd")] {
@@ -130,7 +130,10 @@ fn perf_works(kernel: &str, model: &str) {
     let periods = stat(&dir.read("out/total"), "cycles").next().unwrap().0 / PERIOD;
     println!("{model}: perf record took {samples} samples in {periods:.0} periods");
     assert!((samples / periods - 1.0).abs() < 0.1);
-    assert_eq!(rows[0][4], dir.report("-k --comm dd").top_symbol());
+    // We see the time that an MSR exit takes, which the guest's clock leaves out on purpose.
+    let ours = dir.report("-k --comm dd");
+    let top = ours.rows().iter().find(|row| row["symbol"] != "native_write_msr").unwrap();
+    assert_eq!(top["symbol"], rows[0][4]);
     // The guest's overflow handler is profiled like any other code.
     dir.run("analyze --format folded").expect(0).prints(";perf_event_nmi_handler_[k];");
 }

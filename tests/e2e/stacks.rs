@@ -17,7 +17,7 @@ pub fn tests() -> Vec<Trial> {
         dwarf_gives_source_lines,
         sigquit_and_a_timeout_show_where_a_guest_hangs,
     ];
-    let mut add = |name: String, test: Box<dyn FnOnce() + Send>| {
+    let mut add = |name: String, test: Box<dyn Fn() + Send>| {
         tests.push(trial(module_path!(), &name, Needs::Nothing, test));
     };
     for name in ["6.1-cloud", "6.12-cloud"] {
@@ -92,7 +92,7 @@ fn sigquit_and_a_timeout_show_where_a_guest_hangs() {
     dir.bare_metal("endings", "-DEND=spin_for_good");
     dir.run("run --kernel endings --timeout 0.5").expect(124).says("\n  from main+0x");
 
-    let words = format!("run --cpus 2 --timeout 600 --kernel {} -- sh -c", kernel("6.12-cloud"));
+    let words = format!("run --cpus 2 --timeout 300 --kernel {} -- sh -c", kernel("6.12-cloud"));
     let mut child = dir.vmm(&words, &["echo spinning; while :; do :; done"]).spawn().unwrap();
     BufReader::new(child.stdout.as_mut().unwrap()).read_line(&mut String::new()).unwrap();
     let (pid, mut seen) = (Pid::from_child(&child), String::new());

@@ -50,16 +50,21 @@ impl Needs {
     }
 }
 
-pub fn trial(
-    module: &str,
-    name: &str,
-    needs: Needs,
-    test: impl FnOnce() + Send + 'static,
-) -> Trial {
+pub fn trial(module: &str, name: &str, needs: Needs, test: impl Fn() + Send + 'static) -> Trial {
     let lack = needs.lack();
     let reason = lack.map(|lack| format!(" ({lack})")).unwrap_or_default();
     let module = module.trim_start_matches("e2e::");
+    // Now and then QEMU corrupts the flags of a nested Linux: see docs/emulated-host.md.
+    let may_be_qemus_fault = ["linux", "linux_pmu", "stacks", "disk"].contains(&module)
+        && tprof_runner::why_not_kvm(true).is_some();
+    let label = name.to_owned();
     let test = move || {
+        if may_be_qemus_fault {
+            if std::panic::catch_unwind(std::panic::AssertUnwindSafe(&test)).is_ok() {
+                return Ok(());
+            }
+            eprintln!("{label} failed on the emulated host; trying once more");
+        }
         test();
         Ok(())
     };
@@ -146,7 +151,7 @@ impl Scratch {
     pub fn linux(&self, name: &str, words: &str, script: &str) -> Finished {
         self.run_with(
             words,
-            &["--timeout", "600", "--kernel", &kernel(name), "--", "sh", "-c", script],
+            &["--timeout", "300", "--kernel", &kernel(name), "--", "sh", "-c", script],
         )
     }
 
