@@ -289,6 +289,13 @@ pub struct Sample {
     /// The running task, if known.
     #[prost(uint32, optional, tag = "5")]
     pub task: Option<u32>,
+    /// For how many samples this record stands, all alike but for their times. `None` is 1, and
+    /// [`Sample::weight`] reads it so. A weight of 0 counts for nothing.
+    #[prost(uint64, optional, tag = "6", default = "1")]
+    pub weight: Option<u64>,
+    /// The address that the instruction accessed, for an event that has one: a page fault.
+    #[prost(fixed64, optional, tag = "7")]
+    pub data_address: Option<u64>,
 }
 
 /// Totals over all vCPUs, for the time that sampling was on.
@@ -412,7 +419,7 @@ impl Stack {
 impl Sample {
     /// A sample of `event` on `cpu`.
     pub fn new(time_ns: u64, cpu: u32, event: u32, stack: u32, task: Option<u32>) -> Self {
-        Self { time_ns, cpu, event, stack, task }
+        Self { time_ns, cpu, event, stack, task, weight: None, data_address: None }
     }
 }
 

@@ -65,6 +65,7 @@ struct Counts {
     code: usize,
     code_bytes: usize,
     targets: usize,
+    samples: usize,
 }
 
 impl Validator {
@@ -103,6 +104,8 @@ impl Counts {
         let locations: usize = batch.lines.iter().map(|lines| lines.locations.len()).sum();
         let code_bytes: usize = batch.code.iter().map(|code| code.bytes.len()).sum();
         let targets: usize = batch.code.iter().map(|code| code.targets.len()).sum();
+        let weights = batch.samples.iter().map(|it| it.weight().try_into().unwrap_or(usize::MAX));
+        let samples = weights.fold(self.samples, usize::saturating_add);
         Ok(Self {
             cpus,
             events: within("events", self.events.max(batch.events.len()), limits::EVENTS)?,
@@ -117,6 +120,7 @@ impl Counts {
             code: within("code records", self.code + batch.code.len(), limits::CODE_RECORDS)?,
             code_bytes: within("bytes of code", self.code_bytes + code_bytes, limits::CODE_BYTES)?,
             targets: within("branch targets", self.targets + targets, limits::TARGETS)?,
+            samples: within("samples", samples, limits::SAMPLES)?,
         })
     }
 

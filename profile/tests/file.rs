@@ -262,3 +262,22 @@ fn the_end_follows_the_strings_of_a_split_batch() {
     let (batches, _) = read(&write(&[large]).0).unwrap();
     assert_eq!(batches.iter().map(|b| b.end.is_some()).collect::<Vec<_>>(), [false, true]);
 }
+
+#[test]
+fn weights_are_1_unless_given_and_their_sum_is_limited() {
+    let weighted = |weights: &[u64]| {
+        let mut sample = Sample::default();
+        assert_eq!(sample.weight(), 1);
+        let samples = weights.iter().map(|&weight| {
+            sample.weight = Some(weight);
+            sample
+        });
+        batch(|b| b.samples = samples.collect())
+    };
+    let mut validator = Validator::default();
+    [opening(), stacks()].iter().for_each(|batch| validator.check(batch).unwrap());
+    let too_many = Err(InvalidBatch::TooMany { what: "samples", limit: 1 << 53 });
+    assert_eq!(validator.check(&weighted(&[u64::MAX, 2])), too_many);
+    assert_eq!(validator.check(&weighted(&[0, 1 << 52])), Ok(()));
+    assert_eq!(validator.check(&weighted(&[1 << 52, 1])), too_many);
+}
