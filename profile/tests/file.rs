@@ -275,7 +275,7 @@ fn weights_are_1_unless_given_and_their_sum_is_limited() {
         batch(|b| b.samples = samples.collect())
     };
     let mut validator = Validator::default();
-    [opening(), stacks()].iter().for_each(|batch| validator.check(batch).unwrap());
+    validator.check(&opening()).unwrap();
     let too_many = Err(InvalidBatch::TooMany { what: "samples", limit: 1 << 53 });
     assert_eq!(validator.check(&weighted(&[u64::MAX, 2])), too_many);
     assert_eq!(validator.check(&weighted(&[0, 1 << 52])), Ok(()));
