@@ -5,19 +5,24 @@
 //! With the machine's own KVM the engine is a thread; otherwise it is this same program on the
 //! emulated host, where all work is ten times slower and so as little as possible is done.
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 mod accel;
 mod console;
 mod cutter;
 mod disk;
 pub mod engine;
 mod error;
+mod header;
 mod image;
+mod lines;
 mod link;
 mod names;
 mod options;
 mod outcome;
 mod plan;
 mod recorder;
+mod referee;
 mod remote;
 mod supervisor;
 mod watcher;
@@ -30,6 +35,7 @@ pub use error::Error;
 pub use link::Stream;
 pub use options::{Console, Options, Recording};
 pub use outcome::{Outcome, status};
+pub use referee::Pattern;
 pub use remote::{Interruption, Remote};
 pub use supervisor::Run;
 pub use watcher::{Stage, Watcher};
@@ -38,3 +44,8 @@ pub use window::When;
 
 /// The most RAM that a guest may have.
 pub const MAX_MEMORY: u64 = 512 << 30;
+
+/// A thread that panics must not keep the others from ending the run.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -3,8 +3,11 @@
 //! A message is its length and its postcard encoding. Both ends are built from the same source, so
 //! the format is free to change.
 
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Read, Write};
+use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -117,6 +120,15 @@ pub(crate) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<(
     let length = u32::try_from(bytes.len() - 4).map_err(io::Error::other)?;
     bytes[..4].copy_from_slice(&length.to_le_bytes());
     to.write_all(&bytes)
+}
+
+/// Waits for a message to begin, and says whether `deadline` came first.
+pub(crate) fn is_silent_until(link: &BufReader<UnixStream>, deadline: Instant) -> bool {
+    let wait = || {
+        let time = deadline.saturating_duration_since(Instant::now()).try_into().ok();
+        poll(&mut [PollFd::new(link.get_ref(), PollFlags::IN)], time.as_ref())
+    };
+    link.buffer().is_empty() && rustix::io::retry_on_intr(wait) == Ok(0)
 }
 
 pub(crate) fn receive<T: DeserializeOwned>(mut from: impl Read) -> io::Result<T> {

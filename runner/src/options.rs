@@ -7,7 +7,7 @@ use tprof_guest_images::payload::Payload;
 use tprof_sampler::Settings;
 use tprof_vpmu::Choice;
 
-use crate::{Accel, DiskFile, When};
+use crate::{Accel, DiskFile, Pattern, When};
 
 /// One run. The default boots the demo guest and records nothing.
 #[derive(Debug, Default)]
@@ -37,6 +37,11 @@ pub struct Options {
     pub symbols: Vec<PathBuf>,
     /// The PMU that the guest sees.
     pub pmu: Choice,
+    /// A line of the console or of the command's output that matches one of these ends the run
+    /// as a success. If there are any, nothing else is a success.
+    pub pass_on: Vec<Pattern>,
+    /// A line that matches one of these ends it as a failure, even if it also matches `pass_on`.
+    pub fail_on: Vec<Pattern>,
     /// Where KVM comes from; the best if left out.
     pub accel: Option<Accel>,
     /// For how long the guest may run.

@@ -9,7 +9,7 @@ use crate::{Accel, Interruption, Whereabouts};
 
 /// The exit statuses that are not the guest's own.
 pub mod status {
-    /// The guest crashed or hung, or its command never reported.
+    /// The guest crashed, hung or failed a test, or its command never reported.
     pub const CRASH: u8 = 123;
     /// The timeout ran out.
     pub const TIMEOUT: u8 = 124;
@@ -44,7 +44,7 @@ pub(crate) struct Evidence<'a> {
 }
 
 impl Outcome {
-    fn orderly(status: u8, reason: impl Into<String>) -> Self {
+    pub(crate) fn orderly(status: u8, reason: impl Into<String>) -> Self {
         Self { is_orderly: true, ..Self::abrupt(status, reason) }
     }
 

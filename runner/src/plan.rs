@@ -141,6 +141,11 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
     if let Some(flag) = first(&for_command).filter(|_| !has_command) {
         return Err(Error::Refused(format!("{flag} is for a command; give one after --")));
     }
+    if !options.pass_on.is_empty() && !payload.copy_out.is_empty() {
+        return Err(Error::Refused(
+            "--pass-on ends the run before --copy-out can fetch anything; leave one out".to_owned(),
+        ));
+    }
     Ok(match has_command {
         true => Init::Command,
         false if protocol.is_linux() && options.initrd.is_none() => Init::PowerOff,
@@ -167,7 +172,8 @@ fn initrd(options: &Options, built_in: Option<&Storage>) -> Result<Vec<u8>, Erro
 
 fn arguments(options: &Options, protocol: Protocol, init: Init, packs_init: bool) -> String {
     let moments = options.recording.iter().flat_map(|it| [&it.start_on, &it.stop_on]);
-    let reads_console = moments.flatten().any(|it| matches!(it, When::Console(_)));
+    let reads_console = moments.flatten().any(|it| matches!(it, When::Console(_)))
+        || !(options.pass_on.is_empty() && options.fail_on.is_empty());
     let rdinit = format!("rdinit={INIT_PATH}");
     let words = [
         protocol.is_linux().then_some(LINUX_DEFAULTS),

@@ -6,9 +6,9 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::Duration;
 
-use crate::Outcome;
 use crate::link::{self, Order};
 use crate::window::Cue;
+use crate::{Outcome, lock};
 
 /// For how long an engine that was told to stop is waited for.
 const GRACE: Duration = Duration::from_secs(20);
@@ -127,7 +127,7 @@ impl Remote {
 
     /// If the engine is gone, the supervisor finds out by reading.
     pub(crate) fn send(&self, order: &Order) {
-        let _turn = self.0.sending.lock();
+        let _turn = lock(&self.0.sending);
         let link = self.state().link.clone();
         let _ = link.map(|link| link::send(&*link, order));
     }
@@ -150,6 +150,6 @@ impl Remote {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        self.0.state.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.0.state)
     }
 }

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::{self, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::thread;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant};
 
 use tprof_emulated_host::Emulator;
 use tprof_guest_images::copy_out::Receiver;
@@ -12,15 +12,17 @@ use tprof_profile::{self as profile, Batch, End};
 
 use crate::accel::Venue;
 use crate::console::Tail;
+use crate::header::header;
 use crate::image::Image;
 use crate::link::{self, Ending, Glance, Init, Job, Order, Report, Stream};
 use crate::outcome::Evidence;
 use crate::plan::Plan;
 use crate::recorder::{Recorded, Recorder};
+use crate::referee::Referee;
 use crate::window::{Cue, Lookout};
 use crate::{
     Accel, Console, Error, Interruption, Options, Outcome, Remote, Stage, Watcher, Whereabouts,
-    status,
+    lines, status,
 };
 
 /// A run that has been checked, and is ready to boot.
@@ -41,6 +43,7 @@ struct Supervisor {
     console_stream: Option<Stream>,
     console_file: Option<File>,
     lookout: Lookout,
+    referee: Referee,
     /// Whether the user has overridden our `panic=-1`, so that a panic may never end by itself.
     panic_may_linger: bool,
     tail: Tail,
@@ -81,6 +84,7 @@ impl Run {
             console_stream,
             console_file,
             lookout,
+            referee: Referee::new(&options.pass_on, &options.fail_on),
             panic_may_linger: options.append.as_ref().is_some_and(|it| it.contains("panic=")),
             tail: Tail::default(),
             copy_out,
@@ -135,7 +139,7 @@ impl Supervisor {
         watcher: &mut dyn Watcher,
     ) -> Result<Option<Ending>, Error> {
         let mut link = BufReader::new(link);
-        while let Ok(report) = link::receive(&mut link) {
+        while let Ok(report) = self.next_report(&mut link) {
             match report {
                 Report::Started => self.start(watcher)?,
                 Report::InitStarted => self.start_command(watcher),
@@ -158,6 +162,15 @@ impl Supervisor {
             Some(emulator) => format!("the emulated host died: {}", emulator.diagnose()),
             None => "the machine's threads died".to_owned(),
         }))
+    }
+
+    fn next_report(&mut self, link: &mut BufReader<UnixStream>) -> io::Result<Report> {
+        while self.referee.deadline().is_some_and(|it| link::is_silent_until(link, it)) {
+            if self.referee.settle(Instant::now()) {
+                self.remote.send(&Order::Stop);
+            }
+        }
+        link::receive(link)
     }
 
     fn start(&mut self, watcher: &mut dyn Watcher) -> Result<(), Error> {
@@ -202,7 +215,11 @@ impl Supervisor {
 
     /// `stream` is the command's; none is the console.
     fn look_out(&mut self, stream: Option<Stream>, bytes: &[u8]) {
-        let cues = self.lookout.read(stream.map_or(0, |it| 1 + it as usize), bytes);
+        let source = lines::source(stream);
+        if self.referee.read(source, bytes) {
+            self.remote.send(&Order::Stop);
+        }
+        let cues = self.lookout.read(source, bytes);
         cues.into_iter().for_each(|cue| self.remote.send(&Order::Cue(cue)));
     }
 
@@ -215,11 +232,11 @@ impl Supervisor {
         let kept = self.console_file.iter_mut().try_for_each(|file| file.write_all(bytes));
         let shown = self.console_stream.iter().try_for_each(|&to| watcher.output(to, bytes));
         match kept.and(shown) {
-            // A reader that leaves, as `head` does, has had enough. But a command's status is
-            // still to come.
+            // A reader that leaves, as `head` does, has had enough. But a command's status, or a
+            // verdict, is still to come.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
                 (self.console_stream, self.console_file) = (None, None);
-                if self.init == Init::Own {
+                if self.init == Init::Own && !self.referee.is_waiting() {
                     self.remote.interrupt(Interruption::Quit);
                 }
                 Ok(())
@@ -264,6 +281,10 @@ impl Supervisor {
             Some(ending) => evidence.judge(&ending, cpus),
             None => Outcome::interrupted(evidence.interruption.unwrap_or(Interruption::Quit)),
         });
+        if matches!(evidence.interruption, None | Some(Interruption::Timeout)) {
+            self.referee.settle_all();
+        }
+        let outcome = outcome.map(|it| self.referee.overrule(it));
         self.lookout.never_started().iter().for_each(|text| watcher.notice(text));
         let mut last = Batch::default();
         last.end = Some(match &outcome {
@@ -288,23 +309,4 @@ fn decode(batch: &[u8]) -> Result<Batch, Error> {
 
 fn copy_out_error(error: impl std::fmt::Display) -> Error {
     Error::Refused(error.to_string())
-}
-
-fn header(options: &Options, job: &Job, image: &Image, accel: Accel) -> profile::Run {
-    let mut run = profile::Run::default();
-    run.set_accel(match accel {
-        Accel::Kvm => profile::Accel::Kvm,
-        Accel::Emulated => profile::Accel::Emulated,
-    });
-    run.cpus = job.machine.cpus.into();
-    run.kernel.clone_from(&image.name);
-    run.kernel_arguments.clone_from(&job.machine.arguments);
-    run.command = options.payload.command.iter().map(|it| it.to_string_lossy().into()).collect();
-    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-    run.started_ns = now.as_nanos().try_into().unwrap_or_default();
-    run.call_graph = job.sampling.as_ref().is_some_and(|it| it.call_graph);
-    let is_whole =
-        options.recording.as_ref().is_some_and(|it| it.start_on.is_none() && it.stop_on.is_none());
-    run.boot_only = job.init == Init::PowerOff && is_whole;
-    run
 }

@@ -11,10 +11,8 @@ use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 
 use crate::Remote;
+use crate::lines::Lines;
 use crate::link::Order;
-
-/// Of a longer line, only the end is searched.
-const MAX_LINE: usize = 4096;
 
 /// A moment in a run.
 #[derive(Clone, Debug)]
@@ -93,8 +91,7 @@ pub(crate) struct Lookout {
     waiting: Vec<(When, Cue)>,
     /// The moment to start at, once its clock runs.
     starts_at: Option<Instant>,
-    /// The unfinished line of the console, standard output and standard error.
-    lines: [Vec<u8>; 3],
+    lines: Lines,
 }
 
 impl Lookout {
@@ -103,7 +100,7 @@ impl Lookout {
         Self {
             waiting: waiting.into_iter().flatten().collect(),
             starts_at: None,
-            lines: Default::default(),
+            lines: Lines::default(),
         }
     }
 
@@ -126,21 +123,12 @@ impl Lookout {
     /// The cues that `bytes` give, as the next ones of text number `source`.
     pub(crate) fn read(&mut self, source: usize, bytes: &[u8]) -> Vec<Cue> {
         let mut cues = Vec::new();
-        for piece in bytes.split_inclusive(|&byte| byte == b'\n') {
-            if !self.waiting.iter().any(|it| matches!(it.0, When::Console(_))) {
-                break;
-            }
-            let line = &mut self.lines[source];
-            line.extend(piece);
-            line.drain(..line.len().saturating_sub(MAX_LINE));
-            if line.ends_with(b"\n") {
-                let text = String::from_utf8_lossy(line);
-                let text = text.trim_end_matches(['\r', '\n']);
+        if self.waiting.iter().any(|it| matches!(it.0, When::Console(_))) {
+            self.lines.read(source, bytes, |line| {
                 let matches =
-                    |it: &mut (When, _)| matches!(&it.0, When::Console(it) if it.is_match(text));
+                    |it: &mut (When, _)| matches!(&it.0, When::Console(it) if it.is_match(line));
                 cues.extend(self.waiting.extract_if(.., matches).map(|(_, cue)| cue));
-                line.clear();
-            }
+            });
         }
         cues
     }

@@ -12,7 +12,7 @@ use tprof_guest_images::payload::{CopyIn, CopyOut};
 use tprof_machine::MAX_CPUS;
 use tprof_profile::Batch;
 use tprof_runner::{
-    Accel, Console, DiskFile, MAX_MEMORY, Options, Outcome, Run, Watcher, Whereabouts,
+    Accel, Console, DiskFile, MAX_MEMORY, Options, Outcome, Pattern, Run, Watcher, Whereabouts,
 };
 
 use crate::status::Status;
@@ -55,6 +55,12 @@ pub struct Args {
     /// The guest's PMU: none, host, or a model such as intel, amd or intel-v2,counters=2
     #[arg(long, default_value = "none")]
     pmu: String,
+    /// End with status 0 at a line of the console or the command that matches, and else with 123
+    #[arg(long, value_name = "REGEX", allow_hyphen_values = true)]
+    pass_on: Vec<Pattern>,
+    /// End with status 123 at a line that matches, even if --pass-on matches it too
+    #[arg(long, value_name = "REGEX", allow_hyphen_values = true)]
+    fail_on: Vec<Pattern>,
     /// Where KVM comes from
     #[arg(long, value_enum, default_value = "auto")]
     accel: AccelArg,
@@ -122,6 +128,7 @@ impl Args {
             AccelArg::Emulated => Some(Accel::Emulated),
         };
         options.pmu = self.pmu.parse().context("--pmu")?;
+        (options.pass_on, options.fail_on) = (self.pass_on, self.fail_on);
         options.timeout = self.timeout;
         let (payload, args) = (&mut options.payload, self.command);
         payload.copy_in =

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use tprof_analyzer::{Counts, Format, Profile};
-use tprof_profile::Batch;
+use tprof_profile::{Batch, Sample};
 use tprof_runner::{Recording, Watcher, When, Whereabouts};
 use tprof_sampler::{DEFAULT_RATE, Event, MAX_RATE, Settings};
 
@@ -97,7 +97,7 @@ pub enum Report {
 struct Collector {
     profile: Option<Profile>,
     counts: Counts,
-    samples: usize,
+    samples: u64,
 }
 
 impl Watcher for Collector {
@@ -115,7 +115,7 @@ impl Watcher for Collector {
 
     fn recorded(&mut self, batch: &Batch) {
         self.counts.add(batch);
-        self.samples += batch.samples.len();
+        self.samples += batch.samples.iter().map(Sample::weight).sum::<u64>();
         if let Err(error) = self.profile.get_or_insert_default().add(batch.clone()) {
             terminal::say(&error.to_string());
         }

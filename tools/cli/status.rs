@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use tprof_profile::Batch;
+use tprof_profile::{Batch, Sample};
 use tprof_runner::{Stage, Stream, Watcher, Whereabouts};
 
 use crate::terminal;
@@ -47,7 +47,7 @@ struct Line {
     guest_is_mid_line: bool,
     started: Instant,
     stage: Option<Stage>,
-    samples: usize,
+    samples: u64,
     lost: u64,
     throttled: u64,
 }
@@ -110,7 +110,7 @@ impl Line {
         let (stage, seconds) = (describe(self.stage), self.started.elapsed().as_secs_f64());
         let mut text = format!("tprof-vmm: {stage}, {seconds:.1} s");
         let counts =
-            [(self.samples as u64, "samples"), (self.lost, "lost"), (self.throttled, "throttled")];
+            [(self.samples, "samples"), (self.lost, "lost"), (self.throttled, "throttled")];
         for (count, what) in counts.into_iter().filter(|(count, _)| *count != 0) {
             text += &format!(", {count} {what}");
         }
@@ -180,7 +180,7 @@ impl Watcher for Around<'_> {
 
     fn recorded(&mut self, batch: &Batch) {
         self.aside(|inner, line| {
-            line.samples += batch.samples.len();
+            line.samples += batch.samples.iter().map(Sample::weight).sum::<u64>();
             if let Some(totals) = &batch.totals {
                 line.lost = totals.events.iter().map(|event| event.lost).sum();
                 line.throttled = totals.events.iter().map(|event| event.throttled).sum();

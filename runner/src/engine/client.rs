@@ -3,21 +3,18 @@
 use std::collections::VecDeque;
 use std::fs::File;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use tprof_guest_images::protocol::{AGAIN, CLOSED, Request};
 use tprof_machine::Handle;
 use tprof_sampler::{Guest, Sampler};
 
 use crate::link::{self, Init, InitProgress, Order, Report, Stream};
+use crate::lock;
 use crate::window::{Cue, Window};
 
 /// The answer to a request that makes no sense.
 const INVALID: i32 = -22;
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// The sending side of the link. It blocks while the supervisor is behind, so a guest that floods
 /// its console is slowed down and fills no queue.
