@@ -12,6 +12,7 @@
 
 mod bytes;
 mod elf;
+pub mod entry;
 pub mod image;
 pub mod kallsyms;
 pub mod kaslr;

@@ -11,7 +11,7 @@ use crate::lane::{Lane, State, open_counters};
 use crate::ring::Code;
 use crate::tally::Tally;
 use crate::trigger::{Tick, Timer};
-use crate::{Sampler, ring};
+use crate::{Moment, Sampler, ring};
 
 /// The period of the timer that splits the time, when no event has a timer to share.
 const CENSUS_PERIOD_NS: u64 = 10_309_000;
@@ -28,6 +28,7 @@ pub struct Probe<'a> {
     /// Splits the time into running, idle and VMM. It is the first lane's timer if that is in use.
     census: Option<(Kick, Timer)>,
     on: bool,
+    moment: Option<Moment>,
 }
 
 impl<'a> Probe<'a> {
@@ -48,9 +49,15 @@ impl<'a> Probe<'a> {
             census.map(|kick| Ok::<_, io::Error>((kick, Timer::new(kick, CENSUS_PERIOD_NS)?)));
         let capturer = Capturer::new(&sampler.guest, sampler.call_graph);
         let mut probe =
-            Self { sampler, tally, capturer, ring, lanes, census: census.transpose()?, on: false };
+            Self { sampler, tally, capturer, ring, lanes, census: census.transpose()?, on: false, moment: None };
         probe.switch(sampler.is_on());
         Ok(probe)
+    }
+
+    /// The moment that the last [`Observer::reached`] was, if any. A [`Sampler::switch`] in answer
+    /// holds for this vCPU from its next instruction on.
+    pub fn take_moment(&mut self) -> Option<Moment> {
+        self.moment.take()
     }
 
     fn switch(&mut self, on: bool) {
@@ -187,7 +194,8 @@ impl Observer for Probe<'_> {
     fn exited(&mut self, exit: Exit, cpu: &mut Cpu) {
         for index in 0..self.lanes.len() {
             let lane = &self.lanes[index];
-            let Some(period) = lane.source.exit_period else { continue };
+            let is_exits = lane.source.event.measure == Measure::Exits;
+            let Some(period) = lane.source.own_period.filter(|_| is_exits) else { continue };
             let state = State::Running { user: cpu.is_user() };
             if self.sampler.is_on() && lane.wants(state) {
                 lane.tally.count.add(1);

@@ -11,6 +11,8 @@ use tprof_machine::{CoreKind, Cpu, monotonic_ns};
 use tprof_profile::Batch;
 
 use crate::drain::Interner;
+use crate::event::{Measure, Retired};
+use crate::hook::Hook;
 use crate::source::Source;
 use crate::tally::Tally;
 use crate::{Event, Guest, Probe, ring};
@@ -30,10 +32,21 @@ const DRAIN_PERIOD: Duration = Duration::from_millis(100);
 pub struct Settings {
     /// Whether samples have their callers. They do by default.
     pub call_graph: bool,
-    events: Vec<Event>,
+    pub(crate) events: Vec<Event>,
     pub(crate) rate: u32,
     /// Whether only totals are wanted, and no samples.
     pub counts_only: bool,
+    /// Whether, with `counts_only`, one-frame samples are to tell each task's part of the totals.
+    pub by_task: bool,
+    /// Whether instructions, cycles and branches are counted by stepping the guest.
+    pub exact: bool,
+    /// The function outside of which nothing is stepped. It needs `exact`.
+    pub within: Option<String>,
+    /// The function whose first entry is [`Moment::Start`](crate::Moment::Start).
+    pub start_on: Option<String>,
+    /// The function whose first entry is [`Moment::Stop`](crate::Moment::Stop).
+    pub stop_on: Option<String>,
+    pub(crate) hooks: Vec<Hook>,
 }
 
 impl Settings {
@@ -42,7 +55,39 @@ impl Settings {
         if !(1..=MAX_EVENTS).contains(&events.len()) {
             return Err(Error::EventCount(events.len()));
         }
-        Ok(Self { call_graph: true, counts_only: false, events, rate: rate.clamp(1, MAX_RATE) })
+        Ok(Self {
+            call_graph: true,
+            events,
+            rate: rate.clamp(1, MAX_RATE),
+            counts_only: false,
+            by_task: false,
+            exact: false,
+            within: None,
+            start_on: None,
+            stop_on: None,
+            hooks: Vec::new(),
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let needs_steps = |event: &&Event| matches!(event.measure, Measure::Stepped(_));
+        match (self.exact, self.events.iter().find(needs_steps)) {
+            (false, Some(event)) => Err(Error::NeedsExact(event.name.clone())),
+            (false, None) if self.within.is_some() => Err(Error::NeedsExact("--within".into())),
+            (true, _) if self.events.iter().all(|it| it.retired().is_none()) => {
+                Err(Error::NothingExact)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The events, and the instructions that a profile of calls needs for its costs.
+    fn recorded_events(&self) -> Result<Vec<Event>, Error> {
+        let calls = self.events.iter().find(|it| it.retired() == Some(Retired::Call));
+        let implied = calls.filter(|_| !self.counts_only).map(Event::as_instructions);
+        let implied = implied.filter(|new| self.events.iter().all(|it| it.counter != new.counter));
+        let events: Vec<_> = self.events.iter().cloned().chain(implied).collect();
+        if events.len() > MAX_EVENTS { Err(Error::EventCount(events.len())) } else { Ok(events) }
     }
 }
 
@@ -63,6 +108,37 @@ pub enum Error {
     /// There are no events, or too many.
     #[error("{0} events were asked for; a run takes from 1 to {MAX_EVENTS}")]
     EventCount(usize),
+    /// An event or option has no meaning unless the guest is stepped.
+    #[error("{0} needs the guest to be stepped; add --exact")]
+    NeedsExact(String),
+    /// Stepping was asked for, and would count nothing.
+    #[error("--exact counts none of these events; add instructions, branches or calls")]
+    NothingExact,
+    /// No function has this name.
+    #[error("the kernel has no function {name:?}; did you mean {nearest:?}?")]
+    NoFunction {
+        /// As it was written.
+        name: String,
+        /// The function whose name is most like it.
+        nearest: String,
+    },
+    /// No function has any name.
+    #[error("cannot find {0:?}: the kernel has no symbols; give them with --symbols")]
+    NoSymbols(String),
+    /// The function is in Linux's start-up code.
+    #[error("cannot watch {0:?}: Linux frees its code after booting; name a function that it calls")]
+    Freed(String),
+    /// The names stand for too many functions.
+    #[error("these names stand for {asked} functions; a run watches at most {most}")]
+    ProbeCount {
+        /// How many they stand for.
+        asked: usize,
+        /// The limit.
+        most: usize,
+    },
+    /// The settings name functions, and have not been through [`Settings::resolve`].
+    #[error("the functions to watch have not been looked up; call Settings::resolve")]
+    Unresolved,
 }
 
 /// What the drain thread produces.
@@ -114,10 +190,16 @@ impl Sampler {
         cpus: u8,
         clock_hz: u64,
     ) -> Result<Self, Error> {
+        settings.check()?;
+        if settings.names_functions() && settings.hooks.is_empty() {
+            return Err(Error::Unresolved);
+        }
         let mut cores = CoreKind::of_host();
         let (mut sources, mut notices) = (Vec::new(), Vec::new());
-        for mut event in settings.events.iter().cloned() {
-            event.counter = cores.as_ref().map_or(event.counter, |kind| kind.aim(event.counter));
+        for mut event in settings.recorded_events()? {
+            if !(settings.exact && event.retired().is_some()) {
+                event.counter = cores.as_ref().map_or(event.counter, |it| it.aim(event.counter));
+            }
             let (source, notice) = Source::choose(event, &settings, clock_hz)?;
             sources.push(source);
             notices.extend(notice);
@@ -130,7 +212,7 @@ impl Sampler {
         Ok(Self {
             sources,
             epoch_ns: monotonic_ns(),
-            call_graph: settings.call_graph,
+            call_graph: settings.call_graph && !settings.counts_only,
             guest,
             cores,
             notices,

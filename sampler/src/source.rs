@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 use tprof_machine::{Counter, PerfEvent, statistic_names};
 use tprof_profile as profile;
 
-use crate::event::{Measure, Period};
+use crate::event::{Measure, Period, Retired};
 use crate::{Error, Event, Settings};
 
 const NS_PER_SECOND: u64 = 1_000_000_000;
@@ -29,8 +29,10 @@ pub(crate) struct Source {
     pub(crate) counter_period: Option<u64>,
     /// The period on the timer, if time can stand in for the event.
     pub(crate) timer_period: Option<u64>,
-    /// The period in exits, if that is the event.
-    pub(crate) exit_period: Option<u64>,
+    /// The period, if the VMM sees each occurrence: an exit, a probe's hit or a step.
+    pub(crate) own_period: Option<u64>,
+    /// The instructions that it counts, if it comes from stepping.
+    pub(crate) retired: Option<Retired>,
     /// Whether the counter really fires: some hypervisors offer a PMU that doesn't.
     pub(crate) counter_fires: OnceLock<bool>,
 }
@@ -48,17 +50,20 @@ impl Source {
             Period::Fixed(period) => period.get(),
         };
         let (by_time, by_cycles) = (Some(period(NS_PER_SECOND)), Some(period(clock_hz)));
-        let (counter_period, timer_period, exit_period) = match event.measure {
+        let own = Some(if settings.by_task { 1 } else { period(0) });
+        let retired = event.retired().filter(|_| settings.exact);
+        let (counter_period, timer_period, own_period) = match event.measure {
+            _ if retired.is_some() => (None, None, own),
             Measure::Time => (by_time, by_time, None),
             Measure::Cycles => (by_cycles, by_time, None),
             Measure::Occurrences => (by_cycles, None, None),
             Measure::WallClock => (None, by_time, None),
-            Measure::Exits => (None, None, Some(period(0))),
+            Measure::Exits | Measure::Probe(_) | Measure::Stepped(_) => (None, None, own),
             Measure::Statistic => (None, None, None),
         };
-        let (counts_only, counter_fires) = (settings.counts_only, OnceLock::new());
+        let (counts_only, counter_fires) = (settings.counts_only && !settings.by_task, OnceLock::new());
         let mut source =
-            Self { event, counts_only, counter_period, timer_period, exit_period, counter_fires };
+            Self { event, counts_only, counter_period, timer_period, own_period, retired, counter_fires };
         if counts_only {
             let reads_alone = !source.is_split_by_sampling();
             source.counter_period = counter_period.filter(|_| reads_alone).and(Some(NEVER));
@@ -79,8 +84,9 @@ impl Source {
         let Some(Err(error)) = opened else { return Ok(None) };
         let why = PerfEvent::explain(&error);
         if self.timer_period.is_none() {
+            let cure = self.event.retired().map_or("", |_| ", and so does this with --exact");
             return Err(self.refuse(format!(
-                "{why}; cycles, cpu-clock, wall-clock and exits work on any host"
+                "{why}; cycles, cpu-clock, wall-clock and exits work on any host{cure}"
             )));
         }
         self.counter_period = None;
@@ -91,7 +97,7 @@ impl Source {
     fn check_statistic(&self) -> Result<(), Error> {
         let Some(name) = self.statistic() else { return Ok(()) };
         if !self.counts_only {
-            return Err(self.refuse("KVM only keeps its total; use tprof-vmm count".to_owned()));
+            return Err(self.refuse("KVM only keeps its total; use tprof-vmm count, with no --by".to_owned()));
         }
         if !(self.event.user && self.event.kernel) {
             return Err(self.refuse("KVM does not tell the modes apart".to_owned()));
@@ -119,14 +125,18 @@ impl Source {
     }
 
     pub(crate) fn record(&self) -> profile::Event {
-        use profile::Source::{Hardware, Software, Timer};
+        use profile::Source::{Exact, Hardware, Software, Timer};
         let unit = if self.event.measure == Measure::Time { "ns" } else { "events" };
         let (source, period, unit) =
-            match (self.counter_in_use(), self.timer_period, self.exit_period) {
+            match (self.counter_in_use(), self.timer_period, self.own_period) {
                 (Some(period), ..) if self.event.counter.is_software() => (Software, period, unit),
                 (Some(period), ..) => (Hardware, period, unit),
                 (_, Some(period), _) => (Timer, period, "ns"),
-                (_, _, Some(period)) => (Software, period, "exits"),
+                (_, _, Some(period)) if self.retired.is_some() => (Exact, period, unit),
+                (_, _, Some(period)) if self.event.measure == Measure::Exits => {
+                    (Software, period, "exits")
+                }
+                (_, _, Some(period)) => (Software, period, unit),
                 _ if self.event.name.ends_with("_ns") => (Software, 0, "ns"),
                 _ => (Software, 0, unit),
             };

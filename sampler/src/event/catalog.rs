@@ -43,9 +43,10 @@ impl Catalog {
             .chain(cache::names().into_iter().map(|name| (name, String::new())));
         // Trying a name takes the library's lock, so it must be given back first.
         let model = ModelNames::of_host().map(|model| (model.title().to_owned(), model.all()));
+        let probe = ("probe:SYMBOL".to_owned(), "Entries to a kernel function".to_owned());
         Self {
             hardware: try_each(hardware),
-            software: try_each(generic::SOFTWARE.iter().map(generic)),
+            software: try_each(generic::SOFTWARE.iter().map(generic).chain([probe])),
             model: model.map(|(title, names)| (title, try_each(names))),
             counters: open(Counter::CYCLES, true, true).ok().and_then(|()| Cpu::counters_of_host()),
         }
@@ -75,7 +76,8 @@ impl Event {
             Measure::Cycles => Ok(open().map_or(Source::Timer, |()| Source::Hardware)),
             Measure::Time => Ok(open().map_or(Source::Timer, |()| Source::Software)),
             Measure::WallClock => Ok(Source::Timer),
-            Measure::Exits | Measure::Statistic => Ok(Source::Software),
+            Measure::Exits | Measure::Statistic | Measure::Probe(_) => Ok(Source::Software),
+            Measure::Stepped(_) => Ok(Source::Exact),
         }
     }
 }

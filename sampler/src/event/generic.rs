@@ -3,7 +3,7 @@
 use perf_event_open_sys::bindings::*;
 use tprof_machine::Counter;
 
-use super::{Meaning, Measure};
+use super::{Meaning, Measure, Retired, Trace};
 
 /// An event, under all of its names. The first is the one that lists show.
 pub(super) struct Generic {
@@ -21,6 +21,8 @@ const fn software(names: &'static [&str], measure: Measure, about: &'static str)
 }
 
 pub(super) const CYCLES: Meaning = (Measure::Cycles, Counter::CYCLES);
+pub(super) const INSTRUCTIONS: Counter = Counter::hardware(PERF_COUNT_HW_INSTRUCTIONS);
+pub(super) const BRANCHES: Counter = Counter::hardware(PERF_COUNT_HW_BRANCH_INSTRUCTIONS);
 
 /// Every PMU counts cycles and instructions alike, so each vendor's names for them work anywhere.
 pub(super) const HARDWARE: &[Generic] = &[
@@ -93,6 +95,29 @@ pub(super) const SOFTWARE: &[Generic] = &[
     software(&["cpu-clock"], Measure::Time, "Nanoseconds of running"),
     software(&["wall-clock"], Measure::WallClock, "Nanoseconds, whether running or halted"),
     software(&["exits"], Measure::Exits, "Exits to the VMM, with their reasons"),
+    software(
+        &["page-faults", "faults"],
+        Measure::Probe(Trace::PageFault),
+        "Linux's page faults, with their addresses",
+    ),
+    software(
+        &["context-switches", "cs"],
+        Measure::Probe(Trace::ContextSwitch),
+        "Linux's switches between tasks",
+    ),
+    software(
+        &["cpu-migrations", "migrations"],
+        Measure::Probe(Trace::Migration),
+        "Linux's moves of a task to another vCPU",
+    ),
+    software(
+        &["conditional-branches"],
+        Measure::Stepped(Retired::Conditional),
+        "Conditional branches, with --exact",
+    ),
+    software(&["taken-branches"], Measure::Stepped(Retired::Taken), "Taken branches, with --exact"),
+    software(&["calls"], Measure::Stepped(Retired::Call), "Calls by callee, with --exact"),
+    software(&["returns"], Measure::Stepped(Retired::Return), "Returns, with --exact"),
 ];
 
 fn all() -> impl Iterator<Item = &'static Generic> {

@@ -38,7 +38,34 @@ pub(crate) enum Measure {
     Exits,
     /// One of KVM's statistics, named `kvm:NAME`. It can be counted, but not sampled.
     Statistic,
+    /// Something that only stepping can tell.
+    Stepped(Retired),
+    /// Entries to a function of the guest's kernel.
+    Probe(Trace),
 }
+
+/// A kind of instruction.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Retired {
+    Any,
+    Branch,
+    Conditional,
+    Taken,
+    Call,
+    Return,
+}
+
+/// What an entry to a probed function means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Trace {
+    /// Only that: the event is `probe:SYMBOL`.
+    Function,
+    PageFault,
+    ContextSwitch,
+    Migration,
+}
+
+const PROBE: &str = "probe:";
 
 /// What a name stands for.
 type Meaning = (Measure, Counter);
@@ -135,7 +162,7 @@ impl Event {
 
     fn named(word: &str) -> Result<Self, EventError> {
         let lower = word.to_ascii_lowercase();
-        let (name, user, kernel) = match lower.rsplit_once(':') {
+        let (name, user, kernel) = match lower.rsplit_once(':').filter(|it| it.0 != "probe") {
             Some((name, "u")) => (name, true, false),
             Some((name, "k")) => (name, false, true),
             Some((name, "uk" | "ku")) => (name, true, true),
@@ -145,8 +172,39 @@ impl Event {
         if measure == Measure::Statistic && user != kernel {
             return Err(EventError::Modeless(word.to_owned()));
         }
-        let period = Period::Scaled(NonZeroU64::MIN);
-        Ok(Self { counter, name: name.to_owned(), measure, user, kernel, period })
+        let name = match measure {
+            // A symbol keeps its case.
+            Measure::Probe(Trace::Function) => [PROBE, &word[PROBE.len()..name.len()]].concat(),
+            _ => name.to_owned(),
+        };
+        Ok(Self { counter, name, measure, user, kernel, period: Period::Scaled(NonZeroU64::MIN) })
+    }
+
+    /// The symbol of `probe:SYMBOL`.
+    pub(crate) fn probed(&self) -> &str {
+        self.name.strip_prefix(PROBE).unwrap_or_default()
+    }
+
+    /// The instructions that it counts when the guest is stepped, if stepping can count it.
+    pub(crate) fn retired(&self) -> Option<Retired> {
+        match self.measure {
+            Measure::Stepped(kind) => Some(kind),
+            Measure::Cycles => Some(Retired::Any),
+            Measure::Occurrences if self.counter == generic::INSTRUCTIONS => Some(Retired::Any),
+            Measure::Occurrences if self.counter == generic::BRANCHES => Some(Retired::Branch),
+            _ => None,
+        }
+    }
+
+    /// Every instruction, in the same modes.
+    pub(crate) fn as_instructions(&self) -> Self {
+        Self {
+            counter: generic::INSTRUCTIONS,
+            name: "instructions".to_owned(),
+            measure: Measure::Occurrences,
+            period: Period::Fixed(NonZeroU64::MIN),
+            ..*self
+        }
     }
 
     pub(crate) fn counts_in(&self, user_mode: bool) -> bool {

@@ -1,6 +1,6 @@
 //! From a name to what it stands for.
 //!
-//! The first to know a name has it: the generic names, `kvm:` and raw codes, tprof's names, perf's
+//! The first to know a name has it: the generic names, `kvm:`, `probe:`, raw codes, tprof's names, perf's
 //! cache events, libpfm4. So `llc-misses` is Intel's event, as in tprof, and not perf's short form
 //! of `LLC-load-misses`. A code means different things to different CPUs, so a name is only ever
 //! turned into one for a CPU that has that name.
@@ -9,7 +9,7 @@ use tprof_machine::Counter;
 
 use super::cpu::Cpu;
 use super::model::ModelNames;
-use super::{EventError, Meaning, Measure, cache, generic, tprof};
+use super::{EventError, Meaning, Measure, PROBE, Trace, cache, generic, tprof};
 
 /// Only this much of a name is compared with the known ones.
 const COMPARED: usize = 100;
@@ -41,6 +41,9 @@ pub(super) fn resolve(word: &str, name: &str, cpu: Cpu) -> Result<Meaning, Event
 fn built_in(name: &str, cpu: Cpu) -> Option<Result<Meaning, &'static str>> {
     if name.starts_with("kvm:") {
         return Some(Ok((Measure::Statistic, Counter::CPU_CLOCK)));
+    }
+    if name.starts_with(PROBE) {
+        return Some(Ok((Measure::Probe(Trace::Function), Counter::CPU_CLOCK)));
     }
     let dotted = name.replace(':', ".");
     generic::find(&dotted).map(Ok).or_else(|| {

@@ -54,7 +54,7 @@ fn a_misspelt_name_gets_the_nearest() {
 fn odd_text_is_refused() {
     let long = "x".repeat(100_000);
     for text in
-        ["r", "r+1", "r10000000000000000", ":u", "l1d-", "l1é", "a\0b", "page-faults", &long]
+        ["r", "r+1", "r10000000000000000", ":u", "l1d-", "l1é", "a\0b", "major-faults", &long]
     {
         assert!(Event::parse_list(text).is_err(), "{text}");
     }
@@ -69,6 +69,14 @@ fn only_a_last_mode_is_split_off() {
     );
     let event = one("kvm:halt_exits");
     assert_eq!((event.name.as_str(), event.measure), ("kvm:halt_exits", Measure::Statistic));
+}
+
+#[test]
+fn a_probes_symbol_keeps_its_case() {
+    for (text, symbol) in [("Probe:DoIt:k,=5", "DoIt"), ("probe:k", "k"), ("probe:a::b", "a::b")] {
+        assert_eq!(one(text).probed(), symbol);
+    }
+    assert!(Event::parse_list("probe:").is_err());
 }
 
 #[test]
