@@ -13,12 +13,15 @@ use crate::image::ImageError;
 use crate::symbols::{Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, SymbolTable};
 
 pub(crate) const MAGIC: &[u8] = b"\x7fELF";
+const GNU: &[u8] = b"GNU\0";
 /// Notes may overlap, so a hostile file could otherwise have us read it thousands of times.
 const MAX_NOTES: usize = 1024;
 /// Linkers make 8 to 32 bytes.
 pub(crate) const MAX_BUILD_ID: usize = 64;
 /// In `.gnu.version`: not the version that new programs link to.
 const HIDDEN_VERSION: u16 = 0x8000;
+/// Xen's `XEN_ELFNOTE_PHYS32_ENTRY`, the note that offers PVH boot.
+pub(crate) const XEN_PHYS32_ENTRY: elf::NoteType = elf::NoteType(18);
 
 type Header = FileHeader64<LE>;
 
@@ -26,7 +29,7 @@ type Header = FileHeader64<LE>;
 pub(crate) struct Segment<'a> {
     /// Its virtual addresses, with the part that is zeroed.
     pub span: Range<u64>,
-    pub physical_end: u64,
+    pub physical: Range<u64>,
     pub executable: bool,
     pub bytes: &'a [u8],
 }
@@ -39,7 +42,7 @@ pub(crate) struct Elf<'a> {
 }
 
 impl<'a> Elf<'a> {
-    /// Accepts a linked x86-64 file.
+    /// Accepts a linked x86 file with 64-bit tables, which [`crate::image::widen`] gives to others.
     pub fn parse(file: &'a [u8]) -> Result<Self, ImageError> {
         let need = |end: u64| match file.len() as u64 {
             size if size < end => Err(ImageError::Truncated { size, expected: end }),
@@ -48,7 +51,7 @@ impl<'a> Elf<'a> {
         need(size_of::<Header>() as u64)?;
         // The class and the machine lie at the same offsets in every kind of ELF.
         match (u16_at(file, 18), has(file, 4, &[2])) {
-            (Some(62), true) => {}
+            (Some(3 | 62), true) => {}
             (Some(3 | 62), _) => return Err(ImageError::Not64Bit),
             (Some(183), _) => return Err(ImageError::OtherArchitecture("arm64")),
             (Some(40), _) => return Err(ImageError::OtherArchitecture("32-bit Arm")),
@@ -76,7 +79,7 @@ impl<'a> Elf<'a> {
     /// it is a library, which has no entry point.
     pub fn is_user_program(&self) -> bool {
         self.segments.iter().any(|segment| segment.p_type(LE) == elf::PT_INTERP)
-            || self.gnu_note(elf::NT_GNU_ABI_TAG).is_some()
+            || self.note(GNU, elf::NT_GNU_ABI_TAG).is_some()
             || self.header.e_type(LE) == elf::ET_DYN && self.header.e_entry(LE) == 0
     }
 
@@ -93,13 +96,20 @@ impl<'a> Elf<'a> {
             Ok(Segment {
                 bytes: bytes.ok_or(ImageError::Truncated { size, expected })?,
                 span: segment.p_vaddr(LE)..end(segment.p_vaddr(LE))?,
-                physical_end: end(segment.p_paddr(LE))?,
+                physical: segment.p_paddr(LE)..end(segment.p_paddr(LE))?,
                 executable: segment.p_flags(LE).contains(elf::PF_X),
             })
         };
         let loaded =
             |it: &&ProgramHeader64<LE>| it.p_type(LE) == elf::PT_LOAD && it.p_memsz(LE) > 0;
         self.segments.iter().filter(loaded).map(read).collect()
+    }
+
+    /// Where the entry point is loaded. One that lies in no segment is taken to be physical.
+    pub fn physical_entry(&self) -> Option<u64> {
+        let (entry, segments) = (self.header.e_entry(LE), self.segments().ok()?);
+        let segment = segments.iter().find(|segment| segment.span.contains(&entry));
+        Some(segment.map_or(entry, |it| it.physical.start + (entry - it.span.start)))
     }
 
     /// The addresses of the section called `name`.
@@ -127,7 +137,7 @@ impl<'a> Elf<'a> {
 
     /// Empty if the file has none.
     pub fn build_id(&self) -> &'a [u8] {
-        self.gnu_note(elf::NT_GNU_BUILD_ID).filter(|id| id.len() <= MAX_BUILD_ID).unwrap_or(&[])
+        self.note(GNU, elf::NT_GNU_BUILD_ID).filter(|id| id.len() <= MAX_BUILD_ID).unwrap_or(&[])
     }
 
     /// The contents of `.symtab`; empty if the file is stripped.
@@ -219,7 +229,7 @@ impl<'a> Elf<'a> {
     }
 
     /// Looks in segments too, because either kind of header may have been stripped.
-    fn gnu_note(&self, kind: elf::NoteType) -> Option<&'a [u8]> {
+    pub fn note(&self, owner: &[u8], kind: elf::NoteType) -> Option<&'a [u8]> {
         let in_sections = self.sections.iter().map(|section| section.notes(LE, self.file));
         let in_segments = self.segments.iter().map(|segment| segment.notes(LE, self.file));
         let each = |mut notes: NoteIterator<'a, Header>| {
@@ -227,9 +237,19 @@ impl<'a> Elf<'a> {
         };
         let areas = in_sections.chain(in_segments).filter_map(|notes| notes.ok().flatten());
         let mut notes = areas.flat_map(each).take(MAX_NOTES);
-        let note = notes.find(|note| note.n_type(LE) == kind && note.name_bytes() == b"GNU\0")?;
+        let note = notes.find(|note| note.n_type(LE) == kind && note.name_bytes() == owner)?;
         Some(note.desc())
     }
+}
+
+/// Whether `file` is an ELF for x86-64, with 64-bit tables.
+pub(crate) fn is_64_bit(file: &[u8]) -> bool {
+    file.starts_with(MAGIC) && has(file, 4, &[2]) && u16_at(file, 18) == Some(62)
+}
+
+/// Whether `file` is an ELF for either kind of x86, with 32-bit tables.
+pub(crate) fn is_32_bit_x86(file: &[u8]) -> bool {
+    file.starts_with(MAGIC) && has(file, 4, &[1]) && matches!(u16_at(file, 18), Some(3 | 62))
 }
 
 fn span(section: &SectionHeader64<LE>) -> Range<u64> {
@@ -247,6 +267,6 @@ pub(crate) fn name_at(strings: &[u8], offset: usize) -> &[u8] {
     rest.split(|&byte| byte == 0).next().unwrap_or_default()
 }
 
-fn malformed(cause: impl ToString) -> ImageError {
+pub(crate) fn malformed(cause: impl ToString) -> ImageError {
     ImageError::MalformedElf(cause.to_string())
 }

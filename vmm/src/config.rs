@@ -1,7 +1,7 @@
 //! What a machine is made of.
 
 use serde::{Deserialize, Serialize};
-use tprof_vpmu::Choice;
+use tprof_vpmu::{Choice, Journal};
 
 use crate::Disk;
 
@@ -15,12 +15,36 @@ pub enum Protocol {
     LinuxElf,
     /// Any other ELF, at its entry point.
     PlainElf,
+    /// An ELF or a flat image, by its Multiboot 1 header.
+    Multiboot,
+    /// An ELF, by its PVH note.
+    Pvh,
+    /// A `vmlinux`, by its PVH note.
+    LinuxPvh,
 }
 
 impl Protocol {
     /// Whether the kernel is Linux.
     pub fn is_linux(self) -> bool {
-        matches!(self, Self::BzImage | Self::LinuxElf)
+        matches!(self, Self::BzImage | Self::LinuxElf | Self::LinuxPvh)
+    }
+}
+
+/// A file that a Multiboot or PVH kernel finds in RAM.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Module {
+    /// The string that goes with it: by custom its name, and then any arguments.
+    pub name: String,
+    /// Its contents.
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
+}
+
+impl Module {
+    /// A module called `name`.
+    pub fn new(name: String, bytes: Vec<u8>) -> Self {
+        Self { name, bytes }
     }
 }
 
@@ -36,6 +60,8 @@ pub struct Config {
     /// The initial RAM disk; empty for none.
     #[serde(with = "serde_bytes")]
     pub initrd: Vec<u8>,
+    /// The modules of a Multiboot or PVH kernel. If there are none, `initrd` is the only one.
+    pub modules: Vec<Module>,
     /// The kernel's command line.
     pub arguments: String,
     /// The number of vCPUs.
@@ -48,6 +74,8 @@ pub struct Config {
     pub mailbox: Option<u16>,
     /// The PMU that the guest sees.
     pub pmu: Choice,
+    /// What is kept of the guest's use of that PMU.
+    pub journal: Journal,
     /// The virtio disks. Being open files, they are left out when this is serialized.
     #[serde(skip)]
     pub disks: Vec<Disk>,
@@ -61,14 +89,23 @@ impl Config {
             protocol,
             kernel,
             initrd,
+            modules: Vec::new(),
             arguments,
             cpus: 1,
             pin: Vec::new(),
             memory,
             mailbox: None,
             pmu,
+            journal: Journal::default(),
             disks,
         }
+    }
+
+    /// The name and contents of each module.
+    pub(crate) fn loaded_modules(&self) -> impl Iterator<Item = (&str, &[u8])> {
+        let has_initrd = self.modules.is_empty() && !self.initrd.is_empty();
+        let modules = self.modules.iter().map(|it| (it.name.as_str(), it.bytes.as_slice()));
+        modules.chain(has_initrd.then_some(("", self.initrd.as_slice())))
     }
 
     /// Finds what would keep this kernel from loading, without needing KVM.

@@ -1,5 +1,6 @@
 //! Why a file is no kernel that we can use.
 
+use super::{Boot, multiboot};
 use crate::bytes::has;
 use crate::symbols::TooManySymbols;
 
@@ -47,6 +48,31 @@ pub enum ImageError {
     /// Its symbol table is past the limits.
     #[error("it has over 4,194,304 symbols or 256 MiB of names; strip those that are not needed")]
     TooManySymbols,
+    /// It is a 32-bit ELF with no way in.
+    #[error("built for 32-bit x86, with no Multiboot header or PVH note; add one of them")]
+    No32BitEntry,
+    /// Its only header is of a version that we do not load.
+    #[error("it boots by Multiboot 2, which is not supported; add a Multiboot 1 header")]
+    Multiboot2,
+    /// Its Multiboot header cannot be followed, for the reason given here.
+    #[error("the Multiboot header is wrong ({0}); mend it and build again")]
+    MalformedMultiboot(&'static str),
+    /// It cannot be started in the way that was asked for.
+    #[error("it does not boot by {asked}; {}", cure(offered))]
+    NotOffered {
+        /// What was asked for.
+        asked: Boot,
+        /// The ways that it has. A bzImage has none of them.
+        offered: Vec<Boot>,
+    },
+}
+
+fn cure(offered: &[Boot]) -> String {
+    let names: Vec<_> = offered.iter().map(Boot::to_string).collect();
+    match names.is_empty() {
+        true => "a bzImage has one way in, so leave --boot out".into(),
+        false => format!("it offers --boot {}", names.join(" or ")),
+    }
 }
 
 impl From<TooManySymbols> for ImageError {
@@ -82,6 +108,10 @@ impl ImageError {
             Self::NotAKernel("a cpio archive (an initrd goes after --initrd)")
         } else if let Some(compression) = super::payload::Compression::of(file) {
             Self::Compressed(compression.name())
+        } else if multiboot::Header::find(file).is_some() {
+            Self::MalformedMultiboot("a file that is no ELF needs flag 16 and the address fields")
+        } else if multiboot::has_version_2(file) {
+            Self::Multiboot2
         } else if file.iter().take(512).all(is_text) {
             Self::NotAKernel("text")
         } else {

@@ -1,27 +1,33 @@
 //! Opens a kernel file and learns all that can be known before it boots.
 //!
-//! A kernel is an ELF, either bare or packed inside a bzImage. Content tells which, never the
-//! file's name. Anything else is refused with what it seems to be, since the usual mistake is to
-//! give the file next to the right one.
+//! A kernel is an ELF, either bare or packed inside a bzImage, or a flat file with a Multiboot
+//! header. Content tells which, never the file's name. Anything else is refused with what it seems
+//! to be, since the usual mistake is to give the file next to the right one.
 
 mod blocks;
+mod boot;
 mod bzimage;
 mod error;
 mod linux;
+mod multiboot;
 mod payload;
+mod wrapper;
 
 use std::fmt;
 use std::ops::Range;
 
+pub use boot::{Boot, LoadPlan, Piece, UnknownBoot};
 pub(crate) use bzimage::is_bzimage;
 pub use error::ImageError;
 pub(crate) use payload::Compression;
+pub(crate) use wrapper::widen;
 
 use crate::elf::{self, Elf};
 use crate::kallsyms::Entry;
 use crate::kaslr::Locator;
 use crate::symbol_file::Identity;
 use crate::symbols::{Definition, Definitions, SymbolTable};
+use boot::Ways;
 use bzimage::BzImage;
 use linux::Linux;
 
@@ -30,15 +36,16 @@ use linux::Linux;
 pub enum Format {
     /// A compressed Linux with a setup header.
     BzImage,
-    /// An ELF: `vmlinux`, or a bare-metal program.
+    /// `vmlinux` or a bare-metal program: an ELF, or a Multiboot image that was flattened from one.
     Elf,
 }
 
-/// An x86-64 kernel. All its addresses are link-time addresses, unless said otherwise.
+/// An x86 kernel. All its addresses are link-time addresses, unless said otherwise.
 pub struct Kernel {
     format: Format,
     memory_needed: u64,
     elf: Vec<u8>,
+    ways: Ways,
     contents: Contents,
 }
 
@@ -89,7 +96,7 @@ impl Contents {
             version: linux.and_then(Linux::release),
             build_id: elf.build_id().to_vec(),
             text,
-            physical_end: segments.iter().map(|segment| segment.physical_end).max().unwrap_or(0),
+            physical_end: segments.iter().map(|segment| segment.physical.end).max().unwrap_or(0),
             symbols,
             kallsyms,
             section_bounds: linux.map(Linux::section_bounds).unwrap_or_default(),
@@ -99,7 +106,7 @@ impl Contents {
 }
 
 impl Kernel {
-    /// Reads a bzImage or an ELF.
+    /// Reads a bzImage, an ELF or a flat Multiboot image.
     ///
     /// A bzImage with an unknown compression can still boot, so it is accepted. Nothing is known
     /// about the ELF inside it: its symbols, text, build id and [`Self::elf`] are empty.
@@ -109,15 +116,32 @@ impl Kernel {
         } else if is_bzimage(file) {
             Self::from_bzimage(BzImage::parse(file)?)
         } else {
-            Err(ImageError::for_unknown(file))
+            let plan = addressed(file)?.ok_or_else(|| ImageError::for_unknown(file))?;
+            Ok(Self::from_flat(file, &plan))
         }
     }
 
     fn from_elf(file: &[u8]) -> Result<Self, ImageError> {
+        let elf = widen(file)?;
         // It is the decompressor that moves a kernel, and a bare ELF has none.
-        let contents = Contents { locator: None, ..Contents::read(file)? };
-        let memory_needed = contents.physical_end;
-        Ok(Self { format: Format::Elf, memory_needed, elf: file.to_vec(), contents })
+        let contents = Contents { locator: None, ..Contents::read(&elf)? };
+        let ways = Ways::of(file, Some(&Elf::parse(&elf)?), contents.is_linux);
+        ways.check()?;
+        // Wrong address fields matter only if the kernel is started by them.
+        let addressed_end = addressed(file).ok().flatten().map_or(0, |plan| plan.end());
+        let memory_needed = contents.physical_end.max(addressed_end);
+        Ok(Self { format: Format::Elf, memory_needed, elf: elf.into_owned(), ways, contents })
+    }
+
+    fn from_flat(file: &[u8], plan: &LoadPlan) -> Self {
+        let start = plan.pieces.first().map_or(0, |piece| piece.at.0);
+        Self {
+            format: Format::Elf,
+            memory_needed: plan.end(),
+            elf: Vec::new(),
+            ways: Ways::of(file, None, false),
+            contents: Contents { text: start..plan.end(), ..Contents::default() },
+        }
     }
 
     fn from_bzimage(image: BzImage<'_>) -> Result<Self, ImageError> {
@@ -130,12 +154,18 @@ impl Kernel {
             ..inner
         };
         let (memory_needed, elf) = (image.memory_needed, elf.unwrap_or_default());
-        Ok(Self { format: Format::BzImage, memory_needed, elf, contents })
+        Ok(Self { format: Format::BzImage, memory_needed, elf, ways: Ways::default(), contents })
     }
 
     /// The kind of file that this came from.
     pub fn format(&self) -> Format {
         self.format
+    }
+
+    /// The way in: the one `asked` for, or else the first that it has of a Multiboot header,
+    /// Linux's 64-bit entry, a PVH note and the plain entry. `None` for a bzImage.
+    pub fn boot(&self, asked: Option<Boot>) -> Result<Option<Boot>, ImageError> {
+        self.ways.choose(asked)
     }
 
     /// Whether this is a bzImage, or an ELF with Linux's version banner.
@@ -178,7 +208,8 @@ impl Kernel {
         self.memory_needed
     }
 
-    /// The ELF, unpacked. From a bzImage, it is followed by the decompressor's relocations.
+    /// The ELF, unpacked and with 64-bit tables; empty for a flat image. From a bzImage, it is
+    /// followed by the decompressor's relocations.
     pub fn elf(&self) -> &[u8] {
         &self.elf
     }
@@ -196,6 +227,11 @@ impl Kernel {
     pub fn identity(&self) -> Identity<'_> {
         Identity::new(self.build_id(), self.landmarks())
     }
+}
+
+/// What the address fields of a Multiboot header say, if `file` has them.
+fn addressed(file: &[u8]) -> Result<Option<LoadPlan>, ImageError> {
+    multiboot::Header::find(file).map_or(Ok(None), |header| header.plan(file))
 }
 
 /// Leaves out the tens of megabytes.

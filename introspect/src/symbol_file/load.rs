@@ -3,6 +3,7 @@
 //! A file that was named is expected to be a user program or to fit the kernel. In a folder it is
 //! enough that one file does either.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -10,6 +11,7 @@ use std::path::{Path, PathBuf};
 use super::folder::MAX_ENTRIES;
 use super::{Identity, SymbolFile, SymbolFileError, is_image};
 use crate::elf::Elf;
+use crate::image::widen;
 use crate::symbols::SymbolTable;
 use crate::user::{Header, Program};
 
@@ -86,15 +88,18 @@ impl SymbolFiles {
         let unfit = |cause| LoadError::Unfit { path: path.to_owned(), cause };
         let bytes =
             read(path).map_err(|cause| LoadError::Unreadable { path: path.to_owned(), cause })?;
-        let has_dwarf = Elf::parse(&bytes).is_ok_and(|elf| elf.section(".debug_info").is_some());
         if Header::of(&bytes).is_some_and(|header| kernel.takes_for_program(&header)) {
             let index = self.programs.len();
             self.programs.extend(Program::parse(in_guest.to_string_lossy(), bytes));
             return Ok(Some(index));
         }
         self.kernel.add(&SymbolFile::parse(&bytes).and_then(|it| it.fit(kernel)).map_err(unfit)?);
-        if has_dwarf {
-            self.kernel_elf.get_or_insert(bytes);
+        let widened = match widen(&bytes) {
+            Ok(Cow::Owned(widened)) => widened,
+            _ => bytes,
+        };
+        if Elf::parse(&widened).is_ok_and(|elf| elf.section(".debug_info").is_some()) {
+            self.kernel_elf.get_or_insert(widened);
         }
         Ok(None)
     }

@@ -14,7 +14,7 @@ mod load;
 pub use load::{LoadError, SymbolFiles};
 
 use crate::elf::{self, Elf};
-use crate::image::{ImageError, Kernel, is_bzimage};
+use crate::image::{ImageError, Kernel, is_bzimage, widen};
 use crate::kaslr;
 use crate::symbols::SymbolTable;
 use crate::user::Header;
@@ -106,7 +106,8 @@ impl SymbolFile {
         }
         // A debug file has symbols, but is no kernel: its segments are hollow.
         if bytes.starts_with(elf::MAGIC) {
-            let elf = Elf::parse(bytes)?;
+            let wide = widen(bytes)?;
+            let elf = Elf::parse(&wide)?;
             let symbols = elf.symbols()?;
             if !symbols.is_empty() {
                 return Ok(Self { build_id: elf.build_id().to_vec(), symbols });
@@ -116,7 +117,9 @@ impl SymbolFile {
             Ok(kernel) if !kernel.symbols().is_empty() => {
                 Ok(Self { build_id: kernel.build_id().to_vec(), symbols: kernel.symbols().clone() })
             }
-            Ok(_) | Err(ImageError::NotAKernel(_)) => Err(SymbolFileError::Stripped),
+            Ok(_) | Err(ImageError::NotAKernel(_) | ImageError::No32BitEntry) => {
+                Err(SymbolFileError::Stripped)
+            }
             Err(error) => Err(error.into()),
         }
     }

@@ -16,6 +16,11 @@ pub(crate) const ROM_AREA: Range<u64> = 0xc_0000..0x10_0000;
 pub(crate) const PAGE_TABLES: Range<u64> = 0xc_0000..0xe_0000;
 /// The RSDP comes first, where kernels search for it.
 pub(crate) const ACPI_TABLES: PhysAddr = PhysAddr(0xe_0000);
+/// What a Multiboot or PVH kernel is told.
+pub(crate) const BOOT_RECORDS: Range<u64> = 0xe_6000..0xe_e000;
+pub(crate) const MP_TABLE: PhysAddr = PhysAddr(0xe_e000);
+/// The first place in the BIOS's ROM where kernels search for it.
+pub(crate) const MP_POINTER: PhysAddr = PhysAddr(0xf_0000);
 pub(crate) const GDT: PhysAddr = PhysAddr(0xf_1000);
 /// An IDT with only a #GP gate, and its handler: RDPMC needs them until the guest has its own.
 pub(crate) const SPARE_IDT: PhysAddr = PhysAddr(0xf_1100);

@@ -1,12 +1,11 @@
-//! The state in which a kernel starts: long mode, ring 0, interrupts off, flat segments.
+//! The state in which a 64-bit kernel starts: long mode, ring 0, interrupts off, flat segments.
 
 use std::ops::Range;
 
-use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment};
+use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment, kvm_sregs};
 use kvm_ioctls::VcpuFd;
 use zerocopy::IntoBytes;
 
-use super::boot::Entry;
 use super::layout::{self, PAGE};
 
 pub(super) const CR0_PE: u64 = 1;
@@ -18,13 +17,24 @@ const CR4_PAE: u64 = 1 << 5;
 const CR4_SSE: u64 = 1 << 9 | 1 << 10;
 const EFER_LME_LMA: u64 = 1 << 8 | 1 << 10;
 /// The bit of RFLAGS that is always set.
-const RFLAGS_FIXED: u64 = 1 << 1;
+pub(super) const RFLAGS_FIXED: u64 = 1 << 1;
 
+pub(super) const CODE_32_SELECTOR: u16 = 0x08;
 pub(super) const CODE_SELECTOR: u16 = 0x10;
-/// Code at 0x10 and data at 0x18, as Linux's boot protocol asks.
-pub(super) const GDT: [u64; 4] = [0, 0, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
+/// 64-bit code at 0x10 and data at 0x18, as Linux's boot protocol asks.
+pub(super) const GDT: [u64; 4] =
+    [0, 0x00cf_9b00_0000_ffff, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 
-pub(super) fn enter(vcpu: &VcpuFd, entry: &Entry) -> Result<(), kvm_ioctls::Error> {
+/// The first instruction, and what it finds.
+pub(crate) struct Start {
+    pub address: u64,
+    /// Goes in RSI.
+    pub argument: u64,
+    pub has_spare_idt: bool,
+}
+
+/// The system registers of a new vCPU, with our GDT and its 64-bit segments loaded, and no IDT.
+pub(super) fn flat_segments(vcpu: &VcpuFd) -> Result<kvm_sregs, kvm_ioctls::Error> {
     let flat = kvm_segment { limit: u32::MAX, present: 1, s: 1, g: 1, ..Default::default() };
     let data = kvm_segment { selector: 0x18, type_: 0x3, db: 1, ..flat };
     let mut sregs = vcpu.get_sregs()?;
@@ -32,7 +42,12 @@ pub(super) fn enter(vcpu: &VcpuFd, entry: &Entry) -> Result<(), kvm_ioctls::Erro
     [sregs.ds, sregs.es, sregs.fs, sregs.gs, sregs.ss] = [data; 5];
     sregs.gdt = kvm_dtable { base: layout::GDT.0, limit: 31, ..Default::default() };
     sregs.idt = kvm_dtable::default();
-    if entry.has_spare_idt {
+    Ok(sregs)
+}
+
+pub(super) fn enter(vcpu: &VcpuFd, start: &Start) -> Result<(), kvm_ioctls::Error> {
+    let mut sregs = flat_segments(vcpu)?;
+    if start.has_spare_idt {
         (sregs.idt.base, sregs.idt.limit) = (layout::SPARE_IDT.0, 0xff);
     }
     sregs.cr0 = CR0_PE | CR0_FPU | CR0_PG;
@@ -41,8 +56,8 @@ pub(super) fn enter(vcpu: &VcpuFd, entry: &Entry) -> Result<(), kvm_ioctls::Erro
     sregs.efer = EFER_LME_LMA;
     vcpu.set_sregs(&sregs)?;
     vcpu.set_regs(&kvm_regs {
-        rip: entry.address,
-        rsi: entry.argument,
+        rip: start.address,
+        rsi: start.argument,
         // As just after a call, so that the entry point may be a C function.
         rsp: layout::STACK_TOP - 8,
         rflags: RFLAGS_FIXED,

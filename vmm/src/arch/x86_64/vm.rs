@@ -7,7 +7,7 @@ use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
 use tprof_vpmu::cpuid::Leaf;
 
 use super::boot::Entry;
-use super::{cpuid, layout, long_mode};
+use super::{cpuid, layout};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
 use crate::{Config, Error, Ram};
@@ -78,7 +78,7 @@ pub(crate) fn create_vcpus(
         vcpu.set_cpuid2(&leaves).doing("set a vCPU's CPUID")?;
         vcpu.set_msrs(&msrs).doing("set a vCPU's MSRs")?;
         if index == 0 {
-            long_mode::enter(&vcpu, entry).doing("set the first vCPU's registers")?;
+            entry.enter(&vcpu).doing("set the first vCPU's registers")?;
         }
         Ok(vcpu)
     };

@@ -1,0 +1,225 @@
+//! Rewrites a 32-bit x86 ELF as a 64-bit one, so that nothing else need know of two classes.
+//!
+//! Many Multiboot loaders take only ELF32, so 64-bit kernels pass through `objcopy -O elf32-i386`.
+//! That keeps every section's contents, call frame information and DWARF included, and cuts the
+//! addresses in ELF's own tables to 32 bits. We undo it: the contents stay where they are, and wide
+//! tables are appended.
+//!
+//! Two things that the tables no longer say are read from the contents: whether the code is 64-bit,
+//! and the upper half of its addresses. A mistake in either leaves samples without a name; it gives
+//! none a wrong one.
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+
+use memchr::memmem;
+use object::elf::{
+    self, FileHeader32, FileHeader64, ProgramHeader32, ProgramHeader64, SectionHeader32,
+    SectionHeader64, Sym32, Sym64,
+};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
+use object::{LittleEndian as LE, U16, U32, U64, bytes_of, bytes_of_slice};
+
+use super::ImageError;
+use super::boot::MAX_SEGMENTS;
+use crate::bytes::u64_at;
+use crate::elf::{is_32_bit_x86, malformed};
+use crate::symbols::MAX_SYMBOLS;
+
+/// This much code is plenty to tell its kind.
+const CODE_SAMPLE: usize = 1 << 20;
+const UPPER_HALF: u64 = 0xffff_ffff << 32;
+
+/// `file` with 64-bit tables, if it is a 32-bit x86 ELF; else as it is. The machine becomes x86-64
+/// only if the code is 64-bit.
+pub(crate) fn widen(file: &[u8]) -> Result<Cow<'_, [u8]>, ImageError> {
+    if !is_32_bit_x86(file) {
+        return Ok(file.into());
+    }
+    let narrow = Narrow::parse(file).map_err(malformed)?;
+    if narrow.symbols.len() > MAX_SYMBOLS {
+        return Err(ImageError::TooManySymbols);
+    }
+    if narrow.segments.len() > MAX_SEGMENTS {
+        return Err(malformed("it has over 32 segments"));
+    }
+    Ok(narrow.widen().into())
+}
+
+struct Narrow<'a> {
+    file: &'a [u8],
+    header: &'a FileHeader32<LE>,
+    segments: &'a [ProgramHeader32<LE>],
+    sections: &'a [SectionHeader32<LE>],
+    symbols: &'a [Sym32<LE>],
+}
+
+impl<'a> Narrow<'a> {
+    fn parse(file: &'a [u8]) -> object::Result<Self> {
+        let header = FileHeader32::<LE>::parse(file)?;
+        let segments = header.program_headers(LE, file)?;
+        let sections = header.section_headers(LE, file)?;
+        let table = sections.iter().find(|it| it.sh_type(LE) == elf::SHT_SYMTAB);
+        let symbols = table.map_or(Ok(&[][..]), |table| table.data_as_array(LE, file))?;
+        Ok(Self { file, header, segments, sections, symbols })
+    }
+
+    /// Most moves in 64-bit code have a REX.W prefix. In 32-bit code that byte is a `dec`, which
+    /// comes before a few in a hundred.
+    fn has_64_bit_code(&self) -> bool {
+        let is_code = |it: &&ProgramHeader32<LE>| it.p_flags(LE).contains(elf::PF_X);
+        let code = self.loaded().filter(is_code).filter_map(|it| it.data(LE, self.file).ok());
+        let pairs = code.flat_map(|bytes| bytes.array_windows().take(CODE_SAMPLE));
+        let moves = pairs.filter(|[_, opcode]| matches!(opcode, 0x89 | 0x8b));
+        let (wide, all) = moves.fold((0, 0), |(wide, all), [prefix, _]| {
+            (wide + usize::from(prefix & 0xf8 == 0x48), all + 1)
+        });
+        wide * 6 > all
+    }
+
+    fn loaded(&self) -> impl Iterator<Item = &'a ProgramHeader32<LE>> + use<'a> {
+        self.segments.iter().filter(|it| it.p_type(LE) == elf::PT_LOAD)
+    }
+
+    /// From where `address` is loaded to where it is linked. Segments that agree in this were
+    /// placed together, and so share an upper half.
+    fn displacement(&self, address: u32) -> Option<u32> {
+        let holds = |it: &&ProgramHeader32<LE>, slack| {
+            u64::from(address.wrapping_sub(it.p_vaddr(LE))) < u64::from(it.p_memsz(LE)) + slack
+        };
+        // A linker's symbol may lie just past its segment.
+        let segment = [0, 1].into_iter().find_map(|by| self.loaded().find(|it| holds(it, by)))?;
+        Some(segment.p_vaddr(LE).wrapping_sub(segment.p_paddr(LE)))
+    }
+
+    /// A whole pointer to one of the functions, if they lie below the top 2 GiB of the higher half.
+    /// There must be one, since nothing shorter can take the start-up code there. Such kernels sit
+    /// in the first 4 GiB of a 64 GiB block, which tells a pointer from chance bytes.
+    fn far_pointer(&self) -> Option<u64> {
+        let is_code = |symbol: &&Sym32<LE>| {
+            let section = self.sections.get(usize::from(symbol.st_shndx(LE).0));
+            section.is_some_and(|it| it.sh_flags(LE).contains(elf::SHF_EXECINSTR))
+        };
+        let functions: HashSet<u64> =
+            self.symbols.iter().filter(is_code).map(|it| it.st_value(LE).into()).collect();
+        let tops = memmem::find_iter(self.file, b"\xff\xff");
+        // In a run of three, the search reports only the first two.
+        let starts = tops.flat_map(|top| [top.checked_sub(6), top.checked_sub(5)]).flatten();
+        starts.filter_map(|at| u64_at(self.file, at)).find(|pointer| {
+            pointer >> 47 == 0x1_ffff
+                && pointer >> 32 & 0xf == 0
+                && functions.contains(&(pointer & !UPPER_HALF))
+        })
+    }
+
+    /// Gives a virtual address its upper half back.
+    fn restorer(&self, is_64_bit: bool) -> impl Fn(U32<LE>) -> U64<LE> {
+        let far = is_64_bit.then(|| self.far_pointer()).flatten().and_then(|pointer| {
+            let low = u32::try_from(pointer & !UPPER_HALF).ok()?;
+            Some((self.displacement(low)?, pointer & UPPER_HALF))
+        });
+        move |address| {
+            let address = address.get(LE);
+            let upper = match (self.displacement(address).filter(|_| is_64_bit), far) {
+                (Some(own), Some((displacement, upper))) if own == displacement => upper,
+                // The top 2 GiB, where compilers' kernel code model puts everything.
+                (Some(1..), _) if address.cast_signed() < 0 => UPPER_HALF,
+                _ => 0,
+            };
+            U64::new(LE, upper | u64::from(address))
+        }
+    }
+
+    fn widen(&self) -> Vec<u8> {
+        let is_64_bit = self.header.e_machine(LE) == elf::EM_X86_64 || self.has_64_bit_code();
+        let restore = self.restorer(is_64_bit);
+        let mut file = self.file.to_vec();
+        file.resize(file.len().max(size_of::<FileHeader64<LE>>()), 0);
+        let mut append = |bytes: &[u8]| {
+            let offset = file.len().next_multiple_of(8);
+            file.resize(offset, 0);
+            file.extend_from_slice(bytes);
+            (U64::new(LE, offset as u64), U64::new(LE, bytes.len() as u64))
+        };
+
+        let symbols: Vec<_> = self.symbols.iter().map(|it| symbol(it, &restore)).collect();
+        let segments: Vec<_> = self.segments.iter().map(|it| segment(it, &restore)).collect();
+        let mut sections: Vec<_> = self.sections.iter().map(|it| section(it, &restore)).collect();
+        if let Some(table) = sections.iter_mut().find(|it| it.sh_type(LE) == elf::SHT_SYMTAB) {
+            (table.sh_offset, table.sh_size) = append(bytes_of_slice(&symbols));
+            table.sh_entsize = U64::new(LE, size_of::<Sym64<LE>>() as u64);
+        }
+        let mut table = |bytes: &[u8]| match bytes {
+            [] => U64::new(LE, 0),
+            _ => append(bytes).0,
+        };
+        let old = self.header;
+        let header = FileHeader64 {
+            e_ident: elf::Ident { class: elf::ELFCLASS64, ..old.e_ident },
+            e_type: old.e_type,
+            e_machine: U16::new(LE, if is_64_bit { elf::EM_X86_64 } else { elf::EM_386 }),
+            e_version: old.e_version,
+            e_entry: restore(old.e_entry),
+            e_phoff: table(bytes_of_slice(&segments)),
+            e_shoff: table(bytes_of_slice(&sections)),
+            e_flags: old.e_flags,
+            e_ehsize: size::<FileHeader64<LE>>(),
+            e_phentsize: size::<ProgramHeader64<LE>>(),
+            e_phnum: old.e_phnum,
+            e_shentsize: size::<SectionHeader64<LE>>(),
+            e_shnum: old.e_shnum,
+            e_shstrndx: old.e_shstrndx,
+        };
+        // The 12 bytes by which the header grows held the old program headers.
+        file[..size_of_val(&header)].copy_from_slice(bytes_of(&header));
+        file
+    }
+}
+
+fn size<T>() -> U16<LE> {
+    U16::new(LE, size_of::<T>().try_into().expect("ELF's records are small"))
+}
+
+fn wide(number: U32<LE>) -> U64<LE> {
+    U64::new(LE, number.get(LE).into())
+}
+
+fn symbol(old: &Sym32<LE>, restore: impl Fn(U32<LE>) -> U64<LE>) -> Sym64<LE> {
+    Sym64 {
+        st_name: old.st_name,
+        st_info: old.st_info,
+        st_other: old.st_other,
+        st_shndx: old.st_shndx,
+        st_value: restore(old.st_value),
+        st_size: wide(old.st_size),
+    }
+}
+
+fn segment(old: &ProgramHeader32<LE>, restore: impl Fn(U32<LE>) -> U64<LE>) -> ProgramHeader64<LE> {
+    ProgramHeader64 {
+        p_type: old.p_type,
+        p_flags: old.p_flags,
+        p_offset: wide(old.p_offset),
+        p_vaddr: restore(old.p_vaddr),
+        p_paddr: wide(old.p_paddr),
+        p_filesz: wide(old.p_filesz),
+        p_memsz: wide(old.p_memsz),
+        p_align: wide(old.p_align),
+    }
+}
+
+fn section(old: &SectionHeader32<LE>, restore: impl Fn(U32<LE>) -> U64<LE>) -> SectionHeader64<LE> {
+    let is_loaded = old.sh_flags(LE).contains(elf::SHF_ALLOC);
+    SectionHeader64 {
+        sh_name: old.sh_name,
+        sh_type: old.sh_type,
+        sh_flags: U64::new(LE, old.sh_flags(LE)),
+        sh_addr: if is_loaded { restore(old.sh_addr) } else { wide(old.sh_addr) },
+        sh_offset: wide(old.sh_offset),
+        sh_size: wide(old.sh_size),
+        sh_link: old.sh_link,
+        sh_info: old.sh_info,
+        sh_addralign: wide(old.sh_addralign),
+        sh_entsize: wide(old.sh_entsize),
+    }
+}
