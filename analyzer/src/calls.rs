@@ -41,8 +41,15 @@ pub enum Recursion {
 pub struct CallTree<F> {
     pub functions: Vec<F>,
     pub calls: Vec<Call>,
-    /// The innermost call of each of the profile's stacks.
-    call_of_stack: Vec<usize>,
+    /// For each of the profile's stacks.
+    ends: Vec<End>,
+}
+
+/// The calls in which a stack ends. They are one, unless its last frame is in inlined code.
+#[derive(Clone, Copy)]
+struct End {
+    real: usize,
+    innermost: usize,
 }
 
 /// A function, as reached by one path.
@@ -74,22 +81,28 @@ impl<F: Copy + Eq + Hash> CallTree<F> {
             (Some(same), Recursion::Collapse) if calls.values[same].function == function => same,
             _ => calls.number(Call { function, caller }),
         };
-        let mut call_of_stack = Vec::with_capacity(profile.stacks.len());
+        let mut ends = Vec::<End>::with_capacity(profile.stacks.len());
         for stack in &profile.stacks {
             let caller = match stack.caller {
-                Some(caller) => Some(call_of_stack[caller as usize]),
+                Some(caller) => Some(ends[caller as usize].innermost),
                 None => stack.is_cut.then(|| enter(None, number(CUT))),
             };
             let (real, inlined) = &frames[stack.frame as usize];
-            let call = enter(caller, *real);
-            call_of_stack.push(inlined.iter().fold(call, |call, &next| enter(Some(call), next)));
+            let real = enter(caller, *real);
+            let innermost = inlined.iter().fold(real, |call, &next| enter(Some(call), next));
+            ends.push(End { real, innermost });
         }
-        Self { functions: functions.values, calls: calls.values, call_of_stack }
+        Self { functions: functions.values, calls: calls.values, ends }
     }
 
     /// The innermost call of one of the profile's stacks.
     pub fn leaf(&self, stack: u32) -> usize {
-        self.call_of_stack[stack as usize]
+        self.ends[stack as usize].innermost
+    }
+
+    /// The innermost of a stack's calls that was not inlined.
+    pub fn real_leaf(&self, stack: u32) -> usize {
+        self.ends[stack as usize].real
     }
 
     pub fn function(&self, call: usize) -> F {

@@ -24,6 +24,7 @@ mod annotate;
 mod calls;
 mod diff;
 mod events;
+mod exact;
 mod flame;
 mod focus;
 mod format;

@@ -7,9 +7,10 @@
 use std::mem;
 
 use foldhash::HashMap;
-use tprof_profile::{Accel, Batch, EventTotals, InvalidBatch, Mode, Totals};
+use tprof_profile::{Accel, Batch, EventTotals, InvalidBatch, Mode, Source, Totals};
 use unicode_width::UnicodeWidthStr;
 
+use crate::exact::is_stepped;
 use crate::format::numbers::{counted, duration, grouped, percent};
 use crate::format::source_name;
 use crate::names::{Function, ObjectName, Place};
@@ -88,15 +89,14 @@ impl Window {
 
 impl Live {
     /// Adds the run's next batch.
-    pub fn add(&mut self, mut batch: Batch) -> Result<(), InvalidBatch> {
-        let samples = mem::take(&mut batch.samples);
-        self.profile.add(batch)?;
+    pub fn add(&mut self, batch: Batch) -> Result<(), InvalidBatch> {
+        let samples = self.profile.add_records(batch)?;
         for window in [&mut self.current, &mut self.total] {
-            for sample in &samples {
-                let Some(stack) = self.profile.stacks.get(sample.stack as usize) else { continue };
+            for sample in samples.iter().filter(|sample| sample.weight() != 0) {
+                let stack = self.profile.stacks[sample.stack as usize];
                 let (event, cpu) = (sample.event as usize, sample.cpu as usize);
                 let site = Site { event, cpu, frame: stack.frame as usize };
-                *window.counts.entry(site).or_default() += 1;
+                *window.counts.entry(site).or_default() += sample.weight();
             }
             window.end = self.profile.totals.clone().unwrap_or_default();
         }
@@ -152,7 +152,7 @@ impl Live {
             duration(window.end.duration_ns),
             if lens.kernel_only { ", kernel only" } else { "" },
         )];
-        if run.accel() == Accel::Emulated {
+        if run.accel() == Accel::Emulated && !is_stepped(&self.profile.events) {
             lines.push("emulated host: times are those of an emulated CPU".to_owned());
         }
         for (number, event) in self.profile.events.iter().enumerate() {
@@ -162,13 +162,17 @@ impl Live {
             };
             let totals = window.end.events.get(number);
             let shared = totals.and_then(|it| it.multiplexed).map_or("", |_| ", multiplexed");
+            // Stepping counts nothing on a halted vCPU.
+            let idle = match event.source() {
+                Source::Exact => String::new(),
+                _ => format!(", {} idle", grouped(window.growth(number, |it| it.idle))),
+            };
             lines.push(format!(
-                "{} ({}{shared}, every {}): {}, {} idle, {} lost, {} throttled",
+                "{} ({}{shared}, every {}): {}{idle}, {} lost, {} throttled",
                 event.name,
                 source_name(event.source()),
                 amount(event.period, "event"),
                 counted(window.samples(number), "sample"),
-                grouped(window.growth(number, |it| it.idle)),
                 grouped(window.growth(number, |it| it.lost)),
                 grouped(window.growth(number, |it| it.throttled)),
             ));

@@ -86,6 +86,7 @@ impl Profile {
                 cpu: record.cpu.get(),
                 stack: within("addresses", place, limits::FRAMES)?,
                 task: Some(within("threads", thread, limits::TASKS)?),
+                data_address: None,
             };
             *counts.entry(bucket).or_default() += 1;
         }

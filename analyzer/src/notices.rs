@@ -29,6 +29,8 @@ pub enum Notice {
     NoStacks,
     /// Stacks are shown without their inlined functions, of which there are too many.
     TooMuchInlining,
+    /// The view asks for data addresses, and no sample has one.
+    NoDataAddresses,
 }
 
 impl fmt::Display for Notice {
@@ -58,6 +60,9 @@ impl fmt::Display for Notice {
             Self::TooMuchInlining => {
                 f.write_str("the profile has too many inlined calls; stacks leave them out")
             }
+            Self::NoDataAddresses => {
+                f.write_str("no sample has a data address; record with -e page-faults")
+            }
         }
     }
 }
@@ -85,6 +90,9 @@ pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
     }
     if view.keeps(Key::Line) && profile.lines.is_empty() {
         notices.push(Notice::NoLines);
+    }
+    if view.keeps(Key::Data) && profile.counts.keys().all(|it| it.data_address.is_none()) {
+        notices.push(Notice::NoDataAddresses);
     }
     if view.focus.is_some() && !profile.has_call_graph() {
         notices.push(Notice::NoStacks);

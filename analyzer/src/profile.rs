@@ -34,6 +34,7 @@ pub struct Profile {
     pub(crate) lines: HashMap<usize, Vec<Location>>,
     /// How many locations the batches have held, which counts towards a limit.
     pub(crate) locations: usize,
+    /// None is 0, and the validator has bounded their sum.
     pub(crate) counts: HashMap<Bucket, u64>,
     /// `None` unless they were asked for.
     pub(crate) samples: Option<Vec<Sample>>,
@@ -53,6 +54,13 @@ pub struct Bucket {
     pub cpu: u32,
     pub stack: u32,
     pub task: Option<u32>,
+    pub data_address: Option<u64>,
+}
+
+impl Bucket {
+    pub fn of(&Sample { event, cpu, stack, task, data_address, .. }: &Sample) -> Self {
+        Self { event, cpu, stack, task, data_address }
+    }
 }
 
 impl Profile {
@@ -91,6 +99,14 @@ impl Profile {
         Ok(())
     }
 
+    /// Like [`Self::add`], but hands the samples back uncounted.
+    pub(crate) fn add_records(&mut self, mut batch: Batch) -> Result<Vec<Sample>, InvalidBatch> {
+        self.validator.check(&batch)?;
+        let samples = std::mem::take(&mut batch.samples);
+        self.absorb(batch);
+        Ok(samples)
+    }
+
     fn absorb(&mut self, mut batch: Batch) {
         let names = (batch.events.iter_mut().map(|event| &mut event.name))
             .chain(batch.objects.iter_mut().map(|object| &mut object.name))
@@ -100,6 +116,7 @@ impl Profile {
             .chain(batch.tasks.iter_mut().map(|task| &mut task.comm));
         names.for_each(|name| shorten(name, NAME_CHARS));
 
+        batch.samples.retain(|sample| sample.weight() != 0);
         self.window.trim(&mut batch.samples);
         self.run = batch.run.or(self.run.take());
         if !batch.events.is_empty() {
@@ -120,9 +137,8 @@ impl Profile {
         if let Some(samples) = &mut self.samples {
             samples.extend(&batch.samples);
         }
-        for s in batch.samples {
-            let bucket = Bucket { event: s.event, cpu: s.cpu, stack: s.stack, task: s.task };
-            *self.counts.entry(bucket).or_default() += 1;
+        for sample in &batch.samples {
+            *self.counts.entry(Bucket::of(sample)).or_default() += sample.weight();
         }
         self.totals = batch.totals.or(self.totals.take());
         self.end = batch.end.or(self.end.take());

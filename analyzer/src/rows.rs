@@ -25,7 +25,7 @@ pub struct Ranking<'p> {
 
 /// What a row's samples have in common: `None` where unknown or merged away. Rows with equal
 /// counts go in the order of these fields.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Row<'p> {
     pub function: Option<Function<'p>>,
     pub file: Option<&'p str>,
@@ -38,6 +38,7 @@ pub struct Row<'p> {
     pub pid: Option<u32>,
     pub tid: Option<u32>,
     pub comm: Option<&'p str>,
+    pub data: Option<u64>,
 }
 
 impl<'p> Row<'p> {
@@ -57,7 +58,13 @@ impl<'p> Row<'p> {
             pid: task_if(Key::Pid).map(|task| task.pid),
             tid: task_if(Key::Tid).map(|task| task.tid),
             comm: profile.comm(bucket).filter(|_| view.keeps(Key::Comm)),
+            data: bucket.data_address.filter(|_| view.keeps(Key::Data)),
         }
+    }
+
+    /// The row that the default view has for `place`.
+    pub fn of_function(Place { function, object, mode, .. }: Place<'p>) -> Self {
+        Self { function: Some(function), object, mode: Some(mode), ..Self::default() }
     }
 }
 

@@ -4,6 +4,9 @@
 //! nothing. From those calls the tree grows a step at a time, outwards or inwards, and always at
 //! its hottest branch. What is too small, too deep or past the limit is never followed, which keeps
 //! both the work and the report short.
+//!
+//! In a [call profile](crate::exact) the tree of instructions also says how often each call was
+//! made, and has every direct caller or callee, however small.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -23,6 +26,8 @@ pub struct Tree<'p> {
     pub event: &'p Event,
     /// All of the event's samples, whatever the filter.
     pub samples: u64,
+    /// Whether the weights have counts of calls.
+    pub has_calls: bool,
     /// Each is followed by its branches, hottest first. Empty if the function has no samples.
     pub lines: Vec<Line<'p>>,
 }
@@ -46,11 +51,20 @@ pub struct Weight {
     pub total: u64,
     /// Those that interrupted the branch's innermost function: among callers, that is the root.
     pub own: u64,
+    /// How often that function was called by this path, other than by itself.
+    pub calls: u64,
+    /// How often it then called itself.
+    pub recursive_calls: u64,
 }
 
 impl Weight {
     fn plus(self, other: Self) -> Self {
-        Self { total: self.total + other.total, own: self.own + other.own }
+        Self {
+            total: self.total + other.total,
+            own: self.own + other.own,
+            calls: self.calls + other.calls,
+            recursive_calls: self.recursive_calls + other.recursive_calls,
+        }
     }
 }
 
@@ -60,7 +74,7 @@ type Members = Vec<(usize, Weight)>;
 /// A tree for each event, in the events' order.
 pub fn grow<'p>(profile: &'p Profile, view: &View, focus: &Focus) -> Vec<Tree<'p>> {
     let graph = Graph::new(profile, focus);
-    let tree = |(number, event)| {
+    let tree = |(number, event): (u32, _)| {
         let mut weights = vec![Weight::default(); graph.tree.calls.len()];
         let mut samples = 0;
         for (bucket, &count) in profile.counts.iter().filter(|(it, _)| it.event == number) {
@@ -70,7 +84,12 @@ pub fn grow<'p>(profile: &'p Profile, view: &View, focus: &Focus) -> Vec<Tree<'p
             }
         }
         graph.add_up(&mut weights);
-        Tree { event, samples, lines: graph.lines(&weights, view.limit.unwrap_or(usize::MAX)) }
+        let call_events = profile.call_events(view).filter(|it| it.instructions == number as usize);
+        if let Some(events) = call_events {
+            graph.add_calls(profile, view, events.calls, &mut weights);
+        }
+        let (has_calls, limit) = (call_events.is_some(), view.limit.unwrap_or(usize::MAX));
+        Tree { event, samples, has_calls, lines: graph.lines(&weights, limit, has_calls) }
     };
     (0..).zip(&profile.events).map(tree).collect()
 }
@@ -128,15 +147,35 @@ impl<'p> Graph<'p> {
         }
     }
 
+    fn add_calls(&self, profile: &Profile, view: &View, event: usize, weights: &mut [Weight]) {
+        let calls = profile.counts.iter().filter(|(bucket, _)| bucket.event as usize == event);
+        for (bucket, count) in calls.filter(|(bucket, _)| view.filter.keeps(profile, bucket)) {
+            let callee = self.tree.real_leaf(bucket.stack);
+            let caller = profile.stacks[bucket.stack as usize].caller;
+            match caller.is_some_and(|caller| self.tree.leaf(caller) == callee) {
+                true => weights[callee].recursive_calls += count,
+                false => weights[callee].calls += count,
+            }
+        }
+    }
+
     fn root(&self, weights: &[Weight]) -> Option<Branch<'p>> {
-        let member = |&(call, outermost): &(usize, usize)| match self.direction {
-            _ if call == outermost => Some((call, weights[call])),
-            Direction::Callers => Some((outermost, Weight { total: 0, own: weights[call].own })),
-            // An inner call has a line of its own, further down.
-            Direction::Callees => None,
-        };
-        let sampled = self.hits.iter().filter(|(call, _)| weights[*call].total != 0);
-        let members: Members = sampled.filter_map(member).collect();
+        let mut members = Members::new();
+        for &(call, outermost) in self.hits.iter().filter(|(call, _)| weights[*call].total != 0) {
+            let weight = weights[call];
+            match self.direction {
+                _ if call == outermost => members.push((call, weight)),
+                // An inner call's samples go to the outermost, but the call is its own caller's.
+                Direction::Callers => {
+                    members.push((outermost, Weight { own: weight.own, ..Weight::default() }));
+                    let calls = Weight { total: 0, own: 0, ..weight };
+                    let was_called = weight.calls + weight.recursive_calls != 0;
+                    members.extend(was_called.then_some((call, calls)));
+                }
+                // An inner call has a line of its own, further down.
+                Direction::Callees => {}
+            }
+        }
         let mut routines = members.iter().map(|(call, _)| self.tree.function(*call));
         let first = routines.next()?;
         // Several objects may have a function of this name.
@@ -157,6 +196,7 @@ impl<'p> Graph<'p> {
         for (call, weight) in members {
             match self.direction {
                 Direction::Callers => {
+                    let weight = Weight { recursive_calls: 0, ..weight };
                     self.tree.calls[call].caller.into_iter().for_each(|it| reach(it, weight));
                 }
                 Direction::Callees => {
@@ -172,7 +212,7 @@ impl<'p> Graph<'p> {
     }
 
     /// The root, and up to `limit` branches.
-    fn lines(&self, weights: &[Weight], limit: usize) -> Vec<Line<'p>> {
+    fn lines(&self, weights: &[Weight], limit: usize, has_calls: bool) -> Vec<Line<'p>> {
         let Some(root) = self.root(weights) else { return Vec::new() };
         let least = root.weight.total.div_ceil(TINY);
         let rank = |it: &Branch<'p>| (it.weight.total, Reverse((it.depth, it.routine)));
@@ -186,7 +226,8 @@ impl<'p> Graph<'p> {
             for (function, members) in self.step(members, weights) {
                 let (child, branch) =
                     (branches.len(), Branch::new(self.tree.functions[function], depth, members));
-                if branch.weight.total >= least && depth <= MAX_DEPTH {
+                let is_arc = has_calls && depth == 1;
+                if is_arc || (branch.weight.total >= least && depth <= MAX_DEPTH) {
                     waiting.push((rank(&branch), child));
                 }
                 branches[number].children.push(child);

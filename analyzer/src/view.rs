@@ -63,6 +63,8 @@ pub enum Key {
     Comm,
     /// Short for [`Key::Pid`] and [`Key::Comm`].
     Task,
+    /// The address that was accessed, for an event that has one: a page fault.
+    Data,
 }
 
 impl Key {
@@ -77,6 +79,7 @@ impl Key {
         Self::Tid,
         Self::Comm,
         Self::Task,
+        Self::Data,
     ];
 
     /// Its name on the command line and over its column.
@@ -91,6 +94,7 @@ impl Key {
             Self::Tid => "tid",
             Self::Comm => "comm",
             Self::Task => "task",
+            Self::Data => "data",
         }
     }
 }

@@ -66,9 +66,8 @@ impl Window {
     /// Drops those of a batch's samples that lie outside.
     pub fn trim(&mut self, samples: &mut Vec<Sample>) {
         self.origin_ns = self.origin_ns.or_else(|| samples.iter().map(|it| it.time_ns).min());
-        let all = samples.len();
-        samples.retain(|sample| self.holds(sample.time_ns));
-        self.left_out += (all - samples.len()) as u64;
+        let outside = samples.extract_if(.., |sample| !self.holds(sample.time_ns));
+        self.left_out += outside.map(|sample| sample.weight()).sum::<u64>();
     }
 
     /// Each vCPU's samples are in order, but a later batch may start a little before the first

@@ -162,7 +162,9 @@ fn json_has_the_documented_keys() {
                     "period": 1_003_009, "multiplexed": null, "samples": 2000}],
         "rows": [{"event": "cycles", "samples": 1200, "percent": 60.0, "symbol": "clear_page",
                   "object": "vmlinux", "mode": "kernel", "address": null, "cpu": null,
-                  "pid": null, "tid": null, "comm": null, "file": null, "line": null}],
+                  "pid": null, "tid": null, "comm": null, "file": null, "line": null,
+                  "data": null}],
+            "functions": null,
     });
     assert_eq!(parsed(&profile(|_| {}), |view| view.limit = Some(1)), expected);
 }

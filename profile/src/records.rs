@@ -93,6 +93,9 @@ pub struct Run {
     /// Whether samples have their callers.
     #[prost(bool, tag = "9")]
     pub call_graph: bool,
+    /// Whether the kernel is a 32-bit ELF file, whatever the mode that its code runs in.
+    #[prost(bool, tag = "10")]
+    pub kernel_is_elf32: bool,
 }
 
 /// An instruction set.

@@ -37,7 +37,7 @@ pub struct Args {
     #[arg(long, value_parser = one_of(Format::ALL, Format::name))]
     format: Option<Format>,
     /// Write to this file, not to standard output (.txt, .json, .csv, .folded, .svg; .pb.gz for
-    /// pprof, .json.gz for firefox, .data for perf)
+    /// pprof, .json.gz for firefox, .data for perf, gmon.out or .gmon for gmon)
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -153,7 +153,7 @@ impl Args {
                 matches!(keys.as_deref(), None | Some([Key::Cpu | Key::Tid])),
                 "firefox output has a track for each thread or vCPU; give --by tid or --by cpu"
             ),
-            Format::Pprof | Format::Perf => ensure!(
+            Format::Pprof | Format::Perf | Format::Gmon => ensure!(
                 keys.is_none(),
                 "{name} output has whole stacks, not rows; leave out --by and -CLPs"
             ),

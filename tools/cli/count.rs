@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use tprof_analyzer::{Counts, Format};
+use tprof_analyzer::{Counts, Format, Key};
 use tprof_profile::Batch;
 use tprof_runner::{Watcher, Whereabouts};
 use tprof_sampler::DEFAULT_RATE;
@@ -24,6 +24,10 @@ pub struct Args {
     #[arg(short, long = "event", alias = "profile", value_name = "EVENT")]
     #[arg(default_values = ["cycles", "exits"])]
     events: Vec<String>,
+    /// Also split the counts by these properties of a Linux guest's tasks
+    #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
+    #[arg(value_parser = analyze::one_of(Counts::KEYS, Key::name))]
+    by: Vec<Key>,
     /// Also print what was counted in each stretch of this length
     #[arg(short, long, value_name = "SECONDS", value_parser = values::seconds)]
     interval: Option<Duration>,
@@ -89,6 +93,7 @@ pub fn run(args: Args) -> Result<u8> {
     let mut options = args.guest.into_options()?;
     let recording = options.recording.insert(args.window.recording(&args.events, DEFAULT_RATE)?);
     recording.settings.counts_only = true;
+    recording.settings.by_task = !args.by.is_empty();
 
     let out: Box<dyn Write> = match &args.output {
         Some(path) => Box::new(LazyFile::open(path)?),
@@ -101,7 +106,8 @@ pub fn run(args: Args) -> Result<u8> {
         options.console.get_or_insert(tprof_runner::Console::Stderr);
     }
     let interval_ns = args.interval.map(|it| it.as_nanos());
-    let mut counter = Counter { counts: Counts::default(), format, out, interval_ns, intervals: 0 };
+    let counts = Counts::by(&args.by);
+    let mut counter = Counter { counts, format, out, interval_ns, intervals: 0 };
     let mut statuses = (0..args.repeat).map(|_| guest::run(&options, &mut counter));
     let status = statuses.find(|status| !matches!(status, Ok(0))).unwrap_or(Ok(0))?;
     if !counter.counts.is_empty() {

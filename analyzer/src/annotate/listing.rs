@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use tprof_profile::{Accel, Source};
+use tprof_profile::Source;
 use unicode_width::UnicodeWidthStr;
 
 use super::decode::{Disassembler, Row};
@@ -60,11 +60,15 @@ fn heading(
     for (number, (event, &total)) in profile.events.iter().zip(totals).enumerate() {
         let samples = function.samples_of(number);
         let (share, samples) = (percent(samples, total.max(1)), counted(samples, "sample"));
-        let timer = if event.source() == Source::Timer { " (timer)" } else { "" };
-        lines.push(("event", format!("{}{timer}: {samples}, {share:.1}% of all", event.name)));
+        let source = match event.source() {
+            Source::Timer => " (timer)",
+            Source::Exact => " (exact)",
+            _ => "",
+        };
+        lines.push(("event", format!("{}{source}: {samples}, {share:.1}% of all", event.name)));
     }
     lines.push(("code", provenance(text)));
-    if profile.run.as_ref().is_some_and(|run| run.accel() == Accel::Emulated) {
+    if profile.has_emulated_times() {
         lines.push(("host", EMULATED.to_owned()));
     }
     lines

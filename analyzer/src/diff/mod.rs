@@ -4,7 +4,8 @@
 //! compared by amount, samples times period: a share changes when something else does.
 //!
 //! A row's samples are taken to be a Poisson count, whose variance is the count itself. The change
-//! `n₂p₂ − n₁p₁` between periods `p₁` and `p₂` then has the variance `n₁p₁² + n₂p₂²`.
+//! `n₂p₂ − n₁p₁` between periods `p₁` and `p₂` then has the variance `n₁p₁² + n₂p₂²`. A side on
+//! which stepping counted every event adds nothing to it.
 
 mod clones;
 mod warnings;
@@ -13,6 +14,7 @@ use foldhash::HashMap;
 
 pub use clones::original;
 
+use crate::exact::is_census;
 use crate::names::{Function, ObjectName};
 use crate::rows::{self, Ranking, Row};
 use crate::{Key, Profile, View};
@@ -46,6 +48,8 @@ pub struct Change {
     pub samples: [u64; 2],
     /// The amount that one sample stands for.
     pub weights: [f64; 2],
+    /// Whether the samples are all the events, and so no estimate.
+    pub is_census: [bool; 2],
 }
 
 impl Change {
@@ -65,8 +69,11 @@ impl Change {
 
     /// The greatest change that counts as noise.
     pub fn noise(&self) -> f64 {
-        let [old, new] = self.amounts();
-        NOISE_DEVIATIONS * (old * self.weights[0] + new * self.weights[1]).sqrt()
+        let variance = |side: usize| match self.is_census[side] {
+            true => 0.0,
+            false => self.amounts()[side] * self.weights[side],
+        };
+        NOISE_DEVIATIONS * (variance(0) + variance(1)).sqrt()
     }
 
     pub fn is_noise(&self) -> bool {
@@ -114,7 +121,8 @@ impl<'p> EventChanges<'p> {
                 counts.entry(portable(row, view)).or_default()[side] += samples;
             }
         }
-        let change = |samples| Change { samples, weights };
+        let is_census = [old, new].map(is_census);
+        let change = |samples| Change { samples, weights, is_census };
         let mut rows: Vec<_> = counts.into_iter().map(|(row, it)| (row, change(it))).collect();
         rows.sort_unstable_by(|(a_row, a), (b_row, b)| {
             b.growth().abs().total_cmp(&a.growth().abs()).then(a_row.cmp(b_row))

@@ -1,6 +1,6 @@
 //! What makes two profiles a poor pair.
 
-use tprof_profile::{Accel, Event, Run};
+use tprof_profile::{Event, Run};
 
 use super::Comparison;
 use crate::format::heading::{command, multiplexing, period};
@@ -45,7 +45,7 @@ impl Comparison<'_> {
             if old.command != new.command && command(&old.command) == command(&new.command) {
                 warnings.push("measured differently: the commands start alike, then differ".into());
             }
-            if old.accel() == Accel::Emulated && new.accel() == Accel::Emulated {
+            if self.profiles.into_iter().all(Profile::has_emulated_times) {
                 warnings.push("an emulated CPU's times are no basis to judge a regression".into());
             }
         }

@@ -6,11 +6,14 @@ use serde_json::{Value, json};
 use tprof_profile::{Accel, Batch, Event, EventTotals, Run, Totals};
 
 use super::numbers::{duration, grouped, percent};
-use super::{Format, grid, heading, source_name};
-use crate::printable;
+use super::task_counts::{Owner, TaskCounts};
+use super::{Format, grid, heading, json, source_name};
+use crate::exact::is_stepped;
 use crate::text::spreadsheet_cell;
+use crate::{Key, printable};
 
 const CSV_COLUMNS: &str = "kind,run,time_ns,event,source,unit,cpu,count,multiplexed";
+const CSV_TASK_COLUMNS: &str = ",pid,tid,comm";
 
 /// The counters of runs that differ in nothing but their luck.
 #[derive(Debug, Default)]
@@ -24,10 +27,11 @@ pub struct Counts {
     /// For JSON, which is one object and so has to wait for the end.
     intervals: Vec<Value>,
     has_written: bool,
+    tasks: Option<TaskCounts>,
 }
 
 /// The least, the median and the greatest of `values`.
-fn spread(values: impl Iterator<Item = u64>) -> [u64; 3] {
+pub fn spread(values: impl Iterator<Item = u64>) -> [u64; 3] {
     let mut values: Vec<_> = values.collect();
     values.sort_unstable();
     let at = |index: usize| values.get(index).copied().unwrap_or(0);
@@ -38,6 +42,14 @@ fn spread(values: impl Iterator<Item = u64>) -> [u64; 3] {
 impl Counts {
     /// The formats that counts have.
     pub const FORMATS: &[Format] = &[Format::Table, Format::Json, Format::Csv];
+
+    /// The keys that counts can be split by.
+    pub const KEYS: &[Key] = &[Key::Pid, Key::Tid, Key::Comm, Key::Task];
+
+    /// Counts that are also split by some of [`Self::KEYS`], as the batches' samples tell.
+    pub fn by(keys: &[Key]) -> Self {
+        Self { tasks: (!keys.is_empty()).then(|| TaskCounts::new(keys)), ..Self::default() }
+    }
 
     /// Takes a run's next batch. One that describes a run begins the next.
     pub fn add(&mut self, batch: &Batch) {
@@ -50,6 +62,9 @@ impl Counts {
         }
         if let Some((latest, totals)) = self.runs.last_mut().zip(batch.totals.as_ref()) {
             latest.clone_from(totals);
+        }
+        if let Some(tasks) = &mut self.tasks {
+            tasks.add(batch, &self.events);
         }
     }
 
@@ -117,12 +132,14 @@ impl Counts {
                     "events": events,
                     "runs": self.runs.iter().map(run).collect::<Vec<_>>(),
                     "intervals": self.intervals,
+                    "tasks": self.tasks.as_ref().map(|tasks| tasks.json(&self.events)),
                 });
-                writeln!(out, "{report:#}")
+                writeln!(out, "{}", json::defused(&format!("{report:#}")))
             }
             Format::Csv => {
                 for (index, totals) in self.runs.clone().iter().enumerate() {
                     self.write_csv("total", Some(index + 1), totals, out)?;
+                    self.write_task_csv(index, totals, out)?;
                 }
                 let ranks = [("median", &median), ("min", &least), ("max", &greatest)];
                 let mut ranks = ranks.into_iter().filter(|_| bounds.is_some());
@@ -130,7 +147,9 @@ impl Counts {
             }
             _ => {
                 heading::write_lines(&self.heading(&median), &mut out)?;
-                writeln!(out).and_then(|()| self.write_grid(&median, bounds, out))
+                writeln!(out).and_then(|()| self.write_grid(&median, bounds, out))?;
+                let Some(tasks) = &self.tasks else { return Ok(()) };
+                writeln!(out).and_then(|()| tasks.write_table(&self.events, &mut out))
             }
         }
     }
@@ -156,8 +175,11 @@ impl Counts {
         let lines = [
             Some(("kernel", heading::machine(run))),
             (!run.command.is_empty()).then(|| ("command", heading::command(&run.command))),
-            (run.accel() == Accel::Emulated).then(|| ("host", heading::EMULATED.to_owned())),
-            Some(("time", duration(median.duration_ns) + &of_runs)),
+            heading::host(run, &self.events),
+            match is_stepped(&self.events) {
+                true => (runs > 1).then(|| ("counts", format!("the median of {runs} runs"))),
+                false => Some(("time", duration(median.duration_ns) + &of_runs)),
+            },
         ];
         lines.into_iter().flatten().collect()
     }
@@ -214,7 +236,8 @@ impl Counts {
         out: &mut dyn Write,
     ) -> io::Result<()> {
         if !std::mem::replace(&mut self.has_written, true) {
-            writeln!(out, "{CSV_COLUMNS}")?;
+            let more = if self.tasks.is_some() { CSV_TASK_COLUMNS } else { "" };
+            writeln!(out, "{CSV_COLUMNS}{more}")?;
         }
         let mut csv = ::csv::WriterBuilder::new().has_headers(false).from_writer(out);
         for (event, counted) in self.events.iter().zip(&totals.events) {
@@ -222,16 +245,34 @@ impl Counts {
             let cpus = counted.per_cpu.iter().enumerate().map(|(cpu, &count)| (Some(cpu), count));
             for (cpu, count) in [(None, counted.count)].into_iter().chain(cpus) {
                 let (time, unit) = (totals.duration_ns, &event.unit);
+                let cells = (kind, run, time, &name, source, unit, cpu, count, counted.multiplexed);
+                match self.tasks {
+                    Some(_) => csv.serialize((cells, ["", "", ""])),
+                    None => csv.serialize(cells),
+                }?;
+            }
+        }
+        csv.flush()
+    }
+
+    /// Writes each task's counts in the run of this `index`.
+    fn write_task_csv(&self, index: usize, totals: &Totals, out: &mut dyn Write) -> io::Result<()> {
+        let Some(tasks) = &self.tasks else { return Ok(()) };
+        let mut csv = ::csv::WriterBuilder::new().has_headers(false).from_writer(out);
+        for (Owner { pid, tid, comm }, counts) in tasks.shares(|it| it == index, &self.events) {
+            let owner = (pid, tid, comm.as_deref().map(spreadsheet_cell));
+            for (event, count) in self.events.iter().zip(counts) {
+                let what =
+                    (spreadsheet_cell(&event.name), source_name(event.source()), &event.unit);
                 csv.serialize((
-                    kind,
-                    run,
-                    time,
-                    &name,
-                    source,
-                    unit,
-                    cpu,
+                    "task",
+                    index + 1,
+                    totals.duration_ns,
+                    what,
+                    "",
                     count,
-                    counted.multiplexed,
+                    "",
+                    &owner,
                 ))?;
             }
         }

@@ -1,5 +1,5 @@
 //! The rows for spreadsheets and data frames: a record for each row of each event, with the same
-//! columns whatever the view.
+//! columns whatever the view, and then one for data addresses if it has them.
 
 use std::io::{self, Write};
 
@@ -7,7 +7,7 @@ use super::mode_name;
 use super::numbers::percent;
 use crate::rows::{self, Row};
 use crate::text::spreadsheet_cell;
-use crate::{Profile, View};
+use crate::{Key, Profile, View};
 
 const ROW_TITLES: [&str; 10] =
     ["symbol", "object", "mode", "address", "file", "line", "cpu", "pid", "tid", "comm"];
@@ -20,20 +20,23 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
             ([spreadsheet_cell(&ranking.event.name), samples.to_string(), share], row)
         })
     });
-    write_records(["event", "samples", "percent"], records, out)
+    write_records(["event", "samples", "percent"], records, view, out)
 }
 
 /// Writes records that start with columns of these `titles`, and go on with those of their row.
 pub fn write_records<'p, const N: usize>(
     titles: [&str; N],
     records: impl Iterator<Item = ([String; N], &'p Row<'p>)>,
+    view: &View,
     out: &mut impl Write,
 ) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);
-    writer.write_record(titles.iter().chain(&ROW_TITLES)).map_err(io_error)?;
+    let data = view.keeps(Key::Data).then_some(Key::Data.name());
+    writer.write_record(titles.iter().chain(&ROW_TITLES).chain(&data)).map_err(io_error)?;
     for (figures, row) in records {
         let cells = cells(row).map(Option::unwrap_or_default);
-        writer.write_record(figures.iter().chain(&cells)).map_err(io_error)?;
+        let data = data.map(|_| row.data.map(|it| format!("{it:#x}")).unwrap_or_default());
+        writer.write_record(figures.iter().chain(&cells).chain(&data)).map_err(io_error)?;
     }
     writer.flush()
 }

@@ -32,7 +32,7 @@ impl Comparison<'_> {
         let mut lines = Vec::new();
         for (label, profile) in ["old", "new"].into_iter().zip(self.profiles) {
             let machine = profile.run.as_ref().map(heading::machine);
-            let time = profile.totals.as_ref().map(|totals| duration(totals.duration_ns));
+            let time = heading::timed(profile).map(|totals| duration(totals.duration_ns));
             let facts: Vec<_> = machine.into_iter().chain(time).collect();
             lines.push((label, facts.join(", ") + svg::host(&[profile])));
         }
@@ -40,6 +40,9 @@ impl Comparison<'_> {
         lines.extend(self.warnings().into_iter().map(|warning| ("warning", warning)));
         heading::write_lines(&lines, out)?;
         self.events.iter().try_for_each(|event| self.write_changes(event, out))?;
+        if self.events.iter().all(|event| event.total.is_census == [true; 2]) {
+            return Ok(());
+        }
         writeln!(out, "\n~ is within sampling noise: {NOISE_DEVIATIONS} standard deviations.")
     }
 
@@ -100,7 +103,7 @@ impl Comparison<'_> {
                 (figures, row)
             })
         });
-        csv::write_records(CSV_TITLES, records, out)
+        csv::write_records(CSV_TITLES, records, self.view, out)
     }
 
     /// inferno colours a box by the change in its own samples, so the old ones are restated at the
@@ -138,7 +141,7 @@ fn offset(row: &rows::Row) -> Option<String> {
 
 /// The change, its percentage, and the old and new amounts.
 fn cells(change: &Change, unit: &str) -> [String; 4] {
-    let mark = if change.is_noise() { "~" } else { "" };
+    let mark = if change.is_noise() && change.is_census != [true; 2] { "~" } else { "" };
     let percent = match change.percent() {
         Some(percent) => format!("{percent:+.1}%"),
         None if change.samples[1] == 0 => "-".to_owned(),

@@ -111,8 +111,13 @@ impl<'p> Document<'p> {
         let thread = self.thread(sample, task, time);
         let stack = self.stack(thread, self.tree.leaf(sample.stack));
         let event = &self.profile.events[sample.event as usize];
-        let busy = fx::CpuDelta::from_nanos(if is_time(event) { event.period } else { 0 });
-        self.out.add_sample(thread, time, stack, busy, 1);
+        let period_ns = if is_time(event) { event.period } else { 0 };
+        // The format's weights have 31 bits. The limit on a profile's keeps the parts to 2^22.
+        for written in (0..sample.weight()).step_by(i32::MAX as usize) {
+            let part = i32::try_from(sample.weight() - written).unwrap_or(i32::MAX);
+            let busy = period_ns.saturating_mul(part.unsigned_abs().into());
+            self.out.add_sample(thread, time, stack, fx::CpuDelta::from_nanos(busy), part);
+        }
     }
 
     /// The track of `task`, or else of the sample's vCPU. It goes by the last name that it had:

@@ -6,11 +6,12 @@ use tprof_profile::{Accel, Event, Mode, Run, Totals};
 
 use super::numbers::{counted, duration, grouped, percent};
 use super::{mode_name, source_name};
+use crate::exact::{is_census, is_stepped};
 use crate::rows::Ranking;
 use crate::text::{printable, shorten};
 use crate::{Notice, Profile};
 
-pub const EMULATED: &str = "emulated: times are those of an emulated CPU";
+const EMULATED: &str = "emulated: times are those of an emulated CPU";
 
 /// A command can be a whole script; its start is enough to know it by.
 const COMMAND_CHARS: usize = 160;
@@ -27,11 +28,9 @@ pub fn write(
         if !run.command.is_empty() {
             lines.push(("command", command(&run.command)));
         }
-        if run.accel() == Accel::Emulated {
-            lines.push(("host", EMULATED.to_owned()));
-        }
+        lines.extend(host(run, &profile.events));
     }
-    if let Some(totals) = &profile.totals {
+    if let Some(totals) = timed(profile) {
         lines.push((if booted(profile) { "time to init" } else { "time" }, time(totals)));
     }
     if let Some(range) = profile.window.describe() {
@@ -47,6 +46,17 @@ pub fn write(
     write_lines(&lines, out)
 }
 
+/// The line that marks a run on the emulated host.
+pub fn host(run: &Run, events: &[Event]) -> Option<(&'static str, String)> {
+    let text = if is_stepped(events) { "emulated" } else { EMULATED };
+    (run.accel() == Accel::Emulated).then(|| ("host", text.to_owned()))
+}
+
+/// The totals, if their times say anything about the guest.
+pub fn timed(profile: &Profile) -> Option<&Totals> {
+    profile.totals.as_ref().filter(|_| !is_stepped(&profile.events))
+}
+
 /// Writes each text after its label.
 pub fn write_lines(lines: &[(&str, String)], out: &mut impl Write) -> io::Result<()> {
     let width = lines.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
@@ -57,6 +67,9 @@ pub fn write_lines(lines: &[(&str, String)], out: &mut impl Write) -> io::Result
 fn stacks(profile: &Profile) -> Option<String> {
     let share = |mode| {
         let reach = profile.reach(mode).filter(|reach| reach.stacks != 0)?;
+        if reach.cut == 0 && profile.events.iter().all(is_census) {
+            return None;
+        }
         // Rounded down, so that 100.0% means every one.
         let tenths = (reach.stacks - reach.cut) * 1000 / reach.stacks;
         let (all, mode) = (grouped(reach.stacks), mode_name(mode));
@@ -112,6 +125,7 @@ pub fn measure(event: &Event) -> String {
 pub fn period(event: &Event) -> String {
     match (event.period, event.unit.as_str()) {
         (0, _) => "period unknown".to_owned(),
+        _ if is_census(event) => "every event".to_owned(),
         (period, "ns") => format!("every {}", duration(period)),
         (period, "exits") => format!("every {}", counted(period, "exit")),
         (period, _) => format!("every {}", counted(period, "event")),
@@ -125,7 +139,10 @@ pub fn multiplexing(profile: &Profile, event: usize) -> Option<String> {
 
 /// What was measured, and what became of its periods.
 fn event(profile: &Profile, ranking: &Ranking) -> String {
-    let mut line = format!("{}: {}", measure(ranking.event), counted(ranking.samples, "sample"));
+    let mut line = match is_census(ranking.event) {
+        true => format!("{} (exact): {}", ranking.event.name, grouped(ranking.samples)),
+        false => format!("{}: {}", measure(ranking.event), counted(ranking.samples, "sample")),
+    };
     let fates = profile.event_totals(ranking.number).into_iter().flat_map(|totals| {
         [(totals.idle, "idle"), (totals.lost, "lost"), (totals.throttled, "throttled")]
     });

@@ -8,6 +8,7 @@ use tprof_profile::{Ending, EventTotals, Mode};
 
 use super::numbers::percent;
 use super::{accel_name, mode_name, source_name};
+use crate::exact::{self, Cost};
 use crate::names::Function;
 use crate::rows::{self, Ranking};
 use crate::text::is_active;
@@ -34,6 +35,25 @@ struct Report<'p> {
     events: Vec<Event<'p>>,
     rows: Vec<Row<'p>>,
     tree: Option<Tree<'p>>,
+    functions: Option<Vec<FunctionCost<'p>>>,
+}
+
+/// A row of a call profile.
+#[derive(Serialize)]
+struct FunctionCost<'p> {
+    symbol: Option<&'p str>,
+    object: Option<&'p str>,
+    mode: Option<&'static str>,
+    calls: u64,
+    own: u64,
+    total: u64,
+}
+
+impl<'p> FunctionCost<'p> {
+    fn new((row, Cost { calls, own, total }): (rows::Row<'p>, Cost)) -> Self {
+        let Keys { symbol, object, mode, .. } = Keys::new(row);
+        Self { symbol, object, mode, calls, own, total }
+    }
 }
 
 #[derive(Serialize)]
@@ -83,6 +103,7 @@ pub struct Keys<'p> {
     pid: Option<u32>,
     tid: Option<u32>,
     comm: Option<&'p str>,
+    data: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -105,6 +126,8 @@ struct Branch<'p> {
     total_percent: f64,
     own: u64,
     own_percent: f64,
+    calls: Option<u64>,
+    recursive_calls: Option<u64>,
 }
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
@@ -134,6 +157,13 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         events: rankings.iter().map(|ranking| Event::new(profile, ranking)).collect(),
         rows: rankings.iter().flat_map(rows_of).collect(),
         tree: view.focus.as_ref().map(|focus| tree(profile, view, focus)),
+        functions: exact::costs(profile, view).map(|costs| {
+            costs
+                .into_iter()
+                .take(view.limit.unwrap_or(usize::MAX))
+                .map(FunctionCost::new)
+                .collect()
+        }),
     };
     write_value(&report, out)
 }
@@ -165,6 +195,7 @@ impl<'p> Keys<'p> {
             pid: row.pid,
             tid: row.tid,
             comm: row.comm,
+            data: row.data.map(|address| format!("{address:#x}")),
         }
     }
 }
@@ -189,14 +220,27 @@ fn tree<'p>(profile: &'p Profile, view: &View, focus: &'p Focus) -> Tree<'p> {
                 total_percent: percent(line.weight.total, tree.samples),
                 own: line.weight.own,
                 own_percent: percent(line.weight.own, tree.samples),
+                calls: tree.has_calls.then_some(line.weight.calls),
+                recursive_calls: tree.has_calls.then_some(line.weight.recursive_calls),
             }
         }));
     }
     Tree { direction: focus.direction.name(), symbol: &focus.symbol, rows }
 }
 
-/// A row to a line, with `\u` escapes also for the controls that JSON lets through. A parser gets
-/// the guest's own text back.
+/// JSON `text`, with `\u` escapes also for the controls that JSON lets through.
+pub fn defused(text: &str) -> String {
+    let mut safe = String::new();
+    for c in text.chars() {
+        match is_active(c) && c != '\n' {
+            true => safe.extend(c.encode_utf16(&mut [0; 2]).iter().map(|u| format!("\\u{u:04x}"))),
+            false => safe.push(c),
+        }
+    }
+    safe
+}
+
+/// A row to a line, and strings [`defused`]. A parser gets the guest's own text back.
 struct TerminalSafe;
 
 impl Formatter for TerminalSafe {
@@ -209,9 +253,6 @@ impl Formatter for TerminalSafe {
         out: &mut W,
         fragment: &str,
     ) -> io::Result<()> {
-        fragment.chars().try_for_each(|c| match is_active(c) {
-            true => c.encode_utf16(&mut [0; 2]).iter().try_for_each(|u| write!(out, "\\u{u:04x}")),
-            false => out.write_all(c.encode_utf8(&mut [0; 4]).as_bytes()),
-        })
+        out.write_all(defused(fragment).as_bytes())
     }
 }

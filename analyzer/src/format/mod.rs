@@ -6,6 +6,7 @@ mod diff;
 mod export;
 mod firefox;
 mod folded;
+mod gmon;
 mod grid;
 pub(crate) mod heading;
 mod json;
@@ -14,6 +15,7 @@ mod perf;
 mod pprof;
 mod svg;
 mod table;
+mod task_counts;
 mod tree;
 
 pub use counts::Counts;
@@ -49,6 +51,9 @@ pub enum Format {
     FirefoxGzip,
     /// For Linux perf: a perf.data. Of the view, only the filter counts.
     Perf,
+    /// For GNU gprof: the kernel's samples of one event, and a call profile's arcs. Of the view,
+    /// only the filter counts.
+    Gmon,
 }
 
 impl Format {
@@ -62,6 +67,7 @@ impl Format {
         Self::Pprof,
         Self::Firefox,
         Self::Perf,
+        Self::Gmon,
     ];
 
     /// Its name on the command line.
@@ -75,12 +81,13 @@ impl Format {
             Self::Pprof => "pprof",
             Self::Firefox | Self::FirefoxGzip => "firefox",
             Self::Perf => "perf",
+            Self::Gmon => "gmon",
         }
     }
 
     /// Whether it is unfit for a terminal.
     pub fn is_binary(self) -> bool {
-        matches!(self, Self::Pprof | Self::FirefoxGzip | Self::Perf)
+        matches!(self, Self::Pprof | Self::FirefoxGzip | Self::Perf | Self::Gmon)
     }
 
     /// Whether it can be written only of a profile from [`Profile::read_timeline`].
@@ -104,6 +111,8 @@ impl Format {
             "svg" => Some(Self::Svg),
             "pprof" => Some(Self::Pprof),
             "data" => Some(Self::Perf),
+            "gmon" => Some(Self::Gmon),
+            "out" if path.file_stem()?.eq_ignore_ascii_case("gmon") => Some(Self::Gmon),
             _ => None,
         }
     }
@@ -121,6 +130,7 @@ impl Format {
             Self::Firefox => firefox::write(profile, view, &mut out),
             Self::FirefoxGzip => firefox::write_gzip(profile, view, &mut out),
             Self::Perf => perf::write(profile, view, &mut out),
+            Self::Gmon => gmon::write(profile, view, &mut out),
         }?;
         out.flush()
     }

@@ -21,7 +21,7 @@ const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="400" heigh
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     // Widths of different events cannot be set side by side.
-    let Some(&event) = view.filter.shown_events(profile).first() else {
+    let Some(event) = profile.main_event(view) else {
         return write_empty(out);
     };
     let mut flame = Flame::new();

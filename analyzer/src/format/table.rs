@@ -1,19 +1,30 @@
 //! The report for people: a heading, and then one table with columns for each event, or a tree for
-//! each.
+//! each. The two events of a call profile share a table or a tree.
 
 use std::cmp::Reverse;
 use std::io::{self, Write};
+use std::slice::from_ref;
 
 use foldhash::HashMap;
 
 use super::numbers::{counted, grouped, percent};
 use super::{grid, heading, mode_name, tree};
+use crate::exact::{self, Cost, is_census, is_stepped};
 use crate::rows::{self, Ranking, Row};
 use crate::{Focus, Key, Profile, View, notices, printable, trees};
 
 /// The order of the columns, whichever order the view names them in.
-const KEYS: [Key; 8] =
-    [Key::Cpu, Key::Pid, Key::Tid, Key::Comm, Key::Address, Key::Line, Key::Symbol, Key::Object];
+const KEYS: [Key; 9] = [
+    Key::Cpu,
+    Key::Pid,
+    Key::Tid,
+    Key::Comm,
+    Key::Data,
+    Key::Address,
+    Key::Line,
+    Key::Symbol,
+    Key::Object,
+];
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     // A row that is shown has its figure for every event, however low it ranks there.
@@ -22,10 +33,18 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     if profile.counts.is_empty() {
         return writeln!(out, "\nNo samples: {}.", why_empty(profile));
     }
-    match &view.focus {
-        Some(focus) => write_trees(profile, view, focus, &rankings, out),
-        None => write_rows(&rankings, view, out),
+    // Any further event needs the general form.
+    let call_events = profile.call_events(view).filter(|_| rankings.len() == 2);
+    let instructions =
+        call_events.and_then(|events| rankings.iter().find(|it| it.number == events.instructions));
+    if let Some(focus) = &view.focus {
+        return write_trees(profile, view, focus, instructions.map_or(&rankings, from_ref), out);
     }
+    match instructions.and_then(|it| Some((exact::costs(profile, view)?, it.samples))) {
+        Some((costs, instructions)) => write_costs(&costs, instructions, view, out),
+        None => write_rows(&rankings, view, out),
+    }?;
+    write_filtered(&rankings, out)
 }
 
 fn why_empty(profile: &Profile) -> &'static str {
@@ -34,6 +53,8 @@ fn why_empty(profile: &Profile) -> &'static str {
         "none lie in that range of time"
     } else if profile.end.is_none() || events.iter().any(|event| event.lost != 0) {
         "none reached the profile"
+    } else if is_stepped(&profile.events) {
+        "less than a period was counted; check --within and the events' modes"
     } else if events.iter().any(|event| event.idle != 0) {
         "the guest was idle, or in a mode that was not sampled"
     } else {
@@ -57,7 +78,32 @@ fn write_trees(
         if ranking.kept != 0 {
             tree::write(&trees[ranking.number], focus, out)?;
         }
-        write_filtered(std::slice::from_ref(ranking), out)?;
+        write_filtered(from_ref(ranking), out)?;
+    }
+    Ok(())
+}
+
+/// The table of a call profile that has this many `instructions`.
+fn write_costs(
+    costs: &[(Row, Cost)],
+    instructions: u64,
+    view: &View,
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let (shown, hidden) = costs.split_at(costs.len().min(view.limit.unwrap_or(usize::MAX)));
+    let share = |part| format!("{:.2}%", percent(part, instructions.max(1)));
+    let cells = |Cost { calls, own, total }| {
+        vec![grouped(calls), grouped(own), share(own), grouped(total), share(total)]
+    };
+    writeln!(out)?;
+    if !shown.is_empty() {
+        let titles = ["calls", "own", "share", "total", "share"].map(String::from);
+        write_grid(&titles, || shown.iter().map(|(row, cost)| (cells(*cost), row)), view, out)?;
+    }
+    if !hidden.is_empty() {
+        let own = hidden.iter().map(|(_, cost)| cost.own).sum();
+        let rows = counted(hidden.len() as u64, "more row");
+        writeln!(out, "... and {rows} with {} ({})", counted(own, "instruction"), share(own))?;
     }
     Ok(())
 }
@@ -67,7 +113,8 @@ fn write_rows(rankings: &[Ranking], view: &View, out: &mut impl Write) -> io::Re
     let (shown, hidden) = rows.split_at(rows.len().min(view.limit.unwrap_or(usize::MAX)));
     let titles = rankings.iter().flat_map(|ranking| {
         let share = if rankings.len() == 1 { "share" } else { &ranking.event.name };
-        [printable(share).into_owned(), "samples".to_owned()]
+        let count = if is_census(ranking.event) { "count" } else { "samples" };
+        [printable(share).into_owned(), count.to_owned()]
     });
     let lines = || {
         shown.iter().map(|(row, samples)| {
@@ -88,7 +135,7 @@ fn write_rows(rankings: &[Ranking], view: &View, out: &mut impl Write) -> io::Re
         let rows = counted(hidden.len() as u64, "more row");
         writeln!(out, "... and {rows} with {}", amounts(rankings, samples))?;
     }
-    write_filtered(rankings, out)
+    Ok(())
 }
 
 /// Each row with its samples of every event, ranked by the first event, then by the next.
@@ -180,6 +227,7 @@ impl Column {
             Self::Key(Key::Tid) => row.tid.map(number),
             Self::Key(Key::Comm) => row.comm.map(text),
             Self::Key(Key::Address) => row.address.map(|address| format!("{address:#018x}")),
+            Self::Key(Key::Data) => row.data.map(|address| format!("{address:#018x}")),
             Self::Key(Key::Symbol) => row.function.map(|function| match row.offset {
                 Some(offset) => format!("{}+{offset:#x}", text(function.name())),
                 None => text(function.name()),

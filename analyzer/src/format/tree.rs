@@ -4,6 +4,7 @@ use std::io::{self, Write};
 
 use super::grid;
 use super::numbers::{grouped, percent};
+use crate::exact::is_census;
 use crate::trees::{Label, Line, Tree};
 use crate::{Focus, printable};
 
@@ -15,12 +16,17 @@ pub fn write(tree: &Tree, focus: &Focus, out: &mut impl Write) -> io::Result<()>
             printable(&focus.symbol)
         );
     }
-    let titles = ["total", "own", "samples", "object", focus.direction.name()];
+    let count = if is_census(tree.event) { printable(&tree.event.name) } else { "samples".into() };
+    let titles = ["calls", "total", "own", &count, "object", focus.direction.name()];
+    let first = usize::from(!tree.has_calls);
     let lines = || {
         let rows = tree.lines.iter().map(|line| cells(line, tree.samples));
-        [titles.map(String::from).into()].into_iter().chain(rows)
+        [titles.map(String::from).to_vec()]
+            .into_iter()
+            .chain(rows)
+            .map(|mut it| it.split_off(first))
     };
-    grid::write(&[true, true, true, false, false], lines, out)
+    grid::write(&[true, true, true, true, false, false][first..], lines, out)
 }
 
 fn cells(line: &Line, all: u64) -> Vec<String> {
@@ -31,6 +37,10 @@ fn cells(line: &Line, all: u64) -> Vec<String> {
         Label::Folded(branches) => ("", format!("... {} more", grouped(branches)).into()),
     };
     vec![
+        match line.weight.recursive_calls {
+            0 => grouped(line.weight.calls),
+            recursive => format!("{}+{}", grouped(line.weight.calls), grouped(recursive)),
+        },
         format!("{:.2}%", percent(line.weight.total, all)),
         format!("{:.2}%", percent(line.weight.own, all)),
         grouped(line.weight.total),

@@ -16,7 +16,7 @@ use std::io::{self, Write};
 use foldhash::HashMap;
 use tprof_profile::{Mode, Sample};
 
-use self::records::Thread;
+use self::records::{Extras, Thread};
 use self::spans::{Site, Space, Span};
 use super::export::outwards;
 use crate::names::UNKNOWN;
@@ -35,12 +35,13 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     }
     let samples = profile.timeline(view)?;
     let (sites, spans) = spans::cut(profile);
-    let chains = profile.has_call_graph();
+    let data_addresses = samples.iter().any(|sample| sample.data_address.is_some());
+    let extras = Extras { chains: profile.has_call_graph(), data_addresses };
     let write_data = |out: &mut dyn Write| {
         let (kernel, processes, threads) = Default::default();
         let (sites, spans) = (&sites[..], &spans[..]);
         let mut data = Data { profile, sites, spans, kernel, processes, threads, out, bytes: 0 };
-        samples.iter().try_for_each(|sample| data.sample(sample, chains))?;
+        samples.iter().try_for_each(|sample| data.sample(sample, extras))?;
         // perf takes a file without any record for one that was never finished.
         data.put(&records::finished_round()).map(|()| data.bytes)
     };
@@ -48,7 +49,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     // The header holds the size of the records, and `out` cannot seek: a dry run measures them.
     let data_bytes = write_data(&mut io::sink())?;
     let cpus = profile.run.as_ref().map_or(1, |run| run.cpus);
-    let [head, tail] = records::envelope(&profile.events, cpus, chains, data_bytes);
+    let [head, tail] = records::envelope(&profile.events, cpus, extras, data_bytes);
     out.write_all(&head)?;
     write_data(out)?;
     out.write_all(&tail)
@@ -74,7 +75,7 @@ struct KnownThread<'a> {
 }
 
 impl Data<'_> {
-    fn sample(&mut self, sample: &Sample, chains: bool) -> io::Result<()> {
+    fn sample(&mut self, sample: &Sample, extras: Extras) -> io::Result<()> {
         let (profile, sites) = (self.profile, self.sites);
         let (thread, process) = self.announce_thread(sample)?;
         let mut chain = Vec::new();
@@ -91,9 +92,15 @@ impl Data<'_> {
             chain.push(site.address);
         }
         let leaf = sites[profile.stacks[sample.stack as usize].frame as usize];
-        let period = profile.events[sample.event as usize].period;
-        let chain = chains.then_some(&chain[..]);
-        self.put(&records::sample(sample, thread, (leaf.mode, leaf.address), period, chain))
+        let period = profile.events[sample.event as usize].period.saturating_mul(sample.weight());
+        self.put(&records::sample(
+            sample,
+            thread,
+            (leaf.mode, leaf.address),
+            period,
+            &chain,
+            extras,
+        ))
     }
 
     /// Returns the sample's thread, and the process that perf has it in.

@@ -29,6 +29,7 @@ const TYPE_RAW: u32 = 4;
 const SAMPLE_IP: u64 = 1 << 0;
 const SAMPLE_TID: u64 = 1 << 1;
 const SAMPLE_TIME: u64 = 1 << 2;
+const SAMPLE_ADDR: u64 = 1 << 3;
 const SAMPLE_CALLCHAIN: u64 = 1 << 5;
 const SAMPLE_CPU: u64 = 1 << 7;
 const SAMPLE_PERIOD: u64 = 1 << 8;
@@ -68,8 +69,15 @@ pub struct Thread {
     pub tid: u32,
 }
 
+/// The fields that either all of a file's samples have, or none.
+#[derive(Clone, Copy)]
+pub struct Extras {
+    pub chains: bool,
+    pub data_addresses: bool,
+}
+
 /// All that comes before the records, and all that comes after `data_bytes` of them.
-pub fn envelope(events: &[Event], cpus: u32, chains: bool, data_bytes: u64) -> [Vec<u8>; 2] {
+pub fn envelope(events: &[Event], cpus: u32, extras: Extras, data_bytes: u64) -> [Vec<u8>; 2] {
     let count = events.len() as u64;
     let entry_bytes = u64::from(ATTRIBUTE_BYTES) + SECTION_BYTES;
     let ids_at = HEADER_BYTES + count * entry_bytes;
@@ -83,7 +91,7 @@ pub fn envelope(events: &[Event], cpus: u32, chains: bool, data_bytes: u64) -> [
     let mut names = Bytes::default().u32s(&[small(count), ATTRIBUTE_BYTES.into()]);
     let mut ids = Bytes::default();
     for (number, event) in (0..).zip(events) {
-        let attribute = attribute(event, chains);
+        let attribute = attribute(event, extras);
         let name = Bytes::default().text(&event_name(event)).0;
         head = head.raw(&attribute).u64s(&[ids_at + 8 * u64::from(number), 8]);
         ids = ids.u64s(&[id(number)]);
@@ -97,11 +105,13 @@ pub fn envelope(events: &[Event], cpus: u32, chains: bool, data_bytes: u64) -> [
 
 /// The profile does not keep an event's encoding. A time is `cpu-clock`, and all else is raw
 /// event 0: perf goes by the name.
-fn attribute(event: &Event, chains: bool) -> Vec<u8> {
+fn attribute(event: &Event, extras: Extras) -> Vec<u8> {
     let kind = if is_time(event) { TYPE_SOFTWARE } else { TYPE_RAW };
     let always =
         SAMPLE_IDENTIFIER | SAMPLE_IP | SAMPLE_TID | SAMPLE_TIME | SAMPLE_CPU | SAMPLE_PERIOD;
-    let fields = if chains { always | SAMPLE_CALLCHAIN } else { always };
+    let fields = always
+        | if extras.chains { SAMPLE_CALLCHAIN } else { 0 }
+        | if extras.data_addresses { SAMPLE_ADDR } else { 0 };
     let start = Bytes::default().u32s(&[kind, ATTRIBUTE_BYTES.into()]);
     let mut bytes = start.u64s(&[0, event.period, fields]).0;
     bytes.resize(ATTRIBUTE_BYTES.into(), 0);
@@ -118,15 +128,17 @@ pub fn sample(
     thread: Thread,
     (mode, address): (Mode, u64),
     period: u64,
-    chain: Option<&[u64]>,
+    chain: &[u64],
+    extras: Extras,
 ) -> Vec<u8> {
     let mut body = Bytes::default()
         .u64s(&[id(sample.event), address])
         .u32s(&[thread.pid, thread.tid])
         .u64s(&[sample.time_ns])
+        .u64s(extras.data_addresses.then(|| sample.data_address.unwrap_or(0)).as_slice())
         .u32s(&[sample.cpu, 0])
         .u64s(&[period]);
-    if let Some(chain) = chain {
+    if extras.chains {
         body = body.u64s(&[chain.len() as u64]).u64s(chain);
     }
     let misc = match mode {

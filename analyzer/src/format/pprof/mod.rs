@@ -10,7 +10,6 @@ use std::io::{self, BufWriter, Write};
 use flate2::{Compression, write::GzEncoder};
 use foldhash::HashMap;
 use prost::Message;
-use tprof_profile::Accel;
 
 use self::messages::{Function, Label, Line, Location, Mapping, Sample, Text, ValueType};
 use super::export::{event_name, is_time, outwards};
@@ -23,7 +22,7 @@ use crate::{Profile, View};
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     let mut counts: Vec<_> =
         profile.counts.iter().filter(|(bucket, _)| view.filter.keeps(profile, bucket)).collect();
-    counts.sort_unstable_by_key(|(it, _)| (it.event, it.stack, it.task, it.cpu));
+    counts.sort_unstable_by_key(|(it, _)| (it.event, it.stack, it.task, it.cpu, it.data_address));
     let shown_first = counts.first().map_or(0, |(bucket, _)| bucket.event as usize);
 
     let mut out = BufWriter::new(GzEncoder::new(out, Compression::default()));
@@ -86,6 +85,7 @@ impl<'p> Tables<'p> {
             ("pid", task.map(|task| task.pid.to_string())),
             ("tid", task.map(|task| task.tid.to_string())),
             ("comm", profile.comm(bucket).map(str::to_owned)),
+            ("data", bucket.data_address.map(|address| format!("{address:#x}"))),
         ];
         let label = |(key, value): (_, Option<String>)| {
             Some(Label { value: self.text(&value?), key: self.text(key) })
@@ -197,7 +197,7 @@ impl<'p> Tables<'p> {
             let period = super::heading::period(event);
             self.comment(&format!("{title}: {period}{}", missed.unwrap_or_default()));
         }
-        if profile.run.as_ref().is_some_and(|run| run.accel() == Accel::Emulated) {
+        if profile.has_emulated_times() {
             self.comment("emulated host: times are those of an emulated CPU");
         }
         self.message.time_nanos = profile.run.as_ref().map_or(0, |run| run.started_ns);

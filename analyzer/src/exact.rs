@@ -1,0 +1,111 @@
+//! Profiles that were counted by single-stepping, and what only they can tell.
+//!
+//! A *call profile* has two events of which every occurrence is a sample. One is `instructions`.
+//! The other is `calls`: its sample lies at the callee's first instruction, and the frame above is
+//! the call's return address. So a function's samples of `calls` are its call count, and the two
+//! innermost frames of each are an arc of the call graph.
+
+use std::cmp::Reverse;
+use std::iter::successors;
+
+use tprof_profile::{Accel, Event, Source, Stack};
+
+use crate::calls::Numbering;
+use crate::events::stands_for;
+use crate::rows::Row;
+use crate::{Key, Profile, View};
+
+/// Whether `event`'s samples are all of its occurrences, found by stepping.
+pub fn is_census(event: &Event) -> bool {
+    event.source() == Source::Exact && event.period == 1
+}
+
+/// Whether all was measured by stepping, so that the run's times are those of the stepper.
+pub fn is_stepped(events: &[Event]) -> bool {
+    !events.is_empty() && events.iter().all(|event| event.source() == Source::Exact)
+}
+
+/// The numbers of a call profile's two events.
+#[derive(Clone, Copy)]
+pub struct CallEvents {
+    pub calls: usize,
+    pub instructions: usize,
+}
+
+/// What a call profile says of one function.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub struct Cost {
+    /// From anywhere, itself included.
+    pub calls: u64,
+    /// Its own instructions.
+    pub own: u64,
+    /// Those that ran with it on the stack, however many times over.
+    pub total: u64,
+}
+
+impl Profile {
+    /// `None` unless this is a call profile, and `view` shows both of its events.
+    pub(crate) fn call_events(&self, view: &View) -> Option<CallEvents> {
+        let shown = view.filter.shown_events(self);
+        let find = |name| {
+            let is_it = |event: &Event| is_census(event) && stands_for(name, &event.name);
+            shown.iter().copied().find(|&number| is_it(&self.events[number]))
+        };
+        Some(CallEvents { calls: find("calls")?, instructions: find("instructions")? })
+    }
+
+    /// Whether what was measured depends on an emulated CPU's speed. Stepping does not.
+    pub(crate) fn has_emulated_times(&self) -> bool {
+        self.run.as_ref().is_some_and(|run| run.accel() == Accel::Emulated)
+            && !is_stepped(&self.events)
+    }
+
+    /// The event for a report that has room for only one.
+    pub(crate) fn main_event(&self, view: &View) -> Option<usize> {
+        match self.call_events(view) {
+            Some(events) if view.filter.events.is_empty() => Some(events.instructions),
+            _ => view.filter.shown_events(self).first().copied(),
+        }
+    }
+}
+
+/// Each function that ran or called, those with the most instructions of their own first. `None`
+/// unless `view` has a row for each function of a call profile.
+pub fn costs<'p>(profile: &'p Profile, view: &View) -> Option<Vec<(Row<'p>, Cost)>> {
+    let by_function = view.keeps(Key::Symbol)
+        && view.by.iter().all(|key| [Key::Symbol, Key::Object].contains(key));
+    let events = profile.call_events(view).filter(|_| by_function)?;
+
+    let mut rows = Numbering::new();
+    let of_frame: Vec<_> =
+        profile.places().into_iter().map(|place| rows.number(Row::of_function(place))).collect();
+    let function = |stack: &Stack| of_frame[stack.frame as usize];
+    let mut costs = vec![Cost::default(); rows.values.len()];
+    // The instructions of each stack, and then also of the stacks that it called.
+    let mut below = vec![0; profile.stacks.len()];
+    for (bucket, count) in profile.counts.iter().filter(|it| view.filter.keeps(profile, it.0)) {
+        let cost = &mut costs[of_frame[profile.leaf(bucket)]];
+        if bucket.event as usize == events.calls {
+            cost.calls += count;
+        } else if bucket.event as usize == events.instructions {
+            cost.own += count;
+            below[bucket.stack as usize] += count;
+        }
+    }
+    let caller = |stack: &Stack| stack.caller.map(|caller| &profile.stacks[caller as usize]);
+    for (number, stack) in profile.stacks.iter().enumerate().rev() {
+        let instructions = below[number];
+        if let Some(caller) = stack.caller {
+            below[caller as usize] += instructions;
+        }
+        let mut callers = successors(caller(stack), |it| caller(it));
+        if instructions != 0 && callers.all(|it| function(it) != function(stack)) {
+            costs[function(stack)].total += instructions;
+        }
+    }
+
+    let mut rows: Vec<_> =
+        rows.values.into_iter().zip(costs).filter(|(_, cost)| *cost != Cost::default()).collect();
+    rows.sort_unstable_by_key(|&(row, cost)| (Reverse((cost.own, cost.total)), row));
+    Some(rows)
+}
