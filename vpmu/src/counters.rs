@@ -1,12 +1,105 @@
 //! What every PMU has in common: counters that count up and wrap at their width.
 
+use std::ops::{BitAnd, BitOr, Sub};
+use std::{fmt, iter};
+
+use serde::{Deserialize, Serialize};
+
 use crate::Event;
 
 /// The most counters that a model has, of all kinds together.
 pub(crate) const SLOTS: usize = 12;
 
+/// General counter n is in slot n, and the fixed ones follow the last that there could be.
+pub(crate) const FIRST_FIXED_SLOT: usize = 8;
+
+/// One of a PMU's counters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Counter {
+    /// One that can be given any event.
+    General(u8),
+    /// One that has an event of its own.
+    Fixed(u8),
+}
+
+impl Counter {
+    #[expect(clippy::cast_possible_truncation, reason = "a slot is below SLOTS")]
+    pub(crate) fn in_slot(slot: usize) -> Self {
+        match slot.checked_sub(FIRST_FIXED_SLOT) {
+            Some(fixed) => Self::Fixed(fixed as u8),
+            None => Self::General(slot as u8),
+        }
+    }
+}
+
+impl fmt::Display for Counter {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::General(n) => write!(f, "counter {n}"),
+            Self::Fixed(n) => write!(f, "fixed counter {n}"),
+        }
+    }
+}
+
+/// A set of slots.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Slots(u16);
+
+impl Slots {
+    pub const NONE: Self = Self(0);
+
+    pub fn only(slot: usize) -> Self {
+        Self(1 << slot)
+    }
+
+    pub fn matching(test: impl Fn(usize) -> bool) -> Self {
+        Self((0..SLOTS).fold(0, |bits, slot| bits | u16::from(test(slot)) << slot))
+    }
+
+    pub fn is_empty(self) -> bool {
+        self == Self::NONE
+    }
+
+    pub fn has(self, slot: usize) -> bool {
+        !(self & Self::only(slot)).is_empty()
+    }
+
+    pub fn first(self) -> Option<usize> {
+        (!self.is_empty()).then(|| self.0.trailing_zeros() as usize)
+    }
+
+    pub fn iter(mut self) -> impl Iterator<Item = usize> {
+        iter::from_fn(move || self.first().inspect(|&slot| self = self - Self::only(slot)))
+    }
+}
+
+impl BitOr for Slots {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+}
+
+impl BitAnd for Slots {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        Self(self.0 & other.0)
+    }
+}
+
+impl Sub for Slots {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+}
+
 /// What the control registers tell a running counter to do.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Program {
     pub event: Event,
     pub user: bool,
@@ -14,7 +107,7 @@ pub(crate) struct Program {
     pub interrupts: bool,
 }
 
-/// The counts, by slot. Each design says which of its counters is in which slot.
+/// The counts, by slot.
 #[derive(Clone, Debug)]
 pub(crate) struct Counters {
     values: [u64; SLOTS],
@@ -31,8 +124,8 @@ impl Counters {
         self.values[slot]
     }
 
-    pub fn fits(&self, value: u64) -> bool {
-        value <= self.max
+    pub fn max(&self) -> u64 {
+        self.max
     }
 
     /// Bits above the width are dropped.

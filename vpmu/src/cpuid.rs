@@ -162,6 +162,15 @@ pub(crate) fn hide_monitoring(leaves: &mut [Leaf]) {
     }
 }
 
+/// Ends the basic leaves before the PMU's. Past the end, an Intel CPU repeats its last leaf, and so
+/// does KVM where it has no entry.
+pub(crate) fn cut_short(leaves: &mut Vec<Leaf>) {
+    leaves.retain(|leaf| leaf.function != ARCH_PERFMON);
+    edit(leaves, VENDOR, |leaf| leaf.eax = leaf.eax.min(STRUCTURED_FEATURES));
+    // XSAVE and AVX, which cannot be used without leaf 0xD.
+    edit(leaves, FEATURES, |leaf| clear(&mut leaf.ecx, &[26, 28]));
+}
+
 /// Sets the vendor, family and model.
 pub(crate) fn identify(leaves: &mut Vec<Leaf>, shown: Vendor, signature: Signature) {
     if vendor(leaves) != shown {

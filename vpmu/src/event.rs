@@ -28,13 +28,21 @@ pub enum Event {
     CacheMisses,
     /// Issue slots, for top-down analysis.
     Slots,
+    /// Conditional branches retired, taken or not.
+    ConditionalBranches,
+    /// Taken branches retired. Intel counts the near ones, AMD far transfers too.
+    TakenBranches,
+    /// Near calls retired.
+    Calls,
+    /// Near returns retired.
+    Returns,
     /// Any other selector: the event, unit mask, edge, invert and counter mask fields, in place.
     Unknown(u64),
 }
 
 impl Event {
-    /// The names are those of Linux's `perf`.
-    pub(crate) const NAMES: [(&str, Self); 8] = [
+    /// The names are those of Linux's `perf`, where it has one.
+    pub(crate) const NAMES: [(&str, Self); 12] = [
         ("cycles", Self::Cycles),
         ("ref-cycles", Self::RefCycles),
         ("instructions", Self::Instructions),
@@ -43,6 +51,10 @@ impl Event {
         ("cache-references", Self::CacheReferences),
         ("cache-misses", Self::CacheMisses),
         ("slots", Self::Slots),
+        ("conditional-branches", Self::ConditionalBranches),
+        ("taken-branches", Self::TakenBranches),
+        ("calls", Self::Calls),
+        ("returns", Self::Returns),
     ];
 }
 
@@ -59,19 +71,28 @@ impl fmt::Display for Event {
 /// A vendor's named events, each with its unit mask and event select as they lie in the register.
 pub(crate) type Codes = [(u64, Event)];
 
+/// `first`, then `second`, which together are `N` long.
+pub(crate) const fn join<const N: usize>(first: &Codes, second: &Codes) -> [(u64, Event); N] {
+    let mut all = [first[0]; N];
+    let (head, tail) = all.split_at_mut(first.len());
+    head.copy_from_slice(first);
+    tail.copy_from_slice(second);
+    all
+}
+
 /// The fields of an event-select register that say what is counted. Both vendors put them in the
 /// same places; only AMD has `event_high`.
 #[bitfield(u64)]
 pub(crate) struct Selector {
     event: u8,
-    unit_mask: u8,
+    pub unit_mask: u8,
     #[bits(2)]
     __: u8,
     edge: bool,
     #[bits(4)]
     __: u8,
     invert: bool,
-    counter_mask: u8,
+    pub counter_mask: u8,
     #[bits(4)]
     event_high: u8,
     #[bits(28)]

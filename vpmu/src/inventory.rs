@@ -1,7 +1,7 @@
 //! What a model offers, for showing to people.
 
 use crate::spec::Design;
-use crate::{Event, Spec, amd, intel};
+use crate::{Event, Spec, intel};
 
 /// The counters and events of a [`Spec`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,13 +20,12 @@ pub struct Inventory {
 impl Spec {
     /// What this PMU offers a driver.
     pub fn inventory(&self) -> Inventory {
-        let (fixed, events): (&[_], &[_]) = match self.design() {
-            Design::Intel(version) => (
-                &intel::FIXED_EVENTS[..version.fixed_counters().into()],
-                &intel::EVENTS[..version.events().into()],
-            ),
-            Design::Amd(_) => (&[], &amd::EVENTS),
+        let (fixed, events) = match self.design() {
+            Design::Intel(version) => {
+                (&intel::FIXED_EVENTS[..self.fixed_counters().into()], version.codes())
+            }
+            Design::Amd(generation) => (&[][..], generation.codes()),
         };
-        Inventory { general: self.counters, fixed, width: self.width, events }
+        Inventory { general: self.general_counters(), fixed, width: self.counter_width(), events }
     }
 }

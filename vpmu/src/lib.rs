@@ -24,21 +24,33 @@
 #![forbid(unsafe_code)]
 
 mod amd;
+mod catalog;
+mod check;
 mod choice;
+mod controls;
 mod counters;
 pub mod cpuid;
+mod describe;
 mod event;
 mod intel;
+mod interrupt;
 mod inventory;
+mod journal;
 mod passthrough;
 mod pmu;
+mod quirk;
 mod spec;
 mod syntax;
 
+pub use check::{Check, Finding};
 pub use choice::Choice;
+pub use counters::Counter;
+pub use describe::Description;
 pub use event::Event;
 pub use inventory::Inventory;
+pub use journal::{Activity, Entry, Journal};
 pub use passthrough::{Filter, Passthrough, PassthroughError};
 pub use pmu::{Pmu, Refusal, Running};
+pub use quirk::Quirk;
 pub use spec::{Clock, Spec, Vendor};
 pub use syntax::SpecError;

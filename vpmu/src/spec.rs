@@ -7,8 +7,9 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use crate::cpuid::{self, Leaf, Signature};
+use crate::quirk::Quirks;
 use crate::syntax::{self, Setting};
-use crate::{Event, SpecError, amd, intel};
+use crate::{Event, Quirk, SpecError, amd, intel};
 
 /// Whose register layout and event codes a PMU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,15 +28,18 @@ pub enum Clock {
     Time,
     /// The host's hardware counters.
     Host,
+    /// The guest's instructions, one at a time: see [`Pmu::retire`](crate::Pmu::retire).
+    Exact,
 }
 
 impl Clock {
-    const ALL: [Self; 2] = [Self::Time, Self::Host];
+    const ALL: [Self; 3] = [Self::Time, Self::Host, Self::Exact];
 
     fn name(self) -> &'static str {
         match self {
             Self::Time => "time",
             Self::Host => "host",
+            Self::Exact => "exact",
         }
     }
 
@@ -146,23 +150,37 @@ fn parse_cpu(setting: Setting) -> Result<Signature, SpecError> {
         .ok_or_else(|| setting.refuse("FAMILY-MODEL, with family 6 to 270 and model 0 to 255"))
 }
 
-/// An emulated PMU: `MODEL[,counters=N][,width=BITS][,cpu=FAMILY-MODEL][,clock=time|host]`.
+/// An emulated PMU: `MODEL[,counters=N][,width=BITS][,cpu=FAMILY-MODEL][,clock=time|host|exact]`
+/// `[,skid=N][,quirk=NAME]...[,seed=N]`.
 ///
 /// It is displayed and serialized as that text, so every `Spec` has passed the parser's checks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Spec {
     model: &'static Model,
-    pub(crate) counters: u8,
-    pub(crate) width: u8,
+    counters: u8,
+    width: u8,
     cpu: Signature,
     clock: Option<Clock>,
+    pub(crate) skid: u16,
+    pub(crate) quirks: Quirks,
+    pub(crate) seed: u64,
 }
 
 impl Spec {
     /// The clock, if one was asked for.
     pub fn clock(&self) -> Option<Clock> {
         self.clock
+    }
+
+    /// The quirks that were asked for.
+    pub fn quirks(&self) -> impl Iterator<Item = Quirk> + use<> {
+        self.quirks.iter()
+    }
+
+    /// Whether `quirk` makes sense for this model, beside the options that it already has.
+    pub fn can_have(&self, quirk: Quirk) -> bool {
+        Self { quirks: self.quirks.with(quirk), ..self.clone() }.check_quirks().is_ok()
     }
 
     /// The vendor that the guest is shown.
@@ -196,15 +214,85 @@ impl Spec {
         cpuid::hide_monitoring(leaves);
         cpuid::identify(leaves, self.vendor(), self.cpu);
         match self.design() {
+            Design::Intel(_) if self.quirks.has(Quirk::ShortCpuid) => cpuid::cut_short(leaves),
             Design::Intel(version) => {
-                intel::advertise(leaves, version, self.counters, self.width, countable);
+                let shown = |event| countable(event) && !self.hides(event);
+                intel::advertise(leaves, version, self.inventory(), shown);
             }
-            Design::Amd(generation) => amd::advertise(leaves, generation, self.counters),
+            Design::Amd(generation) => amd::advertise(leaves, generation, self.general_counters()),
         }
     }
 
     pub(crate) fn design(&self) -> Design {
         self.model.design
+    }
+
+    pub(crate) fn general_counters(&self) -> u8 {
+        if self.lacks_counters() {
+            return 0;
+        }
+        if self.quirks.has(Quirk::OneCounter) { 1 } else { self.counters }
+    }
+
+    pub(crate) fn fixed_counters(&self) -> u8 {
+        match self.design() {
+            Design::Intel(version) if !self.lacks_counters() => version.fixed_counters(),
+            _ => 0,
+        }
+    }
+
+    pub(crate) fn counter_width(&self) -> u8 {
+        if self.quirks.has(Quirk::NarrowCounters) { *intel::WIDTHS.start() } else { self.width }
+    }
+
+    /// Whether [`Quirk::HiddenEvents`] takes `event` away. The seed chooses, alike for every CPU,
+    /// but a driver always has one event that works and one that does not.
+    pub(crate) fn hides(&self, event: Event) -> bool {
+        let bit = intel::EVENTS.iter().position(|&(_, architectural)| architectural == event);
+        let chosen = |bit| fastrand::Rng::with_seed(self.seed).u64(..) >> bit & 1 == 1;
+        self.quirks.has(Quirk::HiddenEvents)
+            && event != Event::Cycles
+            && (event == Event::Instructions || bit.is_some_and(chosen))
+    }
+
+    fn lacks_counters(&self) -> bool {
+        self.quirks.has(Quirk::NoCounters) || self.quirks.has(Quirk::ShortCpuid)
+    }
+
+    fn check_quirks(&self) -> Result<(), SpecError> {
+        self.quirks().try_for_each(|quirk| match self.unmet_need(quirk) {
+            Some(needs) => Err(SpecError::Misfit { quirk: quirk.name(), needs }),
+            None => Ok(()),
+        })
+    }
+
+    fn unmet_need(&self, quirk: Quirk) -> Option<&'static str> {
+        use Quirk::*;
+        let intel = self.vendor() == Vendor::Intel;
+        let states_counters = intel || self.design() == Design::Amd(amd::Generation::Zen4);
+        let taken =
+            u8::from(self.quirks.has(FirmwareCounter)) + u8::from(self.quirks.has(ForeignOverflow));
+        Some(match quirk {
+            LateNmi if intel => "an AMD model",
+            NarrowCounters | HiddenEvents | ShortCpuid if !intel => "an Intel model",
+            NoCounters | OneCounter if !states_counters => {
+                "a CPUID that gives the number of counters: use an Intel model or amd-zen4"
+            }
+            NoCounters | OneCounter if self.counters != self.model.counters => {
+                "the model's own number of counters: leave out counters="
+            }
+            NarrowCounters if self.width != self.model.width => {
+                "the model's own width: leave out width="
+            }
+            OneCounter if self.lacks_counters() => "a PMU that has counters",
+            FirmwareCounter | ForeignOverflow if self.general_counters() <= taken => {
+                "more general counters, so that one is left for the driver"
+            }
+            MergedOverflows if self.general_counters() + self.fixed_counters() < 2 => {
+                "at least two counters"
+            }
+            _ => return None,
+        })
     }
 }
 
@@ -216,15 +304,22 @@ impl FromStr for Spec {
         let name = syntax::name(&text);
         let model =
             Model::named(name).ok_or_else(|| syntax::unknown("PMU model", name, Model::names()))?;
-        let [counters, width, cpu, clock] =
-            syntax::options(&text, ["counters", "width", "cpu", "clock"])?;
-        Ok(Self {
+        let [counters, width, cpu, clock, skid, _, seed] =
+            syntax::options(&text, ["counters", "width", "cpu", "clock", "skid", "quirk", "seed"])?;
+        let spec = Self {
             model,
             counters: counters.map_or(Ok(model.counters), |n| model.parse_counters(n))?,
             width: width.map_or(Ok(model.width), |bits| model.parse_width(bits))?,
             cpu: cpu.map_or(Ok(model.cpu), parse_cpu)?,
             clock: clock.map(Clock::parse).transpose()?,
-        })
+            skid: skid.map_or(Ok(0), |n| n.number("0 to 65535"))?,
+            quirks: Quirks::parse(syntax::values(&text, "quirk"))?,
+            seed: seed.map_or(Ok(0), |n| n.number("a number of at most 64 bits"))?,
+        };
+        if skid.is_some() && spec.clock != Some(Clock::Exact) {
+            return Err(SpecError::SkidWithoutExactClock);
+        }
+        spec.check_quirks().map(|()| spec)
     }
 }
 
@@ -241,7 +336,17 @@ impl fmt::Display for Spec {
         if self.cpu != self.model.cpu {
             write!(f, ",cpu={:#x}-{:#x}", self.cpu.family, self.cpu.model)?;
         }
-        self.clock.map_or(Ok(()), |clock| write!(f, ",clock={clock}"))
+        if let Some(clock) = self.clock {
+            write!(f, ",clock={clock}")?;
+        }
+        if self.skid != 0 {
+            write!(f, ",skid={}", self.skid)?;
+        }
+        self.quirks().try_for_each(|quirk| write!(f, ",quirk={quirk}"))?;
+        if self.seed != 0 {
+            write!(f, ",seed={}", self.seed)?;
+        }
+        Ok(())
     }
 }
 

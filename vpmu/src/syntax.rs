@@ -10,7 +10,7 @@ const MAX_LENGTH: usize = 8192;
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum SpecError {
-    /// A model, option, clock or event that does not exist.
+    /// A model, option, clock, quirk or event that does not exist.
     #[error("unknown {kind} {name:?}; {advice}")]
     Unknown {
         /// What the name should have named.
@@ -33,6 +33,17 @@ pub enum SpecError {
     /// An option given twice.
     #[error("option {0} is given twice; keep one")]
     Repeated(&'static str),
+    /// A quirk that makes no sense for the model, or beside its other options.
+    #[error("quirk {quirk} needs {needs}")]
+    Misfit {
+        /// The quirk's name.
+        quirk: &'static str,
+        /// What it makes sense with.
+        needs: &'static str,
+    },
+    /// `skid=` with a clock that does not see single instructions.
+    #[error("skid is counted in instructions, so it needs clock=exact; add that")]
+    SkidWithoutExactClock,
     /// Options after `none`.
     #[error("PMU \"none\" takes no options; name a model or \"host\"")]
     NoneWithOptions,
@@ -54,22 +65,33 @@ pub(crate) fn name(text: &str) -> &str {
     text.split_once(',').map_or(text, |(name, _)| name)
 }
 
-/// The options after the name, in the order of `keys`.
+/// The options that may be given more than once.
+const REPEATABLE: [&str; 1] = ["quirk"];
+
+fn pairs(text: &str) -> impl Iterator<Item = (&str, &str)> {
+    text.split(',').skip(1).map(|item| item.split_once('=').unwrap_or((item, "")))
+}
+
+/// The options after the name, in the order of `keys`. Of a repeatable one, the last.
 pub(crate) fn options<'a, const N: usize>(
     text: &'a str,
     keys: [&'static str; N],
 ) -> Result<[Option<Setting<'a>>; N], SpecError> {
     let mut found = [None; N];
-    for item in text.split(',').skip(1) {
-        let (key, value) = item.split_once('=').unwrap_or((item, ""));
+    for (key, value) in pairs(text) {
         let (&option, slot) = (keys.iter().zip(&mut found))
             .find(|(known, _)| **known == key)
             .ok_or_else(|| unknown("option", key, keys))?;
-        if slot.replace(Setting { option, value }).is_some() {
+        if slot.replace(Setting { option, value }).is_some() && !REPEATABLE.contains(&option) {
             return Err(SpecError::Repeated(option));
         }
     }
     Ok(found)
+}
+
+/// Every value of a repeatable option.
+pub(crate) fn values<'a>(text: &'a str, option: &'a str) -> impl Iterator<Item = &'a str> {
+    pairs(text).filter(move |(key, _)| *key == option).map(|(_, value)| value)
 }
 
 /// One `OPTION=VALUE`.
@@ -86,6 +108,10 @@ impl Setting<'_> {
             value: self.value.to_owned(),
             expected: expected.to_string(),
         }
+    }
+
+    pub fn number<T: TryFrom<u64>>(self, expected: &str) -> Result<T, SpecError> {
+        number(self.value).ok_or_else(|| self.refuse(expected))
     }
 
     pub fn number_in(self, range: RangeInclusive<u8>) -> Result<u8, SpecError> {

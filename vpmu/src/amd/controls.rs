@@ -3,10 +3,12 @@
 //! Reserved bits are dropped, not faulted on. Drivers depend on that: Linux acknowledges overflows
 //! by writing a complemented mask.
 
+use fastrand::Rng;
+
 use super::registers::*;
-use super::{EVENTS, EXTENDED_COUNTERS, Generation};
+use super::{EXTENDED_COUNTERS, Generation};
 use crate::Refusal;
-use crate::counters::{Counters, Program, index_below, low_bits};
+use crate::counters::{Counters, Program, Slots, index_below, low_bits};
 use crate::event::Selector;
 
 /// Lends an odd counter's adder to the even one below it, for events that can happen more than 15
@@ -69,20 +71,58 @@ impl Controls {
         Ok(())
     }
 
+    /// The bits that a write must leave 0, if the register exists. A count's upper bits read as
+    /// zero and the status registers' others are read-only, so either may be written with anything.
+    pub fn reserved(&self, msr: u32) -> Option<u64> {
+        Some(match self.decode(msr).ok()? {
+            Register::EventSelect(_) => !PerfEvtSel::DEFINED,
+            Register::GlobalCtl => !low_bits(self.count),
+            _ => 0,
+        })
+    }
+
+    /// Leaves what earlier software could have written, with every counter stopped.
+    pub fn scramble(&mut self, counters: &mut Counters, rng: &mut Rng) {
+        for slot in 0..self.count.into() {
+            counters.set(slot, rng.u64(..));
+            self.selects[slot] = PerfEvtSel::from(rng.u64(..) & PerfEvtSel::DEFINED).with_en(false);
+        }
+        if self.generation.has_perfmon_v2() {
+            self.global_ctl = rng.u64(..) & low_bits(self.count);
+            self.status = rng.u64(..) & low_bits(self.count);
+        }
+    }
+
+    /// Starts a counter on cycles, in every ring.
+    pub fn count_cycles(&mut self, slot: usize, interrupts: bool) {
+        let cycles = PerfEvtSel::new().with_event_select(0x76).with_usr(true).with_os(true);
+        self.selects[slot] = cycles.with_int(interrupts).with_en(true);
+        self.global_ctl |= 1 << slot;
+    }
+
+    /// The counters that global control lets run.
+    pub fn allowed(&self) -> Slots {
+        Slots::matching(|slot| self.global_ctl & 1 << slot != 0)
+    }
+
+    /// The counters whose overflow a status register shows.
+    pub fn overflowed(&self) -> Slots {
+        Slots::matching(|slot| self.generation.has_perfmon_v2() && self.status & 1 << slot != 0)
+    }
+
     pub fn rdpmc_slot(&self, ecx: u32) -> Option<usize> {
         index_below(ecx, self.count)
     }
 
-    /// What the counter in `slot` does, if it is enabled.
+    /// What the counter in `slot` does, if its own register enables it.
     pub fn program(&self, slot: usize) -> Option<Program> {
         let select = *self.selects.get(slot)?;
         let selector = Selector::of(select.into());
-        let enabled = select.en() && self.global_ctl & 1 << slot != 0;
         // The PMU's user is the host as far as it can tell, and its own guests are not counted.
         let counts_host = select.host_only() || !select.guest_only();
         let merged = self.generation >= Generation::Zen && selector.event_select() == MERGE;
-        (enabled && counts_host && !merged).then(|| Program {
-            event: selector.meaning(&EVENTS),
+        (select.en() && counts_host && !merged).then(|| Program {
+            event: selector.meaning(self.generation.codes()),
             user: select.usr(),
             kernel: select.os(),
             interrupts: select.int(),

@@ -5,13 +5,14 @@
 //! an overflow: a driver sees that the counter's top bit has cleared.
 
 mod controls;
-mod registers;
+pub(crate) mod registers;
 
 pub(crate) use controls::Controls;
 pub(crate) use registers::MSRS;
 
 use crate::Event;
 use crate::cpuid::{self, Leaf};
+use crate::event::{Codes, join};
 
 pub(crate) const LEGACY_COUNTERS: u8 = 4;
 pub(crate) const EXTENDED_COUNTERS: u8 = 6;
@@ -19,12 +20,17 @@ pub(crate) const WIDTH: u8 = 48;
 
 /// The events whose codes and meanings are the same from family 10h on. The core counters cannot
 /// see the last-level cache, so no cache event is among them.
-pub(crate) const EVENTS: [(u64, Event); 4] = [
+pub(crate) const EVENTS: [(u64, Event); 6] = [
     (0x76, Event::Cycles),
     (0xc0, Event::Instructions),
     (0xc2, Event::Branches),
     (0xc3, Event::BranchMisses),
+    (0xc4, Event::TakenBranches),
+    (0xc8, Event::Returns),
 ];
+
+/// Zen gives 0xd1 to conditional branches. No family has an event for calls.
+const ZEN_EVENTS: [(u64, Event); 7] = join(&EVENTS, &[(0xd1, Event::ConditionalBranches)]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Generation {
@@ -39,7 +45,11 @@ pub(crate) enum Generation {
 }
 
 impl Generation {
-    fn has_perfmon_v2(self) -> bool {
+    pub(crate) fn codes(self) -> &'static Codes {
+        if self >= Self::Zen { &ZEN_EVENTS } else { &EVENTS }
+    }
+
+    pub(crate) fn has_perfmon_v2(self) -> bool {
         self >= Self::Zen4
     }
 

@@ -24,7 +24,7 @@ pub const MSRS: [Range<u32>; 3] = [
 /// PerfEvtSeln, also called PERF_CTL.
 #[bitfield(u64)]
 pub struct PerfEvtSel {
-    event_select: u8,
+    pub event_select: u8,
     unit_mask: u8,
     pub usr: bool,
     pub os: bool,

@@ -2,15 +2,16 @@
 
 use std::ops::Range;
 
+use fastrand::Rng;
+
 use super::Version::{self, V2, V3, V4};
 use super::registers::*;
-use super::{EVENTS, FIXED_EVENTS, MAX_GENERAL};
+use super::{FIXED_EVENTS, MAX_GENERAL};
 use crate::Refusal;
-use crate::counters::{Counters, Program, SLOTS, index_below, low_bits};
+use crate::counters::{Counters, FIRST_FIXED_SLOT, Program, SLOTS, Slots, index_below, low_bits};
 use crate::event::Selector;
 
-/// General counter n is in slot n, and the fixed ones follow the last that there could be.
-const FIRST_FIXED_SLOT: usize = MAX_GENERAL as usize;
+const _: () = assert!(MAX_GENERAL as usize <= FIRST_FIXED_SLOT);
 const _: () = assert!(FIRST_FIXED_SLOT + FIXED_EVENTS.len() <= SLOTS);
 
 /// In RDPMC's ECX: the index is that of a fixed counter.
@@ -35,6 +36,7 @@ enum Register {
 pub struct Controls {
     version: Version,
     general: u8,
+    fixed: u8,
     selects: [PerfEvtSel; MAX_GENERAL as usize],
     fixed_ctrl: u64,
     global_ctrl: u64,
@@ -43,10 +45,11 @@ pub struct Controls {
 }
 
 impl Controls {
-    pub fn new(version: Version, general: u8) -> Self {
+    pub fn new(version: Version, general: u8, fixed: u8) -> Self {
         Self {
             version,
             general,
+            fixed,
             selects: Default::default(),
             fixed_ctrl: 0,
             // Reset enables the general counters here, so that a driver for version 1 works.
@@ -73,32 +76,78 @@ impl Controls {
     }
 
     pub fn write(&mut self, counters: &mut Counters, msr: u32, value: u64) -> Result<(), Refusal> {
-        let within = |allowed: u64| (value & !allowed == 0).then_some(value).ok_or(Refusal::Fault);
-        match self.decode(msr)? {
+        let register = self.decode(msr)?;
+        if self.reserved(counters, msr).is_some_and(|reserved| value & reserved != 0) {
+            return Err(Refusal::Fault);
+        }
+        match register {
             // "Full-Width Writes to Performance Counter Registers": EDX is ignored, and the sign of
             // EAX fills the rest.
-            Register::LegacyCounter(slot) => {
-                counters.set(slot, ((value << 32).cast_signed() >> 32).cast_unsigned());
+            Register::LegacyCounter(slot) => counters.set(slot, sign_extend(value)),
+            Register::FullWidthCounter(slot) => counters.set(slot, value),
+            Register::EventSelect(slot) => self.selects[slot] = value.into(),
+            Register::DebugCtl => self.debug = value.into(),
+            Register::FixedCtrl => self.fixed_ctrl = value,
+            Register::GlobalCtrl => self.global_ctrl = value,
+            Register::StatusReset => self.status = (self.status.into_bits() & !value).into(),
+            Register::StatusSet => self.status = (self.status.into_bits() | value).into(),
+            Register::Capabilities | Register::GlobalStatus | Register::InUse => {
+                return Err(Refusal::Fault);
             }
-            Register::FullWidthCounter(slot) if counters.fits(value) => counters.set(slot, value),
-            Register::EventSelect(slot) => self.selects[slot] = within(self.select_bits())?.into(),
-            Register::DebugCtl => self.debug = within(self.debug_bits())?.into(),
-            Register::FixedCtrl => self.fixed_ctrl = within(self.fixed_ctrl_bits())?,
-            Register::GlobalCtrl => self.global_ctrl = within(self.counter_bits())?,
-            Register::StatusReset => {
-                let cleared = within(self.status_bits().into())?;
-                self.status = (self.status.into_bits() & !cleared).into();
-            }
-            Register::StatusSet => {
-                let set = within(self.status_bits().with_cond_chgd(false).into())?;
-                self.status = (self.status.into_bits() | set).into();
-            }
-            Register::FullWidthCounter(_)
-            | Register::Capabilities
-            | Register::GlobalStatus
-            | Register::InUse => return Err(Refusal::Fault),
         }
         Ok(())
+    }
+
+    /// The bits that a write must leave 0, if the register exists.
+    pub fn reserved(&self, counters: &Counters, msr: u32) -> Option<u64> {
+        Some(!match self.decode(msr).ok()? {
+            Register::LegacyCounter(_) => u64::MAX,
+            Register::FullWidthCounter(_) => counters.max(),
+            Register::EventSelect(_) => self.select_bits(),
+            Register::DebugCtl => self.debug_bits(),
+            Register::FixedCtrl => self.fixed_ctrl_bits(),
+            Register::GlobalCtrl => self.counter_bits(),
+            Register::StatusReset => self.status_bits().into(),
+            Register::StatusSet => self.status_bits().with_cond_chgd(false).into(),
+            Register::Capabilities | Register::GlobalStatus | Register::InUse => 0,
+        })
+    }
+
+    /// Leaves what earlier software could have written, with every counter stopped.
+    pub fn scramble(&mut self, counters: &mut Counters, rng: &mut Rng) {
+        for slot in 0..self.general.into() {
+            let junk = rng.u64(..);
+            counters.set(slot, if self.version >= V2 { junk } else { sign_extend(junk) });
+            self.selects[slot] = PerfEvtSel::from(rng.u64(..) & self.select_bits()).with_en(false);
+        }
+        for fixed in 0..self.fixed.into() {
+            counters.set(FIRST_FIXED_SLOT + fixed, rng.u64(..));
+        }
+        if self.version >= V2 {
+            self.global_ctrl = rng.u64(..) & self.counter_bits();
+            self.status.set_counters(rng.u64(..) & self.counter_bits());
+        }
+    }
+
+    /// Starts a general counter on cycles, in every ring.
+    pub fn count_cycles(&mut self, slot: usize, interrupts: bool) {
+        let cycles = PerfEvtSel::new().with_event_select(0x3c).with_usr(true).with_os(true);
+        self.selects[slot] = cycles.with_int(interrupts).with_en(true);
+        self.global_ctrl |= global_bit(slot);
+    }
+
+    /// The counters that global control lets run.
+    pub fn allowed(&self) -> Slots {
+        Slots::matching(|slot| self.global_ctrl & global_bit(slot) != 0)
+    }
+
+    pub fn is_frozen(&self) -> bool {
+        self.status.ctr_frz()
+    }
+
+    /// The counters whose overflow a status register shows.
+    pub fn overflowed(&self) -> Slots {
+        Slots::matching(|slot| self.version >= V2 && self.status.counters() & global_bit(slot) != 0)
     }
 
     pub fn rdpmc_slot(&self, ecx: u32) -> Option<usize> {
@@ -109,15 +158,11 @@ impl Controls {
         }
     }
 
-    /// What the counter in `slot` does, if it is enabled.
+    /// What the counter in `slot` does, if its own register enables it.
     pub fn program(&self, slot: usize) -> Option<Program> {
-        // A counter that doesn't exist can never have its global bit set.
-        if self.global_ctrl & global_bit(slot) == 0 || self.status.ctr_frz() {
-            return None;
-        }
         if let Some(fixed) = slot.checked_sub(FIRST_FIXED_SLOT) {
             let ctrl = FixedCtrl::of(self.fixed_ctrl, fixed);
-            return Some(Program {
+            return (ctrl.usr() || ctrl.os()).then(|| Program {
                 event: FIXED_EVENTS[fixed],
                 user: ctrl.usr(),
                 kernel: ctrl.os(),
@@ -126,7 +171,7 @@ impl Controls {
         }
         let select = self.selects[slot];
         select.en().then(|| Program {
-            event: Selector::of(select.into()).meaning(&EVENTS[..self.version.events().into()]),
+            event: Selector::of(select.into()).meaning(self.version.codes()),
             user: select.usr(),
             kernel: select.os(),
             interrupts: select.int(),
@@ -184,7 +229,7 @@ impl Controls {
     }
 
     fn fixed_slot(&self, index: u32) -> Option<usize> {
-        index_below(index, self.version.fixed_counters()).map(|fixed| FIRST_FIXED_SLOT + fixed)
+        index_below(index, self.fixed).map(|fixed| FIRST_FIXED_SLOT + fixed)
     }
 
     /// A general counter is in use if it has an event, enabled or not; a fixed one if it has a ring.
@@ -206,12 +251,11 @@ impl Controls {
 
     fn fixed_ctrl_bits(&self) -> u64 {
         let field = FixedCtrl::of(!0, 0).with_any_thread(self.version >= V3).into_bits();
-        (0..self.version.fixed_counters())
-            .fold(0, |bits, _| bits << FixedCtrl::BITS | u64::from(field))
+        (0..self.fixed).fold(0, |bits, _| bits << FixedCtrl::BITS | u64::from(field))
     }
 
     fn counter_bits(&self) -> u64 {
-        low_bits(self.general) | low_bits(self.version.fixed_counters()) << FIRST_FIXED_BIT
+        low_bits(self.general) | low_bits(self.fixed) << FIRST_FIXED_BIT
     }
 
     fn status_bits(&self) -> GlobalStatus {
@@ -235,6 +279,10 @@ impl Controls {
             .with_freeze_while_smm(self.version.has_capabilities())
             .into()
     }
+}
+
+fn sign_extend(low_half: u64) -> u64 {
+    ((low_half << 32).cast_signed() >> 32).cast_unsigned()
 }
 
 /// A counter's bit in the global registers.

@@ -2,9 +2,9 @@
 
 use bitfield_struct::bitfield;
 
-use super::{EVENTS, FIXED_EVENTS, Version};
-use crate::Event;
+use super::{EVENTS, Version};
 use crate::cpuid::{self, Leaf};
+use crate::{Event, Inventory};
 
 #[bitfield(u32)]
 pub struct PerfmonEax {
@@ -36,23 +36,21 @@ pub fn hidden_events(vector_length: u8, available: impl Fn(Event) -> bool) -> u3
 pub fn advertise(
     leaves: &mut Vec<Leaf>,
     version: Version,
-    counters: u8,
-    width: u8,
+    inventory: Inventory,
     countable: impl Fn(Event) -> bool,
 ) {
     if version.has_capabilities() {
         cpuid::entry(leaves, cpuid::FEATURES).ecx |= cpuid::PDCM;
     }
 
-    // Before version 5 there is no way to leave out one fixed counter and keep the next.
-    let selective = version >= Version::V5;
-    let fixed = FIXED_EVENTS.iter().take(version.fixed_counters().into());
-    let fixed = cpuid::mask(fixed.map(|&event| !selective || countable(event)));
+    let Inventory { general, fixed, width, .. } = inventory;
+    let selective = version.lists_fixed_counters();
+    let fixed = cpuid::mask(fixed.iter().map(|&event| !selective || countable(event)));
 
     let leaf = cpuid::entry(leaves, cpuid::ARCH_PERFMON);
     leaf.eax = PerfmonEax::new()
         .with_version(version as u8)
-        .with_counters(counters)
+        .with_counters(general)
         .with_width(width)
         .with_vector_length(version.events())
         .into();

@@ -10,7 +10,7 @@
 
 mod controls;
 mod leaf;
-mod registers;
+pub(crate) mod registers;
 
 use std::ops::RangeInclusive;
 
@@ -19,6 +19,7 @@ pub(crate) use leaf::{PerfmonEax, advertise, hidden_events};
 pub(crate) use registers::MSRS;
 
 use crate::Event;
+use crate::event::{Codes, join};
 
 /// The architecture sets addresses aside for this many general counters.
 pub(crate) const MAX_GENERAL: u8 = 8;
@@ -38,6 +39,20 @@ pub(crate) const EVENTS: [(u64, Event); 8] = [
     (0x00c5, Event::BranchMisses),
     (0x01a4, Event::Slots),
 ];
+
+/// The unit masks of BR_INST_RETIRED are not architectural. These hold from Sandy Bridge on, but
+/// for the one of conditional branches, which Ice Lake changed.
+const fn branch_kinds(conditional: u64) -> [(u64, Event); 4] {
+    [
+        (conditional, Event::ConditionalBranches),
+        (0x20c4, Event::TakenBranches),
+        (0x02c4, Event::Calls),
+        (0x08c4, Event::Returns),
+    ]
+}
+
+const SANDY_BRIDGE_EVENTS: [(u64, Event); 11] = join(EVENTS.split_at(7).0, &branch_kinds(0x01c4));
+const ICE_LAKE_EVENTS: [(u64, Event); 12] = join(&EVENTS, &branch_kinds(0x11c4));
 
 /// What each fixed counter counts.
 pub(crate) const FIXED_EVENTS: [Event; MAX_FIXED as usize] =
@@ -64,6 +79,20 @@ impl Version {
     /// How many of [`EVENTS`] exist.
     pub(crate) fn events(self) -> u8 {
         if self >= Self::V5 { 8 } else { 7 }
+    }
+
+    /// The architectural events, then the kinds of branch.
+    pub(crate) fn codes(self) -> &'static Codes {
+        match self {
+            Self::V1 | Self::V2 => &EVENTS[..self.events().into()],
+            Self::V3 | Self::V4 => &SANDY_BRIDGE_EVENTS,
+            Self::V5 => &ICE_LAKE_EVENTS,
+        }
+    }
+
+    /// Whether CPUID can leave out one fixed counter and keep the next.
+    pub(crate) fn lists_fixed_counters(self) -> bool {
+        self >= Self::V5
     }
 
     /// Whether IA32_PERF_CAPABILITIES exists, and with it the full-width aliases.

@@ -14,7 +14,7 @@ pub const IA32_PMC: Range<u32> = block(0xc1, MAX_GENERAL);
 pub const IA32_PERFEVTSEL: Range<u32> = block(0x186, MAX_GENERAL);
 pub const IA32_DEBUGCTL: u32 = 0x1d9;
 pub const IA32_FIXED_CTR: Range<u32> = block(0x309, MAX_FIXED);
-const PERF_METRICS: u32 = 0x329;
+pub const PERF_METRICS: u32 = 0x329;
 pub const IA32_PERF_CAPABILITIES: u32 = 0x345;
 pub const IA32_FIXED_CTR_CTRL: u32 = 0x38d;
 pub const IA32_PERF_GLOBAL_STATUS: u32 = 0x38e;
@@ -23,9 +23,9 @@ pub const IA32_PERF_GLOBAL_CTRL: u32 = 0x38f;
 pub const IA32_PERF_GLOBAL_STATUS_RESET: u32 = 0x390;
 pub const IA32_PERF_GLOBAL_STATUS_SET: u32 = 0x391;
 pub const IA32_PERF_GLOBAL_INUSE: u32 = 0x392;
-const IA32_PEBS_ENABLE: u32 = 0x3f1;
+pub const IA32_PEBS_ENABLE: u32 = 0x3f1;
 pub const IA32_A_PMC: Range<u32> = block(0x4c1, MAX_GENERAL);
-const IA32_DS_AREA: u32 = 0x600;
+pub const IA32_DS_AREA: u32 = 0x600;
 
 /// Every MSR that a model answers for, if only with a fault.
 pub const MSRS: [Range<u32>; 10] = [

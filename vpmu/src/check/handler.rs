@@ -1,0 +1,85 @@
+//! Judging an interrupt handler from the PMU's side, which never sees it begin or end.
+//!
+//! A set status bit and a masked interrupt are both normal while a handler runs, and a run can be
+//! cut off at any moment. So each is only a suspicion, which the driver's next moves clear or
+//! confirm.
+
+use super::finding::Mistake;
+use crate::Counter;
+use crate::controls::State;
+use crate::counters::{SLOTS, Slots};
+
+/// A short period can run out once more inside the handler that set it. Twice more, it cannot.
+const STRIKES: u8 = 3;
+
+/// Overflows whose status bit should have been cleared.
+#[derive(Clone, Debug, Default)]
+pub struct Acknowledgements {
+    /// Delivered, and still set.
+    owed: Slots,
+    /// Those of them that the driver has restarted or turned off, as if it had done with them.
+    passed: Slots,
+    deliveries: [u8; SLOTS],
+}
+
+impl Acknowledgements {
+    pub fn delivered(&mut self, causes: Slots, state: &State) -> Option<Mistake> {
+        let causes = causes & state.overflowed;
+        for slot in causes.iter() {
+            let earlier = if self.owed.has(slot) { self.deliveries[slot] } else { 0 };
+            self.deliveries[slot] = earlier.saturating_add(1);
+        }
+        self.owed = self.owed | causes;
+        let slot = causes.iter().find(|&slot| self.deliveries[slot] >= STRIKES)?;
+        Some(Mistake::Unacknowledged(Counter::in_slot(slot)))
+    }
+
+    pub fn wrote(&mut self, reloaded: Slots, before: &State, after: &State) {
+        let restarted = (after.started & reloaded) | (after.started - before.started);
+        self.owed = self.owed & after.overflowed;
+        self.passed = (self.passed | restarted | (before.enabled - after.enabled)) & self.owed;
+    }
+
+    pub fn finish(&self) -> Option<Mistake> {
+        self.passed.first().map(|slot| Mistake::Unacknowledged(Counter::in_slot(slot)))
+    }
+}
+
+/// Interrupts that were lost to the mask.
+#[derive(Clone, Debug, Default)]
+pub struct Losses {
+    /// A handler has been sent for and has yet to reload anything, so it will find new overflows.
+    handling: bool,
+    /// Lost, and not found by a handler since.
+    unnoticed: Slots,
+    since_delivery: [u8; SLOTS],
+}
+
+impl Losses {
+    /// The mask was clear, so it had not been left set.
+    pub fn delivered(&mut self, causes: Slots) {
+        *self = Self { handling: !causes.is_empty(), ..Self::default() };
+    }
+
+    pub fn lost(&mut self, causes: Slots) -> Option<Mistake> {
+        if self.handling {
+            return None;
+        }
+        self.unnoticed = self.unnoticed | causes;
+        for slot in causes.iter() {
+            self.since_delivery[slot] = self.since_delivery[slot].saturating_add(1);
+        }
+        let slot = causes.iter().find(|&slot| self.since_delivery[slot] >= STRIKES)?;
+        Some(Mistake::Masked(Counter::in_slot(slot)))
+    }
+
+    pub fn wrote(&mut self, reloaded: Slots, after: &State) -> Option<Mistake> {
+        self.handling &= reloaded.is_empty();
+        self.unnoticed = self.unnoticed - reloaded;
+        (self.unnoticed - after.enabled).first().map(|slot| Mistake::Masked(Counter::in_slot(slot)))
+    }
+
+    pub fn finish(&self) -> Option<Mistake> {
+        self.unnoticed.first().map(|slot| Mistake::Masked(Counter::in_slot(slot)))
+    }
+}

@@ -1,0 +1,148 @@
+//! The checker: the manuals' rules for a driver, applied to what the PMU sees of it.
+//!
+//! A driver is judged by what CPUID told it, not by what then went wrong: a fault from a register
+//! that should have worked is the hardware's mistake. A write that faults changes nothing, so only
+//! its own fault is held against it.
+
+mod finding;
+mod handler;
+
+use finding::{CHECKS, Mistake};
+pub use finding::{Check, Finding};
+use handler::{Acknowledgements, Losses};
+
+use crate::catalog::{Register, Role};
+use crate::controls::State;
+use crate::counters::{Counters, Slots};
+use crate::{Counter, Event};
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Checker {
+    /// By check: whether it has been found, and the finding until it is taken.
+    found: [bool; CHECKS.len()],
+    waiting: [Option<Finding>; CHECKS.len()],
+    any_waiting: bool,
+    /// The counters whose count the driver has written or read.
+    known: Slots,
+    /// The counters that have overflowed, and that the driver has not stopped since.
+    expecting: Slots,
+    /// Whether the status register is the driver's business.
+    owes_status: bool,
+    acknowledgements: Acknowledgements,
+    losses: Losses,
+}
+
+/// A write that was carried out.
+pub(crate) struct Write<'a> {
+    pub register: Register,
+    pub value: u64,
+    pub before: &'a State,
+    pub after: &'a State,
+    pub counters: &'a Counters,
+}
+
+impl Checker {
+    /// With `optional_status`, a driver may ignore the global registers, but only all of them.
+    pub fn new(foreign: Slots, optional_status: bool) -> Self {
+        Self { known: foreign, owes_status: !optional_status, ..Self::default() }
+    }
+
+    /// Any access, with the bits that it must not set; `reserved` is `None` if there is no such
+    /// register. Registers that are not a counter's may be probed for.
+    pub fn access(&mut self, register: Register, written: u64, reserved: Option<u64>) {
+        match reserved.map(|reserved| reserved & written) {
+            None if register.slot().is_some() => self.report(Mistake::NoSuchRegister(register.0)),
+            None => {}
+            Some(0) => {
+                self.saw_count(register.count_slot());
+                self.owes_status |= register.role() == Some(Role::Global);
+            }
+            Some(bits) => {
+                // The driver did try to set the count.
+                self.saw_count(register.count_slot());
+                self.report(Mistake::Reserved { register: register.0, bits });
+            }
+        }
+    }
+
+    /// RDPMC of the counter in `slot`, if there is one.
+    pub fn read_counter(&mut self, selector: u32, slot: Option<usize>) {
+        self.saw_count(slot);
+        if slot.is_none() {
+            self.report(Mistake::NoSuchSelector(selector));
+        }
+    }
+
+    pub fn wrote(&mut self, write: &Write, enumerated: impl Fn(usize, Event) -> bool) {
+        let &Write { register, value, before, after, counters } = write;
+        if let Some(slot) = register.count_slot() {
+            // With the upper half 0, the driver is relying on the sign's extension.
+            let kept = counters.get(slot);
+            if value > u32::MAX.into() && kept != value & counters.max() {
+                self.report(Mistake::Truncated { register: register.0, written: value, kept });
+            }
+        }
+        if let Some(slot) = (after.started - self.known).first() {
+            self.report(Mistake::Uninitialised(Counter::in_slot(slot)));
+        }
+        for slot in after.started.iter() {
+            if let Some(program) = after.programs[slot].filter(|it| !enumerated(slot, it.event)) {
+                self.report(Mistake::NotEnumerated(Counter::in_slot(slot), program.event));
+            }
+        }
+
+        let reloaded = register.count_slot().map_or(Slots::NONE, Slots::only);
+        self.expecting = (self.expecting & after.enabled) - (before.started - after.started);
+        self.acknowledgements.wrote(reloaded, before, after);
+        if let Some(mistake) = self.losses.wrote(reloaded, after) {
+            self.report(mistake);
+        }
+    }
+
+    pub fn disturbed(&mut self, register: Register, slot: usize) {
+        self.report(Mistake::Foreign { register: register.0, counter: Counter::in_slot(slot) });
+    }
+
+    /// One of the driver's counters has asked for an interrupt.
+    pub fn overflowed(&mut self, slot: usize) {
+        self.expecting = self.expecting | Slots::only(slot);
+    }
+
+    /// The fate of an interrupt, with the driver's counters that it was for.
+    pub fn interrupt(&mut self, causes: Slots, delivered: bool, state: &State) {
+        let mistake = if delivered {
+            self.losses.delivered(causes);
+            self.acknowledgements.delivered(causes, state).filter(|_| self.owes_status)
+        } else {
+            self.losses.lost(causes & self.expecting)
+        };
+        mistake.into_iter().for_each(|mistake| self.report(mistake));
+    }
+
+    pub fn finish(&mut self) {
+        let unacknowledged = self.acknowledgements.finish().filter(|_| self.owes_status);
+        unacknowledged.into_iter().chain(self.losses.finish()).for_each(|it| self.report(it));
+    }
+
+    pub fn take(&mut self) -> Option<Finding> {
+        if !self.any_waiting {
+            return None;
+        }
+        let finding = self.waiting.iter_mut().find_map(Option::take);
+        self.any_waiting = finding.is_some();
+        finding
+    }
+
+    fn saw_count(&mut self, slot: Option<usize>) {
+        self.known = self.known | slot.map_or(Slots::NONE, Slots::only);
+    }
+
+    fn report(&mut self, mistake: Mistake) {
+        let finding = Finding(mistake);
+        let check = finding.check() as usize;
+        if !std::mem::replace(&mut self.found[check], true) {
+            self.waiting[check] = Some(finding);
+            self.any_waiting = true;
+        }
+    }
+}
