@@ -2,19 +2,25 @@
 
 mod annotate;
 mod bare_metal;
+mod boot;
+mod calls;
 mod counting;
 mod disk;
+mod drivers;
 mod events;
+mod exact;
 mod exports;
 mod linux;
 mod linux_pmu;
 mod pmu;
+mod probes;
 mod refusals;
 mod reports;
 mod sampling;
 mod stacks;
 mod support;
 mod top;
+mod verdicts;
 
 fn main() {
     let suites = [
@@ -27,6 +33,12 @@ fn main() {
         top::tests,
         annotate::tests,
         pmu::tests,
+        boot::tests,
+        verdicts::tests,
+        drivers::tests,
+        exact::tests,
+        calls::tests,
+        probes::tests,
         exports::tests,
         linux::tests,
         disk::tests,

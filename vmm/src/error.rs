@@ -2,6 +2,8 @@
 
 use std::io;
 
+use tprof_introspect::memory::VirtAddr;
+
 /// A failure of the VMM or its host.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -29,6 +31,9 @@ pub enum Error {
     /// This host cannot give the guest the PMU that was asked for.
     #[error("cannot give the guest this PMU: {0}")]
     Pmu(String),
+    /// The guest does something that this host cannot count exactly.
+    #[error("cannot single-step the guest at {0}: {1}")]
+    Step(VirtAddr, String),
 }
 
 /// Says what a failed system call was for.

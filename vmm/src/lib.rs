@@ -6,6 +6,7 @@
 //! stopped it. The machine knows nothing of profiles.
 
 mod arch;
+mod breakpoints;
 mod config;
 mod control;
 mod cores;
@@ -19,11 +20,12 @@ mod pause;
 mod pmu;
 mod ram;
 mod statistics;
+mod step;
 mod sys;
 mod vcpu;
 
 pub use arch::{Cpu, MAX_CPUS, Snapshot, check_kvm, has_hardware_virtualization};
-pub use config::{Config, Protocol};
+pub use config::{Config, Module, Protocol};
 pub use control::{Client, Handle, Stop};
 pub use cores::{CoreKind, parse_cpu_list, pin};
 pub use counter::Counter;
@@ -34,5 +36,6 @@ pub use observer::{Exit, Observer, Site};
 pub use pmu::{PmuUse, countable_events};
 pub use ram::Ram;
 pub use statistics::{Statistic, statistic_names};
+pub use step::{Flow, Step};
 pub use sys::perf::{PerfEvent, Reading};
 pub use sys::signal::{Alarm, Kick, Kicks, monotonic_ns, thread_time_ns};

@@ -46,7 +46,7 @@ impl Machine {
         let kvm = arch::open_kvm()?;
         let ram = Ram::new(config.memory)?;
         let entry = arch::load(&ram, config)?;
-        let emulation = Emulation::plan(&config.pmu)?;
+        let emulation = Emulation::plan(&config.pmu, config.journal)?;
         let leaves = arch::cpuid::for_machine(&kvm, &config.pmu, emulation.as_ref())?;
         let vm = Arc::new(arch::create_vm(&kvm, ram)?);
         arch::pmu::set_up(&vm, &config.pmu, &leaves)?;
@@ -85,7 +85,8 @@ impl Machine {
             let spawn = |(index, fd)| {
                 thread::Builder::new().name(format!("vcpu{index}")).spawn_scoped(scope, move || {
                     let _stop = StopOnDrop(shared);
-                    let pmu = emulation.map(|it| EmulatedPmu::new(it, clock_hz)).transpose()?;
+                    let pmu =
+                        emulation.map(|it| EmulatedPmu::new(it, index, clock_hz)).transpose()?;
                     let vcpu = Vcpu::new(index, fd, pmu, vm, shared, client);
                     let observer = observe(index, vcpu.cpu()).doing("watch a vCPU")?;
                     // Last, because keeping to one kind of core sets the affinity too.

@@ -3,8 +3,10 @@
 use std::fmt;
 
 use kvm_ioctls::VcpuExit;
+use tprof_introspect::memory::VirtAddr;
+use tprof_vpmu::Entry;
 
-use crate::{Cpu, Kicks};
+use crate::{Cpu, Kicks, Step};
 
 /// What a vCPU's thread was doing when it was kicked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,6 +54,29 @@ pub trait Observer {
 
     /// The guest has exited to the VMM.
     fn exited(&mut self, exit: Exit, cpu: &mut Cpu);
+
+    /// Whether the guest is to be single-stepped. It is asked before each entry.
+    fn wants_steps(&self) -> bool {
+        false
+    }
+
+    /// An instruction has retired while steps were wanted. `cpu` is as it left it.
+    fn stepped(&mut self, _step: &Step, _cpu: &mut Cpu) {}
+
+    /// While steps were wanted, a fault or an interrupt has led to a handler's first instruction.
+    fn diverted(&mut self, _cpu: &mut Cpu) {}
+
+    /// The kernel addresses at which to be told. It is asked before each entry, and the observers
+    /// of all vCPUs must agree. The guest's code is changed at each of them.
+    fn breakpoints(&mut self, _cpu: &mut Cpu) -> &[VirtAddr] {
+        &[]
+    }
+
+    /// The vCPU is about to run the instruction at one of the breakpoints.
+    fn reached(&mut self, _address: VirtAddr, _cpu: &mut Cpu) {}
+
+    /// The emulated PMU has put something in the journal that the configuration asks for.
+    fn pmu_entry(&mut self, _entry: &Entry, _cpu: &mut Cpu) {}
 
     /// The machine has stopped, and this is the last look at the vCPU.
     fn stopped(&mut self, _cpu: &mut Cpu) {}

@@ -38,6 +38,8 @@ pub(crate) enum Effect {
     Call(VirtAddr),
     /// It may have run into one of our traps.
     Trap,
+    /// It has made a single step.
+    Stepped,
     /// Read this MSR, or write this value to it.
     Msr(u32, Option<u64>),
     Stop(Stop),

@@ -1,5 +1,6 @@
 //! What an emulated PMU needs on any architecture: something to count.
 
+mod exact_clock;
 mod host_clock;
 mod reach;
 mod time_clock;
@@ -7,13 +8,14 @@ mod time_clock;
 use std::fmt;
 use std::sync::{Mutex, PoisonError};
 
-use tprof_vpmu::{self as vpmu, Choice, Event, Pmu, Spec};
+use tprof_vpmu::{self as vpmu, Choice, Event, Journal, Pmu, Spec};
 
+use self::exact_clock::ExactClock;
 use self::host_clock::{HostClock, HostEvents};
 pub use self::reach::countable_events;
 use self::time_clock::TimeClock;
 use crate::error::Doing;
-use crate::{Client, Error};
+use crate::{Client, Error, Step};
 
 /// A guest that tries every event code gets no more warnings than this.
 const MAX_WARNINGS: usize = 32;
@@ -56,41 +58,75 @@ pub(crate) trait Clock {
     fn count(&mut self, pmu: &mut Pmu, left: Left);
 }
 
+/// Where counts come from.
+enum Source {
+    Time,
+    Host(HostEvents),
+    Exact,
+}
+
 /// An emulated PMU, as far as all vCPUs share it.
 pub(crate) struct Emulation {
     pub(crate) spec: Spec,
-    /// For `clock=host`.
-    host: Option<HostEvents>,
+    source: Source,
+    journal: Journal,
     warned_of: Mutex<Vec<Event>>,
 }
 
 impl Emulation {
     /// Chooses the clock, if `choice` is a model.
-    pub(crate) fn plan(choice: &Choice) -> Result<Option<Self>, Error> {
+    pub(crate) fn plan(choice: &Choice, journal: Journal) -> Result<Option<Self>, Error> {
         let Choice::Model(spec) = choice else { return Ok(None) };
-        let host = match spec.clock() {
-            None => HostEvents::probe().ok(),
-            Some(vpmu::Clock::Host) => Some(HostEvents::probe().map_err(|why| {
+        let source = match spec.clock() {
+            None => HostEvents::probe().map_or(Source::Time, Source::Host),
+            Some(vpmu::Clock::Host) => Source::Host(HostEvents::probe().map_err(|why| {
                 Error::Pmu(format!("clock=host needs a host PMU, and {why}; use clock=time"))
             })?),
-            Some(_) => None,
+            Some(vpmu::Clock::Exact) => Source::Exact,
+            Some(_) => Source::Time,
         };
-        Ok(Some(Self { spec: spec.clone(), host, warned_of: Mutex::default() }))
+        Ok(Some(Self { spec: spec.clone(), source, journal, warned_of: Mutex::default() }))
     }
 
     pub(crate) fn notice(&self) -> Option<String> {
-        self.host.as_ref()?.notice()
+        let Source::Host(host) = &self.source else { return None };
+        host.notice()
+    }
+
+    fn kind(&self) -> vpmu::Clock {
+        match self.source {
+            Source::Time => vpmu::Clock::Time,
+            Source::Host(_) => vpmu::Clock::Host,
+            Source::Exact => vpmu::Clock::Exact,
+        }
+    }
+
+    pub(crate) fn is_exact(&self) -> bool {
+        matches!(self.source, Source::Exact)
     }
 
     pub(crate) fn can_count(&self, event: Event) -> bool {
-        self.host.as_ref().map_or(TimeClock::can_count(event), |host| host.has(event))
+        match &self.source {
+            Source::Time => TimeClock::can_count(event),
+            Source::Host(host) => host.has(event),
+            Source::Exact => Step::EVENTS.contains(&event),
+        }
+    }
+
+    /// The PMU of vCPU `index`, as it is after reset.
+    pub(crate) fn model(&self, index: u8) -> Pmu {
+        let mut model = Pmu::for_cpu(&self.spec, index);
+        model.limit_events(|event| self.can_count(event));
+        model.keep_journal(self.journal);
+        model
     }
 
     /// A clock for the calling thread's vCPU.
     pub(crate) fn clock(&self, clock_hz: u64) -> Result<Box<dyn Clock + '_>, Error> {
-        Ok(match &self.host {
-            Some(events) => Box::new(HostClock::new(events).doing("keep to one kind of core")?),
-            None => Box::new(TimeClock::new(clock_hz).doing("make the PMU's timer")?),
+        Ok(match &self.source {
+            Source::Time => Box::new(TimeClock::new(clock_hz).doing("make the PMU's timer")?),
+            Source::Host(host) => Box::new(HostClock::new(host).doing("keep to one kind of core")?),
+            Source::Exact => Box::new(ExactClock),
         })
     }
 
@@ -100,7 +136,7 @@ impl Emulation {
             let mut warned_of = self.warned_of.lock().unwrap_or_else(PoisonError::into_inner);
             if warned_of.len() < MAX_WARNINGS && !warned_of.contains(&event) {
                 warned_of.push(event);
-                let clock = if self.host.is_some() { "host" } else { "time" };
+                let clock = self.kind();
                 client.notice(&format!("clock={clock} cannot count {event}: its counter reads 0"));
             }
         }

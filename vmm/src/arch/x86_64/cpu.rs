@@ -4,8 +4,8 @@
 //! we walk the page tables ourselves, so looking at a guest takes no system call.
 
 use kvm_bindings::{
-    KVM_MP_STATE_HALTED, KVM_MP_STATE_RUNNABLE, Msrs, kvm_msr_entry, kvm_regs, kvm_sregs,
-    kvm_sync_regs,
+    KVM_MP_STATE_HALTED, KVM_MP_STATE_RUNNABLE, Msrs, kvm_mp_state, kvm_msr_entry, kvm_regs,
+    kvm_segment, kvm_sregs, kvm_sync_regs,
 };
 use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
 use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
@@ -22,7 +22,11 @@ use crate::sys::signal::Kickable;
 const HLT: u8 = 0xf4;
 const KERNEL_GS_BASE: u32 = 0xc000_0102;
 const TSS_BUSY: u8 = 1 << 1;
-const RFLAGS_IF: u64 = 1 << 9;
+const EFER_LMA: u64 = 1 << 10;
+pub(super) const RFLAGS_TF: u64 = 1 << 8;
+pub(super) const RFLAGS_IF: u64 = 1 << 9;
+/// The CPU sets it in a fault's frame.
+pub(super) const RFLAGS_RF: u64 = 1 << 16;
 
 /// A vCPU, as of its last exit.
 #[derive(Debug)]
@@ -72,8 +76,70 @@ impl Cpu {
 
     /// Lets KVM finish the instruction that exited, and take changed registers, but go no further.
     pub(super) fn settle(&mut self) {
-        self.fd.set_kvm_immediate_exit(1);
+        self.return_at_once();
         let _ = self.fd.run();
+    }
+
+    /// Makes the next entry do just that.
+    pub(super) fn return_at_once(&mut self) {
+        self.fd.set_kvm_immediate_exit(1);
+    }
+
+    /// Hands changed registers to KVM now, for a call that depends on them.
+    pub(super) fn flush(&mut self) -> Result<(), kvm_ioctls::Error> {
+        let changed = std::mem::take(&mut self.fd.get_kvm_run().kvm_dirty_regs);
+        let &kvm_sync_regs { regs, sregs, .. } = self.state();
+        if changed & SyncReg::SystemRegister as u64 != 0 {
+            self.fd.set_sregs(&sregs)?;
+        }
+        if changed & SyncReg::Register as u64 != 0 {
+            self.fd.set_regs(&regs)?;
+        }
+        Ok(())
+    }
+
+    /// Moves past an instruction of this length.
+    pub(super) fn skip(&mut self, length: u64) {
+        let regs = self.regs_mut();
+        regs.rip = regs.rip.wrapping_add(length);
+    }
+
+    pub(super) fn halt(&self) -> Result<(), kvm_ioctls::Error> {
+        self.fd.set_mp_state(kvm_mp_state { mp_state: KVM_MP_STATE_HALTED })
+    }
+
+    pub(super) fn is_protected(&mut self) -> bool {
+        self.state().sregs.cr0 & CR0_PE != 0
+    }
+
+    pub(super) fn in_long_mode(&mut self) -> bool {
+        self.state().sregs.efer & EFER_LMA != 0
+    }
+
+    /// How wide the code is that it runs.
+    pub(super) fn bitness(&mut self) -> u32 {
+        match self.state().sregs.cs {
+            kvm_segment { l: 1, .. } => 64,
+            kvm_segment { db: 1, .. } => 32,
+            _ => 16,
+        }
+    }
+
+    /// The linear address of the top of its stack.
+    pub(super) fn sp(&mut self) -> VirtAddr {
+        let kvm_sync_regs { regs, sregs, .. } = self.state();
+        let mask = if sregs.ss.db == 1 { u32::MAX } else { u16::MAX.into() };
+        let legacy = sregs.ss.base.wrapping_add(regs.rsp & u64::from(mask));
+        VirtAddr(if sregs.cs.l == 1 { regs.rsp } else { legacy })
+    }
+
+    /// Fills `room` with the code at `address`, as far as that is mapped.
+    pub(super) fn fetch<'a>(&mut self, address: VirtAddr, room: &'a mut [u8]) -> &'a mut [u8] {
+        let in_page = usize::try_from(PAGE - address.0 % PAGE).unwrap_or(0).min(room.len());
+        let memory = self.memory();
+        let mut lengths = [room.len(), in_page].into_iter();
+        let length = lengths.find(|&length| memory.read(address, &mut room[..length]).is_some());
+        &mut room[..length.unwrap_or(0)]
     }
 
     /// Answers an MSR exit: with a value, or `None` for #GP.
@@ -105,8 +171,7 @@ impl Cpu {
 
     /// Whether it runs unprivileged code.
     pub fn is_user(&mut self) -> bool {
-        let sregs = &self.state().sregs;
-        sregs.cr0 & CR0_PE != 0 && sregs.cs.selector & 3 != 0
+        self.is_protected() && self.state().sregs.cs.selector & 3 != 0
     }
 
     /// How it translates addresses.
@@ -170,7 +235,7 @@ impl Cpu {
     pub fn is_idle(&mut self) -> bool {
         // Asking KVM takes a system call. A started vCPU can only be halted just past a HLT.
         let before = VirtAddr(self.ip().0.wrapping_sub(1));
-        let started = self.state().sregs.cr0 & CR0_PE != 0;
+        let started = self.is_protected();
         let may_be = !started || self.memory().read_u8(before).is_none_or(|byte| byte == HLT);
         may_be && self.mp_state() != KVM_MP_STATE_RUNNABLE
     }

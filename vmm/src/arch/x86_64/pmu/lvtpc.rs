@@ -20,6 +20,7 @@ use std::io;
 use kvm_bindings::{kvm_lapic_state, kvm_msi};
 use zerocopy::IntoBytes;
 
+use crate::arch::x86_64::idt;
 use crate::arch::x86_64::layout::LOCAL_APIC;
 use crate::control::Shared;
 use crate::sys::ioctl::Vm;
@@ -48,7 +49,8 @@ const TIMER_PERIODIC: u32 = 1 << 17;
 const MAX_DRY_RUNS: u32 = 16;
 
 pub(super) enum Delivery {
-    Delivered,
+    /// To this vector.
+    Delivered(u8),
     Masked,
     /// Try again after one.
     NeedsDryRun,
@@ -145,15 +147,16 @@ fn mask(mut page: Page, cpu: &Cpu) -> io::Result<()> {
 }
 
 fn send(entry: u32, apic_id: impl Fn() -> u32, cpu: &Cpu, vm: &Vm) -> io::Result<Delivery> {
-    match entry & (MASKED | DELIVERY_MODE) {
-        NMI => cpu.fd.nmi()?,
+    let vector = match entry & (MASKED | DELIVERY_MODE) {
+        NMI => cpu.fd.nmi().map(|()| idt::NMI)?,
         FIXED => {
             let address_lo = LOCAL_APIC | apic_id() << 12;
             let _turn = vm.hold_irqs();
             // A guest that has turned its APIC off or renamed it only gets no interrupt.
             let _ = vm.signal_msi(kvm_msi { address_lo, data: entry & 0xff, ..Default::default() });
+            entry.to_le_bytes()[0]
         }
         _ => return Ok(Delivery::Masked),
-    }
-    Ok(Delivery::Delivered)
+    };
+    Ok(Delivery::Delivered(vector))
 }

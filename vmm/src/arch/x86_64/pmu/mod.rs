@@ -11,18 +11,19 @@ use kvm_bindings::{
     KVM_PMU_CAP_DISABLE,
 };
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags};
-use tprof_vpmu::{Choice, Pmu, Spec, cpuid::Leaf};
+use tprof_vpmu::{Choice, Entry, Pmu, Spec, cpuid::Leaf};
 
 use self::lvtpc::{Delivery, Lvtpc};
 use self::rdpmc::Fault;
 use super::layout;
-use super::trap::{Hit, Traps};
+use super::step::Stepper;
+use super::trap::{Hit, Purpose, Traps};
 use super::vm::enable_if_present;
 use crate::control::Shared;
 use crate::error::Doing;
 use crate::pmu::{Clock, Emulation, Left};
 use crate::sys::{ioctl::Vm, signal::DryRun};
-use crate::{Client, Cpu, Error, Kick, Kicks, PmuUse, Site};
+use crate::{Client, Cpu, Error, Kick, Kicks, PmuUse, Site, Step};
 
 /// Tells KVM which PMU the guest is to have. No vCPU may exist yet.
 pub(crate) fn set_up(vm: &Vm, choice: &Choice, leaves: &[Leaf]) -> Result<(), Error> {
@@ -58,10 +59,10 @@ fn trap_msrs(vm: &Vm, spec: &Spec) -> Result<(), Error> {
 
 /// What became of an exit at the trap port.
 pub(crate) enum Trapped {
-    /// It was an RDPMC, or the guest's own use of the port.
+    /// It was an RDPMC.
     Done,
-    /// It is a #GP that the guest's handler must see.
-    GuestsOwn(Hit),
+    /// It is none of the PMU's business.
+    Other,
     /// It is a fault in a guest that has no IDT.
     NoHandler,
 }
@@ -79,14 +80,30 @@ pub(crate) struct EmulatedPmu<'a> {
 
 impl<'a> EmulatedPmu<'a> {
     /// Call it on the vCPU's thread.
-    pub(crate) fn new(emulation: &'a Emulation, clock_hz: u64) -> Result<Self, Error> {
-        let (model, clock) = (Pmu::new(&emulation.spec), emulation.clock(clock_hz)?);
+    pub(crate) fn new(emulation: &'a Emulation, index: u8, clock_hz: u64) -> Result<Self, Error> {
+        let (model, clock) = (emulation.model(index), emulation.clock(clock_hz)?);
         let (lvtpc, used) = (Lvtpc::new(model.masks_on_delivery()), PmuUse::default());
         Ok(Self { emulation, model, clock, lvtpc, wants_interrupt: false, used })
     }
 
-    pub(crate) fn used(&self) -> PmuUse {
+    /// The run is over.
+    pub(crate) fn finish(&mut self) -> PmuUse {
+        self.model.finish();
         self.used
+    }
+
+    pub(crate) fn take_entry(&mut self) -> Option<Entry> {
+        self.model.take_entry()
+    }
+
+    pub(crate) fn wants_steps(&self) -> bool {
+        self.emulation.is_exact() && self.model.is_counting()
+    }
+
+    pub(crate) fn retire(&mut self, step: &Step) {
+        if self.emulation.is_exact() {
+            self.model.retire(step.is_user, |event| step.is(event));
+        }
     }
 
     pub(crate) fn start_clock(&mut self) {
@@ -125,20 +142,20 @@ impl<'a> EmulatedPmu<'a> {
     /// Puts a trap on the guest's current #GP handler.
     pub(crate) fn watch_for_rdpmc(&self, cpu: &mut Cpu, shared: &Shared) {
         if let Some(handler) = rdpmc::gp_handler(cpu) {
-            Traps::set(cpu, handler, shared);
+            let _ = Traps::set(cpu, handler, Purpose::Rdpmc, shared);
         }
     }
 
     /// Serves an exit at the trap port.
-    pub(crate) fn trap(&mut self, cpu: &mut Cpu, shared: &Shared) -> Trapped {
+    pub(crate) fn trap(&mut self, hit: Option<&Hit>, cpu: &mut Cpu) -> Trapped {
         let is_spare = Traps::candidates(cpu).iter().any(|it| it.0 == layout::SPARE_HANDLER.0);
-        let hit = shared.traps.hit(cpu);
-        let fault = Fault::on_stack(cpu).filter(|_| is_spare || hit.is_some());
+        let is_ours = is_spare || hit.is_some_and(|hit| hit.is_for(Purpose::Rdpmc));
+        let fault = is_ours.then(|| Fault::on_stack(cpu)).flatten();
         if let Some(fault) = &fault
             && let Some(index) = fault.permitted_rdpmc(cpu)
         {
             self.used.accesses += 1;
-            let value = self.model.read_counter(index);
+            let value = self.model.rdpmc(index);
             if value.and_then(|value| fault.complete_rdpmc(cpu, value)).is_some() {
                 return Trapped::Done;
             }
@@ -147,7 +164,7 @@ impl<'a> EmulatedPmu<'a> {
             fault.and_then(|fault| fault.undo(cpu));
             return Trapped::NoHandler;
         }
-        hit.map_or(Trapped::Done, Trapped::GuestsOwn)
+        Trapped::Other
     }
 
     /// Before each entry: delivers an overflow's interrupt, or asks for the dry run that it needs.
@@ -155,6 +172,7 @@ impl<'a> EmulatedPmu<'a> {
         &mut self,
         cpu: &mut Cpu,
         last_kicks: Kicks,
+        stepper: &mut Stepper<'_>,
         vm: &Vm,
         shared: &Shared,
     ) -> Result<Option<DryRun>, Error> {
@@ -166,11 +184,16 @@ impl<'a> EmulatedPmu<'a> {
         if !self.wants_interrupt {
             return Ok(None);
         }
-        match self.lvtpc.deliver(cpu, last_kicks, vm, shared).doing("interrupt a vCPU")? {
+        let delivery = self.lvtpc.deliver(cpu, last_kicks, vm, shared).doing("interrupt a vCPU")?;
+        match delivery {
             Delivery::NeedsDryRun => return DryRun::new(&cpu.fd).map(Some).doing("run a vCPU"),
-            Delivery::Delivered => self.used.interrupts += 1,
+            Delivery::Delivered(vector) => {
+                self.used.interrupts += 1;
+                stepper.expect_interrupt(vector);
+            }
             Delivery::Masked => {}
         }
+        self.model.note_delivery(matches!(delivery, Delivery::Delivered(_)));
         self.wants_interrupt = false;
         Ok(None)
     }

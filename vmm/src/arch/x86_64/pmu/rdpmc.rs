@@ -14,18 +14,15 @@ use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use crate::Cpu;
+use crate::arch::x86_64::cpu::RFLAGS_RF;
+use crate::arch::x86_64::idt::{GATE_PRESENT, GENERAL_PROTECTION, Idt};
 use crate::arch::x86_64::layout::SPARE_HANDLER;
 use crate::arch::x86_64::long_mode::CODE_SELECTOR;
 
 const RDPMC: [u8; 2] = [0x0f, 0x33];
-const GP_VECTOR: usize = 13;
-const GATE_SIZE: u64 = 16;
-const GATE_PRESENT: u64 = 1 << 47;
+const GP_VECTOR: usize = GENERAL_PROTECTION as usize;
 const INTERRUPT_GATE: u64 = 0xe << 40;
-const EFER_LMA: u64 = 1 << 10;
 const CR4_PCE: u64 = 1 << 8;
-/// The CPU sets it in a fault's frame.
-const RFLAGS_RF: u64 = 1 << 16;
 const SELECTS_LDT: u16 = 1 << 2;
 
 /// An IDT whose only gate leads #GP to [`SPARE_HANDLER`].
@@ -38,15 +35,7 @@ pub(crate) fn spare_idt() -> [[u64; 2]; GP_VECTOR + 1] {
 
 /// Where a #GP would go now.
 pub(super) fn gp_handler(cpu: &mut Cpu) -> Option<VirtAddr> {
-    let (idt, efer) = (cpu.state().sregs.idt, cpu.state().sregs.efer);
-    let offset = GP_VECTOR as u64 * GATE_SIZE;
-    if efer & EFER_LMA == 0 || u64::from(idt.limit) < offset + GATE_SIZE - 1 {
-        return None;
-    }
-    let mut gate = [0u64; 2];
-    cpu.memory().read(VirtAddr(idt.base) + offset, gate.as_mut_bytes())?;
-    let [low, high] = gate;
-    (low & GATE_PRESENT != 0).then_some(VirtAddr(low & 0xffff | low >> 48 << 16 | high << 32))
+    Idt::of(cpu).handler(cpu, GENERAL_PROTECTION).filter(|_| cpu.in_long_mode())
 }
 
 /// What the CPU pushes for a #GP.
@@ -79,8 +68,8 @@ impl Fault {
     /// Resumes after the RDPMC, as if it had read `value`.
     pub(super) fn complete_rdpmc(&self, cpu: &mut Cpu, value: u64) -> Option<()> {
         self.undo(cpu)?;
+        cpu.skip(RDPMC.len() as u64);
         let regs = cpu.regs_mut();
-        regs.rip = regs.rip.wrapping_add(RDPMC.len() as u64);
         (regs.rax, regs.rdx) = (value & 0xffff_ffff, value >> 32);
         Some(())
     }

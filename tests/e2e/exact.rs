@@ -1,0 +1,7 @@
+//! The exact clock.
+
+use libtest_mimic::Trial;
+
+pub fn tests() -> Vec<Trial> {
+    Vec::new()
+}

@@ -1,0 +1,155 @@
+//! What stepping and traps must know of an instruction.
+
+use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
+use tprof_introspect::memory::VirtAddr;
+
+use crate::Flow;
+
+/// No instruction is longer.
+pub(super) const LONGEST: usize = 15;
+
+/// The instructions that cannot simply be stepped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Plain,
+    Nop,
+    /// Each iteration is a step, and all of them are one instruction.
+    Repeated,
+    Halt,
+    Pause,
+    Sti,
+    /// It holds the debug trap back until the next instruction has run too.
+    LoadSs,
+    PushFlags,
+    PopFlags,
+    /// With the size of each word in its frame.
+    Iret(u64),
+    Syscall,
+    Sysret,
+    /// With its vector.
+    Interrupt(u8),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Instruction(iced_x86::Instruction);
+
+impl Instruction {
+    /// Bytes that are cut short or mean nothing give a plain instruction, which will fault.
+    pub(super) fn decode(bitness: u32, bytes: &[u8], at: VirtAddr) -> Self {
+        Self(Decoder::with_ip(bitness, bytes, at.0, DecoderOptions::NONE).decode())
+    }
+
+    pub(super) fn len(&self) -> u64 {
+        self.0.len() as u64
+    }
+
+    pub(super) fn kind(&self) -> Kind {
+        use Mnemonic::*;
+        let it = &self.0;
+        match it.mnemonic() {
+            Nop | Reservednop => Kind::Nop,
+            Hlt => Kind::Halt,
+            Pause => Kind::Pause,
+            Sti => Kind::Sti,
+            Mov | Pop if it.op0_register() == Register::SS => Kind::LoadSs,
+            Pushf | Pushfd | Pushfq => Kind::PushFlags,
+            Popf | Popfd | Popfq => Kind::PopFlags,
+            Iret => Kind::Iret(2),
+            Iretd => Kind::Iret(4),
+            Iretq => Kind::Iret(8),
+            Syscall => Kind::Syscall,
+            Sysret | Sysretq => Kind::Sysret,
+            Int => Kind::Interrupt(it.immediate8()),
+            Int1 => Kind::Interrupt(1),
+            Int3 => Kind::Interrupt(3),
+            _ if it.is_string_instruction() && (it.has_rep_prefix() || it.has_repne_prefix()) => {
+                Kind::Repeated
+            }
+            _ => Kind::Plain,
+        }
+    }
+
+    /// Where it leads, if the instruction says so itself.
+    pub(super) fn target(&self) -> Option<VirtAddr> {
+        let is_near = matches!(
+            self.0.op0_kind(),
+            OpKind::NearBranch16 | OpKind::NearBranch32 | OpKind::NearBranch64
+        );
+        is_near.then(|| VirtAddr(self.0.near_branch_target()))
+    }
+
+    /// `rflags` are those that it ran with, and `has_branched` says that it did not go straight on.
+    pub(super) fn flow(&self, rflags: u64, has_branched: bool) -> Flow {
+        use Mnemonic::*;
+        let it = &self.0;
+        let is_far = it.is_jmp_far()
+            || it.is_jmp_far_indirect()
+            || it.is_call_far()
+            || it.is_call_far_indirect();
+        match it.mnemonic() {
+            Syscall | Sysenter | Int | Int1 | Int3 => Flow::Enter,
+            Sysret | Sysretq | Sysexit | Sysexitq | Iret | Iretd | Iretq => Flow::Leave,
+            Retf => Flow::Far,
+            _ if is_far => Flow::Far,
+            Call => Flow::Call,
+            Ret => Flow::Return,
+            Jmp => Flow::Jump,
+            _ if it.flow_control() == FlowControl::ConditionalBranch => {
+                Flow::Conditional { taken: has_branched || self.jcc_holds(rflags) }
+            }
+            _ => Flow::Straight,
+        }
+    }
+
+    /// A branch to the next instruction shows only in the flags whether it was taken.
+    fn jcc_holds(&self, rflags: u64) -> bool {
+        use iced_x86::ConditionCode as Cc;
+        let [carry, parity, zero, sign, overflow] = [0, 2, 6, 7, 11].map(|n| rflags >> n & 1 != 0);
+        let (below_or_equal, less) = (carry || zero, sign != overflow);
+        let conditions = [
+            (Cc::o, Cc::no, overflow),
+            (Cc::b, Cc::ae, carry),
+            (Cc::e, Cc::ne, zero),
+            (Cc::be, Cc::a, below_or_equal),
+            (Cc::s, Cc::ns, sign),
+            (Cc::p, Cc::np, parity),
+            (Cc::l, Cc::ge, less),
+            (Cc::le, Cc::g, less || zero),
+        ];
+        let code = self.0.condition_code();
+        self.0.is_jcc_short_or_near()
+            && conditions.iter().any(|&(set, clear, is)| code == if is { set } else { clear })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn decode(bytes: &[u8]) -> Instruction {
+        Instruction::decode(64, bytes, VirtAddr(0x1000))
+    }
+
+    #[test]
+    fn a_prefix_repeats_only_string_instructions() {
+        assert_eq!(decode(&[0xf3, 0xaa]).kind(), Kind::Repeated); // rep stosb
+        assert_eq!(decode(&[0xf3, 0x90]).kind(), Kind::Pause);
+        assert_eq!(decode(&[0xf3, 0xc3]).kind(), Kind::Plain); // rep ret
+        assert_eq!(decode(&[0xf3, 0xc3]).flow(0, true), Flow::Return);
+    }
+
+    #[test]
+    fn a_branch_to_the_next_instruction_is_judged_by_the_flags() {
+        let (zero, sign) = (1 << 6, 1 << 7);
+        let taken = |opcode, flags| decode(&[opcode, 0]).flow(flags, false);
+        assert_eq!(taken(0x74, zero), Flow::Conditional { taken: true }); // je
+        assert_eq!(taken(0x75, zero), Flow::Conditional { taken: false }); // jne
+        assert_eq!(taken(0x7c, sign), Flow::Conditional { taken: true }); // jl
+        assert_eq!(taken(0x7f, sign), Flow::Conditional { taken: false }); // jg
+    }
+
+    #[test]
+    fn a_hypercall_is_no_branch() {
+        assert_eq!(decode(&[0x0f, 0x01, 0xd9]).flow(0, false), Flow::Straight);
+    }
+}

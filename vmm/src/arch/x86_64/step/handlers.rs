@@ -1,0 +1,75 @@
+//! Stepping into the guest's handlers.
+//!
+//! The CPU clears the trap flag as it takes a fault or an interrupt, so a handler would run
+//! unseen. While a vCPU is stepped, each handler that its IDT names has a trap on its first bytes.
+
+use tprof_introspect::memory::VirtAddr;
+
+use super::super::idt::Idt;
+use super::super::trap::{Purpose, Traps, Unfit};
+use crate::control::Shared;
+use crate::{Cpu, Error};
+
+const CONTROL_PROTECTION: u8 = 21;
+const CR4_CET: u64 = 1 << 23;
+
+/// Whether this CPU can raise `vector`. Linux leaves the other gates pointing into memory that it
+/// has freed, where a trap would do harm.
+fn can_occur(vector: u8, cr4: u64) -> bool {
+    matches!(vector, 0..=8 | 10..=14 | 16 | 17 | 19 | 32..)
+        || vector == CONTROL_PROTECTION && cr4 & CR4_CET != 0
+}
+
+/// The handlers that one vCPU may go to.
+pub(super) struct Handlers {
+    /// The table that they were read from, and what it held. `None` if they must be read anew.
+    idt: Option<Idt>,
+    gates: Vec<u8>,
+    room: Box<[u8; Idt::LARGEST]>,
+    by_vector: [Option<VirtAddr>; 256],
+}
+
+impl Handlers {
+    pub(super) fn new() -> Self {
+        let room = Box::new([0; Idt::LARGEST]);
+        Self { idt: None, gates: Vec::new(), room, by_vector: [None; 256] }
+    }
+
+    /// Their traps may go from now on.
+    pub(super) fn forget(&mut self) {
+        (self.idt, self.by_vector) = (None, [None; 256]);
+    }
+
+    /// Follows any change to the table.
+    pub(super) fn watch(&mut self, cpu: &mut Cpu, shared: &Shared) -> Result<(), Error> {
+        let idt = Idt::of(cpu);
+        if self.idt == Some(idt) && cpu.is_user() {
+            return Ok(());
+        }
+        let gates = idt.read(cpu, &mut self.room);
+        if self.idt.replace(idt) == Some(idt) && self.gates == gates {
+            return Ok(());
+        }
+        gates.clone_into(&mut self.gates);
+        let cr4 = cpu.state().sregs.cr4;
+        for (vector, known) in (0..=u8::MAX).zip(&mut self.by_vector) {
+            *known = idt.handler(cpu, vector).filter(|_| can_occur(vector, cr4));
+            match known.map(|handler| Traps::set(cpu, handler, Purpose::Handler, shared)) {
+                None | Some(Ok(()) | Err(Unfit::Unmapped)) => {}
+                Some(Err(why)) => {
+                    let why = format!("the handler of vector {vector} cannot have a trap: {why}");
+                    return Err(Error::Step(cpu.ip(), why));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) fn of(&self, vector: u8) -> Option<VirtAddr> {
+        self.by_vector[usize::from(vector)]
+    }
+
+    pub(super) fn contains(&self, address: VirtAddr) -> bool {
+        self.by_vector.contains(&Some(address))
+    }
+}

@@ -1,0 +1,270 @@
+//! Single-steps a vCPU, and says exactly what it ran.
+//!
+//! Before each entry the next instruction is decoded, and after the exit the vCPU's position tells
+//! what became of it: it has retired, it is still to come, or a handler has been entered instead.
+//! Anything else is an error, for a count that may be wrong is worse than none.
+//!
+//! The same steps take a vCPU that is not being counted over one of our traps.
+
+mod handlers;
+mod stand_in;
+mod trap_flag;
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::thread;
+use std::time::Duration;
+
+use kvm_bindings::{
+    KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, kvm_guest_debug,
+};
+use tprof_introspect::memory::VirtAddr;
+use tprof_introspect::unwind::Registers;
+
+use self::handlers::Handlers;
+use self::trap_flag::Loan;
+use super::cpu::RFLAGS_TF;
+use super::has_hardware_virtualization;
+use super::instruction::{Instruction, Kind};
+use super::trap::{Hit, Lifted};
+use crate::control::Shared;
+use crate::error::Doing;
+use crate::step::{Progress, Shutter};
+use crate::{Cpu, Error, Flow, Step};
+
+/// How often a vCPU that waits to be started is looked at. KVM would start it unstepped.
+const START_UP_POLL: Duration = Duration::from_millis(1);
+/// With FRED, events do not go through the IDT.
+const CR4_FRED: u64 = 1 << 32;
+const OWN_TRAP_FLAG: &str = "it sets the trap flag itself; stop its debugger";
+
+/// The instruction that an entry is to run.
+#[derive(Clone, Copy)]
+struct Plan {
+    instruction: Instruction,
+    registers: Registers,
+    rflags: u64,
+    is_user: bool,
+    loan: Loan,
+    /// Whether we have run it ourselves.
+    is_done: bool,
+}
+
+impl Plan {
+    fn address(&self) -> VirtAddr {
+        VirtAddr(self.registers.ip)
+    }
+
+    fn next(&self) -> VirtAddr {
+        self.address() + self.instruction.len()
+    }
+
+    /// As it has retired, and led to `ip`.
+    fn step(&self, ip: VirtAddr) -> Step {
+        let flow = self.instruction.flow(self.rflags, ip != self.next());
+        Step { registers: self.registers, next: self.next(), is_user: self.is_user, flow }
+    }
+}
+
+pub(crate) struct Stepper<'a> {
+    shared: &'a Shared,
+    /// Whether every instruction is wanted, and not only those under a trap.
+    is_counting: bool,
+    /// Whether KVM has been told to step.
+    is_armed: bool,
+    has_started: bool,
+    lifted: Option<Lifted<'a>>,
+    plan: Option<Plan>,
+    handlers: Handlers,
+    shutter: Shutter,
+}
+
+impl<'a> Stepper<'a> {
+    pub(crate) fn new(shared: &'a Shared) -> Self {
+        Self {
+            shared,
+            is_counting: false,
+            is_armed: false,
+            has_started: false,
+            lifted: None,
+            plan: None,
+            handlers: Handlers::new(),
+            shutter: Shutter::default(),
+        }
+    }
+
+    /// Whether the other vCPUs are paused for this one. It must then not pause them again.
+    pub(crate) fn has_paused_others(&self) -> bool {
+        self.lifted.is_some()
+    }
+
+    /// Gets the vCPU past a trap that it has run into.
+    pub(crate) fn pass(&mut self, hit: Hit, is_asked_for: bool, wanted: bool, cpu: &mut Cpu) {
+        // Under a trap there may be the guest's own use of the port.
+        self.lifted = None;
+        self.lifted = hit.pass(cpu, is_asked_for, wanted, self.shared);
+    }
+
+    /// An overflow's interrupt has been sent to `vector`, and must not be held back.
+    pub(crate) fn expect_interrupt(&mut self, vector: u8) {
+        self.shutter.expect(vector);
+    }
+
+    /// Makes the next entry a step if that is `wanted`, or needed.
+    pub(crate) fn before_entry(&mut self, wanted: bool, cpu: &mut Cpu) -> Result<(), Error> {
+        self.count(wanted);
+        if !wanted && self.lifted.is_none() {
+            return if self.is_armed { self.arm(0, cpu) } else { Ok(()) };
+        }
+        if !self.has_started && !cpu.is_protected() {
+            self.has_started = !cpu.is_idle();
+            thread::sleep(START_UP_POLL);
+            cpu.return_at_once();
+            return Ok(());
+        }
+        if wanted {
+            self.check_cpu(cpu)?;
+            if self.lifted.is_none() {
+                self.handlers.watch(cpu, self.shared)?;
+            }
+        }
+        let is_open = self.lifted.is_none() && self.shutter.is_open();
+        self.plan = Some(self.plan(is_open, cpu).map_err(|why| refuse(cpu, why))?);
+        let step = KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_SINGLESTEP;
+        self.arm(if is_open { step } else { step | KVM_GUESTDBG_BLOCKIRQ }, cpu)
+    }
+
+    fn count(&mut self, on: bool) {
+        match (std::mem::replace(&mut self.is_counting, on), on) {
+            (false, true) => _ = self.shared.traps.steppers.fetch_add(1, SeqCst),
+            (true, false) => {
+                self.shared.traps.steppers.fetch_sub(1, SeqCst);
+                self.handlers.forget();
+            }
+            _ => {}
+        }
+        if !on {
+            self.shutter = Shutter::default();
+        }
+    }
+
+    fn check_cpu(&self, cpu: &mut Cpu) -> Result<(), Error> {
+        if cpu.is_user() && !has_hardware_virtualization() {
+            Err(refuse(cpu, "this KVM steps only ring 0; use --accel emulated"))
+        } else if cpu.state().sregs.cr4 & CR4_FRED != 0 {
+            Err(refuse(cpu, "it uses FRED; turn that off"))
+        } else if !self.is_armed && cpu.state().regs.rflags & RFLAGS_TF != 0 {
+            Err(refuse(cpu, OWN_TRAP_FLAG))
+        } else {
+            Ok(())
+        }
+    }
+
+    fn plan(&self, is_open: bool, cpu: &mut Cpu) -> Result<Plan, &'static str> {
+        let (mut plan, is_hidden) = self.look_at(cpu.ip(), cpu);
+        let kind = plan.instruction.kind();
+        if self.is_counting && trap_flag::is_wanted_by_guest(kind, cpu) {
+            return Err(OWN_TRAP_FLAG);
+        }
+        if matches!(kind, Kind::Interrupt(..32) if self.is_counting && !self.leads_somewhere(kind))
+        {
+            return Err("it raises a vector that is reserved or has no handler");
+        }
+        let may_stand_in = matches!(kind, Kind::Sti | Kind::Iret(_)) && !is_hidden;
+        if may_stand_in && !(is_open && (stand_in::is_nmi_due(cpu) || cpu.is_idle())) {
+            plan.is_done = stand_in::run(&plan.instruction, cpu)?;
+        }
+        if plan.is_done {
+            cpu.return_at_once();
+        }
+        plan.loan = trap_flag::lend(kind, cpu);
+        Ok(plan)
+    }
+
+    fn leads_somewhere(&self, kind: Kind) -> bool {
+        matches!(kind, Kind::Interrupt(vector) if self.handlers.of(vector).is_some())
+    }
+
+    /// The instruction at `address`, and whether a trap hides it.
+    fn look_at(&self, address: VirtAddr, cpu: &mut Cpu) -> (Plan, bool) {
+        let (instruction, is_hidden) = self.shared.traps.instruction(cpu, address);
+        let registers = Registers { ip: address.0, ..cpu.registers() };
+        let (rflags, is_user) = (cpu.state().regs.rflags, cpu.is_user());
+        (
+            Plan { instruction, registers, rflags, is_user, loan: Loan::None, is_done: false },
+            is_hidden,
+        )
+    }
+
+    /// KVM ties the step to the instruction that it knows of, so it is told anew for each.
+    fn arm(&mut self, control: u32, cpu: &mut Cpu) -> Result<(), Error> {
+        self.is_armed = control != 0;
+        let debug = kvm_guest_debug { control, ..Default::default() };
+        cpu.flush().and_then(|()| cpu.fd.set_guest_debug(&debug)).doing("single-step a vCPU")
+    }
+
+    /// What the last entry came to. `has_stepped` says that KVM reported a step.
+    pub(crate) fn after_exit(
+        &mut self,
+        has_stepped: bool,
+        cpu: &mut Cpu,
+    ) -> Result<Progress, Error> {
+        let Some(plan) = self.plan.take() else { return Ok(Progress::default()) };
+        plan.loan.repay(cpu);
+        let progress = self.judge(&plan, has_stepped || plan.is_done, cpu)?;
+        let (kind, has_retired) = (plan.instruction.kind(), progress.steps[0].is_some());
+        if has_retired && kind == Kind::Halt {
+            // Not every KVM halts on a HLT that is stepped.
+            cpu.halt().doing("halt a vCPU")?;
+            self.lifted.take().into_iter().for_each(Lifted::abandon);
+        }
+        if has_retired || cpu.ip() != plan.address() {
+            self.lifted = self.lifted.take().and_then(|lifted| lifted.put_back(cpu));
+        }
+        if has_retired {
+            let waits = matches!(kind, Kind::Halt | Kind::Pause);
+            self.shutter.retired(waits, plan.is_done && kind == Kind::Sti);
+        }
+        if progress.is_diverted {
+            let ip = cpu.ip();
+            self.shutter.diverted(|vector| self.handlers.of(vector) == Some(ip));
+        }
+        Ok(if self.is_counting { progress } else { Progress::default() })
+    }
+
+    fn judge(&self, plan: &Plan, has_stepped: bool, cpu: &mut Cpu) -> Result<Progress, Error> {
+        let (ip, kind) = (cpu.ip(), plan.instruction.kind());
+        let is_int = matches!(kind, Kind::Interrupt(_));
+        let has_pushed = cpu.state().regs.rsp != plan.registers.general[Registers::SP];
+        let lost =
+            |cpu: &mut Cpu| refuse(cpu, format!("it has run unseen since {}", plan.address()));
+
+        if (is_int || !has_stepped) && has_pushed && self.handlers.contains(ip) {
+            let back = trap_flag::wipe_frame(cpu, [plan.address(), plan.next()]);
+            let has_retired = back.ok_or_else(|| lost(cpu))? == plan.next();
+            let step = has_retired.then(|| plan.step(ip));
+            let is_diverted = step.is_none_or(|step| step.flow != Flow::Enter);
+            return Ok(Progress { steps: [step, None], is_diverted });
+        }
+        // An instruction that exits may be complete by then, and report no step.
+        let has_retired = match has_stepped {
+            true => kind != Kind::Repeated || ip != plan.address(),
+            false if ip == plan.address() => false,
+            false if ip == plan.next() || !self.is_counting => true,
+            false => return Err(lost(cpu)),
+        };
+        let mut progress = Progress::default();
+        if has_retired && kind == Kind::LoadSs && ip != plan.next() {
+            let (follower, _) = self.look_at(plan.next(), cpu);
+            trap_flag::wipe_after(follower.instruction.kind(), cpu);
+            progress.steps = [Some(plan.step(plan.next())), Some(follower.step(ip))];
+        } else if has_retired {
+            trap_flag::wipe_after(kind, cpu);
+            progress.steps[0] = Some(plan.step(ip));
+        }
+        Ok(progress)
+    }
+}
+
+fn refuse(cpu: &mut Cpu, why: impl Into<String>) -> Error {
+    Error::Step(cpu.ip(), why.into())
+}

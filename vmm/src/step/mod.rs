@@ -1,0 +1,85 @@
+//! What single-stepping tells of a guest, on any architecture.
+
+mod shutter;
+
+use tprof_introspect::memory::VirtAddr;
+use tprof_introspect::unwind::Registers;
+use tprof_vpmu::Event;
+
+pub(crate) use self::shutter::Shutter;
+
+/// Where an instruction sends the CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Flow {
+    /// To the one after it.
+    Straight,
+    /// Elsewhere, always.
+    Jump,
+    /// Elsewhere, if its condition holds.
+    Conditional {
+        /// Whether it did.
+        taken: bool,
+    },
+    /// Into a function.
+    Call,
+    /// Out of one.
+    Return,
+    /// Into the kernel: a system call or a software interrupt.
+    Enter,
+    /// Back from a system call or a handler.
+    Leave,
+    /// To another code segment.
+    Far,
+}
+
+/// An instruction that has retired.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Step {
+    /// The registers before it. Their instruction pointer is its address.
+    pub registers: Registers,
+    /// The address just past it.
+    pub next: VirtAddr,
+    /// Whether it began unprivileged.
+    pub is_user: bool,
+    /// Where it led.
+    pub flow: Flow,
+}
+
+impl Step {
+    /// The events that steps can count. An instruction takes one cycle.
+    pub(crate) const EVENTS: [Event; 8] = [
+        Event::Cycles,
+        Event::RefCycles,
+        Event::Instructions,
+        Event::Branches,
+        Event::ConditionalBranches,
+        Event::TakenBranches,
+        Event::Calls,
+        Event::Returns,
+    ];
+
+    /// Whether it counts as one `event`.
+    pub fn is(&self, event: Event) -> bool {
+        match (event, self.flow) {
+            (Event::Cycles | Event::RefCycles | Event::Instructions, _) => true,
+            (_, Flow::Straight) => false,
+            (Event::TakenBranches, flow) => flow != Flow::Conditional { taken: false },
+            (Event::Branches, _)
+            | (Event::ConditionalBranches, Flow::Conditional { .. })
+            | (Event::Calls, Flow::Call)
+            | (Event::Returns, Flow::Return) => true,
+            _ => false,
+        }
+    }
+}
+
+/// What one entry of a stepped vCPU came to.
+#[derive(Default)]
+pub(crate) struct Progress {
+    /// What has retired. A few instructions take the next one along.
+    pub(crate) steps: [Option<Step>; 2],
+    /// Whether a fault or an interrupt has then led to a handler.
+    pub(crate) is_diverted: bool,
+}
