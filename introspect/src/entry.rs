@@ -11,6 +11,7 @@ use crate::image::Kernel;
 use crate::machine_code;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::symbols::SymbolTable;
+use crate::unwind::{Registers, follows_call};
 
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
 const CALL: u8 = 0xe8;
@@ -62,6 +63,15 @@ impl Entry {
             false => memory.read_u16(self.site + bias).is_some(),
         }
     }
+}
+
+/// The registers of the caller of a function that has just been entered, if a call entered it.
+/// Their instruction pointer is the call's last byte.
+pub fn caller(memory: &impl VirtualMemory, mut registers: Registers) -> Option<Registers> {
+    let slot = VirtAddr(registers.general[Registers::SP]);
+    let address = memory.read_u64(slot).filter(|&address| follows_call(memory, address))?;
+    (registers.ip, registers.general[Registers::SP]) = (address.wrapping_sub(1), (slot + 8).0);
+    Some(registers)
 }
 
 /// A `.cold` or `.part` piece is no copy: it is entered from the function, which has been counted.

@@ -3,6 +3,7 @@
 //! A module or a mapping may be gone by the time that the drain thread hears of it, so its identity
 //! is copied out here and now. Nothing here allocates or locks.
 
+use tprof_introspect::entry;
 use tprof_introspect::linux::{self, Reader, Task};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::paging::x86_64::AddressSpace;
@@ -12,6 +13,23 @@ use tprof_machine::{Cpu, Ram};
 
 use crate::Guest;
 use crate::ring::{Code, RawTask, Writer};
+
+/// A place in some code, with what it takes to find its callers.
+#[derive(Clone, Copy)]
+pub(crate) struct Position {
+    pub(crate) registers: Registers,
+    pub(crate) is_user: bool,
+}
+
+impl Position {
+    pub(crate) fn of(cpu: &mut Cpu) -> Self {
+        Self { registers: cpu.registers(), is_user: cpu.is_user() }
+    }
+
+    pub(crate) fn sp(&self) -> u64 {
+        self.registers.general[Registers::SP]
+    }
+}
 
 /// The tools for one vCPU.
 pub(crate) struct Capturer<'a> {
@@ -39,17 +57,55 @@ impl<'a> Capturer<'a> {
 
     /// Fills in the sample that `ring` is drafting.
     pub(crate) fn capture(&mut self, cpu: &mut Cpu, ring: &mut Writer) {
+        self.capture_at(&Position::of(cpu), cpu, ring);
+    }
+
+    /// Like [`Self::capture`], for where `cpu` was a moment ago.
+    pub(crate) fn capture_at(&mut self, at: &Position, cpu: &mut Cpu, ring: &mut Writer) {
         let ram = &cpu.ram();
         let is_whole = match self.guest.linux {
-            Some(_) => self.linux(cpu, ram, ring),
-            None => self.other(cpu, ram, ring),
+            Some(_) => self.linux(at, cpu, ram, ring),
+            None => self.other(at, cpu, ram, ring),
         };
         ring.draft.is_cut = !is_whole && self.most_frames > 1;
     }
 
+    /// Like [`Self::capture_at`], without the callers.
+    pub(crate) fn capture_leaf(&mut self, at: &Position, cpu: &mut Cpu, ring: &mut Writer) {
+        let most_frames = std::mem::replace(&mut self.most_frames, 1);
+        self.capture_at(at, cpu, ring);
+        self.most_frames = most_frames;
+    }
+
+    /// Like [`Self::capture`], on entry to the function at `start`. Its first instruction lies under
+    /// a breakpoint and would mislead a walk, so the walk begins in its caller.
+    pub(crate) fn capture_entry(&mut self, start: VirtAddr, cpu: &mut Cpu, ring: &mut Writer) {
+        let mut at = Position::of(cpu);
+        at.registers.ip = start.0;
+        let caller = entry::caller(&cpu.memory(), at.registers).filter(|_| self.most_frames > 1);
+        let Some(registers) = caller else { return self.capture_at(&at, cpu, ring) };
+        self.capture_leaf(&at, cpu, ring);
+        self.capture_at(&Position { registers, ..at }, cpu, ring);
+        if let Some(call) = ring.draft.frames_mut().get_mut(1) {
+            *call = call.returning_to(call.address() + 1);
+        }
+    }
+
+    /// The Linux task that `cpu` is running, if the kernel's data is mapped.
+    pub(crate) fn task(&mut self, cpu: &mut Cpu) -> Option<RawTask> {
+        self.per_cpu_base = cpu.per_cpu_base(self.per_cpu_base);
+        let (bias, base) = (self.guest.known_bias()?, self.per_cpu_base?);
+        self.reader.as_mut()?.task(&cpu.memory(), bias, base).map(RawTask::from)
+    }
+
+    /// The Linux task whose record is at `address`.
+    pub(crate) fn task_at(&self, address: VirtAddr, cpu: &mut Cpu) -> Option<RawTask> {
+        self.reader.as_ref()?.task_at(&cpu.memory(), address).map(RawTask::from)
+    }
+
     /// Any kernel but Linux: its own unwind tables, and address spaces in place of tasks.
-    fn other(&mut self, cpu: &mut Cpu, ram: &Ram, ring: &mut Writer) -> bool {
-        let (memory, is_user) = (AddressSpace::new(ram, cpu.paging()), cpu.is_user());
+    fn other(&mut self, at: &Position, cpu: &mut Cpu, ram: &Ram, ring: &mut Writer) -> bool {
+        let (memory, is_user) = (AddressSpace::new(ram, cpu.paging()), at.is_user);
         let root = (cpu.paging().root().0 >> 12).try_into().unwrap_or(u32::MAX);
         ring.draft.task = Some(RawTask { pid: root, tid: root, comm: [0; 16] });
         let guest = self.guest;
@@ -57,11 +113,11 @@ impl<'a> Capturer<'a> {
             let code = guest.text.contains(&frame.instruction().0).then_some(Code::Image(0));
             ring.frame(frame, is_user, code, &memory);
         };
-        self.user.walk_image(&guest.programs, &memory, &cpu.registers(), self.most_frames, visit)
+        self.user.walk_image(&guest.programs, &memory, &at.registers, self.most_frames, visit)
     }
 
-    fn linux(&mut self, cpu: &mut Cpu, ram: &Ram, ring: &mut Writer) -> bool {
-        let (registers, is_user) = (cpu.registers(), cpu.is_user());
+    fn linux(&mut self, at: &Position, cpu: &mut Cpu, ram: &Ram, ring: &mut Writer) -> bool {
+        let Position { registers, is_user } = *at;
         let leaf = Frame { address: VirtAddr(registers.ip), is_return: false };
         let mut memory = AddressSpace::new(ram, cpu.paging());
         // Linux runs at low addresses only on its way up.
@@ -82,7 +138,7 @@ impl<'a> Capturer<'a> {
         self.per_cpu_base = cpu.per_cpu_base(self.per_cpu_base);
         let reader = self.reader.as_mut().zip(self.per_cpu_base);
         let task = reader.and_then(|(reader, base)| reader.task(&memory, bias, base));
-        ring.draft.task = task.map(|Task { pid, tid, comm, .. }| RawTask { pid, tid, comm });
+        ring.draft.task = task.map(RawTask::from);
 
         let end = match is_user {
             true => End::User(registers),
@@ -138,7 +194,7 @@ impl<'a> Capturer<'a> {
             ring.frame(frame, false, code, memory);
             kind
         };
-        match &mut self.kernel {
+        match self.kernel.as_mut().filter(|_| self.most_frames > 1) {
             Some(walker) => walker.walk(memory, bias, registers, visit),
             None => {
                 visit(Frame { address: VirtAddr(registers.ip), is_return: false });

@@ -189,7 +189,10 @@ impl<'a> Interner<'a> {
         })?;
         let add = |it: &RawTask| self.batch.tasks.push(Task::new(it.pid, it.tid, text(&it.comm)));
         let task = sample.task.and_then(|task| self.tasks.number(task, add));
-        self.batch.samples.push(Sample::new(sample.time_ns, cpu, sample.event, stack, task));
+        let mut record = Sample::new(sample.time_ns, cpu, sample.event.into(), stack, task);
+        record.weight = sample.weight.filter(|&weight| weight != 1);
+        record.data_address = sample.data_address;
+        self.batch.samples.push(record);
         Some(())
     }
 }
@@ -210,7 +213,7 @@ impl Sink for Interner<'_> {
 
     fn sample(&mut self, cpu: u32, sample: &Draft) {
         if self.add_sample(cpu, sample).is_none() {
-            self.lost[sample.event as usize] += 1;
+            self.lost[usize::from(sample.event)] += sample.weight.unwrap_or(1);
         }
     }
 }

@@ -128,7 +128,9 @@ impl Finder<'_> {
         };
         let refuse = |why| Error::Uncountable { verb: "count", event: event.name.clone(), why };
         if !self.kernel.is_linux() {
-            return Err(refuse("the guest is not Linux; name its function with probe:SYMBOL".into()));
+            return Err(refuse(
+                "the guest is not Linux; name its function with probe:SYMBOL".into(),
+            ));
         }
         let entries = Entry::all(self.kernel, self.symbols, name);
         // The compiler's copy of a function may take other arguments, and two of these are read.

@@ -31,7 +31,7 @@ impl State {
     }
 }
 
-/// The counter is used if there is one, else the timer. Exits need neither.
+/// The counter is used if there is one, else the timer. What the VMM sees for itself needs neither.
 pub(crate) struct Lane<'a> {
     pub(crate) source: &'a Source,
     pub(crate) tally: &'a EventTally,

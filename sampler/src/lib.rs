@@ -1,15 +1,18 @@
 //! Samples the vCPUs of a tprof-vmm machine.
 //!
 //! ```text
-//! timer or counter -> kick -> Probe (vCPU thread) -> ring -> drain thread -> profile batches
+//! timer or counter -> kick -+
+//! exit, breakpoint or step -+-> Probe (vCPU thread) -> ring -> drain thread -> profile batches
 //! ```
 //!
 //! A [`Probe`] takes no lock, allocates nothing and looks up no name. Whatever cannot be done on
 //! those terms is left to the drain thread, or to whoever reads its batches.
 
+mod breakpoints;
 mod capture;
 mod drain;
 mod event;
+mod exact;
 mod glance;
 mod guest;
 mod hook;

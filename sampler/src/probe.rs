@@ -1,12 +1,16 @@
-//! What runs on a vCPU's thread when it is kicked.
+//! What runs on a vCPU's thread when it is kicked, exits, steps or meets a breakpoint.
 
 use std::io;
 
-use tprof_introspect::unwind::Frame;
-use tprof_machine::{Cpu, Exit, Kick, Kicks, Observer, Site, monotonic_ns};
+use tprof_introspect::memory::VirtAddr;
+use tprof_introspect::unwind::{Frame, Registers};
+use tprof_machine::{Cpu, Exit, Kick, Kicks, Observer, Site, Step, monotonic_ns};
 
-use crate::capture::Capturer;
-use crate::event::Measure;
+use crate::breakpoints::Breakpoints;
+use crate::capture::{Capturer, Position};
+use crate::event::{Measure, Trace};
+use crate::exact::{Stepper, View};
+use crate::hook::Purpose;
 use crate::lane::{Lane, State, open_counters};
 use crate::ring::Code;
 use crate::tally::Tally;
@@ -28,12 +32,15 @@ pub struct Probe<'a> {
     /// Splits the time into running, idle and VMM. It is the first lane's timer if that is in use.
     census: Option<(Kick, Timer)>,
     on: bool,
+    stepper: Option<Stepper<'a>>,
+    breakpoints: Breakpoints<'a>,
     moment: Option<Moment>,
 }
 
 impl<'a> Probe<'a> {
     pub(crate) fn new(
         sampler: &'a Sampler,
+        index: u8,
         tally: &'a Tally,
         ring: ring::Writer,
         cpu: &Cpu,
@@ -48,8 +55,18 @@ impl<'a> Probe<'a> {
         let census =
             census.map(|kick| Ok::<_, io::Error>((kick, Timer::new(kick, CENSUS_PERIOD_NS)?)));
         let capturer = Capturer::new(&sampler.guest, sampler.call_graph);
-        let mut probe =
-            Self { sampler, tally, capturer, ring, lanes, census: census.transpose()?, on: false, moment: None };
+        let mut probe = Self {
+            sampler,
+            tally,
+            capturer,
+            ring,
+            lanes,
+            census: census.transpose()?,
+            on: false,
+            stepper: Stepper::new(sampler, tally, index),
+            breakpoints: Breakpoints::new(&sampler.hooks, &sampler.guest),
+            moment: None,
+        };
         probe.switch(sampler.is_on());
         Ok(probe)
     }
@@ -64,6 +81,7 @@ impl<'a> Probe<'a> {
         if std::mem::replace(&mut self.on, on) != on {
             self.lanes.iter_mut().for_each(|lane| lane.switch(on));
             self.census.iter_mut().for_each(|(_, timer)| timer.switch(on));
+            self.stepper.iter_mut().filter(|_| !on).for_each(|it| it.stop(&mut self.ring));
         }
     }
 
@@ -90,6 +108,7 @@ impl<'a> Probe<'a> {
             }
             lane.doubt_counter(state, ran_ns);
         }
+        self.stepper.iter_mut().for_each(|stepper| stepper.tick(now, &mut self.ring));
     }
 
     fn on_timer(&mut self, index: usize, now: u64, state: State, cpu: &mut Cpu) {
@@ -145,13 +164,47 @@ impl<'a> Probe<'a> {
         }
     }
 
+    /// The vCPU has entered the function at `start`, which event `index` counts.
+    fn on_hit(&mut self, index: usize, start: VirtAddr, cpu: &mut Cpu) {
+        let Lane { source, tally, .. } = self.lanes[index];
+        let is = |trace| source.event.measure == Measure::Probe(trace);
+        let [first, _, third] = cpu.registers().arguments();
+        let fault = is(Trace::PageFault)
+            .then(|| Registers::from_pt_regs(&cpu.memory(), VirtAddr(first)))
+            .flatten()
+            .map(|(registers, is_user)| Position { registers, is_user });
+        if !source.occur(fault.map_or_else(|| cpu.is_user(), |it| it.is_user), tally) {
+            return;
+        }
+        self.ring.begin(monotonic_ns().saturating_sub(self.sampler.epoch_ns), index);
+        match fault {
+            Some(position) => self.capturer.capture_at(&position, cpu, &mut self.ring),
+            None => self.capturer.capture_entry(start, cpu, &mut self.ring),
+        }
+        self.ring.draft.data_address = is(Trace::PageFault).then_some(third);
+        if is(Trace::Migration) {
+            self.ring.draft.task = self.capturer.task_at(VirtAddr(first), cpu);
+        }
+        self.send(index);
+    }
+
+    fn with_stepper(
+        &mut self,
+        cpu: &mut Cpu,
+        act: impl FnOnce(&mut Stepper<'a>, &mut View<'_, '_>),
+    ) {
+        if let Some(stepper) = &mut self.stepper {
+            act(stepper, &mut View { cpu, capturer: &mut self.capturer, ring: &mut self.ring });
+        }
+    }
+
     /// An `exit` becomes the leaf, over the code that caused it.
     fn sample(&mut self, index: usize, now: u64, state: State, exit: Option<Exit>, cpu: &mut Cpu) {
         if self.lanes[index].source.counts_only {
             return;
         }
         let time_ns = now.saturating_sub(self.sampler.epoch_ns);
-        self.ring.begin(time_ns, index.try_into().unwrap_or_default());
+        self.ring.begin(time_ns, index);
         if let Some(exit) = exit {
             let leaf = Frame { address: cpu.ip(), is_return: false };
             self.ring.frame(leaf, cpu.is_user(), Some(Code::Exit(exit)), &cpu.memory());
@@ -193,15 +246,52 @@ impl Observer for Probe<'_> {
 
     fn exited(&mut self, exit: Exit, cpu: &mut Cpu) {
         for index in 0..self.lanes.len() {
-            let lane = &self.lanes[index];
-            let is_exits = lane.source.event.measure == Measure::Exits;
-            let Some(period) = lane.source.own_period.filter(|_| is_exits) else { continue };
-            let state = State::Running { user: cpu.is_user() };
-            if self.sampler.is_on() && lane.wants(state) {
-                lane.tally.count.add(1);
-                if lane.tally.count.get().is_multiple_of(period) {
-                    self.sample(index, monotonic_ns(), state, Some(exit), cpu);
-                }
+            let Lane { source, tally, .. } = self.lanes[index];
+            let is_counted = source.event.measure == Measure::Exits && self.sampler.is_on();
+            if is_counted && source.occur(cpu.is_user(), tally) {
+                let state = State::Running { user: cpu.is_user() };
+                self.sample(index, monotonic_ns(), state, Some(exit), cpu);
+            }
+        }
+    }
+
+    fn wants_steps(&self) -> bool {
+        self.stepper.as_ref().is_some_and(Stepper::is_active) && self.sampler.is_on()
+    }
+
+    fn stepped(&mut self, step: &Step, cpu: &mut Cpu) {
+        self.with_stepper(cpu, |stepper, view| stepper.step(step, view));
+    }
+
+    fn diverted(&mut self, cpu: &mut Cpu) {
+        self.with_stepper(cpu, Stepper::divert);
+    }
+
+    fn breakpoints(&mut self, cpu: &mut Cpu) -> &[VirtAddr] {
+        self.switch(self.sampler.is_on());
+        self.breakpoints.wanted(self.on, cpu)
+    }
+
+    fn reached(&mut self, address: VirtAddr, cpu: &mut Cpu) {
+        let Sampler { hooks, guest, .. } = self.sampler;
+        let Some(bias) = guest.known_bias() else { return };
+        let site = address + bias.wrapping_neg();
+        self.moment = hooks.pass(site);
+        // The entry that starts the sampling is inside it, and the one that stops it is not.
+        self.switch(match self.moment {
+            Some(moment) => moment == Moment::Start && !hooks.has_passed(Moment::Stop),
+            None => self.sampler.is_on(),
+        });
+        if !self.on {
+            return;
+        }
+        for hook in hooks.at(site) {
+            let start = hook.entry.start + bias;
+            match hook.purpose {
+                Purpose::Event(index) => self.on_hit(index, start, cpu),
+                Purpose::Within => self.with_stepper(cpu, |it, view| it.enter(start, view)),
+                Purpose::Resume => self.with_stepper(cpu, Stepper::resume),
+                Purpose::Moment(_) => {}
             }
         }
     }
@@ -211,5 +301,7 @@ impl Drop for Probe<'_> {
     /// Counters are read one last time.
     fn drop(&mut self) {
         self.switch(false);
+        // A step may have retired after sampling was switched off.
+        self.stepper.iter_mut().for_each(|stepper| stepper.stop(&mut self.ring));
     }
 }

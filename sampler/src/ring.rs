@@ -7,10 +7,11 @@
 
 use std::hash::BuildHasher;
 use std::ops::Range;
+use std::time::Duration;
 
 use rtrb::{Consumer, Producer, RingBuffer};
 use rustc_hash::FxBuildHasher;
-use tprof_introspect::linux::{Bpf, Module};
+use tprof_introspect::linux::{Bpf, Module, Task};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::unwind::{Frame, MAX_FRAMES};
 use tprof_introspect::user::Placed;
@@ -18,6 +19,10 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 use crate::pages::{self, Body, Copier, Page};
 
+/// The most frames in a sample.
+pub(crate) const MOST_FRAMES: usize = 2 * MAX_FRAMES;
+/// A patient sender looks for room this often, and this many times.
+const PATIENCE: (Duration, u32) = (Duration::from_millis(5), 1000);
 /// 4 MiB: three drain periods of 20-frame samples at 35 kHz.
 const SAMPLE_WORDS: usize = 1 << 19;
 const CODES: usize = 4096;
@@ -63,11 +68,21 @@ pub(crate) struct RawTask {
     pub(crate) comm: [u8; 16],
 }
 
+impl From<Task> for RawTask {
+    fn from(Task { pid, tid, comm, .. }: Task) -> Self {
+        Self { pid, tid, comm }
+    }
+}
+
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Header {
     time_ns: u64,
-    event: u32,
+    /// Zero for none.
+    weight: u64,
+    data_address: u64,
+    event: u16,
+    has_data_address: u16,
     frames: u16,
     is_cut: u8,
     has_task: u8,
@@ -80,11 +95,33 @@ const HEADER_WORDS: usize = size_of::<Header>() / 8;
 #[derive(Debug, Default)]
 pub(crate) struct Draft {
     pub(crate) time_ns: u64,
-    pub(crate) event: u32,
+    pub(crate) event: u16,
+    pub(crate) weight: Option<u64>,
+    pub(crate) data_address: Option<u64>,
     pub(crate) task: Option<RawTask>,
     pub(crate) is_cut: bool,
     /// Leaf first.
-    words: Vec<[u64; 2]>,
+    words: Vec<Packed>,
+}
+
+/// A frame as it travels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Packed([u64; 2]);
+
+impl Packed {
+    #[cfg(test)]
+    pub(crate) fn at(address: u64) -> Self {
+        Self([address, 0])
+    }
+
+    pub(crate) fn address(self) -> VirtAddr {
+        VirtAddr(self.0[0])
+    }
+
+    /// The frame that a call in this one's code leaves behind.
+    pub(crate) fn returning_to(self, address: VirtAddr) -> Self {
+        Self([address.0, self.0[1] | IS_RETURN])
+    }
 }
 
 /// One of a sample's frames.
@@ -95,8 +132,24 @@ pub(crate) struct RawFrame {
 }
 
 impl Draft {
+    /// Leaf first.
+    pub(crate) fn frames(&self) -> &[Packed] {
+        &self.words
+    }
+
+    pub(crate) fn frames_mut(&mut self) -> &mut [Packed] {
+        &mut self.words
+    }
+
+    /// Adds the caller of the last frame, if there is room.
+    pub(crate) fn push(&mut self, frame: Packed) {
+        if self.words.len() < MOST_FRAMES {
+            self.words.push(frame);
+        }
+    }
+
     pub(crate) fn frames_from_root(&self) -> impl Iterator<Item = RawFrame> {
-        self.words.iter().rev().map(|&[address, word]| RawFrame {
+        self.words.iter().rev().map(|&Packed([address, word])| RawFrame {
             frame: Frame { address: VirtAddr(address), is_return: word & IS_RETURN != 0 },
             is_user: word & IS_USER != 0,
             code: (word & HAS_CODE != 0).then_some(CodeId(word & !FLAGS)),
@@ -109,7 +162,7 @@ pub(crate) fn new() -> (Writer, Reader) {
     let (codes, tables) = (RingBuffer::new(CODES), RingBuffer::new(TABLE_BYTES));
     let (copier, pages) = pages::new();
     let writer = Writer {
-        draft: Draft { words: Vec::with_capacity(2 * MAX_FRAMES), ..Draft::default() },
+        draft: Draft { words: Vec::with_capacity(MOST_FRAMES), ..Draft::default() },
         samples: samples.0,
         codes: codes.0,
         tables: tables.0,
@@ -120,7 +173,7 @@ pub(crate) fn new() -> (Writer, Reader) {
     (writer, Reader { samples: samples.1, codes: codes.1, tables: tables.1, pages })
 }
 
-/// The vCPU's end. It never allocates or waits.
+/// The vCPU's end. It never allocates, and waits only when asked to.
 pub(crate) struct Writer {
     pub(crate) draft: Draft,
     samples: Producer<u64>,
@@ -133,7 +186,8 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
-    pub(crate) fn begin(&mut self, time_ns: u64, event: u32) {
+    pub(crate) fn begin(&mut self, time_ns: u64, event: usize) {
+        let event = event.try_into().unwrap_or_default();
         let mut words = std::mem::take(&mut self.draft.words);
         words.clear();
         self.draft = Draft { time_ns, event, words, ..Draft::default() };
@@ -156,17 +210,30 @@ impl Writer {
         }
         let code = id.map_or(0, |id| id.0 | HAS_CODE);
         let word = code | flag(IS_USER, is_user) | flag(IS_RETURN, frame.is_return);
-        if self.draft.words.len() < self.draft.words.capacity() {
-            self.draft.words.push([frame.address.0, word]);
+        self.draft.push(Packed([frame.address.0, word]));
+    }
+
+    /// Like [`Self::send`], but gives the drain thread some seconds to make room.
+    pub(crate) fn send_patiently(&mut self) -> bool {
+        let (pause, tries) = PATIENCE;
+        for _ in 0..tries {
+            if self.send() {
+                return true;
+            }
+            std::thread::sleep(pause);
         }
+        false
     }
 
     /// Sends the draft. False if it is lost for lack of room.
     pub(crate) fn send(&mut self) -> bool {
-        let Draft { time_ns, event, task, is_cut, ref words } = self.draft;
+        let Draft { time_ns, event, weight, data_address, task, is_cut, ref words } = self.draft;
         let header: [u64; HEADER_WORDS] = transmute!(Header {
             time_ns,
+            weight: weight.unwrap_or(0),
+            data_address: data_address.unwrap_or(0),
             event,
+            has_data_address: data_address.is_some().into(),
             frames: words.len().try_into().unwrap_or_default(),
             is_cut: is_cut.into(),
             has_task: task.is_some().into(),
@@ -174,8 +241,8 @@ impl Writer {
         });
         let room = self.samples.write_chunk_uninit(HEADER_WORDS + 2 * words.len());
         let room = room.ok().filter(|_| !self.is_spoilt);
-        room.map(|it| it.fill_from_iter(header.iter().chain(words.as_flattened()).copied()))
-            .is_some()
+        let words = header.into_iter().chain(words.iter().flat_map(|frame| frame.0));
+        room.map(|it| it.fill_from_iter(words)).is_some()
     }
 
     fn identify(&mut self, code: Code, memory: &impl VirtualMemory) -> CodeId {
@@ -254,14 +321,22 @@ impl Reader {
             sink.code(id, code, tables);
         }
         std::iter::from_fn(|| self.pages.pop().ok()).take(pages).for_each(|it| sink.page(&it));
-        let (mut header, mut words) = ([0; HEADER_WORDS], Vec::new());
-        while words_left > 0 && self.samples.pop_entire_slice(&mut header).is_ok() {
-            let Header { time_ns, event, frames, is_cut, has_task, task } = transmute!(header);
-            words.resize(frames.into(), [0; 2]);
-            _ = self.samples.pop_entire_slice(words.as_flattened_mut());
+        let (mut raw, mut words) = ([0; HEADER_WORDS], Vec::new());
+        while words_left > 0 && self.samples.pop_entire_slice(&mut raw).is_ok() {
+            let header: Header = transmute!(raw);
+            let mut word = || self.samples.pop().unwrap_or_default();
+            words.clear();
+            words.extend((0..header.frames).map(|_| Packed([word(), word()])));
             words_left -= HEADER_WORDS + 2 * words.len();
-            let task = (has_task != 0).then_some(task);
-            let sample = Draft { time_ns, event, task, is_cut: is_cut != 0, words };
+            let sample = Draft {
+                time_ns: header.time_ns,
+                event: header.event,
+                weight: (header.weight != 0).then_some(header.weight),
+                data_address: (header.has_data_address != 0).then_some(header.data_address),
+                task: (header.has_task != 0).then_some(header.task),
+                is_cut: header.is_cut != 0,
+                words,
+            };
             sink.sample(cpu, &sample);
             words = sample.words;
         }

@@ -10,8 +10,10 @@ use serde::{Deserialize, Serialize};
 use tprof_machine::{CoreKind, Cpu, monotonic_ns};
 use tprof_profile::Batch;
 
+use crate::breakpoints::Hooks;
 use crate::drain::Interner;
 use crate::event::{Measure, Retired};
+use crate::exact::Sleepers;
 use crate::hook::Hook;
 use crate::source::Source;
 use crate::tally::Tally;
@@ -126,7 +128,9 @@ pub enum Error {
     #[error("cannot find {0:?}: the kernel has no symbols; give them with --symbols")]
     NoSymbols(String),
     /// The function is in Linux's start-up code.
-    #[error("cannot watch {0:?}: Linux frees its code after booting; name a function that it calls")]
+    #[error(
+        "cannot watch {0:?}: Linux frees its code after booting; name a function that it calls"
+    )]
     Freed(String),
     /// The names stand for too many functions.
     #[error("these names stand for {asked} functions; a run watches at most {most}")]
@@ -169,6 +173,8 @@ pub struct Sampler {
     pub(crate) epoch_ns: u64,
     pub(crate) guest: Arc<Guest>,
     pub(crate) call_graph: bool,
+    pub(crate) hooks: Hooks,
+    pub(crate) sleepers: Sleepers,
     cores: Option<CoreKind>,
     notices: Vec<String>,
     on: AtomicBool,
@@ -214,6 +220,8 @@ impl Sampler {
             epoch_ns: monotonic_ns(),
             call_graph: settings.call_graph && !settings.counts_only,
             guest,
+            hooks: Hooks::new(&settings.hooks),
+            sleepers: Sleepers::new(),
             cores,
             notices,
             on: AtomicBool::new(false),
@@ -231,14 +239,16 @@ impl Sampler {
         }
         let ring = lock(&self.producers).get_mut(usize::from(index)).and_then(Option::take);
         let ring = ring.ok_or(io::ErrorKind::AlreadyExists)?;
-        Probe::new(self, &self.tallies[usize::from(index)], ring, cpu)
+        Probe::new(self, index, &self.tallies[usize::from(index)], ring, cpu)
     }
 
-    /// Starts or stops sampling. Each probe follows at its next kick.
+    /// Starts or stops sampling. Each probe follows before its vCPU next enters the guest.
     pub fn switch(&self, on: bool) {
         let mut stopwatch = lock(&self.stopwatch);
         *stopwatch = Stopwatch { past_ns: stopwatch.read(), since: on.then(monotonic_ns) };
-        self.on.store(on, SeqCst);
+        if self.on.swap(on, SeqCst) != on {
+            self.sleepers.clear();
+        }
     }
 
     pub(crate) fn is_on(&self) -> bool {

@@ -7,6 +7,7 @@ use tprof_machine::{Counter, PerfEvent, statistic_names};
 use tprof_profile as profile;
 
 use crate::event::{Measure, Period, Retired};
+use crate::tally::EventTally;
 use crate::{Error, Event, Settings};
 
 const NS_PER_SECOND: u64 = 1_000_000_000;
@@ -61,9 +62,17 @@ impl Source {
             Measure::Exits | Measure::Probe(_) | Measure::Stepped(_) => (None, None, own),
             Measure::Statistic => (None, None, None),
         };
-        let (counts_only, counter_fires) = (settings.counts_only && !settings.by_task, OnceLock::new());
-        let mut source =
-            Self { event, counts_only, counter_period, timer_period, own_period, retired, counter_fires };
+        let (counts_only, counter_fires) =
+            (settings.counts_only && !settings.by_task, OnceLock::new());
+        let mut source = Self {
+            event,
+            counts_only,
+            counter_period,
+            timer_period,
+            own_period,
+            retired,
+            counter_fires,
+        };
         if counts_only {
             let reads_alone = !source.is_split_by_sampling();
             source.counter_period = counter_period.filter(|_| reads_alone).and(Some(NEVER));
@@ -97,7 +106,8 @@ impl Source {
     fn check_statistic(&self) -> Result<(), Error> {
         let Some(name) = self.statistic() else { return Ok(()) };
         if !self.counts_only {
-            return Err(self.refuse("KVM only keeps its total; use tprof-vmm count, with no --by".to_owned()));
+            return Err(self
+                .refuse("KVM only keeps its total; use tprof-vmm count, with no --by".to_owned()));
         }
         if !(self.event.user && self.event.kernel) {
             return Err(self.refuse("KVM does not tell the modes apart".to_owned()));
@@ -107,6 +117,15 @@ impl Source {
             true => Ok(()),
             false => Err(self.refuse(format!("this KVM keeps only {}", names.join(", ")))),
         }
+    }
+
+    /// Counts an occurrence that the VMM has seen, and says whether it is to be sampled.
+    pub(crate) fn occur(&self, is_user: bool, tally: &EventTally) -> bool {
+        let period = self.own_period.filter(|_| self.event.counts_in(is_user));
+        period.is_some_and(|period| {
+            tally.count.add(1);
+            !self.counts_only && tally.count.get().is_multiple_of(period)
+        })
     }
 
     /// KVM's name for the event, if it is one of its statistics.

@@ -75,6 +75,11 @@ impl Reader {
         self.layout.tasks.as_mut()?.current(memory, bias, per_cpu_base)
     }
 
+    /// The task whose `task_struct` is at `address`.
+    pub fn task_at(&self, memory: &impl VirtualMemory, address: VirtAddr) -> Option<Task> {
+        self.layout.tasks.as_ref()?.offsets.read(memory, address)
+    }
+
     /// The module or BPF program that holds `address` at this moment.
     pub fn code(
         &mut self,

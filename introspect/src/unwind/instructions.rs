@@ -3,7 +3,7 @@
 use crate::memory::{VirtAddr, VirtualMemory};
 
 /// Whether the bytes before `address` can be a near call.
-pub(super) fn follows_call(memory: &impl VirtualMemory, address: u64) -> bool {
+pub(crate) fn follows_call(memory: &impl VirtualMemory, address: u64) -> bool {
     let mut before = [0; 7];
     let start = VirtAddr(address.wrapping_sub(before.len() as u64));
     memory.read(start, &mut before).is_some()

@@ -18,10 +18,11 @@ mod saved;
 mod tests;
 mod walker;
 
+pub(crate) use instructions::follows_call;
 pub use rules::Rules;
 pub use walker::{Code, End, KernelWalker};
 
-use crate::memory::VirtAddr;
+use crate::memory::{VirtAddr, VirtualMemory};
 
 /// The most frames that a walk gives, of the kernel and of user code each.
 pub const MAX_FRAMES: usize = 256;
@@ -44,7 +45,19 @@ impl Registers {
     const AX: usize = 0;
     const DX: usize = 1;
     const CX: usize = 2;
+    const SI: usize = 4;
     const DI: usize = 5;
+
+    /// At a function's entry, its first three arguments in the System V ABI.
+    pub fn arguments(&self) -> [u64; 3] {
+        [Self::DI, Self::SI, Self::DX].map(|index| self.general[index])
+    }
+
+    /// Reads Linux's `struct pt_regs`, if that is what is `at`. Also gives whether it is of user
+    /// code.
+    pub fn from_pt_regs(memory: &impl VirtualMemory, at: VirtAddr) -> Option<(Self, bool)> {
+        saved::Interrupted::from_pt_regs(memory, at.0).map(|it| (it.registers, it.is_user))
+    }
 }
 
 /// A place on a stack.
