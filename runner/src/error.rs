@@ -35,6 +35,9 @@ pub enum Error {
     /// The machine cannot be built.
     #[error(transparent)]
     Machine(#[from] tprof_machine::Error),
+    /// The events, or the functions to watch, cannot be had.
+    #[error(transparent)]
+    Sampling(#[from] tprof_sampler::Error),
     /// The options don't go together, or this host cannot serve them.
     #[error("{0}")]
     Refused(String),

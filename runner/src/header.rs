@@ -16,6 +16,7 @@ pub(crate) fn header(options: &Options, job: &Job, image: &Image, accel: Accel) 
     });
     run.cpus = job.machine.cpus.into();
     run.kernel.clone_from(&image.name);
+    run.kernel_is_elf32 = job.machine.kernel.starts_with(b"\x7fELF\x01");
     run.kernel_arguments.clone_from(&job.machine.arguments);
     run.command = options.payload.command.iter().map(|it| it.to_string_lossy().into()).collect();
     let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();

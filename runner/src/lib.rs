@@ -8,6 +8,9 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 mod accel;
+mod bench;
+mod boot;
+mod checker;
 mod console;
 mod cutter;
 mod disk;
@@ -25,11 +28,14 @@ mod recorder;
 mod referee;
 mod remote;
 mod supervisor;
+mod trace;
 mod watcher;
 mod whereabouts;
 mod window;
 
 pub use accel::{Accel, why_not_kvm};
+pub use boot::BootModule;
+pub use checker::Strictness;
 pub use disk::DiskFile;
 pub use error::Error;
 pub use link::Stream;
@@ -38,6 +44,7 @@ pub use outcome::{Outcome, status};
 pub use referee::Pattern;
 pub use remote::{Interruption, Remote};
 pub use supervisor::Run;
+pub use tprof_introspect::image::Boot;
 pub use watcher::{Stage, Watcher};
 pub use whereabouts::Whereabouts;
 pub use window::When;

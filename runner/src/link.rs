@@ -12,8 +12,11 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tprof_machine::{Config, Snapshot, Stop};
+use tprof_profile::Batch;
 use tprof_sampler::{Description, Settings};
+use tprof_vpmu::Entry;
 
+use crate::Error;
 use crate::window::{Cue, Window};
 
 const MAX_MESSAGE: usize = 256 << 20;
@@ -72,6 +75,8 @@ pub(crate) enum Report {
     Started,
     /// The built-in init has come to its work.
     InitStarted,
+    /// A vCPU has entered the function that gives this cue.
+    Reached(Cue),
     CountersWanted,
     Notice(String),
     Console(ByteBuf),
@@ -81,6 +86,11 @@ pub(crate) enum Report {
     WantInput,
     /// An encoded profile batch.
     Batch(ByteBuf),
+    /// The next entries in the journal of a vCPU's PMU.
+    Journal {
+        cpu: u8,
+        notes: Vec<Note>,
+    },
     Glance(Glance),
     /// A vCPU as the machine stopped, unless init had finished.
     LastGlance(Glance),
@@ -97,6 +107,17 @@ pub(crate) struct Glance {
     pub(crate) batch: ByteBuf,
 }
 
+/// An entry in a PMU's journal, with its time and place.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Note {
+    pub(crate) time_ns: u64,
+    pub(crate) entry: Entry,
+    /// Stands for the place of this vCPU's last `glance` with the same slot.
+    pub(crate) slot: usize,
+    /// An encoded batch with one sample. A finding always has one.
+    pub(crate) glance: Option<ByteBuf>,
+}
+
 /// What the engine knows of how the guest ended.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Ending {
@@ -104,6 +125,8 @@ pub(crate) struct Ending {
     /// What the kernel's own variable says.
     pub(crate) panicked: Option<bool>,
     pub(crate) init: InitProgress,
+    /// How often the guest read or wrote an emulated PMU.
+    pub(crate) pmu_accesses: u64,
 }
 
 /// What the built-in init has reported.
@@ -113,6 +136,10 @@ pub(crate) struct InitProgress {
     pub(crate) status: Option<u8>,
     pub(crate) failure: Option<String>,
     pub(crate) finished: bool,
+}
+
+pub(crate) fn decode(batch: &[u8]) -> Result<Batch, Error> {
+    Batch::from_bytes(batch).map_err(|it| Error::Engine(it.to_string()))
 }
 
 pub(crate) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {

@@ -29,6 +29,8 @@ pub(crate) struct Namer {
     named: HashSet<(u32, u64)>,
     lines: Lines,
     cutter: Cutter,
+    /// Whether source lines and code are left out.
+    is_names_only: bool,
 }
 
 /// The files of the objects so far.
@@ -53,6 +55,11 @@ impl Files for Shelf<'_> {
 }
 
 impl Namer {
+    /// For a stack that is only to be printed, which is not worth indexing DWARF for.
+    pub(crate) fn names_only() -> Self {
+        Self { is_names_only: true, ..Self::default() }
+    }
+
     pub(crate) fn complete(&mut self, batch: &mut Batch, image: &Image) {
         batch.objects.iter_mut().for_each(|object| self.add_object(object, image));
         self.mappings.extend(&batch.mappings);
@@ -60,7 +67,9 @@ impl Namer {
             self.name_frame(batch.frames[index], batch, image);
             self.frames += 1;
         }
-        self.cutter.cut(batch, &Shelf(&self.objects, image));
+        if !self.is_names_only {
+            self.cutter.cut(batch, &Shelf(&self.objects, image));
+        }
     }
 
     fn add_object(&mut self, object: &mut Object, image: &Image) {
@@ -79,7 +88,8 @@ impl Namer {
             ObjectKind::User => {
                 let mut symbols = SymbolTable::default();
                 image.programs_of(object).for_each(|program| symbols.add(program.symbols()));
-                let source = image.programs_of(object).find_map(|it| Source::new(it.bytes()));
+                let source = (image.programs_of(object).filter(|_| !self.is_names_only))
+                    .find_map(|it| Source::new(it.bytes()));
                 let origin = Origin::Program(object.clone(), symbols, source);
                 // The built-in init has moved what we packed to the root.
                 object.name = object.name.trim_start_matches(STAGED_ROOT).to_owned();
@@ -92,6 +102,7 @@ impl Namer {
     fn name_frame(&mut self, frame: Frame, batch: &mut Batch, image: &Image) -> Option<()> {
         let &Mapping { object, bias, .. } = self.mappings.get(frame.mapping? as usize)?;
         let (symbols, source) = match self.objects.get(object as usize)? {
+            Origin::Kernel if self.is_names_only => (&image.symbols, None),
             Origin::Kernel => (&image.symbols, image.source()),
             Origin::Program(_, symbols, source) => (symbols, source.as_ref()),
             Origin::None => return None,

@@ -7,7 +7,7 @@ use tprof_guest_images::payload::Payload;
 use tprof_sampler::Settings;
 use tprof_vpmu::Choice;
 
-use crate::{Accel, DiskFile, Pattern, When};
+use crate::{Accel, Boot, BootModule, DiskFile, Pattern, Strictness, When};
 
 /// One run. The default boots the demo guest and records nothing.
 #[derive(Debug, Default)]
@@ -15,8 +15,12 @@ use crate::{Accel, DiskFile, Pattern, When};
 pub struct Options {
     /// The kernel; none for the demo guest.
     pub kernel: Option<PathBuf>,
-    /// The user's own initrd.
+    /// The way into the kernel; its first if left out.
+    pub boot: Option<Boot>,
+    /// The user's own initrd, or the first module of a kernel that takes `boot_modules`.
     pub initrd: Option<PathBuf>,
+    /// The modules of a Multiboot or PVH kernel other than Linux.
+    pub boot_modules: Vec<BootModule>,
     /// More for the kernel's command line.
     pub append: Option<String>,
     /// The number of vCPUs; one if left out.
@@ -37,6 +41,11 @@ pub struct Options {
     pub symbols: Vec<PathBuf>,
     /// The PMU that the guest sees.
     pub pmu: Choice,
+    /// Where the guest's use of an emulated PMU is logged: as JSON lines in a file that ends in
+    /// `.json` or `.jsonl`, and otherwise as text.
+    pub pmu_trace: Option<Console>,
+    /// Whether that use is checked, and what a mistake leads to.
+    pub pmu_check: Option<Strictness>,
     /// A line of the console or of the command's output that matches one of these ends the run
     /// as a success. If there are any, nothing else is a success.
     pub pass_on: Vec<Pattern>,
@@ -50,7 +59,7 @@ pub struct Options {
     pub recording: Option<Recording>,
 }
 
-/// A place for the kernel's console.
+/// A place for the kernel's console, or for the PMU's trace.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Console {
     /// Standard error.

@@ -6,13 +6,14 @@ use std::path::Path;
 
 use tprof_guest_images::storage::Storage;
 use tprof_guest_images::{DEMO, INIT_PATH, protocol};
-use tprof_introspect::image::{Format, Kernel};
+use tprof_introspect::image::Kernel;
 use tprof_machine::{Config, Protocol};
+use tprof_sampler::Settings;
 
 use crate::image::Image;
 use crate::link::{Init, Job};
 use crate::window::Window;
-use crate::{Error, Options, When, disk};
+use crate::{Error, Options, Recording, When, bench, boot, disk};
 
 const MIB: u64 = 1 << 20;
 const MAX_FILE: u64 = 2048 * MIB;
@@ -34,15 +35,13 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn new(options: &Options) -> Result<Self, Error> {
+        let journal = bench::journal(options)?;
         let path = options.kernel.as_deref().unwrap_or(Path::new("demo"));
         let file =
             if options.kernel.is_some() { read("read the kernel", path)? } else { DEMO.into() };
-        let kernel = Kernel::parse(&file).map_err(|cause| Error::Image(path.into(), cause))?;
-        let protocol = match kernel.format() {
-            Format::BzImage => Protocol::BzImage,
-            _ if kernel.is_linux() => Protocol::LinuxElf,
-            _ => Protocol::PlainElf,
-        };
+        let unfit = |cause| Error::Image(path.into(), cause);
+        let kernel = Kernel::parse(&file).map_err(unfit)?;
+        let protocol = boot::protocol(&kernel, options.boot).map_err(unfit)?;
         let init = choose_init(options, protocol)?;
         let disks = disk::open(&options.disks)?;
         let storage = match protocol.is_linux() {
@@ -55,13 +54,19 @@ impl Plan {
 
         let mut image = Image::new(path, kernel, &options.symbols)?;
 
+        let sampling = options.recording.as_ref().map(|it| sampling(it, &image)).transpose()?;
+
         let mut machine = Config::new(protocol, file, 0);
         machine.cpus = options.cpus.unwrap_or(1);
         machine.pin = pin(&options.pin)?;
         machine.pmu = options.pmu.clone();
-        machine.initrd = initrd(options, packs_init.then_some(&storage))?;
+        machine.journal = journal;
+        machine.modules = boot::modules(options, protocol)?;
+        if protocol.is_linux() {
+            machine.initrd = initrd(options, packs_init.then_some(&storage))?;
+        }
         machine.disks = disks;
-        machine.arguments = arguments(options, protocol, init, packs_init);
+        machine.arguments = arguments(options, protocol, &image.name, init, packs_init);
         machine.mailbox = packs_init.then_some(protocol::PORT);
         machine.memory = memory(options.memory, &image.kernel, &machine)?;
         machine.check()?;
@@ -73,7 +78,7 @@ impl Plan {
             guest: image.describe(),
             panic_cpu: image.symbols.address_of("panic_cpu").filter(|_| protocol.is_linux()),
             window: window(options, init)?,
-            sampling: options.recording.as_ref().map(|it| it.settings.clone()),
+            sampling,
         };
         let keeps_writes = job.machine.disks.iter().any(|disk| disk.scratch.is_none());
         let covers_root = keeps_writes && storage.root.is_some() && init == Init::Command;
@@ -89,6 +94,14 @@ fn pin(cores: &[usize]) -> Result<Vec<usize>, Error> {
     }
 }
 
+fn sampling(recording: &Recording, image: &Image) -> Result<Settings, Error> {
+    let mut settings = recording.settings.clone();
+    settings.start_on = recording.start_on.as_ref().and_then(When::symbol);
+    settings.stop_on = recording.stop_on.as_ref().and_then(When::symbol);
+    settings.resolve(&image.kernel, &image.symbols)?;
+    Ok(settings)
+}
+
 fn window(options: &Options, init: Init) -> Result<Window, Error> {
     let recording = options.recording.as_ref();
     let (start, stop) =
@@ -100,11 +113,14 @@ fn window(options: &Options, init: Init) -> Result<Window, Error> {
         (Some(When::After(start)), Some(When::After(stop))) if stop <= start => {
             Err(Error::Refused("--stop-on must come after --start-on".to_owned()))
         }
+        (Some(When::Symbol(start)), Some(When::Symbol(stop))) if stop == start => Err(
+            Error::Refused("--start-on and --stop-on name one function; try --within".to_owned()),
+        ),
         _ => Ok(Window::new(start, stop, init == Init::Command)),
     }
 }
 
-fn read(verb: &'static str, path: &Path) -> Result<Vec<u8>, Error> {
+pub(crate) fn read(verb: &'static str, path: &Path) -> Result<Vec<u8>, Error> {
     let too_big = || Error::Refused(format!("cannot {verb} {}: it is over 2 GiB", path.display()));
     let file = File::open(path).map_err(Error::file(verb, path))?;
     if file.metadata().is_ok_and(|it| it.len() > MAX_FILE) {
@@ -127,7 +143,7 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
     ];
     let for_linux = [
         ("a command", has_command),
-        ("--initrd", options.initrd.is_some()),
+        ("--initrd", options.initrd.is_some() && !boot::takes_modules(protocol)),
         ("--disk", options.kernel.is_none() && !options.disks.is_empty()),
         ("--modules", options.modules.is_some()),
     ];
@@ -170,12 +186,20 @@ fn initrd(options: &Options, built_in: Option<&Storage>) -> Result<Vec<u8>, Erro
     Ok(initrd)
 }
 
-fn arguments(options: &Options, protocol: Protocol, init: Init, packs_init: bool) -> String {
+fn arguments(
+    options: &Options,
+    protocol: Protocol,
+    kernel_name: &str,
+    init: Init,
+    packs_init: bool,
+) -> String {
     let moments = options.recording.iter().flat_map(|it| [&it.start_on, &it.stop_on]);
     let reads_console = moments.flatten().any(|it| matches!(it, When::Console(_)))
         || !(options.pass_on.is_empty() && options.fail_on.is_empty());
+    let kernel_name = boot::one_word(kernel_name);
     let rdinit = format!("rdinit={INIT_PATH}");
     let words = [
+        (protocol == Protocol::Multiboot).then_some(kernel_name.as_str()),
         protocol.is_linux().then_some(LINUX_DEFAULTS),
         // Each byte on the console is two exits: messages that nobody sees would slow the boot.
         (init != Init::Own && options.console.is_none() && !reads_console).then_some("quiet"),
@@ -187,10 +211,11 @@ fn arguments(options: &Options, protocol: Protocol, init: Init, packs_init: bool
 
 fn memory(asked: Option<u64>, kernel: &Kernel, machine: &Config) -> Result<u64, Error> {
     let (cpus, initrd) = (u64::from(machine.cpus), machine.initrd.len() as u64);
+    let modules: u64 = machine.modules.iter().map(|it| it.bytes.len() as u64).sum();
     // Linux copies its initrd to a file system that may fill half of the RAM.
     let (needed, ample) = match machine.protocol.is_linux() {
         true => (2 * initrd + (16 + cpus) * MIB, 4 * initrd + (128 + 8 * cpus) * MIB),
-        false => (0, 64 * MIB),
+        false => (modules, modules + 64 * MIB),
     };
     let round = |extra: u64| kernel.memory_needed().saturating_add(extra).div_ceil(MIB).max(2);
     match asked.map(|bytes| bytes / MIB) {

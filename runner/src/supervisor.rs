@@ -11,10 +11,11 @@ use tprof_guest_images::copy_out::Receiver;
 use tprof_profile::{self as profile, Batch, End};
 
 use crate::accel::Venue;
+use crate::bench::Bench;
 use crate::console::Tail;
 use crate::header::header;
 use crate::image::Image;
-use crate::link::{self, Ending, Glance, Init, Job, Order, Report, Stream};
+use crate::link::{self, Ending, Glance, Init, Job, Order, Report, Stream, decode};
 use crate::outcome::Evidence;
 use crate::plan::Plan;
 use crate::recorder::{Recorded, Recorder};
@@ -44,6 +45,7 @@ struct Supervisor {
     console_file: Option<File>,
     lookout: Lookout,
     referee: Referee,
+    bench: Option<Bench>,
     /// Whether the user has overridden our `panic=-1`, so that a panic may never end by itself.
     panic_may_linger: bool,
     tail: Tail,
@@ -85,6 +87,7 @@ impl Run {
             console_file,
             lookout,
             referee: Referee::new(&options.pass_on, &options.fail_on),
+            bench: Bench::new(options)?,
             panic_may_linger: options.append.as_ref().is_some_and(|it| it.contains("panic=")),
             tail: Tail::default(),
             copy_out,
@@ -143,6 +146,7 @@ impl Supervisor {
             match report {
                 Report::Started => self.start(watcher)?,
                 Report::InitStarted => self.start_command(watcher),
+                Report::Reached(cue) => self.lookout.reached(cue),
                 Report::CountersWanted => watcher.counters_wanted(),
                 Report::Notice(text) => watcher.notice(&text),
                 Report::Console(bytes) => self.console(&bytes, watcher)?,
@@ -150,6 +154,10 @@ impl Supervisor {
                 Report::CopyOut(piece) => self.copy_out.feed(&piece).map_err(copy_out_error)?,
                 Report::WantInput => self.remote.want_input(),
                 Report::Batch(bytes) => self.record(decode(&bytes)?, watcher)?,
+                Report::Journal { cpu, notes } => {
+                    let Some(bench) = &mut self.bench else { continue };
+                    bench.read(cpu, notes, &self.image, watcher)?;
+                }
                 Report::Glance(glance) => watcher.whereabouts(&self.locate(glance)?),
                 Report::LastGlance(glance) => self.last_glances.push(self.locate(glance)?),
                 Report::Ended(ending) => return ending.map(Some).map_err(Error::Engine),
@@ -262,30 +270,41 @@ impl Supervisor {
         }
     }
 
+    /// How the guest ended, then what it said, then how it treated its PMU: each overrules the last.
+    fn judge(&mut self, ending: Option<&Ending>, watcher: &mut dyn Watcher) -> Outcome {
+        let interruption = self.remote.interruption();
+        if matches!(interruption, None | Some(Interruption::Timeout)) {
+            self.referee.settle_all();
+        }
+        let Some(ending) = ending else {
+            let why = interruption.unwrap_or(Interruption::Quit);
+            return self.referee.overrule(Outcome::interrupted(why));
+        };
+        let evidence = Evidence {
+            init: self.init,
+            accel: self.accel,
+            image: &self.image,
+            interruption,
+            console: &self.tail,
+            console_was_shown: self.console_stream.is_some(),
+        };
+        let outcome = evidence.judge(ending, std::mem::take(&mut self.last_glances));
+        let outcome = self.referee.overrule(outcome);
+        match self.bench.as_ref().and_then(Bench::checker) {
+            Some(checker) => checker.overrule(outcome, ending.pmu_accesses, watcher),
+            None => outcome,
+        }
+    }
+
     /// Closes the profile, however the run has ended.
     fn conclude(
         mut self,
         ending: Result<Option<Ending>, Error>,
         watcher: &mut dyn Watcher,
     ) -> Result<Outcome, Error> {
-        let cpus = std::mem::take(&mut self.last_glances);
-        let evidence = Evidence {
-            init: self.init,
-            accel: self.accel,
-            image: &self.image,
-            interruption: self.remote.interruption(),
-            console: &self.tail,
-            console_was_shown: self.console_stream.is_some(),
-        };
-        let outcome = ending.map(|ending| match ending {
-            Some(ending) => evidence.judge(&ending, cpus),
-            None => Outcome::interrupted(evidence.interruption.unwrap_or(Interruption::Quit)),
-        });
-        if matches!(evidence.interruption, None | Some(Interruption::Timeout)) {
-            self.referee.settle_all();
-        }
-        let outcome = outcome.map(|it| self.referee.overrule(it));
+        let outcome = ending.map(|ending| self.judge(ending.as_ref(), watcher));
         self.lookout.never_started().iter().for_each(|text| watcher.notice(text));
+        self.lookout.never_reached().for_each(|text| watcher.notice(&text));
         let mut last = Batch::default();
         last.end = Some(match &outcome {
             Ok(outcome) => End::new(outcome.status, &outcome.reason),
@@ -301,10 +320,6 @@ impl Supervisor {
         }
         Ok(outcome)
     }
-}
-
-fn decode(batch: &[u8]) -> Result<Batch, Error> {
-    Batch::from_bytes(batch).map_err(|it| Error::Engine(it.to_string()))
 }
 
 fn copy_out_error(error: impl std::fmt::Display) -> Error {

@@ -1,5 +1,7 @@
 //! Where a vCPU is, in words.
 
+use std::fmt;
+
 use tprof_machine::Snapshot;
 use tprof_profile::{Batch, Frame, ObjectKind};
 
@@ -25,35 +27,71 @@ pub struct Whereabouts {
 impl Whereabouts {
     /// `batch` holds one sample of the vCPU.
     pub(crate) fn new(cpu: u8, snapshot: Snapshot, mut batch: Batch, image: &Image) -> Self {
-        Namer::default().complete(&mut batch, image);
+        let stack = Place::stack(&mut batch, image).iter().map(Place::to_string).collect();
         let task = batch.tasks.first().filter(|task| !task.comm.is_empty());
-        // The one stack's frames were added from its root on.
-        let frames = batch.stacks.iter().rev().filter_map(|it| batch.frames.get(it.frame as usize));
         Self {
             cpu,
             snapshot,
             task: task.map(|task| (task.comm.clone(), task.tid)),
-            stack: frames.map(|frame| describe(frame, &batch)).collect(),
+            stack,
             is_cut: batch.stacks.first().is_some_and(|root| root.is_cut),
         }
     }
 }
 
-fn describe(frame: &Frame, batch: &Batch) -> String {
-    let address = frame.address;
-    let mapping = frame.mapping.and_then(|number| batch.mappings.get(number as usize));
-    let object = mapping.and_then(|it| batch.objects.get(it.object as usize));
-    let Some((mapping, object)) = mapping.zip(object) else {
-        return format!("[unknown] ({address:#x})");
-    };
-    let linked = frame.lookup_address(mapping.bias);
-    let symbols = batch.symbols.iter().filter(|it| it.object == mapping.object);
-    let symbol = symbols.into_iter().find(|it| linked.wrapping_sub(it.start) < it.size);
-    let name = symbol.map_or("[unknown]".to_owned(), |it| {
-        format!("{}+{:#x}", it.name, address.wrapping_sub(mapping.bias).wrapping_sub(it.start))
-    });
-    match object.kind() {
-        ObjectKind::Kernel => format!("{name} ({address:#x})"),
-        _ => format!("{name} ({address:#x}) {}", object.name),
+/// An address of the guest's code, with its names. Those are the guest's words.
+#[derive(Clone, Default)]
+pub(crate) struct Place {
+    pub(crate) address: u64,
+    /// The function, and how far into it the address is.
+    pub(crate) symbol: Option<(String, u64)>,
+    /// The module or program, unless it is the kernel itself.
+    pub(crate) object: Option<String>,
+}
+
+impl Place {
+    /// The frames of the one sample in `batch`, innermost first.
+    pub(crate) fn stack(batch: &mut Batch, image: &Image) -> Vec<Self> {
+        Namer::names_only().complete(batch, image);
+        // The one stack's frames were added from its root on.
+        let frames = batch.stacks.iter().rev().filter_map(|it| batch.frames.get(it.frame as usize));
+        frames.map(|frame| Self::of(frame, batch)).collect()
+    }
+
+    fn of(frame: &Frame, batch: &Batch) -> Self {
+        let address = frame.address;
+        let mapping = frame.mapping.and_then(|number| batch.mappings.get(number as usize));
+        let object = mapping.and_then(|it| batch.objects.get(it.object as usize));
+        let Some((mapping, object)) = mapping.zip(object) else {
+            return Self { address, ..Self::default() };
+        };
+        let linked = frame.lookup_address(mapping.bias);
+        let mut symbols = batch.symbols.iter().filter(|it| it.object == mapping.object);
+        let symbol = symbols.find(|it| linked.wrapping_sub(it.start) < it.size);
+        let offset = |start| address.wrapping_sub(mapping.bias).wrapping_sub(start);
+        Self {
+            address,
+            symbol: symbol.map(|it| (it.name.clone(), offset(it.start))),
+            object: (object.kind() != ObjectKind::Kernel).then(|| object.name.clone()),
+        }
+    }
+
+    /// `symbol+offset [object]`, with the address only if there is no symbol.
+    pub(crate) fn brief(&self) -> String {
+        let object = self.object.as_ref().map(|it| format!(" [{it}]")).unwrap_or_default();
+        match &self.symbol {
+            Some((name, offset)) => format!("{name}+{offset:#x}{object}"),
+            None => format!("{:#x}{object}", self.address),
+        }
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.symbol {
+            Some((name, offset)) => write!(f, "{name}+{offset:#x} ({:#x})", self.address)?,
+            None => write!(f, "[unknown] ({:#x})", self.address)?,
+        }
+        self.object.iter().try_for_each(|object| write!(f, " {object}"))
     }
 }

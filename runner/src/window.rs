@@ -1,7 +1,8 @@
 //! When sampling starts and stops.
 //!
-//! The engine knows when the command starts and ends, and follows that by itself. Times and
-//! patterns are watched for by the supervisor, which then gives the order.
+//! The engine knows when the command starts and ends, and follows that by itself, as it does a
+//! function's entry, before the vCPU goes on. Times and patterns are watched for by the supervisor,
+//! which then gives the order.
 
 use std::str::FromStr;
 use std::thread;
@@ -24,6 +25,14 @@ pub enum When {
     After(Duration),
     /// When a line of the console, or of the command's output, matches.
     Console(Regex),
+    /// When a vCPU first enters the kernel's function of this name.
+    Symbol(String),
+}
+
+impl When {
+    pub(crate) fn symbol(&self) -> Option<String> {
+        if let Self::Symbol(name) = self { Some(name.clone()) } else { None }
+    }
 }
 
 impl FromStr for When {
@@ -33,11 +42,14 @@ impl FromStr for When {
         if let Some(pattern) = text.strip_prefix("console:") {
             return Regex::new(pattern).map(Self::Console).map_err(|error| error.to_string());
         }
+        if let Some(name) = text.strip_prefix("symbol:").filter(|it| !it.is_empty()) {
+            return Ok(Self::Symbol(name.to_owned()));
+        }
         let seconds = text.trim_end_matches('s').parse().ok();
         match seconds.and_then(|it| Duration::try_from_secs_f64(it).ok()) {
             Some(time) => Ok(Self::After(time)),
             None if text == "boot" => Ok(Self::Boot),
-            None => Err("write boot, a number of seconds, or console:REGEX".to_owned()),
+            None => Err("write boot, a number of seconds, console:REGEX or symbol:NAME".to_owned()),
         }
     }
 }
@@ -47,7 +59,7 @@ impl FromStr for When {
 pub(crate) enum Cue {
     GuestStarted,
     InitStarted,
-    /// The supervisor's orders.
+    /// The supervisor's orders, or a function's entry.
     Start,
     Stop,
     Toggle,
@@ -131,6 +143,19 @@ impl Lookout {
             });
         }
         cues
+    }
+
+    /// The engine has seen the function that gives `cue`.
+    pub(crate) fn reached(&mut self, cue: Cue) {
+        self.waiting.retain(|it| it.1 != cue);
+    }
+
+    /// Names the functions that have not been entered.
+    pub(crate) fn never_reached(&self) -> impl Iterator<Item = String> {
+        self.waiting.iter().filter_map(|(when, cue)| {
+            let flag = if *cue == Cue::Start { "--start-on" } else { "--stop-on" };
+            Some(format!("{flag}: the guest never reached {}", when.symbol()?))
+        })
     }
 
     /// Says so if the start is still to come.

@@ -12,7 +12,8 @@ use tprof_guest_images::payload::{CopyIn, CopyOut};
 use tprof_machine::MAX_CPUS;
 use tprof_profile::Batch;
 use tprof_runner::{
-    Accel, Console, DiskFile, MAX_MEMORY, Options, Outcome, Pattern, Run, Watcher, Whereabouts,
+    Accel, Boot, BootModule, Console, DiskFile, MAX_MEMORY, Options, Outcome, Pattern, Run,
+    Strictness, Watcher, Whereabouts,
 };
 
 use crate::status::Status;
@@ -22,12 +23,18 @@ use crate::{terminal, values};
 #[group(id = "guest")]
 #[command(next_help_heading = "Guest")]
 pub struct Args {
-    /// A bzImage or an ELF [default: the built-in demo guest]
+    /// A bzImage, an ELF or a Multiboot kernel [default: the built-in demo guest]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
-    /// An initrd. Without a command its own init runs, on this terminal (Ctrl-A x quits)
+    /// The way into a kernel that offers several: multiboot, elf or pvh
+    #[arg(long, value_name = "HOW")]
+    boot: Option<Boot>,
+    /// An initrd, or a first boot module. Without a command its own init runs, on this terminal (Ctrl-A x quits)
     #[arg(long, value_name = "FILE")]
     initrd: Option<PathBuf>,
+    /// A module for a Multiboot or PVH kernel, with any arguments in the same word
+    #[arg(long, value_name = "'FILE [ARGS]'")]
+    boot_module: Vec<OsString>,
     /// More for the kernel's command line
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     append: Vec<String>,
@@ -53,8 +60,18 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     symbols: Vec<PathBuf>,
     /// The guest's PMU: none, host, or a model such as intel, amd or intel-v2,counters=2
+    ///
+    /// A model's options include clock=host|time|exact, skid=N, quirk=NAME (repeatable) and seed=N.
+    /// `tprof-vmm list --pmu MODEL` shows its events, quirks and checks.
     #[arg(long, default_value = "none")]
     pmu: String,
+    /// Log a model's accesses, overflows and interrupts: as JSON lines to *.json or *.jsonl, else
+    /// as text; with - to standard error
+    #[arg(long, value_name = "FILE")]
+    pmu_trace: Option<PathBuf>,
+    /// Report the mistakes of the guest's PMU driver
+    #[arg(long, value_enum, value_name = "HOW", num_args = 0..=1, default_missing_value = "warn")]
+    pmu_check: Option<CheckArg>,
     /// End with status 0 at a line of the console or the command that matches, and else with 123
     #[arg(long, value_name = "REGEX", allow_hyphen_values = true)]
     pass_on: Vec<Pattern>,
@@ -101,13 +118,27 @@ enum AccelArg {
     Emulated,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum CheckArg {
+    /// Only report them, as the flag does by itself
+    Warn,
+    /// Also exit with 123 if there is one, or if the guest never uses the PMU
+    Deny,
+}
+
+fn file_or_stderr(path: PathBuf) -> Console {
+    if path.as_os_str() == "-" { Console::Stderr } else { Console::File(path) }
+}
+
 impl Args {
     pub fn into_options(self) -> Result<Options> {
         let most = MAX_MEMORY >> 30;
         ensure!(self.memory.unwrap_or(0) <= MAX_MEMORY, "--memory can be at most {most}G");
         let mut options = Options::default();
         options.kernel = self.kernel;
+        options.boot = self.boot;
         options.initrd = self.initrd;
+        options.boot_modules = self.boot_module.iter().map(|it| BootModule::parse(it)).collect();
         options.append = (!self.append.is_empty()).then(|| self.append.join(" "));
         options.cpus = self.cpus;
         if let Some(list) = self.pin {
@@ -117,10 +148,7 @@ impl Args {
         options.memory = self.memory;
         options.disks = self.disk.iter().map(|it| DiskFile::parse(it)).collect();
         options.modules = self.modules;
-        options.console = self.console.map(|path| match path.as_os_str() == "-" {
-            true => Console::Stderr,
-            false => Console::File(path),
-        });
+        options.console = self.console.map(file_or_stderr);
         options.symbols = self.symbols;
         options.accel = match self.accel {
             AccelArg::Auto => None,
@@ -128,6 +156,11 @@ impl Args {
             AccelArg::Emulated => Some(Accel::Emulated),
         };
         options.pmu = self.pmu.parse().context("--pmu")?;
+        options.pmu_trace = self.pmu_trace.map(file_or_stderr);
+        options.pmu_check = self.pmu_check.map(|how| match how {
+            CheckArg::Warn => Strictness::Warn,
+            CheckArg::Deny => Strictness::Deny,
+        });
         (options.pass_on, options.fail_on) = (self.pass_on, self.fail_on);
         options.timeout = self.timeout;
         let (payload, args) = (&mut options.payload, self.command);

@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use tprof_analyzer::printable;
 use tprof_profile::Source;
 use tprof_sampler::{Catalog, Event, Listed, MAX_EVENTS, check_host_pmu};
-use tprof_vpmu::{Choice, Spec};
+use tprof_vpmu::{Check, Choice, Quirk, Spec};
 
 const WIDTH: usize = 100;
 
@@ -15,7 +15,7 @@ const EXAMPLES: &str = "\
 Examples:
   tprof-vmm list                        the events that this machine can count
   tprof-vmm list LsNotHaltedCyc r01c4   what these names stand for
-  tprof-vmm list --pmu intel-v2         what a guest's driver would find";
+  tprof-vmm list --pmu intel-v2         what a guest's driver would find, and the quirks";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
@@ -85,7 +85,8 @@ fn host(out: &mut String) -> anyhow::Result<()> {
         Ok((cpu, events)) => section(out, &format!("{cpu}, from libpfm4"), events)?,
         Err(why) => writeln!(out, "\nThis CPU's own events\n  None: {why}")?,
     }
-    Ok(writeln!(out, "\nA raw code is written rHEX, as in r01c4.")?)
+    writeln!(out, "\nA raw code is written rHEX, as in r01c4.")?;
+    Ok(bench(out, Quirk::all())?)
 }
 
 /// A line for each event that can be counted. The others are only named, under their reasons.
@@ -145,5 +146,37 @@ fn model(out: &mut String, spec: &Spec, only: &[String]) -> anyhow::Result<()> {
             writeln!(out, "{name:16}  r{code:04x}  {fixed:5}  {verdict}")?;
         }
     }
+    if only.is_empty() {
+        if spec.clock().is_none() {
+            exact_events(out, &format!("{spec},clock=exact").parse()?)?;
+        }
+        bench(out, Quirk::all().filter(|&quirk| spec.can_have(quirk)))?;
+    }
     Ok(())
+}
+
+fn exact_events(out: &mut String, spec: &Spec) -> std::fmt::Result {
+    writeln!(out, "\nWith clock=exact")?;
+    match tprof_machine::countable_events(spec) {
+        Ok((_, events)) => flow(out, "  ", events.iter().map(ToString::to_string)),
+        Err(why) => writeln!(out, "  None here: {why}"),
+    }
+}
+
+/// What a driver can be tried against, and what it is judged by.
+fn bench(out: &mut String, quirks: impl Iterator<Item = Quirk>) -> std::fmt::Result {
+    let quirks = quirks.map(|it| (it.name(), it.about()));
+    glossary(out, "Quirks, for --pmu MODEL,quirk=NAME", quirks.collect())?;
+    let checks = Check::all().map(|it| (it.name(), it.rule()));
+    glossary(out, "Checks of --pmu-check", checks.collect())
+}
+
+fn glossary(out: &mut String, title: &str, terms: Vec<(&str, &str)>) -> std::fmt::Result {
+    writeln!(out, "\n{title}")?;
+    let width = terms.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+    terms.into_iter().try_for_each(|(name, about)| {
+        let (first, rest) = (format!("  {name:width$}  "), " ".repeat(width + 4));
+        let options = textwrap::Options::new(WIDTH).initial_indent(&first).subsequent_indent(&rest);
+        writeln!(out, "{}", textwrap::fill(about, options))
+    })
 }

@@ -63,7 +63,8 @@ enum Command {
     /// Run a guest without profiling it
     #[command(after_help = "Examples:
   tprof-vmm run --kernel bzImage --initrd initrd.img
-  tprof-vmm run --kernel bzImage --pmu intel -- perf stat -e cycles true")]
+  tprof-vmm run --kernel bzImage --pmu intel -- perf stat -e cycles true
+  tprof-vmm run --kernel driver.elf --pmu amd,clock=exact --pmu-check=deny --pass-on '^PASS'")]
     Run {
         /// Show no status line
         #[arg(short, long)]
@@ -85,7 +86,7 @@ Examples:
     Diff(diff::Args),
     /// Show a function's instructions, each with its share of the samples
     Annotate(annotate::Args),
-    /// Show the events that this machine, or a PMU model, can count
+    /// Show the events that this machine, or a PMU model, can count, and the quirks and checks
     List(list::Args),
     /// Say what this machine can do, and how to cure what it lacks
     #[command(after_help = "Examples:

@@ -48,12 +48,18 @@ pub struct SamplingArgs {
 
 #[derive(clap::Args)]
 pub struct WindowArgs {
-    /// Start at boot, after some seconds, or on console:REGEX [default: with the command, or else the guest]
+    /// Start at boot, after some seconds, on console:REGEX or on symbol:NAME [default: with the command, or else the guest]
     #[arg(long, value_name = "WHEN")]
     start_on: Option<When>,
-    /// Stop once it has booted, after some seconds, or on console:REGEX
+    /// Stop once it has booted, after some seconds, on console:REGEX or on symbol:NAME
     #[arg(long, value_name = "WHEN")]
     stop_on: Option<When>,
+    /// Count cycles, instructions, branches and calls by single-stepping the guest, which is slow
+    #[arg(long)]
+    exact: bool,
+    /// With --exact, step only inside this kernel function and its callees
+    #[arg(long, value_name = "SYMBOL")]
+    within: Option<String>,
 }
 
 impl WindowArgs {
@@ -62,6 +68,7 @@ impl WindowArgs {
         let lists: Result<Vec<_>, _> = events.iter().map(|it| Event::parse_list(it)).collect();
         let mut recording = Recording::new(Settings::new(lists?.concat(), rate)?);
         (recording.start_on, recording.stop_on) = (self.start_on.clone(), self.stop_on.clone());
+        (recording.settings.exact, recording.settings.within) = (self.exact, self.within.clone());
         Ok(recording)
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use tprof_guest_images::protocol::{AGAIN, CLOSED, Request};
-use tprof_machine::Handle;
+use tprof_machine::{Handle, monotonic_ns};
 use tprof_sampler::{Guest, Sampler};
 
 use crate::link::{self, Init, InitProgress, Order, Report, Stream};
@@ -37,6 +37,8 @@ pub(super) struct Client {
     pub(super) reporter: Arc<Reporter>,
     /// How often the vCPUs have been asked for their stacks.
     pub(super) stack_requests: AtomicU32,
+    /// When the machine was ready to run.
+    pub(super) started_ns: u64,
     init: Init,
     machine: Handle,
     window: Mutex<Window>,
@@ -67,6 +69,7 @@ impl Client {
             guest,
             reporter,
             stack_requests,
+            started_ns: monotonic_ns(),
             init,
             machine,
             window: Mutex::new(window),

@@ -1,6 +1,7 @@
 //! The half of a run that needs KVM: the machine and its sampler.
 
 mod client;
+mod scribe;
 mod watch;
 
 use std::fs::File;
@@ -106,7 +107,8 @@ fn run(
     let panic_cpu = panic_cpu.zip(bias).map(|(address, bias)| VirtAddr(address) + bias);
     let read = |at| end.cpus.iter().find_map(|cpu| memory_of(cpu, &ram).read_u32(at));
     let panicked = panic_cpu.and_then(read).map(|cpu| cpu != PANIC_CPU_INVALID);
-    Ok(Ending { stop: end.stop, panicked, init: client.progress() })
+    let pmu_accesses = end.pmu.iter().map(|used| used.accesses).sum();
+    Ok(Ending { stop: end.stop, panicked, init: client.progress(), pmu_accesses })
 }
 
 fn memory_of<'a>(cpu: &Snapshot, ram: &'a Ram) -> AddressSpace<'a, Ram> {

@@ -1,17 +1,22 @@
-//! The engine's observer of a vCPU: its probe, and a look at its stack on demand.
+//! The engine's observer of a vCPU: its probe, its scribe, and a look at its stack on demand.
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use tprof_machine::{Cpu, Exit, Kicks, Observer, Site};
-use tprof_sampler::{Probe, glance};
+use tprof_introspect::memory::VirtAddr;
+use tprof_machine::{Cpu, Exit, Kick, Kicks, Observer, Site, Step};
+use tprof_sampler::{Moment, Probe, glance};
+use tprof_vpmu::Entry;
 
 use super::client::Client;
+use super::scribe::Scribe;
 use crate::link::{Glance, Report};
+use crate::window::Cue;
 
 pub(super) struct Watch<'a> {
     index: u8,
     client: &'a Client,
     probe: Option<Probe<'a>>,
+    scribe: Scribe<'a>,
     /// How many requests for the stack it has answered.
     answered: u32,
 }
@@ -20,7 +25,7 @@ impl<'a> Watch<'a> {
     /// Call it on the vCPU's thread.
     pub(super) fn new(index: u8, cpu: &Cpu, client: &'a Client) -> std::io::Result<Self> {
         let probe = client.sampler.as_ref().map(|sampler| sampler.probe(index, cpu)).transpose()?;
-        Ok(Self { index, client, probe, answered: 0 })
+        Ok(Self { index, client, probe, scribe: Scribe::new(index, client), answered: 0 })
     }
 
     fn look(&self, cpu: &mut Cpu) -> Glance {
@@ -32,6 +37,9 @@ impl<'a> Watch<'a> {
 impl Observer for Watch<'_> {
     fn kicked(&mut self, kicks: Kicks, site: Site, cpu: &mut Cpu) {
         self.probe.iter_mut().for_each(|probe| probe.kicked(kicks, site, cpu));
+        if kicks.contains(Kick::CONTROL) {
+            self.scribe.flush();
+        }
         let asked = self.client.stack_requests.load(SeqCst);
         if std::mem::replace(&mut self.answered, asked) != asked {
             self.client.reporter.send(&Report::Glance(self.look(cpu)));
@@ -42,7 +50,39 @@ impl Observer for Watch<'_> {
         self.probe.iter_mut().for_each(|probe| probe.exited(exit, cpu));
     }
 
+    fn wants_steps(&self) -> bool {
+        self.probe.as_ref().is_some_and(Probe::wants_steps)
+    }
+
+    fn stepped(&mut self, step: &Step, cpu: &mut Cpu) {
+        self.probe.iter_mut().for_each(|probe| probe.stepped(step, cpu));
+    }
+
+    fn diverted(&mut self, cpu: &mut Cpu) {
+        self.probe.iter_mut().for_each(|probe| probe.diverted(cpu));
+    }
+
+    fn breakpoints(&mut self, cpu: &mut Cpu) -> &[VirtAddr] {
+        self.probe.as_mut().map_or(&[], |probe| probe.breakpoints(cpu))
+    }
+
+    fn reached(&mut self, address: VirtAddr, cpu: &mut Cpu) {
+        let Some(probe) = &mut self.probe else { return };
+        probe.reached(address, cpu);
+        while let Some(moment) = probe.take_moment() {
+            let cue = if moment == Moment::Start { Cue::Start } else { Cue::Stop };
+            self.client.cue(cue);
+            self.client.reporter.send(&Report::Reached(cue));
+        }
+    }
+
+    fn pmu_entry(&mut self, entry: &Entry, cpu: &mut Cpu) {
+        self.scribe.note(entry, cpu);
+    }
+
     fn stopped(&mut self, cpu: &mut Cpu) {
+        self.scribe.flush();
+        self.probe.iter_mut().for_each(|probe| probe.stopped(cpu));
         if !self.client.progress().finished {
             self.client.reporter.send(&Report::LastGlance(self.look(cpu)));
         }

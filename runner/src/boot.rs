@@ -1,0 +1,71 @@
+//! The way into a kernel, and the modules that a Multiboot or PVH kernel is handed.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use tprof_introspect::image::{Boot, ImageError, Kernel};
+use tprof_machine::{Module, Protocol};
+
+use crate::plan::read;
+use crate::{Error, Options};
+
+/// A file that the loader puts in memory beside the kernel.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BootModule {
+    /// The file.
+    pub path: PathBuf,
+    /// What follows the file's name in the module's string.
+    pub arguments: String,
+}
+
+impl BootModule {
+    /// Reads `FILE [ARGS]`. FILE may have spaces: it is as many words as name something.
+    pub fn parse(text: &OsStr) -> Self {
+        let bytes = text.as_bytes();
+        let ends = (0..=bytes.len()).filter(|&end| bytes.get(end).is_none_or(|&it| it == b' '));
+        let path = |end: usize| Path::new(OsStr::from_bytes(&bytes[..end]));
+        let end = ends.rev().find(|&end| path(end).exists()).unwrap_or(bytes.len());
+        let arguments = String::from_utf8_lossy(&bytes[end..]).trim().to_owned();
+        Self { path: path(end).into(), arguments }
+    }
+
+    fn load(&self) -> Result<Module, Error> {
+        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
+        let string = format!("{} {}", one_word(&name), self.arguments);
+        Ok(Module::new(string.trim_end().into(), read("read the boot module", &self.path)?))
+    }
+}
+
+/// Kernels take a string's first word for the file's name, and the rest for arguments.
+pub(crate) fn one_word(file_name: &str) -> String {
+    file_name.replace(char::is_whitespace, "_")
+}
+
+/// The way in that was `asked` for, or else the kernel's first.
+pub(crate) fn protocol(kernel: &Kernel, asked: Option<Boot>) -> Result<Protocol, ImageError> {
+    Ok(match (kernel.boot(asked)?, kernel.is_linux()) {
+        (None, _) => Protocol::BzImage,
+        (Some(Boot::Multiboot), _) => Protocol::Multiboot,
+        (Some(Boot::Pvh), true) => Protocol::LinuxPvh,
+        (Some(Boot::Pvh), false) => Protocol::Pvh,
+        (Some(_), true) => Protocol::LinuxElf,
+        (Some(_), false) => Protocol::PlainElf,
+    })
+}
+
+/// Whether the kernel gets modules, of which an initrd is only the first.
+pub(crate) fn takes_modules(protocol: Protocol) -> bool {
+    matches!(protocol, Protocol::Multiboot | Protocol::Pvh)
+}
+
+pub(crate) fn modules(options: &Options, protocol: Protocol) -> Result<Vec<Module>, Error> {
+    if !takes_modules(protocol) {
+        let refusal = "--boot-module needs a Multiboot or PVH kernel; Linux takes --initrd";
+        let is_unasked = options.boot_modules.is_empty();
+        return if is_unasked { Ok(Vec::new()) } else { Err(Error::Refused(refusal.to_owned())) };
+    }
+    let initrd = options.initrd.clone().map(|path| BootModule { path, arguments: String::new() });
+    initrd.iter().chain(&options.boot_modules).map(BootModule::load).collect()
+}
