@@ -19,6 +19,38 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
+//! # Playing the CPU
+//!
+//! | the CPU | the model |
+//! |---|---|
+//! | CPUID | [`Spec::edit_cpuid`], or [`Spec::inventory`] for the bare facts |
+//! | RDMSR, WRMSR, RDPMC | [`Pmu::read_msr`], [`Pmu::write_msr`], [`Pmu::rdpmc`] |
+//! | retires an instruction | [`Pmu::retire`] |
+//! | runs for a while | [`Pmu::advance`]; [`Pmu::running`] says for how long it may |
+//! | takes an interrupt | [`Pmu::take_interrupt`] after any of these, then [`Pmu::note_delivery`] |
+//!
+//! The local APIC is the owner's: see [`Pmu::masks_on_delivery`].
+//!
+//! # Testing a driver
+//!
+//! A [`Quirk`] makes the hardware awkward. A [`Journal`] records what the driver does, and each
+//! [`Check`] that it fails. `examples/driver.rs` tests a whole driver in this way.
+//!
+//! ```
+//! use tprof_vpmu::{Check, Entry, Journal, Pmu};
+//!
+//! let mut pmu = Pmu::new(&"intel,quirk=firmware-counter".parse()?);
+//! let mut journal = Journal::default();
+//! journal.check = true;
+//! pmu.keep_journal(journal);
+//!
+//! pmu.write_msr(0x38f, 0)?; // IA32_PERF_GLOBAL_CTRL: stops the firmware's counter too
+//! pmu.finish();
+//! let Some(Entry::Finding(finding)) = pmu.take_entry() else { panic!("nothing was found") };
+//! assert_eq!(finding.check(), Check::ForeignCounterDisabled);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+//!
 //! "SDM" is Intel's Software Developer's Manual, "APM" is AMD's Architecture Programmer's Manual.
 
 #![forbid(unsafe_code)]

@@ -89,7 +89,7 @@ fn codes_mean_what_their_own_vendor_says() {
         (0x013c, Some(RefCycles), None),
         (0x00c2, None, Some(Branches)),
         (0x00c3, None, Some(BranchMisses)),
-        (0x00c4, Some(Branches), None),
+        (0x00c4, Some(Branches), Some(TakenBranches)),
         (0x00c5, Some(BranchMisses), None),
         (0x4f2e, Some(CacheReferences), None),
         (0x412e, Some(CacheMisses), None),

@@ -188,3 +188,43 @@ fn no_sequence_panics_or_loses_a_count_or_an_overflow() {
         assert!(overflows > 100, "{model} overflowed only {overflows} times");
     }
 }
+
+#[test]
+fn no_sequence_panics_or_repeats_a_finding_whatever_the_quirks() {
+    let mut rng = Rng::with_seed(0x7175_6972);
+    let mut seen = std::collections::HashSet::new();
+    for (model, _, width) in MODELS.into_iter().cycle().take(300) {
+        let mut text = format!("{model},clock=exact,skid={},seed={}", rng.u8(..3), rng.u64(..));
+        for quirk in tprof_vpmu::Quirk::all() {
+            if rng.u8(..5) == 0 && spec(&text).can_have(quirk) {
+                text += &format!(",quirk={quirk}");
+            }
+        }
+        let spec = spec(&text);
+        let msrs: Vec<_> = spec.msrs().into_iter().chain(spec.foreign_msrs()).flatten().collect();
+        let mut pmu = journalled(&spec);
+        pmu.limit_events(|event| event != Event::Instructions);
+        let mut found = Vec::new();
+        for step in (0..1000).rev() {
+            let msr = *rng.choice(&msrs).unwrap();
+            match rng.u8(..10) {
+                _ if step == 0 => pmu.finish(),
+                0 => pmu.advance(|_| rng.u64(..) >> rng.u8(..64)),
+                1 => pmu.retire(rng.bool(), |_| true),
+                2 if pmu.take_interrupt() => pmu.note_delivery(rng.bool()),
+                3 => _ = (pmu.read_msr(msr), pmu.rdpmc(rng.u32(..) & 0xc000_000f)),
+                4 => _ = pmu.write_msr(msr, COUNT | INT | 0xc0),
+                _ => _ = pmu.write_msr(msr, value(&mut rng, width)),
+            }
+            while let Some(entry) = pmu.take_entry() {
+                match entry {
+                    Entry::Activity(it) => assert!(!spec.describe(&it).to_string().contains('\n')),
+                    Entry::Finding(it) if !found.contains(&it.check()) => found.push(it.check()),
+                    _ => panic!("{text}: {entry:?} again"),
+                }
+            }
+        }
+        seen.extend(found);
+    }
+    assert_eq!(seen, tprof_vpmu::Check::all().collect());
+}

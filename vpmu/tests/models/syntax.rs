@@ -12,7 +12,12 @@ fn a_spec_is_shown_in_one_canonical_form() {
 
 #[test]
 fn a_choice_survives_serialization() {
-    for text in ["none", "host,counters=2,events=cycles+r1c4", "amd-zen4,counters=2,cpu=26-2"] {
+    for text in [
+        "none",
+        "amd,clock=exact,skid=2,quirk=late-nmi,quirk=no-interrupts,seed=9",
+        "host,counters=2,events=cycles+r1c4",
+        "amd-zen4,counters=2,cpu=26-2",
+    ] {
         let choice: Choice = text.parse().unwrap();
         let json = serde_json::to_string(&choice).unwrap();
         assert_eq!(serde_json::from_str::<Choice>(&json).unwrap(), choice);
@@ -38,6 +43,12 @@ fn a_mistake_is_refused_with_its_cure() {
         ("intel,cpu=6", "FAMILY-MODEL"),
         ("intel,cpu=6-256", "model 0 to 255"),
         ("intel,clock=tiem", r#"did you mean "time"?"#),
+        ("intel,skid=3", "needs clock=exact"),
+        ("intel,clock=exact,skid=65536", "0 to 65535"),
+        ("intel,quirk=late-nmi", "late-nmi needs an AMD model"),
+        ("intel,quirk=junk-at-rest", r#"did you mean "junk-at-reset"?"#),
+        ("intel,quirk=one-counter,quirk=firmware-counter", "one is left for the driver"),
+        ("intel,counters=2,quirk=no-counters", "leave out counters="),
         ("amd,counters=5", "4 or 6"),
         ("amd-10h,counters=6", "must be 4"),
         ("amd,width=40", "must be 48"),
