@@ -1,5 +1,6 @@
 //! Tests of the public API, on images that they build themselves: none needs a kernel.
 
+mod boot;
 mod build;
 mod image;
 mod kallsyms;
