@@ -53,6 +53,16 @@ fn bad_input_is_refused_in_one_line_and_the_profile_stays() {
         ("-o .", "directory"),
         ("-o profile.json", "tprof-vmm analyze -o profile.json"),
         ("-- true", "needs a Linux kernel"),
+        ("--initrd notes", "needs a Linux kernel"),
+        ("--boot multiboot", "multiboot"),
+        ("--kernel bzImage --boot-module notes", "Multiboot or PVH"),
+        ("--kernel bzImage --pass-on ok --copy-out log -- true", "leave one out"),
+        ("--pmu-trace log", "needs an emulated PMU"),
+        ("--pmu host --pmu-check", "needs an emulated PMU"),
+        ("--pmu intel --pmu-trace missing/log", "cannot write the PMU trace"),
+        ("--within main", "add --exact"),
+        ("--start-on symbol:mian", "did you mean \"main\""),
+        ("--start-on symbol:main --stop-on symbol:main", "one function"),
     ] {
         let run = dir.run(words).expect(125).says(cause);
         assert_eq!((run.stderr.lines().count(), run.stdout().as_str()), (1, ""), "{words}");
@@ -80,6 +90,9 @@ fn wrong_arguments_are_status_125() {
     let dir = Scratch::new();
     for words in ["--no-such-flag", "--cpus 0", "--memory lots", "--timeout 0", "-F 0", "analyze"] {
         dir.run(words).expect(125);
+    }
+    for words in ["--pass-on (", "--fail-on=", "--pmu-check=no", "--boot x", "--stop-on symbol:"] {
+        dir.run(words).expect(125).says("invalid value");
     }
     dir.run("--help").expect(0).prints("Examples");
 }
