@@ -1,0 +1,107 @@
+//! Exact profiles of a guest whose calls and instructions follow from arithmetic.
+
+use libtest_mimic::Trial;
+use serde_json::Value;
+
+use crate::support::{Needs, Report, Scratch, assert_has};
+use crate::trials;
+
+/// fib(10) is entered 2 F(11) - 1 times.
+const FIB_CALLS: u64 = 2 * 89 - 1;
+/// Twice 2,000 rounds of two instructions, and a return.
+const SPIN: u64 = 2 * (2 * 2000 + 1);
+/// The five instructions of `spin_twice`, and its callee's.
+const SPIN_TWICE: u64 = 5 + SPIN;
+
+pub fn tests() -> Vec<Trial> {
+    trials![Needs::Kvm;
+        calls_and_instructions_equal_the_arithmetic,
+        gprof_shows_the_same_counts,
+        within_keeps_to_a_function_and_its_callees,
+        a_period_gives_exactly_its_share_of_samples,
+    ]
+}
+
+fn recorded(words: &str) -> (Scratch, String) {
+    let dir = Scratch::new();
+    dir.bare_metal("recursive", "");
+    let report = dir.run(&format!("--kernel recursive --exact {words}")).expect(0).stdout();
+    (dir, report)
+}
+
+/// A function's calls, own instructions and total instructions.
+fn cost(report: &Report, name: &str) -> [u64; 3] {
+    let functions = report.0["functions"].as_array().unwrap();
+    let function = functions.iter().find(|it| it["symbol"] == name).expect(name);
+    ["calls", "own", "total"].map(|key| function[key].as_u64().unwrap())
+}
+
+fn count(dir: &Scratch, words: &str) -> Value {
+    let words = format!("count --kernel recursive --exact --format json {words}");
+    serde_json::from_str::<Value>(&dir.run(&words).expect(0).stdout()).unwrap()["events"].take()
+}
+
+/// The words of the line that ends with `last`.
+fn line<'a>(text: &'a str, last: &str) -> Vec<&'a str> {
+    let line = text.lines().find(|line| line.ends_with(last));
+    line.unwrap_or_else(|| panic!("no {last:?} in:\n{text}")).split_whitespace().collect()
+}
+
+fn calls_and_instructions_equal_the_arithmetic() {
+    let (dir, table) = recorded("-e calls");
+    assert_has(&table, "instructions (exact)");
+    let first = line(&table, "spin        recursive  kernel");
+    assert_eq!([first[0], first[1], first[3]], ["2", "8,002", "8,002"]);
+
+    let report = dir.report("");
+    assert_eq!(cost(&report, "spin"), [2, SPIN, SPIN]);
+    assert_eq!(cost(&report, "spin_twice"), [1, 5, SPIN_TWICE]);
+    let [fib, even, odd, main] = ["fib", "is_even", "is_odd", "main"].map(|it| cost(&report, it));
+    assert_eq!([fib[0], even[0], odd[0], main[0]], [FIB_CALLS, 6, 5, 1]);
+    assert_eq!([fib[2], even[2]], [fib[1], even[1] + odd[1]]);
+    assert_eq!(main[2], main[1] + SPIN_TWICE + fib[2] + even[2]);
+
+    let tree = |words| dir.run(&format!("analyze {words}")).expect(0).stdout();
+    assert_eq!(line(&tree("--callees main"), " fib")[0], format!("1+{}", FIB_CALLS - 1));
+    let callers = tree("--callers is_even");
+    assert_eq!([" main", " is_odd"].map(|it| line(&callers, it)[0]), ["1", "5"]);
+}
+
+fn gprof_shows_the_same_counts() {
+    let (dir, _) = recorded("-e calls");
+    dir.run("analyze -o gmon.out").expect(0);
+    let flat = dir.sh("LC_ALL=C gprof -b -p recursive");
+    assert_has(&flat, "Each sample counts as 1 instructions");
+    assert_eq!(line(&flat, " spin")[2..4], [format!("{SPIN}.00").as_str(), "2"]);
+    assert_eq!(line(&flat, " spin_twice")[2..4], ["5.00", "1"]);
+    assert_eq!([" is_even", " is_odd"].map(|it| line(&flat, it)[3]), ["6", "5"]);
+    assert_has(&dir.sh("LC_ALL=C gprof -b -q recursive"), &format!(" 1+{} ", FIB_CALLS - 1));
+}
+
+fn within_keeps_to_a_function_and_its_callees() {
+    let (dir, _) = recorded("-e calls --within spin_twice");
+    let report = dir.report("");
+    assert_eq!(cost(&report, "spin"), [2, SPIN, SPIN]);
+    assert_eq!(cost(&report, "spin_twice"), [1, 5, SPIN_TWICE]);
+    assert_eq!(cost(&report, "main"), [0, 0, SPIN_TWICE]);
+    assert_eq!(report.samples_in("fib"), 0.0);
+
+    assert_eq!(count(&dir, "-e instructions --within spin")[0]["count"], SPIN);
+    assert_eq!(count(&dir, "-e calls --within fib")[0]["count"], FIB_CALLS);
+}
+
+fn a_period_gives_exactly_its_share_of_samples() {
+    let (dir, table) = recorded("-e instructions,=1000");
+    assert_has(&table, "instructions (exact, every 1,000 events)");
+    let counted = &count(&dir, "-e instructions")[0];
+    assert_eq!(counted["source"], "exact");
+    let instructions = counted["count"].as_u64().unwrap();
+    assert!(instructions > SPIN_TWICE + FIB_CALLS);
+
+    let report = dir.report("");
+    assert_eq!(report.source(), "exact");
+    assert_eq!(report.0["events"][0]["count"], instructions);
+    assert_eq!(report.0["samples"], instructions / 1000);
+    // The first 8,000 instructions but a few are the two spins.
+    assert_eq!(report.samples_in("spin"), 8.0);
+}
