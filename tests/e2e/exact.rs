@@ -1,7 +1,131 @@
-//! The exact clock.
+//! The exact clock. The counts and their arithmetic are in `tests/guests/pmu/exact.c`.
 
 use libtest_mimic::Trial;
 
+use crate::pmu::{AMD, Guest, INTEL};
+use crate::support::{Needs, Scratch, kernel};
+use crate::trials;
+
 pub fn tests() -> Vec<Trial> {
-    Vec::new()
+    let on_kvm = trials![Needs::Kvm;
+        a_known_loop_counts_exactly_on_every_model_in_20_runs,
+        kinds_of_branch_are_told_apart,
+        awkward_instructions_count_once,
+        a_fault_counts_only_its_handler,
+        ticks_neither_starve_the_guest_nor_are_lost,
+        an_overflow_interrupts_at_its_instruction_or_skid_later,
+        an_unstepped_vcpu_gets_past_the_traps,
+        what_cannot_be_stepped_is_refused,
+    ];
+    let anywhere = trials![Needs::Nothing;
+        the_emulated_host_counts_exactly_in_both_rings,
+        the_emulated_host_counts_exactly_on_every_model,
+        linux_counts_a_user_loop_the_same_each_time,
+    ];
+    on_kvm.into_iter().chain(anywhere).collect()
+}
+
+const OVERFLOWS: &str = "xapic nmi interrupts_after_exactly_n fixed_vector \
+    interrupts_after_exactly_n x2apic interrupts_after_exactly_n nmi interrupts_after_exactly_n";
+
+#[track_caller]
+fn passes(guest: &Guest, models: &[&str]) {
+    for model in models {
+        guest.passes_with(&format!("{model},clock=exact"));
+    }
+}
+
+fn a_known_loop_counts_exactly_on_every_model_in_20_runs() {
+    passes(
+        &Guest::new("exact", "known_loop"),
+        &[INTEL, AMD, INTEL, AMD].concat(),
+    );
+}
+
+fn kinds_of_branch_are_told_apart() {
+    passes(&Guest::new("exact", "kinds_of_branch"), &["intel", "amd"]);
+}
+
+fn awkward_instructions_count_once() {
+    passes(
+        &Guest::new("exact", "awkward_instructions"),
+        &["intel", "amd"],
+    );
+}
+
+fn a_fault_counts_only_its_handler() {
+    passes(
+        &Guest::new("exact", "faults_count_only_their_handler"),
+        &["intel", "amd"],
+    );
+}
+
+fn ticks_neither_starve_the_guest_nor_are_lost() {
+    passes(
+        &Guest::new("exact", "x2apic ticks_wait_for_a_halt a_spin_gets_its_tick"),
+        &["intel"],
+    );
+}
+
+fn an_overflow_interrupts_at_its_instruction_or_skid_later() {
+    passes(&Guest::new("exact", OVERFLOWS), &[INTEL, AMD].concat());
+    passes(
+        &Guest::new("exact", "x2apic nmi interrupts_seven_late"),
+        &["intel,skid=7", "amd,skid=7"],
+    );
+}
+
+fn an_unstepped_vcpu_gets_past_the_traps() {
+    passes(
+        &Guest::new("exact", "xapic beside_another_vcpu").with("--cpus 2"),
+        &["amd"],
+    );
+}
+
+fn what_cannot_be_stepped_is_refused() {
+    let run = |steps| {
+        Guest::new("exact", steps)
+            .run("run", "intel,clock=exact")
+            .expect(125)
+    };
+    run("sets_its_own_trap_flag")
+        .says("cannot single-step")
+        .says("sets the trap flag itself");
+    if !tprof_machine::has_hardware_virtualization() {
+        run("goes_to_ring3").says("use --accel emulated");
+    }
+}
+
+fn the_emulated_host_counts_exactly_in_both_rings() {
+    let steps = format!(
+        "known_loop kinds_of_branch awkward_instructions faults_count_only_their_handler \
+         {OVERFLOWS} ticks_wait_for_a_halt rings_are_told_apart"
+    );
+    passes(&Guest::new("exact", &steps).emulated(), &["intel"]);
+}
+
+/// Each model takes a boot of the host, so all but one wait for the full matrix.
+fn the_emulated_host_counts_exactly_on_every_model() {
+    let steps = ["known_loop"; 20].join(" ");
+    let models = [&AMD[4..], &AMD[..4], INTEL].concat();
+    let count = if crate::support::wants_full_matrix() {
+        models.len()
+    } else {
+        1
+    };
+    passes(&Guest::new("exact", &steps).emulated(), &models[..count]);
+}
+
+fn linux_counts_a_user_loop_the_same_each_time() {
+    let dir = Scratch::new();
+    dir.program("exact", "-Wl,-z,now");
+    let words = "run --pmu intel,clock=exact --pmu-check=deny --timeout 300 --kernel";
+    let output = dir
+        .run_with(words, &[&kernel("6.12-cloud"), "--", "./exact"])
+        .expect(0)
+        .stdout();
+    let counts: Vec<u64> = output.lines().map(|line| line.parse().unwrap()).collect();
+    assert_eq!(counts, [counts[0]; 3]);
+    // The rest is the way out of one ioctl and into the next.
+    assert!((10_000..10_100).contains(&counts[0]), "{counts:?}");
 }

@@ -6,7 +6,7 @@ use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::unwind::Registers;
 use tprof_vpmu::Event;
 
-pub(crate) use self::shutter::Shutter;
+pub(crate) use self::shutter::{After, Shutter};
 
 /// Where an instruction sends the CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -9,30 +9,52 @@ const LONGEST_HOLD: u32 = 30_000;
 /// So many other interrupts may go ahead of an overflow's.
 const PATIENCE: u8 = 8;
 
-#[derive(Default)]
+/// What the last instruction means for interrupts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum After {
+    Work,
+    /// The guest is in a loop that waits for something.
+    Spin,
+    /// It goes no further without one.
+    Halt,
+    /// None may come before the next instruction.
+    Shadow,
+}
+
 pub(crate) struct Shutter {
     held_for: u32,
-    /// The last instruction waits for something.
-    is_waiting: bool,
-    /// The last instruction keeps interrupts from coming before the next.
-    is_in_shadow: bool,
+    after: After,
     /// The vector of an overflow's interrupt, and the patience that is left.
     expected: Option<(u8, u8)>,
 }
 
 impl Shutter {
+    pub(crate) fn new(after: After) -> Self {
+        Self { held_for: 0, after, expected: None }
+    }
+
     pub(crate) fn is_open(&self) -> bool {
-        let is_due = self.is_waiting || self.expected.is_some() || self.held_for >= LONGEST_HOLD;
-        is_due && !self.is_in_shadow
+        match self.after {
+            After::Work => self.expects_overflow() || self.held_for >= LONGEST_HOLD,
+            After::Spin | After::Halt => true,
+            After::Shadow => false,
+        }
+    }
+
+    pub(crate) fn is_halted(&self) -> bool {
+        self.after == After::Halt
     }
 
     pub(crate) fn expect(&mut self, vector: u8) {
         self.expected = Some((vector, PATIENCE));
     }
 
-    pub(crate) fn retired(&mut self, waits: bool, casts_shadow: bool) {
-        self.held_for = self.held_for.saturating_add(1);
-        (self.is_waiting, self.is_in_shadow) = (waits, casts_shadow);
+    pub(crate) fn expects_overflow(&self) -> bool {
+        self.expected.is_some()
+    }
+
+    pub(crate) fn retired(&mut self, after: After) {
+        (self.held_for, self.after) = (self.held_for.saturating_add(1), after);
     }
 
     /// A handler has been entered. `serves` says whether it is that of a vector.
@@ -42,7 +64,7 @@ impl Shutter {
             let expected =
                 self.expected.filter(|&(vector, patience)| patience > 0 && !serves(vector));
             let expected = expected.map(|(vector, patience)| (vector, patience - 1));
-            *self = Self { expected, ..Self::default() };
+            *self = Self { expected, ..Self::new(After::Work) };
         }
     }
 }
@@ -53,11 +75,11 @@ mod tests {
 
     #[test]
     fn a_long_stretch_lets_one_interrupt_in() {
-        let mut shutter = Shutter::default();
+        let mut shutter = Shutter::new(After::Work);
         for _ in 0..LONGEST_HOLD {
             assert!(!shutter.is_open());
             shutter.diverted(|_| false);
-            shutter.retired(false, false);
+            shutter.retired(After::Work);
         }
         assert!(shutter.is_open());
         shutter.diverted(|_| false);
@@ -66,7 +88,7 @@ mod tests {
 
     #[test]
     fn an_overflow_keeps_it_open_until_its_own_handler_runs() {
-        let mut shutter = Shutter::default();
+        let mut shutter = Shutter::new(After::Work);
         shutter.expect(0x50);
         shutter.diverted(|vector| vector == 0xec);
         assert!(shutter.is_open());

@@ -11,7 +11,7 @@ use kvm_bindings::{
     KVM_PMU_CAP_DISABLE,
 };
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags};
-use tprof_vpmu::{Choice, Entry, Pmu, Spec, cpuid::Leaf};
+use tprof_vpmu::{Choice, Entry, Event, Pmu, Spec, Vendor, cpuid::Leaf};
 
 use self::lvtpc::{Delivery, Lvtpc};
 use self::rdpmc::Fault;
@@ -23,7 +23,7 @@ use crate::control::Shared;
 use crate::error::Doing;
 use crate::pmu::{Clock, Emulation, Left};
 use crate::sys::{ioctl::Vm, signal::DryRun};
-use crate::{Client, Cpu, Error, Kick, Kicks, PmuUse, Site, Step};
+use crate::{Client, Cpu, Error, Flow, Kick, Kicks, PmuUse, Site, Step};
 
 /// Tells KVM which PMU the guest is to have. No vCPU may exist yet.
 pub(crate) fn set_up(vm: &Vm, choice: &Choice, leaves: &[Leaf]) -> Result<(), Error> {
@@ -102,7 +102,11 @@ impl<'a> EmulatedPmu<'a> {
 
     pub(crate) fn retire(&mut self, step: &Step) {
         if self.emulation.is_exact() {
-            self.model.retire(step.is_user, |event| step.is(event));
+            // Intel's event is of near branches only.
+            let is_far = matches!(step.flow, Flow::Enter | Flow::Leave | Flow::Far);
+            let is_left_out = is_far && self.emulation.spec.vendor() == Vendor::Intel;
+            let is = |event| step.is(event) && !(is_left_out && event == Event::TakenBranches);
+            self.model.retire(step.is_user, is);
         }
     }
 

@@ -28,7 +28,7 @@ use super::instruction::{Instruction, Kind};
 use super::trap::{Hit, Lifted};
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::step::{Progress, Shutter};
+use crate::step::{After, Progress, Shutter};
 use crate::{Cpu, Error, Flow, Step};
 
 /// How often a vCPU that waits to be started is looked at. KVM would start it unstepped.
@@ -56,6 +56,11 @@ impl Plan {
 
     fn next(&self) -> VirtAddr {
         self.address() + self.instruction.len()
+    }
+
+    /// Whether `ip` is further than this instruction alone could have led.
+    fn has_overshot(&self, ip: VirtAddr) -> bool {
+        ip != self.next() && self.step(ip).flow == Flow::Straight
     }
 
     /// As it has retired, and led to `ip`.
@@ -88,7 +93,7 @@ impl<'a> Stepper<'a> {
             lifted: None,
             plan: None,
             handlers: Handlers::new(),
-            shutter: Shutter::default(),
+            shutter: Shutter::new(After::Work),
         }
     }
 
@@ -111,7 +116,7 @@ impl<'a> Stepper<'a> {
 
     /// Makes the next entry a step if that is `wanted`, or needed.
     pub(crate) fn before_entry(&mut self, wanted: bool, cpu: &mut Cpu) -> Result<(), Error> {
-        self.count(wanted);
+        self.count(wanted, cpu);
         if !wanted && self.lifted.is_none() {
             return if self.is_armed { self.arm(0, cpu) } else { Ok(()) };
         }
@@ -133,17 +138,18 @@ impl<'a> Stepper<'a> {
         self.arm(if is_open { step } else { step | KVM_GUESTDBG_BLOCKIRQ }, cpu)
     }
 
-    fn count(&mut self, on: bool) {
+    fn count(&mut self, on: bool, cpu: &mut Cpu) {
         match (std::mem::replace(&mut self.is_counting, on), on) {
-            (false, true) => _ = self.shared.traps.steppers.fetch_add(1, SeqCst),
+            (false, true) => {
+                self.shared.traps.steppers.fetch_add(1, SeqCst);
+                let is_halted = cpu.is_protected() && cpu.is_idle();
+                self.shutter = Shutter::new(if is_halted { After::Halt } else { After::Work });
+            }
             (true, false) => {
                 self.shared.traps.steppers.fetch_sub(1, SeqCst);
                 self.handlers.forget();
             }
             _ => {}
-        }
-        if !on {
-            self.shutter = Shutter::default();
         }
     }
 
@@ -165,23 +171,20 @@ impl<'a> Stepper<'a> {
         if self.is_counting && trap_flag::is_wanted_by_guest(kind, cpu) {
             return Err(OWN_TRAP_FLAG);
         }
-        if matches!(kind, Kind::Interrupt(..32) if self.is_counting && !self.leads_somewhere(kind))
+        if let Kind::Interrupt(vector) = kind
+            && self.is_counting
+            && self.handlers.of(vector).is_none()
+            && !cpu.is_user()
         {
             return Err("it raises a vector that is reserved or has no handler");
         }
-        let may_stand_in = matches!(kind, Kind::Sti | Kind::Iret(_)) && !is_hidden;
-        if may_stand_in && !(is_open && (stand_in::is_nmi_due(cpu) || cpu.is_idle())) {
-            plan.is_done = stand_in::run(&plan.instruction, cpu)?;
-        }
+        let shutter = is_open.then_some(&self.shutter);
+        plan.is_done = !is_hidden && stand_in::run(&plan.instruction, shutter, cpu)?;
         if plan.is_done {
             cpu.return_at_once();
         }
         plan.loan = trap_flag::lend(kind, cpu);
         Ok(plan)
-    }
-
-    fn leads_somewhere(&self, kind: Kind) -> bool {
-        matches!(kind, Kind::Interrupt(vector) if self.handlers.of(vector).is_some())
     }
 
     /// The instruction at `address`, and whether a trap hides it.
@@ -213,7 +216,6 @@ impl<'a> Stepper<'a> {
         let progress = self.judge(&plan, has_stepped || plan.is_done, cpu)?;
         let (kind, has_retired) = (plan.instruction.kind(), progress.steps[0].is_some());
         if has_retired && kind == Kind::Halt {
-            // Not every KVM halts on a HLT that is stepped.
             cpu.halt().doing("halt a vCPU")?;
             self.lifted.take().into_iter().for_each(Lifted::abandon);
         }
@@ -221,8 +223,12 @@ impl<'a> Stepper<'a> {
             self.lifted = self.lifted.take().and_then(|lifted| lifted.put_back(cpu));
         }
         if has_retired {
-            let waits = matches!(kind, Kind::Halt | Kind::Pause);
-            self.shutter.retired(waits, plan.is_done && kind == Kind::Sti);
+            self.shutter.retired(match kind {
+                Kind::Halt => After::Halt,
+                Kind::Pause => After::Spin,
+                Kind::Sti if plan.is_done => After::Shadow,
+                _ => After::Work,
+            });
         }
         if progress.is_diverted {
             let ip = cpu.ip();
@@ -252,16 +258,20 @@ impl<'a> Stepper<'a> {
             false if ip == plan.next() || !self.is_counting => true,
             false => return Err(lost(cpu)),
         };
-        let mut progress = Progress::default();
-        if has_retired && kind == Kind::LoadSs && ip != plan.next() {
-            let (follower, _) = self.look_at(plan.next(), cpu);
-            trap_flag::wipe_after(follower.instruction.kind(), cpu);
-            progress.steps = [Some(plan.step(plan.next())), Some(follower.step(ip))];
-        } else if has_retired {
-            trap_flag::wipe_after(kind, cpu);
-            progress.steps[0] = Some(plan.step(ip));
+        if !has_retired {
+            return Ok(Progress::default());
         }
-        Ok(progress)
+        let mut steps = [Some(plan.step(ip)), None];
+        let mut last = *plan;
+        if plan.has_overshot(ip) && self.is_counting {
+            last = self.look_at(plan.next(), cpu).0;
+            if kind != Kind::LoadSs && kind != Kind::Pause || last.has_overshot(ip) {
+                return Err(lost(cpu));
+            }
+            steps[1] = Some(last.step(ip));
+        }
+        trap_flag::wipe_after(last.instruction.kind(), cpu);
+        Ok(Progress { steps, is_diverted: false })
     }
 }
 

@@ -1,5 +1,7 @@
-//! The two instructions that we run ourselves, because a host would run the next one in the same
-//! step: STI on the emulated host, and IRET on a KVM that interprets ring 0.
+//! The instructions that we run ourselves, because some host does not step them.
+//!
+//! The emulated host runs the next instruction in the same step as STI or PAUSE. A KVM that
+//! interprets ring 0 does so after IRET, and after a stepped HLT it halts at some later moment.
 
 use kvm_bindings::{KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SMM};
 use tprof_introspect::memory::VirtualMemory;
@@ -9,30 +11,41 @@ use super::super::cpu::{RFLAGS_IF, RFLAGS_RF};
 use super::super::has_hardware_virtualization;
 use super::super::instruction::{Instruction, Kind};
 use crate::Cpu;
+use crate::step::Shutter;
 
 const CANNOT_LEAVE_RING_0: &str =
     "this KVM steps only a 64-bit IRET to ring 0; use --accel emulated";
 
-/// Runs `instruction` if it is one of the two, and says whether it did.
-pub(super) fn run(instruction: &Instruction, cpu: &mut Cpu) -> Result<bool, &'static str> {
-    let is_sti = instruction.kind() == Kind::Sti && cpu.state().regs.rflags & RFLAGS_IF == 0;
-    let is_iret = matches!(instruction.kind(), Kind::Iret(_)) && !has_hardware_virtualization();
-    if !(is_sti || is_iret) || cpu.is_user() {
+/// Runs `instruction` if it is one of those, and says whether it did. An interrupt that is due
+/// must come before it, so then it is left to KVM. `shutter` is there if it is open.
+pub(super) fn run(
+    instruction: &Instruction,
+    shutter: Option<&Shutter>,
+    cpu: &mut Cpu,
+) -> Result<bool, &'static str> {
+    let (kind, takes_interrupts) = (instruction.kind(), cpu.state().regs.rflags & RFLAGS_IF != 0);
+    let is_ours = match kind {
+        Kind::Pause => !(takes_interrupts && shutter.is_some_and(Shutter::expects_overflow)),
+        _ if cpu.is_user() => false,
+        Kind::Halt => true,
+        Kind::Sti => !takes_interrupts,
+        Kind::Iret(_) => !has_hardware_virtualization(),
+        _ => false,
+    };
+    if !is_ours || shutter.is_some_and(|it| it.is_halted() || is_nmi_due(cpu)) {
         return Ok(false);
     }
-    if is_sti {
-        cpu.regs_mut().rflags |= RFLAGS_IF;
-        cpu.skip(instruction.len());
-        return Ok(true);
+    match kind {
+        Kind::Iret(8) => return iret(cpu).map(|()| true).ok_or(CANNOT_LEAVE_RING_0),
+        Kind::Iret(_) => return Err(CANNOT_LEAVE_RING_0),
+        Kind::Sti => cpu.regs_mut().rflags |= RFLAGS_IF,
+        _ => {}
     }
-    if instruction.kind() != Kind::Iret(8) {
-        return Err(CANNOT_LEAVE_RING_0);
-    }
-    iret(cpu).map(|()| true).ok_or(CANNOT_LEAVE_RING_0)
+    cpu.skip(instruction.len());
+    Ok(true)
 }
 
-/// Whether an NMI would be taken before the next instruction. Then that must be left to KVM.
-pub(super) fn is_nmi_due(cpu: &Cpu) -> bool {
+fn is_nmi_due(cpu: &Cpu) -> bool {
     let events = cpu.fd.get_vcpu_events();
     events.is_ok_and(|it| it.nmi.injected != 0 || it.nmi.pending != 0 && it.nmi.masked == 0)
 }

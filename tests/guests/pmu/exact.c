@@ -1,0 +1,227 @@
+/* clock=exact. Every expected count is that of the assembly beside it. */
+
+#include "driver.h"
+
+enum { ROUNDS = 200, RFLAGS_TF = 1 << 8 };
+
+/* The WRMSR that starts the counter, and the three moves ahead of the one that stops it. */
+enum { OVERHEAD = 4 };
+
+/* What counter 0 counts in `body`, which may use the registers that a call may. */
+#define MEASURE(select, body) \
+    ({ \
+        uint32_t msr_ = select_msr(0), low_ = EN | (select), high_ = 0, ecx_ = msr_; \
+        __asm__ volatile("wrmsr\n" body "\nmov %3, %%ecx; xor %%eax, %%eax; xor %%edx, %%edx; wrmsr" \
+                         : "+c"(ecx_), "+a"(low_), "+d"(high_) \
+                         : "b"(msr_) \
+                         : "rsi", "rdi", "r8", "r9", "r10", "r11", "memory"); \
+        read_counter(); \
+    })
+
+#define COUNT(select, body) (write_counter(0), MEASURE(select, body))
+#define INSTRUCTIONS_IN(body) (COUNT(OS | USR | INSTRUCTIONS, body) - OVERHEAD)
+
+/* 1 + 7 * ROUNDS instructions. Of the four branches in a round, the JO is never taken. */
+#define LOOP \
+    "mov $200, %%esi\n" \
+    "1: call leaf; xor %%eax, %%eax; jo 1b; nop; dec %%esi; jnz 1b"
+
+__asm__(".text; leaf: ret; .fill 15, 1, 0xcc");
+
+static uint32_t branches(void)
+{
+    return pmu.intel ? 0xc4 : 0xc2;
+}
+
+void known_loop(void)
+{
+    CHECK_EQUAL(INSTRUCTIONS_IN(LOOP), 1 + 7 * ROUNDS);
+    CHECK_EQUAL(COUNT(OS | branches(), LOOP), 4 * ROUNDS);
+}
+
+void kinds_of_branch(void)
+{
+    CHECK_EQUAL(COUNT(OS | pmu.cycles, LOOP), 1 + 7 * ROUNDS + OVERHEAD);
+    CHECK_EQUAL(COUNT(USR | INSTRUCTIONS, LOOP), 0);
+    CHECK_EQUAL(COUNT(OS | (pmu.intel ? 0x01c4 : 0xd1), LOOP), 2 * ROUNDS);
+    CHECK_EQUAL(COUNT(OS | (pmu.intel ? 0x20c4 : 0xc4), LOOP), 3 * ROUNDS - 1);
+    CHECK_EQUAL(COUNT(OS | (pmu.intel ? 0x08c4 : 0xc8), LOOP), ROUNDS);
+    if (pmu.intel)
+        CHECK_EQUAL(COUNT(OS | 0x02c4, LOOP), ROUNDS);
+}
+
+/* Handlers of known length. They are reached by gates of their own, not the runtime's. */
+
+volatile uint64_t seen, seen_flags, seen_rip;
+
+__asm__(".text; .balign 16\n"
+        "skip_fault:\n" /* 5 instructions. The fault has an error code. */
+        "    pushq 24(%rsp); popq seen_flags(%rip); add $8, %rsp; addq $2, (%rsp); iretq\n"
+        ".balign 16\n"
+        "count_entry:\n" /* 2 instructions */
+        "    incq seen(%rip); iretq\n"
+        ".balign 16\n"
+        "count_tick:\n" /* 10 instructions, the first of one byte. It needs the x2APIC. */
+        "    push %rcx; push %rax; mov $0x80b, %ecx; xor %eax, %eax; xor %edx, %edx; wrmsr\n"
+        "    pop %rax; pop %rcx; incq seen(%rip); iretq\n"
+        ".balign 16\n"
+        "count_syscall:\n" /* 2 instructions */
+        "    mov %r11, seen_flags(%rip); sysretq\n");
+
+extern const char skip_fault[], count_entry[], count_tick[], count_syscall[];
+
+static void set_gate(uint8_t vector, const char *handler)
+{
+    struct __attribute__((packed)) {
+        uint16_t limit, (*gates)[8];
+    } idt;
+    set_handler(vector, 0);
+    __asm__ volatile("sidt %0" : "=m"(idt));
+    idt.gates[vector][0] = (uintptr_t)handler;
+    idt.gates[vector][3] = (uintptr_t)handler >> 16;
+    seen = 0;
+}
+
+char buffer[1100];
+uint64_t value;
+
+void awkward_instructions(void)
+{
+    CHECK_EQUAL(INSTRUCTIONS_IN("mov $buffer, %%edi; mov $1100, %%ecx; rep stosb; rep stosb"), 4);
+    CHECK_EQUAL(INSTRUCTIONS_IN("sti; nop; cli; sti; cli; pause; rdtsc"), 7);
+    CHECK_EQUAL(INSTRUCTIONS_IN("push %%rbx; xor %%eax, %%eax; cpuid; pop %%rbx"), 4);
+    CHECK_EQUAL(INSTRUCTIONS_IN("mov %%ss, %%eax; mov %%eax, %%ss; nop; nop"), 4);
+    CHECK_EQUAL(INSTRUCTIONS_IN("mov $3, %%ecx; 1: loop 1b"), 4);
+    /* Ports and addresses that the VMM serves, and ones that KVM does. */
+    CHECK_EQUAL(INSTRUCTIONS_IN("in $0x71, %%al; out %%al, $0x80; in $0x21, %%al; out %%al, $0x21"), 4);
+    CHECK_EQUAL(INSTRUCTIONS_IN("mov $0xd0000000, %%esi; mov (%%rsi), %%eax; mov %%eax, (%%rsi)"), 3);
+    CHECK_EQUAL(INSTRUCTIONS_IN("mov $0xfec00000, %%esi; mov (%%rsi), %%eax; mov %%eax, (%%rsi)"), 3);
+    CHECK_EQUAL(INSTRUCTIONS_IN("rdmsr; mov $0x1b, %%ecx; rdmsr"), 3);
+    /* RDPMC sees the WRMSR and the two before itself. */
+    CHECK_EQUAL(INSTRUCTIONS_IN("nop; xor %%ecx, %%ecx; rdpmc; mov %%rax, value"), 4);
+    CHECK_EQUAL(value, 3);
+    CHECK_EQUAL(INSTRUCTIONS_IN("pushfq; popq value; pushfq; popfq; nop"), 5);
+    CHECK_EQUAL(value & RFLAGS_TF, 0);
+}
+
+void faults_count_only_their_handler(void)
+{
+    set_gate(GENERAL_PROTECTION, skip_fault);
+    CHECK_EQUAL(INSTRUCTIONS_IN("mov $0x1230, %%eax; mov %%eax, %%ds; nop"), 2 + 5);
+    CHECK_EQUAL(seen_flags & RFLAGS_TF, 0);
+    CHECK_EQUAL(INSTRUCTIONS_IN("mov $99, %%ecx; rdpmc; nop"), 2 + 5);
+    /* The other vendor's counter. */
+    value = pmu.intel ? AMD_CTR0 : IA32_PMC0;
+    CHECK_EQUAL(INSTRUCTIONS_IN("mov value, %%ecx; rdmsr; nop"), 2 + 5);
+}
+
+void ticks_wait_for_a_halt(void)
+{
+    set_gate(TIMER, count_tick);
+    apic_timer_start(TIMER, 200000);
+    CHECK_EQUAL(INSTRUCTIONS_IN("sti\n" LOOP "; cli"), 3 + 7 * ROUNDS);
+    CHECK_EQUAL(seen, 0);
+    CHECK_EQUAL(INSTRUCTIONS_IN("sti; hlt; hlt; cli"), 4 + 2 * 10);
+    CHECK_EQUAL(seen, 2);
+    apic_timer_stop();
+    __asm__ volatile("sti; nop; pause; cli" : : : "rdx", "memory");
+
+    /* This tick is still far off at the HLT. */
+    seen = 0;
+    apic_timer_once(TIMER, 50000000);
+    CHECK_EQUAL(INSTRUCTIONS_IN("sti; hlt; cli"), 3 + 10);
+    CHECK_EQUAL(seen, 1);
+}
+
+void a_spin_gets_its_tick(void)
+{
+    set_gate(TIMER, count_tick);
+    apic_timer_once(TIMER, 1000000);
+    INSTRUCTIONS_IN("sti; 1: cmpq $0, seen; je 1b; cli");
+}
+
+static void note_overflow(struct frame *frame)
+{
+    stop_counter();
+    seen_rip = frame->rip;
+    seen_flags = frame->rflags;
+    acknowledge_overflow();
+}
+
+/* The number of NOPs that ran ahead of the interrupt. */
+static uint64_t nops_before_overflow(uint64_t period)
+{
+    on_overflow(note_overflow);
+    write_counter(-period);
+    enable_interrupts();
+    MEASURE(OS | INT | INSTRUCTIONS, "movq $1f, value; 1: .fill 150, 1, 0x90");
+    disable_interrupts();
+    CHECK_EQUAL(overflows[0], 1);
+    CHECK_EQUAL(seen_flags & RFLAGS_TF, 0);
+    return seen_rip - value;
+}
+
+void interrupts_after_exactly_n(void)
+{
+    CHECK_EQUAL(nops_before_overflow(2), 0);
+    CHECK_EQUAL(nops_before_overflow(100), 98);
+}
+
+void interrupts_seven_late(void)
+{
+    CHECK_EQUAL(nops_before_overflow(100), 98 + 7);
+}
+
+/* Ring 3 runs `body`, and the INT that leads back. */
+#define IN_RING3(body) \
+    "mov %%rsp, %%rax; pushq $0x33; push %%rax; pushfq; pushq $0x2b; pushq $9f; iretq\n" \
+    "9: " body "; int $0x80"
+
+void rings_are_told_apart(void)
+{
+    enum { EFER = 0xc0000080, STAR, LSTAR, FMASK = 0xc0000084, SYSCALL_ENABLE = 1 };
+    enter_ring3();
+    leave_ring3();
+    CHECK_EQUAL(COUNT(USR | INSTRUCTIONS, IN_RING3(LOOP)), 1 + 7 * ROUNDS + 1);
+
+    set_gate(0x81, count_entry);
+    CHECK_EQUAL(INSTRUCTIONS_IN("int $0x81; nop"), 2 + 2);
+
+    /* SYSRET takes its selectors without a look at the GDT, and the way back replaces them. */
+    wrmsr(EFER, rdmsr(EFER) | SYSCALL_ENABLE);
+    wrmsr(STAR, 0x1b0008ull << 32);
+    wrmsr(LSTAR, (uintptr_t)count_syscall);
+    wrmsr(FMASK, RFLAGS_TF);
+    CHECK_EQUAL(COUNT(USR | INSTRUCTIONS, IN_RING3("syscall; mov %%r11, value")), 3);
+    CHECK_EQUAL((seen_flags | value) & RFLAGS_TF, 0);
+    CHECK_EQUAL(rdmsr(FMASK), RFLAGS_TF);
+}
+
+void sets_its_own_trap_flag(void)
+{
+    INSTRUCTIONS_IN("pushfq; orq $0x100, (%%rsp); popfq");
+}
+
+static volatile bool is_done;
+
+static void fault_again_and_again(void)
+{
+    for (int i = 0; i < 200; i++)
+        load_bad_selector();
+    is_done = true;
+}
+
+/* The second vCPU is not stepped, and runs into the first one's traps. */
+void beside_another_vcpu(void)
+{
+    set_gate(GENERAL_PROTECTION, skip_fault);
+    start_second_cpu(fault_again_and_again);
+    do
+        CHECK_EQUAL(INSTRUCTIONS_IN("mov $0x1230, %%eax; mov %%eax, %%ds; nop"), 2 + 5);
+    while (!is_done);
+}
+
+void goes_to_ring3(void)
+{
+    INSTRUCTIONS_IN(IN_RING3("nop"));
+}
