@@ -11,8 +11,7 @@ const SBIN: &str = "PATH=$PATH:/usr/sbin:/sbin";
 
 pub fn tests() -> Vec<Trial> {
     trials![Needs::Nothing;
-        with_rw_the_data_is_on_the_disk,
-        without_rw_the_file_is_unchanged,
+        only_with_rw_do_writes_reach_the_file,
         a_command_runs_in_a_root_on_disk,
         a_partitions_own_init_runs_on_the_console,
         unfit_disks_and_modules_are_refused,
@@ -40,33 +39,27 @@ fn on_disk(dir: &Scratch, path: &str) -> String {
 }
 
 /// Profiles small synchronous writes, and reads them back past the guest's cache.
-fn write_to(name: &str, disk: &str) -> Scratch {
+fn only_with_rw_do_writes_reach_the_file() {
     let dir = with_image();
-    let words = format!(
-        "monitor --cpus 2 --disk {disk} --copy-in data --copy-in tree/bin/busybox:/bin/ \
-         --copy-in /bin/dd"
-    );
-    let script = "set -e; busybox mkdir /mnt; busybox mount /dev/vda /mnt
-        dd if=data of=/mnt/data bs=1k oflag=dsync
-        echo 3 >/proc/sys/vm/drop_caches; busybox cmp data /mnt/data
-        busybox cat /sys/block/vda/serial; echo unsynced >/mnt/last";
-    dir.linux(name, &words, script).expect(0).prints("tprof-disk0");
+    dir.sh("cp before.img kept.img");
+    let words = "monitor --cpus 2 --disk a,b.img,rw --disk kept.img --copy-in data \
+                 --copy-in tree/bin/busybox:/bin/ --copy-in /bin/dd";
+    let script = "set -e; for disk in vda vdb; do
+            busybox mkdir /$disk; busybox mount /dev/$disk /$disk
+            dd if=data of=/$disk/data bs=1k oflag=dsync
+            echo 3 >/proc/sys/vm/drop_caches; busybox cmp data /$disk/data
+        done
+        busybox cat /sys/block/vda/serial; echo unsynced >/vda/last; echo unsynced >/vdb/last";
+    dir.linux("6.12-cloud", words, script).expect(0).prints("tprof-disk0");
     let folded = dir.run("analyze --format folded").expect(0).stdout();
     // These are functions of the virtio_blk module, and the stack goes on through them.
     let in_driver =
         |line: &&str| line.contains(";virtio_queue_rq_[k]") || line.contains(";virtblk_");
     assert!(folded.lines().filter(in_driver).any(|line| line.contains("entry_SYSCALL_64")));
-    dir
-}
 
-fn with_rw_the_data_is_on_the_disk() {
-    let dir = write_to("6.1-cloud", "a,b.img,rw");
     assert!(on_disk(&dir, "/data") == dir.read("data"));
     assert_eq!(on_disk(&dir, "/last"), "unsynced\n");
-}
-
-fn without_rw_the_file_is_unchanged() {
-    write_to("6.12-cloud", "a,b.img").sh("cmp a,b.img before.img");
+    dir.sh("cmp kept.img before.img");
 }
 
 /// This kernel has ext4 and its checksum as modules.

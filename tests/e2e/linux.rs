@@ -6,28 +6,26 @@ use std::fs;
 use libtest_mimic::Trial;
 use tprof_introspect::image::Kernel;
 
-use crate::support::{KERNELS, Needs, Report, Scratch, assert_has, finish, kernel, trial};
+use crate::stacks::{assert_dd_runs_from_libc_to_the_leaf, assert_the_hottest_stacks_are_perfs};
+use crate::support::{Needs, Report, Scratch, assert_has, finish, kernel, perf_record, trial};
 use crate::trials;
 
 const DD: &str = "dd if=/dev/zero of=/dev/null bs=1M count=2000";
 
 pub fn tests() -> Vec<Trial> {
     let mut tests = trials![Needs::Nothing;
-        a_boot_is_profiled_by_name,
         names_do_not_depend_on_kaslr,
+        names_and_stacks_survive_page_table_isolation,
+        a_boot_is_profiled_by_name,
         a_command_has_its_streams_files_and_status,
-        a_panic_ends_the_run_with_the_evidence,
+        a_command_over_an_initrd_panics_and_leaves_the_evidence,
         an_initrd_runs_its_own_init_on_the_console,
         a_vmlinux_without_kallsyms_still_profiles,
     ];
-    for name in KERNELS {
-        let test = move || names_are_the_guests_own(name);
-        tests.push(trial(
-            module_path!(),
-            &format!("names_are_the_guests_own::{name}"),
-            Needs::Nothing,
-            test,
-        ));
+    for name in ["6.1-generic", "6.12-cloud"] {
+        let label = format!("names_are_the_guests_own_and_stacks_are_perfs::{name}");
+        let test = move || names_are_the_guests_own_and_stacks_are_perfs(name);
+        tests.push(trial(module_path!(), &label, Needs::Nothing, test));
     }
     tests
 }
@@ -46,17 +44,20 @@ fn a_boot_is_profiled_by_name() {
     assert!(named_share(&report) > 0.99, "{}", named_share(&report));
 }
 
-fn names_are_the_guests_own(name: &str) {
+/// Profiles `script`, which runs `DD` and copies out `kallsyms`, and checks names and stacks.
+fn profile_dd(name: &str, options: &str, script: &str) -> Scratch {
     let dir = Scratch::new();
-    let words =
-        "monitor --cpus 2 --copy-in /usr/bin/dd --copy-in /usr/bin/nproc --copy-out /proc/kallsyms";
-    dir.linux(name, words, &format!("nproc; {DD}"))
-        .expect(0)
-        .prints("2\n")
-        .says("2000+0 records out");
+    let words = format!("--cpus 2 --copy-in /usr/bin/dd --copy-in /usr/bin/nproc {options}");
+    let run = dir.linux(name, &words, &format!("set -e; nproc; {script}")).expect(0);
+    run.prints("2\n").says("2000+0 records out").says("cycles").says("entry point");
+    assert_names_are_the_guests_own(&dir, name);
+    assert_dd_runs_from_libc_to_the_leaf(&dir, name);
+    dir
+}
+
+fn assert_names_are_the_guests_own(dir: &Scratch, name: &str) {
     let report = dir.report("");
     assert!(named_share(&report) >= 0.995, "{:#}", report.0);
-    crate::stacks::assert_dd_runs_from_libc_to_the_leaf(&dir, name);
 
     let listing = dir.read("kallsyms");
     let lines = listing.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
@@ -85,17 +86,26 @@ fn names_are_the_guests_own(name: &str) {
     }
 }
 
+fn names_are_the_guests_own_and_stacks_are_perfs(name: &str) {
+    let (script, options) = perf_record(&format!("-g -e cpu-clock -F 300 {DD}"));
+    assert_the_hottest_stacks_are_perfs(&profile_dd(name, options, &script));
+}
+
+fn names_and_stacks_survive_page_table_isolation() {
+    profile_dd("6.12-generic", "--append pti=on --copy-out /proc/kallsyms", DD);
+}
+
+/// The second boot also covers page-table isolation on this series of kernels.
 fn names_do_not_depend_on_kaslr() {
-    let top = |append: &str| {
-        let dir = Scratch::new();
-        dir.linux("6.1-cloud", &format!("{append} --copy-in /usr/bin/dd"), DD)
-            .expect(0)
-            .says("cycles");
-        dir.report("-k").top_symbol().to_owned()
-    };
-    let with_kaslr = top("");
-    assert_ne!(with_kaslr, "[unknown]");
-    assert_eq!(with_kaslr, top("--append nokaslr"));
+    let name = "6.1-cloud";
+    let with_kaslr = profile_dd(name, "--copy-out /proc/kallsyms", DD).report("-k");
+    assert_ne!(with_kaslr.top_symbol(), "[unknown]");
+
+    let dir = Scratch::new();
+    let words = format!("--cpus 2 --append nokaslr --append pti=on --kernel {}", kernel(name));
+    dir.run(&format!("--timeout 300 {words} -- {DD}")).expect(0).says("entry point");
+    assert_eq!(with_kaslr.top_symbol(), dir.report("-k").top_symbol());
+    assert_dd_runs_from_libc_to_the_leaf(&dir, name);
 }
 
 fn a_command_has_its_streams_files_and_status() {
@@ -127,29 +137,33 @@ fn a_command_has_its_streams_files_and_status() {
     assert_eq!(dir.report("").samples_in("[decompressor]"), 0.0);
 }
 
-fn a_panic_ends_the_run_with_the_evidence() {
-    let run = Scratch::new().linux("6.1-cloud", "run", "echo c > /proc/sysrq-trigger");
-    run.expect(123)
+/// A folder with `initrd`, whose init repeats a line of its input.
+fn with_initrd() -> Scratch {
+    let dir = Scratch::new();
+    dir.write("root/init", "#!/busybox sh\nread line\necho \"got $line\"\n/busybox poweroff -f\n");
+    dir.sh("cd root; chmod +x init; cp /bin/busybox .; find . | cpio -oH newc | gzip > ../initrd");
+    dir
+}
+
+/// The panic comes only if our init was laid over the initrd's files.
+fn a_command_over_an_initrd_panics_and_leaves_the_evidence() {
+    let script = "/busybox grep -q 'read line' /init && echo c > /proc/sysrq-trigger";
+    with_initrd()
+        .linux("6.1-cloud", "run --initrd initrd", script)
+        .expect(123)
         .says("panicked: sysrq triggered crash")
         .says("sysrq_handle_crash")
         .says("vCPU 0 is in native_machine_emergency_restart+0x");
 }
 
 fn an_initrd_runs_its_own_init_on_the_console() {
-    let dir = Scratch::new();
-    dir.write("root/init", "#!/busybox sh\nread line\necho \"got $line\"\n/busybox poweroff -f\n");
-    dir.sh("cd root; chmod +x init; cp /bin/busybox .; find . | cpio -oH newc | gzip > ../initrd");
+    let dir = with_initrd();
     let child =
         dir.vmm("run --timeout 300 --initrd initrd --kernel", &[&kernel("6.1-cloud")]).spawn();
     finish(child.unwrap(), b"early input\n")
         .expect(0)
         .prints("Linux version")
         .prints("got early input");
-
-    // With a command, our init is laid over the same initrd.
-    dir.linux("6.1-cloud", "run --initrd initrd", "/busybox cat /init")
-        .expect(0)
-        .prints("read line");
 }
 
 fn a_vmlinux_without_kallsyms_still_profiles() {

@@ -2,7 +2,7 @@
 
 use libtest_mimic::Trial;
 
-use crate::support::{Needs, Scratch, assert_has, trial};
+use crate::support::{Needs, Scratch, assert_has, perf_record, trial, wants_full_matrix};
 
 /// A model, and what Linux's log says of it.
 const DRIVERS: [(&str, &str, u32, u32); 10] = [
@@ -18,6 +18,14 @@ const DRIVERS: [(&str, &str, u32, u32); 10] = [
     ("amd-zen4", "Fam17h+ core perfctr", 2, 6),
 ];
 
+/// The models on which the NMI watchdog runs as well.
+const WATCHED: [&str; 2] = ["intel-v4", "amd-17h"];
+
+/// Spins until the watchdog has interrupted, for nine seconds at most.
+const AWAIT_WATCHDOG: &str = "nmis() { busybox awk '/NMI:/ { print $2 + $3 }' /proc/interrupts; }
+    before=$(nmis); for _ in 1 2 3; do ./cycles user; [ $(nmis) = $before ] || break; done
+    echo before: $before after: $(nmis)";
+
 /// Linux throttles an event whose interrupts are slow. It then stops, while others count on.
 const UNTHROTTLED: &str = "echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent";
 
@@ -29,17 +37,15 @@ pub fn tests() -> Vec<Trial> {
     for (kernel, model) in [("6.1-cloud", "intel"), ("6.12-cloud", "amd")] {
         add(format!("perf_works::{kernel}::{model}"), Box::new(move || perf_works(kernel, model)));
     }
-    for (kernel, model) in [("6.12-cloud", "intel"), ("6.1-cloud", "amd")] {
-        let test = move || the_nmi_watchdog_runs(kernel, model);
-        add(format!("the_nmi_watchdog_runs::{kernel}::{model}"), Box::new(test));
-    }
-    for kernel in ["6.1-cloud", "6.12-cloud"] {
-        for driver in DRIVERS {
-            let test = move || the_right_driver_loads_and_counts(kernel, driver);
-            add(
-                format!("the_right_driver_loads_and_counts::{kernel}::{}", driver.0),
-                Box::new(test),
-            );
+    // The kernels take turns, in such a way that each has the models that `perf_works` denied it.
+    for (turn, kernel) in ["6.1-cloud", "6.12-cloud"].into_iter().enumerate() {
+        for (index, driver) in DRIVERS.into_iter().enumerate() {
+            let is_amd = driver.0.starts_with("amd");
+            if (index + usize::from(is_amd)) % 2 == turn || wants_full_matrix() {
+                let test = move || the_right_driver_loads_and_counts(kernel, driver);
+                let name = format!("the_right_driver_loads_and_counts::{kernel}::{}", driver.0);
+                add(name, Box::new(test));
+            }
         }
     }
     tests
@@ -65,16 +71,29 @@ fn the_right_driver_loads_and_counts(kernel: &str, driver: (&str, &str, u32, u32
     let (model, name, version, counters) = driver;
     let dir = Scratch::new();
     dir.program("cycles", "-static");
-    let words =
-        format!("run --cpus 2 --pmu {model},clock=time --copy-in cycles --copy-in /bin/busybox");
-    let run = dir
-        .linux(kernel, &words, &format!("set -e; {UNTHROTTLED}; ./cycles self; busybox dmesg"))
-        .expect(0);
-    let text = run.prints(name).prints("rdpmc is right").says("vCPU 1: ").stdout();
+    let is_watched = WATCHED.contains(&model);
+    let (append, wait) = match is_watched {
+        true => ("--append nmi_watchdog=1 --append watchdog_thresh=2", AWAIT_WATCHDOG),
+        false => ("", ""),
+    };
+    // On the emulated host a second vCPU makes a boot half as long again.
+    let cpus = if is_watched || wants_full_matrix() { 2 } else { 1 };
+    let words = format!(
+        "run --cpus {cpus} --pmu {model},clock=time --pmu-check=deny {append} \
+         --copy-in cycles --copy-in /bin/busybox"
+    );
+    let script = format!("set -e; {wait}\n{UNTHROTTLED}; ./cycles self; busybox dmesg");
+    let run = dir.linux(kernel, &words, &script).expect(0);
+    let text =
+        run.prints(name).prints("rdpmc is right").says(&format!("vCPU {}: ", cpus - 1)).stdout();
     assert_eq!(number_after(&text, "... version:"), f64::from(version));
     assert_eq!(number_after(&text, "... generic registers:"), f64::from(counters));
     let (samples, periods) = (number_after(&text, "samples"), number_after(&text, "periods"));
     assert!(periods > 20.0 && (samples / periods - 1.0).abs() < 0.1, "{samples} of {periods}");
+    if is_watched {
+        assert_has(&text, "NMI watchdog: Enabled");
+        assert!(number_after(&text, "after:") > number_after(&text, "before:"));
+    }
     assert_clean(&text);
 }
 
@@ -91,20 +110,22 @@ fn perf_works(kernel: &str, model: &str) {
     let dir = Scratch::new();
     dir.program("cycles", "-static");
     let twelve = ["cycles"; 12].join(",");
+    let (record, options) = perf_record(&format!(
+        "-e cycles -c {PERIOD} perf stat -x, -o out/total -e cycles \
+         dd if=/dev/zero of=/dev/null bs=1M count=2000"
+    ));
     let script = format!(
         "set -e; busybox mkdir out
         {UNTHROTTLED}
         perf stat -x, -o out/user -e cycles:u,cycles:k ./cycles user
         perf stat -x, -o out/kernel -e cycles:u,cycles:k ./cycles kernel
         perf stat -x, -o out/many -e {twelve} ./cycles user
-        perf record -o perf.data -B -N --no-bpf-event -e cycles -c {PERIOD} perf stat -x, -o out/total -e cycles \
-            dd if=/dev/zero of=/dev/null bs=1M count=3000
-        perf report -i perf.data --stdio -n --sort comm,sym > out/report
+        {record}
         busybox dmesg"
     );
     let words = format!(
-        "monitor -F 300 --cpus 2 --pmu {model},clock=time --copy-out out --copy-in cycles \
-         --copy-in /usr/bin/perf --copy-in /usr/bin/dd --copy-in /bin/busybox"
+        "monitor -F 300 --cpus 2 --pmu {model},clock=time --pmu-check=deny --copy-out out \
+         --copy-in cycles --copy-in /usr/bin/dd {options}"
     );
     assert_clean(&dir.linux(kernel, &words, &script).expect(0).stdout());
 
@@ -122,7 +143,7 @@ fn perf_works(kernel: &str, model: &str) {
     assert_eq!(many.len(), 12);
     assert!(many.iter().all(|&(count, percent)| count > 0.0 && percent < 90.0), "{csv}");
 
-    let report = dir.read("out/report");
+    let report = dir.guests_perf("report --stdio -n --sort comm,sym");
     let rows = report.lines().filter(|line| line.contains("% ") && !line.starts_with('#'));
     let rows: Vec<Vec<_>> = rows.map(|line| line.split_whitespace().collect()).collect();
     let rows: Vec<_> = rows.into_iter().filter(|row| row[2] == "dd").collect();
@@ -136,20 +157,4 @@ fn perf_works(kernel: &str, model: &str) {
     assert_eq!(top["symbol"], rows[0][4]);
     // The guest's overflow handler is profiled like any other code.
     dir.run("analyze --format folded").expect(0).prints(";perf_event_nmi_handler_[k];");
-}
-
-fn the_nmi_watchdog_runs(kernel: &str, model: &str) {
-    let dir = Scratch::new();
-    dir.program("cycles", "-static");
-    let words = format!(
-        "run --cpus 2 --pmu {model},clock=time --append nmi_watchdog=1 --append watchdog_thresh=2 \
-         --copy-in cycles --copy-in /bin/busybox"
-    );
-    let script =
-        "nmis() { busybox awk -v label=$1 '/NMI:/ { print label, $2 + $3 }' /proc/interrupts; }
-        nmis before:; for _ in 1 2 3; do ./cycles user; done; nmis after:; busybox dmesg";
-    let text = dir.linux(kernel, &words, script).expect(0).stdout();
-    assert_has(&text, "NMI watchdog: Enabled");
-    assert!(number_after(&text, "after:") > number_after(&text, "before:"));
-    assert_clean(&text);
 }

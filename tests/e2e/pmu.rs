@@ -7,8 +7,8 @@ use libtest_mimic::Trial;
 use crate::support::{Finished, Needs, ROOT, Scratch, assert_has};
 use crate::trials;
 
-const INTEL: &[&str] = &["intel-v1", "intel-v2", "intel-v3", "intel-v4", "intel-v5"];
-const AMD: &[&str] = &["amd-10h", "amd-15h", "amd-17h", "amd-19h", "amd-zen4"];
+pub const INTEL: &[&str] = &["intel-v1", "intel-v2", "intel-v3", "intel-v4", "intel-v5"];
+pub const AMD: &[&str] = &["amd-10h", "amd-15h", "amd-17h", "amd-19h", "amd-zen4"];
 const ONE_OF_EACH: &[&str] = &["intel-v4", "amd-17h"];
 
 pub fn tests() -> Vec<Trial> {
@@ -57,13 +57,13 @@ pub fn tests() -> Vec<Trial> {
 }
 
 /// A guest that runs some of the steps of one file.
-struct Guest {
+pub struct Guest {
     dir: Scratch,
     words: String,
 }
 
 impl Guest {
-    fn new(file: &str, steps: &str) -> Self {
+    pub fn new(file: &str, steps: &str) -> Self {
         Self::with_flags(file, steps, "")
     }
 
@@ -73,21 +73,26 @@ impl Guest {
         let flags = format!("{flags} -DSTEPS={steps} '{ROOT}/tests/guests/pmu/driver.c'");
         fs::create_dir(dir.path("pmu")).unwrap();
         dir.bare_metal(&format!("pmu/{file}"), &flags);
-        let cpus = if file == "two_cpus" { 2 } else { 1 };
-        Self { dir, words: format!("--kernel pmu/{file} --cpus {cpus} --timeout 120") }
+        let cpus = if file == "two_cpus" { "--cpus 2" } else { "" };
+        Self { dir, words: format!("--kernel pmu/{file} {cpus} --timeout 120") }
     }
 
-    fn emulated(mut self) -> Self {
-        self.words += " --accel emulated";
+    /// Adds flags to each run.
+    pub fn with(mut self, words: &str) -> Self {
+        self.words += &format!(" {words}");
         self
     }
 
-    fn run(&self, command: &str, pmu: &str) -> Finished {
+    pub fn emulated(self) -> Self {
+        self.with("--accel emulated")
+    }
+
+    pub fn run(&self, command: &str, pmu: &str) -> Finished {
         self.dir.run(&format!("{command} {} --pmu {pmu}", self.words))
     }
 
     #[track_caller]
-    fn passes_with(&self, pmu: &str) -> Finished {
+    pub fn passes_with(&self, pmu: &str) -> Finished {
         let run = self.run("run", pmu);
         assert_eq!(run.status, Some(0), "--pmu {pmu}\n{}{}", run.stdout(), run.stderr);
         run

@@ -9,24 +9,16 @@ use rustix::process::{Pid, Signal, kill_process};
 use crate::support::{Needs, Scratch, assert_has, finish, kernel, kernel_folder, trial};
 use crate::trials;
 
-const DD: &str = "dd if=/dev/zero of=/dev/null bs=1M count=2000";
-
 pub fn tests() -> Vec<Trial> {
     let mut tests = trials![Needs::Nothing;
         a_bare_metal_guest_has_stacks_by_cfi_or_frame_pointers,
         dwarf_gives_source_lines,
         sigquit_and_a_timeout_show_where_a_guest_hangs,
     ];
-    let mut add = |name: String, test: Box<dyn Fn() + Send>| {
-        tests.push(trial(module_path!(), &name, Needs::Nothing, test));
-    };
     for name in ["6.1-cloud", "6.12-cloud"] {
-        let test = move || stacks_are_whole_under_page_table_isolation(name);
-        add(format!("stacks_are_whole_under_page_table_isolation::{name}"), Box::new(test));
+        let label = format!("programs_modules_and_bpf_get_their_names::{name}");
         let test = move || programs_modules_and_bpf_get_their_names(name);
-        add(format!("programs_modules_and_bpf_get_their_names::{name}"), Box::new(test));
-        let test = move || the_hottest_stacks_are_perfs(name);
-        add(format!("the_hottest_stacks_are_perfs::{name}"), Box::new(test));
+        tests.push(trial(module_path!(), &label, Needs::Nothing, test));
     }
     tests
 }
@@ -110,14 +102,7 @@ fn sigquit_and_a_timeout_show_where_a_guest_hangs() {
     finish(child, b"").expect(128 + 15);
 }
 
-fn stacks_are_whole_under_page_table_isolation(name: &str) {
-    let dir = Scratch::new();
-    let words = format!("--cpus 2 --append pti=on --kernel {} -- {DD}", kernel(name));
-    dir.run(&words).expect(0).says("entry point");
-    assert_dd_runs_from_libc_to_the_leaf(&dir, name);
-}
-
-/// Checks the last profile, which is of `DD`.
+/// Checks the last profile, which is of `dd` reading `/dev/zero`.
 pub fn assert_dd_runs_from_libc_to_the_leaf(dir: &Scratch, name: &str) {
     let stacks = Stacks::of(dir, "--comm dd");
     stacks.assert_path(&["dd;", ";read;entry_SYSCALL_64", ";vfs_read_[k]", ";read_zero_[k]"]);
@@ -207,20 +192,15 @@ fn hottest(stacks: impl Iterator<Item = (Vec<String>, f64)>) -> Vec<Vec<String>>
     counts.into_iter().take(2).map(|it| it.0).collect()
 }
 
-fn the_hottest_stacks_are_perfs(name: &str) {
-    let dir = Scratch::new();
-    let script = format!(
-        "perf record -o perf.data -B -N --no-bpf-event -g -e cpu-clock -F 300 {DD}
-        perf script -i perf.data --comms dd -F ip,sym"
-    );
-    let words = "monitor --cpus 2 --copy-in /usr/bin/perf --copy-in /usr/bin/dd";
-    let text = dir.linux(name, words, &script).expect(0).stdout();
+/// Checks the last profile against what `perf record -g` saw of the same `dd`.
+pub fn assert_the_hottest_stacks_are_perfs(dir: &Scratch) {
+    let text = dir.guests_perf("script --comms dd -F ip,sym");
     let theirs = text.split("\n\n").map(|sample| {
         let frames = sample.lines().filter_map(|line| line.trim().split_once(' '));
         let kernel = frames.filter(|(address, _)| address.starts_with("ffff"));
         (kernel.rev().map(|(_, name)| name.to_owned()).collect(), 1.0)
     });
-    let ours = Stacks::of(&dir, "--comm dd").0.into_iter().map(|(stack, count)| {
+    let ours = Stacks::of(dir, "--comm dd").0.into_iter().map(|(stack, count)| {
         (
             stack.split(';').filter_map(|it| it.strip_suffix("_[k]")).map(str::to_owned).collect(),
             count,

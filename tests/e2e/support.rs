@@ -10,7 +10,6 @@ use libtest_mimic::Trial;
 use serde_json::Value;
 
 pub const ROOT: &str = env!("CARGO_MANIFEST_DIR");
-pub const KERNELS: [&str; 4] = ["6.1-cloud", "6.12-cloud", "6.1-generic", "6.12-generic"];
 
 /// Makes trials of functions, named after them.
 #[macro_export]
@@ -84,6 +83,27 @@ pub fn kernel(name: &str) -> String {
     kernel_folder(name).join("vmlinuz").to_str().unwrap().to_owned()
 }
 
+/// Whether to boot every pairing of kernel and PMU model: see `tools/test`.
+pub fn wants_full_matrix() -> bool {
+    env::var_os("TPROF_TEST_MATRIX").is_some_and(|it| it == "full")
+}
+
+/// A guest's script that runs `perf record`, and the options that it needs. It leaves `perf.data`
+/// and `kallsyms` for [`Scratch::guests_perf`].
+///
+/// perf reads `/proc/kallsyms` several times over, which takes most of a minute on the emulated
+/// host. To record it needs only the address of `_text`, so it is shown only the first lines.
+pub fn perf_record(words: &str) -> (String, &'static str) {
+    let script = format!(
+        "busybox head -n 2000 /proc/kallsyms >head; busybox mount --bind head /proc/kallsyms
+        perf record -o perf.data -B -N --no-bpf-event {words}
+        busybox umount /proc/kallsyms"
+    );
+    let options = "--copy-in /usr/bin/perf --copy-in /bin/busybox \
+                   --copy-out perf.data --copy-out /proc/kallsyms";
+    (script, options)
+}
+
 /// A working directory that goes away.
 pub struct Scratch(tempfile::TempDir);
 
@@ -153,6 +173,11 @@ impl Scratch {
             words,
             &["--timeout", "300", "--kernel", &kernel(name), "--", "sh", "-c", script],
         )
+    }
+
+    /// Has this machine's perf read what [`perf_record`] left, with the guest's names.
+    pub fn guests_perf(&self, words: &str) -> String {
+        self.sh(&format!("HOME=$PWD perf {words} -i perf.data --kallsyms kallsyms </dev/null"))
     }
 
     /// `analyze` of the last profile.
