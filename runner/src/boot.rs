@@ -69,3 +69,21 @@ pub(crate) fn modules(options: &Options, protocol: Protocol) -> Result<Vec<Modul
     let initrd = options.initrd.clone().map(|path| BootModule { path, arguments: String::new() });
     initrd.iter().chain(&options.boot_modules).map(BootModule::load).collect()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_with_spaces_is_told_from_the_arguments() {
+        let folder = tempfile::tempdir().unwrap();
+        std::fs::write(folder.path().join("my"), "wrong").unwrap();
+        std::fs::write(folder.path().join("my init"), "right").unwrap();
+        let load = |text| BootModule::parse(folder.path().join(text).as_os_str()).load();
+        for (text, string) in [("my init", "my_init"), ("my init  -v x=1", "my_init -v x=1")] {
+            let module = load(text).unwrap();
+            assert_eq!((module.name.as_str(), module.bytes.as_slice()), (string, &b"right"[..]));
+        }
+        assert!(load("no such").unwrap_err().to_string().contains("/no such: "));
+    }
+}

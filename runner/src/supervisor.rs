@@ -303,8 +303,10 @@ impl Supervisor {
         watcher: &mut dyn Watcher,
     ) -> Result<Outcome, Error> {
         let outcome = ending.map(|ending| self.judge(ending.as_ref(), watcher));
-        self.lookout.never_started().iter().for_each(|text| watcher.notice(text));
-        self.lookout.never_reached().for_each(|text| watcher.notice(&text));
+        if outcome.is_ok() {
+            self.lookout.never_started().iter().for_each(|text| watcher.notice(text));
+            self.lookout.never_reached().for_each(|text| watcher.notice(&text));
+        }
         let mut last = Batch::default();
         last.end = Some(match &outcome {
             Ok(outcome) => End::new(outcome.status, &outcome.reason),

@@ -137,13 +137,18 @@ fn model(out: &mut String, spec: &Spec, only: &[String]) -> anyhow::Result<()> {
     let (clock, countable) = tprof_machine::countable_events(spec)?;
     let (general, fixed, width) = (inventory.general, inventory.fixed.len(), inventory.width);
     writeln!(out, "{spec}: {general} general and {fixed} fixed counters, {width} bits wide\n")?;
-    writeln!(out, "{:16}  {:5}  {:5}  with clock={clock} on this host", "event", "code", "fixed")?;
+    let column = names.iter().map(String::len).fold(16, usize::max);
+    writeln!(
+        out,
+        "{:column$}  {:5}  {:5}  with clock={clock} on this host",
+        "event", "code", "fixed"
+    )?;
     for ((code, event), name) in inventory.events.iter().zip(&names) {
         if only.is_empty() || only.contains(name) {
             let fixed = inventory.fixed.iter().position(|it| it == event);
             let fixed = fixed.map_or("-".to_owned(), |index| index.to_string());
             let verdict = if countable.contains(event) { "counts" } else { "reads 0" };
-            writeln!(out, "{name:16}  r{code:04x}  {fixed:5}  {verdict}")?;
+            writeln!(out, "{name:column$}  r{code:04x}  {fixed:5}  {verdict}")?;
         }
     }
     if only.is_empty() {

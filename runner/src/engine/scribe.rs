@@ -52,7 +52,7 @@ impl<'a> Scribe<'a> {
         let is_new = slot == free || is_finding;
         let glance = is_new.then(|| glance(&self.client.guest, cpu).to_bytes().into());
         self.waiting.push(Note { time_ns, entry: *entry, slot, glance });
-        if is_new || self.waiting.len() == BATCH {
+        if is_finding || self.waiting.len() == BATCH {
             self.flush();
         }
     }
