@@ -8,6 +8,10 @@ use tprof_introspect::memory::PhysAddr;
 
 pub(crate) const PAGE: u64 = 4096;
 
+/// Three words of the BIOS data area.
+pub(crate) const BIOS_COM1_PORT: PhysAddr = PhysAddr(0x400);
+pub(crate) const BIOS_EXTENDED_DATA_SEGMENT: PhysAddr = PhysAddr(0x40e);
+pub(crate) const BIOS_CONVENTIONAL_KIB: PhysAddr = PhysAddr(0x413);
 /// Linux's `boot_params`.
 pub(crate) const ZERO_PAGE: PhysAddr = PhysAddr(0x7000);
 /// The end of the RAM below 1 MiB that a kernel may use.

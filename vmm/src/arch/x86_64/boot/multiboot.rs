@@ -5,7 +5,7 @@ use zerocopy::{Immutable, IntoBytes};
 
 use super::handover::{Handover, narrow};
 use super::protected_mode::Start;
-use super::{memory_map, put_command_line, refuse};
+use super::{memory_map, put, put_command_line, refuse};
 use crate::arch::x86_64::layout::{self, ROM_AREA};
 use crate::{Config, Error, Ram};
 
@@ -61,6 +61,7 @@ struct Region {
 
 pub(super) fn load(ram: &Ram, config: &Config) -> Result<Start, Error> {
     let plan = LoadPlan::multiboot(&config.kernel).map_err(refuse)?;
+    put_bios_data(ram)?;
     let mut handover = Handover::load(ram, config, &plan)?;
     put_command_line(ram, config, usize::MAX)?;
 
@@ -90,4 +91,12 @@ pub(super) fn load(ram: &Ram, config: &Config) -> Result<Start, Error> {
         ..Info::default()
     };
     Ok(Start { address: plan.entry, eax: MAGIC, ebx: handover.add(info.as_bytes())? })
+}
+
+/// Multiboot kernels take a BIOS for granted. Xen, for one, asks its data area where low memory ends.
+fn put_bios_data(ram: &Ram) -> Result<(), Error> {
+    let word = |number: u64| u16::try_from(number).map(u16::to_le_bytes).map_err(refuse);
+    put(ram, layout::BIOS_COM1_PORT, &layout::port::COM1.to_le_bytes())?;
+    put(ram, layout::BIOS_EXTENDED_DATA_SEGMENT, &word(layout::CONVENTIONAL_END >> 4)?)?;
+    put(ram, layout::BIOS_CONVENTIONAL_KIB, &word(layout::CONVENTIONAL_END / KIB)?)
 }
