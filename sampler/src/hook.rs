@@ -100,9 +100,9 @@ impl Finder<'_> {
         if !entries.is_empty() {
             return Ok(entries);
         }
-        let compared: String = name.chars().take(COMPARED).collect();
-        let likeness = |known| (strsim::jaro_winkler(known, &compared), known);
-        let scored = self.symbols.iter().map(|function| likeness(function.name));
+        let compared: String = name.to_lowercase().chars().take(COMPARED).collect();
+        let likeness = |known: &str| strsim::jaro_winkler(&known.to_lowercase(), &compared);
+        let scored = self.symbols.iter().map(|it| (likeness(it.name), it.name));
         Err(match scored.max_by(|a, b| a.0.total_cmp(&b.0)) {
             Some((_, nearest)) => Error::NoFunction { name: name.into(), nearest: nearest.into() },
             None => Error::NoSymbols(name.into()),
