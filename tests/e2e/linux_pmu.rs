@@ -110,9 +110,10 @@ fn perf_works(kernel: &str, model: &str) {
     let dir = Scratch::new();
     dir.program("cycles", "-static");
     let twelve = ["cycles"; 12].join(",");
+    // Making random bytes has one hottest function. Making zeros has two that are level in 6.12.
     let (record, options) = perf_record(&format!(
         "-e cycles -c {PERIOD} perf stat -x, -o out/total -e cycles \
-         dd if=/dev/zero of=/dev/null bs=1M count=2000"
+         dd if=/dev/urandom of=/dev/null bs=1M count=50"
     ));
     let script = format!(
         "set -e; busybox mkdir out

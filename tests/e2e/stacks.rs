@@ -180,7 +180,7 @@ fn programs_modules_and_bpf_get_their_names(name: &str) {
 }
 
 /// The two hottest of `stacks`.
-fn hottest(stacks: impl Iterator<Item = (Vec<String>, f64)>) -> Vec<Vec<String>> {
+fn hottest(stacks: impl Iterator<Item = (Vec<String>, f64)>) -> Vec<(Vec<String>, f64)> {
     let mut counts = BTreeMap::new();
     // perf's timer cannot see its own interrupt, and the two walk out of a thunk differently.
     let is_comparable = |name: &String| !name.contains("sysvec") && !name.contains("thunk");
@@ -189,7 +189,8 @@ fn hottest(stacks: impl Iterator<Item = (Vec<String>, f64)>) -> Vec<Vec<String>>
     }
     let mut counts: Vec<_> = counts.into_iter().collect();
     counts.sort_by(|a, b| b.1.total_cmp(&a.1));
-    counts.into_iter().take(2).map(|it| it.0).collect()
+    counts.truncate(2);
+    counts
 }
 
 /// Checks the last profile against what `perf record -g` saw of the same `dd`.
@@ -207,6 +208,12 @@ pub fn assert_the_hottest_stacks_are_perfs(dir: &Scratch) {
         )
     });
     let (ours, theirs) = (hottest(ours), hottest(theirs));
-    assert!(ours.len() == 2 && ours[0].len() > 3, "{ours:?}");
-    assert_eq!(ours, theirs);
+    assert!(ours.len() == 2 && ours[0].0.len() > 3, "{ours:?}");
+    // Two stacks that are within four sigma of each other have no order.
+    let are_level = |it: &[(_, f64)]| it[0].1 - it[1].1 < 4.0 * (it[0].1 + it[1].1).sqrt();
+    let agree = |a: usize, b: usize| ours[0].0 == theirs[a].0 && ours[1].0 == theirs[b].0;
+    assert!(
+        agree(0, 1) || (agree(1, 0) && (are_level(&ours) || are_level(&theirs))),
+        "{ours:#?}\n{theirs:#?}"
+    );
 }

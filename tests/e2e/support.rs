@@ -54,8 +54,9 @@ pub fn trial(module: &str, name: &str, needs: Needs, test: impl Fn() + Send + 's
     let reason = lack.map(|lack| format!(" ({lack})")).unwrap_or_default();
     let module = module.trim_start_matches("e2e::");
     // Now and then QEMU corrupts the flags of a nested Linux: see docs/emulated-host.md.
-    let may_be_qemus_fault = ["linux", "linux_pmu", "stacks", "disk"].contains(&module)
-        && tprof_runner::why_not_kvm(true).is_some();
+    let boots_linux =
+        ["linux", "linux_pmu", "stacks", "disk"].contains(&module) || name.contains("linux");
+    let may_be_qemus_fault = boots_linux && tprof_runner::why_not_kvm(true).is_some();
     let label = name.to_owned();
     let test = move || {
         if may_be_qemus_fault {
