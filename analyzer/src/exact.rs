@@ -2,7 +2,7 @@
 //!
 //! A *call profile* has two events of which every occurrence is a sample. One is `instructions`.
 //! The other is `calls`: its sample lies at the callee's first instruction, and the frame above is
-//! the call's return address. So a function's samples of `calls` are its call count, and the two
+//! where that will return. So a function's samples of `calls` are its call count, and the two
 //! innermost frames of each are an arc of the call graph.
 
 use std::cmp::Reverse;

@@ -14,6 +14,7 @@ use tprof_introspect::image::Kernel;
 use tprof_introspect::symbols::SymbolTable;
 
 use crate::event::{Measure, Trace};
+use crate::exact::Functions;
 use crate::{Error, Event, Settings};
 
 /// The most breakpoints in one run.
@@ -79,10 +80,11 @@ impl Settings {
             return Err(Error::ProbeCount { asked: hooks.len(), most: MAX_HOOKS });
         }
         self.hooks = hooks;
+        self.functions = self.sampled_calls().map(|_| Functions::new(symbols)).unwrap_or_default();
         Ok(())
     }
 
-    /// Whether [`Self::resolve`] has anything to find.
+    /// Whether [`Self::resolve`] has any name to find.
     pub(crate) fn names_functions(&self) -> bool {
         [&self.within, &self.start_on, &self.stop_on].iter().any(|name| name.is_some())
             || self.events.iter().any(|event| matches!(event.measure, Measure::Probe(_)))

@@ -13,7 +13,7 @@ use tprof_profile::Batch;
 use crate::breakpoints::Hooks;
 use crate::drain::Interner;
 use crate::event::{Measure, Retired};
-use crate::exact::Sleepers;
+use crate::exact::{Functions, Sleepers};
 use crate::hook::Hook;
 use crate::source::Source;
 use crate::tally::Tally;
@@ -49,6 +49,9 @@ pub struct Settings {
     /// The function whose first entry is [`Moment::Stop`](crate::Moment::Stop).
     pub stop_on: Option<String>,
     pub(crate) hooks: Vec<Hook>,
+    /// Empty unless calls are sampled.
+    #[serde(default)]
+    pub(crate) functions: Functions,
 }
 
 impl Settings {
@@ -68,6 +71,7 @@ impl Settings {
             start_on: None,
             stop_on: None,
             hooks: Vec::new(),
+            functions: Functions::default(),
         })
     }
 
@@ -83,10 +87,14 @@ impl Settings {
         }
     }
 
+    /// The event that makes this a profile of calls.
+    pub(crate) fn sampled_calls(&self) -> Option<&Event> {
+        self.events.iter().find(|it| !self.counts_only && it.retired() == Some(Retired::Call))
+    }
+
     /// The events, and the instructions that a profile of calls needs for its costs.
     fn recorded_events(&self) -> Result<Vec<Event>, Error> {
-        let calls = self.events.iter().find(|it| it.retired() == Some(Retired::Call));
-        let implied = calls.filter(|_| !self.counts_only).map(Event::as_instructions);
+        let implied = self.sampled_calls().map(Event::as_instructions);
         let implied = implied.filter(|new| self.events.iter().all(|it| it.counter != new.counter));
         let events: Vec<_> = self.events.iter().cloned().chain(implied).collect();
         if events.len() > MAX_EVENTS { Err(Error::EventCount(events.len())) } else { Ok(events) }
@@ -174,6 +182,7 @@ pub struct Sampler {
     pub(crate) guest: Arc<Guest>,
     pub(crate) call_graph: bool,
     pub(crate) hooks: Hooks,
+    pub(crate) functions: Functions,
     pub(crate) sleepers: Sleepers,
     cores: Option<CoreKind>,
     notices: Vec<String>,
@@ -221,6 +230,7 @@ impl Sampler {
             call_graph: settings.call_graph && !settings.counts_only,
             guest,
             hooks: Hooks::new(&settings.hooks),
+            functions: settings.functions,
             sleepers: Sleepers::new(),
             cores,
             notices,

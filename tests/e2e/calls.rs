@@ -16,6 +16,8 @@ const SPIN_TWICE: u64 = 5 + SPIN;
 pub fn tests() -> Vec<Trial> {
     trials![Needs::Kvm;
         calls_and_instructions_equal_the_arithmetic,
+        tail_calls_and_retpolines_enter_a_function,
+        a_profile_may_be_named_like_gprofs,
         gprof_shows_the_same_counts,
         within_keeps_to_a_function_and_its_callees,
         a_period_gives_exactly_its_share_of_samples,
@@ -65,6 +67,32 @@ fn calls_and_instructions_equal_the_arithmetic() {
     assert_eq!(line(&tree("--callees main"), " fib")[0], format!("1+{}", FIB_CALLS - 1));
     let callers = tree("--callers is_even");
     assert_eq!([" main", " is_odd"].map(|it| line(&callers, it)[0]), ["1", "5"]);
+}
+
+fn tail_calls_and_retpolines_enter_a_function() {
+    const ROUNDS: u64 = 7;
+    let dir = Scratch::new();
+    dir.bare_metal("recursive", &format!("-DDETOURS={ROUNDS}"));
+    dir.run("--kernel recursive --exact -e calls").expect(0);
+    let report = dir.report("");
+    let calls = |name| cost(&report, name)[0];
+    assert_eq!(cost(&report, "leaf"), [5 * ROUNDS; 3]);
+    assert_eq!(["tail", "tail_if", "tail_indirect"].map(calls), [ROUNDS; 3]);
+    assert_eq!(["detours", "detours.cold"].map(calls), [1, 0]);
+    let thunks = ["__x86_indirect_thunk_rax", "srso_return_thunk", "srso_safe_ret"];
+    assert_eq!(thunks.map(calls), [0; 3]);
+    let callers = dir.run("analyze --callers leaf").expect(0).stdout();
+    assert_eq!(line(&callers, " detours")[0], (5 * ROUNDS).to_string());
+
+    // A round has five call instructions of its own, two in retpolines and five in return thunks.
+    assert_eq!(count(&dir, "-e calls --within detours")[0]["count"], 1 + 12 * ROUNDS);
+}
+
+fn a_profile_may_be_named_like_gprofs() {
+    for name in ["gmon.out", "boot.gmon"] {
+        let (dir, _) = recorded(&format!("-e calls --within fib -o {name}"));
+        assert_eq!(cost(&dir.report(name), "fib")[0], FIB_CALLS);
+    }
 }
 
 fn gprof_shows_the_same_counts() {

@@ -132,7 +132,9 @@ impl Watcher for Collector {
 /// Records a profile, and returns the exit status.
 pub fn run(args: Args, report: Report) -> Result<u8> {
     let output = args.output.display().to_string();
-    if args.output.extension().is_some() && Format::of_file(&args.output).is_some() {
+    // `gmon.out` is also what profilers customarily call their recording.
+    let is_export = Format::of_file(&args.output).is_some_and(|format| format != Format::Gmon);
+    if args.output.extension().is_some() && is_export {
         bail!("-o names the profile; record without it, then run: tprof-vmm analyze -o {output}");
     }
     let mut options = args.guest.into_options()?;

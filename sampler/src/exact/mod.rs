@@ -4,10 +4,11 @@
 //! step -> Scope (is it wanted?) -> totals -> Shadow (its callers) -> Merger -> ring
 //! ```
 //!
-//! A sample belongs to the instruction that has just retired. A sample of `calls` belongs to the
-//! instruction that was called, under the call's return address, which makes it an edge of the
-//! call graph.
+//! A sample belongs to the instruction that has just retired. A sample of `calls` is an entry to
+//! one of the [`Functions`]. It belongs to the instruction that was reached, under the address to
+//! which that will return, which makes it an edge of the call graph.
 
+mod functions;
 mod merge;
 mod scope;
 mod shadow;
@@ -16,6 +17,7 @@ use tprof_introspect::memory::VirtAddr;
 use tprof_machine::{Cpu, Flow, Step, monotonic_ns};
 use tprof_vpmu::Event;
 
+pub(crate) use self::functions::Functions;
 use self::merge::{Label, Merger};
 pub(crate) use self::scope::Sleepers;
 use self::scope::{Scope, TaskKey};
@@ -144,19 +146,24 @@ impl<'a> Stepper<'a> {
         let leaf = self.locate(&before, view);
         let is_its_own = |kind: Retired| kind != Retired::Call && step.is(kind.event());
         self.count(is_its_own, step.is_user, leaf, view.ring);
+        let (source, target) = (VirtAddr(before.registers.ip), VirtAddr(after.registers.ip));
+        let (functions, bias) = (&self.sampler.functions, self.sampler.guest.known_bias());
+        let bias = bias.unwrap_or_default();
         if let Some((frame, _)) = leaf.filter(|_| self.sampler.call_graph) {
-            let (caller, target) = (frame.returning_to(step.next), VirtAddr(after.registers.ip));
             match step.flow {
-                Flow::Call => self.shadow.push(caller, Link::Called(after.sp())),
+                Flow::Call => {
+                    let caller = frame.returning_to(functions.caller(step.next, bias));
+                    self.shadow.push(caller, Link::Called(after.sp()));
+                }
                 Flow::Return => self.shadow.returned(before.sp(), target),
-                Flow::Enter => self.shadow.push(caller, Link::Trapped),
+                Flow::Enter => self.shadow.push(frame.returning_to(step.next), Link::Trapped),
                 Flow::Leave => self.shadow.resumed(target),
                 Flow::Jump => self.shadow.jumped(after.sp()),
                 _ => {}
             }
         }
-        if step.is(Event::Calls) {
-            let callee = leaf.and_then(|_| view.leaf(&after));
+        if functions.is_entry(step.flow, source, target, bias) {
+            let callee = leaf.and_then(|_| self.locate(&after, view));
             self.count(|kind| kind == Retired::Call, step.is_user, callee, view.ring);
         }
         self.scope.take_if(|scope| !scope.follow(step.flow, before.sp(), after.sp()));
