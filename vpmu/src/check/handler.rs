@@ -50,6 +50,9 @@ impl Acknowledgements {
 pub struct Losses {
     /// A handler has been sent for and has yet to reload anything, so it will find new overflows.
     handling: bool,
+    /// A handler has been sent for by someone else's counter, and has yet to start any. It may
+    /// disable counters only to pause them.
+    pausing: bool,
     /// Lost, and not found by a handler since.
     unnoticed: Slots,
     since_delivery: [u8; SLOTS],
@@ -58,7 +61,8 @@ pub struct Losses {
 impl Losses {
     /// The mask was clear, so it had not been left set.
     pub fn delivered(&mut self, causes: Slots) {
-        *self = Self { handling: !causes.is_empty(), ..Self::default() };
+        *self =
+            Self { handling: !causes.is_empty(), pausing: causes.is_empty(), ..Self::default() };
     }
 
     pub fn lost(&mut self, causes: Slots) -> Option<Mistake> {
@@ -73,10 +77,12 @@ impl Losses {
         Some(Mistake::Masked(Counter::in_slot(slot)))
     }
 
-    pub fn wrote(&mut self, reloaded: Slots, after: &State) -> Option<Mistake> {
+    pub fn wrote(&mut self, reloaded: Slots, before: &State, after: &State) -> Option<Mistake> {
+        self.pausing &= (after.started - before.started).is_empty();
         self.handling &= reloaded.is_empty();
         self.unnoticed = self.unnoticed - reloaded;
-        (self.unnoticed - after.enabled).first().map(|slot| Mistake::Masked(Counter::in_slot(slot)))
+        let abandoned = (self.unnoticed - after.enabled).first().filter(|_| !self.pausing);
+        abandoned.map(|slot| Mistake::Masked(Counter::in_slot(slot)))
     }
 
     pub fn finish(&self) -> Option<Mistake> {

@@ -94,7 +94,7 @@ impl Checker {
         let reloaded = register.count_slot().map_or(Slots::NONE, Slots::only);
         self.expecting = (self.expecting & after.enabled) - (before.started - after.started);
         self.acknowledgements.wrote(reloaded, before, after);
-        if let Some(mistake) = self.losses.wrote(reloaded, after) {
+        if let Some(mistake) = self.losses.wrote(reloaded, before, after) {
             self.report(mistake);
         }
     }
