@@ -9,6 +9,7 @@
 //! The guest can write anything to its stacks and tables. A walk may then be wrong, but it is
 //! short, and one that loses its way says so with [`End::Cut`].
 
+pub mod arm64;
 mod cursor;
 mod instructions;
 mod orc;
