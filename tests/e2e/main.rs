@@ -1,6 +1,11 @@
 //! End-to-end tests. One that this machine cannot run is reported as ignored, with the reason.
 
 mod annotate;
+mod arm;
+mod arm_drivers;
+mod arm_host;
+mod arm_pmu;
+mod arm_profiles;
 mod bare_metal;
 mod boot;
 mod calls;
@@ -44,6 +49,11 @@ fn main() {
         disk::tests,
         stacks::tests,
         linux_pmu::tests,
+        arm_profiles::tests,
+        arm_pmu::tests,
+        arm_host::tests,
+        arm_drivers::tests,
+        arm::tests,
     ];
     let tests = suites.into_iter().flat_map(|suite| suite()).collect();
     libtest_mimic::run(&libtest_mimic::Arguments::from_args(), tests).exit();

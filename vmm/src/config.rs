@@ -1,5 +1,7 @@
 //! What a machine is made of.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 use tprof_vpmu::{Choice, Journal};
 
@@ -21,12 +23,38 @@ pub enum Protocol {
     Pvh,
     /// A `vmlinux`, by its PVH note.
     LinuxPvh,
+    /// An arm64 Linux `Image`, unpacked.
+    Arm64Image,
+    /// Any other arm64 ELF, at its entry point.
+    Arm64Elf,
+    /// A 32-bit Arm Linux `zImage`.
+    ArmZImage,
+    /// Any other 32-bit Arm ELF, at its entry point.
+    ArmElf,
 }
 
 impl Protocol {
     /// Whether the kernel is Linux.
     pub fn is_linux(self) -> bool {
-        matches!(self, Self::BzImage | Self::LinuxElf | Self::LinuxPvh)
+        matches!(
+            self,
+            Self::BzImage | Self::LinuxElf | Self::LinuxPvh | Self::Arm64Image | Self::ArmZImage
+        )
+    }
+
+    /// Whether the kernel is for Arm, of either width.
+    pub fn is_arm(self) -> bool {
+        matches!(self, Self::Arm64Image | Self::Arm64Elf) || self.is_armv7()
+    }
+
+    /// Whether the kernel is for 32-bit Arm.
+    pub fn is_armv7(self) -> bool {
+        matches!(self, Self::ArmZImage | Self::ArmElf)
+    }
+
+    /// Whether this build's KVM is of the kernel's architecture.
+    pub fn is_native(self) -> bool {
+        self.is_arm() == cfg!(target_arch = "aarch64")
     }
 }
 
@@ -57,6 +85,8 @@ pub struct Config {
     /// The kernel image.
     #[serde(with = "serde_bytes")]
     pub kernel: Vec<u8>,
+    /// The parts of `kernel` that are instructions. An emulated Arm PMU needs to change some.
+    pub code: Vec<Range<u64>>,
     /// The initial RAM disk; empty for none.
     #[serde(with = "serde_bytes")]
     pub initrd: Vec<u8>,
@@ -70,7 +100,8 @@ pub struct Config {
     pub pin: Vec<usize>,
     /// The size of RAM in bytes, a multiple of the page size.
     pub memory: u64,
-    /// The I/O port at which the guest may call the [`Client`](crate::Client).
+    /// The I/O port at which the guest may call the [`Client`](crate::Client). On Arm, any port
+    /// stands for the one address.
     pub mailbox: Option<u16>,
     /// The PMU that the guest sees.
     pub pmu: Choice,
@@ -88,6 +119,7 @@ impl Config {
         Self {
             protocol,
             kernel,
+            code: Vec::new(),
             initrd,
             modules: Vec::new(),
             arguments,
@@ -102,14 +134,19 @@ impl Config {
     }
 
     /// The name and contents of each module.
+    #[cfg(target_arch = "x86_64")]
     pub(crate) fn loaded_modules(&self) -> impl Iterator<Item = (&str, &[u8])> {
         let has_initrd = self.modules.is_empty() && !self.initrd.is_empty();
         let modules = self.modules.iter().map(|it| (it.name.as_str(), it.bytes.as_slice()));
         modules.chain(has_initrd.then_some(("", self.initrd.as_slice())))
     }
 
-    /// Finds what would keep this kernel from loading, without needing KVM.
+    /// Finds what would keep this kernel from loading, without needing KVM. A kernel of another
+    /// architecture passes: only a build for that one can tell.
     pub fn check(&self) -> Result<(), crate::Error> {
+        if !self.protocol.is_native() {
+            return Ok(());
+        }
         crate::arch::load(&crate::Ram::new(self.memory)?, self).map(drop)
     }
 }

@@ -6,8 +6,7 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
-use crate::arch::Traps;
-use crate::devices::Devices;
+use crate::arch::{Devices, Traps};
 use crate::error::Doing;
 use crate::pause::Turnstile;
 use crate::{Error, Kick};
@@ -79,6 +78,7 @@ pub(crate) struct Shared {
     pub(crate) devices: Devices,
     pub(crate) vcpus: Vec<VcpuStatus>,
     pub(crate) turnstile: Turnstile,
+    #[cfg_attr(target_arch = "aarch64", expect(dead_code))]
     pub(crate) traps: Traps,
     /// Wakes the event loop when the machine stops.
     pub(crate) stopped: EventFd,

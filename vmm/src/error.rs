@@ -31,6 +31,9 @@ pub enum Error {
     /// This host cannot give the guest the PMU that was asked for.
     #[error("cannot give the guest this PMU: {0}")]
     Pmu(String),
+    /// The guest's functions cannot be watched.
+    #[error("cannot probe the guest: {0}")]
+    Probes(String),
     /// The guest does something that this host cannot count exactly.
     #[error("cannot single-step the guest at {0}: {1}")]
     Step(VirtAddr, String),

@@ -6,7 +6,6 @@
 //! stopped it. The machine knows nothing of profiles.
 
 mod arch;
-mod breakpoints;
 mod config;
 mod control;
 mod cores;
@@ -16,25 +15,28 @@ mod error;
 mod event_loop;
 mod machine;
 mod observer;
+#[cfg_attr(target_arch = "aarch64", expect(dead_code, reason = "only x86 changes code as it runs"))]
 mod pause;
 mod pmu;
 mod ram;
+mod snapshot;
 mod statistics;
 mod step;
 mod sys;
 mod vcpu;
 
-pub use arch::{Cpu, MAX_CPUS, Snapshot, check_kvm, has_hardware_virtualization};
+pub use arch::{Cpu, MAX_CPUS, has_hardware_virtualization};
 pub use config::{Config, Module, Protocol};
 pub use control::{Client, Handle, Stop};
 pub use cores::{CoreKind, parse_cpu_list, pin};
 pub use counter::Counter;
 pub use devices::disk::Disk;
 pub use error::Error;
-pub use machine::{Ending, Machine};
+pub use machine::{Ending, Machine, check_kvm};
 pub use observer::{Exit, Observer, Site};
 pub use pmu::{PmuUse, countable_events};
 pub use ram::Ram;
+pub use snapshot::Snapshot;
 pub use statistics::{Statistic, statistic_names};
 pub use step::{Flow, Step};
 pub use sys::perf::{PerfEvent, Reading};

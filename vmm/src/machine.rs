@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::{io, panic, thread};
 
+use kvm_bindings::KVM_CAP_HALT_POLL;
 use kvm_ioctls::VcpuFd;
 
-use crate::arch::pmu::EmulatedPmu;
+use crate::arch::{Devices, pmu::EmulatedPmu};
 use crate::control::Shared;
-use crate::devices::Devices;
 use crate::error::Doing;
 use crate::pmu::{Emulation, PmuUse};
 use crate::sys::{ioctl::Vm, signal};
@@ -15,6 +15,11 @@ use crate::vcpu::Vcpu;
 use crate::{
     Client, Config, Cpu, Error, Handle, Observer, Ram, Snapshot, Stop, arch, event_loop, pin,
 };
+
+/// Says why this machine's KVM cannot be used, if it cannot.
+pub fn check_kvm() -> Result<(), Error> {
+    arch::open_kvm().map(drop)
+}
 
 /// A guest that is ready for its first instruction.
 pub struct Machine {
@@ -47,11 +52,11 @@ impl Machine {
         let ram = Ram::new(config.memory)?;
         let entry = arch::load(&ram, config)?;
         let emulation = Emulation::plan(&config.pmu, config.journal)?;
-        let leaves = arch::cpuid::for_machine(&kvm, &config.pmu, emulation.as_ref())?;
-        let vm = Arc::new(arch::create_vm(&kvm, ram)?);
-        arch::pmu::set_up(&vm, &config.pmu, &leaves)?;
+        let (vm, vcpus) = arch::create(&kvm, ram, config, emulation.as_ref(), &entry)?;
+        // A vCPU that polls for its wake-up would burn host time that the guest spends idle.
+        vm.enable_if_present(KVM_CAP_HALT_POLL, 0).doing("turn halt polling off")?;
+        let vm = Arc::new(vm);
         let devices = Devices::new(&vm, config)?;
-        let vcpus = arch::create_vcpus(&vm, config, &leaves, &entry)?;
         let clock_hz = arch::clock_hz(&vcpus[0])?;
         let shared = Arc::new(Shared::new(devices, config.cpus)?);
         Ok(Self { vm, emulation, vcpus, shared, clock_hz, cores: config.pin.clone() })

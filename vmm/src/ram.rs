@@ -5,12 +5,14 @@
 
 use std::sync::Arc;
 
-use tprof_introspect::memory::{PhysAddr, PhysicalMemory};
+use tprof_introspect::memory::{PhysAddr, PhysicalMemory, VirtAddr};
 use vm_memory::{
     Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileMemory,
 };
 
-use crate::{Error, arch};
+use crate::{Cpu, Error, arch};
+
+const SMALLEST_PAGE: u64 = 4096;
 
 /// The guest's RAM. Clones share it.
 #[derive(Clone, Debug)]
@@ -43,6 +45,20 @@ impl PhysicalMemory for Ram {
         let bank = self.0.iter().find(|it| at.0.wrapping_sub(it.start_addr().0) < it.len())?;
         let offset = usize::try_from(at.0 - bank.start_addr().0).ok()?;
         VolatileMemory::get_slice(&**bank, offset, into.len()).ok()?.copy_to(into);
+        Some(())
+    }
+}
+
+impl Cpu {
+    /// Writes through its page tables, whatever they permit.
+    pub(crate) fn write(&mut self, mut at: VirtAddr, mut bytes: &[u8]) -> Option<()> {
+        while !bytes.is_empty() {
+            let room = usize::try_from(SMALLEST_PAGE - at.0 % SMALLEST_PAGE).ok()?;
+            let (piece, rest) = bytes.split_at(room.min(bytes.len()));
+            let place = self.translate(at)?;
+            self.ram.write(place, piece)?;
+            (at, bytes) = (at + piece.len() as u64, rest);
+        }
         Some(())
     }
 }

@@ -2,15 +2,14 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use kvm_ioctls::{VcpuExit, VcpuFd};
+use kvm_ioctls::VcpuFd;
 
-use crate::arch::pmu::{EmulatedPmu, Trapped};
-use crate::arch::{Hit, Stepper};
-use crate::breakpoints::Breakpoints;
+use crate::arch::pmu::{EmulatedPmu, Pending};
+use crate::arch::{self, Breakpoints, Hit, Stepper};
 use crate::control::{Shared, VcpuStatus};
-use crate::devices::{Effect, mailbox};
+use crate::devices::{Effect, Served, mailbox};
 use crate::error::Doing;
-use crate::sys::{ioctl::Vm, signal::DryRun};
+use crate::sys::ioctl::Vm;
 use crate::{Client, Cpu, Error, Exit, Kick, Kicks, Observer, PmuUse, Site, Snapshot, Stop};
 
 pub(crate) struct Vcpu<'a> {
@@ -53,9 +52,10 @@ impl<'a> Vcpu<'a> {
     ) -> Result<(Snapshot, Option<PmuUse>), Error> {
         let mut kicks = Kicks::default();
         while self.shared.why_stopped().is_none() {
-            let dry_run = self.prepare(kicks, &mut observer)?;
-            let (exit, effect) = self.enter()?;
-            drop(dry_run);
+            let (exit, effect) = {
+                let _pending = self.prepare(kicks, &mut observer)?;
+                self.enter()?
+            };
             exit.into_iter().for_each(|exit| observer.exited(exit, &mut self.cpu));
             let site = if exit.is_some() { Site::Vmm } else { Site::Guest };
             self.serve(site, effect, &mut observer)?;
@@ -75,21 +75,23 @@ impl<'a> Vcpu<'a> {
     }
 
     /// Before each entry: the PMU's interrupt, the observer's breakpoints, and the next step.
-    fn prepare(
-        &mut self,
-        kicks: Kicks,
-        observer: &mut impl Observer,
-    ) -> Result<Option<DryRun>, Error> {
-        let (cpu, shared, mut dry_run) = (&mut self.cpu, self.shared, None);
+    fn prepare(&mut self, kicks: Kicks, observer: &mut impl Observer) -> Result<Pending, Error> {
+        let (cpu, shared, mut pending) = (&mut self.cpu, self.shared, Pending::default());
         if !self.stepper.has_paused_others() {
             if let Some(pmu) = &mut self.pmu {
-                dry_run = pmu.interrupt(cpu, kicks, &mut self.stepper, self.vm, shared)?;
+                pending = pmu.interrupt(cpu, kicks, &mut self.stepper, self.vm, shared)?;
             }
-            self.breakpoints.follow(observer.breakpoints(cpu), cpu, shared, self.client);
+            self.breakpoints.follow(
+                observer.breakpoints(cpu),
+                cpu,
+                self.vm,
+                shared,
+                self.client,
+            )?;
             self.pass_journal_on(observer);
         }
         self.stepper.before_entry(self.wants_steps(observer), &mut self.cpu)?;
-        Ok(dry_run)
+        Ok(pending)
     }
 
     fn wants_steps(&self, observer: &impl Observer) -> bool {
@@ -106,27 +108,20 @@ impl<'a> Vcpu<'a> {
         self.pmu.iter_mut().for_each(EmulatedPmu::stop_clock);
         self.status.in_guest.store(false, SeqCst);
 
-        let devices = &self.shared.devices;
-        let exit = match exit {
+        match exit {
             // EAGAIN: a vCPU that was waiting to be started has been woken.
             Err(error) if matches!(error.errno(), libc::EINTR | libc::EAGAIN) => {
-                return Ok((None, Effect::None));
+                Ok((None, Effect::None))
             }
-            exit => exit.doing("run a vCPU")?,
-        };
-        let reason = Exit::of(&exit);
-        let effect = match exit {
-            VcpuExit::IoIn(port, data) => devices.port_read(port, data, self.client),
-            VcpuExit::IoOut(port, data) => devices.port_write(port, data, self.client),
-            VcpuExit::MmioRead(address, data) => devices.mmio_read(address, data),
-            VcpuExit::MmioWrite(address, data) => devices.mmio_write(address, data),
-            VcpuExit::Debug(_) => Effect::Stepped,
-            VcpuExit::X86Rdmsr(access) => Effect::Msr(access.index, None),
-            VcpuExit::X86Wrmsr(access) => Effect::Msr(access.index, Some(access.data)),
-            VcpuExit::Shutdown => Effect::Stop(Stop::TripleFault(self.index)),
-            _ => Effect::Stop(Stop::Unrunnable(self.index)),
-        };
-        Ok((Some(reason), effect))
+            exit => {
+                let exit = exit.doing("run a vCPU")?;
+                let reason = Exit::of(&exit);
+                Ok((
+                    Some(reason),
+                    arch::decode(exit, self.index, &self.shared.devices, self.client),
+                ))
+            }
+        }
     }
 
     /// Does what an exit asks of the vCPU itself.
@@ -138,32 +133,28 @@ impl<'a> Vcpu<'a> {
     ) -> Result<(), Error> {
         let (cpu, shared) = (&mut self.cpu, self.shared);
         self.pmu.iter_mut().for_each(|pmu| pmu.count(cpu, site));
-        let mut hit = None;
-        match (&effect, &mut self.pmu) {
-            (&Effect::Call(request), _) => mailbox::serve(cpu, request, self.client),
-            (&Effect::Stop(why), _) => {
+        let served = match effect {
+            Effect::Call(request) => {
+                mailbox::serve(cpu, request, self.client);
+                Served::Done
+            }
+            Effect::Cpu(request) => {
+                arch::serve(request, cpu, self.pmu.as_mut(), &self.stepper, shared, self.client)
+            }
+            Effect::Stop(why) => {
                 shared.stop(why);
                 return Ok(());
             }
-            (&Effect::Msr(msr, value), Some(pmu)) => {
-                pmu.access(cpu, msr, value, self.client);
-                if !self.stepper.has_paused_others() {
-                    pmu.watch_for_rdpmc(cpu, shared);
-                }
+            Effect::None | Effect::Stepped => Served::Done,
+        };
+        let hit = match served {
+            Served::Done => None,
+            Served::Hit(hit) => Some(hit),
+            Served::TripleFault => {
+                shared.stop(Stop::TripleFault(self.index));
+                return Ok(());
             }
-            (Effect::Trap, pmu) => {
-                hit = shared.traps.hit(cpu);
-                match pmu.as_mut().map_or(Trapped::Other, |pmu| pmu.trap(hit.as_ref(), cpu)) {
-                    Trapped::Done => hit = None,
-                    Trapped::Other => {}
-                    Trapped::NoHandler => {
-                        shared.stop(Stop::TripleFault(self.index));
-                        return Ok(());
-                    }
-                }
-            }
-            _ => {}
-        }
+        };
         self.pass_journal_on(observer);
         self.follow_step(effect == Effect::Stepped, observer)?;
         hit.into_iter().for_each(|hit| self.pass(hit, observer));
@@ -207,7 +198,9 @@ impl<'a> Vcpu<'a> {
     }
 
     fn report_liveness(&mut self, site: Site) {
-        if site == Site::Guest && self.cpu.is_dead() {
+        if self.cpu.is_lost() {
+            self.shared.stop(Stop::Unrunnable(self.index));
+        } else if site == Site::Guest && self.cpu.is_dead() {
             self.status.dead_for.fetch_add(1, SeqCst);
         } else {
             self.status.dead_for.store(0, SeqCst);

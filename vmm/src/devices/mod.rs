@@ -1,140 +1,41 @@
-//! The devices that KVM does not provide, and their addresses.
-//!
-//! An address with no device reads as all ones and ignores writes, as on a real bus.
+//! The devices that both architectures have. Each one's `board` gives them their addresses.
 
+mod block;
 pub(crate) mod disk;
 pub(crate) mod mailbox;
-mod pci;
-pub(crate) mod rtc;
 mod uart;
-mod virtio;
-
-use std::sync::Arc;
 
 use tprof_introspect::memory::VirtAddr;
 
-use self::pci::Bus;
-use self::rtc::Rtc;
-use self::uart::{Role, Uart};
-use crate::arch::layout::{irq, port};
-use crate::error::Doing;
-use crate::sys::ioctl::Vm;
-use crate::{Client, Config, Error, Stop};
+pub(crate) use self::block::Block;
+pub(crate) use self::uart::{Role, Uart};
+use crate::{Stop, arch};
 
-/// The keyboard controller's command that pulses the reset line.
-const KEYBOARD_RESET: u8 = 0xfe;
-/// The reset control register's bit that resets the CPU.
-pub(crate) const RESET_CPU: u8 = 1 << 2;
-/// The sleep type that our DSDT gives for S5, soft off.
-pub(crate) const SLEEP_TYPE_OFF: u8 = 5;
-/// SLP_TYP and SLP_EN in the sleep control register (ACPI 6.5, 4.8.3.7).
-const POWER_OFF: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
-
-/// What an access asks of the vCPU that made it.
+/// What an exit asks of the vCPU that made it.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Effect {
     None,
     /// Serve the mailbox request at this address.
     Call(VirtAddr),
-    /// It may have run into one of our traps.
-    Trap,
     /// It has made a single step.
     Stepped,
-    /// Read this MSR, or write this value to it.
-    Msr(u32, Option<u64>),
+    /// Something that only its architecture knows.
+    Cpu(arch::Request),
     Stop(Stop),
 }
 
-pub(crate) struct Devices {
-    pub(crate) console: Uart,
-    /// Only ever interrupts the guest, to make it look in the mailbox.
-    pub(crate) bell: Uart,
-    rtc: Rtc,
-    mailbox: Option<u16>,
-    /// Only with a disk: a bus that is there gets scanned, and that takes time.
-    pci: Option<Bus>,
+/// What became of an [`Effect::Cpu`].
+pub(crate) enum Served {
+    Done,
+    /// The vCPU is at one of our breakpoints.
+    Hit(arch::Hit),
+    /// It was a fault in a guest that has no handler.
+    #[cfg_attr(target_arch = "aarch64", expect(dead_code))]
+    TripleFault,
 }
 
-impl Devices {
-    pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
-        let role =
-            if config.protocol.is_linux() { Role::LinuxConsole } else { Role::PolledConsole };
-        let pci = (!config.disks.is_empty()).then(|| {
-            let target = Arc::clone(vm);
-            // Only a message that the guest has addressed to nobody can fail.
-            Bus::new(vm.ram(), &config.disks, Box::new(move |it| _ = target.send_msi(it)))
-        });
-        Ok(Self {
-            console: Uart::new(vm, irq::COM1, role)?,
-            bell: Uart::new(vm, irq::COM2, Role::Bell)?,
-            rtc: Rtc::default(),
-            mailbox: config.mailbox,
-            pci: pci.transpose().doing("attach a disk")?,
-        })
-    }
-
-    fn uart_at(&self, port: u16) -> Option<(&Uart, u8)> {
-        let register = (port % port::UART_SIZE).to_le_bytes()[0];
-        match port - port % port::UART_SIZE {
-            port::COM1 => Some((&self.console, register)),
-            port::COM2 if self.mailbox.is_some() => Some((&self.bell, register)),
-            _ => None,
-        }
-    }
-
-    fn pci_at(&self, port: u16, size: usize) -> Option<&Bus> {
-        self.pci.as_ref().filter(|_| Bus::decodes(port, size))
-    }
-
-    pub(crate) fn port_read(&self, port: u16, data: &mut [u8], client: &dyn Client) -> Effect {
-        if let Some(pci) = self.pci_at(port, data.len()) {
-            pci.port_read(port, data);
-            return Effect::None;
-        }
-        data.fill_with(|| match (port, self.uart_at(port)) {
-            (_, Some((uart, register))) => uart.read(register, client),
-            (port::RTC_DATA, _) => self.rtc.read(),
-            // Ready for a command, with nothing to read; and awake.
-            (port::KEYBOARD_COMMAND | port::SLEEP_CONTROL, _) => 0,
-            _ => u8::MAX,
-        });
-        Effect::None
-    }
-
-    pub(crate) fn port_write(&self, port: u16, data: &[u8], client: &dyn Client) -> Effect {
-        if let Some((uart, register)) = self.uart_at(port) {
-            data.iter().for_each(|&byte| uart.write(register, byte, client));
-            return Effect::None;
-        }
-        if let Some(pci) = self.pci_at(port, data.len()) {
-            pci.port_write(port, data);
-            return Effect::None;
-        }
-        match (port, data) {
-            (port::EXIT, &[status, ..]) => Effect::Stop(Stop::Exit(status)),
-            (port::TRAP, _) => Effect::Trap,
-            (port::SLEEP_CONTROL, [POWER_OFF]) => Effect::Stop(Stop::PowerOff),
-            (port::KEYBOARD_COMMAND, [KEYBOARD_RESET]) => Effect::Stop(Stop::Reset),
-            (port::RESET_CONTROL, [bits]) if bits & RESET_CPU != 0 => Effect::Stop(Stop::Reset),
-            (port::RTC_INDEX, &[index]) => {
-                self.rtc.select(index);
-                Effect::None
-            }
-            (_, &[a, b, c, d]) if Some(port) == self.mailbox => {
-                Effect::Call(VirtAddr(u32::from_le_bytes([a, b, c, d]).into()))
-            }
-            _ => Effect::None,
-        }
-    }
-
-    pub(crate) fn mmio_read(&self, address: u64, data: &mut [u8]) -> Effect {
-        data.fill(u8::MAX);
-        self.pci.iter().for_each(|pci| pci.mmio_read(address, data));
-        Effect::None
-    }
-
-    pub(crate) fn mmio_write(&self, address: u64, data: &[u8]) -> Effect {
-        self.pci.iter().for_each(|pci| pci.mmio_write(address, data));
-        Effect::None
-    }
+/// Fills `data` from `registers`, with zeros past their end.
+pub(crate) fn read_bytes(registers: &[u8], offset: usize, data: &mut [u8]) {
+    let mut bytes = registers.iter().skip(offset);
+    data.fill_with(|| bytes.next().copied().unwrap_or(0));
 }

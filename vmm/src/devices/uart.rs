@@ -14,7 +14,7 @@ use vm_superio::{Serial, Trigger};
 
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
-use crate::{Client, Error};
+use crate::{Client, Config, Error};
 
 const OUTPUT_DELAY_NS: i64 = 10_000_000;
 const OUTPUT_LIMIT: usize = 4096;
@@ -30,6 +30,12 @@ pub(crate) enum Role {
     LinuxConsole,
     /// Output is thrown away, and one pending byte of input is as good as many.
     Bell,
+}
+
+impl Role {
+    pub(crate) fn console_of(config: &Config) -> Self {
+        if config.protocol.is_linux() { Self::LinuxConsole } else { Self::PolledConsole }
+    }
 }
 
 struct Interrupt(Arc<Vm>, u32);

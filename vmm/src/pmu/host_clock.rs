@@ -9,7 +9,7 @@ use perf_event_open_sys::bindings as perf;
 use tprof_vpmu::{Event, Pmu, Running};
 
 use super::{Clock, Left};
-use crate::{CoreKind, Counter, Kick, PerfEvent, Reading, has_hardware_virtualization};
+use crate::{CoreKind, Counter, Kick, PerfEvent, Reading, arch, has_hardware_virtualization};
 
 /// Events whose generic name means the same on every host.
 const PORTABLE: [(Event, u32); 5] = [
@@ -41,8 +41,7 @@ impl HostEvents {
         if !has_hardware_virtualization() {
             return Err("this KVM does not run guests on the hardware".to_owned());
         }
-        let vendor = raw_cpuid::CpuId::new().get_vendor_info();
-        let is_intel = vendor.is_some_and(|it| it.as_str() == "GenuineIntel");
+        let is_intel = arch::pmu::host_is_intel();
         let wanted = PORTABLE.iter().chain(INTEL_ONLY.iter().filter(|_| is_intel));
         let counters = wanted.map(|&(event, config)| (event, aim(Counter::hardware(config))));
         Ok(Self { counters: counters.filter(|it| open(it.1).is_ok()).collect(), cores })

@@ -1,12 +1,18 @@
 //! What single-stepping tells of a guest, on any architecture.
 
+#[cfg_attr(target_arch = "aarch64", expect(dead_code, reason = "halts and shadows are x86's"))]
 mod shutter;
 
+use std::time::Duration;
+
 use tprof_introspect::memory::VirtAddr;
-use tprof_introspect::unwind::Registers;
 use tprof_vpmu::Event;
 
 pub(crate) use self::shutter::{After, Shutter};
+use crate::arch::{MOST_STEPS, Registers};
+
+/// How often a vCPU that waits to be started is looked at. KVM would start it unseen.
+pub(crate) const START_UP_POLL: Duration = Duration::from_millis(1);
 
 /// Where an instruction sends the CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -78,8 +84,8 @@ impl Step {
 /// What one entry of a stepped vCPU came to.
 #[derive(Default)]
 pub(crate) struct Progress {
-    /// What has retired. A few instructions take the next one along.
-    pub(crate) steps: [Option<Step>; 2],
+    /// What has retired. A few instructions take others along.
+    pub(crate) steps: [Option<Step>; MOST_STEPS],
     /// Whether a fault or an interrupt has then led to a handler.
     pub(crate) is_diverted: bool,
 }

@@ -6,17 +6,21 @@ use std::ops::Deref;
 use std::os::fd::{FromRawFd, RawFd};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use kvm_bindings::{KVMIO, kvm_msi, kvm_reinject_control, kvm_userspace_memory_region};
+use kvm_bindings::{KVMIO, kvm_enable_cap, kvm_userspace_memory_region};
 use kvm_ioctls::{VcpuFd, VmFd};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
-use vmm_sys_util::ioctl::{ioctl, ioctl_with_ptr};
-use vmm_sys_util::{ioctl_io_nr, ioctl_iow_nr};
+use vmm_sys_util::{ioctl::ioctl, ioctl_io_nr};
+#[cfg(target_arch = "x86_64")]
+use vmm_sys_util::{ioctl::ioctl_with_ptr, ioctl_iow_nr};
 
 use crate::error::Doing;
 use crate::{Error, Ram};
 
+#[cfg(target_arch = "x86_64")]
 ioctl_io_nr!(KVM_REINJECT_CONTROL, KVMIO, 0x71);
+#[cfg(target_arch = "x86_64")]
 ioctl_iow_nr!(KVM_SET_SIGNAL_MASK, KVMIO, 0x8b, u32);
+#[cfg(target_arch = "x86_64")]
 ioctl_iow_nr!(KVM_SET_PMU_EVENT_FILTER, KVMIO, 0xb2, [u32; 8]);
 ioctl_io_nr!(KVM_GET_STATS_FD, KVMIO, 0xce);
 
@@ -25,6 +29,7 @@ fn check(result: i32) -> io::Result<()> {
 }
 
 /// Says whether a vCPU takes every signal while it runs, or only those that its thread does.
+#[cfg(target_arch = "x86_64")]
 pub(super) fn unblock_signals_in_guest(vcpu: RawFd, unblock: bool) -> io::Result<()> {
     // struct kvm_signal_mask: the set's length in bytes, and an empty set.
     let empty: [u32; 3] = [8, 0, 0];
@@ -73,6 +78,19 @@ impl Vm {
         &self.ram
     }
 
+    pub(crate) fn has(&self, capability: u32) -> bool {
+        self.fd.check_extension_raw(capability.into()) > 0
+    }
+
+    pub(crate) fn enable_if_present(
+        &self,
+        cap: u32,
+        argument: u64,
+    ) -> Result<(), kvm_ioctls::Error> {
+        let wish = kvm_enable_cap { cap, args: [argument, 0, 0, 0], ..Default::default() };
+        if self.has(cap) { self.fd.enable_cap(&wish) } else { Ok(()) }
+    }
+
     /// No device of ours interrupts while the guard lives.
     pub(crate) fn hold_irqs(&self) -> MutexGuard<'_, ()> {
         self.irqs.lock().unwrap_or_else(PoisonError::into_inner)
@@ -83,9 +101,12 @@ impl Vm {
         let _turn = self.hold_irqs();
         [true, false].into_iter().try_for_each(|level| Ok(self.fd.set_irq_line(irq, level)?))
     }
+}
 
+#[cfg(target_arch = "x86_64")]
+impl Vm {
     /// Sends a message-signalled interrupt, which has likewise arrived when this returns.
-    pub(crate) fn send_msi(&self, message: kvm_msi) -> io::Result<()> {
+    pub(crate) fn send_msi(&self, message: kvm_bindings::kvm_msi) -> io::Result<()> {
         let _turn = self.hold_irqs();
         Ok(self.fd.signal_msi(message).map(drop)?)
     }
@@ -102,7 +123,7 @@ impl Vm {
 
     /// By default the PIT waits for each tick to be acknowledged, so one lost tick would stop it.
     pub(crate) fn let_the_pit_run_free(&self) -> io::Result<()> {
-        let control = kvm_reinject_control::default();
+        let control = kvm_bindings::kvm_reinject_control::default();
         // SAFETY: the kernel reads one `kvm_reinject_control`.
         check(unsafe { ioctl_with_ptr(&self.fd, KVM_REINJECT_CONTROL(), &raw const control) })
     }

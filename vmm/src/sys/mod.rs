@@ -2,6 +2,8 @@
 
 #![allow(unsafe_code)]
 
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod dry_run;
 pub(crate) mod ioctl;
 pub(crate) mod perf;
 pub(crate) mod signal;

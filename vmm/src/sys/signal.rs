@@ -6,15 +6,12 @@
 //! interrupts.
 
 use std::ffi::c_void;
-use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
 use std::{io, mem, ptr};
 
 use kvm_ioctls::VcpuFd;
 use rustix::time::{ClockId, clock_gettime};
-use vmm_sys_util::signal::{SIGRTMIN, block_signal, register_signal_handler, unblock_signal};
-
-use super::ioctl::unblock_signals_in_guest;
+use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
 const NS_PER_SECOND: u64 = 1_000_000_000;
 
@@ -69,6 +66,7 @@ impl Kicks {
         self.0 == 0
     }
 
+    #[cfg(target_arch = "x86_64")]
     pub(crate) fn is_only(self, kick: Kick) -> bool {
         self.0 == 1 << kick.0
     }
@@ -130,28 +128,6 @@ impl std::ops::DerefMut for Kickable {
 impl Drop for Kickable {
     fn drop(&mut self) {
         IMMEDIATE_EXIT.with(|flag| flag.store(ptr::null_mut(), SeqCst));
-    }
-}
-
-/// While this lives, `KVM_RUN` goes once round its loop and returns without entering the guest.
-///
-/// `immediate_exit` would return before the loop, in which KVM turns an expired APIC timer into an
-/// interrupt. So a kick is left pending that only `KVM_RUN` can see.
-pub(crate) struct DryRun(RawFd);
-
-impl DryRun {
-    pub(crate) fn new(vcpu: &Kickable) -> io::Result<Self> {
-        let this = Self(vcpu.as_raw_fd());
-        block_signal(Kick::LEAVE.signal()).map_err(|it| io::Error::other(it.to_string()))?;
-        Kick::LEAVE.send(rustix::thread::gettid().as_raw_pid());
-        unblock_signals_in_guest(this.0, true).map(|()| this)
-    }
-}
-
-impl Drop for DryRun {
-    fn drop(&mut self) {
-        let _ = unblock_signals_in_guest(self.0, false);
-        let _ = unblock_signal(Kick::LEAVE.signal());
     }
 }
 

@@ -11,9 +11,10 @@ use acpi_tables::madt::{
 };
 use acpi_tables::{Aml, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
 
+use super::board::{RESET_CPU, SLEEP_TYPE_OFF};
 use super::layout::{self, irq, port};
+use super::rtc;
 use crate::Config;
-use crate::devices::{RESET_CPU, SLEEP_TYPE_OFF, rtc};
 
 const OEM: [u8; 6] = *b"TPROF ";
 const TABLE: [u8; 8] = *b"TPROFVMM";

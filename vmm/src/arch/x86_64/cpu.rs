@@ -12,13 +12,13 @@ use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use tprof_introspect::paging::x86_64::{AddressSpace, Paging};
 use tprof_introspect::unwind::Registers;
 
-use super::Snapshot;
 use super::cpuid::HOST_HAS_SVM;
 use super::layout::PAGE;
 use super::long_mode::CR0_PE;
-use crate::Ram;
 use crate::sys::signal::Kickable;
+use crate::{Ram, Snapshot};
 
+const RESET_VECTOR: VirtAddr = VirtAddr(0xffff_fff0);
 const HLT: u8 = 0xf4;
 const KERNEL_GS_BASE: u32 = 0xc000_0102;
 const TSS_BUSY: u8 = 1 << 1;
@@ -32,7 +32,7 @@ pub(super) const RFLAGS_RF: u64 = 1 << 16;
 #[derive(Debug)]
 pub struct Cpu {
     pub(crate) fd: Kickable,
-    pub(super) ram: Ram,
+    pub(crate) ram: Ram,
 }
 
 impl Cpu {
@@ -159,7 +159,7 @@ impl Cpu {
         (self.fd.set_msrs(&msrs.ok()?) == Ok(1)).then_some(())
     }
 
-    pub(super) fn translate(&mut self, address: VirtAddr) -> Option<PhysAddr> {
+    pub(crate) fn translate(&mut self, address: VirtAddr) -> Option<PhysAddr> {
         self.paging().translate(&self.ram, address)
     }
 
@@ -219,18 +219,6 @@ impl Cpu {
         AddressSpace::new(&self.ram, paging)
     }
 
-    /// Writes through its page tables, whatever they permit.
-    pub(crate) fn write(&mut self, mut at: VirtAddr, mut bytes: &[u8]) -> Option<()> {
-        let paging = self.paging();
-        while !bytes.is_empty() {
-            let room = usize::try_from(PAGE - at.0 % PAGE).ok()?;
-            let (piece, rest) = bytes.split_at(room.min(bytes.len()));
-            self.ram.write(paging.translate(&self.ram, at)?, piece)?;
-            (at, bytes) = (at + piece.len() as u64, rest);
-        }
-        Some(())
-    }
-
     /// Whether it is halted, or has not been started.
     pub fn is_idle(&mut self) -> bool {
         // Asking KVM takes a system call. A started vCPU can only be halted just past a HLT.
@@ -253,11 +241,38 @@ impl Cpu {
         self.fd.get_mp_state().map_or(KVM_MP_STATE_RUNNABLE, |state| state.mp_state)
     }
 
+    /// A guest that faults in its fault handlers ends in a triple fault, which KVM reports.
+    pub(crate) fn is_lost(&mut self) -> bool {
+        false
+    }
+
     /// Its state, to keep.
     pub fn snapshot(&mut self) -> Snapshot {
-        let (ip, is_user, is_idle) = (self.ip(), self.is_user(), self.is_idle());
-        let memory = self.memory();
-        let code = (0..15).map_while(|offset| memory.read_u8(ip + offset)).collect();
-        Snapshot::new(self.state(), ip, is_user, is_idle, code)
+        let kvm_sync_regs { regs: r, sregs: s, .. } = self.state();
+        #[rustfmt::skip]
+        let registers = [
+            ("rax", r.rax), ("rbx", r.rbx), ("rcx", r.rcx), ("rdx", r.rdx),
+            ("rsi", r.rsi), ("rdi", r.rdi), ("rbp", r.rbp), ("rsp", r.rsp),
+            ("r8", r.r8), ("r9", r.r9), ("r10", r.r10), ("r11", r.r11),
+            ("r12", r.r12), ("r13", r.r13), ("r14", r.r14), ("r15", r.r15),
+            ("rip", r.rip), ("flags", r.rflags), ("cs", s.cs.selector.into()), ("cr2", s.cr2),
+            ("cr0", s.cr0), ("cr3", s.cr3), ("cr4", s.cr4), ("efer", s.efer),
+        ];
+        let is_reset = self.ip() == RESET_VECTOR;
+        Snapshot::new(self, registers.map(|(name, it)| (name.to_owned(), it)).into(), is_reset)
+    }
+}
+
+impl Snapshot {
+    /// How it translated addresses.
+    pub fn paging(&self) -> Paging {
+        let [cr0, cr3, cr4, efer] =
+            ["cr0", "cr3", "cr4", "efer"].map(|it| self.register(it).unwrap_or(0));
+        Paging::new(cr0, cr3, cr4, efer)
+    }
+
+    /// `ram`, as it saw it.
+    pub fn memory<'a>(&self, ram: &'a Ram) -> AddressSpace<'a, Ram> {
+        AddressSpace::new(ram, self.paging())
     }
 }

@@ -2,25 +2,32 @@
 //! starts in long mode.
 
 mod acpi;
+mod board;
 mod boot;
+mod breakpoints;
 mod cpu;
-pub(crate) mod cpuid;
+mod cpuid;
+mod exit;
 mod idt;
 mod instruction;
-pub(crate) mod layout;
+mod layout;
 mod long_mode;
+mod pci;
 pub(crate) mod pmu;
-mod snapshot;
+mod rtc;
 mod step;
 mod trap;
 mod vm;
 
+pub(crate) use board::Devices;
 pub(crate) use boot::load;
+pub(crate) use breakpoints::Breakpoints;
 pub use cpu::Cpu;
 pub use cpuid::has_hardware_virtualization;
+pub(crate) use exit::{Request, decode, serve};
 pub(crate) use layout::ram_banks;
-pub use snapshot::Snapshot;
-pub(crate) use step::Stepper;
-pub(crate) use trap::{Hit, Purpose, Traps, Unfit};
-pub use vm::{MAX_CPUS, check_kvm};
-pub(crate) use vm::{clock_hz, create_vcpus, create_vm, open_kvm};
+pub(crate) use step::{MOST_STEPS, Stepper};
+pub use tprof_introspect::unwind::Registers;
+pub(crate) use trap::{Hit, Traps};
+pub use vm::MAX_CPUS;
+pub(crate) use vm::{clock_hz, create, open_kvm};

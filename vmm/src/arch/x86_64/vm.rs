@@ -1,14 +1,13 @@
 //! Creating the VM and its vCPUs.
 
-use kvm_bindings::{
-    KVM_CAP_HALT_POLL, KVM_PIT_SPEAKER_DUMMY, Msrs, kvm_enable_cap, kvm_msr_entry, kvm_pit_config,
-};
-use kvm_ioctls::{Cap, Kvm, VcpuFd, VmFd};
+use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, Msrs, kvm_msr_entry, kvm_pit_config};
+use kvm_ioctls::{Cap, Kvm, VcpuFd};
 use tprof_vpmu::cpuid::Leaf;
 
 use super::boot::Entry;
-use super::{cpuid, layout};
+use super::{cpuid, layout, pmu};
 use crate::error::Doing;
+use crate::pmu::Emulation;
 use crate::sys::ioctl::Vm;
 use crate::{Config, Error, Ram};
 
@@ -23,11 +22,6 @@ const BOOT_MSRS: [(u32, u64); 2] = [
     (0x2ff, 1 << 11 | 6),
 ];
 
-/// Says why this machine's KVM cannot be used, if it cannot.
-pub fn check_kvm() -> Result<(), Error> {
-    open_kvm().map(drop)
-}
-
 pub(crate) fn open_kvm() -> Result<Kvm, Error> {
     let kvm = Kvm::new().map_err(|cause| Error::NoKvm(cause.into()))?;
     let needed = [
@@ -41,30 +35,30 @@ pub(crate) fn open_kvm() -> Result<Kvm, Error> {
     }
 }
 
-pub(crate) fn create_vm(kvm: &Kvm, ram: Ram) -> Result<Vm, Error> {
+/// The first vCPU starts at `entry`. The others wait for the guest to start them.
+pub(crate) fn create(
+    kvm: &Kvm,
+    ram: Ram,
+    config: &Config,
+    emulation: Option<&Emulation>,
+    entry: &Entry,
+) -> Result<(Vm, Vec<VcpuFd>), Error> {
+    let leaves = cpuid::for_machine(kvm, &config.pmu, emulation)?;
+    let vm = create_vm(kvm, ram)?;
+    pmu::set_up(&vm, &config.pmu, &leaves)?;
+    create_vcpus(&vm, config, &leaves, entry).map(|vcpus| (vm, vcpus))
+}
+
+fn create_vm(kvm: &Kvm, ram: Ram) -> Result<Vm, Error> {
     let vm = Vm::new(kvm.create_vm().doing("create a VM")?, ram)?;
     vm.set_tss_address(layout::KVM_TSS).doing("place KVM's TSS")?;
     vm.create_irq_chip().doing("create the interrupt controllers")?;
     let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
     vm.create_pit2(pit).doing("create the PIT")?;
-    // A vCPU that polls for its wake-up would burn host time that the guest spends idle.
-    enable_if_present(&vm, KVM_CAP_HALT_POLL, 0).doing("turn halt polling off")?;
     Ok(vm)
 }
 
-pub(super) fn enable_if_present(
-    vm: &VmFd,
-    cap: u32,
-    argument: u64,
-) -> Result<(), kvm_ioctls::Error> {
-    if vm.check_extension_raw(cap.into()) <= 0 {
-        return Ok(());
-    }
-    vm.enable_cap(&kvm_enable_cap { cap, args: [argument, 0, 0, 0], ..Default::default() })
-}
-
-/// The first vCPU starts at `entry`. The others wait for the guest to start them.
-pub(crate) fn create_vcpus(
+fn create_vcpus(
     vm: &Vm,
     config: &Config,
     leaves: &[Leaf],

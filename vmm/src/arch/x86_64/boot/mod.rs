@@ -49,6 +49,7 @@ pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
         Protocol::PlainElf => Entry::Long(plain::load(ram, config, &mut tables)?),
         Protocol::Multiboot => Entry::Protected(multiboot::load(ram, config)?),
         Protocol::Pvh | Protocol::LinuxPvh => Entry::Protected(pvh::load(ram, config)?),
+        _ => return Err(refuse("it is not for x86")),
     };
     put(ram, PhysAddr(layout::PAGE_TABLES.start), tables.as_bytes())?;
     put(ram, layout::GDT, GDT.as_bytes())?;

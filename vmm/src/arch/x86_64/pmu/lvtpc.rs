@@ -13,7 +13,7 @@
 //!   into an interrupt is forgotten, and a spent one-shot timer fires again. So a [`DryRun`] first
 //!   has KVM catch up, and a spent timer is written back as stopped.
 //!
-//! [`DryRun`]: crate::sys::signal::DryRun
+//! [`DryRun`]: crate::sys::dry_run::DryRun
 
 use std::io;
 

@@ -18,12 +18,15 @@ use self::rdpmc::Fault;
 use super::layout;
 use super::step::Stepper;
 use super::trap::{Hit, Purpose, Traps};
-use super::vm::enable_if_present;
 use crate::control::Shared;
 use crate::error::Doing;
 use crate::pmu::{Clock, Emulation, Left};
-use crate::sys::{ioctl::Vm, signal::DryRun};
+use crate::sys::{dry_run::DryRun, ioctl::Vm};
 use crate::{Client, Cpu, Error, Flow, Kick, Kicks, PmuUse, Site, Step};
+
+pub(crate) fn host_is_intel() -> bool {
+    raw_cpuid::CpuId::new().get_vendor_info().is_some_and(|it| it.as_str() == "GenuineIntel")
+}
 
 /// Tells KVM which PMU the guest is to have. No vCPU may exist yet.
 pub(crate) fn set_up(vm: &Vm, choice: &Choice, leaves: &[Leaf]) -> Result<(), Error> {
@@ -31,7 +34,7 @@ pub(crate) fn set_up(vm: &Vm, choice: &Choice, leaves: &[Leaf]) -> Result<(), Er
         let Some(allowed) = host.filter(leaves) else { return Ok(()) };
         return vm.allow_pmu_events(&allowed.events, allowed.fixed_counters).doing("filter events");
     }
-    enable_if_present(vm, KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE.into())
+    vm.enable_if_present(KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE.into())
         .doing("turn KVM's PMU off")?;
     let Choice::Model(spec) = choice else { return Ok(()) };
     vm.let_the_pit_run_free().doing("set up the PIT")?;
@@ -39,10 +42,10 @@ pub(crate) fn set_up(vm: &Vm, choice: &Choice, leaves: &[Leaf]) -> Result<(), Er
 }
 
 fn trap_msrs(vm: &Vm, spec: &Spec) -> Result<(), Error> {
-    if vm.check_extension_raw(KVM_CAP_X86_USER_SPACE_MSR.into()) <= 0 {
+    if !vm.has(KVM_CAP_X86_USER_SPACE_MSR) {
         return Err(Error::Lacks("KVM_CAP_X86_USER_SPACE_MSR"));
     }
-    enable_if_present(vm, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER.into())
+    vm.enable_if_present(KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER.into())
         .doing("ask for MSR exits")?;
     let msrs = [spec.msrs(), spec.foreign_msrs()].concat();
     // KVM reads a bitmap in whole words. A clear bit sends that MSR to us.
@@ -56,6 +59,9 @@ fn trap_msrs(vm: &Vm, spec: &Spec) -> Result<(), Error> {
     vm.set_msr_filter(MsrFilterDefaultAction::ALLOW, &ranges.collect::<Vec<_>>())
         .doing("trap the PMU's MSRs")
 }
+
+/// What must live until the next entry is over.
+pub(crate) type Pending = Option<DryRun>;
 
 /// What became of an exit at the trap port.
 pub(crate) enum Trapped {
@@ -179,7 +185,7 @@ impl<'a> EmulatedPmu<'a> {
         stepper: &mut Stepper<'_>,
         vm: &Vm,
         shared: &Shared,
-    ) -> Result<Option<DryRun>, Error> {
+    ) -> Result<Pending, Error> {
         // A guest may load an IDT after it has set its counters up.
         if self.used.accesses > 0 && last_kicks.contains(Kick::CONTROL) {
             self.watch_for_rdpmc(cpu, shared);

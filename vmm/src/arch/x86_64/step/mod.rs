@@ -12,7 +12,6 @@ mod trap_flag;
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
-use std::time::Duration;
 
 use kvm_bindings::{
     KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, kvm_guest_debug,
@@ -28,11 +27,12 @@ use super::instruction::{Instruction, Kind};
 use super::trap::{Hit, Lifted};
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::step::{After, Progress, Shutter};
+use crate::step::{After, Progress, START_UP_POLL, Shutter};
 use crate::{Cpu, Error, Flow, Step};
 
-/// How often a vCPU that waits to be started is looked at. KVM would start it unstepped.
-const START_UP_POLL: Duration = Duration::from_millis(1);
+/// The most instructions that one entry retires.
+pub(crate) const MOST_STEPS: usize = 2;
+
 /// With FRED, events do not go through the IDT.
 const CR4_FRED: u64 = 1 << 32;
 const OWN_TRAP_FLAG: &str = "it sets the trap flag itself; stop its debugger";

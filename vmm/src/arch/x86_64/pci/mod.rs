@@ -8,6 +8,7 @@ mod config_space;
 mod msix;
 #[cfg(test)]
 mod tests;
+mod virtio;
 
 use std::io;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -15,12 +16,12 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kvm_bindings::kvm_msi;
 
-pub(super) use self::config_space::{BAR_SIZE, ConfigSpace, Identity};
-pub(super) use self::msix::Msix;
-use super::disk::{Disk, Store};
-use super::virtio::{Block, Transport};
-use crate::Ram;
-use crate::arch::layout::{PCI_WINDOW, port};
+use self::config_space::{BAR_SIZE, ConfigSpace, Identity};
+use self::msix::Msix;
+use self::virtio::Transport;
+use super::layout::{PCI_WINDOW, port};
+use crate::devices::{Block, read_bytes};
+use crate::{Disk, Ram};
 
 /// The ids that Red Hat has set aside for a generic virtual host bridge.
 const HOST_BRIDGE: Identity = Identity { vendor: 0x1b36, device: 0x0008, class: 0x06_00_00 };
@@ -45,7 +46,7 @@ impl Bus {
         let mut slots = vec![Slot { config: ConfigSpace::new(HOST_BRIDGE).into(), device: None }];
         let bars = PCI_WINDOW.step_by(BAR_SIZE.into());
         for (index, (disk, bar)) in disks.iter().zip(bars).enumerate() {
-            let device = Transport::new(ram.clone(), Block::new(Store::new(disk.clone())?, index));
+            let device = Transport::new(ram.clone(), Block::new(disk, index)?);
             let config = Transport::config_space(bar).into();
             slots.push(Slot { config, device: Some(device.into()) });
         }
@@ -110,12 +111,6 @@ impl Bus {
             device.msix.send_pending(&self.interrupt);
         }
     }
-}
-
-/// Fills `data` from `offset` in a block of registers. What lies past its end reads as zero.
-pub(super) fn read_bytes(registers: &[u8], offset: usize, data: &mut [u8]) {
-    let mut bytes = registers.iter().skip(offset);
-    data.fill_with(|| bytes.next().copied().unwrap_or(0));
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

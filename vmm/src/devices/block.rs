@@ -1,5 +1,7 @@
 //! Block requests (Virtio 1.2, 5.2.6): a header and any data in, then any data and a status out.
 //!
+//! The vCPU that notifies the queue serves it, before it runs again. So the device needs no
+//! thread, nothing is ever in flight, and a profile shows the host's share of I/O as `[vmm]`.
 //! Data passes through one buffer of ours, so no request can make us allocate for its size.
 
 use std::io::{self, Read, Write};
@@ -9,15 +11,17 @@ use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH,
     VIRTIO_BLK_T_GET_ID, VIRTIO_BLK_T_IN, VIRTIO_BLK_T_OUT,
 };
-use virtio_queue::{DescriptorChain, Reader, Writer};
+use virtio_bindings::virtio_config::VIRTIO_F_VERSION_1;
+use virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
+use virtio_queue::{DescriptorChain, Queue, QueueT, Reader, Writer};
 use vm_memory::GuestMemoryMmap;
 use zerocopy::IntoBytes;
 
-use super::QUEUE_SIZE;
-use crate::devices::disk::{Disk, Store};
+use super::disk::{Disk, Store};
+use crate::Ram;
 
 /// The header and the status take a descriptor each.
-const MOST_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
+const MOST_SEGMENTS: u32 = Block::QUEUE_SIZE as u32 - 2;
 const MOST_SEGMENT_BYTES: u32 = 64 << 10;
 const MOST_REQUEST_BYTES: u64 = (MOST_SEGMENTS * MOST_SEGMENT_BYTES) as u64;
 const BUFFER_BYTES: usize = 256 << 10;
@@ -33,20 +37,50 @@ pub(crate) struct Block {
 }
 
 impl Block {
-    pub(super) const FEATURES: u64 =
-        1 << VIRTIO_BLK_F_SIZE_MAX | 1 << VIRTIO_BLK_F_SEG_MAX | 1 << VIRTIO_BLK_F_FLUSH;
+    pub(crate) const QUEUE_SIZE: u16 = 256;
+    const FEATURES: u64 = 1 << VIRTIO_F_VERSION_1
+        | 1 << VIRTIO_RING_F_INDIRECT_DESC
+        | 1 << VIRTIO_BLK_F_SIZE_MAX
+        | 1 << VIRTIO_BLK_F_SEG_MAX
+        | 1 << VIRTIO_BLK_F_FLUSH;
 
-    pub(crate) fn new(store: Store, index: usize) -> Self {
-        Self { store, serial: format!("tprof-disk{index}"), buffer: Box::new(Buffer([0; _])) }
+    pub(crate) fn new(disk: &Disk, index: usize) -> io::Result<Self> {
+        let (store, serial) = (Store::new(disk.clone())?, format!("tprof-disk{index}"));
+        Ok(Self { store, serial, buffer: Box::new(Buffer([0; _])) })
+    }
+
+    /// The word of our features that `select` names.
+    pub(crate) fn offered(select: u32) -> u32 {
+        let words: [u32; 2] = zerocopy::transmute!(Self::FEATURES);
+        words.get(select as usize).copied().unwrap_or(0)
+    }
+
+    /// Whether we can work with the features that a driver has chosen.
+    pub(crate) fn accepts(features: [u32; 2]) -> bool {
+        let features: u64 = zerocopy::transmute!(features);
+        features & !Self::FEATURES == 0 && features & 1 << VIRTIO_F_VERSION_1 != 0
+    }
+
+    /// Serves what waits in `queue`, and says whether the driver is to be interrupted.
+    pub(crate) fn serve_queue(&mut self, ram: &Ram, queue: &mut Queue) -> bool {
+        let (memory, mut has_news) = (ram.mmap(), false);
+        // What another vCPU adds meanwhile comes with its own notification, and cannot keep us.
+        for _ in 0..if queue.is_valid(memory) { queue.size() } else { 0 } {
+            let Some(chain) = queue.pop_descriptor_chain(memory) else { break };
+            let head = chain.head_index();
+            let written = self.serve(memory, chain).unwrap_or(0);
+            has_news |= queue.add_used(memory, head, written).is_ok();
+        }
+        has_news
     }
 
     /// `virtio_blk_config`, as far as our features give it meaning.
-    pub(super) fn config(&self) -> Vec<u8> {
+    pub(crate) fn config(&self) -> Vec<u8> {
         [self.store.sectors().as_bytes(), [MOST_SEGMENT_BYTES, MOST_SEGMENTS].as_bytes()].concat()
     }
 
     /// Gives the number of bytes written to the guest, or nothing if even a status has no place.
-    pub(super) fn serve(
+    fn serve(
         &mut self,
         memory: &GuestMemoryMmap,
         chain: DescriptorChain<&GuestMemoryMmap>,

@@ -2,9 +2,10 @@
 
 use tprof_introspect::memory::VirtAddr;
 
-use crate::arch::{Purpose, Traps, Unfit};
+use super::trap::{Purpose, Traps, Unfit};
 use crate::control::Shared;
-use crate::{Client, Cpu};
+use crate::sys::ioctl::Vm;
+use crate::{Client, Cpu, Error};
 
 #[derive(Default)]
 pub(crate) struct Breakpoints {
@@ -23,11 +24,12 @@ impl Breakpoints {
         &mut self,
         now: &[VirtAddr],
         cpu: &mut Cpu,
+        _: &Vm,
         shared: &Shared,
         to: &dyn Client,
-    ) {
+    ) -> Result<(), Error> {
         if now == self.asked_for && !self.is_stale {
-            return;
+            return Ok(());
         }
         self.is_stale = false;
         for &address in now {
@@ -41,5 +43,6 @@ impl Breakpoints {
             }
         }
         now.clone_into(&mut self.asked_for);
+        Ok(())
     }
 }

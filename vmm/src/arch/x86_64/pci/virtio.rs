@@ -1,26 +1,16 @@
 //! A virtio block device on the modern PCI transport, with one queue (Virtio 1.2, 4.1).
-//!
-//! The vCPU that notifies the queue serves it, before it runs again. So the device needs no
-//! thread, nothing is ever in flight, and a profile shows the host's share of I/O as `[vmm]`.
-
-mod block;
 
 use std::mem::offset_of;
 
-use virtio_bindings::virtio_config::{
-    VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_F_VERSION_1,
-};
-use virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
+use virtio_bindings::virtio_config::{VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK};
 use virtio_queue::{Queue, QueueT};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-pub(super) use self::block::Block;
-use super::pci::{BAR_SIZE, ConfigSpace, Identity, Msix, read_bytes};
+use super::{BAR_SIZE, ConfigSpace, Identity, Msix};
 use crate::Ram;
+use crate::devices::{Block, read_bytes};
 
 const IDENTITY: Identity = Identity { vendor: 0x1af4, device: 0x1042, class: 0x01_80_00 };
-const FEATURES: u64 = 1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_INDIRECT_DESC | Block::FEATURES;
-const QUEUE_SIZE: u16 = 256;
 const NO_VECTOR: u16 = 0xffff;
 
 // The parts of the BAR. The ISR must be there, but means nothing under MSI-X.
@@ -112,18 +102,11 @@ impl Transport {
     }
 
     fn serve_queue(&mut self) {
-        let (memory, common) = (self.ram.mmap(), self.setup.common);
+        let common = self.setup.common;
         let is_driven = u32::from(common.device_status) & VIRTIO_CONFIG_S_DRIVER_OK != 0;
-        let queue = self.setup.queue.as_mut().filter(|it| is_driven && it.is_valid(memory));
-        let Some(queue) = queue else { return };
-        // What another vCPU adds meanwhile comes with its own notification, and cannot keep us.
-        for _ in 0..queue.size() {
-            let Some(chain) = queue.pop_descriptor_chain(memory) else { break };
-            let head = chain.head_index();
-            let written = self.block.serve(memory, chain).unwrap_or(0);
-            if queue.add_used(memory, head, written).is_ok() {
-                self.msix.raise(common.queue_msix_vector);
-            }
+        let queue = self.setup.queue.as_mut().filter(|_| is_driven);
+        if queue.is_some_and(|queue| self.block.serve_queue(&self.ram, queue)) {
+            self.msix.raise(common.queue_msix_vector);
         }
     }
 }
@@ -133,7 +116,7 @@ impl Setup {
         let common = Common {
             config_msix_vector: NO_VECTOR,
             queue_msix_vector: NO_VECTOR,
-            queue_size: QUEUE_SIZE,
+            queue_size: Block::QUEUE_SIZE,
             ..Common::default()
         };
         Self { common, features: [0; 2], queue: None }
@@ -145,7 +128,7 @@ impl Setup {
         let vector = |it| if it < Msix::VECTORS { it } else { NO_VECTOR };
         let common = self.common;
         Common {
-            device_feature: word(zerocopy::transmute!(FEATURES), common.device_feature_select),
+            device_feature: Block::offered(common.device_feature_select),
             driver_feature: word(self.features, common.driver_feature_select),
             config_msix_vector: vector(common.config_msix_vector),
             num_queues: 1,
@@ -172,7 +155,7 @@ impl Setup {
                 }
             }
             DEVICE_STATUS if common.device_status == 0 => *self = Self::new(),
-            DEVICE_STATUS if !self.features_are_acceptable() => {
+            DEVICE_STATUS if !Block::accepts(self.features) => {
                 self.common.device_status &= !VIRTIO_CONFIG_S_FEATURES_OK.to_le_bytes()[0];
             }
             QUEUE_ENABLE if common.queue_enable == 1 && self.queue.is_none() => {
@@ -181,16 +164,11 @@ impl Setup {
             _ => {}
         }
     }
-
-    fn features_are_acceptable(&self) -> bool {
-        let features: u64 = zerocopy::transmute!(self.features);
-        features & !FEATURES == 0 && features & 1 << VIRTIO_F_VERSION_1 != 0
-    }
 }
 
 impl Common {
     fn queue(&self) -> Option<Queue> {
-        let mut queue = Queue::new(QUEUE_SIZE).ok()?;
+        let mut queue = Queue::new(Block::QUEUE_SIZE).ok()?;
         queue.try_set_size(self.queue_size).ok()?;
         queue.set_desc_table_address(Some(self.queue_desc[0]), Some(self.queue_desc[1]));
         queue.set_avail_ring_address(Some(self.queue_driver[0]), Some(self.queue_driver[1]));

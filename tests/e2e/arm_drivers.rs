@@ -1,0 +1,7 @@
+//! The example Arm drivers.
+
+use libtest_mimic::Trial;
+
+pub fn tests() -> Vec<Trial> {
+    Vec::new()
+}

@@ -1,0 +1,7 @@
+//! The PMU of Arm guests.
+
+use libtest_mimic::Trial;
+
+pub fn tests() -> Vec<Trial> {
+    Vec::new()
+}

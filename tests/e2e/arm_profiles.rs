@@ -1,0 +1,7 @@
+//! Profiles of Arm guests.
+
+use libtest_mimic::Trial;
+
+pub fn tests() -> Vec<Trial> {
+    Vec::new()
+}

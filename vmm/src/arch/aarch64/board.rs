@@ -1,0 +1,103 @@
+//! The devices that KVM does not provide, and their addresses.
+//!
+//! An address with no device reads as all ones and ignores writes.
+
+use std::sync::{Arc, Mutex, PoisonError};
+
+use tprof_introspect::memory::VirtAddr;
+use vm_superio::Rtc;
+use vm_superio::rtc_pl031::NoEvents;
+
+use super::gic;
+use super::layout::{self, DEVICE_SIZE, spi};
+use super::virtio::Transport;
+use crate::devices::{Block, Effect, Role, Uart};
+use crate::error::Doing;
+use crate::sys::ioctl::Vm;
+use crate::{Client, Config, Error, Stop};
+
+const UART_REGISTERS: u16 = 8;
+
+pub(crate) struct Devices {
+    pub(crate) console: Uart,
+    /// Only ever interrupts the guest, to make it look in the mailbox.
+    pub(crate) bell: Uart,
+    rtc: Mutex<Rtc<NoEvents>>,
+    has_mailbox: bool,
+    disks: Vec<Mutex<Transport>>,
+}
+
+/// The device's address, and the offset from it.
+fn split(address: u64) -> (u64, u16) {
+    (address / DEVICE_SIZE * DEVICE_SIZE, (address % DEVICE_SIZE).try_into().unwrap_or(u16::MAX))
+}
+
+impl Devices {
+    pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
+        let attach = |(index, disk)| {
+            let (block, line) =
+                (Block::new(disk, index as usize)?, gic::line(spi::FIRST_DISK + index));
+            std::io::Result::Ok(Mutex::new(Transport::new(Arc::clone(vm), line, block)))
+        };
+        let disks: Result<_, _> = (0u32..).zip(&config.disks).map(attach).collect();
+        Ok(Self {
+            console: Uart::new(vm, gic::line(spi::CONSOLE), Role::console_of(config))?,
+            bell: Uart::new(vm, gic::line(spi::BELL), Role::Bell)?,
+            rtc: Mutex::new(Rtc::new()),
+            has_mailbox: config.mailbox.is_some(),
+            disks: disks.doing("attach a disk")?,
+        })
+    }
+
+    fn uart_at(&self, base: u64) -> Option<&Uart> {
+        match base {
+            layout::CONSOLE => Some(&self.console),
+            layout::BELL if self.has_mailbox => Some(&self.bell),
+            _ => None,
+        }
+    }
+
+    fn disk_at(&self, base: u64) -> Option<&Mutex<Transport>> {
+        self.disks.get(usize::try_from(base.checked_sub(layout::FIRST_DISK)? / DEVICE_SIZE).ok()?)
+    }
+
+    pub(super) fn read(&self, address: u64, data: &mut [u8], client: &dyn Client) -> Effect {
+        let (base, offset) = split(address);
+        if let Some(uart) = self.uart_at(base) {
+            // Where a PL011 has its flags this reads as "ready", so code for one can print.
+            data.fill(0);
+            let register = data.first_mut().filter(|_| offset < UART_REGISTERS);
+            register.into_iter().for_each(|it| *it = uart.read(offset.to_le_bytes()[0], client));
+        } else if let Some(disk) = self.disk_at(base) {
+            disk.lock().unwrap_or_else(PoisonError::into_inner).read(offset, data);
+        } else if let (layout::RTC, Ok(word)) = (base, <&mut [u8; 4]>::try_from(&mut *data)) {
+            self.rtc.lock().unwrap_or_else(PoisonError::into_inner).read(offset, word);
+        } else {
+            data.fill(u8::MAX);
+        }
+        Effect::None
+    }
+
+    pub(super) fn write(&self, address: u64, data: &[u8], client: &dyn Client) -> Effect {
+        let ((base, offset), word) = (split(address), <[u8; 4]>::try_from(data).ok());
+        match (address, data, word) {
+            (layout::EXIT, &[status, ..], _) => return Effect::Stop(Stop::Exit(status)),
+            (layout::MAILBOX, _, Some(word)) if self.has_mailbox => {
+                return Effect::Call(VirtAddr(u32::from_le_bytes(word).into()));
+            }
+            _ => {}
+        }
+        if let Some((uart, &byte)) = self.uart_at(base).zip(data.first()) {
+            if offset < UART_REGISTERS {
+                uart.write(offset.to_le_bytes()[0], byte, client);
+            }
+        } else if let Some((disk, word)) = self.disk_at(base).zip(word) {
+            disk.lock()
+                .unwrap_or_else(PoisonError::into_inner)
+                .write(offset, u32::from_le_bytes(word));
+        } else if let (layout::RTC, Some(word)) = (base, word) {
+            self.rtc.lock().unwrap_or_else(PoisonError::into_inner).write(offset, &word);
+        }
+        Effect::None
+    }
+}

@@ -1,0 +1,55 @@
+//! Why a vCPU has exited, and what is done about it.
+
+use kvm_bindings::{KVM_SYSTEM_EVENT_RESET, KVM_SYSTEM_EVENT_SHUTDOWN};
+use kvm_ioctls::VcpuExit;
+
+use super::debug::Hit;
+use super::exception::{self, Syndrome, class};
+use super::pmu::EmulatedPmu;
+use super::{Devices, Stepper};
+use crate::control::Shared;
+use crate::devices::{Effect, Served};
+use crate::{Client, Cpu, Stop};
+
+/// A debug exception. While we ask for any kind, all come to us, the guest's own too.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Request(Syndrome);
+
+pub(crate) fn decode(
+    exit: VcpuExit<'_>,
+    index: u8,
+    devices: &Devices,
+    client: &dyn Client,
+) -> Effect {
+    match exit {
+        VcpuExit::MmioRead(address, data) => devices.read(address, data, client),
+        VcpuExit::MmioWrite(address, data) => devices.write(address, data, client),
+        VcpuExit::Debug(debug) => match (Syndrome { esr: debug.hsr, far: debug.far }) {
+            syndrome if syndrome.class() == class::STEP => Effect::Stepped,
+            syndrome => Effect::Cpu(Request(syndrome)),
+        },
+        VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_SHUTDOWN, _) => Effect::Stop(Stop::PowerOff),
+        VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_RESET, _) => Effect::Stop(Stop::Reset),
+        _ => Effect::Stop(Stop::Unrunnable(index)),
+    }
+}
+
+pub(crate) fn serve(
+    Request(syndrome): Request,
+    cpu: &mut Cpu,
+    pmu: Option<&mut EmulatedPmu<'_>>,
+    stepper: &Stepper<'_>,
+    _: &Shared,
+    client: &dyn Client,
+) -> Served {
+    let address = cpu.ip();
+    match syndrome.class() {
+        class::BREAKPOINT if stepper.is_in_sequence() => return Served::Done,
+        class::BREAKPOINT if cpu.has_breakpoint_at(address) => return Served::Hit(Hit { address }),
+        _ => {}
+    }
+    if !pmu.is_some_and(|pmu| pmu.trap(syndrome, cpu, client)) {
+        exception::pass_back(syndrome, cpu);
+    }
+    Served::Done
+}

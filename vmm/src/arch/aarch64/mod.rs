@@ -1,0 +1,28 @@
+//! An Arm machine without firmware: KVM's GIC, timer and PSCI, a device tree, and a kernel that
+//! starts at EL1 with its MMU off. "Arm ARM" is the Architecture Reference Manual for A-profile.
+
+mod board;
+mod boot;
+mod cpu;
+mod debug;
+mod device_tree;
+mod exception;
+mod exit;
+mod gic;
+mod layout;
+pub(crate) mod pmu;
+mod register;
+mod step;
+mod virtio;
+mod vm;
+
+pub(crate) use board::Devices;
+pub(crate) use boot::load;
+pub use cpu::Cpu;
+pub(crate) use debug::{Breakpoints, Hit, Traps};
+pub(crate) use exit::{Request, decode, serve};
+pub(crate) use layout::ram_banks;
+pub(crate) use step::{MOST_STEPS, Stepper};
+pub use tprof_introspect::unwind::arm64::Registers;
+pub(crate) use vm::{clock_hz, create, open_kvm};
+pub use vm::{MAX_CPUS, has_hardware_virtualization};

@@ -1,0 +1,289 @@
+//! Single-steps a vCPU, and says exactly what it ran.
+//!
+//! Software step (Arm ARM, "Software Step exceptions") stops after each instruction, and at the
+//! first one of each handler. KVM has no way to hold interrupts back meanwhile, so the guest's own
+//! IRQ mask is set for the length of a step, and wiped from wherever that has copied it.
+//!
+//! The same steps take a vCPU that is not being counted over one of our breakpoints.
+
+mod instruction;
+mod sequence;
+
+use std::marker::PhantomData;
+use std::thread;
+
+use kvm_bindings::{KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, kvm_guest_debug};
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+
+use self::instruction::{Instruction, LENGTH, MaskUse};
+use self::sequence::Sequence;
+use super::Registers;
+use super::debug::{Hit, with_breakpoints};
+use super::register::{Register, pstate};
+use crate::control::Shared;
+use crate::error::Doing;
+use crate::step::{After, Progress, START_UP_POLL, Shutter};
+use crate::{Cpu, Error, Flow, Step};
+
+/// The most instructions that one entry retires.
+pub(crate) const MOST_STEPS: usize = sequence::LONGEST;
+
+/// The table has four vectors for each place that an exception may come from.
+const VECTOR_SIZE: u64 = 0x80;
+const SYNCHRONOUS: u64 = 0;
+
+/// What an entry is to run.
+#[derive(Clone, Copy)]
+struct Plan {
+    instruction: Instruction,
+    registers: Registers,
+    is_user: bool,
+    /// Whether the IRQ mask is ours.
+    has_masked: bool,
+    sequence: Option<Sequence>,
+}
+
+impl Plan {
+    fn address(&self) -> VirtAddr {
+        VirtAddr(self.registers.ip)
+    }
+
+    fn next(&self) -> VirtAddr {
+        self.address() + LENGTH
+    }
+
+    fn step(&self, address: VirtAddr, flow: Flow) -> Step {
+        let registers = Registers { ip: address.0, ..self.registers };
+        Step { registers, next: address + LENGTH, is_user: self.is_user, flow }
+    }
+}
+
+pub(crate) struct Stepper<'a> {
+    /// Whether every instruction is wanted, and not only the one at a breakpoint.
+    is_counting: bool,
+    is_at_breakpoint: bool,
+    has_started: bool,
+    /// Whether the PMU asks for its interrupt.
+    has_overflow: bool,
+    plan: Option<Plan>,
+    shutter: Shutter,
+    /// What KVM was last told.
+    applied: kvm_guest_debug,
+    _machine: PhantomData<&'a Shared>,
+}
+
+impl<'a> Stepper<'a> {
+    pub(crate) fn new(_: &'a Shared) -> Self {
+        Self {
+            is_counting: false,
+            is_at_breakpoint: false,
+            has_started: false,
+            has_overflow: false,
+            plan: None,
+            shutter: Shutter::new(After::Work),
+            applied: kvm_guest_debug::default(),
+            _machine: PhantomData,
+        }
+    }
+
+    /// No code is changed, so the others can always run.
+    pub(crate) fn has_paused_others(&self) -> bool {
+        false
+    }
+
+    /// Whether the breakpoints are those around an exclusive sequence.
+    pub(super) fn is_in_sequence(&self) -> bool {
+        self.plan.is_some_and(|plan| plan.sequence.is_some())
+    }
+
+    /// Gets the vCPU past a breakpoint.
+    pub(crate) fn pass(&mut self, _: Hit, _is_asked_for: bool, _wanted: bool, _: &mut Cpu) {
+        self.is_at_breakpoint = true;
+    }
+
+    /// While the PMU's line is high, interrupts are not held back.
+    pub(super) fn set_overflow(&mut self, level: bool) {
+        self.has_overflow = level;
+    }
+
+    /// Makes the next entry a step if that is `wanted`, or needed.
+    pub(crate) fn before_entry(&mut self, wanted: bool, cpu: &mut Cpu) -> Result<(), Error> {
+        if !std::mem::replace(&mut self.is_counting, wanted) {
+            self.shutter = Shutter::new(After::Work);
+        }
+        if !wanted && !self.is_at_breakpoint {
+            return self.apply(cpu.debug, cpu);
+        }
+        if !self.has_started && !self.is_at_breakpoint {
+            self.has_started = !cpu.is_off();
+            if !self.has_started {
+                thread::sleep(START_UP_POLL);
+                cpu.fd.set_kvm_immediate_exit(1);
+                return Ok(());
+            }
+            cpu.forget();
+        }
+        if cpu.is_in_aarch32() {
+            return Err(Error::Step(cpu.ip(), "only 64-bit Arm code can be stepped".to_owned()));
+        }
+        let plan = self.plan(cpu);
+        self.plan = Some(plan);
+        let mut debug = match plan.sequence {
+            Some(Sequence { end, escape, .. }) => {
+                let ways_out = [end, fault_vector(cpu), escape.map_or(end, |(_, to)| to)];
+                return self.apply(with_breakpoints(cpu.debug, &ways_out), cpu);
+            }
+            None if self.is_at_breakpoint => with_breakpoints(cpu.debug, &[]),
+            None => cpu.debug,
+        };
+        debug.control |= KVM_GUESTDBG_SINGLESTEP;
+        self.apply(debug, cpu)
+    }
+
+    fn plan(&self, cpu: &mut Cpu) -> Plan {
+        let (registers, ip, is_user) = (cpu.registers(), cpu.ip(), cpu.is_user());
+        // A sequence would run over a breakpoint on its load without a word.
+        let may_run_on = self.is_at_breakpoint || !cpu.has_breakpoint_at(ip);
+        let memory = cpu.memory();
+        let instruction = Instruction(memory.read_u32(ip).unwrap_or(0));
+        let starts_sequence = instruction.is_exclusive_load() && may_run_on;
+        let sequence = starts_sequence.then(|| Sequence::at(ip, &memory)).flatten();
+
+        let is_open = (self.shutter.is_open() || self.has_overflow) && !self.is_at_breakpoint;
+        let state = cpu.get(Register::PSTATE);
+        let has_masked = state & pstate::IRQ_MASK == 0 && (!is_open || sequence.is_some());
+        if has_masked {
+            cpu.set(Register::PSTATE, state | pstate::IRQ_MASK);
+        }
+        Plan { instruction, registers, is_user, has_masked, sequence }
+    }
+
+    fn apply(&mut self, mut debug: kvm_guest_debug, cpu: &Cpu) -> Result<(), Error> {
+        debug.control |= if debug.control == 0 { 0 } else { KVM_GUESTDBG_ENABLE };
+        if debug.control == self.applied.control && (debug.control == 0 || debug == self.applied) {
+            return Ok(());
+        }
+        self.applied = debug;
+        cpu.fd.set_guest_debug(&debug).doing("single-step a vCPU")
+    }
+
+    /// What the last entry came to. `has_stepped` says that KVM reported a step.
+    pub(crate) fn after_exit(
+        &mut self,
+        has_stepped: bool,
+        cpu: &mut Cpu,
+    ) -> Result<Progress, Error> {
+        let Some(plan) = self.plan.take() else { return Ok(Progress::default()) };
+        if !has_stepped && cpu.ip() != plan.address() {
+            // KVM may still owe us this step's exception, and forgets it only when debugging ends.
+            self.apply(kvm_guest_debug::default(), cpu)?;
+        }
+        let mut progress = Progress::default();
+        let exception = exception(&plan, cpu);
+        match (plan.sequence, exception) {
+            (Some(sequence), _) => retire_sequence(&plan, sequence, exception, &mut progress, cpu),
+            (None, Some((_, back))) if back == plan.address() => {}
+            (None, Some(_)) => progress.steps[0] = Some(plan.step(plan.address(), Flow::Enter)),
+            (None, None) => progress.steps[0] = retire(&plan, has_stepped, cpu)?,
+        }
+        let has_retired = progress.steps[0].is_some();
+        unmask(&plan, has_retired, exception.is_some(), cpu);
+
+        self.is_at_breakpoint &= !has_retired && exception.is_none();
+        if has_retired {
+            self.shutter.retired(if plan.instruction.spins() { After::Spin } else { After::Work });
+        }
+        // A kernel waits with interrupts masked, and takes the one that woke it some way on.
+        if has_retired && plan.instruction.is_wfi() {
+            self.shutter.expect(0);
+        }
+        if let Some((kind, _)) = exception {
+            progress.is_diverted = !has_retired || plan.sequence.is_some();
+            if kind != SYNCHRONOUS {
+                self.shutter.diverted(|_| true);
+            }
+        }
+        Ok(if self.is_counting { progress } else { Progress::default() })
+    }
+}
+
+/// Where a fault would lead now.
+fn fault_vector(cpu: &mut Cpu) -> VirtAddr {
+    let origin = if cpu.is_user() { 2 } else { cpu.get(Register::PSTATE) & pstate::SP_ELX };
+    cpu.vectors() + origin * 4 * VECTOR_SIZE
+}
+
+/// If the vCPU has taken an exception: its kind, and where it will return to.
+fn exception(plan: &Plan, cpu: &mut Cpu) -> Option<(u64, VirtAddr)> {
+    let ip = cpu.ip();
+    if !ip.0.is_multiple_of(VECTOR_SIZE) || ip == plan.next() || ip == plan.address() {
+        return None;
+    }
+    let vector = Some(ip.0.wrapping_sub(cpu.vectors().0) / VECTOR_SIZE).filter(|&it| it < 16)?;
+    let (back, end) =
+        (VirtAddr(cpu.get(Register::ELR_EL1)), plan.sequence.map_or(plan.next(), |it| it.end));
+    (plan.address()..=end).contains(&back).then_some((vector % 4, back))
+}
+
+/// The planned instruction, if it has retired with no exception.
+fn retire(plan: &Plan, has_stepped: bool, cpu: &mut Cpu) -> Result<Option<Step>, Error> {
+    let ip = cpu.ip();
+    if !has_stepped && ip == plan.address() {
+        return Ok(None);
+    }
+    if !has_stepped && plan.instruction.is_wfi() {
+        // Our own kick has ended the wait.
+        cpu.set(Register::PC, plan.address().0);
+        return Ok(None);
+    }
+    match plan.instruction.flow(ip != plan.next()) {
+        Flow::Straight if ip != plan.next() => {
+            Err(Error::Step(ip, format!("it has run unseen since {}", plan.address())))
+        }
+        flow => Ok(Some(plan.step(plan.address(), flow))),
+    }
+}
+
+fn retire_sequence(
+    plan: &Plan,
+    Sequence { start, end, escape }: Sequence,
+    exception: Option<(u64, VirtAddr)>,
+    progress: &mut Progress,
+    cpu: &mut Cpu,
+) {
+    let ip = cpu.ip();
+    let escaped = escape.filter(|&(_, to)| to == ip && to != end).map(|(branch, _)| branch);
+    let past_last = match (exception, escaped) {
+        (Some((_, back)), _) => back,
+        (_, Some(branch)) => branch + LENGTH,
+        _ if ip == end => end,
+        // A kick has broken in. Such code must bear being run again.
+        _ => return cpu.set(Register::PC, start.0),
+    };
+    let addresses = (start.0..past_last.0).step_by(4).map(VirtAddr);
+    for (slot, address) in progress.steps.iter_mut().zip(addresses) {
+        let is_branch = escape.is_some_and(|(branch, _)| branch == address);
+        let conditional = Flow::Conditional { taken: escaped.is_some() };
+        *slot = Some(plan.step(address, if is_branch { conditional } else { Flow::Straight }));
+    }
+}
+
+/// Takes our IRQ mask out of wherever it is now.
+fn unmask(plan: &Plan, has_retired: bool, has_exception: bool, cpu: &mut Cpu) {
+    let ours = if plan.has_masked { pstate::IRQ_MASK } else { 0 };
+    let mut clear = |register, bits: u64| {
+        if bits != 0 {
+            let value = cpu.get(register);
+            cpu.set(register, value & !bits);
+        }
+    };
+    match plan.instruction.mask_use() {
+        _ if has_exception => clear(Register::SPSR_EL1, ours | pstate::SOFTWARE_STEP),
+        MaskUse::Writes if has_retired => {}
+        MaskUse::Reads(target @ ..=30) if has_retired => {
+            clear(Register::x(target), ours);
+            clear(Register::PSTATE, ours);
+        }
+        _ => clear(Register::PSTATE, ours),
+    }
+}

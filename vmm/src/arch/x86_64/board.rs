@@ -1,0 +1,117 @@
+//! The devices that KVM does not provide, and their addresses.
+//!
+//! An address with no device reads as all ones and ignores writes, as on a real bus.
+
+use std::sync::Arc;
+
+use tprof_introspect::memory::VirtAddr;
+
+use super::Request;
+use super::layout::{irq, port};
+use super::pci::Bus;
+use super::rtc::Rtc;
+use crate::devices::{Effect, Role, Uart};
+use crate::error::Doing;
+use crate::sys::ioctl::Vm;
+use crate::{Client, Config, Error, Stop};
+
+/// The keyboard controller's command that pulses the reset line.
+const KEYBOARD_RESET: u8 = 0xfe;
+/// The reset control register's bit that resets the CPU.
+pub(super) const RESET_CPU: u8 = 1 << 2;
+/// The sleep type that our DSDT gives for S5, soft off.
+pub(super) const SLEEP_TYPE_OFF: u8 = 5;
+/// SLP_TYP and SLP_EN in the sleep control register (ACPI 6.5, 4.8.3.7).
+const POWER_OFF: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
+
+pub(crate) struct Devices {
+    pub(crate) console: Uart,
+    /// Only ever interrupts the guest, to make it look in the mailbox.
+    pub(crate) bell: Uart,
+    rtc: Rtc,
+    mailbox: Option<u16>,
+    /// Only with a disk: a bus that is there gets scanned, and that takes time.
+    pci: Option<Bus>,
+}
+
+impl Devices {
+    pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
+        let pci = (!config.disks.is_empty()).then(|| {
+            let target = Arc::clone(vm);
+            // Only a message that the guest has addressed to nobody can fail.
+            Bus::new(vm.ram(), &config.disks, Box::new(move |it| _ = target.send_msi(it)))
+        });
+        Ok(Self {
+            console: Uart::new(vm, irq::COM1, Role::console_of(config))?,
+            bell: Uart::new(vm, irq::COM2, Role::Bell)?,
+            rtc: Rtc::default(),
+            mailbox: config.mailbox,
+            pci: pci.transpose().doing("attach a disk")?,
+        })
+    }
+
+    fn uart_at(&self, port: u16) -> Option<(&Uart, u8)> {
+        let register = (port % port::UART_SIZE).to_le_bytes()[0];
+        match port - port % port::UART_SIZE {
+            port::COM1 => Some((&self.console, register)),
+            port::COM2 if self.mailbox.is_some() => Some((&self.bell, register)),
+            _ => None,
+        }
+    }
+
+    fn pci_at(&self, port: u16, size: usize) -> Option<&Bus> {
+        self.pci.as_ref().filter(|_| Bus::decodes(port, size))
+    }
+
+    pub(super) fn port_read(&self, port: u16, data: &mut [u8], client: &dyn Client) -> Effect {
+        if let Some(pci) = self.pci_at(port, data.len()) {
+            pci.port_read(port, data);
+            return Effect::None;
+        }
+        data.fill_with(|| match (port, self.uart_at(port)) {
+            (_, Some((uart, register))) => uart.read(register, client),
+            (port::RTC_DATA, _) => self.rtc.read(),
+            // Ready for a command, with nothing to read; and awake.
+            (port::KEYBOARD_COMMAND | port::SLEEP_CONTROL, _) => 0,
+            _ => u8::MAX,
+        });
+        Effect::None
+    }
+
+    pub(super) fn port_write(&self, port: u16, data: &[u8], client: &dyn Client) -> Effect {
+        if let Some((uart, register)) = self.uart_at(port) {
+            data.iter().for_each(|&byte| uart.write(register, byte, client));
+            return Effect::None;
+        }
+        if let Some(pci) = self.pci_at(port, data.len()) {
+            pci.port_write(port, data);
+            return Effect::None;
+        }
+        match (port, data) {
+            (port::EXIT, &[status, ..]) => Effect::Stop(Stop::Exit(status)),
+            (port::TRAP, _) => Effect::Cpu(Request::Trap),
+            (port::SLEEP_CONTROL, [POWER_OFF]) => Effect::Stop(Stop::PowerOff),
+            (port::KEYBOARD_COMMAND, [KEYBOARD_RESET]) => Effect::Stop(Stop::Reset),
+            (port::RESET_CONTROL, [bits]) if bits & RESET_CPU != 0 => Effect::Stop(Stop::Reset),
+            (port::RTC_INDEX, &[index]) => {
+                self.rtc.select(index);
+                Effect::None
+            }
+            (_, &[a, b, c, d]) if Some(port) == self.mailbox => {
+                Effect::Call(VirtAddr(u32::from_le_bytes([a, b, c, d]).into()))
+            }
+            _ => Effect::None,
+        }
+    }
+
+    pub(super) fn mmio_read(&self, address: u64, data: &mut [u8]) -> Effect {
+        data.fill(u8::MAX);
+        self.pci.iter().for_each(|pci| pci.mmio_read(address, data));
+        Effect::None
+    }
+
+    pub(super) fn mmio_write(&self, address: u64, data: &[u8]) -> Effect {
+        self.pci.iter().for_each(|pci| pci.mmio_write(address, data));
+        Effect::None
+    }
+}
