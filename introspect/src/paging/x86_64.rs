@@ -5,9 +5,9 @@
 //! permissions and sets no accessed bit, so the guest cannot tell that it happened. It runs on the
 //! vCPU thread for each sample, and so neither allocates nor locks.
 
-use std::cell::Cell;
-
-use crate::memory::{PhysAddr, PhysicalMemory, VirtAddr, VirtualMemory};
+use super::Translate;
+use super::space::entry;
+use crate::memory::{PhysAddr, PhysicalMemory, VirtAddr};
 
 const CR0_PG: u64 = 1 << 31;
 const CR4_PSE: u64 = 1 << 4;
@@ -21,6 +21,9 @@ const LARGE_PAGE: u64 = 1 << 7;
 const FRAME: u64 = 0x000f_ffff_ffff_f000;
 const PAGE_BITS: u32 = 12;
 const PAGE_SIZE: u64 = 1 << PAGE_BITS;
+
+/// Guest RAM seen through one set of x86 page tables.
+pub type AddressSpace<'a, M> = super::AddressSpace<'a, M, Paging>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Mode {
@@ -115,50 +118,16 @@ impl Paging {
     }
 }
 
+impl Translate for Paging {
+    fn translate(&self, memory: &impl PhysicalMemory, address: VirtAddr) -> Option<PhysAddr> {
+        self.translate(memory, address)
+    }
+}
+
 fn present_entry<const WIDTH: usize>(
     memory: &impl PhysicalMemory,
     table: PhysAddr,
     index: u64,
 ) -> Option<u64> {
-    let mut bytes = [0; 8];
-    memory.read(table + index * WIDTH as u64, &mut bytes[..WIDTH])?;
-    Some(u64::from_le_bytes(bytes)).filter(|entry| entry & PRESENT != 0)
-}
-
-/// Guest RAM seen through one set of page tables. It remembers a few translations, so make a new
-/// one whenever the guest has run.
-#[derive(Debug)]
-pub struct AddressSpace<'a, M: PhysicalMemory> {
-    memory: &'a M,
-    paging: Paging,
-    recent: [Cell<Option<(u64, PhysAddr)>>; 16],
-}
-
-impl<'a, M: PhysicalMemory> AddressSpace<'a, M> {
-    /// Views `memory` through `paging`.
-    pub fn new(memory: &'a M, paging: Paging) -> Self {
-        Self { memory, paging, recent: Default::default() }
-    }
-
-    fn translate(&self, address: VirtAddr) -> Option<PhysAddr> {
-        let (page, offset) = (address.0 / PAGE_SIZE, address.0 % PAGE_SIZE);
-        let slot = &self.recent[(page % 16) as usize];
-        if slot.get().is_none_or(|(known, _)| known != page) {
-            let frame = self.paging.translate(self.memory, VirtAddr(page * PAGE_SIZE))?;
-            slot.set(Some((page, frame)));
-        }
-        slot.get().map(|(_, frame)| frame + offset)
-    }
-}
-
-impl<M: PhysicalMemory> VirtualMemory for AddressSpace<'_, M> {
-    fn read(&self, mut at: VirtAddr, mut into: &mut [u8]) -> Option<()> {
-        while !into.is_empty() {
-            let left_in_page = usize::try_from(PAGE_SIZE - at.0 % PAGE_SIZE).ok()?;
-            let piece = into.split_off_mut(..left_in_page.min(into.len()))?;
-            self.memory.read(self.translate(at)?, piece)?;
-            at = at + piece.len() as u64;
-        }
-        Some(())
-    }
+    entry::<WIDTH>(memory, table, index).filter(|entry| entry & PRESENT != 0)
 }
