@@ -1,4 +1,4 @@
-//! The emulated host's initramfs: this program, its libraries, the modules and the payload.
+//! The emulated host's initramfs: the program, its libraries, the modules and the payload.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -9,7 +9,7 @@ use rustix::fs::{MemfdFlags, memfd_create};
 use tprof_guest_images::initramfs::Archive;
 use tprof_guest_images::modules::Module;
 
-use crate::Error;
+use crate::{Error, Launch};
 
 pub(crate) const INIT: &str = "/.emulated-host/init";
 pub(crate) const PAYLOAD: &str = "/.emulated-host/payload";
@@ -22,12 +22,19 @@ pub(crate) const MOST_PAYLOAD_BYTES: usize = 1536 << 20;
 
 /// Packs the initramfs into a file that has no name. It is not compressed: copying is the
 /// cheapest thing that the emulated CPU can do with it.
-pub(crate) fn initramfs(modules: &[Module], payload: &[u8]) -> Result<File, Error> {
+pub(crate) fn initramfs(modules: &[Module], launch: &Launch) -> Result<File, Error> {
+    let payload = launch.payload.as_slice();
     if payload.len() > MOST_PAYLOAD_BYTES {
         return Err(Error::PayloadTooLarge(payload.len()));
     }
     let mut archive = Archive::new();
-    add_this_program(&mut archive)?;
+    match &launch.program {
+        None => add_this_program(&mut archive)?,
+        Some(program) => {
+            let image = loadable_part(program.clone());
+            archive.file(INIT, 0o755, image.map_err(Error::trying_to("read the program"))?);
+        }
+    }
     for mount_point in ["/dev", "/proc", "/sys", MODULES] {
         archive.dir(mount_point, 0o755);
     }

@@ -8,15 +8,14 @@ use std::{env, io};
 
 use tprof_guest_images::modules::{Module, Tree};
 
+use crate::board::{self, Board};
 use crate::qemu::{self, Machine};
-use crate::{Emulator, Error, Launch, boot_files};
-
-/// The folders that `tools/setup` may fill with a kernel to serve as host, best first.
-const CACHED_KERNELS: [&str; 2] = ["6.12-cloud", "distribution"];
+use crate::{Arm64, Emulator, Error, Launch, boot_files};
 
 /// QEMU and a kernel for it to boot.
 #[derive(Debug)]
 pub struct Host {
+    board: Board,
     qemu: PathBuf,
     kernel: PathBuf,
     tree: Tree,
@@ -28,7 +27,7 @@ pub struct Host {
 #[non_exhaustive]
 pub enum Lack {
     /// QEMU is not installed.
-    #[error("{} is not on PATH", qemu::PROGRAM)]
+    #[error("{} is not on PATH", Board::X86.program())]
     Qemu,
     /// Neither the cache nor the machine has a kernel with modules.
     #[error("there is no kernel for the emulated host, in tprof-vmm's cache or in /boot")]
@@ -44,6 +43,15 @@ pub enum Lack {
         /// What is wrong with it.
         cause: io::Error,
     },
+    /// QEMU for arm64 is not installed.
+    #[error("{} is not on PATH", Board::Arm64(Arm64::default()).program())]
+    Arm64Qemu,
+    /// There is no arm64 kernel with modules.
+    #[error("there is no arm64 kernel in tprof-vmm's cache")]
+    Arm64Kernel,
+    /// This word describes no arm64 machine.
+    #[error("{} has the unknown word {:?}", board::VARIABLE, .0)]
+    Variant(String),
 }
 
 impl Lack {
@@ -55,24 +63,45 @@ impl Lack {
             Self::Kernel | Self::Unfit { .. } => "sudo apt-get install linux-image-cloud-amd64  \
                  # or, to install no kernel, tools/setup from tprof-vmm's source"
                 .into(),
+            Self::Arm64Qemu | Self::Arm64Kernel => {
+                "tools/setup --arm, from tprof-vmm's source".into()
+            }
+            Self::Variant(_) => format!("export {}=no-pmu,nvhe,gicv2  # or fewer", board::VARIABLE),
         }
     }
 }
 
 impl Host {
     /// Looks for QEMU on `PATH`, and for a kernel in the user's cache and then on the machine.
+    /// The host has this machine's architecture.
     pub fn find() -> Result<Self, Lack> {
-        let qemu = which::which(qemu::PROGRAM).map_err(|_| Lack::Qemu)?;
+        match cfg!(target_arch = "aarch64") {
+            true => Self::find_arm64(Arm64::from_environment()?),
+            false => Self::find_for(Board::X86, Lack::Qemu, Lack::Kernel),
+        }
+    }
+
+    /// Likewise for an arm64 host, whatever this machine is.
+    pub fn find_arm64(variant: Arm64) -> Result<Self, Lack> {
+        Self::find_for(Board::Arm64(variant), Lack::Arm64Qemu, Lack::Arm64Kernel)
+    }
+
+    fn find_for(board: Board, no_qemu: Lack, no_kernel: Lack) -> Result<Self, Lack> {
+        let qemu = which::which(board.program()).map_err(|_| no_qemu)?;
+        let mut candidates = cached_kernels(board);
+        if board.is_native() {
+            candidates.extend(installed_kernels(Path::new("/")));
+        }
         let mut first_lack = None;
-        for candidate in cached_kernels().into_iter().chain(installed_kernels(Path::new("/"))) {
-            match candidate.load_modules() {
+        for candidate in candidates {
+            match candidate.load_modules(board) {
                 Ok((tree, modules)) => {
-                    return Ok(Self { qemu, kernel: candidate.image, tree, modules });
+                    return Ok(Self { board, qemu, kernel: candidate.image, tree, modules });
                 }
                 Err(lack) => first_lack = first_lack.or(Some(lack)),
             }
         }
-        Err(first_lack.unwrap_or(Lack::Kernel))
+        Err(first_lack.unwrap_or(no_kernel))
     }
 
     /// The emulator's path.
@@ -85,24 +114,24 @@ impl Host {
         &self.kernel
     }
 
-    /// Starts the running executable inside, and returns without waiting for the boot.
+    /// Starts the program inside, and returns without waiting for the boot.
     ///
     /// The stream can be written at once: the bytes wait until the inside reads them. It ends
     /// when QEMU does, which it does when the inner program exits or the kernel panics.
     pub fn start(&self, launch: &Launch) -> Result<(Emulator, UnixStream), Error> {
         let initramfs = if launch.disks.is_empty() {
-            boot_files::initramfs(&self.modules, &launch.payload)?
+            boot_files::initramfs(&self.modules, launch)?
         } else {
-            let modules =
-                self.tree.resolve(&[&qemu::DRIVERS[..], &[qemu::DISK_DRIVER]].concat(), &[]);
+            let drivers = [self.board.drivers(), &[qemu::DISK_DRIVER]].concat();
+            let modules = self.tree.resolve(&drivers, &[]);
             boot_files::initramfs(
                 &modules.map_err(Error::trying_to("find a disk driver"))?,
-                &launch.payload,
+                launch,
             )?
         };
         let kernel = File::open(&self.kernel).map_err(Error::trying_to("open the kernel"))?;
         let (stream, port) = UnixStream::pair().map_err(Error::trying_to("make a socket"))?;
-        let emulator = Machine { kernel, initramfs, port }
+        let emulator = Machine { board: self.board, kernel, initramfs, port }
             .command(&self.qemu, launch)
             .and_then(Emulator::spawn)
             .map_err(Error::trying_to("start QEMU"))?;
@@ -123,30 +152,32 @@ impl Candidate {
         Some(Self { image, module_tree })
     }
 
-    fn load_modules(&self) -> Result<(Tree, Vec<Module>), Lack> {
+    fn load_modules(&self, board: Board) -> Result<(Tree, Vec<Module>), Lack> {
         let unfit = |cause| Lack::Unfit { kernel: self.image.clone(), cause };
         File::open(&self.image).map_err(|cause| match cause.kind() {
             io::ErrorKind::PermissionDenied => Lack::Permission(self.image.clone()),
             _ => unfit(cause),
         })?;
         let tree = Tree::open(&self.module_tree).map_err(unfit)?;
-        let modules = tree.resolve(&qemu::DRIVERS, &[]).map_err(unfit)?;
+        let modules = tree.resolve(board.drivers(), &[]).map_err(unfit)?;
         Ok((tree, modules))
     }
 }
 
-fn cached_kernels() -> Vec<Candidate> {
+/// Where `tools/setup` keeps what it fetches and builds.
+pub fn cache_folder() -> Option<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
-    let Some(cache) = cache.or_else(|| Some(env::home_dir()?.join(".cache"))) else {
-        return Vec::new();
-    };
+    Some(cache.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("tprof-vmm"))
+}
+
+fn cached_kernels(board: Board) -> Vec<Candidate> {
     let candidate = |name| {
-        let folder = cache.join("tprof-vmm/kernels").join(name);
+        let folder = cache_folder()?.join("kernels").join(name);
         // An unpacked kernel spares the emulated CPU the decompression.
         let images = [folder.join("vmlinux"), folder.join("vmlinuz")];
         Candidate::first_of(images, folder.join("modules"))
     };
-    CACHED_KERNELS.into_iter().filter_map(candidate).collect()
+    board.cached_kernels().into_iter().filter_map(candidate).collect()
 }
 
 /// The kernels installed under `root`, the one built last coming first.

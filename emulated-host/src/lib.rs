@@ -1,14 +1,15 @@
 //! Runs this very program on an emulated machine whose KVM works.
 //!
-//! Many machines have no KVM that can run a stock kernel, but QEMU can emulate a CPU with AMD's
-//! virtualization extensions anywhere. [`Host::start`] boots a Linux with `kvm-amd` on such a CPU,
-//! with the running executable as its init. That second copy learns where it is from
-//! [`inside::is_inside`], and takes up its end with [`inside::enter`].
+//! Many machines have no KVM that can run a stock kernel, but QEMU can emulate a CPU with AMD's or
+//! Arm's virtualization extensions anywhere. [`Host::start`] boots a Linux with KVM on such a CPU,
+//! with the running executable, or a build for that CPU, as its init. That second copy learns where
+//! it is from [`inside::is_inside`], and takes up its end with [`inside::enter`].
 //!
 //! The two copies share a payload, handed over once at boot, and one byte stream. The emulated
 //! machine has no network, and sees no file but the disks that it is given. QEMU gets only
 //! open descriptors, so there is nothing to clean up, however this process ends.
 
+mod board;
 mod boot_files;
 mod emulator;
 mod host;
@@ -20,8 +21,9 @@ mod sys;
 use std::fs::File;
 use std::io;
 
+pub use board::Arm64;
 pub use emulator::Emulator;
-pub use host::{Host, Lack};
+pub use host::{Host, Lack, cache_folder};
 use tprof_guest_images::initramfs::PackError;
 
 /// What the inner program needs. The emulated host's own needs are added to it.
@@ -36,12 +38,14 @@ pub struct Launch {
     pub payload: Vec<u8>,
     /// What [`inside::open_disk`] will reach. Each is writable if it was opened so.
     pub disks: Vec<File>,
+    /// A statically linked program to run in place of this one. A foreign host needs it.
+    pub program: Option<Vec<u8>>,
 }
 
 impl Launch {
     /// A launch with an empty payload.
     pub fn new(cpus: u32, memory_bytes: u64) -> Self {
-        Self { cpus, memory_bytes, payload: Vec::new(), disks: Vec::new() }
+        Self { cpus, memory_bytes, payload: Vec::new(), disks: Vec::new(), program: None }
     }
 }
 

@@ -9,11 +9,9 @@ use std::process::Command;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 
+use crate::board::Board;
 use crate::{Launch, boot_files, sys};
 
-pub(crate) const PROGRAM: &str = "qemu-system-x86_64";
-/// What the kernel needs for this machine's CPU and for the port.
-pub(crate) const DRIVERS: [&str; 3] = ["virtio_pci", "virtio_console", "kvm_amd"];
 pub(crate) const DISK_DRIVER: &str = "virtio_blk";
 /// Port 1 of the first virtio device. Port 0 is reserved for a console.
 pub(crate) const PORT: &str = "/dev/vport0p1";
@@ -28,18 +26,14 @@ const HOST_MEMORY: u64 = 576 * MIB;
 /// several CPUs, a nested SMP guest does not get through its boot. So vCPUs share one CPU.
 const MOST_CPUS: u32 = 1;
 
-/// QEMU 7.2 does not tell KVM of a guest's XSETBV. Linux notices, warns, and turns XSAVE off.
-const CPU: &str = "EPYC,+svm,+npt,-xsave,-xsaveopt,-xsavec,-xgetbv1,-avx,-avx2,-fma,-f16c";
-
 /// Locking is the caller's affair. Left to itself, QEMU would pause when a file system is full.
 const DRIVE: &str = "if=none,format=raw,file.locking=off,werror=report,rerror=report";
 
 const KERNEL_ARGUMENTS: &[&str] = &[
     // Whatever goes wrong, init's exit included, becomes a reset, which ends QEMU.
-    "console=ttyS0 quiet printk.time=0 oops=panic panic=-1 reboot=t",
-    // The emulated CPU reads this machine's TSC. The kernel's checks of it and of the timer's
-    // wiring measure only how busy this machine is, and would take the TSC away from KVM's guests.
-    "tsc=reliable no_timer_check nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
+    "quiet printk.time=0 oops=panic panic=-1",
+    // A stall shows only how busy this machine is.
+    "nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
     // A nested page fault is dear, so a guest's memory should take few.
     "transparent_hugepage=always",
     // Unlike tmpfs, ramfs has no size limit for a large payload to meet.
@@ -47,8 +41,7 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     // The host holds nothing but the program and its guest, and QEMU is the boundary.
     "mitigations=off nokaslr init_on_alloc=0 randomize_kstack_offset=0 audit=0 lsm=capability",
     // The rest only shortens the boot.
-    "cryptomgr.notests rodata=off ipv6.disable=1 8250.nr_uarts=1 i8042.nokbd",
-    "i8042.noaux thash_entries=64 uhash_entries=256",
+    "cryptomgr.notests rodata=off ipv6.disable=1 thash_entries=64 uhash_entries=256",
 ];
 
 /// Slow to start, and of no use here. A name that a kernel lacks does no harm.
@@ -69,6 +62,7 @@ const SKIPPED_INITCALLS: &[&str] = &[
 
 /// What QEMU is given. It inherits the descriptors, so no path reaches its option parser.
 pub(crate) struct Machine {
+    pub board: Board,
     pub kernel: File,
     pub initramfs: File,
     pub port: UnixStream,
@@ -85,9 +79,9 @@ impl Machine {
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot"])
             .args(["-nic", "none", "-display", "none", "-serial", "stdio"])
-            .args(["-accel", "tcg,thread=multi", "-cpu", CPU])
+            .args(self.board.options())
             .args(["-smp", &cpus.to_string()])
-            .args(["-machine", "q35,sata=off,smbus=off,vmport=off,memory-backend=ram"])
+            .args(["-machine", "memory-backend=ram"])
             // Unreserved, a guest may be larger than this machine while it touches little.
             .args(["-object", &format!("memory-backend-ram,id=ram,size={memory}M,reserve=off")])
             .args(["-m", &format!("{memory}M")])
@@ -95,7 +89,7 @@ impl Machine {
             .args(["-device", "virtio-serial-pci,max_ports=2"])
             .args(["-device", "virtserialport,chardev=port,nr=1"])
             .args(["-kernel", &path_of(&self.kernel), "-initrd", &path_of(&self.initramfs)])
-            .args(["-append", &kernel_command_line()]);
+            .args(["-append", &kernel_command_line(self.board)]);
         let mut files = vec![self.kernel.into(), self.initramfs.into(), self.port.into()];
         for (index, disk) in launch.disks.iter().enumerate() {
             let disk = disk.try_clone()?;
@@ -117,14 +111,12 @@ fn memory_mib(program: u64, initramfs: u64) -> u64 {
     program.saturating_add(HOST_MEMORY + bookkeeping + 2 * initramfs).div_ceil(MIB)
 }
 
-fn kernel_command_line() -> String {
-    // Left to itself, the kernel times the TSC against emulated devices. On a busy machine that
-    // fails, and it then does without a TSC.
+fn kernel_command_line(board: Board) -> String {
     format!(
-        "{} initcall_blacklist={} tsc_early_khz={} rdinit={} {MARKER}=1",
+        "{} {} initcall_blacklist={} rdinit={} {MARKER}=1",
+        board.kernel_arguments(),
         KERNEL_ARGUMENTS.join(" "),
         SKIPPED_INITCALLS.join(","),
-        sys::tsc_khz(),
         boot_files::INIT,
     )
 }

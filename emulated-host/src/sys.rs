@@ -5,8 +5,6 @@
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
-use std::thread;
-use std::time::{Duration, Instant};
 
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
@@ -32,21 +30,26 @@ pub(crate) fn die_with_spawning_thread(command: &mut Command) {
 }
 
 /// Measures the rate of this machine's TSC, which QEMU hands to its guest unscaled.
-pub(crate) fn tsc_khz() -> u128 {
-    let (start, first) = clock_and_tsc();
-    thread::sleep(Duration::from_millis(10));
-    let (end, last) = clock_and_tsc();
-    u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos()
-}
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn tsc_khz() -> Option<u128> {
+    use std::time::{Duration, Instant};
 
-/// Both at one moment: of several tries, the one that was interrupted least.
-fn clock_and_tsc() -> (Instant, u64) {
     let read = |_| {
         let before = Instant::now();
         // SAFETY: every x86-64 CPU has RDTSC, and it touches no memory.
         let tsc = unsafe { std::arch::x86_64::_rdtsc() };
         (before.elapsed(), before, tsc)
     };
-    let (_, time, tsc) = (1..8).map(read).fold(read(0), Ord::min);
-    (time, tsc)
+    // Of several tries, the one that was interrupted least has both at one moment.
+    let clock_and_tsc = || (0..8).map(read).min();
+    let (_, start, first) = clock_and_tsc()?;
+    std::thread::sleep(Duration::from_millis(10));
+    let (_, end, last) = clock_and_tsc()?;
+    Some(u128::from(last.wrapping_sub(first)) * 1_000_000 / (end - start).as_nanos())
+}
+
+/// This machine has no TSC.
+#[cfg(not(target_arch = "x86_64"))]
+pub(crate) fn tsc_khz() -> Option<u128> {
+    None
 }

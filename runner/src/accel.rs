@@ -5,8 +5,10 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::thread;
 
-use tprof_emulated_host::{Emulator, Host, Launch};
+use tprof_emulated_host::{Arm64, Emulator, Host, Lack, Launch};
+use tprof_machine::Protocol;
 
+use crate::arm_build::ArmBuild;
 use crate::link::Job;
 use crate::{Error, disk, engine};
 
@@ -30,27 +32,53 @@ pub fn why_not_kvm(guest_is_linux: bool) -> Option<String> {
     }
 }
 
+fn host_for(guest: Protocol) -> Result<Host, Lack> {
+    if !guest.is_arm() {
+        return Host::find();
+    }
+    let mut variant = Arm64::from_environment()?;
+    variant.nvhe |= guest.is_armv7();
+    Host::find_arm64(variant)
+}
+
 /// The place where the engine will run.
 pub(crate) enum Venue {
     Here,
-    Emulated { host: Host, why: Option<String> },
+    Emulated {
+        host: Host,
+        /// The engine's build, if this program cannot run on that host.
+        engine: Option<Vec<u8>>,
+        why: Option<String>,
+    },
 }
 
 impl Venue {
-    pub(crate) fn choose(wanted: Option<Accel>, guest_is_linux: bool) -> Result<Self, Error> {
+    pub(crate) fn choose(wanted: Option<Accel>, guest: Protocol) -> Result<Self, Error> {
+        let is_foreign = !guest.is_native();
+        let refuse = |text: &str| Err(Error::Refused(text.to_owned()));
         let why = match wanted {
+            _ if is_foreign && !guest.is_arm() => {
+                return refuse("an x86 guest needs an x86 machine; name an Arm one with --kernel");
+            }
+            Some(Accel::Kvm) if is_foreign => {
+                return refuse("this x86 machine's KVM cannot run an Arm guest; leave --accel out");
+            }
             Some(Accel::Kvm) => {
                 let refuse = |error| Error::Refused(format!("{error}; try --accel emulated"));
                 return tprof_machine::check_kvm().map(|()| Self::Here).map_err(refuse);
             }
             Some(Accel::Emulated) => None,
-            None => match why_not_kvm(guest_is_linux) {
+            None if is_foreign => Some("the guest is for Arm".to_owned()),
+            None => match why_not_kvm(guest.is_linux()) {
                 None => return Ok(Self::Here),
                 why => why,
             },
         };
-        match Host::find() {
-            Ok(host) => Ok(Self::Emulated { host, why }),
+        match host_for(guest) {
+            Ok(host) => {
+                let engine = is_foreign.then(|| ArmBuild::find()?.engine()).transpose()?;
+                Ok(Self::Emulated { host, engine, why })
+            }
             Err(lack) => {
                 let why = why.map(|why| format!("{why}, and ")).unwrap_or_default();
                 let cure = lack.cure();
@@ -74,10 +102,10 @@ impl Venue {
     }
 
     /// Returns the link to the engine, and the emulator that must be kept for as long.
-    pub(crate) fn start(&self, mut job: Job) -> Result<(UnixStream, Option<Emulator>), Error> {
+    pub(crate) fn start(self, mut job: Job) -> Result<(UnixStream, Option<Emulator>), Error> {
         let failed =
             |cause: &dyn std::fmt::Display| Error::Engine(format!("cannot start: {cause}"));
-        let Self::Emulated { host, .. } = self else {
+        let Self::Emulated { host, engine, .. } = self else {
             let (ours, theirs) = UnixStream::pair().map_err(|it| failed(&it))?;
             let serve = move || engine::serve(job, File::from(OwnedFd::from(theirs)));
             thread::Builder::new().name("engine".into()).spawn(serve).map_err(|it| failed(&it))?;
@@ -94,7 +122,7 @@ impl Venue {
         // The job is there twice while it is decoded.
         let memory = job.machine.memory + 2 * payload.len() as u64;
         let mut launch = Launch::new(job.machine.cpus.into(), memory);
-        launch.payload = payload;
+        (launch.program, launch.payload) = (engine, payload);
         launch.disks = disk::take_apart(disks).map_err(|it| failed(&it))?;
         let (emulator, link) = host.start(&launch).map_err(|it| failed(&it))?;
         Ok((link, Some(emulator)))

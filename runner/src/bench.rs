@@ -20,7 +20,7 @@ pub(crate) fn journal(options: &Options) -> Result<Journal, Error> {
         return Ok(journal);
     }
     let flag = if journal.trace { "--pmu-trace" } else { "--pmu-check" };
-    Err(Error::Refused(format!("{flag} needs an emulated PMU, such as --pmu intel or --pmu amd")))
+    Err(Error::Refused(format!("{flag} needs an emulated PMU, such as --pmu intel, amd or armv8")))
 }
 
 pub(crate) struct Bench {

@@ -11,14 +11,16 @@ use std::path::PathBuf;
 use tprof_guest_images::modules::Tree;
 use tprof_guest_images::storage::{self, Root, Storage};
 use tprof_introspect::image::Kernel;
-use tprof_machine::Disk;
+use tprof_machine::{Disk, Protocol};
 
 use crate::{Error, Options};
 
 const MAX_DISKS: usize = 4;
-/// The drivers of a disk, each with a function that shows it to be built in.
-const DRIVERS: [(&str, &str); 2] =
-    [("virtio_pci", "virtio_pci_probe"), ("virtio_blk", "virtblk_probe")];
+/// A driver, and a function that shows it to be built in.
+type Driver = (&'static str, &'static str);
+const BLOCK: Driver = ("virtio_blk", "virtblk_probe");
+const PCI: Driver = ("virtio_pci", "virtio_pci_probe");
+const MMIO: Driver = ("virtio_mmio", "virtio_mmio_probe");
 
 /// A raw image, to be a disk of the guest.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -111,6 +113,7 @@ pub(crate) fn assemble(
 pub(crate) fn storage(
     options: &Options,
     kernel: &Kernel,
+    protocol: Protocol,
     disks: &[Disk],
 ) -> Result<Storage, Error> {
     let mut storage = Storage::default();
@@ -128,7 +131,8 @@ pub(crate) fn storage(
     storage.disks = names;
 
     let symbols = kernel.symbols();
-    let lacking = DRIVERS.iter().filter(|it| symbols.address_of(it.1).is_none());
+    let drivers = [if protocol.is_arm() { MMIO } else { PCI }, BLOCK];
+    let lacking = drivers.iter().filter(|it| symbols.address_of(it.1).is_none());
     let lacking: Vec<_> = lacking.map(|it| it.0).collect();
     let beside = || Tree::beside(options.kernel.as_deref()?, kernel.version()?);
     let Some(tree) = named_tree.or_else(beside) else {

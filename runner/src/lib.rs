@@ -3,11 +3,14 @@
 //! A run has two halves, joined by one byte stream. The *supervisor* reads and writes every file
 //! and looks up every name. The [`engine`] is the machine and its sampler, and touches no file.
 //! With the machine's own KVM the engine is a thread; otherwise it is this same program on the
-//! emulated host, where all work is ten times slower and so as little as possible is done.
+//! emulated host, where all work is ten times slower and so as little as possible is done. For an
+//! Arm guest on an x86 machine it is an aarch64 build, so the supervisor takes the architecture
+//! from the guest and never from its own.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 mod accel;
+mod arm_build;
 mod bench;
 mod boot;
 mod checker;
@@ -34,6 +37,7 @@ mod whereabouts;
 mod window;
 
 pub use accel::{Accel, why_not_kvm};
+pub use arm_build::find_arm_build;
 pub use boot::BootModule;
 pub use checker::Strictness;
 pub use disk::DiskFile;

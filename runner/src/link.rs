@@ -1,7 +1,7 @@
 //! What the supervisor and the engine say to each other.
 //!
-//! A message is its length and its postcard encoding. Both ends are built from the same source, so
-//! the format is free to change.
+//! A message is its length and its postcard encoding. Both ends are built from the same release, so
+//! the format is free to change. It must not depend on the architecture, since theirs may differ.
 
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
@@ -18,6 +18,9 @@ use tprof_vpmu::Entry;
 
 use crate::Error;
 use crate::window::{Cue, Window};
+
+/// Names the format. It is found in every program that speaks it.
+pub(crate) const RELEASE: &str = concat!("(link of tprof-vmm ", env!("CARGO_PKG_VERSION"), ")");
 
 const MAX_MESSAGE: usize = 256 << 20;
 

@@ -20,7 +20,9 @@ const MAX_FILE: u64 = 2048 * MIB;
 const DEFAULT_MEMORY: u64 = 512 * MIB;
 
 /// A console, early too; and a panic or a reboot that ends the run at once.
-const LINUX_DEFAULTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k";
+const X86_DEFAULTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k";
+/// The same. The device tree tells where the early console is.
+const ARM_DEFAULTS: &str = "console=ttyS0 earlycon panic=-1";
 
 const COVERED_FOLDERS: &str = "a file made directly in /, or in another folder that gets one of \
     the command's files, stays in memory; work in a folder of the disk, such as /var/tmp";
@@ -45,7 +47,7 @@ impl Plan {
         let init = choose_init(options, protocol)?;
         let disks = disk::open(&options.disks)?;
         let storage = match protocol.is_linux() {
-            true => disk::storage(options, &kernel, &disks)?,
+            true => disk::storage(options, &kernel, protocol, &disks)?,
             false => Storage::default(),
         };
         // Given a root on disk and no command, the built-in init hands over to the disk's.
@@ -200,7 +202,7 @@ fn arguments(
     let rdinit = format!("rdinit={INIT_PATH}");
     let words = [
         (protocol == Protocol::Multiboot).then_some(kernel_name.as_str()),
-        protocol.is_linux().then_some(LINUX_DEFAULTS),
+        protocol.is_linux().then_some(if protocol.is_arm() { ARM_DEFAULTS } else { X86_DEFAULTS }),
         // Each byte on the console is two exits: messages that nobody sees would slow the boot.
         (init != Init::Own && options.console.is_none() && !reads_console).then_some("quiet"),
         packs_init.then_some(rdinit.as_str()),

@@ -61,7 +61,7 @@ impl Run {
         let recording = options.recording.as_ref();
         let recorder = recording.map(Recorder::new).transpose()?;
         let Plan { job, image, notice } = Plan::new(options)?;
-        let venue = Venue::choose(options.accel, job.machine.protocol.is_linux())?;
+        let venue = Venue::choose(options.accel, job.machine.protocol)?;
         let copy_out = Receiver::new(&options.payload.copy_out).map_err(copy_out_error)?;
 
         let console_stream = match options.console {

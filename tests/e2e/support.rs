@@ -56,6 +56,7 @@ pub fn trial(module: &str, name: &str, needs: Needs, test: impl Fn() + Send + 's
     // Now and then QEMU corrupts the flags of a nested Linux: see docs/emulated-host.md.
     let boots_linux =
         ["linux", "linux_pmu", "stacks", "disk"].contains(&module) || name.contains("linux");
+    let boots_linux = boots_linux && !module.starts_with("arm");
     let may_be_qemus_fault = boots_linux && tprof_runner::why_not_kvm(true).is_some();
     let label = name.to_owned();
     let test = move || {
@@ -69,6 +70,27 @@ pub fn trial(module: &str, name: &str, needs: Needs, test: impl Fn() + Send + 's
         Ok(())
     };
     Trial::test(format!("{module}::{name}{reason}"), test).with_ignored_flag(lack.is_some())
+}
+
+/// An Arm guest's width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arm {
+    Bits64,
+    Bits32,
+}
+
+impl Arm {
+    fn compiler(self) -> &'static str {
+        match self {
+            Self::Bits64 => "aarch64-linux-gnu-gcc",
+            Self::Bits32 => "arm-linux-gnueabihf-gcc",
+        }
+    }
+
+    /// Debian's kernel.
+    pub fn kernel(self) -> String {
+        kernel(if self == Self::Bits64 { "6.12-cloud-arm64" } else { "6.1-armmp" })
+    }
 }
 
 /// The folder of one of the kernels that `tools/setup --tests` unpacks.
@@ -106,15 +128,18 @@ pub fn perf_record(words: &str) -> (String, &'static str) {
 }
 
 /// A working directory that goes away.
-pub struct Scratch(tempfile::TempDir);
+pub struct Scratch {
+    folder: tempfile::TempDir,
+    arm_host: &'static str,
+}
 
 impl Scratch {
     pub fn new() -> Self {
-        Self(tempfile::tempdir().unwrap())
+        Self { folder: tempfile::tempdir().unwrap(), arm_host: "" }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
-        self.0.path().join(name)
+        self.folder.path().join(name)
     }
 
     pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
@@ -128,7 +153,7 @@ impl Scratch {
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(self.0.path());
+        command.current_dir(self.folder.path()).env("TPROF_ARM_HOST", self.arm_host);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }
@@ -153,6 +178,28 @@ impl Scratch {
         self.sh(&format!("cc -O2 -Wall {flags} '{ROOT}/tests/guests/linux/{name}.c' -o {name}"));
     }
 
+    /// Builds `tests/guests/arm/NAME.c` as a bare-metal guest called `NAME`.
+    pub fn arm_bare_metal(&self, arm: Arm, name: &str, flags: &str) {
+        let (compiler, bits) = (arm.compiler(), if arm == Arm::Bits64 { 64 } else { 32 });
+        let bare = format!("{ROOT}/guest-images/bare/arm");
+        self.sh(&format!(
+            "{compiler} @'{bare}/flags{bits}' -I '{bare}' -T '{bare}/link.ld' {flags} \
+             '{bare}/entry{bits}.S' '{bare}/runtime.c' '{ROOT}/tests/guests/arm/{name}.c' -o {name}"
+        ));
+    }
+
+    /// Builds `tests/guests/linux/NAME.c` as a static Linux program called `NAME`.
+    pub fn arm_program(&self, arm: Arm, name: &str, flags: &str) {
+        let (compiler, source) = (arm.compiler(), format!("{ROOT}/tests/guests/linux/{name}.c"));
+        self.sh(&format!("{compiler} -O2 -Wall -static {flags} '{source}' -o {name}"));
+    }
+
+    /// From now on, Arm guests run on the emulated host that `TPROF_ARM_HOST=variant` chooses.
+    pub fn on_arm_host(mut self, variant: &'static str) -> Self {
+        self.arm_host = variant;
+        self
+    }
+
     /// `tprof-vmm` with `words` split at spaces, and then `rest` as they are.
     pub fn vmm(&self, words: &str, rest: &[&str]) -> Command {
         let mut command = self.command(env!("CARGO_BIN_EXE_tprof-vmm"));
@@ -174,6 +221,12 @@ impl Scratch {
             words,
             &["--timeout", "300", "--kernel", &kernel(name), "--", "sh", "-c", script],
         )
+    }
+
+    /// Runs `script` with BusyBox's shell, on Debian's kernel for `arm`.
+    pub fn arm_linux(&self, arm: Arm, words: &str, script: &str) -> Finished {
+        let kernel = arm.kernel();
+        self.run_with(words, &["--timeout", "400", "--kernel", &kernel, "--", "sh", "-c", script])
     }
 
     /// Has this machine's perf read what [`perf_record`] left, with the guest's names.

@@ -21,6 +21,8 @@ use crate::disk;
 use crate::link::{self, Ending, Init, Job, Report};
 use crate::window::Cue;
 
+const STALE: &str = "the engine is of another build than tprof-vmm; run tools/setup --arm";
+
 /// `panic_cpu` while no CPU has panicked.
 const PANIC_CPU_INVALID: u32 = u32::MAX;
 
@@ -32,8 +34,8 @@ pub fn is_wanted() -> bool {
 /// Runs the job that the emulated host was started for.
 pub fn main() -> io::Result<()> {
     let (port, job) = inside::enter()?;
-    let (mut parsed, has_scratch): (Job, Vec<bool>) =
-        postcard::from_bytes(&job).map_err(io::Error::other)?;
+    let stale = |_| io::Error::other(format!("{STALE} {}", link::RELEASE));
+    let (mut parsed, has_scratch): (Job, Vec<bool>) = postcard::from_bytes(&job).map_err(stale)?;
     drop(job);
     parsed.machine.disks = disk::assemble(&has_scratch, inside::open_disk)?;
     serve(parsed, port)?;
