@@ -1,7 +1,6 @@
 //! Compiles the guests with the C compiler that Rust links with.
 
 use std::env;
-use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -9,16 +8,28 @@ fn main() {
     println!("cargo::rerun-if-changed=bare");
     println!("cargo::rerun-if-changed=init");
     let init = ["main", "command", "copy_out", "disk", "graft", "root", "vmm"];
-    compile("init", &init.map(|name| format!("init/{name}.c")));
-    compile("demo", &["-T", "bare/link.ld", "bare/entry.S", "bare/runtime.c", "bare/demo.c"]);
+    let (folder, width) = match env::var("CARGO_CFG_TARGET_ARCH").as_deref() {
+        Ok("aarch64") => ("bare/arm", "64"),
+        _ => ("bare", ""),
+    };
+    let flags = format!("@{folder}/flags{width}");
+    compile("init", &flags, &init.map(|name| format!("init/{name}.c")));
+    let demo = [
+        format!("-I{folder}"),
+        format!("-T{folder}/link.ld"),
+        format!("{folder}/entry{width}.S"),
+        format!("{folder}/runtime.c"),
+        "bare/demo.c".into(),
+    ];
+    compile("demo", &flags, &demo);
 }
 
-fn compile(name: &str, arguments: &[impl AsRef<OsStr>]) {
+fn compile(name: &str, flags: &str, arguments: &[String]) {
     let output = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets OUT_DIR")).join(name);
     // Only the compiler is taken from `cc`: its flags and CFLAGS are meant for hosted code.
     let compiler = cc::Build::new().get_compiler();
     let mut command = Command::new(compiler.path());
-    command.arg("@bare/flags").args(arguments).arg("-o").arg(output);
+    command.arg(flags).args(arguments).arg("-o").arg(output);
     let status = command.status().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
     assert!(status.success(), "{command:?} failed");
 }

@@ -10,52 +10,63 @@
  * iterations. Interrupts stay off: a profiler inside the guest would see none of this.
  */
 
-#include "runtime.h"
+#include <runtime.h>
 
 enum { RUN_MS = 2000, SHORTEST_ROUND_MS = 8 };
 
 /* Equal alignment gives each copy of the loop the same place in its cache line. */
 #define STAGE static __attribute__((noinline, aligned(64))) void
 
-static inline __attribute__((always_inline)) void work(uint64_t iterations)
+static inline __attribute__((always_inline)) void work(uintptr_t iterations)
 {
     /* Asking for the frame's address makes even a leaf set up its frame pointer. */
-    uint64_t state = (uintptr_t)__builtin_frame_address(0);
+    uintptr_t state = (uintptr_t)__builtin_frame_address(0);
+#ifdef __x86_64__
     __asm__ volatile("1: add %1, %0\n"
                      "rol $7, %0\n"
                      "xor %1, %0\n"
                      "dec %1\n"
                      "jnz 1b"
                      : "+r"(state), "+r"(iterations));
+#else
+    __asm__ volatile("1: add %0, %0, %1\n"
+                     "ror %0, %0, #7\n"
+                     "eor %0, %0, %1\n"
+                     "subs %1, %1, #1\n"
+                     "bne 1b"
+                     : "+r"(state), "+r"(iterations)
+                     :
+                     : "cc");
+#endif
 }
 
-STAGE verify_checksum(uint64_t packets)
+STAGE verify_checksum(uintptr_t packets)
 {
     work(50 * packets);
 }
 
-STAGE lookup_route(uint64_t packets)
+STAGE lookup_route(uintptr_t packets)
 {
     work(30 * packets);
 }
 
-STAGE parse_headers(uint64_t packets)
+STAGE parse_headers(uintptr_t packets)
 {
     work(15 * packets);
 }
 
-STAGE update_counters(uint64_t packets)
+STAGE update_counters(uintptr_t packets)
 {
     work(5 * packets);
 }
 
-STAGE receive_batch(uint64_t packets)
+STAGE receive_batch(uintptr_t packets)
 {
     verify_checksum(packets);
     parse_headers(packets);
 }
 
-STAGE forward_batch(uint64_t packets)
+STAGE forward_batch(uintptr_t packets)
 {
     lookup_route(packets);
     update_counters(packets);
@@ -63,21 +74,21 @@ STAGE forward_batch(uint64_t packets)
 
 int main(void)
 {
-    const uint64_t millisecond = tsc_khz();
+    const uint64_t millisecond = clock_khz();
     if (!millisecond) {
-        print("demo guest: CPUID leaf 0x40000010 gives no TSC rate\n");
+        print("demo guest: the hypervisor does not give the clock's rate\n");
         return 1;
     }
     print("demo guest: expect verify_checksum 50%, lookup_route 30%, parse_headers 15%, "
           "update_counters 5%\n");
 
     /* KVMs differ a thousandfold in speed, so a batch grows until the calls cost next to nothing. */
-    uint64_t packets = 1;
-    const uint64_t start = rdtsc();
-    for (uint64_t round = start; round - start < RUN_MS * millisecond; round = rdtsc()) {
+    uintptr_t packets = 1;
+    const uint64_t start = read_clock();
+    for (uint64_t round = start; round - start < RUN_MS * millisecond; round = read_clock()) {
         receive_batch(packets);
         forward_batch(packets);
-        if (rdtsc() - round < SHORTEST_ROUND_MS * millisecond)
+        if (read_clock() - round < SHORTEST_ROUND_MS * millisecond)
             packets *= 2;
     }
     return 0;

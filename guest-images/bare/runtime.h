@@ -1,6 +1,6 @@
 /*
- * The runtime of the bare-metal guests. A guest is one C file that defines main(). With B as
- * this folder, it is built by
+ * The runtime of the bare-metal x86 guests. A guest is one C file that defines main(). With B
+ * as this folder, it is built by
  *
  *     cc @$B/flags -I $B -T $B/link.ld $B/entry.S $B/runtime.c guest.c -o guest
  *
@@ -99,6 +99,17 @@ static inline void wait_for_interrupt(void)
 
 /* TSC ticks in a millisecond, or 0 if the hypervisor does not say. */
 uint32_t tsc_khz(void);
+
+/* The same clock, by the names that it has on every architecture. */
+static inline uint64_t read_clock(void)
+{
+    return rdtsc();
+}
+
+static inline uint32_t clock_khz(void)
+{
+    return tsc_khz();
+}
 
 /* The serial console */
 

@@ -7,6 +7,8 @@
 
 #include "init.h"
 
+#define BELL_DEVICE "/dev/ttyS1"
+
 enum { POLLIN = 1, POLLOUT = 4 };
 enum slot { INPUT, OUTPUT, ERRORS, BELL, CHILDREN, SLOTS };
 

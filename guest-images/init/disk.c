@@ -34,7 +34,7 @@ void prepare_disks(const struct settings *settings)
         struct statx status;
         if (get_status(AT_FDCWD, *disk + 1, 0, &status) < 0) {
             uint32_t length = append(append(0, "the guest has no "), *disk);
-            fail(append(length, "; its kernel needs PCI_MSI, VIRTIO_PCI and VIRTIO_BLK"));
+            fail(append(length, "; its kernel needs " DISKS_NEED));
         }
     }
     sys(chdir, "/");

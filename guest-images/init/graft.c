@@ -16,7 +16,7 @@ static long disk_type;
 
 static long type_of(const char *path)
 {
-    long status[15];
+    long status[16];
     return sys(statfs, path, status) < 0 ? -1 : status[0];
 }
 

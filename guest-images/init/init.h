@@ -45,6 +45,8 @@ extern struct request {
 } request;
 
 void vmm_connect(void);
+/* Gains the right to call the VMM, or sees to it that execve will not pass it on. */
+long vmm_permit(bool allowed);
 /* Sends the first `length` bytes of request.data, and gives the result. */
 int vmm_call(enum op op, uint32_t length);
 /* Asks for input, which arrives in request.data. Gives its length, 0 at its end, or -EAGAIN. */

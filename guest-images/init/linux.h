@@ -7,7 +7,11 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "arch.h"
+#ifdef __x86_64__
+#include "x86.h"
+#else
+#include "arm.h"
+#endif
 
 /* sys(name, arguments...) makes a system call. Arguments left out are zero. */
 #define sys(...) SYS_PADDED(__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0)
@@ -20,8 +24,16 @@ enum { SIGKILL = 9, SIGPIPE = 13, SIGCHLD = 17, SIG_SETMASK = 2, WNOHANG = 1 };
 enum { O_RDONLY = 0, O_RDWR = 2, O_NOCTTY = 0400, O_NONBLOCK = 04000, O_CLOEXEC = 02000000 };
 enum { AT_FDCWD = -100, AT_SYMLINK_NOFOLLOW = 0x100 };
 enum { S_IFMT = 0170000, S_IFDIR = 0040000, S_IFREG = 0100000, S_IFLNK = 0120000 };
+enum { S_IFCHR = 0020000 };
 enum { MS_RDONLY = 1, MS_REMOUNT = 0x20, MS_BIND = 0x1000, MS_MOVE = 0x2000, MS_REC = 0x4000 };
-enum { PAGE_SIZE = 4096, PATH_MAX = 4096 };
+enum { PROT_READ_WRITE = 3, MAP_SHARED = 0x1, MAP_PRIVATE = 0x2, MAP_ANONYMOUS = 0x20 };
+enum { SMALLEST_PAGE = 4096, PATH_MAX = 4096 };
+
+/* With 32 bits an address may be negative too, but never this close to zero. */
+static inline bool is_error(long result)
+{
+    return result < 0 && result > -4096;
+}
 
 struct statx {
     uint32_t before[7];
@@ -38,7 +50,7 @@ static inline long get_status(int folder, const char *name, int flags, struct st
 
 static inline int open_at(int folder, const char *name, int flags)
 {
-    return sys(openat, folder, name, flags | O_CLOEXEC);
+    return sys(openat, folder, name, flags | O_CLOEXEC | O_LARGEFILE);
 }
 
 struct dirent {

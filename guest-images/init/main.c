@@ -10,8 +10,6 @@
 
 #define SETTINGS "/.tprof/settings"
 
-enum { PROT_READ_WRITE = 3, MAP_PRIVATE = 0x2, MAP_ANONYMOUS = 0x20 };
-
 /* The settings are strings that end in NUL, each led by a letter that says what it is. */
 static char **strings_tagged(char tag, char *text, size_t size)
 {

@@ -1,15 +1,21 @@
 /* Calls to the VMM. src/protocol.rs describes them. */
 
 #include "init.h"
+#include "mailbox.h"
 
-_Alignas(PAGE_SIZE) struct request request;
+_Alignas(SMALLEST_PAGE) struct request request;
+
+long vmm_permit(bool allowed)
+{
+    return permit_mailbox(allowed);
+}
 
 void vmm_connect(void)
 {
     enum { MCL_CURRENT = 1 };
     if (vmm_permit(true) < 0) {
         /* The console is the only way out, and init's exit is a panic that shows it. */
-        static const char text[] = "tprof-vmm: init needs a kernel with CONFIG_X86_IOPL_IOPERM\n";
+        static const char text[] = "tprof-vmm: init needs a kernel with " VMM_NEEDS "\n";
         sys(write, 2, text, sizeof text - 1);
         sys(exit_group, 1);
     }
@@ -28,12 +34,12 @@ static int call(enum op op, uint32_t length, uint32_t reply_room)
     size_t used = offsetof(struct request, data) + (length > reply_room ? length : reply_room);
 
     for (int tries = 0; tries < MOST_TRIES; tries++) {
-        for (size_t at = 0; at < used; at += PAGE_SIZE)
+        for (size_t at = 0; at < used; at += SMALLEST_PAGE)
             bytes[at] = bytes[at];
         request.op = op;
         request.length = length;
         request.result = UNANSWERED;
-        vmm_trap(&request);
+        post((uintptr_t)&request);
         if (request.result != UNANSWERED)
             return request.result;
     }
@@ -88,7 +94,7 @@ uint32_t append_error(uint32_t length, long result)
 
 long must(long result, const char *action, const char *object)
 {
-    if (result >= 0)
+    if (!is_error(result))
         return result;
     uint32_t length = append(append(append(append(0, "cannot "), action), " "), object);
     fail(append_error(length, result));

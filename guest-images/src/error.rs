@@ -4,6 +4,8 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
+use crate::target::Arch;
+
 /// Why a program or file cannot be packed.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -33,6 +35,8 @@ pub enum PackError {
     Variable(OsString),
     #[error("{0:?} holds a NUL byte, which no argument, variable or path can")]
     Nul(OsString),
+    #[error("{} is built for {}, and the guest is {guest}; build it with {}-gcc", program.display(), built_for.map_or("another CPU".into(), |it| it.to_string()), guest.triple())]
+    WrongArch { program: PathBuf, built_for: Option<Arch>, guest: Arch },
 }
 
 /// A `--copy-in` or `--copy-out` value with a path left out.
@@ -45,7 +49,7 @@ impl PackError {
     pub fn status(&self) -> u8 {
         match self {
             Self::CommandNotFound(_) => 127,
-            Self::NotExecutable(_) => 126,
+            Self::NotExecutable(_) | Self::WrongArch { .. } => 126,
             _ => 125,
         }
     }

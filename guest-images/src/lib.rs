@@ -10,10 +10,12 @@ mod needs;
 pub mod payload;
 pub mod protocol;
 pub mod storage;
+pub mod target;
 
 /// The demo guest, a bare-metal ELF. For about two seconds, with interrupts off, it spends 50% of
 /// its time in `verify_checksum`, 30% in `lookup_route`, 15% in `parse_headers` and 5% in
-/// `update_counters`. It needs the TSC's rate in CPUID leaf 0x40000010.
+/// `update_counters`. It is for our own architecture, and on x86 needs the TSC's rate in
+/// CPUID leaf 0x40000010.
 pub const DEMO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/demo"));
 
 /// Where a packed payload has the built-in init: the value for the kernel's `rdinit=`.

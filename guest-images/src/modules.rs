@@ -8,8 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use object::read::elf::ElfFile64;
-use object::{Endianness, Object, ObjectSection};
+use object::{Object, ObjectSection};
 use walkdir::WalkDir;
 
 const BUILT_IN: &str = "modules.builtin";
@@ -164,7 +163,7 @@ struct Info(String);
 
 impl Info {
     fn of(elf: &[u8]) -> io::Result<Self> {
-        let elf = ElfFile64::<Endianness>::parse(elf).map_err(io::Error::other)?;
+        let elf = object::File::parse(elf).map_err(io::Error::other)?;
         let info = elf.section_by_name(".modinfo");
         let info = info.ok_or_else(|| io::Error::other("not a module"))?;
         Ok(Self(String::from_utf8_lossy(info.data().map_err(io::Error::other)?).into()))

@@ -5,12 +5,12 @@
 //! libraries and runs no code of theirs or of the program.
 
 use std::env;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use object::elf::{FileHeader32, FileHeader64};
+use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, FileKind};
 
@@ -35,6 +35,36 @@ impl Needs {
             _ => script(contents),
         };
         needs.unwrap_or(Self::Nothing)
+    }
+}
+
+/// What an ELF's dynamic section asks of its loader.
+#[derive(Default)]
+pub(crate) struct Links {
+    pub(crate) needed: Vec<OsString>,
+    pub(crate) run_path: Vec<PathBuf>,
+}
+
+impl Links {
+    pub(crate) fn of(contents: &[u8]) -> Self {
+        let wide = Self::read::<FileHeader64<Endianness>>(contents);
+        wide.or_else(|| Self::read::<FileHeader32<Endianness>>(contents)).unwrap_or_default()
+    }
+
+    fn read<Elf: FileHeader>(contents: &[u8]) -> Option<Self> {
+        let header = Elf::parse(contents).ok()?;
+        let endian = header.endian().ok()?;
+        let table = header.sections(endian, contents).ok()?.dynamic_table(endian, contents).ok()?;
+        let mut links = Self::default();
+        for entry in table.iter() {
+            let text = || table.string(entry).ok().map(OsStr::from_bytes);
+            match entry.tag {
+                elf::DT_NEEDED => links.needed.push(text()?.into()),
+                elf::DT_RPATH | elf::DT_RUNPATH => links.run_path.extend(env::split_paths(text()?)),
+                _ => {}
+            }
+        }
+        Some(links)
     }
 }
 

@@ -16,15 +16,15 @@ pub use crate::copy_out::CopyOut;
 pub use crate::error::{PackError, ParseError};
 use crate::initramfs::Archive;
 use crate::storage::Storage;
+use crate::target::Target;
 
-const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 const SETTINGS_PATH: &str = "/.tprof/settings";
 /// Where the archive holds the files that init then moves to the root.
 pub const MODULES: &str = "/.tprof/modules";
 /// Where the command's files lie in the archive, until init puts them in place.
 pub const STAGED_ROOT: &str = "/.tprof/root";
 
-const STANDARD_PATH: [&str; 6] =
+pub(crate) const STANDARD_PATH: [&str; 6] =
     ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 const HOME: &str = "/root";
 
@@ -85,7 +85,12 @@ impl Payload {
 
     /// The same for a guest with disks. With a root on one and no command, its own init is run.
     pub fn pack_with(&self, storage: &Storage) -> Result<Packed, PackError> {
-        let mut root = Archive::new();
+        self.pack_for(&Target::native(), storage)
+    }
+
+    /// The same for a guest of any architecture.
+    pub fn pack_for(&self, target: &Target, storage: &Storage) -> Result<Packed, PackError> {
+        let mut root = Archive::for_target(target);
         let mut settings = match self.command.first() {
             Some(name) => self.gather(Path::new(name), storage, &mut root)?,
             None if self.is_empty() => Settings::default(),
@@ -94,7 +99,7 @@ impl Payload {
         let programs = root.elf_files();
 
         let (mut first, mut last) = (Archive::new(), Archive::new());
-        first.file(INIT_PATH, 0o755, INIT);
+        first.file(INIT_PATH, 0o755, target.init.as_slice());
         first.dir(STAGED_ROOT, 0o755);
         for module in &storage.modules {
             let path = format!("{MODULES}/{}", module.name);
@@ -247,12 +252,18 @@ impl Guest<'_> {
             if self.copied(&in_workdir)? {
                 return Ok(name.into());
             }
+            if let Some(path) = self.take_from_root(name)? {
+                return Ok(path);
+            }
             self.here.join(name)
         } else {
             for candidate in self.search_path().iter().map(|folder| folder.join(name)) {
                 if self.copied(&candidate)? {
                     return Ok(candidate);
                 }
+            }
+            if let Some(path) = self.take_from_root(name)? {
+                return Ok(path);
             }
             match which::which(name) {
                 Ok(host) => host,
@@ -261,6 +272,7 @@ impl Guest<'_> {
             }
         };
         check_executable(&host, name)?;
+        self.root.check_arch(&host)?;
         self.root.program(&host)?;
         check_visible(&self.root.resolve(&host))?;
         self.keep_on_path(&host);
@@ -268,12 +280,21 @@ impl Guest<'_> {
         Ok(if is_path && host == in_workdir { name.into() } else { host })
     }
 
+    /// Packs the program of that name in the target's root, if there is one, and gives its path.
+    fn take_from_root(&mut self, name: &Path) -> Result<Option<PathBuf>, PackError> {
+        let Some(program) = self.root.find_in_root(name) else { return Ok(None) };
+        check_executable(&program.host, name)?;
+        self.root.check_arch(&program.host)?;
+        self.root.rooted_program(&program)?;
+        Ok(Some(program.asked))
+    }
+
     /// Whether there is a program at `path` already. A file that is no program is an error.
     fn copied(&mut self, path: &Path) -> Result<bool, PackError> {
         let place = self.root.resolve(path);
-        self.root
-            .origin(&place)
-            .map_or(Ok(false), |host| check_executable(host, path).map(|()| true))
+        let Some(host) = self.root.origin(&place) else { return Ok(false) };
+        check_executable(host, path)?;
+        self.root.check_arch(host).map(|()| true)
     }
 }
 

@@ -1,7 +1,8 @@
 //! How the built-in init calls the VMM. `init/vmm.c` is the other half.
 //!
 //! A stock kernel has no driver that could carry a command's streams, so init needs none. It
-//! writes the 32-bit virtual address of a request in its own memory to [`PORT`]:
+//! writes the 32-bit virtual address of a request in its own memory to [`PORT`], or on Arm to
+//! the physical address 0x0905_0000:
 //!
 //! ```text
 //! struct { u32 op; u32 length; i32 result; u32 reserved; u8 data[65536]; }

@@ -10,14 +10,16 @@ use std::path::{self, Path, PathBuf};
 
 use walkdir::WalkDir;
 
+use super::foreign::{Rooted, built_for};
 use super::{Archive, Entry, MOST_LINKS, PackError};
 use crate::needs::{self, Needs};
+use crate::target::{Arch, BuiltFor};
 
 /// The most that an archive takes from the host.
 const MOST_BYTES: u64 = 2 << 30;
 /// Linux gives up on a chain of `#!` interpreters at about this depth.
 const MOST_INTERPRETERS: usize = 5;
-const LOADER_CACHE: &str = "/etc/ld.so.cache";
+pub(super) const LOADER_CACHE: &str = "/etc/ld.so.cache";
 
 impl Archive {
     /// Adds a host program at its own path, with all that it needs to start: an ELF's loader and
@@ -31,6 +33,47 @@ impl Archive {
         self.add_needs(host, &place, levels_left)
     }
 
+    /// The same for a program of the target's root.
+    pub(crate) fn rooted_program(&mut self, program: &Rooted) -> Result<(), PackError> {
+        self.add_rooted_program(program, MOST_INTERPRETERS)
+    }
+
+    fn add_rooted_program(&mut self, file: &Rooted, levels_left: usize) -> Result<(), PackError> {
+        let place = self.add_rooted(file)?;
+        self.add_needs(&file.host, &place, levels_left)
+    }
+
+    fn arch(&self) -> Arch {
+        self.arch.unwrap_or(Arch::NATIVE)
+    }
+
+    /// Refuses a regular file that the guest's CPU cannot run.
+    pub(crate) fn check_arch(&self, host: &Path) -> Result<(), PackError> {
+        let built_for = match built_for(host)? {
+            it if it.runs_on(self.arch()) => return Ok(()),
+            BuiltFor::Known(arch) => Some(arch),
+            _ => None,
+        };
+        Err(PackError::WrongArch { program: host.into(), built_for, guest: self.arch() })
+    }
+
+    /// Adds a script's interpreter, if the target's root or else `on_host` has it.
+    fn add_interpreter(
+        &mut self,
+        (script, name): (&Path, &Path),
+        on_host: Option<&Path>,
+        levels_left: usize,
+    ) -> Result<(), PackError> {
+        if let Some(program) = self.find_in_root(name) {
+            return self.add_rooted_program(&program, levels_left);
+        }
+        let missing =
+            || PackError::NoInterpreter { program: script.into(), interpreter: name.into() };
+        let host = on_host.ok_or_else(missing)?;
+        self.add_program(host, levels_left)?;
+        self.check_arch(host)
+    }
+
     /// Adds what the program at `place`, a copy of `host`, needs.
     fn add_needs(
         &mut self,
@@ -40,22 +83,30 @@ impl Archive {
     ) -> Result<(), PackError> {
         let Some(Entry::File { contents, .. }) = self.entries.get(place) else { return Ok(()) };
         let missing = |interpreter| PackError::NoInterpreter { program: host.into(), interpreter };
-        match Needs::of(contents) {
-            Needs::Nothing => Ok(()),
-            Needs::Loader(loader) if loader.exists() => self.add_libraries(host, &loader),
-            Needs::Loader(loader) => Err(missing(loader)),
-            Needs::Script { interpreter, through_env } => {
+        let built_for = BuiltFor::of(contents);
+        // To a guest that cannot run it, a program is only data.
+        if !built_for.runs_on(self.arch()) {
+            return Ok(());
+        }
+        match (Needs::of(contents), built_for) {
+            (Needs::Nothing, _) => Ok(()),
+            (Needs::Loader(loader), BuiltFor::Known(arch))
+                if arch != Arch::NATIVE || self.target_root.is_some() =>
+            {
+                self.add_libraries_by_reading((host, place), arch, &loader)
+            }
+            (Needs::Loader(loader), _) if loader.exists() => self.add_libraries(host, &loader),
+            (Needs::Loader(loader), _) => Err(missing(loader)),
+            (Needs::Script { interpreter, through_env }, _) => {
                 let Some(levels_left) = levels_left.checked_sub(1) else {
                     return Err(PackError::InterpreterLoop(host.into()));
                 };
-                if !interpreter.exists() {
-                    return Err(missing(interpreter));
-                }
-                self.add_program(&interpreter, levels_left)?;
+                let on_host = Some(interpreter.as_path()).filter(|path| path.exists());
+                self.add_interpreter((host, &interpreter), on_host, levels_left)?;
                 let Some(name) = through_env else { return Ok(()) };
-                let found = which::which(&name).map_err(|_| missing(name))?;
-                self.search_path.extend(found.parent().map(PathBuf::from));
-                self.add_program(&found, levels_left)
+                let found = which::which(&name).ok();
+                self.search_path.extend(found.iter().filter_map(|it| Some(it.parent()?.into())));
+                self.add_interpreter((host, &name), found.as_deref(), levels_left)
             }
         }
     }
@@ -98,7 +149,7 @@ impl Archive {
         Ok(place)
     }
 
-    fn is_file(&self, place: &Path) -> bool {
+    pub(super) fn is_file(&self, place: &Path) -> bool {
         matches!(self.entries.get(place), Some(Entry::File { .. }))
     }
 
@@ -123,7 +174,7 @@ impl Archive {
         Ok(place)
     }
 
-    fn add_file(&mut self, host: &Path, guest: &Path) -> Result<(), PackError> {
+    pub(super) fn add_file(&mut self, host: &Path, guest: &Path) -> Result<(), PackError> {
         let metadata = fs::metadata(host).map_err(PackError::reading(host))?;
         check(host, &metadata, self.host_bytes)?;
         // Files in /proc are longer than they claim, so the read has a bound of its own.
@@ -160,8 +211,11 @@ impl Archive {
                 let place = self.resolve(&guest);
                 match self.add_needs(&path, &place, MOST_INTERPRETERS) {
                     // A folder may well hold programs that cannot run on this host, and never will.
-                    Err(PackError::NoInterpreter { .. } | PackError::Libraries { .. })
-                        if path != host => {}
+                    Err(
+                        PackError::NoInterpreter { .. }
+                        | PackError::Libraries { .. }
+                        | PackError::WrongArch { .. },
+                    ) if path != host => {}
                     result => result?,
                 }
             }

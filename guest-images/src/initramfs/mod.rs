@@ -2,8 +2,10 @@
 //!
 //! The kernel's unpacker makes no missing parent and drops, without a word, what it cannot
 //! create. So an [`Archive`] is kept as a tree, in which paths resolve as they will in the guest,
-//! and is written out parents first. `host` adds the host's files and programs to that tree.
+//! and is written out parents first. `host` adds the host's files and programs to that tree,
+//! and `foreign` those of another architecture.
 
+mod foreign;
 mod host;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,6 +15,7 @@ use std::path::{Component, Path, PathBuf};
 use cpio::newc::{Builder, ModeFileType};
 
 pub use crate::error::PackError;
+use crate::target::{Arch, Target};
 
 /// Linux follows this many links in one path (`MAXSYMLINKS`).
 const MOST_LINKS: usize = 40;
@@ -31,6 +34,10 @@ pub struct Archive {
     search_path: BTreeSet<PathBuf>,
     /// Bytes read from the host so far.
     host_bytes: u64,
+    /// The guest's architecture, if it was named.
+    arch: Option<Arch>,
+    /// Where the guest's programs are looked for before the host's.
+    target_root: Option<PathBuf>,
 }
 
 #[derive(Debug)]
@@ -45,6 +52,10 @@ impl Archive {
     /// An empty archive.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    pub(crate) fn for_target(target: &Target) -> Self {
+        Self { arch: Some(target.arch), target_root: target.root.clone(), ..Self::default() }
     }
 
     /// Adds a directory, or sets the mode of one that is there.

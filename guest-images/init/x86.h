@@ -1,4 +1,4 @@
-/* All that init knows of x86-64: its entry, its system calls, and how it reaches the VMM. */
+/* All that init knows of x86-64: its entry and its system calls. */
 #pragma once
 
 #include <stdint.h>
@@ -46,7 +46,7 @@ enum system_call {
     SYS_statx = 332,
 };
 
-enum { O_DIRECTORY = 0200000 };
+enum { O_DIRECTORY = 0200000, O_LARGEFILE = 0 };
 
 /* Calls `function` with the stack that the kernel made: argc, the arguments, the variables. */
 #define ENTRY_POINT(function) \
@@ -66,19 +66,4 @@ static inline long system_call(enum system_call number, long a, long b, long c, 
     return result;
 }
 
-#define BELL_DEVICE "/dev/ttyS1"
-
-enum { VMM_PORT = 0x600 };
-
-/* Gains or gives up the right to call the VMM. It outlives both fork and execve. */
-static inline long vmm_permit(_Bool allowed)
-{
-    return system_call(SYS_ioperm, VMM_PORT, sizeof(uint32_t), allowed, 0, 0, 0);
-}
-
-/* Init is not position-independent, so the address of a static request fits 32 bits. */
-static inline void vmm_trap(void *request)
-{
-    uint32_t address = (uintptr_t)request;
-    __asm__ volatile("outl %0, %1" : : "a"(address), "d"((uint16_t)VMM_PORT) : "memory");
-}
+#define DISKS_NEED "PCI_MSI, VIRTIO_PCI and VIRTIO_BLK"

@@ -1,0 +1,120 @@
+//! The kind of machine that a payload is packed for.
+
+use std::fmt;
+use std::path::PathBuf;
+
+use object::elf::{self, FileHeader32, FileHeader64};
+use object::read::elf::FileHeader;
+use object::{Endianness, FileKind};
+
+const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
+
+/// The architecture of a guest's kernel, or of a program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Arch {
+    /// x86, of either width.
+    X86,
+    /// AArch64.
+    Arm64,
+    /// 32-bit Arm.
+    Arm,
+}
+
+impl Arch {
+    /// Our own.
+    pub const NATIVE: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::X86 };
+
+    /// Whether a kernel of this architecture can run such a program.
+    pub(crate) fn runs(self, program: Self) -> bool {
+        self == program || (self, program) == (Self::Arm64, Self::Arm)
+    }
+
+    /// Debian's name for it, in the paths of libraries and cross tools.
+    pub(crate) fn triple(self) -> &'static str {
+        match self {
+            Self::X86 => "x86_64-linux-gnu",
+            Self::Arm64 => "aarch64-linux-gnu",
+            Self::Arm => "arm-linux-gnueabihf",
+        }
+    }
+}
+
+impl fmt::Display for Arch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::X86 => "x86",
+            Self::Arm64 => "arm64",
+            Self::Arm => "32-bit Arm",
+        })
+    }
+}
+
+/// What kind of CPU a file is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum BuiltFor {
+    /// It is no ELF: a script, or data.
+    Any,
+    Known(Arch),
+    Other,
+}
+
+impl BuiltFor {
+    /// How much of a file's start tells.
+    pub(crate) const HEADER: usize = size_of::<FileHeader64<Endianness>>();
+
+    pub(crate) fn of(contents: &[u8]) -> Self {
+        fn machine<Elf: FileHeader>(contents: &[u8]) -> Option<elf::Machine> {
+            let header = Elf::parse(contents).ok()?;
+            Some(header.e_machine(header.endian().ok()?))
+        }
+        let machine = match FileKind::parse(contents) {
+            Ok(FileKind::Elf32) => machine::<FileHeader32<Endianness>>(contents),
+            Ok(FileKind::Elf64) => machine::<FileHeader64<Endianness>>(contents),
+            _ => None,
+        };
+        match machine {
+            None => Self::Any,
+            Some(elf::EM_X86_64 | elf::EM_386) => Self::Known(Arch::X86),
+            Some(elf::EM_AARCH64) => Self::Known(Arch::Arm64),
+            Some(elf::EM_ARM) => Self::Known(Arch::Arm),
+            Some(_) => Self::Other,
+        }
+    }
+
+    pub(crate) fn runs_on(self, kernel: Arch) -> bool {
+        match self {
+            Self::Any => true,
+            Self::Known(arch) => kernel.runs(arch),
+            Self::Other => false,
+        }
+    }
+}
+
+/// A guest's architecture, and the programs that go with it.
+#[derive(Clone)]
+pub struct Target {
+    pub(crate) arch: Arch,
+    pub(crate) init: Vec<u8>,
+    pub(crate) root: Option<PathBuf>,
+}
+
+impl Target {
+    /// A guest whose built-in init is the ELF `init`. Commands, interpreters and libraries are
+    /// looked for under `root` first, which is laid out like the root of such a system.
+    pub fn new(arch: Arch, init: Vec<u8>, root: Option<PathBuf>) -> Self {
+        Self { arch, init, root }
+    }
+
+    /// A guest of our own architecture, which runs the host's programs.
+    pub fn native() -> Self {
+        Self::new(Arch::NATIVE, INIT.into(), None)
+    }
+}
+
+impl fmt::Debug for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Target");
+        fields.field("arch", &self.arch).field("root", &self.root).finish_non_exhaustive()
+    }
+}
