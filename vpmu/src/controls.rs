@@ -40,13 +40,15 @@ pub(crate) struct State {
 }
 
 impl Controls {
-    pub fn new(spec: &Spec) -> Self {
+    /// `None` for an Arm model.
+    pub fn new(spec: &Spec) -> Option<Self> {
         let general = spec.general_counters();
         match spec.design() {
             Design::Intel(version) => {
-                Self::Intel(intel::Controls::new(version, general, spec.fixed_counters()))
+                Some(Self::Intel(intel::Controls::new(version, general, spec.fixed_counters())))
             }
-            Design::Amd(generation) => Self::Amd(amd::Controls::new(generation, general)),
+            Design::Amd(generation) => Some(Self::Amd(amd::Controls::new(generation, general))),
+            Design::Armv8 | Design::Armv7 => None,
         }
     }
 

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Event;
 
-/// The most counters that a model has, of all kinds together.
+/// The most counters that an x86 model has, of all kinds together.
 pub(crate) const SLOTS: usize = 12;
 
 /// General counter n is in slot n, and the fixed ones follow the last that there could be.
@@ -21,6 +21,8 @@ pub enum Counter {
     General(u8),
     /// One that has an event of its own.
     Fixed(u8),
+    /// Arm's cycle counter.
+    Cycle,
 }
 
 impl Counter {
@@ -38,23 +40,40 @@ impl fmt::Display for Counter {
         match self {
             Self::General(n) => write!(f, "counter {n}"),
             Self::Fixed(n) => write!(f, "fixed counter {n}"),
+            Self::Cycle => f.write_str("the cycle counter"),
         }
     }
 }
 
 /// A set of slots.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Slots(u16);
+pub(crate) struct Slots(u32);
 
 impl Slots {
+    pub const CAPACITY: usize = u32::BITS as usize;
     pub const NONE: Self = Self(0);
 
     pub fn only(slot: usize) -> Self {
         Self(1 << slot)
     }
 
+    /// Those of an x86 model's slots that pass `test`.
     pub fn matching(test: impl Fn(usize) -> bool) -> Self {
-        Self((0..SLOTS).fold(0, |bits, slot| bits | u16::from(test(slot)) << slot))
+        Self((0..SLOTS).fold(0, |bits, slot| bits | u32::from(test(slot)) << slot))
+    }
+
+    /// The slots whose bits are set in the low half of a register.
+    #[expect(clippy::cast_possible_truncation, reason = "the upper half names no counter")]
+    pub fn from_bits(bits: u64) -> Self {
+        Self(bits as u32)
+    }
+
+    pub fn bits(self) -> u32 {
+        self.0
+    }
+
+    pub fn filter(self, test: impl Fn(usize) -> bool) -> Self {
+        self.iter().filter(|&slot| test(slot)).map(Self::only).fold(Self::NONE, Self::bitor)
     }
 
     pub fn is_empty(self) -> bool {

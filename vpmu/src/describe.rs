@@ -7,11 +7,11 @@ use crate::controls::Controls;
 use crate::counters::low_bits;
 use crate::event::Selector;
 use crate::intel::registers::{FIRST_FIXED_BIT, FixedCtrl, IA32_PERF_GLOBAL_INUSE, IA32_PMC};
-use crate::{Activity, Counter, Event, Spec, Vendor, intel};
+use crate::{Activity, Counter, Event, Spec, Vendor, arm, intel};
 
-type Fields = Vec<(&'static str, String)>;
+pub(crate) type Fields = Vec<(&'static str, String)>;
 /// One-bit fields, each with its position.
-type Flags = [(u8, &'static str)];
+pub(crate) type Flags = [(u8, &'static str)];
 
 const SELECT: &Flags =
     &[(16, "usr"), (17, "os"), (18, "edge"), (20, "int"), (22, "en"), (23, "inv")];
@@ -41,7 +41,7 @@ const CAPABILITIES: &Flags = &[(12, "smm_freeze"), (13, "fw_write")];
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Description {
-    /// `read`, `write`, `rdpmc`, `overflow`, `interrupt` or `lost-interrupt`.
+    /// `read`, `write`, `rdpmc`, `overflow`, `interrupt`, `lost-interrupt` or `interrupt-cleared`.
     pub kind: &'static str,
     /// The register's name in the manual. For RDPMC and an overflow, which counter it is.
     pub register: Option<String>,
@@ -58,13 +58,9 @@ pub struct Description {
 impl Spec {
     /// Decodes an activity of this PMU's.
     pub fn describe(&self, activity: &Activity) -> Description {
-        let access = |kind, number, value: Option<u64>, faulted| Description {
-            kind,
-            register: Some(Register(number).to_string()),
-            number: Some(number),
-            value,
-            faulted,
-            fields: value.map(|value| self.fields(number, value)).unwrap_or_default(),
+        let access = |kind, number, value: Option<u64>, faulted| {
+            let (register, fields) = self.decode(number, value);
+            Description { kind, register, number: Some(number), value, faulted, fields }
         };
         match *activity {
             Activity::Read { register, value } => access("read", register, value, value.is_none()),
@@ -73,7 +69,7 @@ impl Spec {
             }
             Activity::ReadCounter { selector, value } => Description {
                 kind: "rdpmc",
-                register: (Controls::new(self).rdpmc_slot(selector))
+                register: (Controls::new(self).and_then(|it| it.rdpmc_slot(selector)))
                     .map(|slot| Counter::in_slot(slot).to_string()),
                 number: Some(selector),
                 value,
@@ -89,7 +85,22 @@ impl Spec {
                 kind: if delivered { "interrupt" } else { "lost-interrupt" },
                 ..Description::default()
             },
+            Activity::InterruptCleared => {
+                Description { kind: "interrupt-cleared", ..Description::default() }
+            }
         }
+    }
+
+    /// A register's name, and the fields of a value of it.
+    fn decode(&self, number: u32, value: Option<u64>) -> (Option<String>, Fields) {
+        let family = self.family();
+        if !family.is_arm() {
+            let fields = value.map(|value| self.fields(number, value));
+            return (Some(Register(number).to_string()), fields.unwrap_or_default());
+        }
+        let register = u8::try_from(number).ok().and_then(arm::Register::from_index);
+        let fields = register.zip(value).map(|(register, value)| register.fields(family, value));
+        (register.map(|it| it.name_in(family)), fields.unwrap_or_default())
     }
 
     fn fields(&self, number: u32, value: u64) -> Fields {
@@ -165,7 +176,10 @@ fn fixed_control_fields(value: u64) -> Fields {
     fields.filter(|(_, set)| !set.is_empty()).collect()
 }
 
-fn flags(flags: &'static Flags, value: u64) -> impl Iterator<Item = (&'static str, String)> {
+pub(crate) fn flags(
+    flags: &'static Flags,
+    value: u64,
+) -> impl Iterator<Item = (&'static str, String)> {
     let set = flags.iter().filter(move |(bit, _)| value >> bit & 1 == 1);
     set.map(|&(_, name)| (name, "1".to_owned()))
 }

@@ -22,9 +22,9 @@ pub enum Event {
     Branches,
     /// Mispredicted branch instructions retired.
     BranchMisses,
-    /// References to the last-level cache.
+    /// References to the last-level cache; on Arm, as in Linux, to the first-level data cache.
     CacheReferences,
-    /// Misses in the last-level cache.
+    /// Misses in that cache.
     CacheMisses,
     /// Issue slots, for top-down analysis.
     Slots,
@@ -38,6 +38,8 @@ pub enum Event {
     Returns,
     /// Any other selector: the event, unit mask, edge, invert and counter mask fields, in place.
     Unknown(u64),
+    /// Any other event number of Arm's.
+    Arm(u16),
 }
 
 impl Event {
@@ -62,6 +64,9 @@ impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         if let Self::Unknown(bits) = *self {
             return Selector::from_bits(bits).fmt(f);
+        }
+        if let Self::Arm(number) = *self {
+            return write!(f, "event {number:#x}");
         }
         let mut names = Self::NAMES.iter().filter(|(_, event)| event == self);
         names.try_for_each(|(name, _)| f.write_str(name))

@@ -6,7 +6,7 @@
 
 use std::mem;
 
-use crate::counters::{SLOTS, Slots};
+use crate::counters::Slots;
 
 /// How many more of its events a held counter counts before it interrupts alone.
 const HOLD: u64 = 100_000;
@@ -23,7 +23,7 @@ pub(crate) struct Line {
     held: Option<Held>,
     skidding: Slots,
     /// For each skidding counter, the instructions still to retire.
-    skid_left: [u16; SLOTS],
+    skid_left: [u16; Slots::CAPACITY],
     /// The counters that the interrupt is for, if it is raised. A late one is for none.
     raised: Option<Slots>,
 }
@@ -65,6 +65,17 @@ impl Line {
         if self.held.is_some_and(|held| !running.has(held.slot)) {
             self.release();
         }
+    }
+
+    /// A level-triggered request ends with its flag.
+    pub fn cancel_unless_in(&mut self, flagged: Slots) {
+        self.held = self.held.filter(|held| flagged.has(held.slot));
+        self.skidding = self.skidding & flagged;
+    }
+
+    /// The counters whose overflow is held or skidding.
+    pub fn on_their_way(&self) -> Slots {
+        self.skidding | self.held.map_or(Slots::NONE, |held| Slots::only(held.slot))
     }
 
     pub fn retire(&mut self) {

@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Counter, Finding};
 
 /// More than any one call to a PMU adds: every counter overflowing at once.
-const ROOM: usize = 32;
+const ROOM: usize = 64;
 
 /// Which entries a [`Pmu`](crate::Pmu) keeps. By default, none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -33,14 +33,14 @@ pub enum Entry {
 pub enum Activity {
     /// A register was read.
     Read {
-        /// Its number.
+        /// Its MSR number, or its [index](crate::arm::Register::index) on Arm.
         register: u32,
         /// What it gave; `None` if it faulted.
         value: Option<u64>,
     },
     /// A register was written.
     Write {
-        /// Its number.
+        /// Its MSR number, or its [index](crate::arm::Register::index) on Arm.
         register: u32,
         /// What it was given.
         value: u64,
@@ -61,18 +61,30 @@ pub enum Activity {
         /// False if it was masked, and so lost.
         delivered: bool,
     },
+    /// A level-triggered interrupt fell.
+    InterruptCleared,
 }
 
 /// The latest activities, oldest first.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct Trace {
+    pub is_on: bool,
     ring: [Option<Activity>; ROOM],
     oldest: usize,
     length: usize,
 }
 
+impl Default for Trace {
+    fn default() -> Self {
+        Self { is_on: false, ring: [None; _], oldest: 0, length: 0 }
+    }
+}
+
 impl Trace {
     pub fn push(&mut self, activity: Activity) {
+        if !self.is_on {
+            return;
+        }
         if self.length == ROOM {
             self.pop();
         }

@@ -31,6 +31,9 @@
 //!
 //! The local APIC is the owner's: see [`Pmu::masks_on_delivery`].
 //!
+//! An [`arm`] model counts in the same way. It has [`Spec::id_field`], [`Pmu::read_register`],
+//! [`Pmu::write_register`] and [`Pmu::interrupt_level`] in place of the other rows.
+//!
 //! # Testing a driver
 //!
 //! A [`Quirk`] makes the hardware awkward. A [`Journal`] records what the driver does, and each
@@ -51,11 +54,13 @@
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
 //!
-//! "SDM" is Intel's Software Developer's Manual, "APM" is AMD's Architecture Programmer's Manual.
+//! "SDM" is Intel's Software Developer's Manual, "APM" is AMD's Architecture Programmer's Manual,
+//! and "Arm ARM" is the Arm Architecture Reference Manual.
 
 #![forbid(unsafe_code)]
 
 mod amd;
+pub mod arm;
 mod catalog;
 mod check;
 mod choice;
@@ -73,6 +78,7 @@ mod pmu;
 mod quirk;
 mod spec;
 mod syntax;
+mod x86;
 
 pub use check::{Check, Finding};
 pub use choice::Choice;
@@ -84,5 +90,5 @@ pub use journal::{Activity, Entry, Journal};
 pub use passthrough::{Filter, Passthrough, PassthroughError};
 pub use pmu::{Pmu, Refusal, Running};
 pub use quirk::Quirk;
-pub use spec::{Clock, Spec, Vendor};
+pub use spec::{Clock, Family, Spec, Vendor};
 pub use syntax::SpecError;

@@ -1,7 +1,8 @@
 //! KVM's own virtual PMU, cut down to what was asked for.
 //!
 //! KVM sizes that PMU from the CPUID that the guest is given, and restricts its events with an
-//! allow-list (`KVM_SET_PMU_EVENT_FILTER` in KVM's API document). This module computes both.
+//! allow-list (`KVM_SET_PMU_EVENT_FILTER` in KVM's API document). This module computes both. On
+//! Arm the size is PMCR.N, and the allow-list holds event numbers.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,7 +10,7 @@ use crate::cpuid::{self, Leaf};
 use crate::event::{Codes, Selector};
 use crate::intel::PerfmonEax;
 use crate::syntax::{self, Setting};
-use crate::{Event, SpecError, Vendor, amd, intel};
+use crate::{Event, Family, SpecError, Vendor, amd, arm, intel};
 
 /// The longest allow-list that KVM takes.
 const MAX_EVENTS: usize = 300;
@@ -57,20 +58,43 @@ pub enum PassthroughError {
     /// An event that has no code on the host.
     #[error("the host's PMU has no code for {0}; leave it out, or give a raw code of the host's")]
     NoSuchEvent(Event),
+    /// `counters=0`, which only Arm has a cycle counter to be left with.
+    #[error("counters=0 is for Arm hosts; on x86 ask for at least 1, or for no PMU")]
+    NoCounters,
 }
 
 impl Passthrough {
     pub(crate) fn parse(text: &str) -> Result<Self, SpecError> {
         let [counters, events] = syntax::options(text, ["counters", "events"])?;
         Ok(Self {
-            counters: counters.map(|n| n.number_in(1..=MAX_COUNTERS)).transpose()?,
+            counters: counters.map(|n| n.number_in(0..=MAX_COUNTERS)).transpose()?,
             events: events.map(parse_events).transpose()?,
         })
+    }
+
+    /// The number of general counters, if one was asked for.
+    pub fn counters(&self) -> Option<u8> {
+        self.counters
+    }
+
+    /// The allow-list as Arm event numbers, if `events=` was given.
+    pub fn arm_events(&self) -> Result<Option<Vec<u16>>, PassthroughError> {
+        let Some(events) = &self.events else { return Ok(None) };
+        // Where BR_RETIRED is missing, Linux counts branches with PC_WRITE_RETIRED.
+        let fallback = events.contains(&Event::Branches).then_some(Event::TakenBranches);
+        let numbers = events.iter().copied().chain(fallback).map(|event| {
+            let code = code_in(arm::codes(Family::Armv8), u64::MAX, event);
+            code.and_then(|it| it.try_into().ok()).ok_or(PassthroughError::NoSuchEvent(event))
+        });
+        numbers.collect::<Result<_, _>>().map(Some)
     }
 
     /// Checks KVM's supported leaves against what was asked for, then lowers the number of counters
     /// and hides the architectural events that the allow-list leaves out.
     pub fn edit_cpuid(&self, leaves: &mut [Leaf]) -> Result<(), PassthroughError> {
+        if self.counters == Some(0) {
+            return Err(PassthroughError::NoCounters);
+        }
         let vendor = cpuid::vendor(leaves);
         let available = general_counters(leaves).ok_or(PassthroughError::NoPmu)?;
         if let Some(asked) = self.counters.filter(|&asked| u32::from(asked) > available) {
@@ -149,10 +173,14 @@ fn general_counters(leaves: &[Leaf]) -> Option<u32> {
 }
 
 fn code(vendor: Vendor, event: Event) -> Option<u64> {
-    let (codes, field): (&Codes, _) = match vendor {
-        Vendor::Intel => (&intel::EVENTS, u16::MAX.into()),
-        Vendor::Amd => (&amd::EVENTS, Selector::CODE),
-    };
+    match vendor {
+        Vendor::Intel => code_in(&intel::EVENTS, u16::MAX.into(), event),
+        Vendor::Amd => code_in(&amd::EVENTS, Selector::CODE, event),
+    }
+}
+
+/// A name's code, or a raw code that fits `field`.
+fn code_in(codes: &Codes, field: u64, event: Event) -> Option<u64> {
     match event {
         Event::Unknown(raw) => (raw & !field == 0).then_some(raw),
         _ => codes.iter().find(|(_, named)| *named == event).map(|&(code, _)| code),

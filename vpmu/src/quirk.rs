@@ -5,8 +5,14 @@
 //! alike however the counts are measured. What is left to chance comes from the spec's seed.
 
 use std::fmt;
+use std::ops::Range;
+
+use fastrand::Rng;
 
 use crate::{SpecError, syntax};
+
+/// How far from its overflow [`Quirk::ForeignOverflow`] puts the other agent's counter.
+pub(crate) const FOREIGN_DISTANCE: Range<u64> = 100..1000;
 
 /// One way for a PMU to be awkward, asked for with `quirk=NAME`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,7 +20,7 @@ use crate::{SpecError, syntax};
 pub enum Quirk {
     /// Counts, event selects, global control and status start with junk. No counter runs.
     JunkAtReset,
-    /// Counter 0 is already counting cycles, without interrupts.
+    /// Counter 0, or on Arm the cycle counter, is already counting cycles, without interrupts.
     FirmwareCounter,
     /// The last general counter is someone else's, and interrupts soon after some of the driver's.
     ForeignOverflow,
@@ -22,13 +28,13 @@ pub enum Quirk {
     MergedOverflows,
     /// Some overflows interrupt a second time, once the driver has reloaded the counter.
     LateNmi,
-    /// CPUID shows a PMU with no counters.
+    /// CPUID shows a PMU with no counters. On Arm, PMCR.N is 0.
     NoCounters,
     /// There is one general counter.
     OneCounter,
     /// Counters are 32 bits wide.
     NarrowCounters,
-    /// CPUID hides some architectural events, and they do not count.
+    /// CPUID or PMCEID hides some architectural events, and they do not count.
     HiddenEvents,
     /// CPUID ends before the PMU's leaf, and there is no PMU.
     ShortCpuid,
@@ -45,7 +51,7 @@ const QUIRKS: [(Quirk, &str, &str); 13] = {
     use Quirk::*;
     [
         (JunkAtReset, "junk-at-reset", "registers hold junk at reset"),
-        (FirmwareCounter, "firmware-counter", "firmware has left counter 0 running"),
+        (FirmwareCounter, "firmware-counter", "firmware has left a counter running"),
         (ForeignOverflow, "foreign-overflow", "a counter that the driver does not own overflows"),
         (MergedOverflows, "merged-overflows", "several overflows arrive as one interrupt"),
         (LateNmi, "late-nmi", "an NMI arrives late, with no overflow pending"),
@@ -80,6 +86,24 @@ impl Quirk {
 impl fmt::Display for Quirk {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(self.name())
+    }
+}
+
+/// One CPU's share of what quirks leave to chance.
+#[derive(Clone, Debug)]
+pub(crate) struct Luck {
+    pub rng: Rng,
+    has_struck: bool,
+}
+
+impl Luck {
+    pub fn new(rng: Rng) -> Self {
+        Self { rng, has_struck: false }
+    }
+
+    /// Quirks act on the first overflow, so that even a short test meets them, and then by chance.
+    pub fn strikes(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_struck, true) || self.rng.u8(..4) == 0
     }
 }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::cpuid::{self, Leaf, Signature};
 use crate::quirk::Quirks;
 use crate::syntax::{self, Setting};
-use crate::{Event, Quirk, SpecError, amd, intel};
+use crate::{Event, Quirk, SpecError, amd, arm, intel};
 
 /// Whose register layout and event codes a PMU has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,27 @@ pub enum Vendor {
     Intel,
     /// Core performance counters.
     Amd,
+}
+
+/// The architecture of a PMU's registers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Family {
+    /// Architectural performance monitoring.
+    Intel,
+    /// Core performance counters.
+    Amd,
+    /// PMUv3.
+    Armv8,
+    /// PMUv2.
+    Armv7,
+}
+
+impl Family {
+    /// Whether its registers are an [`arm::Register`] each, not MSRs.
+    pub fn is_arm(self) -> bool {
+        matches!(self, Self::Armv8 | Self::Armv7)
+    }
 }
 
 /// Where an emulated PMU's counts come from.
@@ -60,6 +81,8 @@ impl fmt::Display for Clock {
 pub(crate) enum Design {
     Intel(intel::Version),
     Amd(amd::Generation),
+    Armv8,
+    Armv7,
 }
 
 /// A named design with its defaults.
@@ -69,10 +92,11 @@ pub(crate) struct Model {
     design: Design,
     counters: u8,
     width: u8,
-    cpu: Signature,
+    /// Only x86 has one.
+    cpu: Option<Signature>,
 }
 
-static MODELS: [Model; 10] = {
+static MODELS: [Model; 12] = {
     use amd::Generation::*;
     use intel::Version::*;
     [
@@ -86,6 +110,8 @@ static MODELS: [Model; 10] = {
         Model::amd("amd-17h", Zen, 6, 0x17, 0x01),
         Model::amd("amd-19h", Zen, 6, 0x19, 0x01),
         Model::amd("amd-zen4", Zen4, 6, 0x19, 0x11),
+        Model::arm("armv7", Design::Armv7),
+        Model::arm("armv8", Design::Armv8),
     ]
 };
 
@@ -95,7 +121,7 @@ impl Model {
     const fn intel(name: &'static str, version: intel::Version, counters: u8, width: u8) -> Self {
         // A model number that Linux does not know, so that it goes by leaf 0xA alone and expects
         // none of a real part's LBR, PEBS or off-core registers.
-        let cpu = Signature { family: 6, model: 0x60 };
+        let cpu = Some(Signature { family: 6, model: 0x60 });
         Self { name, design: Design::Intel(version), counters, width, cpu }
     }
 
@@ -106,8 +132,12 @@ impl Model {
         family: u16,
         model: u8,
     ) -> Self {
-        let cpu = Signature { family, model };
+        let cpu = Some(Signature { family, model });
         Self { name, design: Design::Amd(generation), counters, width: amd::WIDTH, cpu }
+    }
+
+    const fn arm(name: &'static str, design: Design) -> Self {
+        Self { name, design, counters: 6, width: arm::WIDTH, cpu: None }
     }
 
     pub fn named(name: &str) -> Option<&'static Self> {
@@ -120,11 +150,12 @@ impl Model {
         (MODELS.iter().map(|model| model.name)).chain(ALIASES.map(|(alias, _)| alias))
     }
 
-    /// Only numbers that CPUID can tell the guest are accepted.
+    /// Only numbers that CPUID or PMCR can tell the guest are accepted.
     fn parse_counters(&self, setting: Setting) -> Result<u8, SpecError> {
         use amd::Generation::*;
         match (self.design, syntax::number(setting.value)) {
             (Design::Intel(_), _) => setting.number_in(1..=intel::MAX_GENERAL),
+            (Design::Armv8 | Design::Armv7, _) => setting.number_in(0..=arm::MAX_COUNTERS),
             (Design::Amd(Zen4), _) => setting.number_in(1..=amd::EXTENDED_COUNTERS),
             (Design::Amd(_), Some(n @ amd::LEGACY_COUNTERS))
             | (Design::Amd(Bulldozer | Zen), Some(n @ amd::EXTENDED_COUNTERS)) => Ok(n),
@@ -140,14 +171,21 @@ impl Model {
             (Design::Intel(_), _) => setting.number_in(intel::WIDTHS),
             (Design::Amd(_), Some(amd::WIDTH)) => Ok(amd::WIDTH),
             (Design::Amd(_), _) => Err(setting.refuse("48 on AMD, whose CPUID gives no width")),
+            (Design::Armv8 | Design::Armv7, Some(arm::WIDTH)) => Ok(arm::WIDTH),
+            (Design::Armv8 | Design::Armv7, _) => Err(setting.refuse("32 on Arm")),
         }
     }
-}
 
-fn parse_cpu(setting: Setting) -> Result<Signature, SpecError> {
-    (setting.value.split_once('-'))
-        .and_then(|(family, model)| Signature::new(syntax::number(family)?, syntax::number(model)?))
-        .ok_or_else(|| setting.refuse("FAMILY-MODEL, with family 6 to 270 and model 0 to 255"))
+    fn parse_cpu(&self, setting: Setting) -> Result<Signature, SpecError> {
+        self.cpu.ok_or_else(|| {
+            setting.refuse("left out on Arm, where the guest sees the host's CPU")
+        })?;
+        (setting.value.split_once('-'))
+            .and_then(|(family, model)| {
+                Signature::new(syntax::number(family)?, syntax::number(model)?)
+            })
+            .ok_or_else(|| setting.refuse("FAMILY-MODEL, with family 6 to 270 and model 0 to 255"))
+    }
 }
 
 /// An emulated PMU: `MODEL[,counters=N][,width=BITS][,cpu=FAMILY-MODEL][,clock=time|host|exact]`
@@ -160,7 +198,8 @@ pub struct Spec {
     model: &'static Model,
     counters: u8,
     width: u8,
-    cpu: Signature,
+    /// Only x86 has one.
+    cpu: Option<Signature>,
     clock: Option<Clock>,
     pub(crate) skid: u16,
     pub(crate) quirks: Quirks,
@@ -183,28 +222,50 @@ impl Spec {
         Self { quirks: self.quirks.with(quirk), ..self.clone() }.check_quirks().is_ok()
     }
 
-    /// The vendor that the guest is shown.
-    pub fn vendor(&self) -> Vendor {
+    /// The architecture of its registers.
+    pub fn family(&self) -> Family {
         match self.design() {
-            Design::Intel(_) => Vendor::Intel,
-            Design::Amd(_) => Vendor::Amd,
+            Design::Intel(_) => Family::Intel,
+            Design::Amd(_) => Family::Amd,
+            Design::Armv8 => Family::Armv8,
+            Design::Armv7 => Family::Armv7,
+        }
+    }
+
+    /// The vendor that an x86 guest is shown. An Arm model has none and gives `Intel`, so ask for
+    /// the [`family`](Self::family) unless the model is known to be x86.
+    pub fn vendor(&self) -> Vendor {
+        if self.family() == Family::Amd { Vendor::Amd } else { Vendor::Intel }
+    }
+
+    /// What an Arm guest must find in ID_AA64DFR0_EL1.PMUVer (`armv8`) or ID_DFR0.PerfMon
+    /// (`armv7`). For x86 it is 0, which says that there is no such PMU.
+    pub fn id_field(&self) -> u8 {
+        const PMU_V3P1: u8 = 4;
+        const PMU_V2: u8 = 2;
+        match self.family() {
+            Family::Armv8 => PMU_V3P1,
+            Family::Armv7 => PMU_V2,
+            Family::Intel | Family::Amd => 0,
         }
     }
 
     /// The MSRs to forward to the [`Pmu`](crate::Pmu), including those of its architecture that
     /// this model lacks, which must fault.
     pub fn msrs(&self) -> Vec<Range<u32>> {
-        match self.vendor() {
-            Vendor::Intel => intel::MSRS.to_vec(),
-            Vendor::Amd => amd::MSRS.to_vec(),
+        match self.family() {
+            Family::Intel => intel::MSRS.to_vec(),
+            Family::Amd => amd::MSRS.to_vec(),
+            Family::Armv8 | Family::Armv7 => Vec::new(),
         }
     }
 
     /// The other vendor's counters, which must fault too. KVM would answer for some of them.
     pub fn foreign_msrs(&self) -> Vec<Range<u32>> {
-        match self.vendor() {
-            Vendor::Intel => amd::MSRS.to_vec(),
-            Vendor::Amd => intel::MSRS[..2].to_vec(),
+        match self.family() {
+            Family::Intel => amd::MSRS.to_vec(),
+            Family::Amd => intel::MSRS[..2].to_vec(),
+            Family::Armv8 | Family::Armv7 => Vec::new(),
         }
     }
 
@@ -212,7 +273,9 @@ impl Spec {
     /// monitoring hardware. Events that are not `countable` are hidden where CPUID can say so.
     pub fn edit_cpuid(&self, leaves: &mut Vec<Leaf>, countable: impl Fn(Event) -> bool) {
         cpuid::hide_monitoring(leaves);
-        cpuid::identify(leaves, self.vendor(), self.cpu);
+        if let Some(cpu) = self.cpu {
+            cpuid::identify(leaves, self.vendor(), cpu);
+        }
         match self.design() {
             Design::Intel(_) if self.quirks.has(Quirk::ShortCpuid) => cpuid::cut_short(leaves),
             Design::Intel(version) => {
@@ -220,6 +283,7 @@ impl Spec {
                 intel::advertise(leaves, version, self.inventory(), shown);
             }
             Design::Amd(generation) => amd::advertise(leaves, generation, self.general_counters()),
+            Design::Armv8 | Design::Armv7 => {}
         }
     }
 
@@ -237,6 +301,7 @@ impl Spec {
     pub(crate) fn fixed_counters(&self) -> u8 {
         match self.design() {
             Design::Intel(version) if !self.lacks_counters() => version.fixed_counters(),
+            Design::Armv8 | Design::Armv7 => 1,
             _ => 0,
         }
     }
@@ -268,13 +333,14 @@ impl Spec {
 
     fn unmet_need(&self, quirk: Quirk) -> Option<&'static str> {
         use Quirk::*;
-        let intel = self.vendor() == Vendor::Intel;
-        let states_counters = intel || self.design() == Design::Amd(amd::Generation::Zen4);
+        let (intel, arm) = (self.family() == Family::Intel, self.family().is_arm());
+        let states_counters = intel || arm || self.design() == Design::Amd(amd::Generation::Zen4);
         let taken =
             u8::from(self.quirks.has(FirmwareCounter)) + u8::from(self.quirks.has(ForeignOverflow));
         Some(match quirk {
-            LateNmi if intel => "an AMD model",
-            NarrowCounters | HiddenEvents | ShortCpuid if !intel => "an Intel model",
+            LateNmi if intel || arm => "an AMD model",
+            NarrowCounters | ShortCpuid if !intel => "an Intel model",
+            HiddenEvents if !intel && !arm => "an Intel model, or an Arm one",
             NoCounters | OneCounter if !states_counters => {
                 "a CPUID that gives the number of counters: use an Intel model or amd-zen4"
             }
@@ -285,7 +351,9 @@ impl Spec {
                 "the model's own width: leave out width="
             }
             OneCounter if self.lacks_counters() => "a PMU that has counters",
-            FirmwareCounter | ForeignOverflow if self.general_counters() <= taken => {
+            FirmwareCounter | ForeignOverflow
+                if self.general_counters() + u8::from(arm) <= taken =>
+            {
                 "more general counters, so that one is left for the driver"
             }
             MergedOverflows if self.general_counters() + self.fixed_counters() < 2 => {
@@ -310,7 +378,7 @@ impl FromStr for Spec {
             model,
             counters: counters.map_or(Ok(model.counters), |n| model.parse_counters(n))?,
             width: width.map_or(Ok(model.width), |bits| model.parse_width(bits))?,
-            cpu: cpu.map_or(Ok(model.cpu), parse_cpu)?,
+            cpu: cpu.map(|it| model.parse_cpu(it)).transpose()?.or(model.cpu),
             clock: clock.map(Clock::parse).transpose()?,
             skid: skid.map_or(Ok(0), |n| n.number("0 to 65535"))?,
             quirks: Quirks::parse(syntax::values(&text, "quirk"))?,
@@ -333,8 +401,8 @@ impl fmt::Display for Spec {
         if self.width != self.model.width {
             write!(f, ",width={}", self.width)?;
         }
-        if self.cpu != self.model.cpu {
-            write!(f, ",cpu={:#x}-{:#x}", self.cpu.family, self.cpu.model)?;
+        if let Some(cpu) = self.cpu.filter(|_| self.cpu != self.model.cpu) {
+            write!(f, ",cpu={:#x}-{:#x}", cpu.family, cpu.model)?;
         }
         if let Some(clock) = self.clock {
             write!(f, ",clock={clock}")?;

@@ -4,8 +4,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::arm::{self, ArmMistake};
 use crate::catalog::Register;
-use crate::{Counter, Event};
+use crate::{Counter, Event, Spec};
 
 /// A kind of mistake.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -30,7 +31,7 @@ pub enum Check {
 }
 
 /// In the order of the variants.
-pub(super) const CHECKS: [(Check, &str, &str); 8] = [
+const CHECKS: [(Check, &str, &str); 8] = [
     (
         Check::UnacknowledgedOverflow,
         "unacknowledged-overflow",
@@ -93,9 +94,19 @@ impl Check {
         CHECKS[self as usize].1
     }
 
-    /// The rule that was broken, and where the manuals give it.
+    /// The rule that was broken, and where the x86 manuals give it. See also [`Finding::rule`].
     pub fn rule(self) -> &'static str {
         CHECKS[self as usize].2
+    }
+}
+
+impl Spec {
+    /// The checks of this model's architecture, each with its rule there.
+    pub fn checks(&self) -> impl Iterator<Item = (Check, &'static str)> + use<> {
+        let is_arm = self.family().is_arm();
+        Check::all().filter_map(move |check| {
+            Some((check, if is_arm { arm::rule(check)? } else { check.rule() }))
+        })
     }
 }
 
@@ -110,7 +121,7 @@ impl fmt::Display for Check {
 pub struct Finding(pub(super) Mistake);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Mistake {
+pub(crate) enum Mistake {
     Unacknowledged(Counter),
     Masked(Counter),
     NoSuchRegister(u32),
@@ -120,6 +131,41 @@ pub(super) enum Mistake {
     Truncated { register: u32, written: u64, kept: u64 },
     Uninitialised(Counter),
     Foreign { register: u32, counter: Counter },
+    Arm(ArmMistake),
+}
+
+impl From<ArmMistake> for Mistake {
+    fn from(mistake: ArmMistake) -> Self {
+        Self::Arm(mistake)
+    }
+}
+
+/// The first finding of each check, until it is taken.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Findings {
+    found: [bool; CHECKS.len()],
+    waiting: [Option<Finding>; CHECKS.len()],
+    any_waiting: bool,
+}
+
+impl Findings {
+    pub fn report(&mut self, mistake: impl Into<Mistake>) {
+        let finding = Finding(mistake.into());
+        let check = finding.check() as usize;
+        if !std::mem::replace(&mut self.found[check], true) {
+            self.waiting[check] = Some(finding);
+            self.any_waiting = true;
+        }
+    }
+
+    pub fn take(&mut self) -> Option<Finding> {
+        if !self.any_waiting {
+            return None;
+        }
+        let finding = self.waiting.iter_mut().find_map(Option::take);
+        self.any_waiting = finding.is_some();
+        finding
+    }
 }
 
 impl Finding {
@@ -134,7 +180,14 @@ impl Finding {
             Mistake::Truncated { .. } => Check::TruncatedReload,
             Mistake::Uninitialised(_) => Check::UninitialisedState,
             Mistake::Foreign { .. } => Check::ForeignCounterDisabled,
+            Mistake::Arm(mistake) => mistake.check(),
         }
+    }
+
+    /// The rule that was broken, and where the manual of the PMU's architecture gives it.
+    pub fn rule(&self) -> &'static str {
+        let on_arm = arm::rule(self.check()).filter(|_| matches!(self.0, Mistake::Arm(_)));
+        on_arm.unwrap_or(self.check().rule())
     }
 }
 
@@ -169,6 +222,7 @@ impl fmt::Display for Finding {
                 let register = Register(register);
                 write!(f, "a write to {register} stopped or changed {counter}, someone else's")
             }
+            Mistake::Arm(mistake) => mistake.fmt(f),
         }
     }
 }

@@ -4,10 +4,13 @@
 //! that should have worked is the hardware's mistake. A write that faults changes nothing, so only
 //! its own fault is held against it.
 
+mod arm;
 mod finding;
 mod handler;
 
-use finding::{CHECKS, Mistake};
+pub(crate) use arm::{ArmMistake, Unset};
+pub(crate) use finding::Findings;
+use finding::Mistake;
 pub use finding::{Check, Finding};
 use handler::{Acknowledgements, Losses};
 
@@ -16,12 +19,10 @@ use crate::controls::State;
 use crate::counters::{Counters, Slots};
 use crate::{Counter, Event};
 
+/// The checker for x86. Arm's is beside its registers.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Checker {
-    /// By check: whether it has been found, and the finding until it is taken.
-    found: [bool; CHECKS.len()],
-    waiting: [Option<Finding>; CHECKS.len()],
-    any_waiting: bool,
+    pub findings: Findings,
     /// The counters whose count the driver has written or read.
     known: Slots,
     /// The counters that have overflowed, and that the driver has not stopped since.
@@ -51,7 +52,9 @@ impl Checker {
     /// register. Registers that are not a counter's may be probed for.
     pub fn access(&mut self, register: Register, written: u64, reserved: Option<u64>) {
         match reserved.map(|reserved| reserved & written) {
-            None if register.slot().is_some() => self.report(Mistake::NoSuchRegister(register.0)),
+            None if register.slot().is_some() => {
+                self.findings.report(Mistake::NoSuchRegister(register.0))
+            }
             None => {}
             Some(0) => {
                 self.saw_count(register.count_slot());
@@ -60,7 +63,7 @@ impl Checker {
             Some(bits) => {
                 // The driver did try to set the count.
                 self.saw_count(register.count_slot());
-                self.report(Mistake::Reserved { register: register.0, bits });
+                self.findings.report(Mistake::Reserved { register: register.0, bits });
             }
         }
     }
@@ -69,7 +72,7 @@ impl Checker {
     pub fn read_counter(&mut self, selector: u32, slot: Option<usize>) {
         self.saw_count(slot);
         if slot.is_none() {
-            self.report(Mistake::NoSuchSelector(selector));
+            self.findings.report(Mistake::NoSuchSelector(selector));
         }
     }
 
@@ -79,15 +82,19 @@ impl Checker {
             // With the upper half 0, the driver is relying on the sign's extension.
             let kept = counters.get(slot);
             if value > u32::MAX.into() && kept != value & counters.max() {
-                self.report(Mistake::Truncated { register: register.0, written: value, kept });
+                self.findings.report(Mistake::Truncated {
+                    register: register.0,
+                    written: value,
+                    kept,
+                });
             }
         }
         if let Some(slot) = (after.started - self.known).first() {
-            self.report(Mistake::Uninitialised(Counter::in_slot(slot)));
+            self.findings.report(Mistake::Uninitialised(Counter::in_slot(slot)));
         }
         for slot in after.started.iter() {
             if let Some(program) = after.programs[slot].filter(|it| !enumerated(slot, it.event)) {
-                self.report(Mistake::NotEnumerated(Counter::in_slot(slot), program.event));
+                self.findings.report(Mistake::NotEnumerated(Counter::in_slot(slot), program.event));
             }
         }
 
@@ -95,12 +102,13 @@ impl Checker {
         self.expecting = (self.expecting & after.enabled) - (before.started - after.started);
         self.acknowledgements.wrote(reloaded, before, after);
         if let Some(mistake) = self.losses.wrote(reloaded, before, after) {
-            self.report(mistake);
+            self.findings.report(mistake);
         }
     }
 
     pub fn disturbed(&mut self, register: Register, slot: usize) {
-        self.report(Mistake::Foreign { register: register.0, counter: Counter::in_slot(slot) });
+        self.findings
+            .report(Mistake::Foreign { register: register.0, counter: Counter::in_slot(slot) });
     }
 
     /// One of the driver's counters has asked for an interrupt.
@@ -116,33 +124,18 @@ impl Checker {
         } else {
             self.losses.lost(causes & self.expecting)
         };
-        mistake.into_iter().for_each(|mistake| self.report(mistake));
+        mistake.into_iter().for_each(|mistake| self.findings.report(mistake));
     }
 
     pub fn finish(&mut self) {
         let unacknowledged = self.acknowledgements.finish().filter(|_| self.owes_status);
-        unacknowledged.into_iter().chain(self.losses.finish()).for_each(|it| self.report(it));
-    }
-
-    pub fn take(&mut self) -> Option<Finding> {
-        if !self.any_waiting {
-            return None;
-        }
-        let finding = self.waiting.iter_mut().find_map(Option::take);
-        self.any_waiting = finding.is_some();
-        finding
+        unacknowledged
+            .into_iter()
+            .chain(self.losses.finish())
+            .for_each(|it| self.findings.report(it));
     }
 
     fn saw_count(&mut self, slot: Option<usize>) {
         self.known = self.known | slot.map_or(Slots::NONE, Slots::only);
-    }
-
-    fn report(&mut self, mistake: Mistake) {
-        let finding = Finding(mistake);
-        let check = finding.check() as usize;
-        if !std::mem::replace(&mut self.found[check], true) {
-            self.waiting[check] = Some(finding);
-            self.any_waiting = true;
-        }
     }
 }

@@ -1,0 +1,251 @@
+//! One x86 CPU's PMU: counting and overflow, behind either vendor's registers.
+
+use std::array;
+
+use fastrand::Rng;
+
+use crate::catalog::Register;
+use crate::check::{Checker, Write};
+use crate::controls::{Controls, State};
+use crate::counters::{Counters, FIRST_FIXED_SLOT, Program, SLOTS, Slots};
+use crate::interrupt::Line;
+use crate::journal::Trace;
+use crate::quirk::{FOREIGN_DISTANCE, Luck};
+use crate::spec::Design;
+use crate::{Activity, Counter, Event, Finding, Quirk, Refusal, Running, Spec, Vendor, intel};
+
+#[derive(Clone, Debug)]
+pub(crate) struct X86Pmu {
+    spec: Spec,
+    controls: Controls,
+    counters: Counters,
+    /// `controls`, decoded, and the counters that really count.
+    state: State,
+    pub running: Slots,
+    pub line: Line,
+    /// The counters that the interrupt last taken was for.
+    causes: Slots,
+
+    luck: Luck,
+    /// The counters that were running before the driver came, and that it has left alone.
+    foreign: Slots,
+    /// The counters whose reload will bring a late interrupt.
+    late: Slots,
+
+    pub trace: Trace,
+    checker: Checker,
+    /// Which of Intel's architectural events the owner can count.
+    countable: [bool; intel::EVENTS.len()],
+}
+
+impl X86Pmu {
+    pub fn new(spec: &Spec, mut controls: Controls, mut rng: Rng) -> Self {
+        let mut counters = Counters::new(spec.counter_width());
+        if spec.quirks.has(Quirk::JunkAtReset) {
+            controls.scramble(&mut counters, &mut rng);
+        }
+        let last = usize::from(spec.general_counters().saturating_sub(1));
+        for (quirk, slot) in [(Quirk::FirmwareCounter, 0), (Quirk::ForeignOverflow, last)] {
+            if spec.quirks.has(quirk) {
+                controls.count_cycles(slot, quirk == Quirk::ForeignOverflow);
+                counters.set(slot, rng.u64(1..1 << 24));
+            }
+        }
+        let state = controls.state();
+        let mut pmu = Self {
+            spec: spec.clone(),
+            controls,
+            counters,
+            state,
+            running: Slots::NONE,
+            line: Line::new(spec.skid),
+            causes: Slots::NONE,
+            luck: Luck::new(rng),
+            foreign: state.started,
+            late: Slots::NONE,
+            trace: Trace::default(),
+            checker: Checker::new(state.started, spec.vendor() == Vendor::Amd),
+            countable: [true; _],
+        };
+        pmu.refresh();
+        pmu
+    }
+
+    pub fn limit_events(&mut self, countable: impl Fn(Event) -> bool) {
+        self.countable = intel::EVENTS.map(|(_, event)| countable(event));
+    }
+
+    pub fn take_finding(&mut self) -> Option<Finding> {
+        self.checker.findings.take()
+    }
+
+    pub fn read_msr(&mut self, msr: u32) -> Result<u64, Refusal> {
+        let result = self.admit(msr, 0).and_then(|()| self.controls.read(&self.counters, msr));
+        self.trace.push(Activity::Read { register: msr, value: result.ok() });
+        result
+    }
+
+    pub fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), Refusal> {
+        let result = self.admit(msr, value);
+        let result = result.and_then(|()| self.controls.write(&mut self.counters, msr, value));
+        self.trace.push(Activity::Write { register: msr, value, faulted: result.is_err() });
+        result.map(|()| self.follow_write(Register(msr), value))
+    }
+
+    pub fn rdpmc(&mut self, ecx: u32) -> Option<u64> {
+        let value = self.read_counter(ecx);
+        self.trace.push(Activity::ReadCounter { selector: ecx, value });
+        self.checker.read_counter(ecx, self.controls.rdpmc_slot(ecx));
+        value
+    }
+
+    pub fn read_counter(&self, ecx: u32) -> Option<u64> {
+        let slot = self.controls.rdpmc_slot(ecx).filter(|_| !self.has(Quirk::FaultingRegisters));
+        slot.map(|slot| self.counters.get(slot))
+    }
+
+    pub fn advance(&mut self, mut amount: impl FnMut(&Running) -> u64) {
+        let amounts: [_; SLOTS] =
+            array::from_fn(|slot| self.running_in(slot).map_or(0, |running| amount(&running)));
+        self.count(|slot, _| amounts[slot]);
+    }
+
+    pub fn retire(&mut self, user: bool, is: impl Fn(Event) -> bool) {
+        self.line.retire();
+        self.count(|_, it| u64::from((if user { it.user } else { it.kernel }) && is(it.event)));
+    }
+
+    #[inline]
+    pub fn take_interrupt(&mut self) -> bool {
+        self.line.take().inspect(|&causes| self.causes = causes).is_some()
+    }
+
+    pub fn note_delivery(&mut self, delivered: bool) {
+        self.trace.push(Activity::Interrupt { delivered });
+        self.checker.interrupt(self.causes - self.foreign, delivered, &self.state);
+    }
+
+    pub fn masks_on_delivery(&self) -> bool {
+        self.spec.vendor() == Vendor::Intel
+    }
+
+    pub fn finish(&mut self) {
+        self.checker.finish();
+    }
+
+    fn has(&self, quirk: Quirk) -> bool {
+        self.spec.quirks.has(quirk)
+    }
+
+    /// Shows an access to the checker, and faults it if a quirk has taken the registers away.
+    fn admit(&mut self, msr: u32, written: u64) -> Result<(), Refusal> {
+        let absent = self.has(Quirk::ShortCpuid);
+        let reserved = self.controls.reserved(&self.counters, msr).filter(|_| !absent);
+        self.checker.access(Register(msr), written, reserved);
+        if absent || self.has(Quirk::FaultingRegisters) {
+            return self.controls.read(&self.counters, msr).and(Err(Refusal::Fault));
+        }
+        Ok(())
+    }
+
+    fn follow_write(&mut self, register: Register, value: u64) {
+        let (before, after) = (self.state, self.controls.state());
+        let write =
+            Write { register, value, before: &before, after: &after, counters: &self.counters };
+        self.checker.wrote(&write, |slot, event| {
+            let mut architectural = intel::EVENTS.iter().zip(self.countable);
+            let uncountable = architectural.any(|(&(_, it), countable)| it == event && !countable);
+            !(can_hide(&self.spec, slot) && (uncountable || self.spec.hides(event)))
+        });
+
+        let reloaded = register.count_slot().map_or(Slots::NONE, Slots::only);
+        let changed = Slots::matching(|slot| before.programs[slot] != after.programs[slot]);
+        let disturbed = self.foreign & (reloaded | changed | (before.started - after.started));
+        if let Some(slot) = disturbed.first() {
+            self.checker.disturbed(register, slot);
+            self.foreign = self.foreign - disturbed;
+        }
+        if !(self.late & reloaded).is_empty() {
+            self.late = self.late - reloaded;
+            self.line.raise(Slots::NONE);
+        }
+        self.refresh();
+    }
+
+    fn refresh(&mut self) {
+        self.state = self.controls.state();
+        let stuck = self.has(Quirk::StuckCounters);
+        if stuck {
+            self.counters = Counters::new(self.spec.counter_width());
+        }
+        let dead = stuck || self.state.frozen || self.has(Quirk::FaultingRegisters);
+        let works = |slot, it: Program| !(can_hide(&self.spec, slot) && self.spec.hides(it.event));
+        self.running = self.state.started
+            & Slots::matching(|slot| {
+                !dead && self.state.programs[slot].is_some_and(|it| works(slot, it))
+            });
+        self.line.release_unless_in(self.running);
+    }
+
+    pub fn running_in(&self, slot: usize) -> Option<Running> {
+        let Program { event, user, kernel, interrupts } =
+            self.state.programs[slot].filter(|_| self.running.has(slot))?;
+        let interrupts = interrupts && !self.has(Quirk::NoInterrupts);
+        let overflow = interrupts.then(|| self.counters.until_overflow(slot));
+        let until_interrupt = overflow.into_iter().chain(self.line.held_for(slot)).min();
+        Some(Running { event, user, kernel, until_interrupt })
+    }
+
+    fn count(&mut self, amount: impl Fn(usize, &Program) -> u64) {
+        let mut wrapped = Slots::NONE;
+        for slot in self.running.iter() {
+            let amount = self.state.programs[slot].as_ref().map_or(0, |it| amount(slot, it));
+            self.line.count(slot, amount);
+            if self.counters.add(slot, amount) {
+                wrapped = wrapped | Slots::only(slot);
+            }
+        }
+        if !wrapped.is_empty() {
+            wrapped.iter().for_each(|slot| self.overflow(slot));
+            self.refresh();
+        }
+    }
+
+    fn overflow(&mut self, slot: usize) {
+        self.trace.push(Activity::Overflow(Counter::in_slot(slot)));
+        let interrupting = self.state.interrupting();
+        let interrupts = interrupting.has(slot) && !self.has(Quirk::NoInterrupts);
+        self.controls.overflow(slot, interrupts);
+        if !interrupts {
+            return;
+        }
+        let partners = interrupting - self.foreign - Slots::only(slot);
+        if self.has(Quirk::MergedOverflows) && !partners.is_empty() {
+            self.line.hold(slot);
+        } else {
+            self.line.request(slot);
+        }
+        if self.foreign.has(slot) {
+            return;
+        }
+        self.checker.overflowed(slot);
+        if self.luck.strikes() {
+            self.provoke(slot, interrupting & self.foreign);
+        }
+    }
+
+    /// Sets up the interrupts that quirks send after one of the driver's own.
+    fn provoke(&mut self, slot: usize, foreign: Slots) {
+        if self.has(Quirk::LateNmi) {
+            self.late = self.late | Slots::only(slot);
+        }
+        for slot in foreign.iter() {
+            self.counters.set(slot, self.luck.rng.u64(FOREIGN_DISTANCE).wrapping_neg());
+        }
+    }
+}
+
+/// Whether CPUID has a way to say that the counter in `slot` lacks an event.
+fn can_hide(spec: &Spec, slot: usize) -> bool {
+    matches!(spec.design(), Design::Intel(it) if slot < FIRST_FIXED_SLOT || it.lists_fixed_counters())
+}
