@@ -1,5 +1,6 @@
-//! The parts of an x86-64 ELF file that kernels, programs and symbol files share.
+//! The parts of an ELF file that kernels, programs and symbol files share.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use object::LittleEndian as LE;
@@ -9,8 +10,10 @@ use object::read::elf::{
 };
 
 use crate::bytes::{has, slice_at, u16_at};
-use crate::image::ImageError;
-use crate::symbols::{Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, SymbolTable};
+use crate::image::{Arch, ImageError};
+use crate::symbols::{
+    Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, SymbolTable, is_mapping_symbol,
+};
 
 pub(crate) const MAGIC: &[u8] = b"\x7fELF";
 const GNU: &[u8] = b"GNU\0";
@@ -22,6 +25,8 @@ pub(crate) const MAX_BUILD_ID: usize = 64;
 const HIDDEN_VERSION: u16 = 0x8000;
 /// Xen's `XEN_ELFNOTE_PHYS32_ENTRY`, the note that offers PVH boot.
 pub(crate) const XEN_PHYS32_ENTRY: elf::NoteType = elf::NoteType(18);
+/// Set in the address of a function of 32-bit Arm whose instructions are Thumb.
+pub(crate) const THUMB_BIT: u64 = 1;
 
 type Header = FileHeader64<LE>;
 
@@ -42,7 +47,7 @@ pub(crate) struct Elf<'a> {
 }
 
 impl<'a> Elf<'a> {
-    /// Accepts a linked x86 file with 64-bit tables, which [`crate::image::widen`] gives to others.
+    /// Accepts a linked file with 64-bit tables, which [`crate::image::widen`] gives to others.
     pub fn parse(file: &'a [u8]) -> Result<Self, ImageError> {
         let need = |end: u64| match file.len() as u64 {
             size if size < end => Err(ImageError::Truncated { size, expected: end }),
@@ -51,10 +56,9 @@ impl<'a> Elf<'a> {
         need(size_of::<Header>() as u64)?;
         // The class and the machine lie at the same offsets in every kind of ELF.
         match (u16_at(file, 18), has(file, 4, &[2])) {
-            (Some(3 | 62), true) => {}
+            _ if has(file, 5, &[2]) => return Err(ImageError::BigEndian),
+            (Some(3 | 40 | 62 | 183), true) => {}
             (Some(3 | 62), _) => return Err(ImageError::Not64Bit),
-            (Some(183), _) => return Err(ImageError::OtherArchitecture("arm64")),
-            (Some(40), _) => return Err(ImageError::OtherArchitecture("32-bit Arm")),
             (Some(243), _) => return Err(ImageError::OtherArchitecture("RISC-V")),
             _ => return Err(ImageError::OtherArchitecture("another architecture")),
         }
@@ -73,6 +77,14 @@ impl<'a> Elf<'a> {
         let segments = header.program_headers(LE, file).map_err(malformed)?;
         let sections = header.sections(LE, file).map_err(malformed)?;
         Ok(Self { file, header, segments, sections })
+    }
+
+    pub fn arch(&self) -> Arch {
+        match self.header.e_machine(LE) {
+            elf::EM_AARCH64 => Arch::Arm64,
+            elf::EM_ARM => Arch::Arm,
+            _ => Arch::X86,
+        }
     }
 
     /// Whether this expects an operating system under it: it names a dynamic linker or an ABI, or
@@ -135,6 +147,56 @@ impl<'a> Elf<'a> {
         self.sections.iter().filter(|section| is_code(section)).map(span)
     }
 
+    /// The offsets in the file of Arm instructions: the executable sections, or else segments, less
+    /// the literal pools that mapping symbols mark.
+    pub fn instructions_in_file(&self) -> Vec<Range<u64>> {
+        let in_file = |(offset, length): (u64, u64)| offset..offset.saturating_add(length);
+        if self.sections.is_empty() {
+            let is_code = |it: &&ProgramHeader64<LE>| {
+                it.p_type(LE) == elf::PT_LOAD && it.p_flags(LE).contains(elf::PF_X)
+            };
+            return self
+                .segments
+                .iter()
+                .filter(is_code)
+                .map(|it| in_file(it.file_range(LE)))
+                .collect();
+        }
+        // From each of these offsets on, whether there are instructions.
+        let mut marks = BTreeMap::new();
+        let code = self.sections.iter().filter(|section| is_code(section));
+        for span in code.filter_map(|it| it.file_range(LE)).map(in_file).filter(|it| !it.is_empty())
+        {
+            marks.insert(span.start, true);
+            marks.entry(span.end).or_insert(false);
+        }
+        marks.extend(self.mapping_symbols().into_iter().flatten());
+        let spans = marks.iter().zip(marks.keys().skip(1));
+        spans.filter(|((_, is_code), _)| **is_code).map(|((&start, _), &end)| start..end).collect()
+    }
+
+    /// The offset of each mapping symbol in code, and whether it announces instructions.
+    fn mapping_symbols(&self) -> Option<impl Iterator<Item = (u64, bool)>> {
+        let table = self.sections.symbols(LE, self.file, elf::SHT_SYMTAB).ok()?;
+        let strings = self.section_bytes(table.string_section().0)?;
+        Some(table.symbols().iter().filter_map(move |symbol| {
+            let name = name_at(strings, symbol.st_name(LE) as usize);
+            let index = object::SectionIndex(symbol.st_shndx(LE).0.into());
+            let section = self.sections.section(index).ok().filter(|it| is_code(it))?;
+            let address = Some(symbol.st_value(LE)).filter(|it| span(section).contains(it))?;
+            let offset = section.file_range(LE)?.0 + (address - section.sh_addr(LE));
+            is_mapping_symbol(name).then_some((offset, !name.starts_with(b"$d")))
+        }))
+    }
+
+    /// Where `symbol` is, without the Thumb bit.
+    fn address_of(&self, symbol: &elf::Sym64<LE>) -> u64 {
+        match (self.arch(), symbol.st_type()) {
+            (Arch::Arm, elf::STT_FUNC) => symbol.st_value(LE) & !THUMB_BIT,
+            _ => symbol.st_value(LE),
+        }
+    }
+
     /// Empty if the file has none.
     pub fn build_id(&self) -> &'a [u8] {
         self.note(GNU, elf::NT_GNU_BUILD_ID).filter(|id| id.len() <= MAX_BUILD_ID).unwrap_or(&[])
@@ -162,7 +224,7 @@ impl<'a> Elf<'a> {
     pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
         let code = self.code_sections().find(|code| code.contains(&address))?;
         let table = self.sections.symbols(LE, self.file, elf::SHT_SYMTAB).ok()?;
-        let symbols = table.iter().map(|it| (it.st_value(LE), it.st_size(LE)));
+        let symbols = table.iter().map(|it| (self.address_of(it), it.st_size(LE)));
         let symbols = symbols.filter(|(start, _)| code.contains(start));
         let sized = symbols.clone().find(|&(start, size)| address.wrapping_sub(start) < size);
         if let Some((start, size)) = sized {
@@ -186,7 +248,7 @@ impl<'a> Elf<'a> {
         for (index, symbol) in table.enumerate() {
             let name = name_at(strings, symbol.st_name(LE) as usize);
             let describes_file = [elf::STT_FILE, elf::STT_SECTION].contains(&symbol.st_type());
-            let (address, size) = (symbol.st_value(LE), symbol.st_size(LE));
+            let (address, size) = (self.address_of(symbol), symbol.st_size(LE));
             // `.dynsym` lacks most functions, so one without a size would swallow its neighbours.
             if describes_file
                 || symbol.is_undefined(LE)
@@ -247,9 +309,9 @@ pub(crate) fn is_64_bit(file: &[u8]) -> bool {
     file.starts_with(MAGIC) && has(file, 4, &[2]) && u16_at(file, 18) == Some(62)
 }
 
-/// Whether `file` is an ELF for either kind of x86, with 32-bit tables.
-pub(crate) fn is_32_bit_x86(file: &[u8]) -> bool {
-    file.starts_with(MAGIC) && has(file, 4, &[1]) && matches!(u16_at(file, 18), Some(3 | 62))
+/// Whether `file` is an ELF for 32-bit Arm or either kind of x86, with 32-bit tables.
+pub(crate) fn is_32_bit(file: &[u8]) -> bool {
+    file.starts_with(MAGIC) && has(file, 4, &[1]) && matches!(u16_at(file, 18), Some(3 | 40 | 62))
 }
 
 fn span(section: &SectionHeader64<LE>) -> Range<u64> {

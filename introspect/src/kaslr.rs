@@ -1,9 +1,12 @@
 //! Finds how far a running kernel is from the addresses that it was linked at.
 //!
-//! With KASLR, Linux's decompressor moves the kernel by a random multiple of its alignment, which
-//! leaves at most 512 places to look. Code is no good for recognising it, since relocation and
-//! self-patching rewrite it. The version banner and the build id are never written to, so the
-//! right place is the one where both stand at their own offsets.
+//! With KASLR, Linux moves itself by a random multiple of its alignment. On x86 that leaves 512
+//! places to look. On arm64 it leaves millions, so the search needs an address that is known to be
+//! in the kernel's code. 32-bit Arm moves only while it starts, at its physical address.
+//!
+//! Code is no good for recognising a kernel, since relocation and self-patching rewrite it. The
+//! version banner and the build id are never written to, so the right place is the one where both
+//! stand at their own offsets.
 //!
 //! Both may also survive as literals in a compressed payload. They would then have to lie at an
 //! aligned offset and as far apart as they do unpacked, which compression does not allow.
@@ -12,13 +15,16 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use crate::image::Arch;
 use crate::memory::{VirtAddr, VirtualMemory};
 
-/// Where x86-64 Linux maps its image (Documentation/arch/x86/x86_64/mm.rst).
-pub(crate) const KERNEL_WINDOW: Range<u64> = 0xffff_ffff_8000_0000..0xffff_ffff_c000_0000;
-/// The image is mapped with 2 MiB pages, so every `CONFIG_PHYSICAL_ALIGN` is a multiple of this.
-pub(crate) const ALIGNMENT: u64 = 2 << 20;
-const PLACES: u64 = (KERNEL_WINDOW.end - KERNEL_WINDOW.start) / ALIGNMENT;
+/// The most places tried for one stretch of code. They span 64 MiB of an arm64 kernel.
+const MAX_PLACES: u64 = 1024;
+/// A table of Arm exception vectors is aligned to its size.
+const VECTORS_SIZE: u64 = 2048;
+const PAGE_SIZE: u64 = 4096;
+/// KPTI's trampoline has up to three pages of 4 KiB, or one of up to 64.
+const MAX_TRAMPOLINE_PAGES: u64 = 16;
 
 /// Bytes that stay as they are in the image, and their link-time address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,6 +50,7 @@ impl Anchor {
 /// They do not allocate.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Locator {
+    pub(crate) arch: Arch,
     pub(crate) banner: Anchor,
     pub(crate) build_id: Option<Anchor>,
     /// The link-time spans of executable code.
@@ -52,10 +59,15 @@ pub struct Locator {
 
 impl Locator {
     /// Searches the kernel's virtual window. `None` until the kernel has mapped itself there.
+    /// On Arm it tries only the link-time address.
     pub fn find(&self, memory: &impl VirtualMemory) -> Option<u64> {
-        let linked = self.banner.address.0 & !(ALIGNMENT - 1);
-        (0..PLACES)
-            .map(|place| (KERNEL_WINDOW.start + place * ALIGNMENT).wrapping_sub(linked))
+        if self.arch != Arch::X86 {
+            return self.is_at(memory, 0).then_some(0);
+        }
+        let (window, alignment) = (self.arch.linux_window(), self.arch.slide_alignment());
+        let linked = self.banner.address.0 & !(alignment - 1);
+        (0..(window.end - window.start) / alignment)
+            .map(|place| (window.start + place * alignment).wrapping_sub(linked))
             .find(|&bias| self.is_at(memory, bias))
     }
 
@@ -64,12 +76,32 @@ impl Locator {
     ///
     /// Inside the decompressor it gives `None` even once the kernel is unpacked: the decompressor
     /// may run from what will be the kernel's bss, but never from its code.
+    ///
+    /// On arm64 `ip` may be VBAR_EL1, whichever of Linux's vectors that points to. For those of
+    /// KPTI, `memory` must be the whole kernel's and not the trampoline's.
     pub fn find_around(&self, memory: &impl VirtualMemory, ip: VirtAddr) -> Option<u64> {
+        self.find_in_code(memory, ip).or_else(|| self.find_from_trampoline(memory, ip))
+    }
+
+    /// KPTI's vectors are mapped at a fixed address, far from the kernel. The page that follows
+    /// them starts with a pointer to the real ones (`tramp_data_read_var` in entry.S).
+    fn find_from_trampoline(&self, memory: &impl VirtualMemory, vectors: VirtAddr) -> Option<u64> {
+        let may_be_vectors = |address: &u64| {
+            self.arch == Arch::Arm64 && address % VECTORS_SIZE == 0 && address.cast_signed() < 0
+        };
+        let page = VirtAddr(Some(vectors.0).filter(may_be_vectors)? & !(PAGE_SIZE - 1));
+        let words =
+            (1..=MAX_TRAMPOLINE_PAGES).filter_map(|n| memory.read_u64(page + n * PAGE_SIZE));
+        words.filter(may_be_vectors).find_map(|real| self.find_in_code(memory, VirtAddr(real)))
+    }
+
+    fn find_in_code(&self, memory: &impl VirtualMemory, ip: VirtAddr) -> Option<u64> {
+        let alignment = self.arch.slide_alignment();
         let biases = |code: &Range<u64>| {
             let (start, length) = (code.start, code.end.saturating_sub(code.start));
             let distance = ip.0.wrapping_sub(start);
-            (0..PLACES)
-                .map(move |place| distance % ALIGNMENT + place * ALIGNMENT)
+            (0..MAX_PLACES)
+                .map(move |place| distance % alignment + place * alignment)
                 .take_while(move |&offset| offset < length)
                 .map(move |offset| distance.wrapping_sub(offset))
         };

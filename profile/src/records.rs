@@ -104,6 +104,10 @@ pub struct Run {
 pub enum Arch {
     /// x86-64.
     X86_64 = 0,
+    /// AArch64.
+    Arm64 = 1,
+    /// 32-bit Arm.
+    Arm = 2,
 }
 
 /// Where KVM came from.

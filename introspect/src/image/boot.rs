@@ -81,6 +81,11 @@ impl Ways {
         }
     }
 
+    /// An ELF that starts at its entry point, and in no other way.
+    pub fn plain_entry() -> Self {
+        Self { offered: vec![Boot::Elf], ..Self::default() }
+    }
+
     /// Refuses an ELF that cannot be started in any way.
     pub fn check(&self) -> Result<(), ImageError> {
         match (self.offered.is_empty(), self.is_multiboot_2_only) {

@@ -29,8 +29,17 @@ pub enum ImageError {
     #[error("built for 32-bit x86, or before Linux 3.8; give an x86-64 kernel")]
     Not64Bit,
     /// It is for the architecture named here.
-    #[error("built for {0}; give an x86-64 kernel")]
+    #[error("built for {0}; give an x86-64 or Arm kernel")]
     OtherArchitecture(&'static str),
+    /// It is built for a big-endian processor.
+    #[error("built big-endian, which is not supported; give a little-endian kernel")]
+    BigEndian,
+    /// It is the ELF of a Linux for 32-bit Arm, which does not say where it is loaded.
+    #[error("a 32-bit Arm vmlinux cannot be booted; boot its zImage, and give this to --symbols")]
+    ArmVmlinux,
+    /// It is a bare-metal Arm program with a segment at this address.
+    #[error("it loads at {0:#x}, below an Arm guest's RAM; link it at 0x40000000 or above")]
+    BelowRam(u64),
     /// Its ELF headers contradict themselves.
     #[error("the ELF is corrupt ({0}); copy or build it again")]
     MalformedElf(String),
@@ -70,7 +79,7 @@ pub enum ImageError {
 fn cure(offered: &[Boot]) -> String {
     let names: Vec<_> = offered.iter().map(Boot::to_string).collect();
     match names.is_empty() {
-        true => "a bzImage has one way in, so leave --boot out".into(),
+        true => "a bzImage, an Image or a zImage has one way in, so leave --boot out".into(),
         false => format!("it offers --boot {}", names.join(" or ")),
     }
 }
@@ -82,20 +91,14 @@ impl From<TooManySymbols> for ImageError {
 }
 
 impl ImageError {
-    /// Says what a file that is neither a bzImage nor an ELF seems to be.
+    /// Says what a file in none of the formats of a kernel seems to be.
     pub(super) fn for_unknown(file: &[u8]) -> Self {
         let starts = |magic: &[u8]| file.starts_with(magic);
         let is_text = |&byte: &u8| byte >= b' ' || byte.is_ascii_whitespace();
         if file.is_empty() {
             Self::Empty
-        } else if has(file, 0x38, b"ARM\x64") {
-            Self::OtherArchitecture("arm64")
         } else if has(file, 0x38, b"RSC\x05") {
             Self::OtherArchitecture("RISC-V")
-        } else if has(file, 0x24, &0x016f_2818_u32.to_le_bytes()) {
-            Self::OtherArchitecture("32-bit Arm")
-        } else if starts(b"MZ") && has(file, 4, b"zimg") {
-            Self::OtherArchitecture("another architecture (it is an EFI zboot image)")
         } else if starts(b"MZ") && file.len() < super::bzimage::HEADER_END {
             Self::Truncated { size: file.len() as u64, expected: super::bzimage::HEADER_END as u64 }
         } else if starts(b"MZ") {

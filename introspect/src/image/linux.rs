@@ -2,9 +2,10 @@
 
 use memchr::memmem;
 
+use super::Arch;
 use crate::elf::{Elf, Segment};
 use crate::kallsyms::{self, Entry};
-use crate::kaslr::{Anchor, KERNEL_WINDOW, Locator};
+use crate::kaslr::{Anchor, Locator};
 use crate::memory::VirtAddr;
 
 const BANNER: &[u8] = b"Linux version ";
@@ -14,7 +15,7 @@ const MAX_RELEASE: usize = 64;
 /// Read-only data is in the first segment or the second. Searching every one would let a file with
 /// thousands of overlapping segments stall us.
 const SEGMENTS_SEARCHED: usize = 2;
-/// x86-64 Linux has about five executable sections.
+/// Linux has about five executable sections.
 const MAX_CODE_SPANS: usize = 16;
 
 /// Sections whose bounds the linker script has named in every version
@@ -36,7 +37,7 @@ pub(super) struct Linux<'a> {
 impl<'a> Linux<'a> {
     /// Linux is whatever has a version banner inside the kernel's window.
     pub fn recognise(elf: &'a Elf<'a>, segments: &'a [Segment<'a>]) -> Option<Self> {
-        let banner = searched(segments).find_map(|segment| {
+        let banner = searched(elf, segments).find_map(|segment| {
             memmem::find_iter(segment.bytes, BANNER).find_map(|at| {
                 let rest = segment.bytes.get(at..)?;
                 rest.get(BANNER.len()).filter(|byte| byte.is_ascii_digit())?;
@@ -53,22 +54,34 @@ impl<'a> Linux<'a> {
     }
 
     pub fn kallsyms(&self) -> Option<Vec<Entry>> {
-        searched(self.segments).find_map(|it| kallsyms::recover(it.bytes, it.span.start))
+        searched(self.elf, self.segments)
+            .find_map(|it| kallsyms::recover(it.bytes, it.span.start, self.elf.arch()))
     }
 
     pub fn locator(&self) -> Locator {
         let id = self.elf.build_id();
-        let build_id = searched(self.segments).filter(|_| !id.is_empty()).find_map(|segment| {
-            let at = memmem::find(segment.bytes, id)?;
-            Some(Anchor { address: VirtAddr(segment.span.start) + at as u64, bytes: id.to_vec() })
-        });
+        let build_id =
+            searched(self.elf, self.segments).filter(|_| !id.is_empty()).find_map(|segment| {
+                let at = memmem::find(segment.bytes, id)?;
+                Some(Anchor {
+                    address: VirtAddr(segment.span.start) + at as u64,
+                    bytes: id.to_vec(),
+                })
+            });
         let mut code: Vec<_> = self.elf.code_sections().take(MAX_CODE_SPANS).collect();
         if code.is_empty() {
             code.extend(
-                searched(self.segments).filter(|it| it.executable).map(|it| it.span.clone()),
+                searched(self.elf, self.segments)
+                    .filter(|it| it.executable)
+                    .map(|it| it.span.clone()),
             );
         }
-        Locator { banner: self.banner.clone(), build_id, code }
+        if self.elf.arch() != Arch::X86 {
+            // The first instructions, in `.head.text`, come before any section that was recognised.
+            let first = code.iter().map(|span| span.start).min();
+            code.extend(self.segments.first().zip(first).map(|(it, end)| it.span.start..end));
+        }
+        Locator { arch: self.elf.arch(), banner: self.banner.clone(), build_id, code }
     }
 
     /// The symbols that can be told from the section headers alone.
@@ -80,8 +93,12 @@ impl<'a> Linux<'a> {
     }
 }
 
-fn searched<'a>(segments: &'a [Segment<'a>]) -> impl Iterator<Item = &'a Segment<'a>> {
-    segments.iter().filter(|it| KERNEL_WINDOW.contains(&it.span.start)).take(SEGMENTS_SEARCHED)
+fn searched<'a>(
+    elf: &Elf<'_>,
+    segments: &'a [Segment<'a>],
+) -> impl Iterator<Item = &'a Segment<'a>> + use<'a> {
+    let window = elf.arch().linux_window();
+    segments.iter().filter(move |it| window.contains(&it.span.start)).take(SEGMENTS_SEARCHED)
 }
 
 /// The first word of a version string.

@@ -1,9 +1,12 @@
 //! Opens a kernel file and learns all that can be known before it boots.
 //!
-//! A kernel is an ELF, either bare or packed inside a bzImage, or a flat file with a Multiboot
-//! header. Content tells which, never the file's name. Anything else is refused with what it seems
-//! to be, since the usual mistake is to give the file next to the right one.
+//! A kernel is an ELF, either bare or packed inside a bzImage, or a flat file: one with a Multiboot
+//! header, an arm64 Image or a zImage. Content tells which, never the file's name. Anything else is
+//! refused with what it seems to be, since the usual mistake is to give the file next to the right
+//! one.
 
+mod arch;
+mod arm;
 mod blocks;
 mod boot;
 mod bzimage;
@@ -16,6 +19,8 @@ mod wrapper;
 use std::fmt;
 use std::ops::Range;
 
+pub use arch::Arch;
+pub(crate) use arm::is_arm_image;
 pub use boot::{Boot, LoadPlan, Piece, UnknownBoot};
 pub(crate) use bzimage::is_bzimage;
 pub use error::ImageError;
@@ -34,17 +39,20 @@ use linux::Linux;
 /// The kind of a kernel file, which decides how it is loaded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
-    /// A compressed Linux with a setup header.
+    /// Linux as it is installed: a bzImage, or on Arm an Image or a zImage.
     BzImage,
     /// `vmlinux` or a bare-metal program: an ELF, or a Multiboot image that was flattened from one.
     Elf,
 }
 
-/// An x86 kernel. All its addresses are link-time addresses, unless said otherwise.
+/// A kernel. All its addresses are link-time addresses, unless said otherwise.
 pub struct Kernel {
+    arch: Arch,
     format: Format,
     memory_needed: u64,
     elf: Vec<u8>,
+    loadable: Option<Vec<u8>>,
+    code_in_file: Vec<Range<u64>>,
     ways: Ways,
     contents: Contents,
 }
@@ -64,7 +72,10 @@ struct Contents {
 }
 
 impl Contents {
-    fn read(file: &[u8]) -> Result<Self, ImageError> {
+    fn read(
+        file: &[u8],
+        kallsyms: impl FnOnce(&Linux<'_>) -> Option<Vec<Entry>>,
+    ) -> Result<Self, ImageError> {
         let elf = Elf::parse(file)?;
         if elf.is_user_program() {
             return Err(ImageError::NotAKernel(
@@ -82,7 +93,7 @@ impl Contents {
             .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
             .ok_or(ImageError::NotAKernel("an ELF with nothing to load"))?;
 
-        let kallsyms = linux.and_then(Linux::kallsyms);
+        let kallsyms = linux.and_then(kallsyms);
         let mut symbols = elf.symbols()?;
         if let Some(entries) = kallsyms.as_ref().filter(|_| symbols.is_empty()) {
             let mut definitions = Definitions::default();
@@ -106,7 +117,7 @@ impl Contents {
 }
 
 impl Kernel {
-    /// Reads a bzImage, an ELF or a flat Multiboot image.
+    /// Reads a bzImage, an ELF, a flat Multiboot image, an arm64 Image or a zImage.
     ///
     /// A bzImage with an unknown compression can still boot, so it is accepted. Nothing is known
     /// about the ELF inside it: its symbols, text, build id and [`Self::elf`] are empty.
@@ -115,46 +126,70 @@ impl Kernel {
             Self::from_elf(file)
         } else if is_bzimage(file) {
             Self::from_bzimage(BzImage::parse(file)?)
+        } else if is_arm_image(file) {
+            Self::from_arm_image(file)
         } else {
             let plan = addressed(file)?.ok_or_else(|| ImageError::for_unknown(file))?;
             Ok(Self::from_flat(file, &plan))
         }
     }
 
+    fn new(format: Format, memory_needed: u64, elf: Vec<u8>, contents: Contents) -> Self {
+        let (arch, loadable, code_in_file, ways) = Default::default();
+        Self { arch, format, memory_needed, elf, loadable, code_in_file, ways, contents }
+    }
+
     fn from_elf(file: &[u8]) -> Result<Self, ImageError> {
         let elf = widen(file)?;
+        if Elf::parse(&elf)?.arch() != Arch::X86 {
+            return Self::from_arm_elf(elf.into_owned());
+        }
         // It is the decompressor that moves a kernel, and a bare ELF has none.
-        let contents = Contents { locator: None, ..Contents::read(&elf)? };
+        let contents =
+            Contents { locator: None, ..Contents::read(&elf, |linux| linux.kallsyms())? };
         let ways = Ways::of(file, Some(&Elf::parse(&elf)?), contents.is_linux);
         ways.check()?;
         // Wrong address fields matter only if the kernel is started by them.
         let addressed_end = addressed(file).ok().flatten().map_or(0, |plan| plan.end());
         let memory_needed = contents.physical_end.max(addressed_end);
-        Ok(Self { format: Format::Elf, memory_needed, elf: elf.into_owned(), ways, contents })
+        Ok(Self { ways, ..Self::new(Format::Elf, memory_needed, elf.into_owned(), contents) })
     }
 
     fn from_flat(file: &[u8], plan: &LoadPlan) -> Self {
         let start = plan.pieces.first().map_or(0, |piece| piece.at.0);
-        Self {
-            format: Format::Elf,
-            memory_needed: plan.end(),
-            elf: Vec::new(),
-            ways: Ways::of(file, None, false),
-            contents: Contents { text: start..plan.end(), ..Contents::default() },
-        }
+        let contents = Contents { text: start..plan.end(), ..Contents::default() };
+        let ways = Ways::of(file, None, false);
+        Self { ways, ..Self::new(Format::Elf, plan.end(), Vec::new(), contents) }
     }
 
     fn from_bzimage(image: BzImage<'_>) -> Result<Self, ImageError> {
         let elf = payload::unpack(image.payload)?;
-        let inner = elf.as_deref().map(Contents::read).transpose()?.unwrap_or_default();
+        let read = |elf| Contents::read(elf, |linux| linux.kallsyms());
+        let inner = elf.as_deref().map(read).transpose()?.unwrap_or_default();
         let contents = Contents {
             is_linux: true,
             version: inner.version.or_else(|| image.version.and_then(linux::release)),
             locator: inner.locator.filter(|_| image.relocatable),
             ..inner
         };
-        let (memory_needed, elf) = (image.memory_needed, elf.unwrap_or_default());
-        Ok(Self { format: Format::BzImage, memory_needed, elf, ways: Ways::default(), contents })
+        Ok(Self::new(Format::BzImage, image.memory_needed, elf.unwrap_or_default(), contents))
+    }
+
+    /// The processor that it is built for.
+    pub fn arch(&self) -> Arch {
+        self.arch
+    }
+
+    /// What to load in place of the file: the unpacked Image of an arm64 kernel, be the file an
+    /// Image or a `vmlinux`. `None` if the file is loaded as it is.
+    pub fn loadable(&self) -> Option<&[u8]> {
+        self.loadable.as_deref()
+    }
+
+    /// The offsets of an Arm kernel's instructions in [`Self::loadable`], or else in the file.
+    /// Empty for x86, for a zImage, and for an Image without kallsyms.
+    pub fn code_in_file(&self) -> Vec<Range<u64>> {
+        self.code_in_file.clone()
     }
 
     /// The kind of file that this came from.
@@ -163,12 +198,12 @@ impl Kernel {
     }
 
     /// The way in: the one `asked` for, or else the first that it has of a Multiboot header,
-    /// Linux's 64-bit entry, a PVH note and the plain entry. `None` for a bzImage.
+    /// Linux's 64-bit entry, a PVH note and the plain entry. `None` for Linux's own formats.
     pub fn boot(&self, asked: Option<Boot>) -> Result<Option<Boot>, ImageError> {
         self.ways.choose(asked)
     }
 
-    /// Whether this is a bzImage, or an ELF with Linux's version banner.
+    /// Whether this is a bzImage or a zImage, or has Linux's version banner.
     pub fn is_linux(&self) -> bool {
         self.contents.is_linux
     }
@@ -203,13 +238,15 @@ impl Kernel {
         self.contents.locator.clone()
     }
 
-    /// The guest-physical address up to which there must be RAM for the kernel to load.
+    /// The bytes from the start of RAM that it takes to load the kernel. RAM starts at zero on x86
+    /// and at 1 GiB on Arm.
     pub fn memory_needed(&self) -> u64 {
         self.memory_needed
     }
 
-    /// The ELF, unpacked and with 64-bit tables; empty for a flat image. From a bzImage, it is
-    /// followed by the decompressor's relocations.
+    /// The ELF, unpacked and with 64-bit tables; empty for a flat bare-metal image. From a bzImage,
+    /// it is followed by the decompressor's relocations. For an Image or a zImage it is made up,
+    /// with no symbol table and only the sections that could be recognised.
     pub fn elf(&self) -> &[u8] {
         &self.elf
     }
@@ -238,6 +275,7 @@ fn addressed(file: &[u8]) -> Result<Option<LoadPlan>, ImageError> {
 impl fmt::Debug for Kernel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Kernel")
+            .field("arch", &self.arch)
             .field("format", &self.format)
             .field("version", &self.version())
             .field("functions", &self.symbols().len())

@@ -10,7 +10,7 @@ use super::ImageError;
 use super::blocks::{Blocks, Lz4, Lzop};
 use crate::elf;
 
-const MAX_UNPACKED: u32 = 1 << 30;
+pub(super) const MAX_UNPACKED: u32 = 1 << 30;
 /// Kernels are packed with dictionaries of up to 128 MiB.
 const MAX_DECODER_KIB: u32 = 256 << 10;
 
@@ -49,6 +49,11 @@ impl Compression {
             Self::Bzip2 => "bzip2",
             Self::Lzo => "lzo",
         }
+    }
+
+    pub(super) fn corrupt(self, error: &io::Error) -> ImageError {
+        let cause = error.to_string().replace('\n', " ");
+        ImageError::CorruptPayload { compression: self.name(), cause }
     }
 
     /// Lets `read` have the unpacked bytes. If it takes them all, `stream` is left at what follows.
@@ -107,10 +112,7 @@ pub(super) fn unpack(payload: &[u8]) -> Result<Option<Vec<u8>>, ImageError> {
     }
     let mut stream = if matches!(compression, Compression::Gzip) { payload } else { stream };
     let elf = compression.decode(&mut stream, |decoder| read_elf(decoder, length));
-    elf.map(Some).map_err(|error| ImageError::CorruptPayload {
-        compression: compression.name(),
-        cause: error.to_string().replace('\n', " "),
-    })
+    elf.map(Some).map_err(|error| compression.corrupt(&error))
 }
 
 fn read_elf(mut decoder: impl Read, length: u32) -> io::Result<Vec<u8>> {

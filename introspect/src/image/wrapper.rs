@@ -1,12 +1,13 @@
-//! Rewrites a 32-bit x86 ELF as a 64-bit one, so that nothing else need know of two classes.
+//! Rewrites a 32-bit ELF as a 64-bit one, so that nothing else need know of two classes.
 //!
 //! Many Multiboot loaders take only ELF32, so 64-bit kernels pass through `objcopy -O elf32-i386`.
 //! That keeps every section's contents, call frame information and DWARF included, and cuts the
 //! addresses in ELF's own tables to 32 bits. We undo it: the contents stay where they are, and wide
 //! tables are appended.
 //!
-//! Two things that the tables no longer say are read from the contents: whether the code is 64-bit,
-//! and the upper half of its addresses. A mistake in either leaves samples without a name; it gives
+//! An ELF for 32-bit Arm has lost nothing, and only has its tables widened. Of one for x86, two
+//! things that the tables no longer say are read from the contents: whether the code is 64-bit, and
+//! the upper half of its addresses. A mistake in either leaves samples without a name; it gives
 //! none a wrong one.
 
 use std::borrow::Cow;
@@ -23,17 +24,17 @@ use object::{LittleEndian as LE, U16, U32, U64, bytes_of, bytes_of_slice};
 use super::ImageError;
 use super::boot::MAX_SEGMENTS;
 use crate::bytes::u64_at;
-use crate::elf::{is_32_bit_x86, malformed};
+use crate::elf::{is_32_bit, malformed};
 use crate::symbols::MAX_SYMBOLS;
 
 /// This much code is plenty to tell its kind.
 const CODE_SAMPLE: usize = 1 << 20;
 const UPPER_HALF: u64 = 0xffff_ffff << 32;
 
-/// `file` with 64-bit tables, if it is a 32-bit x86 ELF; else as it is. The machine becomes x86-64
+/// `file` with 64-bit tables, if it is a 32-bit ELF; else as it is. An x86 machine becomes x86-64
 /// only if the code is 64-bit.
 pub(crate) fn widen(file: &[u8]) -> Result<Cow<'_, [u8]>, ImageError> {
-    if !is_32_bit_x86(file) {
+    if !is_32_bit(file) {
         return Ok(file.into());
     }
     let narrow = Narrow::parse(file).map_err(malformed)?;
@@ -131,8 +132,11 @@ impl<'a> Narrow<'a> {
     }
 
     fn widen(&self) -> Vec<u8> {
-        let is_64_bit = self.header.e_machine(LE) == elf::EM_X86_64 || self.has_64_bit_code();
-        let restore = self.restorer(is_64_bit);
+        let machine = match self.header.e_machine(LE) {
+            elf::EM_386 if self.has_64_bit_code() => elf::EM_X86_64,
+            machine => machine,
+        };
+        let restore = self.restorer(machine == elf::EM_X86_64);
         let mut file = self.file.to_vec();
         file.resize(file.len().max(size_of::<FileHeader64<LE>>()), 0);
         let mut append = |bytes: &[u8]| {
@@ -157,7 +161,7 @@ impl<'a> Narrow<'a> {
         let header = FileHeader64 {
             e_ident: elf::Ident { class: elf::ELFCLASS64, ..old.e_ident },
             e_type: old.e_type,
-            e_machine: U16::new(LE, if is_64_bit { elf::EM_X86_64 } else { elf::EM_386 }),
+            e_machine: U16::new(LE, machine),
             e_version: old.e_version,
             e_entry: restore(old.e_entry),
             e_phoff: table(bytes_of_slice(&segments)),
@@ -176,7 +180,7 @@ impl<'a> Narrow<'a> {
     }
 }
 
-fn size<T>() -> U16<LE> {
+pub(super) fn size<T>() -> U16<LE> {
     U16::new(LE, size_of::<T>().try_into().expect("ELF's records are small"))
 }
 

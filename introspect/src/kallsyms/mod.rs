@@ -1,7 +1,7 @@
 //! Recovers Linux's own symbol table from a stripped kernel.
 //!
 //! The build (scripts/kallsyms.c) leaves these arrays side by side in read-only data, each aligned
-//! to 8 bytes, or to 4 from Linux 7.0:
+//! to 8 bytes, or to 4 in a 32-bit kernel and from Linux 7.0:
 //!
 //! | array | holds |
 //! |---|---|
@@ -23,6 +23,7 @@ mod addresses;
 mod names;
 mod tokens;
 
+use crate::image::Arch;
 use tokens::Tokens;
 
 /// The alignments that the arrays have had.
@@ -40,11 +41,12 @@ pub struct Entry {
 }
 
 /// Searches `image`, whose first byte is linked at the 8-byte aligned address `base`.
-pub(crate) fn recover(image: &[u8], base: u64) -> Option<Vec<Entry>> {
+pub(crate) fn recover(image: &[u8], base: u64, arch: Arch) -> Option<Vec<Entry>> {
     let tokens = Tokens::find(image)?;
     let names = names::find(image, tokens.span.start)?;
     let arrays = names.count_at..tokens.span.end;
-    let addresses = addresses::find(image, base, arrays, names.compressed.len())?;
+    let width = if arch == Arch::Arm { 4 } else { 8 };
+    let addresses = addresses::find(image, base, width, arrays, names.compressed.len())?;
 
     let mut room = crate::symbols::MAX_NAME_BYTES;
     let entry = |(compressed, address)| {

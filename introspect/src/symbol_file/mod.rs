@@ -14,8 +14,7 @@ mod load;
 pub use load::{LoadError, SymbolFiles};
 
 use crate::elf::{self, Elf};
-use crate::image::{ImageError, Kernel, is_bzimage, widen};
-use crate::kaslr;
+use crate::image::{Arch, ImageError, Kernel, is_arm_image, is_bzimage, widen};
 use crate::symbols::SymbolTable;
 use crate::user::Header;
 
@@ -82,9 +81,16 @@ impl<'a> Identity<'a> {
         Self { build_id, landmarks }
     }
 
+    /// Which 64-bit Linux this is, if any, by where it is linked.
+    fn linux_arch(&self) -> Option<Arch> {
+        let holds =
+            |arch: &Arch| self.landmarks.iter().any(|(_, at)| arch.linux_window().contains(at));
+        [Arch::X86, Arch::Arm64].into_iter().find(holds)
+    }
+
     /// Whether an ELF is a user program, and so need not fit this kernel.
     fn takes_for_program(&self, header: &Header) -> bool {
-        let is_linux = self.landmarks.iter().any(|(_, at)| kaslr::KERNEL_WINDOW.contains(at));
+        let is_linux = self.linux_arch().is_some();
         let is_this_kernel = !self.build_id.is_empty() && header.build_id() == self.build_id;
         header.is_user_program(is_linux) && !is_this_kernel
     }
@@ -98,7 +104,7 @@ pub struct SymbolFile {
 }
 
 impl SymbolFile {
-    /// Reads an ELF, a bzImage, a System.map, the output of `nm`, or a copy of /proc/kallsyms.
+    /// Reads an ELF, a kernel image, a System.map, the output of `nm`, or a copy of /proc/kallsyms.
     pub fn parse(bytes: &[u8]) -> Result<Self, SymbolFileError> {
         if !is_image(bytes) {
             let symbols = listing::parse(&String::from_utf8_lossy(bytes))?;
@@ -127,7 +133,7 @@ impl SymbolFile {
     /// The file's names at the link-time addresses of `target`, if it is of the same build.
     pub fn fit(&self, target: &Identity<'_>) -> Result<SymbolTable, SymbolFileError> {
         if self.build_id.is_empty() || target.build_id.is_empty() {
-            Ok(self.symbols.without_slide(self.slide(&target.landmarks)?))
+            Ok(self.symbols.without_slide(self.slide(target)?))
         } else if self.build_id == target.build_id {
             Ok(self.symbols.clone())
         } else {
@@ -137,13 +143,15 @@ impl SymbolFile {
     }
 
     /// The one distance by which all the landmarks that the file has are displaced.
-    fn slide(&self, landmarks: &[(&str, u64)]) -> Result<u64, SymbolFileError> {
+    fn slide(&self, target: &Identity<'_>) -> Result<u64, SymbolFileError> {
+        let landmarks = &target.landmarks;
+        let alignment = target.linux_arch().unwrap_or_default().slide_alignment();
         let mut agreed = None;
         for &(name, linked) in landmarks {
             let Some(listed) = self.symbols.address_of(name) else { continue };
             let slide = listed.wrapping_sub(linked);
             // A distance that KASLR cannot produce means that the code itself has changed.
-            if slide % kaslr::ALIGNMENT != 0 || *agreed.get_or_insert(slide) != slide {
+            if slide % alignment != 0 || *agreed.get_or_insert(slide) != slide {
                 return Err(SymbolFileError::MisplacedLandmark(name.to_owned()));
             }
         }
@@ -155,7 +163,7 @@ impl SymbolFile {
 }
 
 fn is_image(bytes: &[u8]) -> bool {
-    bytes.starts_with(elf::MAGIC) || is_bzimage(bytes)
+    bytes.starts_with(elf::MAGIC) || is_bzimage(bytes) || is_arm_image(bytes)
 }
 
 fn hex(bytes: &[u8]) -> String {

@@ -5,6 +5,17 @@ use std::sync::Arc;
 
 use super::{MAX_NAME_BYTES, MAX_NAME_LENGTH, MAX_SYMBOLS};
 
+/// Linux's sections of code, with the symbols at their two ends. Every kernel has the first two, and
+/// the rest are arm64's (arch/arm64/kernel/vmlinux.lds.S). Each holds its own alternatives.
+pub(crate) const LINUX_CODE: [(&str, &str, &str); 6] = [
+    (".text", "_stext", "_etext"),
+    (".init.text", "_sinittext", "_einittext"),
+    (".exit.text", "__exittext_begin", "__exittext_end"),
+    (".idmap.text", "__idmap_text_start", "__idmap_text_end"),
+    (".entry.tramp.text", "__entry_tramp_text_start", "__entry_tramp_text_end"),
+    (".hibernate_exit.text", "__hibernate_exit_text_start", "__hibernate_exit_text_end"),
+];
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Kind {
     Code,
@@ -60,6 +71,7 @@ impl Definition {
         let bound = matches!(name, "_text" | "_stext" | "_etext" | "_sinittext" | "_einittext")
             || matches!(name, "etext" | "__etext" | "__executable_start")
             || name.starts_with("__") && name.ends_with("text_start")
+            || name.starts_with("__") && name.ends_with("text_begin")
             || name.starts_with("__") && name.ends_with("text_end");
         self.kind == Kind::Code && !name.is_empty() && (self.size != 0 || !bound)
     }
@@ -75,7 +87,7 @@ impl Definition {
                     .any(|suffix| rest.ends_with(suffix))
         });
         // A system call without arguments is also `__do_sys_*` and `__ia32_sys_*`.
-        let system_call = name.starts_with("__x64_sys_");
+        let system_call = name.starts_with("__x64_sys_") || name.starts_with("__arm64_sys_");
         let underscores = name.bytes().take_while(|&byte| byte == b'_').count();
         (self.size == 0, !system_call, like_a_bound, underscores, self.binding, name)
     }
@@ -94,6 +106,9 @@ pub(crate) struct Definitions {
 
 impl Definitions {
     pub fn push(&mut self, definition: Definition) -> Result<(), TooManySymbols> {
+        if is_mapping_symbol(definition.name.as_bytes()) {
+            return Ok(());
+        }
         self.name_bytes += definition.name.len();
         if self.all.len() == MAX_SYMBOLS || self.name_bytes > MAX_NAME_BYTES {
             return Err(TooManySymbols);
@@ -113,16 +128,24 @@ impl Definitions {
     /// Type letters overstate what is code: `W` is also weak data, and the linker's own symbols
     /// borrow the letter of a nearby section. Linux's bounds, if present, say what really is.
     pub(super) fn confine_linux_code(&mut self) {
-        let bounds = ["_etext", "_sinittext", "_einittext"]
-            .map(|name| self.all.iter().find(|it| &*it.name == name).map(|it| it.address));
-        let [Some(text_end), Some(init_start), Some(init_end)] = bounds else { return };
+        let address = |name| self.all.iter().find(|it| &*it.name == name).map(|it| it.address);
+        let later = LINUX_CODE.map(|(_, start, end)| Some(address(start)?..address(end)?));
+        let (Some(text_end), [_, Some(_), ..]) = (address("_etext"), &later) else { return };
         for definition in self.all.iter_mut().filter(|it| it.kind == Kind::Code) {
             let address = definition.address;
-            if address >= text_end && !(init_start..init_end).contains(&address) {
+            if address >= text_end && !later.iter().flatten().any(|it| it.contains(&address)) {
                 definition.kind = Kind::Data;
             }
         }
     }
+}
+
+/// Whether `name` only says what follows it in Arm code: `$x`, `$a` or `$t` for instructions of each
+/// kind, and `$d` for data. Linux puts a prefix before those of its hypervisor and start-up code.
+pub(crate) fn is_mapping_symbol(name: &[u8]) -> bool {
+    let prefixes: [&[u8]; 3] = [b"__kvm_nvhe_", b"__pi_", b"__efistub_"];
+    let name = prefixes.iter().find_map(|prefix| name.strip_prefix(*prefix)).unwrap_or(name);
+    matches!(name, [b'$', b'a' | b'd' | b't' | b'x'] | [b'$', b'a' | b'd' | b't' | b'x', b'.', ..])
 }
 
 /// Gives `None` for a name that is not mangled, or would be too long.

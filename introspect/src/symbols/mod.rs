@@ -11,7 +11,9 @@ mod definition;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub(crate) use definition::{Binding, Definition, Definitions, Kind, TooManySymbols, demangle};
+pub(crate) use definition::{
+    Binding, Definition, Definitions, Kind, LINUX_CODE, TooManySymbols, demangle, is_mapping_symbol,
+};
 
 /// The most symbols that one source may have. A distribution's kernel has about 200,000.
 pub(crate) const MAX_SYMBOLS: usize = 4 << 20;

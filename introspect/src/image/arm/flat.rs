@@ -1,0 +1,88 @@
+//! Finds the sections of a Linux that has lost its section headers.
+//!
+//! Code is bounded by the linker script's symbols, which kallsyms keeps. The build id and the BTF
+//! are found by their headers, since a kernel without `CONFIG_KALLSYMS_ALL` names no data.
+
+use std::ops::Range;
+
+use memchr::memmem;
+
+use crate::bytes::{has, u32_at};
+use crate::elf;
+use crate::image::Arch;
+use crate::kallsyms::{self, Entry};
+use crate::symbols::LINUX_CODE;
+
+/// The header of a note that holds a SHA-1 build id, which is what the build asks for.
+const BUILD_ID_NOTE: &[u8] = b"\x04\0\0\0\x14\0\0\0\x03\0\0\0GNU\0";
+const BUILD_ID_SIZE: usize = 20;
+/// The magic number, version 1, no flags and the length of the header.
+const BTF: &[u8] = b"\x9f\xeb\x01\0\x18\0\0\0";
+const BTF_HEADER_SIZE: usize = 24;
+const PAGE_SIZE: usize = 4096;
+
+pub(super) struct Flat {
+    pub arch: Arch,
+    pub bytes: Vec<u8>,
+    /// The link-time address of the first byte.
+    pub start: u64,
+    /// The length in memory.
+    pub size: u64,
+    pub kallsyms: Option<Vec<Entry>>,
+}
+
+impl Flat {
+    pub fn new(arch: Arch, bytes: Vec<u8>, start: u64, size: u64) -> Self {
+        let mut kallsyms = kallsyms::recover(&bytes, start, arch);
+        for entry in kallsyms.iter_mut().flatten() {
+            if arch == Arch::Arm && entry.kind.eq_ignore_ascii_case(&'t') {
+                entry.address &= !elf::THUMB_BIT;
+            }
+        }
+        Self { arch, bytes, start, size, kallsyms }
+    }
+
+    /// The sections of code, which do not overlap: some kernels have the small ones in `.text`.
+    pub fn code(&self) -> impl Iterator<Item = (&'static str, Range<u64>)> {
+        let span = |(name, start, end)| Some((name, self.between(start, end)?));
+        let mut code: Vec<_> = LINUX_CODE.into_iter().filter_map(span).collect();
+        code.sort_by_key(|(_, span)| span.start);
+        code.dedup_by(|(_, later), (_, earlier)| later.start < earlier.end);
+        code.into_iter()
+    }
+
+    pub fn data(&self) -> Option<Range<u64>> {
+        self.between("_sdata", "_edata")
+    }
+
+    /// The kernel's own note. A vDSO has one too, in the page that starts with its ELF header.
+    pub fn build_id_note(&self) -> Option<Range<u64>> {
+        let is_own = |at: &usize| !has(&self.bytes, at / PAGE_SIZE * PAGE_SIZE, elf::MAGIC);
+        let at = memmem::find_iter(&self.bytes, BUILD_ID_NOTE).find(is_own)?;
+        self.span(at, BUILD_ID_NOTE.len() + BUILD_ID_SIZE)
+    }
+
+    /// The kernel's own types. Built-in BPF programs have theirs too, but far fewer.
+    pub fn btf(&self) -> Option<Range<u64>> {
+        let blobs = memmem::find_iter(&self.bytes, BTF).filter_map(|at| {
+            let (strings, length) = (u32_at(&self.bytes, at + 16)?, u32_at(&self.bytes, at + 20)?);
+            self.span(at, BTF_HEADER_SIZE + strings as usize + length as usize)
+        });
+        blobs.max_by_key(|span| span.end - span.start)
+    }
+
+    /// The addresses of `length` bytes from offset `at`, if the file has them all.
+    fn span(&self, at: usize, length: usize) -> Option<Range<u64>> {
+        self.bytes.get(at..)?.get(..length)?;
+        Some(self.start + at as u64..self.start + (at + length) as u64)
+    }
+
+    fn between(&self, start: &str, end: &str) -> Option<Range<u64>> {
+        let offset = |name| {
+            let entry = self.kallsyms.as_ref()?.iter().find(|entry| entry.name == name)?;
+            usize::try_from(entry.address.checked_sub(self.start)?).ok()
+        };
+        let at = offset(start)?;
+        self.span(at, offset(end)?.checked_sub(at)?).filter(|span| !span.is_empty())
+    }
+}
