@@ -55,13 +55,10 @@ pub(crate) enum Venue {
 impl Venue {
     pub(crate) fn choose(wanted: Option<Accel>, guest: Protocol) -> Result<Self, Error> {
         let is_foreign = !guest.is_native();
-        let refuse = |text: &str| Err(Error::Refused(text.to_owned()));
         let why = match wanted {
-            _ if is_foreign && !guest.is_arm() => {
-                return refuse("an x86 guest needs an x86 machine; name an Arm one with --kernel");
-            }
             Some(Accel::Kvm) if is_foreign => {
-                return refuse("this x86 machine's KVM cannot run an Arm guest; leave --accel out");
+                let refusal = "this x86 machine's KVM cannot run an Arm guest; leave --accel out";
+                return Err(Error::Refused(refusal.to_owned()));
             }
             Some(Accel::Kvm) => {
                 let refuse = |error| Error::Refused(format!("{error}; try --accel emulated"));
@@ -76,7 +73,7 @@ impl Venue {
         };
         match host_for(guest) {
             Ok(host) => {
-                let engine = is_foreign.then(|| ArmBuild::find()?.engine()).transpose()?;
+                let engine = is_foreign.then(ArmBuild::find).transpose()?.map(|it| it.engine);
                 Ok(Self::Emulated { host, engine, why })
             }
             Err(lack) => {

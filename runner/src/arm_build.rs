@@ -2,51 +2,64 @@
 //! aarch64, and the built-in init for each width. `tools/build-arm` makes them.
 
 use std::path::PathBuf;
-use std::{env, fs};
+use std::{env, fs, io};
 
 use tprof_emulated_host::cache_folder;
 
-use crate::Error;
 use crate::link::RELEASE;
 
 const FOLDER: &str = "tprof-vmm-arm";
-const CURE: &str = "run tools/setup --arm in tprof-vmm's source";
 
-/// A folder with those parts.
-pub(crate) struct ArmBuild(PathBuf);
+/// Why there is no aarch64 build to run an Arm guest with.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum UnfitArmBuild {
+    /// There is none.
+    #[error("the aarch64 build, {FOLDER}, is neither beside this program nor in the cache")]
+    Missing,
+    /// It lacks this part.
+    #[error("cannot read {path}: {1}", path = .0.display())]
+    Unreadable(PathBuf, io::Error),
+    /// The one in this folder would not understand us.
+    #[error("the aarch64 build in {} is not of release {}", .0.display(), env!("CARGO_PKG_VERSION"))]
+    OtherRelease(PathBuf),
+}
+
+impl UnfitArmBuild {
+    /// What cures each of these.
+    pub const CURE: &str = "run tools/setup --arm in tprof-vmm's source";
+}
+
+pub(crate) struct ArmBuild {
+    folder: PathBuf,
+    pub(crate) engine: Vec<u8>,
+}
 
 impl ArmBuild {
     /// The one beside this program, or else the one in the cache.
-    pub(crate) fn find() -> Result<Self, Error> {
+    pub(crate) fn find() -> Result<Self, UnfitArmBuild> {
         let beside = env::current_exe().ok().map(|program| program.with_file_name(FOLDER));
         let cached = cache_folder().map(|cache| cache.join(FOLDER));
         let folder = beside.into_iter().chain(cached).find(|folder| folder.is_dir());
-        let missing = || format!("an Arm guest needs the aarch64 build, which is missing; {CURE}");
-        folder.map(Self).ok_or_else(|| Error::Refused(missing()))
-    }
-
-    /// Reads one part. Only the engine says which release they are all of.
-    pub(crate) fn read(&self, name: &str) -> Result<Vec<u8>, Error> {
-        let path = self.0.join(name);
-        let refuse = |it| Error::Refused(format!("cannot read {}: {it}; {CURE}", path.display()));
-        fs::read(&path).map_err(refuse)
-    }
-
-    pub(crate) fn engine(&self) -> Result<Vec<u8>, Error> {
-        let engine = self.read("engine")?;
+        let folder = folder.ok_or(UnfitArmBuild::Missing)?;
+        let engine = read(folder.join("engine"))?;
         match memchr::memmem::find(&engine, RELEASE.as_bytes()) {
-            Some(_) => Ok(engine),
-            None => Err(Error::Refused(format!(
-                "the aarch64 build in {} is not of release {}; {CURE}",
-                self.0.display(),
-                env!("CARGO_PKG_VERSION")
-            ))),
+            Some(_) => Ok(Self { folder, engine }),
+            None => Err(UnfitArmBuild::OtherRelease(folder)),
         }
+    }
+
+    /// Another of its parts.
+    pub(crate) fn read(&self, name: &str) -> Result<Vec<u8>, UnfitArmBuild> {
+        read(self.folder.join(name))
     }
 }
 
-/// Where the aarch64 build is, if there is one of this release.
-pub fn find_arm_build() -> Result<PathBuf, Error> {
-    let build = ArmBuild::find()?;
-    build.engine().map(|_| build.0)
+fn read(path: PathBuf) -> Result<Vec<u8>, UnfitArmBuild> {
+    fs::read(&path).map_err(|cause| UnfitArmBuild::Unreadable(path, cause))
+}
+
+/// The folder of the aarch64 build that Arm guests would be run with.
+pub fn find_arm_build() -> Result<PathBuf, UnfitArmBuild> {
+    ArmBuild::find().map(|build| build.folder)
 }

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use tprof_introspect::image::{Boot, ImageError, Kernel};
+use tprof_introspect::image::{Arch, Boot, ImageError, Kernel};
 use tprof_machine::{Module, Protocol};
 
 use crate::plan::read;
@@ -45,13 +45,17 @@ pub(crate) fn one_word(file_name: &str) -> String {
 
 /// The way in that was `asked` for, or else the kernel's first.
 pub(crate) fn protocol(kernel: &Kernel, asked: Option<Boot>) -> Result<Protocol, ImageError> {
-    Ok(match (kernel.boot(asked)?, kernel.is_linux()) {
-        (None, _) => Protocol::BzImage,
-        (Some(Boot::Multiboot), _) => Protocol::Multiboot,
-        (Some(Boot::Pvh), true) => Protocol::LinuxPvh,
-        (Some(Boot::Pvh), false) => Protocol::Pvh,
-        (Some(_), true) => Protocol::LinuxElf,
-        (Some(_), false) => Protocol::PlainElf,
+    Ok(match (kernel.arch(), kernel.boot(asked)?, kernel.is_linux()) {
+        (Arch::Arm64, _, _) if kernel.loadable().is_some() => Protocol::Arm64Image,
+        (Arch::Arm64, _, _) => Protocol::Arm64Elf,
+        (Arch::Arm, None, _) => Protocol::ArmZImage,
+        (Arch::Arm, Some(_), _) => Protocol::ArmElf,
+        (_, None, _) => Protocol::BzImage,
+        (_, Some(Boot::Multiboot), _) => Protocol::Multiboot,
+        (_, Some(Boot::Pvh), true) => Protocol::LinuxPvh,
+        (_, Some(Boot::Pvh), false) => Protocol::Pvh,
+        (_, Some(_), true) => Protocol::LinuxElf,
+        (_, Some(_), false) => Protocol::PlainElf,
     })
 }
 

@@ -7,7 +7,7 @@ use tprof_vpmu::{Check, Finding};
 use crate::whereabouts::Place;
 use crate::{Outcome, Watcher, status};
 
-/// On Linux the innermost frames are only the wrappers of WRMSR.
+/// On Linux the innermost frames are only the wrappers of the access.
 const CALLERS: usize = 4;
 
 /// What a mistake of the guest's PMU driver leads to.
@@ -43,7 +43,7 @@ impl Checker {
             let frames: Vec<_> = stack.iter().take(1 + CALLERS).map(Place::brief).collect();
             watcher.notice(&format!("pmu-check: {}: {finding}", check.name()));
             watcher.notice(&format!("  on vCPU {cpu} in {}", frames.join(", from ")));
-            watcher.notice(&format!("  rule: {}", check.rule()));
+            watcher.notice(&format!("  rule: {}", finding.rule()));
         }
     }
 

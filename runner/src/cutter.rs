@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::ops::Range;
 
+use tprof_introspect::image::Arch;
 use tprof_introspect::machine_code;
 use tprof_introspect::symbols::SymbolTable;
 use tprof_profile::{Batch, Code, Frame, Mapping, Symbol, limits};
@@ -18,8 +19,6 @@ const KEPT_PAGES: usize = 1 << 14;
 const REACH: u64 = 32 << 10;
 /// Of one piece. With names of 4 KiB, its record still fits in a chunk.
 const MOST_TARGETS: usize = 512;
-/// The opcodes of `call` and `jmp` with a 32-bit displacement.
-const BRANCHES: [u8; 2] = [0xe8, 0xe9];
 
 /// An object's number and a link-time address in it.
 type Position = (u32, u64);
@@ -29,6 +28,7 @@ pub(crate) trait Files {
     /// The ELF files that are builds of `object`.
     fn builds(&self, object: u32) -> Vec<&[u8]>;
     fn symbols(&self, object: u32) -> Option<&SymbolTable>;
+    fn arch(&self) -> Arch;
 }
 
 /// Follows the batches of one profile.
@@ -137,7 +137,8 @@ impl Cutter {
         }
         (self.records, self.bytes) = (self.records + 1, bytes);
         let function_at = |at| files.symbols(object)?.lookup(at).filter(|it| it.start == at);
-        code.targets = (branch_targets(&code).filter_map(function_at))
+        let targets = machine_code::branch_targets(files.arch(), code.start, &code.bytes);
+        code.targets = (targets.into_iter().filter_map(function_at))
             .filter(|it| !self.functions.contains_key(&(object, it.start)))
             .filter(|it| {
                 self.targets.len() < limits::TARGETS && self.targets.insert((object, it.start))
@@ -147,16 +148,6 @@ impl Cutter {
             .collect();
         out.push(code);
     }
-}
-
-/// Where the bytes that look like a `call` or a `jmp` lead. Nothing is decoded: a false one seldom
-/// hits the start of a function, and then only costs a name.
-fn branch_targets(code: &Code) -> impl Iterator<Item = u64> {
-    (5..).zip(code.bytes.array_windows()).filter_map(|(end, &[opcode, a, b, c, d])| {
-        let distance = i32::from_le_bytes([a, b, c, d]).into();
-        let target = code.start.wrapping_add(end).wrapping_add_signed(distance);
-        BRANCHES.contains(&opcode).then_some(target)
-    })
 }
 
 #[cfg(test)]
@@ -175,6 +166,10 @@ mod tests {
 
         fn symbols(&self, _: u32) -> Option<&SymbolTable> {
             None
+        }
+
+        fn arch(&self) -> Arch {
+            Arch::X86
         }
     }
 

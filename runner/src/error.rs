@@ -7,7 +7,7 @@ use tprof_guest_images::payload::PackError;
 use tprof_introspect::image::ImageError;
 use tprof_introspect::symbol_file::LoadError;
 
-use crate::status;
+use crate::{UnfitArmBuild, status};
 
 /// A failure that is ours or the user's. It displays as one line.
 #[derive(Debug, thiserror::Error)]
@@ -38,6 +38,9 @@ pub enum Error {
     /// The events, or the functions to watch, cannot be had.
     #[error(transparent)]
     Sampling(#[from] tprof_sampler::Error),
+    /// An Arm guest needs what is not there.
+    #[error("{0}; {cure}", cure = UnfitArmBuild::CURE)]
+    ArmBuild(#[from] UnfitArmBuild),
     /// The options don't go together, or this host cannot serve them.
     #[error("{0}")]
     Refused(String),

@@ -2,6 +2,7 @@
 
 use std::time::SystemTime;
 
+use tprof_introspect::image::Arch;
 use tprof_profile as profile;
 
 use crate::image::Image;
@@ -13,6 +14,11 @@ pub(crate) fn header(options: &Options, job: &Job, image: &Image, accel: Accel) 
     run.set_accel(match accel {
         Accel::Kvm => profile::Accel::Kvm,
         Accel::Emulated => profile::Accel::Emulated,
+    });
+    run.set_arch(match image.kernel.arch() {
+        Arch::Arm64 => profile::Arch::Arm64,
+        Arch::Arm => profile::Arch::Arm,
+        _ => profile::Arch::X86_64,
     });
     run.cpus = job.machine.cpus.into();
     run.kernel.clone_from(&image.name);

@@ -10,6 +10,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 mod accel;
+mod arch;
 mod arm_build;
 mod bench;
 mod boot;
@@ -37,7 +38,7 @@ mod whereabouts;
 mod window;
 
 pub use accel::{Accel, why_not_kvm};
-pub use arm_build::find_arm_build;
+pub use arm_build::{UnfitArmBuild, find_arm_build};
 pub use boot::BootModule;
 pub use checker::Strictness;
 pub use disk::DiskFile;

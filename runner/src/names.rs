@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 
 use tprof_guest_images::payload::STAGED_ROOT;
+use tprof_introspect::image::Arch;
 use tprof_introspect::source::Source;
 use tprof_introspect::symbols::SymbolTable;
 use tprof_introspect::user::Program;
@@ -51,6 +52,10 @@ impl Files for Shelf<'_> {
             Origin::Program(_, symbols, _) => Some(symbols),
             Origin::None => None,
         }
+    }
+
+    fn arch(&self) -> Arch {
+        self.1.kernel.arch()
     }
 }
 

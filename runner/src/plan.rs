@@ -13,7 +13,7 @@ use tprof_sampler::Settings;
 use crate::image::Image;
 use crate::link::{Init, Job};
 use crate::window::Window;
-use crate::{Error, Options, Recording, When, bench, boot, disk};
+use crate::{Error, Options, Recording, When, arch, bench, boot, disk};
 
 const MIB: u64 = 1 << 20;
 const MAX_FILE: u64 = 2048 * MIB;
@@ -44,6 +44,7 @@ impl Plan {
         let unfit = |cause| Error::Image(path.into(), cause);
         let kernel = Kernel::parse(&file).map_err(unfit)?;
         let protocol = boot::protocol(&kernel, options.boot).map_err(unfit)?;
+        arch::check(protocol, &options.pmu)?;
         let init = choose_init(options, protocol)?;
         let disks = disk::open(&options.disks)?;
         let storage = match protocol.is_linux() {
@@ -58,14 +59,16 @@ impl Plan {
 
         let sampling = options.recording.as_ref().map(|it| sampling(it, &image)).transpose()?;
 
-        let mut machine = Config::new(protocol, file, 0);
+        let loadable = image.kernel.loadable().map_or(file, Vec::from);
+        let mut machine = Config::new(protocol, loadable, 0);
+        machine.code = image.kernel.code_in_file();
         machine.cpus = options.cpus.unwrap_or(1);
         machine.pin = pin(&options.pin)?;
         machine.pmu = options.pmu.clone();
         machine.journal = journal;
         machine.modules = boot::modules(options, protocol)?;
         if protocol.is_linux() {
-            machine.initrd = initrd(options, packs_init.then_some(&storage))?;
+            machine.initrd = initrd(options, protocol, packs_init.then_some(&storage))?;
         }
         machine.disks = disks;
         machine.arguments = arguments(options, protocol, &image.name, init, packs_init);
@@ -172,7 +175,11 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
 }
 
 /// Linux unpacks archives that follow each other, each over the last.
-fn initrd(options: &Options, built_in: Option<&Storage>) -> Result<Vec<u8>, Error> {
+fn initrd(
+    options: &Options,
+    protocol: Protocol,
+    built_in: Option<&Storage>,
+) -> Result<Vec<u8>, Error> {
     let mut initrd = Vec::new();
     if let Some(path) = &options.initrd {
         initrd = read("read the initrd", path)?;
@@ -183,7 +190,7 @@ fn initrd(options: &Options, built_in: Option<&Storage>) -> Result<Vec<u8>, Erro
     if let Some(storage) = built_in {
         // lz4's legacy format has no end mark, and Linux takes a zero length for one.
         initrd.resize((initrd.len() + 4).next_multiple_of(4), 0);
-        initrd.extend(options.payload.pack_with(storage)?.archive);
+        initrd.extend(options.payload.pack_for(&arch::target(protocol)?, storage)?.archive);
     }
     Ok(initrd)
 }

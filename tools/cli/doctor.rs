@@ -3,16 +3,25 @@
 use std::io::Write;
 use std::path::Path;
 
-use tprof_emulated_host::Host;
-use tprof_runner::{status, why_not_kvm};
+use tprof_emulated_host::{Arm64, Host, Lack};
+use tprof_runner::{UnfitArmBuild, find_arm_build, status, why_not_kvm};
 
 use crate::terminal;
+
+/// What there is, or else what is lacking and the cure.
+type Finding = Result<String, (String, String)>;
+
+fn describe(host: Result<Host, Lack>) -> Finding {
+    let host = host.map_err(|lack| (lack.to_string(), lack.cure()))?;
+    Ok(format!("{} with {}", host.qemu().display(), host.kernel().display()))
+}
 
 /// Prints the findings. It fails only if no Linux guest can be run at all.
 pub fn run() -> anyhow::Result<u8> {
     let kvm = why_not_kvm(false).map_or(Ok("/dev/kvm works".to_owned()), |why| {
         let cure = match Path::new("/dev/kvm").exists() {
             true => "sudo usermod -aG kvm $USER, then log in again",
+            false if cfg!(target_arch = "aarch64") => "boot a kernel that has KVM, at EL2",
             false => "sudo modprobe kvm_intel || sudo modprobe kvm_amd",
         };
         Err((why, cure.to_owned()))
@@ -20,10 +29,10 @@ pub fn run() -> anyhow::Result<u8> {
     let linux = why_not_kvm(true).map_or(Ok("it has hardware virtualization".to_owned()), |why| {
         Err((why, "turn on (nested) virtualization, or use the emulated host".to_owned()))
     });
-    let emulated = match Host::find() {
-        Ok(host) => Ok(format!("{} with {}", host.qemu().display(), host.kernel().display())),
-        Err(lack) => Err((lack.to_string(), lack.cure())),
-    };
+    let emulated = describe(Host::find());
+    let arm_host = describe(Arm64::from_environment().and_then(Host::find_arm64));
+    let arm_build = find_arm_build().map(|folder| folder.display().to_string());
+    let arm_build = arm_build.map_err(|unfit| (unfit.to_string(), UnfitArmBuild::CURE.to_owned()));
     let pmu = match tprof_sampler::check_host_pmu() {
         Ok(()) => Ok("cycles come from a hardware counter".to_owned()),
         Err(why) => Err((
@@ -34,8 +43,14 @@ pub fn run() -> anyhow::Result<u8> {
     let runs_linux = linux.is_ok() || emulated.is_ok();
 
     let mut out = Vec::new();
-    let findings =
-        [("KVM", kvm), ("Linux on KVM", linux), ("emulated host", emulated), ("host PMU", pmu)];
+    let findings = [
+        ("KVM", kvm),
+        ("Linux on KVM", linux),
+        ("emulated host", emulated),
+        ("arm64 host", arm_host),
+        ("aarch64 build", arm_build),
+        ("host PMU", pmu),
+    ];
     for (what, finding) in findings {
         match finding {
             Ok(detail) => writeln!(out, "yes  {what:<14} {detail}")?,

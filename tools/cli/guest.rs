@@ -23,7 +23,7 @@ use crate::{terminal, values};
 #[group(id = "guest")]
 #[command(next_help_heading = "Guest")]
 pub struct Args {
-    /// A bzImage, an ELF or a Multiboot kernel [default: the built-in demo guest]
+    /// A bzImage, an arm64 Image, a zImage, an ELF or a Multiboot kernel [default: the built-in demo guest]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// The way into a kernel that offers several: multiboot, elf or pvh
@@ -59,7 +59,7 @@ pub struct Args {
     /// Add names from an ELF, a System.map, nm or kallsyms text, or a folder of them
     #[arg(long, value_name = "PATH")]
     symbols: Vec<PathBuf>,
-    /// The guest's PMU: none, host, or a model such as intel, amd or intel-v2,counters=2
+    /// The guest's PMU: none, host, or a model such as intel, amd, armv8 or intel-v2,counters=2
     ///
     /// A model's options include clock=host|time|exact, skid=N, quirk=NAME (repeatable) and seed=N.
     /// `tprof-vmm list --pmu MODEL` shows its events, quirks and checks.
@@ -103,7 +103,7 @@ struct CommandArgs {
     /// The command's working directory [default: an empty one with the path of ours]
     #[arg(long, value_name = "DIR")]
     workdir: Option<PathBuf>,
-    /// A program of this machine, to be run in a Linux guest as root
+    /// A program of the guest's architecture, to be run in a Linux guest as root
     #[arg(last = true)]
     command: Vec<OsString>,
 }

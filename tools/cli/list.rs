@@ -20,7 +20,7 @@ Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// Describe this model, such as intel, amd or intel-v2,counters=2, instead of the host
+    /// Describe this model, such as intel, amd, armv8 or intel-v2,counters=2, instead of the host
     #[arg(long)]
     pmu: Option<String>,
     /// Show only these: what each stands for, and what would count it
@@ -86,7 +86,7 @@ fn host(out: &mut String) -> anyhow::Result<()> {
         Err(why) => writeln!(out, "\nThis CPU's own events\n  None: {why}")?,
     }
     writeln!(out, "\nA raw code is written rHEX, as in r01c4.")?;
-    Ok(bench(out, Quirk::all())?)
+    Ok(bench(out, Quirk::all(), Check::all().map(|it| (it, it.rule())))?)
 }
 
 /// A line for each event that can be counted. The others are only named, under their reasons.
@@ -155,7 +155,7 @@ fn model(out: &mut String, spec: &Spec, only: &[String]) -> anyhow::Result<()> {
         if spec.clock().is_none() {
             exact_events(out, &format!("{spec},clock=exact").parse()?)?;
         }
-        bench(out, Quirk::all().filter(|&quirk| spec.can_have(quirk)))?;
+        bench(out, Quirk::all().filter(|&quirk| spec.can_have(quirk)), spec.checks())?;
     }
     Ok(())
 }
@@ -169,10 +169,14 @@ fn exact_events(out: &mut String, spec: &Spec) -> std::fmt::Result {
 }
 
 /// What a driver can be tried against, and what it is judged by.
-fn bench(out: &mut String, quirks: impl Iterator<Item = Quirk>) -> std::fmt::Result {
+fn bench(
+    out: &mut String,
+    quirks: impl Iterator<Item = Quirk>,
+    checks: impl Iterator<Item = (Check, &'static str)>,
+) -> std::fmt::Result {
     let quirks = quirks.map(|it| (it.name(), it.about()));
     glossary(out, "Quirks, for --pmu MODEL,quirk=NAME", quirks.collect())?;
-    let checks = Check::all().map(|it| (it.name(), it.rule()));
+    let checks = checks.map(|(check, rule)| (check.name(), rule));
     glossary(out, "Checks of --pmu-check", checks.collect())
 }
 

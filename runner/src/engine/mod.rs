@@ -11,8 +11,7 @@ use std::thread;
 
 use tprof_emulated_host::inside;
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-use tprof_introspect::paging::x86_64::AddressSpace;
-use tprof_machine::{Cpu, Machine, Ram, Snapshot};
+use tprof_machine::{Cpu, Machine};
 use tprof_sampler::{Guest, Output, Sampler};
 
 use self::client::{Client, Reporter};
@@ -105,16 +104,12 @@ fn run(
         reporter.send(&Report::Notice(format!("vCPU {cpu}: {used}")));
     }
 
-    let bias = end.cpus.iter().find_map(|cpu| guest.bias(&memory_of(cpu, &ram)));
+    let bias = end.cpus.iter().find_map(|cpu| guest.bias(&cpu.memory(&ram)));
     let panic_cpu = panic_cpu.zip(bias).map(|(address, bias)| VirtAddr(address) + bias);
-    let read = |at| end.cpus.iter().find_map(|cpu| memory_of(cpu, &ram).read_u32(at));
+    let read = |at| end.cpus.iter().find_map(|cpu| cpu.memory(&ram).read_u32(at));
     let panicked = panic_cpu.and_then(read).map(|cpu| cpu != PANIC_CPU_INVALID);
     let pmu_accesses = end.pmu.iter().map(|used| used.accesses).sum();
     Ok(Ending { stop: end.stop, panicked, init: client.progress(), pmu_accesses })
-}
-
-fn memory_of<'a>(cpu: &Snapshot, ram: &'a Ram) -> AddressSpace<'a, Ram> {
-    AddressSpace::new(ram, cpu.paging())
 }
 
 fn report(output: Output) -> Report {
