@@ -4,10 +4,12 @@
 //! patches a function's `endbr64`, and turns the `call __fentry__` that follows into a NOP early in
 //! its boot (`ftrace_init`). That NOP is then left alone until someone traces the function, and it
 //! need not be run, so it is the place for a breakpoint.
+//!
+//! Arm's breakpoints change no code, so they go on the first instruction, at any time.
 
 use serde::{Deserialize, Serialize};
 
-use crate::image::Kernel;
+use crate::image::{Arch, Kernel};
 use crate::machine_code;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::symbols::SymbolTable;
@@ -38,8 +40,9 @@ impl Entry {
         starts.sort_unstable();
         starts.dedup();
         let fentry = symbols.address_of("__fentry__");
+        let is_patched = kernel.is_linux() && kernel.arch() == Arch::X86;
         let code = |start| machine_code::in_file(kernel.elf(), start, 9);
-        let code = |start| kernel.is_linux().then(|| code(start)).flatten().unwrap_or_default();
+        let code = |start| is_patched.then(|| code(start)).flatten().unwrap_or_default();
         starts.into_iter().map(|start| Self::of(VirtAddr(start), code(start), fentry)).collect()
     }
 

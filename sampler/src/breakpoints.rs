@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use tprof_introspect::memory::VirtAddr;
 use tprof_machine::Cpu;
 
+use crate::arch::{self, AddressSpace};
 use crate::hook::{Hook, Purpose};
 use crate::{Guest, Moment};
 
@@ -54,8 +55,9 @@ impl Hooks {
     fn find_ready(&self, guest: &Guest, cpu: &mut Cpu) {
         // The search for Linux is long, and in vain until it runs in the upper half.
         let may_search = cpu.ip().0.cast_signed() < 0;
-        let memory = cpu.memory();
-        let bias = if may_search { guest.bias(&memory) } else { guest.known_bias() };
+        let ram = cpu.ram();
+        let memory = AddressSpace::new(&ram, cpu.paging());
+        let bias = if may_search { arch::bias(guest, &memory, cpu) } else { guest.known_bias() };
         let Some(bias) = bias else { return };
         for (hook, is_ready) in &self.all {
             if !is_ready.load(SeqCst) && hook.entry.is_ready(&memory, bias) {

@@ -3,15 +3,14 @@
 //! A module or a mapping may be gone by the time that the drain thread hears of it, so its identity
 //! is copied out here and now. Nothing here allocates or locks.
 
-use tprof_introspect::entry;
 use tprof_introspect::linux::{self, Reader, Task};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-use tprof_introspect::paging::x86_64::AddressSpace;
-use tprof_introspect::unwind::{self, End, Frame, KernelWalker, MAX_FRAMES, Registers};
+use tprof_introspect::unwind::{self, End, Frame, MAX_FRAMES};
 use tprof_introspect::user::UserWalker;
 use tprof_machine::{Cpu, Ram};
 
 use crate::Guest;
+use crate::arch::{self, AddressSpace, Current, KernelWalker, Registers, Thread};
 use crate::ring::{Code, RawTask, Writer};
 
 /// A place in some code, with what it takes to find its callers.
@@ -27,7 +26,7 @@ impl Position {
     }
 
     pub(crate) fn sp(&self) -> u64 {
-        self.registers.general[Registers::SP]
+        arch::sp(&self.registers)
     }
 }
 
@@ -38,8 +37,7 @@ pub(crate) struct Capturer<'a> {
     kernel: Option<KernelWalker>,
     reader: Option<Reader>,
     user: UserWalker,
-    /// Where Linux last had this CPU's own variables.
-    per_cpu_base: Option<VirtAddr>,
+    current: Current,
 }
 
 impl<'a> Capturer<'a> {
@@ -51,7 +49,7 @@ impl<'a> Capturer<'a> {
             kernel: linux.filter(|_| call_graph).map(|it| KernelWalker::new(&it.rules)),
             reader: linux.and_then(|it| it.layout.as_ref()).map(Reader::new),
             user: UserWalker::new(),
-            per_cpu_base: None,
+            current: Current::default(),
         }
     }
 
@@ -62,27 +60,31 @@ impl<'a> Capturer<'a> {
 
     /// Like [`Self::capture`], for where `cpu` was a moment ago.
     pub(crate) fn capture_at(&mut self, at: &Position, cpu: &mut Cpu, ring: &mut Writer) {
-        let ram = &cpu.ram();
-        let is_whole = match self.guest.linux {
-            Some(_) => self.linux(at, cpu, ram, ring),
-            None => self.other(at, cpu, ram, ring),
-        };
-        ring.draft.is_cut = !is_whole && self.most_frames > 1;
+        let most = if arch::is_flat(cpu) { 1 } else { self.most_frames };
+        self.capture_up_to(most, at, cpu, ring);
     }
 
     /// Like [`Self::capture_at`], without the callers.
     pub(crate) fn capture_leaf(&mut self, at: &Position, cpu: &mut Cpu, ring: &mut Writer) {
-        let most_frames = std::mem::replace(&mut self.most_frames, 1);
-        self.capture_at(at, cpu, ring);
-        self.most_frames = most_frames;
+        self.capture_up_to(1, at, cpu, ring);
     }
 
-    /// Like [`Self::capture`], on entry to the function at `start`. Its first instruction lies under
-    /// a breakpoint and would mislead a walk, so the walk begins in its caller.
+    fn capture_up_to(&mut self, frames: usize, at: &Position, cpu: &mut Cpu, ring: &mut Writer) {
+        let (ram, usual) = (&cpu.ram(), std::mem::replace(&mut self.most_frames, frames));
+        let is_whole = match self.guest.linux {
+            Some(_) => self.linux(at, cpu, ram, ring),
+            None => self.other(at, cpu, ram, ring),
+        };
+        ring.draft.is_cut = !is_whole && frames > 1;
+        self.most_frames = usual;
+    }
+
+    /// Like [`Self::capture`], on entry to the function at `start`. Where its first instruction lies
+    /// under a breakpoint and would mislead a walk, the walk begins in its caller.
     pub(crate) fn capture_entry(&mut self, start: VirtAddr, cpu: &mut Cpu, ring: &mut Writer) {
         let mut at = Position::of(cpu);
         at.registers.ip = start.0;
-        let caller = entry::caller(&cpu.memory(), at.registers).filter(|_| self.most_frames > 1);
+        let caller = arch::caller(at.registers, cpu).filter(|_| self.most_frames > 1);
         let Some(registers) = caller else { return self.capture_at(&at, cpu, ring) };
         self.capture_leaf(&at, cpu, ring);
         self.capture_at(&Position { registers, ..at }, cpu, ring);
@@ -93,9 +95,9 @@ impl<'a> Capturer<'a> {
 
     /// The Linux task that `cpu` is running, if the kernel's data is mapped.
     pub(crate) fn task(&mut self, cpu: &mut Cpu) -> Option<RawTask> {
-        self.per_cpu_base = cpu.per_cpu_base(self.per_cpu_base);
-        let (bias, base) = (self.guest.known_bias()?, self.per_cpu_base?);
-        self.reader.as_mut()?.task(&cpu.memory(), bias, base).map(RawTask::from)
+        let (bias, ram) = (self.guest.known_bias()?, cpu.ram());
+        let memory = AddressSpace::new(&ram, cpu.paging());
+        self.current.task(self.reader.as_mut()?, &memory, bias, cpu).map(RawTask::from)
     }
 
     /// The Linux task whose record is at `address`.
@@ -113,58 +115,52 @@ impl<'a> Capturer<'a> {
             let code = guest.text.contains(&frame.instruction().0).then_some(Code::Image(0));
             ring.frame(frame, is_user, code, &memory);
         };
-        self.user.walk_image(&guest.programs, &memory, &at.registers, self.most_frames, visit)
+        let thread = arch::thread(at.registers, cpu);
+        self.user.walk_image(&guest.programs, &memory, &thread, self.most_frames, visit)
     }
 
     fn linux(&mut self, at: &Position, cpu: &mut Cpu, ram: &Ram, ring: &mut Writer) -> bool {
         let Position { registers, is_user } = *at;
         let leaf = Frame { address: VirtAddr(registers.ip), is_return: false };
-        let mut memory = AddressSpace::new(ram, cpu.paging());
-        // Linux runs at low addresses only on its way up.
-        if !is_user && registers.ip.cast_signed() >= 0 {
-            ring.frame(leaf, false, Some(self.early_code(&memory, leaf.address)), &memory);
+        if !is_user && let Some(code) = arch::special_code(self.guest, leaf.address, cpu) {
+            ring.frame(leaf, false, code, &cpu.memory());
             return true;
         }
-        if let Some(paging) = cpu.paging_without_isolation()
-            && !self.holds_kernel(&memory)
-        {
-            memory = AddressSpace::new(ram, paging);
-        }
-        let Some(bias) = self.guest.bias(&memory) else {
+        let (memory, bias) = self.kernel_view(cpu, ram);
+        let Some(bias) = bias else {
             ring.frame(leaf, is_user, None, &memory);
             return false;
         };
-
-        self.per_cpu_base = cpu.per_cpu_base(self.per_cpu_base);
-        let reader = self.reader.as_mut().zip(self.per_cpu_base);
-        let task = reader.and_then(|(reader, base)| reader.task(&memory, bias, base));
+        let task = self.reader.as_mut().and_then(|it| self.current.task(it, &memory, bias, cpu));
         ring.draft.task = task.map(RawTask::from);
 
+        let thread = arch::thread(registers, cpu);
         let end = match is_user {
-            true => End::User(registers),
-            false => self.kernel_stack(&memory, bias, &registers, ring),
+            true => End::User(thread),
+            false => self.kernel_stack(&memory, bias, leaf, &thread, ring),
         };
         match end {
-            End::User(registers) => self.user_stack(&memory, task, &registers, ring),
+            End::User(thread) => self.user_stack(&memory, task, &thread, ring),
             End::Entry => true,
             End::Cut => false,
         }
     }
 
-    fn holds_kernel(&self, memory: &impl VirtualMemory) -> bool {
-        match (&self.reader, self.guest.bias(memory)) {
-            (Some(reader), Some(bias)) => reader.holds_kernel(memory, bias),
-            (None, Some(bias)) => memory.read_u8(VirtAddr(self.guest.text.start) + bias).is_some(),
-            (_, None) => false,
-        }
-    }
-
-    fn early_code(&self, memory: &impl VirtualMemory, ip: VirtAddr) -> Code {
-        let locator = self.guest.linux.as_ref().and_then(|it| it.locator.as_ref());
-        match locator.and_then(|locator| locator.find_around(memory, ip)) {
-            Some(bias) => Code::Image(bias),
-            None if self.guest.known_bias().is_some() => Code::Trampoline,
-            None => Code::Decompressor,
+    /// Memory as Linux would see it, and how far Linux has moved.
+    fn kernel_view<'r>(&self, cpu: &mut Cpu, ram: &'r Ram) -> (AddressSpace<'r, Ram>, Option<u64>) {
+        let memory = AddressSpace::new(ram, cpu.paging());
+        let bias = arch::bias(self.guest, &memory, cpu);
+        let holds_kernel = |bias| match &self.reader {
+            Some(reader) => reader.holds_kernel(&memory, bias),
+            None => memory.read_u8(VirtAddr(self.guest.text.start) + bias).is_some(),
+        };
+        match arch::paging_without_isolation(cpu).filter(|_| !bias.is_some_and(holds_kernel)) {
+            Some(paging) => {
+                let memory = AddressSpace::new(ram, paging);
+                let bias = arch::bias(self.guest, &memory, cpu);
+                (memory, bias)
+            }
+            None => (memory, bias),
         }
     }
 
@@ -172,9 +168,10 @@ impl<'a> Capturer<'a> {
         &mut self,
         memory: &impl VirtualMemory,
         bias: u64,
-        registers: &Registers,
+        leaf: Frame,
+        thread: &Thread,
         ring: &mut Writer,
-    ) -> End {
+    ) -> End<Thread> {
         let (text, reader) = (&self.guest.text, &mut self.reader);
         let mut visit = |frame: Frame| {
             let address = frame.instruction();
@@ -195,9 +192,9 @@ impl<'a> Capturer<'a> {
             kind
         };
         match self.kernel.as_mut().filter(|_| self.most_frames > 1) {
-            Some(walker) => walker.walk(memory, bias, registers, visit),
+            Some(walker) => walker.walk(memory, bias, thread, visit),
             None => {
-                visit(Frame { address: VirtAddr(registers.ip), is_return: false });
+                visit(leaf);
                 End::Cut
             }
         }
@@ -207,13 +204,13 @@ impl<'a> Capturer<'a> {
         &mut self,
         memory: &impl VirtualMemory,
         task: Option<Task>,
-        registers: &Registers,
+        thread: &Thread,
         ring: &mut Writer,
     ) -> bool {
         let reader = self.reader.as_ref().zip(task.and_then(|task| task.mm));
         let mappings = reader.and_then(|(reader, mm)| reader.mappings(memory, mm));
         let (programs, most) = (&self.guest.programs, self.most_frames);
-        self.user.walk(programs, memory, mappings.as_ref(), registers, most, |frame, placed| {
+        self.user.walk(programs, memory, mappings.as_ref(), thread, most, |frame, placed| {
             ring.frame(frame, true, placed.cloned().map(Code::User), memory);
         })
     }

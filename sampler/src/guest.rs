@@ -6,10 +6,12 @@ use std::sync::OnceLock;
 use serde::{Deserialize, Serialize};
 use tprof_introspect::kaslr::Locator;
 use tprof_introspect::linux::Layout;
-use tprof_introspect::memory::VirtualMemory;
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::unwind::Rules;
 use tprof_introspect::user::{Program, Programs, UnwindInfo};
 use tprof_profile::{Object, ObjectKind};
+
+use crate::ring::Code;
 
 /// The guest, as its files describe it. It holds no names: those are looked up afterwards.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,6 +74,27 @@ impl Guest {
             let bias = self.linux.as_ref()?.locator.as_ref()?.find(memory)?;
             Some(*self.bias.get_or_init(|| bias))
         })
+    }
+
+    /// The same, given the address of some of its `code`. An arm64 kernel may be anywhere, and is
+    /// found only in this way.
+    pub fn bias_around(&self, memory: &impl VirtualMemory, code: VirtAddr) -> Option<u64> {
+        self.known_bias().or_else(|| {
+            // In the lower half it is only on its way up.
+            let locator = self.linux.as_ref()?.locator.as_ref().filter(|_| code.0 >> 63 == 1)?;
+            let bias = locator.find_around(memory, code)?;
+            Some(*self.bias.get_or_init(|| bias))
+        })
+    }
+
+    /// What Linux runs at the low address `ip`.
+    pub(crate) fn early_code(&self, memory: &impl VirtualMemory, ip: VirtAddr) -> Code {
+        let locator = self.linux.as_ref().and_then(|it| it.locator.as_ref());
+        match locator.and_then(|locator| locator.find_around(memory, ip)) {
+            Some(bias) => Code::Image(bias),
+            None if self.known_bias().is_some() => Code::Trampoline,
+            None => Code::Decompressor,
+        }
     }
 
     pub(crate) fn known_bias(&self) -> Option<u64> {

@@ -5,12 +5,13 @@
 //! | event | function | why |
 //! |---|---|---|
 //! | `page-faults` | `do_user_addr_fault(regs, code, address)` | It is where perf counts them. |
+//! | on arm64 | `do_page_fault(address, syndrome, regs)` | The same. |
 //! | `context-switches` | `finish_task_switch` | Each switch ends in it, in the incoming task. |
 //! | `cpu-migrations` | `set_task_cpu(task, cpu)` | It is where the task's own count goes up. |
 
 use serde::{Deserialize, Serialize};
 use tprof_introspect::entry::Entry;
-use tprof_introspect::image::Kernel;
+use tprof_introspect::image::{Arch, Kernel};
 use tprof_introspect::symbols::SymbolTable;
 
 use crate::event::{Measure, Trace};
@@ -51,10 +52,11 @@ pub(crate) struct Hook {
 }
 
 impl Settings {
-    /// Checks that the settings go together, and finds the functions that they name in `symbols`,
-    /// which are `kernel`'s. Call it after the last change to them.
+    /// Checks that the settings go together and suit `kernel`, and finds the functions that they name in `symbols`,
+    /// which are its own. Call it after the last change to them.
     pub fn resolve(&mut self, kernel: &Kernel, symbols: &SymbolTable) -> Result<(), Error> {
         self.check()?;
+        self.events.iter_mut().try_for_each(|event| event.fit(kernel.arch()))?;
         let finder = Finder { kernel, symbols };
         let mut hooks = Vec::new();
         let mut add = |entries: Vec<Entry>, purpose| {
@@ -124,7 +126,8 @@ impl Finder<'_> {
     fn event(&self, event: &Event, trace: Trace) -> Result<Vec<Entry>, Error> {
         let name = match trace {
             Trace::Function => return self.lasting_function(event.probed()),
-            Trace::PageFault => "do_user_addr_fault",
+            Trace::PageFault if self.kernel.arch() == Arch::X86 => "do_user_addr_fault",
+            Trace::PageFault => "do_page_fault",
             Trace::ContextSwitch => SWITCHED_IN,
             Trace::Migration => "set_task_cpu",
         };

@@ -8,6 +8,7 @@
 //! A [`Probe`] takes no lock, allocates nothing and looks up no name. Whatever cannot be done on
 //! those terms is left to the drain thread, or to whoever reads its batches.
 
+mod arch;
 mod breakpoints;
 mod capture;
 mod drain;

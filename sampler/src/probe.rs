@@ -3,9 +3,10 @@
 use std::io;
 
 use tprof_introspect::memory::VirtAddr;
-use tprof_introspect::unwind::{Frame, Registers};
+use tprof_introspect::unwind::Frame;
 use tprof_machine::{Cpu, Exit, Kick, Kicks, Observer, Site, Step, monotonic_ns};
 
+use crate::arch::{self, Registers};
 use crate::breakpoints::Breakpoints;
 use crate::capture::{Capturer, Position};
 use crate::event::{Measure, Trace};
@@ -168,10 +169,9 @@ impl<'a> Probe<'a> {
     fn on_hit(&mut self, index: usize, start: VirtAddr, cpu: &mut Cpu) {
         let Lane { source, tally, .. } = self.lanes[index];
         let is = |trace| source.event.measure == Measure::Probe(trace);
-        let [first, _, third] = cpu.registers().arguments();
-        let fault = is(Trace::PageFault)
-            .then(|| Registers::from_pt_regs(&cpu.memory(), VirtAddr(first)))
-            .flatten()
+        let (saved, address) = is(Trace::PageFault).then(|| arch::page_fault(cpu)).unzip();
+        let fault = saved
+            .and_then(|saved| Registers::from_pt_regs(&cpu.memory(), saved))
             .map(|(registers, is_user)| Position { registers, is_user });
         if !source.occur(fault.map_or_else(|| cpu.is_user(), |it| it.is_user), tally) {
             return;
@@ -181,9 +181,9 @@ impl<'a> Probe<'a> {
             Some(position) => self.capturer.capture_at(&position, cpu, &mut self.ring),
             None => self.capturer.capture_entry(start, cpu, &mut self.ring),
         }
-        self.ring.draft.data_address = is(Trace::PageFault).then_some(third);
+        self.ring.draft.data_address = address;
         if is(Trace::Migration) {
-            self.ring.draft.task = self.capturer.task_at(VirtAddr(first), cpu);
+            self.ring.draft.task = self.capturer.task_at(arch::argument(cpu), cpu);
         }
         self.send(index);
     }
@@ -240,6 +240,7 @@ impl Observer for Probe<'_> {
             }
         }
         if self.census.as_ref().is_some_and(|&(kick, _)| kicks.contains(kick)) {
+            arch::locate(&self.sampler.guest, cpu);
             self.on_census(now, state);
         }
     }

@@ -17,7 +17,7 @@ use crate::exact::{Functions, Sleepers};
 use crate::hook::Hook;
 use crate::source::Source;
 use crate::tally::Tally;
-use crate::{Event, Guest, Probe, ring};
+use crate::{Event, EventError, Guest, Probe, ring};
 
 /// A prime, so as not to be a multiple of any timer's rate.
 pub const DEFAULT_RATE: u32 = 997;
@@ -115,6 +115,9 @@ pub enum Error {
         /// The host's reason.
         why: String,
     },
+    /// An event is not one of the guest's architecture.
+    #[error(transparent)]
+    Event(#[from] EventError),
     /// There are no events, or too many.
     #[error("{0} events were asked for; a run takes from 1 to {MAX_EVENTS}")]
     EventCount(usize),
@@ -212,6 +215,7 @@ impl Sampler {
         let mut cores = CoreKind::of_host();
         let (mut sources, mut notices) = (Vec::new(), Vec::new());
         for mut event in settings.recorded_events()? {
+            event.check_fit()?;
             if !(settings.exact && event.retired().is_some()) {
                 event.counter = cores.as_ref().map_or(event.counter, |it| it.aim(event.counter));
             }

@@ -40,6 +40,17 @@ impl Counter {
         Self::new(perf::PERF_TYPE_RAW, config)
     }
 
+    /// Whether an Arm PMU can count it in its cycle counter.
+    pub(crate) fn is_arm_cycles(self) -> bool {
+        const CPU_CYCLES: u64 = 0x11;
+        match self.kind {
+            // The upper half may name a PMU.
+            perf::PERF_TYPE_HARDWARE => self.config & perf::PERF_HW_EVENT_MASK as u64 == 0,
+            perf::PERF_TYPE_HW_CACHE => false,
+            _ => self.config == CPU_CYCLES,
+        }
+    }
+
     /// Whether the host's kernel counts it, not its PMU.
     pub fn is_software(self) -> bool {
         self.kind == perf::PERF_TYPE_SOFTWARE

@@ -9,6 +9,7 @@ use super::module::Modules;
 use super::task::Tasks;
 use super::types::Types;
 use super::vma::Vmas;
+use crate::bytes::{has, u64_at};
 use crate::elf::Elf;
 use crate::image::Kernel;
 use crate::memory::VirtAddr;
@@ -33,7 +34,7 @@ impl Addresses {
         Self {
             init_task: address("init_task"),
             init_mm: address("init_mm"),
-            current_task: address("current_task"),
+            current_task: address("current_task").or_else(|| address("__entry_task")),
             pcpu_hot: address("pcpu_hot"),
             modules: address("modules"),
             bpf_kallsyms: address("bpf_kallsyms"),
@@ -79,6 +80,9 @@ impl Layout {
         if layout.tasks.is_none() {
             layout.tasks = infer_tasks(image, &addresses);
         }
+        if let Some((vmas, size)) = layout.vmas.as_mut().zip(arm64_page_size(image)) {
+            vmas.page_size = size;
+        }
         Some(layout)
     }
 
@@ -104,6 +108,13 @@ impl Layout {
             && self.programs.is_some() == addresses.bpf_kallsyms.is_some()
             && self.vmas.is_some()
     }
+}
+
+/// From the flags of the header that the image begins with (Documentation/arch/arm64/booting.rst).
+fn arm64_page_size(image: &[u8]) -> Option<u64> {
+    let segments = Elf::parse(image).ok()?.segments().ok()?;
+    let header = segments.iter().find(|segment| has(segment.bytes, 56, b"ARM\x64"))?.bytes;
+    Some(u64_at(header, 24)? >> 1 & 3).filter(|&size| size > 0).map(|size| 1024 << (2 * size))
 }
 
 pub(super) fn infer_tasks(image: &[u8], addresses: &Addresses) -> Option<Tasks> {

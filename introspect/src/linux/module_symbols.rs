@@ -31,7 +31,9 @@ impl Module {
             let name = strtab.get(symbol.st_name(LE) as usize..).unwrap_or_default();
             let name = c_string(name, MAX_NAME_LENGTH);
             let is_code = !has_info || [elf::STT_FUNC, elf::STT_NOTYPE].contains(&symbol.st_type());
-            if !range.contains(&address) || !is_code || symbol.is_undefined(LE) || name.is_empty() {
+            // `$x` and `$d` only mark where Arm's code and data begin.
+            let is_name = !matches!(name, [] | [b'$', ..]);
+            if !range.contains(&address) || !is_code || symbol.is_undefined(LE) || !is_name {
                 continue;
             }
             let size = if has_size { symbol.st_size(LE).min(range.end - address) } else { 0 };

@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use super::vma::Process;
-use super::{Bpf, Layout, Module, Task, list};
-use crate::kaslr::KERNEL_WINDOW;
+use super::{Bpf, Layout, Module, Task, in_kernel, list};
 use crate::mapping::Mappings;
 use crate::memory::{VirtAddr, VirtualMemory};
 
@@ -65,7 +64,7 @@ impl Reader {
         memory.read_u8(self.layout.data + bias).is_some()
     }
 
-    /// The task that is running on the CPU whose kernel GS base is `per_cpu_base`.
+    /// The task that is running on the CPU whose kernel GS base, or TPIDR_EL1, is `per_cpu_base`.
     pub fn task(
         &mut self,
         memory: &impl VirtualMemory,
@@ -73,6 +72,16 @@ impl Reader {
         per_cpu_base: VirtAddr,
     ) -> Option<Task> {
         self.layout.tasks.as_mut()?.current(memory, bias, per_cpu_base)
+    }
+
+    /// The same, where a register says that its `task_struct` is at `address`.
+    pub fn running_task(
+        &mut self,
+        memory: &impl VirtualMemory,
+        bias: u64,
+        address: VirtAddr,
+    ) -> Option<Task> {
+        self.layout.tasks.as_mut()?.running(memory, bias, address)
     }
 
     /// The task whose `task_struct` is at `address`.
@@ -87,10 +96,7 @@ impl Reader {
         bias: u64,
         address: VirtAddr,
     ) -> Option<Code> {
-        // All kernel code is within reach of a 32-bit displacement.
-        if address.0 < KERNEL_WINDOW.start {
-            return None;
-        }
+        in_kernel(address.0)?;
         let Self { layout, hints, oldest_hint } = self;
         let read = |node| match node {
             Node::Module(at) => {

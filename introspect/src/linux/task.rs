@@ -1,15 +1,15 @@
 //! The task that a CPU is running.
 //!
 //! A per-CPU variable points to its `task_struct`. It is `current_task`, which some kernels keep
-//! inside the struct `pcpu_hot`.
+//! inside the struct `pcpu_hot`. On arm64 it is `__entry_task`, which is only needed in user mode:
+//! the kernel has the pointer in a register.
 
 use serde::{Deserialize, Serialize};
 
 use super::init_task::Family;
 use super::layout::Addresses;
 use super::types::Types;
-use super::{c_string, pointer};
-use crate::kaslr::KERNEL_WINDOW;
+use super::{c_string, in_kernel, pointer};
 use crate::memory::{VirtAddr, VirtualMemory};
 
 /// `PID_MAX_LIMIT` in include/linux/threads.h.
@@ -43,7 +43,7 @@ impl PerCpu {
     fn current_task(addresses: &Addresses, types: Option<&Types>) -> Option<Self> {
         let in_hot = types.and_then(|types| types.get("pcpu_hot", "current_task")).unwrap_or(0);
         let symbol = addresses.current_task.or(addresses.pcpu_hot.map(|hot| hot + in_hot))?;
-        Some(match (KERNEL_WINDOW.contains(&symbol.0), addresses.is_smp) {
+        Some(match (in_kernel(symbol.0).is_some(), addresses.is_smp) {
             (false, _) => Self::ZeroBased(symbol.0),
             (true, true) => Self::Linked(symbol),
             (true, false) => Self::Single(symbol),
@@ -110,7 +110,15 @@ impl Tasks {
         bias: u64,
         per_cpu_base: VirtAddr,
     ) -> Option<Task> {
-        let task = pointer(memory, self.current.address(bias, per_cpu_base))?;
+        self.running(memory, bias, pointer(memory, self.current.address(bias, per_cpu_base))?)
+    }
+
+    pub fn running(
+        &mut self,
+        memory: &impl VirtualMemory,
+        bias: u64,
+        task: VirtAddr,
+    ) -> Option<Task> {
         // The offsets were taken from `init_task`, so for it they need no proof.
         if let Some(family) = self.unproven.filter(|family| task != family.init_task + bias) {
             family.confirm(memory, bias, &self.offsets)?;

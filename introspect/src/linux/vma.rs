@@ -9,8 +9,6 @@ use super::{in_kernel, pointer};
 use crate::mapping::{FileId, GuestPath, Mapped, Mappings};
 use crate::memory::{VirtAddr, VirtualMemory};
 
-const PAGE_SIZE: u64 = 4096;
-
 /// Offsets in `vm_area_struct`, and the ways to and from one.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Vmas {
@@ -20,6 +18,8 @@ pub(super) struct Vmas {
     end: u64,
     mm: u64,
     page_offset: u64,
+    /// The unit of `vm_pgoff`.
+    pub page_size: u64,
     file: u64,
 }
 
@@ -33,6 +33,7 @@ impl Vmas {
             end: at("vm_end")?,
             mm: at("vm_mm")?,
             page_offset: at("vm_pgoff")?,
+            page_size: 4096,
             file: at("vm_file")?,
         })
     }
@@ -59,7 +60,7 @@ impl<M: VirtualMemory> Mappings for Process<'_, M> {
         let Some(file) = in_kernel(memory.read_u64(vma + vmas.file)?) else {
             return Some(Mapped { range, offset: 0, file: None });
         };
-        let offset = memory.read_u64(vma + vmas.page_offset)?.checked_mul(PAGE_SIZE)?;
+        let offset = memory.read_u64(vma + vmas.page_offset)?.checked_mul(vmas.page_size)?;
         Some(Mapped { range, offset, file: Some(vmas.files.id(memory, file)?) })
     }
 

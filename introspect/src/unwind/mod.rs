@@ -1,4 +1,4 @@
-//! Stack walks.
+//! Stack walks: those of x86-64 here, and those of AArch64 in [`arm64`].
 //!
 //! [`Rules`] are what a kernel's image says about its stacks, and a [`KernelWalker`] applies them
 //! to a stopped vCPU. Linux describes nearly every instruction in its ORC tables, entry code and

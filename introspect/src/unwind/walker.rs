@@ -27,13 +27,13 @@ pub enum Code {
 
 /// Why a walk stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum End {
+pub enum End<R = Registers> {
     /// At the bottom of a kernel thread or an idle task, or in entry code that has no saved
     /// registers on its stack.
     Entry,
     /// Where user code entered the kernel. Its instruction, stack and frame pointers are right;
     /// the others are if the kernel had saved them or not yet changed them.
-    User(Registers),
+    User(R),
     /// Short of either.
     Cut,
 }

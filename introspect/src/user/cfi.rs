@@ -14,20 +14,24 @@ use arrayvec::ArrayVec;
 use gimli::{
     BaseAddresses, CfaRule, CieOrFde, DebugFrame, EhFrame, Encoding, EndianSlice, Evaluation,
     EvaluationResult, LittleEndian, Location, Piece, Register, RegisterRule, UnwindContext,
-    UnwindExpression, UnwindSection, UnwindTableRow,
+    UnwindExpression, UnwindSection, UnwindTableRow, Vendor,
 };
 use serde::{Deserialize, Serialize};
 
-use super::state::{State, Value};
+use super::state::{Isa, State, Value};
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::unwind::{Frame, Registers};
+use crate::unwind::Frame;
 
 type Reader<'a> = EndianSlice<'a, LittleEndian>;
 
 /// Finding a row runs an entry from its start, so a longer one would stall a vCPU.
 const MAX_ENTRY_BYTES: usize = 64 << 10;
 const MAX_OPERATIONS: u32 = 64;
+/// No architecture has more general registers. Rules for others are of no use to a walk.
+const REGISTERS: usize = 32;
 const CACHED_ROWS: usize = 509;
+/// This only adds `DW_CFA_AARCH64_negate_ra_state`, whose code means nothing on x86-64.
+const VENDOR: Vendor = Vendor::AArch64;
 const ENCODING: Encoding = Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
 
 /// `.eh_frame` or `.debug_frame`.
@@ -44,11 +48,15 @@ impl Section {
     }
 
     fn as_eh_frame(&self) -> EhFrame<Reader<'_>> {
-        EhFrame::new(&self.bytes, LittleEndian)
+        let mut section = EhFrame::new(&self.bytes, LittleEndian);
+        section.set_vendor(VENDOR);
+        section
     }
 
     fn as_debug_frame(&self) -> DebugFrame<Reader<'_>> {
-        DebugFrame::new(&self.bytes, LittleEndian)
+        let mut section = DebugFrame::new(&self.bytes, LittleEndian);
+        section.set_vendor(VENDOR);
+        section
     }
 }
 
@@ -171,7 +179,9 @@ type Context = UnwindContext<usize, Storage>;
 pub(super) struct Row {
     kind: Kind,
     cfa: CfaRule<usize>,
-    rules: ArrayVec<(usize, RegisterRule<usize>), { State::IP + 1 }>,
+    rules: ArrayVec<(usize, RegisterRule<usize>), REGISTERS>,
+    /// The register whose rule gives the return address.
+    returns_by: usize,
     is_signal_frame: bool,
 }
 
@@ -189,7 +199,8 @@ impl Row {
         Some(Self {
             kind: entry.kind,
             cfa: row.cfa().clone(),
-            rules: rules.filter(|&(number, _)| number <= State::IP).collect(),
+            rules: rules.filter(|&(number, _)| number < REGISTERS).collect(),
+            returns_by: fde.cie().return_address_register().0.into(),
             is_signal_frame: fde.is_signal_trampoline(),
         })
     }
@@ -200,11 +211,17 @@ impl Row {
 
     /// An undefined return address marks the outermost frame (DWARF 5, section 6.4.4).
     pub fn is_outermost(&self) -> bool {
-        self.rule(State::IP) == Some(&RegisterRule::Undefined)
+        self.rule(self.returns_by) == Some(&RegisterRule::Undefined)
     }
 
     /// The state of the caller, or of the code that was interrupted.
-    pub fn caller(&self, cfi: &Cfi, memory: &impl VirtualMemory, state: &State) -> Option<State> {
+    pub fn caller<A: Isa>(
+        &self,
+        isa: &A,
+        cfi: &Cfi,
+        memory: &impl VirtualMemory,
+        state: &State<A>,
+    ) -> Option<State<A>> {
         let section = &cfi.section(self.kind).bytes;
         let evaluate = |expression: &UnwindExpression<usize>, cfa| {
             let code = section.get(expression.offset..)?.get(..expression.length)?;
@@ -226,16 +243,19 @@ impl Row {
             _ => None,
         };
         let mut general = state.general;
-        general[Registers::SP] = Value::Is(cfa);
+        general.as_mut()[A::SP] = Value::Is(cfa);
         for (number, rule) in &self.rules {
-            if let Some(value) = general.get_mut(*number) {
+            if let Some(value) = general.as_mut().get_mut(*number) {
                 *value = recover(*number, rule).unwrap_or(Value::Lost);
             }
         }
-        let address = VirtAddr(recover(State::IP, self.rule(State::IP)?)?.get(memory)?);
+        // A link register that has no rule has not been touched.
+        let untouched = (self.returns_by != A::IP).then_some(&RegisterRule::SameValue);
+        let saved = recover(self.returns_by, self.rule(self.returns_by).or(untouched)?)?;
+        let address = isa.code_address(saved.get(memory)?);
         // No call saves the stack pointer, so a frame that holds it is an interrupt's.
         let interrupted =
-            self.is_signal_frame || matches!(general[Registers::SP], Value::SavedAt(_));
+            self.is_signal_frame || matches!(general.as_mut()[A::SP], Value::SavedAt(_));
         Some(State { frame: Frame { address, is_return: !interrupted }, general })
     }
 }
@@ -244,7 +264,7 @@ fn evaluate(
     code: &[u8],
     cfa: Option<u64>,
     memory: &impl VirtualMemory,
-    state: &State,
+    state: &State<impl Isa>,
 ) -> Option<u64> {
     let code = Reader::new(code, LittleEndian);
     let mut evaluation = Evaluation::<_, Storage>::new_in(code, ENCODING);

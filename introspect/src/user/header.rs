@@ -34,12 +34,13 @@ pub(super) struct Code {
     pub size_in_file: u64,
 }
 
-/// The identity and layout of a linked x86-64 ELF. Addresses are link-time addresses.
+/// The identity and layout of a linked 64-bit ELF. Addresses are link-time addresses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Header {
     build_id: ArrayVec<u8, MAX_BUILD_ID>,
     /// A hash of the headers, which hold the size of every part. It stands in for a build id.
     pub(super) digest: u64,
+    pub(super) is_arm64: bool,
     pub(super) entry: u64,
     /// The address of the header itself, if it is loaded.
     pub(super) base: Option<u64>,
@@ -83,7 +84,8 @@ impl Header {
     ) -> Option<Self> {
         let mut bytes = [0; size_of::<Raw>()];
         read(0, &mut bytes)?;
-        let raw = Raw::parse(&bytes[..]).ok().filter(|raw| raw.e_machine(LE) == elf::EM_X86_64)?;
+        let raw = Raw::parse(&bytes[..]).ok()?;
+        [elf::EM_X86_64, elf::EM_AARCH64].contains(&raw.e_machine(LE)).then_some(())?;
         [elf::ET_EXEC, elf::ET_DYN].contains(&raw.e_type(LE)).then_some(())?;
 
         let mut table = [0; MAX_SEGMENTS * size_of::<RawSegment>()];
@@ -107,6 +109,7 @@ impl Header {
         let mut header = Self {
             build_id: ArrayVec::new(),
             digest: hasher.finish(),
+            is_arm64: raw.e_machine(LE) == elf::EM_AARCH64,
             entry,
             base,
             code: code.collect(),

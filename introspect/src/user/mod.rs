@@ -5,8 +5,8 @@
 //! that all vCPUs share. There a [`UserWalker`] follows a stack in place, and says of each frame
 //! which file its code came from and how far that has moved ([`Placed`]).
 
+mod arm64;
 mod cfi;
-mod guess;
 mod header;
 mod initrd;
 mod place;
@@ -17,6 +17,7 @@ mod state;
 #[cfg(test)]
 mod tests;
 mod walk;
+mod x86_64;
 
 pub(crate) use header::Header;
 pub use place::Placed;

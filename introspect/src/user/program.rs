@@ -25,7 +25,7 @@ const VDSO_NAME: &[u8] = b"linux-vdso.so.1\0";
 /// Of a file with more code, the rest is not recognised by its content.
 const MAX_FINGERPRINTS: usize = 1 << 16;
 
-/// A linked x86-64 ELF: an executable, a library, a debug file or a bare-metal kernel.
+/// A linked x86-64 or AArch64 ELF: an executable, a library, a debug file or a bare-metal kernel.
 pub struct Program {
     path: String,
     header: Header,
@@ -99,7 +99,8 @@ impl Program {
     pub fn symbols(&self) -> &SymbolTable {
         self.symbols.get_or_init(|| {
             let elf = Elf::parse(self.bytes());
-            elf.and_then(|elf| elf.program_symbols(plt::stubs(&elf))).unwrap_or_default()
+            elf.and_then(|elf| elf.program_symbols(plt::stubs(&elf, self.header.is_arm64)))
+                .unwrap_or_default()
         })
     }
 

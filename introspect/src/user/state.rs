@@ -1,13 +1,39 @@
 //! The registers of one frame, as far as a walk can tell them.
 
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::unwind::{Frame, Registers};
+use crate::unwind::Frame;
+
+/// What a walk needs to know of an architecture. It is implemented by what the walk starts from.
+pub(crate) trait Isa: Sized {
+    /// The general registers, in DWARF's order.
+    type General: Copy + AsRef<[Value]> + AsMut<[Value]>;
+    /// DWARF's numbers for the stack pointer and the instruction pointer.
+    const SP: usize;
+    const IP: usize;
+
+    fn leaf(&self) -> State<Self>;
+
+    /// The address that a saved return address stands for.
+    fn code_address(&self, saved: u64) -> VirtAddr;
+
+    /// The state of the caller, or of the code that a signal interrupted, without call frame
+    /// information.
+    fn guess(&self, memory: &impl VirtualMemory, state: &State<Self>) -> Option<State<Self>>;
+
+    /// Whether the code that signal handlers return to starts `at`.
+    fn is_sigreturn(memory: &impl VirtualMemory, at: VirtAddr) -> bool;
+
+    /// Whether a call instruction ends at `address`; `None` if the code is not present.
+    fn follows_call(memory: &impl VirtualMemory, address: VirtAddr) -> Option<bool>;
+}
 
 /// What is known of a register. A saved one is seldom needed, so it is not read until then.
 #[derive(Clone, Copy)]
-pub(super) enum Value {
+pub(crate) enum Value {
     Is(u64),
     SavedAt(u64),
+    /// All that a frame record tells of the stack pointer, since it may be anywhere in its frame.
+    AtLeast(u64),
     Lost,
 }
 
@@ -16,31 +42,25 @@ impl Value {
         match self {
             Self::Is(value) => Some(value),
             Self::SavedAt(address) => memory.read_u64(VirtAddr(address)),
-            Self::Lost => None,
+            Self::AtLeast(_) | Self::Lost => None,
         }
     }
-}
 
-#[derive(Clone, Copy)]
-pub(super) struct State {
-    pub frame: Frame,
-    /// In DWARF's order.
-    pub general: [Value; 16],
-}
-
-impl State {
-    /// DWARF's number for the return address, which doubles as the instruction pointer.
-    pub const IP: usize = 16;
-
-    pub fn new(registers: &Registers) -> Self {
-        let frame = Frame { address: VirtAddr(registers.ip), is_return: false };
-        Self { frame, general: registers.general.map(Value::Is) }
+    pub fn least(self, memory: &impl VirtualMemory) -> Option<u64> {
+        if let Self::AtLeast(value) = self { Some(value) } else { self.get(memory) }
     }
+}
 
+pub(crate) struct State<A: Isa> {
+    pub frame: Frame,
+    pub general: A::General,
+}
+
+impl<A: Isa> State<A> {
     pub fn register(&self, number: usize) -> Value {
-        match number {
-            Self::IP => Value::Is(self.frame.address.0),
-            _ => self.general.get(number).copied().unwrap_or(Value::Lost),
+        match number == A::IP {
+            true => Value::Is(self.frame.address.0),
+            false => self.general.as_ref().get(number).copied().unwrap_or(Value::Lost),
         }
     }
 }

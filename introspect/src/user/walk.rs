@@ -7,11 +7,11 @@
 use super::cfi::Rows;
 use super::place::Placer;
 use super::programs::Known;
-use super::state::State;
-use super::{Placed, Programs, guess};
+use super::state::{Isa, State, Value};
+use super::{Placed, Programs};
 use crate::mapping::Mappings;
 use crate::memory::VirtualMemory;
-use crate::unwind::{Frame, Registers};
+use crate::unwind::Frame;
 
 /// How long start-up code is taken to be when neither a symbol nor call frame information tells.
 const START_UP_BYTES: u64 = 64;
@@ -67,30 +67,33 @@ impl UserWalker {
     /// `most_frames`. Gives whether the last was the outermost.
     ///
     /// Without `mappings`, files are found by what is in memory alone. Anonymous code has no place.
-    pub fn walk(
+    /// `registers` are x86-64's [`Registers`](crate::unwind::Registers) or AArch64's
+    /// [`Thread`](crate::unwind::arm64::Thread).
+    #[expect(private_bounds, reason = "the architectures are ours to list")]
+    pub fn walk<A: Isa>(
         &mut self,
         programs: &Programs,
         memory: &impl VirtualMemory,
         mappings: Option<&impl Mappings>,
-        registers: &Registers,
+        registers: &A,
         most_frames: usize,
         mut visit: impl FnMut(Frame, Option<&Placed>),
     ) -> bool {
         self.placer.begin();
-        let mut state = State::new(registers);
+        let mut state = registers.leaf();
         for depth in 0..most_frames.max(1) {
             // A signal handler returns to the first byte of a trampoline that never called it.
-            if state.frame.is_return && guess::is_sigreturn(memory, state.frame.address) {
+            if state.frame.is_return && A::is_sigreturn(memory, state.frame.address) {
                 state.frame.is_return = false;
             }
             let frame = state.frame;
             let placed = self.placer.place(programs, memory, mappings, frame.instruction().0);
-            if depth > 0 && placed.is_none() && !could_be_anonymous_code(memory, frame) {
+            if depth > 0 && placed.is_none() && !could_be_anonymous_code::<A>(memory, frame) {
                 return false;
             }
             visit(frame, placed.as_ref());
             let site = placed.and_then(|it| Site::new(programs, it.program?, it.bias, frame));
-            match self.step(site, memory, &state) {
+            match self.step(registers, site, memory, &state) {
                 Ok(caller) => state = caller,
                 Err(end) => return end == End::Outermost,
             }
@@ -100,15 +103,16 @@ impl UserWalker {
 
     /// Like [`Self::walk`], for a bare-metal kernel that is program 0 and runs where it was linked.
     /// The function that holds its entry point is outermost.
-    pub fn walk_image(
+    #[expect(private_bounds, reason = "the architectures are ours to list")]
+    pub fn walk_image<A: Isa>(
         &mut self,
         programs: &Programs,
         memory: &impl VirtualMemory,
-        registers: &Registers,
+        registers: &A,
         most_frames: usize,
         mut visit: impl FnMut(Frame),
     ) -> bool {
-        let mut state = State::new(registers);
+        let mut state = registers.leaf();
         for depth in 0..most_frames.max(1) {
             let site = Site::new(programs, 0, 0, state.frame);
             if depth > 0 && site.is_none() {
@@ -118,7 +122,7 @@ impl UserWalker {
             if site.is_some_and(Site::is_in_entry_function) {
                 return true;
             }
-            match self.step(site, memory, &state) {
+            match self.step(registers, site, memory, &state) {
                 Ok(caller) => state = caller,
                 Err(end) => return end == End::Outermost,
             }
@@ -126,23 +130,27 @@ impl UserWalker {
         false
     }
 
-    fn step(
+    fn step<A: Isa>(
         &mut self,
+        isa: &A,
         site: Option<Site<'_>>,
         memory: &impl VirtualMemory,
-        state: &State,
-    ) -> Result<State, End> {
+        state: &State<A>,
+    ) -> Result<State<A>, End> {
         let described = site.and_then(|Site { program, known, address }| {
             Some((self.rows.get(program, &known.cfi, address)?, &known.cfi))
         });
         let caller = match described {
             Some((row, _)) if row.is_outermost() => return Err(End::Outermost),
-            Some((row, cfi)) => row.caller(cfi, memory, state),
-            None => guess::caller(memory, state),
+            Some((row, cfi)) => row.caller(isa, cfi, memory, state).or_else(|| {
+                let lacks_sp = matches!(state.register(A::SP), Value::AtLeast(_));
+                lacks_sp.then(|| isa.guess(memory, state))?
+            }),
+            None => isa.guess(memory, state),
         };
         // Start-up code has arguments or zeros where another function has its return address.
         let starts_up = site.is_some_and(Site::is_start_up);
-        let is_called = |it: &State| guess::follows_call(memory, it.frame.address) == Some(true);
+        let is_called = |it: &State<A>| A::follows_call(memory, it.frame.address) == Some(true);
         match caller.filter(|caller| advances(memory, state, caller) == Some(true)) {
             Some(caller) if !starts_up || is_called(&caller) => Ok(caller),
             _ if starts_up => Err(End::Outermost),
@@ -158,9 +166,13 @@ impl Default for UserWalker {
 }
 
 /// A caller's frame lies above its callee's, but an interrupt or a signal may change stacks.
-fn advances(memory: &impl VirtualMemory, callee: &State, caller: &State) -> Option<bool> {
-    let from = callee.register(Registers::SP).get(memory)?;
-    let to = caller.register(Registers::SP).get(memory)?;
+fn advances<A: Isa>(
+    memory: &impl VirtualMemory,
+    callee: &State<A>,
+    caller: &State<A>,
+) -> Option<bool> {
+    let from = callee.register(A::SP).least(memory)?;
+    let to = caller.register(A::SP).least(memory)?;
     let moved = caller.frame.address != callee.frame.address;
     Some(match (callee.frame.is_return, caller.frame.is_return) {
         (_, false) => to != from || moved,
@@ -170,11 +182,11 @@ fn advances(memory: &impl VirtualMemory, callee: &State, caller: &State) -> Opti
     })
 }
 
-fn could_be_anonymous_code(memory: &impl VirtualMemory, frame: Frame) -> bool {
+fn could_be_anonymous_code<A: Isa>(memory: &impl VirtualMemory, frame: Frame) -> bool {
     let in_lower_half = frame.address.0 >> 63 == 0;
     in_lower_half
         && match frame.is_return {
-            true => guess::follows_call(memory, frame.address) == Some(true),
+            true => A::follows_call(memory, frame.address) == Some(true),
             false => memory.read_u8(frame.address).is_some(),
         }
 }

@@ -1,8 +1,10 @@
 //! Events, as users write them: `NAME[:u|k|uk][,SCALE|,=PERIOD]`, the notation of NetBSD's tprof.
 //!
 //! A name becomes a [`Counter`] here, on the user's machine, and the engine is sent the result.
-//! `resolve` says where names are looked for, and in which order.
+//! `resolve` says where names are looked for, and in which order. An Arm guest may be run from any
+//! machine, so Arm's names are read everywhere, and checked once the guest is known.
 
+mod arm;
 mod cache;
 mod catalog;
 mod cpu;
@@ -18,6 +20,7 @@ use std::fmt;
 use std::num::NonZeroU64;
 
 use serde::{Deserialize, Serialize};
+use tprof_introspect::image::Arch;
 use tprof_machine::Counter;
 
 pub use self::catalog::{Catalog, Listed};
@@ -89,6 +92,9 @@ pub struct Event {
     pub(crate) user: bool,
     pub(crate) kernel: bool,
     pub(crate) period: Period,
+    /// Whether its code is Arm's, and is not yet known to be meant for an Arm CPU.
+    #[serde(default)]
+    awaits_arm: bool,
 }
 
 /// Why some text is not a list of events.
@@ -168,7 +174,11 @@ impl Event {
             Some((name, "uk" | "ku")) => (name, true, true),
             _ => (lower.as_str(), true, true),
         };
-        let (measure, counter) = resolve::resolve(word, name, Cpu::of_host())?;
+        let (meaning, awaits_arm) = match resolve::resolve(word, name, Cpu::of_host()) {
+            Ok(meaning) => (meaning, false),
+            Err(error) => (resolve::on_arm(word, name).or(Err(error))?, true),
+        };
+        let (measure, counter) = meaning;
         if measure == Measure::Statistic && user != kernel {
             return Err(EventError::Modeless(word.to_owned()));
         }
@@ -177,7 +187,25 @@ impl Event {
             Measure::Probe(Trace::Function) => [PROBE, &word[PROBE.len()..name.len()]].concat(),
             _ => name.to_owned(),
         };
-        Ok(Self { counter, name, measure, user, kernel, period: Period::Scaled(NonZeroU64::MIN) })
+        let period = Period::Scaled(NonZeroU64::MIN);
+        Ok(Self { counter, name, measure, user, kernel, period, awaits_arm })
+    }
+
+    /// Refuses it unless the CPU that runs a guest of `arch` knows its name.
+    pub(crate) fn fit(&mut self, arch: Arch) -> Result<(), EventError> {
+        if arch != Arch::X86 && Cpu::of_host() != Cpu::Arm {
+            resolve::on_arm(&self.name, &self.name.to_ascii_lowercase())?;
+            self.awaits_arm = false;
+        }
+        self.check_fit()
+    }
+
+    /// Refuses it if its code might count something else.
+    pub(crate) fn check_fit(&self) -> Result<(), EventError> {
+        match self.awaits_arm {
+            true => Err(EventError::Foreign { name: self.name.clone(), owner: "Arm".to_owned() }),
+            false => Ok(()),
+        }
     }
 
     /// The symbol of `probe:SYMBOL`.

@@ -9,7 +9,7 @@ use tprof_machine::Counter;
 
 use super::cpu::Cpu;
 use super::model::ModelNames;
-use super::{EventError, Meaning, Measure, PROBE, Trace, cache, generic, tprof};
+use super::{EventError, Meaning, Measure, PROBE, Trace, arm, cache, generic, tprof};
 
 /// Only this much of a name is compared with the known ones.
 const COMPARED: usize = 100;
@@ -37,6 +37,12 @@ pub(super) fn resolve(word: &str, name: &str, cpu: Cpu) -> Result<Meaning, Event
     })
 }
 
+/// The same for an Arm CPU that is not this machine's, whose libpfm4 knows only x86's names.
+pub(super) fn on_arm(word: &str, name: &str) -> Result<Meaning, EventError> {
+    let found = built_in(name, Cpu::Arm).filter(|_| !name.ends_with(':')).unwrap_or(Err("x86"));
+    found.map_err(|owner| EventError::Foreign { name: word.into(), owner: owner.into() })
+}
+
 /// The error is the name's owner.
 fn built_in(name: &str, cpu: Cpu) -> Option<Result<Meaning, &'static str>> {
     if name.starts_with("kvm:") {
@@ -61,9 +67,11 @@ fn raw(name: &str) -> Option<Counter> {
 
 fn nearest(name: &str, cpu: Cpu, model: Option<&ModelNames>) -> String {
     let name: String = name.chars().take(COMPARED).collect();
-    let known = (generic::names().chain(tprof::rows(cpu).map(|row| row.0)).map(String::from))
-        .chain(cache::names())
-        .chain(model.into_iter().flat_map(ModelNames::all).map(|(name, _)| name));
+    let known = (generic::names()
+        .chain(tprof::rows(cpu).chain(arm::EVENTS).map(|row| row.0))
+        .map(String::from))
+    .chain(cache::names())
+    .chain(model.into_iter().flat_map(ModelNames::all).map(|(name, _)| name));
     let likeness = |known: &str| strsim::jaro_winkler(&known.to_ascii_lowercase(), &name);
     let scored = known.map(|known| (likeness(&known), known));
     scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known).unwrap_or_default()

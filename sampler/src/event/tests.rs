@@ -125,3 +125,23 @@ fn a_vendors_name_has_a_code_only_on_its_own_cpus() {
         assert!(on(cpu, name).unwrap_err().contains(&format!("belongs to {owner}")), "{name}");
     }
 }
+
+#[test]
+fn a_name_must_be_one_of_the_guests_architecture() {
+    let fit = |name, arch| {
+        let mut event = one(name);
+        event.fit(arch).map(|()| event.counter).map_err(|error| error.to_string())
+    };
+    for (name, code) in [("stall_slot:k", 0x3f), ("EXC_RETURN", 0x0a), ("r4006", 0x4006)] {
+        assert_eq!(fit(name, Arch::Arm64), Ok(Counter::raw(code)));
+    }
+    assert_eq!(fit("CPU_CYCLES", Arch::Arm), Ok(Counter::CYCLES));
+    assert!(fit("probe:DoIt", Arch::Arm64).is_ok());
+    if cfg!(target_arch = "x86_64") {
+        assert!(fit("BR_MIS_PRED", Arch::X86).unwrap_err().contains("belongs to Arm"));
+        assert!(one("BR_MIS_PRED").source().is_err());
+        for &(name, ..) in tprof::rows(Cpu::of_host()) {
+            assert!(fit(name, Arch::Arm64).unwrap_err().contains("belongs to"), "{name}");
+        }
+    }
+}

@@ -1,15 +1,16 @@
 //! The names that NetBSD's tprof has for a vendor's lasting events.
 //!
 //! They are Intel's architectural events (SDM volume 3B), AMD's retirement events (each family's
-//! BKDG or PPR) and the chief of Arm's common ones (Arm ARM, "Common event numbers"). Events that
+//! BKDG or PPR) and Arm's common ones. Events that
 //! come and go with the model are left to libpfm4.
 
 use tprof_machine::Counter;
 
+use super::arm;
 use super::cpu::Cpu;
 
 /// A name, its raw code, and a few words.
-type Row = (&'static str, u64, &'static str);
+pub(super) type Row = (&'static str, u64, &'static str);
 
 struct Table {
     owner: &'static str,
@@ -70,31 +71,7 @@ const TABLES: [Table; 5] = [
             ("ExRetBrnIndMisp", 0xca, "Mispredicted indirect branches retired"),
         ],
     },
-    Table {
-        owner: "Arm",
-        applies: |cpu| cpu == Cpu::Arm,
-        rows: &[
-            ("L1I_CACHE_REFILL", 0x01, "Level 1 instruction cache refills"),
-            ("L1I_TLB_REFILL", 0x02, "Level 1 instruction TLB refills"),
-            ("L1D_CACHE_REFILL", 0x03, "Level 1 data cache refills"),
-            ("L1D_CACHE", 0x04, "Level 1 data cache accesses"),
-            ("L1D_TLB_REFILL", 0x05, "Level 1 data TLB refills"),
-            ("LD_RETIRED", 0x06, "Loads retired"),
-            ("ST_RETIRED", 0x07, "Stores retired"),
-            ("EXC_TAKEN", 0x09, "Exceptions taken"),
-            ("BR_MIS_PRED", 0x10, "Mispredicted branches, speculative ones too"),
-            ("BR_PRED", 0x12, "Predictable branches, speculative ones too"),
-            ("MEM_ACCESS", 0x13, "Data memory accesses"),
-            ("L2D_CACHE", 0x16, "Level 2 data cache accesses"),
-            ("L2D_CACHE_REFILL", 0x17, "Level 2 data cache refills"),
-            ("INST_SPEC", 0x1b, "Operations executed, speculative ones too"),
-            ("BUS_CYCLES", 0x1d, "Bus cycles"),
-            ("BR_RETIRED", 0x21, "Branches retired"),
-            ("BR_MIS_PRED_RETIRED", 0x22, "Mispredicted branches retired"),
-            ("STALL_FRONTEND", 0x23, "Cycles with nothing to issue"),
-            ("STALL_BACKEND", 0x24, "Cycles with no room to issue"),
-        ],
-    },
+    Table { owner: "Arm", applies: |cpu| cpu == Cpu::Arm, rows: arm::EVENTS },
 ];
 
 /// The counter for `name` on `cpu`, or else whose name it is.

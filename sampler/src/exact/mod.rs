@@ -22,12 +22,12 @@ use self::merge::{Label, Merger};
 pub(crate) use self::scope::Sleepers;
 use self::scope::{Scope, TaskKey};
 use self::shadow::{Link, Shadow};
-use crate::Sampler;
 use crate::capture::{Capturer, Position};
 use crate::event::Retired;
 use crate::hook::Purpose;
 use crate::ring::{Packed, RawTask, Writer};
 use crate::tally::Tally;
+use crate::{Sampler, arch};
 
 /// How long samples are held back to be merged.
 const FLUSH_PERIOD_NS: u64 = 1_000_000_000;
@@ -166,7 +166,8 @@ impl<'a> Stepper<'a> {
             let callee = leaf.and_then(|_| self.locate(&after, view));
             self.count(|kind| kind == Retired::Call, step.is_user, callee, view.ring);
         }
-        self.scope.take_if(|scope| !scope.follow(step.flow, before.sp(), after.sp()));
+        let rise = if step.flow == Flow::Return { arch::RETURN_RISE } else { 0 };
+        self.scope.take_if(|it| !it.follow(step.flow, before.sp(), after.sp().wrapping_add(rise)));
         self.next = Some(after);
     }
 

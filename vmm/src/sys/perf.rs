@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::LazyLock;
 
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 use zerocopy::{FromBytes, IntoBytes};
@@ -18,6 +19,18 @@ const F_OWNER_TID: i32 = 0;
 const NEVER: u64 = 1 << 62;
 /// Some Intel CPUs take only periods that are multiples of this.
 const PERIOD_GRAIN: u64 = 128;
+
+/// Arm's PMCR.N cannot be read in user mode, and Linux may open an event that no counter can ever
+/// hold. But it refuses a group that cannot fit, and a second `cycles` takes an event counter.
+static HAS_ONLY_CYCLE_COUNTER: LazyLock<bool> = LazyLock::new(|| {
+    let open = |leader: Option<&_>| PerfEvent::ask_kernel(leader, Counter::CYCLES, true, false);
+    let is_too_many = |error: io::Error| error.raw_os_error() == Some(libc::EINVAL);
+    open(None).is_ok_and(|leader| open(Some(&leader)).is_err_and(is_too_many))
+});
+
+#[derive(Debug, thiserror::Error)]
+#[error("the host's PMU has only its cycle counter (PMCR.N is 0)")]
+struct NoEventCounters;
 
 /// An open [`Counter`].
 #[derive(Debug)]
@@ -40,6 +53,19 @@ impl PerfEvent {
         user: bool,
         kernel: bool,
     ) -> io::Result<Self> {
+        let needs_event_counter = !counter.is_software() && !counter.is_arm_cycles();
+        if cfg!(target_arch = "aarch64") && needs_event_counter && *HAS_ONLY_CYCLE_COUNTER {
+            return Err(io::Error::other(NoEventCounters));
+        }
+        Self::ask_kernel(leader, counter, user, kernel)
+    }
+
+    fn ask_kernel(
+        leader: Option<&Self>,
+        counter: Counter,
+        user: bool,
+        kernel: bool,
+    ) -> io::Result<Self> {
         let mut attr = perf::perf_event_attr::default();
         attr.size = size_of_val(&attr).try_into().map_err(io::Error::other)?;
         (attr.type_, attr.config) = (counter.kind, counter.config);
@@ -50,6 +76,8 @@ impl PerfEvent {
         // A member waits for its leader. The kernel would leave a disabled one out when it checks
         // that the group fits.
         attr.set_disabled(leader.is_none().into());
+        // Arm's driver leaves a disabled leader out too, unless it has this flag. No vCPU execs.
+        attr.set_enable_on_exec(leader.is_none().into());
         // To a software clock the whole guest is host kernel time, so modes are told apart later.
         if !counter.is_software() {
             attr.set_exclude_host(1);
@@ -73,6 +101,7 @@ impl PerfEvent {
             Some(libc::ENOENT | libc::ENODEV | libc::EOPNOTSUPP | libc::ENOSYS) => {
                 "the host has no such counter".to_owned()
             }
+            None => error.to_string(),
             _ => format!("the host refuses the counter ({error})"),
         }
     }

@@ -1,10 +1,10 @@
-//! Steps to a caller where there is no call frame information.
+//! Steps to a caller on x86-64 where there is no call frame information.
 //!
 //! Code with frame pointers keeps `rbp` pointing at its caller's `rbp`, with the return address
 //! above. Other code keeps anything there, and nothing says which kind this is. So a guess is
 //! checked: a return address follows a call instruction.
 
-use super::state::{State, Value};
+use super::state::{Isa, State, Value};
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::unwind::{Frame, Registers};
 
@@ -16,8 +16,34 @@ const SIGCONTEXT: u64 = 40;
 const SIGCONTEXT_WORDS: [u64; 16] = [13, 12, 14, 11, 9, 8, 10, 15, 0, 1, 2, 3, 4, 5, 6, 7];
 const SIGCONTEXT_IP: u64 = 16;
 
-/// The state of the caller, or of the code that a signal interrupted.
-pub(super) fn caller(memory: &impl VirtualMemory, state: &State) -> Option<State> {
+impl Isa for Registers {
+    type General = [Value; 16];
+    const SP: usize = Self::SP;
+    const IP: usize = 16;
+
+    fn leaf(&self) -> State<Self> {
+        let frame = Frame { address: VirtAddr(self.ip), is_return: false };
+        State { frame, general: self.general.map(Value::Is) }
+    }
+
+    fn code_address(&self, saved: u64) -> VirtAddr {
+        VirtAddr(saved)
+    }
+
+    fn guess(&self, memory: &impl VirtualMemory, state: &State<Self>) -> Option<State<Self>> {
+        caller(memory, state)
+    }
+
+    fn is_sigreturn(memory: &impl VirtualMemory, at: VirtAddr) -> bool {
+        is_sigreturn(memory, at)
+    }
+
+    fn follows_call(memory: &impl VirtualMemory, address: VirtAddr) -> Option<bool> {
+        follows_call(memory, address)
+    }
+}
+
+fn caller(memory: &impl VirtualMemory, state: &State<Registers>) -> Option<State<Registers>> {
     let sp = state.register(Registers::SP).get(memory)?;
     let bp = state.register(Registers::BP).get(memory);
     if !state.frame.is_return {
@@ -42,7 +68,7 @@ pub(super) fn caller(memory: &impl VirtualMemory, state: &State) -> Option<State
 }
 
 /// The caller whose return address is at `at`, unless its code shows that it made no call.
-fn returning(memory: &impl VirtualMemory, at: u64, bp: Value) -> Option<State> {
+fn returning(memory: &impl VirtualMemory, at: u64, bp: Value) -> Option<State<Registers>> {
     let address = VirtAddr(memory.read_u64(VirtAddr(at))?);
     if follows_call(memory, address) == Some(false) && !is_sigreturn(memory, address) {
         return None;
@@ -53,7 +79,7 @@ fn returning(memory: &impl VirtualMemory, at: u64, bp: Value) -> Option<State> {
     Some(State { frame: Frame { address, is_return: true }, general })
 }
 
-fn interrupted_by_signal(memory: &impl VirtualMemory, ucontext: u64) -> Option<State> {
+fn interrupted_by_signal(memory: &impl VirtualMemory, ucontext: u64) -> Option<State<Registers>> {
     let saved = |word| Value::SavedAt(ucontext.wrapping_add(SIGCONTEXT + 8 * word));
     let frame = Frame { address: VirtAddr(saved(SIGCONTEXT_IP).get(memory)?), is_return: false };
     Some(State { frame, general: SIGCONTEXT_WORDS.map(saved) })
@@ -70,13 +96,12 @@ fn has_no_frame(memory: &impl VirtualMemory, ip: VirtAddr) -> bool {
     )
 }
 
-pub(super) fn is_sigreturn(memory: &impl VirtualMemory, at: VirtAddr) -> bool {
+fn is_sigreturn(memory: &impl VirtualMemory, at: VirtAddr) -> bool {
     let mut code = [0; SIGRETURN.len()];
     memory.read(at, &mut code).is_some() && code == SIGRETURN
 }
 
-/// Whether a call instruction ends at `address`; `None` if the code is not present.
-pub(super) fn follows_call(memory: &impl VirtualMemory, address: VirtAddr) -> Option<bool> {
+fn follows_call(memory: &impl VirtualMemory, address: VirtAddr) -> Option<bool> {
     let mut code = [0; 7];
     memory.read(VirtAddr(address.0.checked_sub(7)?), &mut code)?;
     Some((0..code.len()).any(|start| is_call(&code[start..])))

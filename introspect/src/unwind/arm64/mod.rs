@@ -1,0 +1,49 @@
+//! Stacks of AArch64.
+//!
+//! A call leaves its return address in the link register. A function that makes calls of its own
+//! saves that and the frame pointer side by side, as a *frame record*, and points the frame pointer
+//! at them (AAPCS64, "The Frame Pointer"). So the records make a chain, which holds every caller
+//! but one: that of a function which has no record, or none yet, or none any more. Its instructions
+//! tell whether that is so.
+//!
+//! A return address may be signed, with the signature in the bits that no address uses.
+
+mod code;
+mod saved;
+#[cfg(test)]
+mod tests;
+mod walker;
+
+pub(crate) use code::{follows_call, is_caller_in_link_register};
+pub use walker::KernelWalker;
+
+/// What an AArch64 stack walk starts from.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Registers {
+    /// The program counter.
+    pub ip: u64,
+    /// The stack pointer in use.
+    pub sp: u64,
+    /// X29, the frame pointer.
+    pub fp: u64,
+    /// X30, the link register.
+    pub lr: u64,
+}
+
+/// Registers, with what it takes to read the return addresses that they lead to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Thread {
+    /// Where it is.
+    pub registers: Registers,
+    /// The width of an address in the lower half of memory, and in the upper.
+    pub address_bits: [u32; 2],
+}
+
+impl Thread {
+    /// `address` without its signature. Bit 55 still says which half it is in.
+    pub(crate) fn strip(&self, address: u64) -> u64 {
+        let is_upper = address >> 55 & 1 == 1;
+        let unused = u64::MAX << self.address_bits[usize::from(is_upper)].min(55);
+        if is_upper { address | unused } else { address & !unused }
+    }
+}
