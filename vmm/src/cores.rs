@@ -35,6 +35,12 @@ impl CoreKind {
         Ok(sched_setaffinity(None, &self.cpus)?)
     }
 
+    /// The number by which perf and KVM know its PMU.
+    #[cfg(target_arch = "aarch64")]
+    pub(crate) fn pmu(&self) -> u32 {
+        self.pmu
+    }
+
     /// What the user must be told of that.
     pub fn notice(&self) -> String {
         format!("this host has several kinds of core; the vCPUs keep to {}", self.name)

@@ -1,5 +1,6 @@
 //! What an emulated PMU needs on any architecture: something to count.
 
+mod emulated;
 mod exact_clock;
 mod host_clock;
 mod reach;
@@ -10,6 +11,7 @@ use std::sync::{Mutex, PoisonError};
 
 use tprof_vpmu::{self as vpmu, Choice, Event, Journal, Pmu, Spec};
 
+pub(crate) use self::emulated::EmulatedPmu;
 use self::exact_clock::ExactClock;
 use self::host_clock::{HostClock, HostEvents};
 pub use self::reach::countable_events;
@@ -68,6 +70,9 @@ enum Source {
 /// An emulated PMU, as far as all vCPUs share it.
 pub(crate) struct Emulation {
     pub(crate) spec: Spec,
+    /// The instructions that traps have replaced, once the kernel is in RAM.
+    #[cfg(target_arch = "aarch64")]
+    pub(crate) replaced: std::sync::OnceLock<crate::arch::pmu::Replaced>,
     source: Source,
     journal: Journal,
     warned_of: Mutex<Vec<Event>>,
@@ -85,7 +90,14 @@ impl Emulation {
             Some(vpmu::Clock::Exact) => Source::Exact,
             Some(_) => Source::Time,
         };
-        Ok(Some(Self { spec: spec.clone(), source, journal, warned_of: Mutex::default() }))
+        Ok(Some(Self {
+            spec: spec.clone(),
+            #[cfg(target_arch = "aarch64")]
+            replaced: Default::default(),
+            source,
+            journal,
+            warned_of: Mutex::default(),
+        }))
     }
 
     pub(crate) fn notice(&self) -> Option<String> {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::ops::Deref;
-use std::os::fd::{FromRawFd, RawFd};
+use std::os::fd::FromRawFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kvm_bindings::{KVMIO, kvm_enable_cap, kvm_userspace_memory_region};
@@ -30,7 +30,7 @@ fn check(result: i32) -> io::Result<()> {
 
 /// Says whether a vCPU takes every signal while it runs, or only those that its thread does.
 #[cfg(target_arch = "x86_64")]
-pub(super) fn unblock_signals_in_guest(vcpu: RawFd, unblock: bool) -> io::Result<()> {
+pub(super) fn unblock_signals_in_guest(vcpu: std::os::fd::RawFd, unblock: bool) -> io::Result<()> {
     // struct kvm_signal_mask: the set's length in bytes, and an empty set.
     let empty: [u32; 3] = [8, 0, 0];
     let mask = if unblock { empty.as_ptr() } else { std::ptr::null() };

@@ -11,7 +11,7 @@ use kvm_bindings::{
     KVM_PMU_CAP_DISABLE,
 };
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags};
-use tprof_vpmu::{Choice, Entry, Event, Pmu, Spec, Vendor, cpuid::Leaf};
+use tprof_vpmu::{Choice, Event, Pmu, Spec, Vendor, cpuid::Leaf};
 
 use self::lvtpc::{Delivery, Lvtpc};
 use self::rdpmc::Fault;
@@ -20,9 +20,10 @@ use super::step::Stepper;
 use super::trap::{Hit, Purpose, Traps};
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::pmu::{Clock, Emulation, Left};
+pub(crate) use crate::pmu::EmulatedPmu;
+use crate::pmu::Left;
 use crate::sys::{dry_run::DryRun, ioctl::Vm};
-use crate::{Client, Cpu, Error, Flow, Kick, Kicks, PmuUse, Site, Step};
+use crate::{Client, Cpu, Error, Flow, Kick, Kicks, Step};
 
 pub(crate) fn host_is_intel() -> bool {
     raw_cpuid::CpuId::new().get_vendor_info().is_some_and(|it| it.as_str() == "GenuineIntel")
@@ -37,6 +38,9 @@ pub(crate) fn set_up(vm: &Vm, choice: &Choice, leaves: &[Leaf]) -> Result<(), Er
     vm.enable_if_present(KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE.into())
         .doing("turn KVM's PMU off")?;
     let Choice::Model(spec) = choice else { return Ok(()) };
+    if spec.family().is_arm() {
+        return Err(Error::Pmu("the guest is an x86 one; use --pmu intel, amd or host".to_owned()));
+    }
     vm.let_the_pit_run_free().doing("set up the PIT")?;
     trap_msrs(vm, spec)
 }
@@ -73,68 +77,32 @@ pub(crate) enum Trapped {
     NoHandler,
 }
 
-/// One vCPU's PMU.
-pub(crate) struct EmulatedPmu<'a> {
-    emulation: &'a Emulation,
-    model: Pmu,
-    clock: Box<dyn Clock + 'a>,
+/// The way from one vCPU's PMU to its APIC.
+pub(crate) struct Wiring {
     lvtpc: Lvtpc,
     /// An overflow that has not reached the APIC yet.
     wants_interrupt: bool,
-    used: PmuUse,
 }
 
-impl<'a> EmulatedPmu<'a> {
-    /// Call it on the vCPU's thread.
-    pub(crate) fn new(emulation: &'a Emulation, index: u8, clock_hz: u64) -> Result<Self, Error> {
-        let (model, clock) = (emulation.model(index), emulation.clock(clock_hz)?);
-        let (lvtpc, used) = (Lvtpc::new(model.masks_on_delivery()), PmuUse::default());
-        Ok(Self { emulation, model, clock, lvtpc, wants_interrupt: false, used })
+impl Wiring {
+    pub(crate) fn new(model: &Pmu, _index: u8) -> Self {
+        Self { lvtpc: Lvtpc::new(model.masks_on_delivery()), wants_interrupt: false }
     }
 
-    /// The run is over.
-    pub(crate) fn finish(&mut self) -> PmuUse {
-        self.model.finish();
-        self.used
-    }
-
-    pub(crate) fn take_entry(&mut self) -> Option<Entry> {
-        self.model.take_entry()
-    }
-
-    pub(crate) fn wants_steps(&self) -> bool {
-        self.emulation.is_exact() && self.model.is_counting()
-    }
-
-    pub(crate) fn retire(&mut self, step: &Step) {
-        if self.emulation.is_exact() {
-            // Intel's event is of near branches only.
-            let is_far = matches!(step.flow, Flow::Enter | Flow::Leave | Flow::Far);
-            let is_left_out = is_far && self.emulation.spec.vendor() == Vendor::Intel;
-            let is = |event| step.is(event) && !(is_left_out && event == Event::TakenBranches);
-            self.model.retire(step.is_user, is);
-        }
-    }
-
-    pub(crate) fn start_clock(&mut self) {
-        self.clock.start(&self.model);
-    }
-
-    pub(crate) fn stop_clock(&mut self) {
-        self.clock.stop();
-    }
-
-    /// Brings the counters up to date after an exit.
-    pub(crate) fn count(&mut self, cpu: &mut Cpu, site: Site) {
-        let left = match site {
-            Site::Vmm => Left::Exited,
-            Site::Guest if cpu.is_idle() => Left::Halted,
-            Site::Guest => Left::Kicked { user: cpu.is_user() },
-        };
-        self.clock.count(&mut self.model, left);
+    pub(crate) fn follow_exit(&mut self, left: Left) {
         if left == Left::Exited {
             self.lvtpc.guest_ran();
         }
+    }
+}
+
+impl EmulatedPmu<'_> {
+    pub(crate) fn count_step(&mut self, step: &Step) {
+        // Intel's event is of near branches only.
+        let is_far = matches!(step.flow, Flow::Enter | Flow::Leave | Flow::Far);
+        let is_left_out = is_far && self.emulation.spec.vendor() == Vendor::Intel;
+        let is = |event| step.is(event) && !(is_left_out && event == Event::TakenBranches);
+        self.model.retire(step.is_user, is);
     }
 
     /// Serves a read of `msr`, or a write of `value` to it.
@@ -190,11 +158,12 @@ impl<'a> EmulatedPmu<'a> {
         if self.used.accesses > 0 && last_kicks.contains(Kick::CONTROL) {
             self.watch_for_rdpmc(cpu, shared);
         }
-        self.wants_interrupt |= self.model.take_interrupt();
-        if !self.wants_interrupt {
+        self.wiring.wants_interrupt |= self.model.take_interrupt();
+        if !self.wiring.wants_interrupt {
             return Ok(None);
         }
-        let delivery = self.lvtpc.deliver(cpu, last_kicks, vm, shared).doing("interrupt a vCPU")?;
+        let delivery =
+            self.wiring.lvtpc.deliver(cpu, last_kicks, vm, shared).doing("interrupt a vCPU")?;
         match delivery {
             Delivery::NeedsDryRun => return DryRun::new(&cpu.fd).map(Some).doing("run a vCPU"),
             Delivery::Delivered(vector) => {
@@ -204,7 +173,7 @@ impl<'a> EmulatedPmu<'a> {
             Delivery::Masked => {}
         }
         self.model.note_delivery(matches!(delivery, Delivery::Delivered(_)));
-        self.wants_interrupt = false;
+        self.wiring.wants_interrupt = false;
         Ok(None)
     }
 }

@@ -1,0 +1,64 @@
+//! One vCPU's PMU: a model and its clock. Each architecture adds how the guest reaches the
+//! registers, and how the interrupt reaches the guest.
+
+use tprof_vpmu::{Entry, Pmu};
+
+use super::{Clock, Emulation, Left};
+use crate::arch::pmu::Wiring;
+use crate::{Cpu, Error, PmuUse, Site, Step};
+
+pub(crate) struct EmulatedPmu<'a> {
+    pub(crate) emulation: &'a Emulation,
+    pub(crate) model: Pmu,
+    pub(crate) wiring: Wiring,
+    pub(crate) used: PmuUse,
+    clock: Box<dyn Clock + 'a>,
+}
+
+impl<'a> EmulatedPmu<'a> {
+    /// Call it on the vCPU's thread.
+    pub(crate) fn new(emulation: &'a Emulation, index: u8, clock_hz: u64) -> Result<Self, Error> {
+        let (model, clock) = (emulation.model(index), emulation.clock(clock_hz)?);
+        let (wiring, used) = (Wiring::new(&model, index), PmuUse::default());
+        Ok(Self { emulation, model, wiring, used, clock })
+    }
+
+    /// The run is over.
+    pub(crate) fn finish(&mut self) -> PmuUse {
+        self.model.finish();
+        self.used
+    }
+
+    pub(crate) fn take_entry(&mut self) -> Option<Entry> {
+        self.model.take_entry()
+    }
+
+    pub(crate) fn wants_steps(&self) -> bool {
+        self.emulation.is_exact() && self.model.is_counting()
+    }
+
+    pub(crate) fn retire(&mut self, step: &Step) {
+        if self.emulation.is_exact() {
+            self.count_step(step);
+        }
+    }
+
+    pub(crate) fn start_clock(&mut self) {
+        self.clock.start(&self.model);
+    }
+
+    pub(crate) fn stop_clock(&mut self) {
+        self.clock.stop();
+    }
+
+    /// Brings the counters up to date after an exit.
+    pub(crate) fn count(&mut self, cpu: &mut Cpu, site: Site) {
+        let left = match site {
+            Site::Vmm => Left::Exited,
+            Site::Guest if cpu.is_idle() => Left::Halted,
+            Site::Guest => Left::Kicked { user: cpu.is_user() },
+        };
+        self.clock.count(&mut self.model, left);
+        self.wiring.follow_exit(left);
+    }
+}
