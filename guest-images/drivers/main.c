@@ -2,7 +2,7 @@
  * Tries this CPU's backend on a workload of known size, and reports. It counts each event, and then
  * samples the first that works on two counters at once. The last line is the verdict.
  *
- * From the top of the repository:
+ * For x86, from the top of the repository (arm/arm.c has the commands for Arm):
  *
  *     B=guest-images/bare D=guest-images/drivers
  *     cc @$B/flags -I $B -T $B/link.ld $B/entry.S $B/runtime.c \

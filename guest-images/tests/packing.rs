@@ -13,6 +13,8 @@ use object::{Object, ObjectSymbol};
 use tempfile::{TempDir, tempdir};
 use tprof_guest_images::initramfs::Archive;
 use tprof_guest_images::payload::{CopyIn, PackError, Payload};
+use tprof_guest_images::storage::Storage;
+use tprof_guest_images::target::{Arch, Target};
 
 fn cpio(archive: &[u8], arguments: &[&str], folder: &Path) -> Vec<u8> {
     let mut input = tempfile::tempfile().unwrap();
@@ -256,4 +258,89 @@ fn the_demo_keeps_its_functions_apart_and_can_be_unwound() {
     assert_eq!(std::collections::BTreeSet::from(addresses).len(), 4);
     assert!(demo.section_by_name(".eh_frame").is_some());
     assert!(demo.build_id().unwrap().is_some());
+}
+
+/// Builds a root for arm64 with a merged `/usr`, whose `sh` is an absolute link to a program that
+/// needs `libouter.so`, which needs `libinner.so`. Beside it, `bin/app` finds `lib/libown.so`
+/// through `$ORIGIN`, and `narrow` is a 32-bit program.
+fn arm_root() -> (TempDir, Target) {
+    let folder = tempdir().unwrap();
+    let recipe = "L=root/usr/lib/aarch64-linux-gnu
+        mkdir -p $L root/usr/bin bin lib; ln -s usr/bin root/bin; ln -s /bin/box root/usr/bin/sh
+        cc() { aarch64-linux-gnu-gcc -xc - -L$L -Llib -Wl,-rpath-link,$L \"$@\"; }
+        echo 'int inner(void) { return 1; }' | cc -shared -o $L/libinner.so.1
+        ln -s libinner.so.1 $L/libinner.so
+        echo 'int inner(void); int f(void) { return inner(); }' >f.c
+        cc -shared -linner -o $L/libouter.so <f.c; cc -shared -linner -o lib/libown.so <f.c
+        echo 'int f(void); int main(void) { return f(); }' >main.c
+        cc -louter -o root/usr/bin/box <main.c
+        cc -lown -Wl,-rpath,'$ORIGIN/../lib' -o bin/app <main.c
+        echo 'void _start(void) {}' | arm-linux-gnueabihf-gcc -xc - -nostdlib -static -o narrow";
+    let status = Command::new("sh").args(["-ec", recipe]).current_dir(&folder).status();
+    assert!(status.unwrap().success(), "these tests need the cross compilers for Arm");
+    let target = Target::new(Arch::Arm64, b"the init".into(), Some(folder.path().join("root")));
+    (folder, target)
+}
+
+fn pack_for(target: &Target, command: impl AsRef<OsStr>) -> Result<Tree, PackError> {
+    let packed = payload(command, &[]).pack_for(target, &Storage::default())?;
+    Ok(Tree::unpack(&packed.archive, ".tprof/root"))
+}
+
+#[test]
+fn a_foreign_guest_gets_its_programs_and_libraries_from_its_root() {
+    let (folder, target) = arm_root();
+    let built = |path: &str| Some(fs::read(folder.path().join(path)).unwrap());
+    let library = |tree: &Tree, name| tree.read(format!("/lib/aarch64-linux-gnu/{name}"));
+    let inner = built("root/usr/lib/aarch64-linux-gnu/libinner.so.1");
+
+    let script = script(&folder, "script", "#!/bin/sh\n");
+    for command in [Path::new("sh"), Path::new("/bin/sh"), &script] {
+        let tree = pack_for(&target, command).unwrap();
+        assert_eq!(fs::read(tree.folder.path().join(".tprof/init")).unwrap(), b"the init");
+        assert!(tree.read(&tree.settings('p')[0]).is_some(), "{command:?}");
+        assert!(tree.read("/bin/sh") == built("root/usr/bin/box"), "{command:?}");
+        assert!(library(&tree, "libinner.so") == inner && library(&tree, "libc.so.6").is_some());
+        assert!(tree.read("/lib/ld-linux-aarch64.so.1").is_some());
+    }
+    let app = folder.path().join("bin/app");
+    let tree = pack_for(&target, &app).unwrap();
+    assert!(library(&tree, "libown.so") == built("lib/libown.so"));
+    assert!(library(&tree, "libinner.so") == inner);
+
+    fs::remove_file(folder.path().join("lib/libown.so")).unwrap();
+    let error = pack_for(&target, &app).err().unwrap().to_string();
+    assert!(error.contains("there is no \"libown.so\" for arm64"), "{error}");
+}
+
+#[test]
+fn a_command_that_the_guests_cpu_cannot_run_is_refused() {
+    let (folder, arm64) = arm_root();
+    let [wide, narrow] = ["bin/app", "narrow"].map(|name| folder.path().join(name));
+    let [x86, arm] = [Arch::X86, Arch::Arm].map(|arch| Target::new(arch, Vec::new(), None));
+    assert!(pack_for(&arm64, &narrow).is_ok() && pack_for(&arm, &narrow).is_ok());
+
+    let script = script(&folder, "script", &format!("#!{}\n", wide.display()));
+    for (target, command, text) in [
+        (&arm, wide.as_path(), "is built for arm64, and the guest is 32-bit Arm"),
+        (&arm, &script, "is built for arm64, and the guest is 32-bit Arm"),
+        (&x86, &narrow, "is built for 32-bit Arm, and the guest is x86"),
+        (&arm, Path::new("cpio"), "the guest is 32-bit Arm; build it with arm-linux-gnueabihf-gcc"),
+    ] {
+        let error = pack_for(target, command).err().unwrap();
+        assert!(error.status() == 126 && error.to_string().contains(text), "{error}");
+    }
+}
+
+#[test]
+fn no_link_leads_out_of_a_root() {
+    let folder = tempdir().unwrap();
+    fs::create_dir(folder.path().join("bin")).unwrap();
+    let outside = script(&folder, "outside", "#!/absent\n");
+    let climb = Path::new(&"../".repeat(20)).join(outside.strip_prefix("/").unwrap());
+    let target = Target::new(Arch::Arm, Vec::new(), Some(folder.path().into()));
+    for (name, to) in [("tprof-a", outside), ("tprof-b", climb), ("tprof-c", "tprof-c".into())] {
+        symlink(to, folder.path().join("bin").join(name)).unwrap();
+        assert_eq!(pack_for(&target, name).err().unwrap().status(), 127, "{name}");
+    }
 }

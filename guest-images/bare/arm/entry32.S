@@ -71,16 +71,21 @@ function call_psci
 end call_psci
 
 /* The quotient goes back in r0 and r1, and the remainder in r2 and r3. */
-function __aeabi_uldivmod
+.macro division name, worker
+function \name
     push {r4, lr}
     sub sp, sp, #16
     add r4, sp, #8
     str r4, [sp]
-    bl divide
+    bl \worker
     ldrd r2, r3, [r4]
     add sp, sp, #16
     pop {r4, pc}
-end __aeabi_uldivmod
+end \name
+.endm
+
+    division __aeabi_uldivmod, divide
+    division __aeabi_ldivmod, divide_signed
 
     .balign 32
 function vectors

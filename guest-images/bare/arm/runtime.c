@@ -3,6 +3,7 @@
 #include "runtime.h"
 
 #include <stdbool.h>
+#include <stddef.h>
 
 enum address {
     GIC_DISTRIBUTOR = 0x08000000,
@@ -66,6 +67,22 @@ void print(const char *text)
 }
 
 #include "../numbers.inc"
+
+/* The compiler calls these to copy and to clear a structure. */
+
+void *memcpy(void *to, const void *from, size_t size)
+{
+    while (size--)
+        ((char *)to)[size] = ((const char *)from)[size];
+    return to;
+}
+
+void *memset(void *to, int byte, size_t size)
+{
+    while (size--)
+        ((char *)to)[size] = byte;
+    return to;
+}
 
 /*
  * The map. AArch64 with a 4 KiB granule and AArch32's long descriptors have the same format. The
@@ -269,10 +286,8 @@ void dispatch_prefetch_abort(struct frame *frame)
     dispatch_exception(frame, is_debug ? BREAKPOINT : OTHER_EXCEPTION);
 }
 
-/*
- * What the compiler calls to divide 64 bits, by way of __aeabi_uldivmod in entry32.S. The one in
- * libgcc needs a C library.
- */
+/* The compiler calls these two, by way of entry32.S. Those of libgcc need a C library. */
+
 uint64_t divide(uint64_t dividend, uint64_t divisor, uint64_t *remainder)
 {
     uint64_t quotient = 0;
@@ -285,6 +300,13 @@ uint64_t divide(uint64_t dividend, uint64_t divisor, uint64_t *remainder)
     }
     *remainder = dividend;
     return quotient;
+}
+
+int64_t divide_signed(int64_t dividend, int64_t divisor, int64_t *remainder)
+{
+    uint64_t rest, quotient = divide(__builtin_llabs(dividend), __builtin_llabs(divisor), &rest);
+    *remainder = dividend < 0 ? -rest : rest;
+    return (dividend < 0) == (divisor < 0) ? quotient : -quotient;
 }
 
 #endif
