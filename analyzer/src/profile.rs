@@ -4,8 +4,8 @@ use std::io::Read;
 
 use foldhash::HashMap;
 use tprof_profile::{
-    Batch, Code, End, Ending, Event, EventTotals, Frame, InvalidBatch, Location, Mapping, Object,
-    ReadError, Reader, Run, Sample, Stack, Symbol, Task, Totals, Validator,
+    Arch, Batch, Code, End, Ending, Event, EventTotals, Frame, InvalidBatch, Location, Mapping,
+    Object, ReadError, Reader, Run, Sample, Stack, Symbol, Task, Totals, Validator,
 };
 
 use crate::text::shorten;
@@ -64,6 +64,11 @@ impl Bucket {
 }
 
 impl Profile {
+    /// The guest's instruction set.
+    pub(crate) fn arch(&self) -> Arch {
+        self.run.as_ref().map_or(Arch::X86_64, |run| run.arch())
+    }
+
     /// Reads all that is intact of a profile file.
     pub fn read(input: impl Read) -> Result<Self, ReadError> {
         Self::read_within(input, TimeRange::default())

@@ -1,4 +1,4 @@
-//! Turns a function's bytes into rows of AT&T syntax.
+//! Turns a function's bytes into rows of assembly.
 //!
 //! x86 code cannot be decoded without knowing where its instructions start, and a function may
 //! hold data or have been patched since it was copied. But a sample is proof of a start. So an
@@ -7,17 +7,29 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter, Instruction, OpKind, Register};
-use tprof_profile::{Mapping, ObjectKind, Symbol};
+use tprof_profile::{Arch, Mapping, ObjectKind, Symbol};
 
 use super::Function;
+use super::arm::{A64, Words};
 use super::text::Text;
+use super::x86::X86;
 use crate::names::Position;
 use crate::{Profile, printable};
 
-const BITNESS: u32 = 64;
-/// Where operands start, as in objdump.
-const OPERAND_COLUMN: u32 = 7;
+pub trait InstructionSet {
+    /// The instruction that `bytes` start with, if any. `name` tells what an address is called.
+    fn decode(
+        &mut self,
+        bytes: &[u8],
+        ip: u64,
+        name: &dyn Fn(u64) -> Option<String>,
+    ) -> Option<Decoded>;
+}
+
+pub struct Decoded {
+    pub length: usize,
+    pub text: String,
+}
 
 /// An instruction, or bytes that are none. Every sampled offset starts a row.
 pub struct Row {
@@ -26,7 +38,11 @@ pub struct Row {
 }
 
 pub struct Disassembler<'p> {
-    formatter: GasFormatter,
+    set: Box<dyn InstructionSet>,
+    names: Names<'p>,
+}
+
+struct Names<'p> {
     symbols: BTreeMap<Position, &'p Symbol>,
     profile: &'p Profile,
     /// The places of the kernel's image, which modules and BPF programs call into.
@@ -35,22 +51,18 @@ pub struct Disassembler<'p> {
 
 impl<'p> Disassembler<'p> {
     pub fn new(profile: &'p Profile) -> Self {
-        let mut formatter = GasFormatter::new();
-        let options = formatter.options_mut();
-        options.set_first_operand_char_index(OPERAND_COLUMN);
-        options.set_uppercase_hex(false);
-        options.set_small_hex_numbers_in_decimal(false);
-        options.set_branch_leading_zeros(false);
-        options.set_rip_relative_addresses(true);
-        options.set_show_zero_displacements(true);
-
+        let set: Box<dyn InstructionSet> = match profile.arch() {
+            Arch::X86_64 => Box::new(X86::new()),
+            Arch::Arm64 => Box::new(A64),
+            _ => Box::new(Words),
+        };
         let targets = profile.code.iter().flat_map(|code| &code.targets);
         let symbols = targets.chain(&profile.symbols).map(|it| ((it.object, it.start), it));
         let is_image =
             |it: &&Mapping| profile.objects[it.object as usize].kind() == ObjectKind::Kernel;
         // Linux has two: one while it starts, and one for good.
         let images = profile.mappings.iter().filter(is_image).take(2).copied().collect();
-        Self { formatter, symbols: symbols.collect(), profile, images }
+        Self { set, names: Names { symbols: symbols.collect(), profile, images } }
     }
 
     pub fn rows(&mut self, function: &Function, text: &Text) -> Vec<Row> {
@@ -71,35 +83,22 @@ impl<'p> Disassembler<'p> {
     /// The length and text of what is at the start of `bytes`, which is not empty.
     fn row(&mut self, function: &Function, offset: u64, bytes: &[u8]) -> (usize, String) {
         let ip = function.symbol.start.wrapping_add(offset);
-        let instruction = Decoder::with_ip(BITNESS, bytes, ip, DecoderOptions::NONE).decode();
+        let decoded = self.set.decode(bytes, ip, &|target| self.names.of(function, target));
         let next_sample = function.samples.range(offset + 1..).next();
         let room = next_sample.and_then(|(next, _)| usize::try_from(next - offset).ok());
-        let length = match room.filter(|&room| room < instruction.len()) {
-            _ if instruction.is_invalid() => 1,
-            Some(room) => room,
-            None => return (instruction.len(), self.format(function, &instruction)),
+        let length = match (decoded, room) {
+            (None, _) => 1,
+            (Some(decoded), Some(room)) if room < decoded.length => room,
+            (Some(Decoded { length, text }), _) => return (length, text),
         };
         let bytes: Vec<_> = bytes[..length].iter().map(|byte| format!("{byte:#04x}")).collect();
         (length, format!(".byte  {}", bytes.join(",")))
     }
+}
 
-    fn format(&mut self, function: &Function, instruction: &Instruction) -> String {
-        let mut text = String::new();
-        if instruction.op0_kind() == OpKind::NearBranch64
-            && let Some(target) = self.name(function, instruction.near_branch_target())
-        {
-            self.formatter.format_mnemonic(instruction, &mut text);
-            return format!("{text:<6} {target}");
-        }
-        // objdump writes a scale of 1 too, but only after an index.
-        let has_index = instruction.memory_index() != Register::None;
-        self.formatter.options_mut().set_always_show_scale(has_index);
-        self.formatter.format(instruction, &mut text);
-        text
-    }
-
+impl Names<'_> {
     /// What the link-time address `target` is called, seen from `function`.
-    fn name(&self, function: &Function, target: u64) -> Option<String> {
+    fn of(&self, function: &Function, target: u64) -> Option<String> {
         let Mapping { object, bias, .. } = function.mapping;
         let is_user = self.profile.objects[object as usize].kind() == ObjectKind::User;
         let in_image = |it: &Mapping| (it.object, target.wrapping_add(bias).wrapping_sub(it.bias));

@@ -4,12 +4,14 @@
 //! samples -> each function of the name -> its bytes (text) -> rows (decode) -> a listing
 //! ```
 
+mod arm;
 mod decode;
 mod listing;
 mod source_text;
 #[cfg(test)]
 mod tests;
 mod text;
+mod x86;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;

@@ -1,6 +1,6 @@
-//! The encodings are those of the Intel SDM, volume 2.
+//! The encodings are those of the Intel SDM, volume 2, and for Arm those that GNU as gives.
 
-use tprof_profile::{Batch, Code, Event, Frame, Lines, Mode, Object, Sample, Source, Stack};
+use tprof_profile::{Arch, Batch, Code, Event, Frame, Lines, Mode, Object, Sample, Source, Stack};
 
 use super::*;
 
@@ -114,4 +114,37 @@ fn no_sample_is_left_out_whatever_the_bytes() {
         let shares = text.lines().filter_map(|it| it.split_once("% 0x")?.0.parse::<f64>().ok());
         assert_eq!(shares.sum::<f64>(), 100.0, "{text}");
     }
+}
+
+fn arm_listing(arch: Arch, words: &[u32], offsets: &[u64]) -> String {
+    let bytes: Vec<_> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
+    let mut batch = batch(&bytes, offsets);
+    batch.run.get_or_insert_default().set_arch(arch);
+    batch.code[0].targets.push(Symbol::new(0, START + 0x100, 4, "g"));
+    list(batch, "f")
+}
+
+#[test]
+fn arm64_branches_are_named_and_pages_are_not() {
+    let words = [0xaa01_03e0, 0x9400_003f, 0xb5ff_ffe0, 0x9000_0001, 0xffff_ffff, 0xd65f_03c0];
+    assert_has(
+        &arm_listing(Arch::Arm64, &words, &[4]),
+        "0x0 mov x0, x1\n100.0% 0x4 bl g\n0x8 cbnz x0, f+0x4\n0xc adrp x1, 0x1000\n\
+         0x10 .inst 0xffffffff\n0x14 ret\n",
+    );
+}
+
+#[test]
+fn any_word_is_one_row_of_arm64() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let words: Vec<_> = (0..1 << 16).map(|_| random.u32(..)).collect();
+    let text = arm_listing(Arch::Arm64, &words, &[0]);
+    assert_eq!(text.lines().filter(|line| line.starts_with("0x")).count(), words.len() - 1);
+    assert!(!text.contains('$'), "a target is left as a distance");
+}
+
+#[test]
+fn code_of_32_bit_arm_is_shown_as_words() {
+    let text = arm_listing(Arch::Arm, &[0xe1a0_0001, 0xe12f_ff1e], &[4]);
+    assert_has(&text, "0x0 .inst 0xe1a00001\n100.0% 0x4 .inst 0xe12fff1e\n");
 }

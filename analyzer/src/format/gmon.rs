@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use tprof_profile::{Event, ObjectKind, Symbol};
+use tprof_profile::{Arch, Event, ObjectKind, Symbol};
 
 use super::export::is_time;
 use crate::{Profile, View};
@@ -43,6 +43,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     let event = profile.main_event(view).ok_or_else(no_events)?;
     let tally = Tally::new(profile, view, event)?;
     let is_elf32 = profile.run.as_ref().is_some_and(|run| run.kernel_is_elf32);
+    let is_elf32 = is_elf32 || profile.arch() == Arch::Arm;
     let address = |address: u64| address.to_le_bytes()[..if is_elf32 { 4 } else { 8 }].to_vec();
 
     out.write_all(HEADER)?;

@@ -49,7 +49,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     // The header holds the size of the records, and `out` cannot seek: a dry run measures them.
     let data_bytes = write_data(&mut io::sink())?;
     let cpus = profile.run.as_ref().map_or(1, |run| run.cpus);
-    let [head, tail] = records::envelope(&profile.events, cpus, extras, data_bytes);
+    let [head, tail] = records::envelope(&profile.events, profile.arch(), cpus, extras, data_bytes);
     out.write_all(&head)?;
     write_data(out)?;
     out.write_all(&tail)

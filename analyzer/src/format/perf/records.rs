@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use tprof_profile::{Event, Mode, Sample};
+use tprof_profile::{Arch, Event, Mode, Sample};
 
 use crate::format::export::{event_name, is_time};
 use crate::text::printable;
@@ -20,6 +20,7 @@ const NAME_BYTES: usize = 511;
 /// The longest build id that a record has room for.
 const BUILD_ID_BYTES: usize = 20;
 
+const FEATURE_ARCH: u32 = 6;
 const FEATURE_NRCPUS: u32 = 7;
 const FEATURE_EVENT_DESC: u32 = 12;
 
@@ -77,7 +78,13 @@ pub struct Extras {
 }
 
 /// All that comes before the records, and all that comes after `data_bytes` of them.
-pub fn envelope(events: &[Event], cpus: u32, extras: Extras, data_bytes: u64) -> [Vec<u8>; 2] {
+pub fn envelope(
+    events: &[Event],
+    arch: Arch,
+    cpus: u32,
+    extras: Extras,
+    data_bytes: u64,
+) -> [Vec<u8>; 2] {
     let count = events.len() as u64;
     let entry_bytes = u64::from(ATTRIBUTE_BYTES) + SECTION_BYTES;
     let ids_at = HEADER_BYTES + count * entry_bytes;
@@ -87,7 +94,7 @@ pub fn envelope(events: &[Event], cpus: u32, extras: Extras, data_bytes: u64) ->
         .u64s(&[HEADER_BYTES, entry_bytes])
         // The sections: attributes, data, and one that is obsolete.
         .u64s(&[HEADER_BYTES, count * entry_bytes, data_at, data_bytes, 0, 0])
-        .u64s(&[1 << FEATURE_NRCPUS | 1 << FEATURE_EVENT_DESC, 0, 0, 0]);
+        .u64s(&[1 << FEATURE_ARCH | 1 << FEATURE_NRCPUS | 1 << FEATURE_EVENT_DESC, 0, 0, 0]);
     let mut names = Bytes::default().u32s(&[small(count), ATTRIBUTE_BYTES.into()]);
     let mut ids = Bytes::default();
     for (number, event) in (0..).zip(events) {
@@ -98,9 +105,26 @@ pub fn envelope(events: &[Event], cpus: u32, extras: Extras, data_bytes: u64) ->
         names = names.raw(&attribute).u32s(&[1, small(name.len() as u64)]);
         names = names.raw(&name).u64s(&[id(number)]);
     }
-    let cpus_at = data_at + data_bytes + 2 * SECTION_BYTES;
-    let sections = [cpus_at, 8, cpus_at + 8, names.0.len() as u64];
-    [head.raw(&ids.0).0, Bytes::default().u64s(&sections).u32s(&[cpus, cpus]).raw(&names.0).0]
+    let machine = Bytes::default().text(machine(arch)).0;
+    let machine = Bytes::default().u32s(&[small(machine.len() as u64)]).raw(&machine);
+    // In the order of their numbers.
+    let features = [machine.0, Bytes::default().u32s(&[cpus, cpus]).0, names.0];
+    let mut at = data_at + data_bytes + features.len() as u64 * SECTION_BYTES;
+    let mut sections = Bytes::default();
+    for feature in &features {
+        sections = sections.u64s(&[at, feature.len() as u64]);
+        at += feature.len() as u64;
+    }
+    [head.raw(&ids.0).0, sections.raw(&features.concat()).0]
+}
+
+/// What `uname -m` says in the guest.
+fn machine(arch: Arch) -> &'static str {
+    match arch {
+        Arch::Arm64 => "aarch64",
+        Arch::Arm => "armv7l",
+        _ => "x86_64",
+    }
 }
 
 /// The profile does not keep an event's encoding. A time is `cpu-clock`, and all else is raw

@@ -1,0 +1,52 @@
+//! x86-64 instructions in AT&T syntax.
+
+use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter, OpKind, Register};
+
+use super::decode::{Decoded, InstructionSet};
+
+const BITNESS: u32 = 64;
+/// Where operands start, as in objdump.
+const OPERAND_COLUMN: u32 = 7;
+
+pub struct X86(GasFormatter);
+
+impl X86 {
+    pub fn new() -> Self {
+        let mut formatter = GasFormatter::new();
+        let options = formatter.options_mut();
+        options.set_first_operand_char_index(OPERAND_COLUMN);
+        options.set_uppercase_hex(false);
+        options.set_small_hex_numbers_in_decimal(false);
+        options.set_branch_leading_zeros(false);
+        options.set_rip_relative_addresses(true);
+        options.set_show_zero_displacements(true);
+        Self(formatter)
+    }
+}
+
+impl InstructionSet for X86 {
+    fn decode(
+        &mut self,
+        bytes: &[u8],
+        ip: u64,
+        name: &dyn Fn(u64) -> Option<String>,
+    ) -> Option<Decoded> {
+        let instruction = Decoder::with_ip(BITNESS, bytes, ip, DecoderOptions::NONE).decode();
+        if instruction.is_invalid() {
+            return None;
+        }
+        let mut text = String::new();
+        if instruction.op0_kind() == OpKind::NearBranch64
+            && let Some(target) = name(instruction.near_branch_target())
+        {
+            self.0.format_mnemonic(&instruction, &mut text);
+            text = format!("{text:<6} {target}");
+        } else {
+            // objdump writes a scale of 1 too, but only after an index.
+            let has_index = instruction.memory_index() != Register::None;
+            self.0.options_mut().set_always_show_scale(has_index);
+            self.0.format(&instruction, &mut text);
+        }
+        Some(Decoded { length: instruction.len(), text })
+    }
+}
