@@ -87,7 +87,9 @@ impl Locator {
     /// them starts with a pointer to the real ones (`tramp_data_read_var` in entry.S).
     fn find_from_trampoline(&self, memory: &impl VirtualMemory, vectors: VirtAddr) -> Option<u64> {
         let may_be_vectors = |address: &u64| {
-            self.arch == Arch::Arm64 && address % VECTORS_SIZE == 0 && address.cast_signed() < 0
+            self.arch == Arch::Arm64
+                && address.is_multiple_of(VECTORS_SIZE)
+                && address.cast_signed() < 0
         };
         let page = VirtAddr(Some(vectors.0).filter(may_be_vectors)? & !(PAGE_SIZE - 1));
         let words =

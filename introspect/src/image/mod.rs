@@ -142,7 +142,7 @@ impl Kernel {
     fn from_elf(file: &[u8]) -> Result<Self, ImageError> {
         let elf = widen(file)?;
         if Elf::parse(&elf)?.arch() != Arch::X86 {
-            return Self::from_arm_elf(elf.into_owned());
+            return Self::from_arm_elf(elf.into_owned(), file.len());
         }
         // It is the decompressor that moves a kernel, and a bare ELF has none.
         let contents =

@@ -67,7 +67,8 @@ impl Definition {
 
     /// Whether this may name a sample. The bounds of a text section are typed as code too.
     pub(super) fn names_code(&self) -> bool {
-        let name = &*self.name;
+        // arm64's position-independent start-up code has aliases for some of them.
+        let name = self.name.strip_prefix("__pi_").unwrap_or(&self.name);
         let bound = matches!(name, "_text" | "_stext" | "_etext" | "_sinittext" | "_einittext")
             || matches!(name, "etext" | "__etext" | "__executable_start")
             || name.starts_with("__") && name.ends_with("text_start")

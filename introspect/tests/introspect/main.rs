@@ -1,5 +1,7 @@
 //! Tests of the public API, on images that they build themselves: none needs a kernel.
 
+mod arm_image;
+mod arm_paging;
 mod boot;
 mod build;
 mod image;

@@ -51,8 +51,10 @@ impl Flat {
         code.into_iter()
     }
 
+    /// The writable data. The file ends with it, so without its bounds the last page is known.
     pub fn data(&self) -> Option<Range<u64>> {
-        self.between("_sdata", "_edata")
+        let last_page = || self.span(self.bytes.len().checked_sub(PAGE_SIZE)?, PAGE_SIZE);
+        self.between("_sdata", "_edata").or_else(last_page)
     }
 
     /// The kernel's own note. A vDSO has one too, in the page that starts with its ELF header.

@@ -46,7 +46,8 @@ fn is_zboot(file: &[u8]) -> bool {
 /// The compression of `stream`, and the header of the Image in it.
 fn packed_header(mut stream: &[u8]) -> Option<(Compression, [u8; HEADER_SIZE])> {
     let (compression, mut header) = (Compression::of(stream)?, [0; HEADER_SIZE]);
-    compression.decode(&mut stream, |decoder| decoder.read_exact(&mut header)).ok()?;
+    // A checksum may fail for being taken of a part. The magic number tells if the read worked.
+    let _ = compression.decode(&mut stream, |decoder| decoder.read_exact(&mut header));
     has_magic(&header).then_some((compression, header))
 }
 

@@ -41,8 +41,8 @@ impl Kernel {
         }
     }
 
-    /// `file` has 64-bit tables.
-    pub(super) fn from_arm_elf(file: Vec<u8>) -> Result<Self, ImageError> {
+    /// `file` has been given 64-bit tables. Before that it had `length` bytes.
+    pub(super) fn from_arm_elf(file: Vec<u8>, length: usize) -> Result<Self, ImageError> {
         let (elf, contents) = (Elf::parse(&file)?, Contents::read(&file, |_| None)?);
         if contents.is_linux {
             let image = Image::flatten(&elf)?;
@@ -60,7 +60,8 @@ impl Kernel {
         if let Some(address) = lowest.filter(|&address| address < RAM_START) {
             return Err(ImageError::BelowRam(address));
         }
-        let (arch, code_in_file) = (elf.arch(), elf.instructions_in_file());
+        let (arch, mut code_in_file) = (elf.arch(), elf.instructions_in_file());
+        code_in_file.retain(|code| code.end <= length as u64);
         let kernel = Self::new(Format::Elf, contents.physical_end - RAM_START, file, contents);
         Ok(Self { arch, code_in_file, ways: Ways::plain_entry(), ..kernel })
     }

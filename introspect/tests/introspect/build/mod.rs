@@ -1,5 +1,6 @@
 //! Writers of the formats under test, from their specifications.
 
+pub mod arm;
 pub mod kallsyms;
 
 use std::fs;
