@@ -4,7 +4,7 @@ use std::fs;
 
 use libtest_mimic::Trial;
 
-use crate::support::{Arm, Needs, Scratch, finish, wants_full_matrix};
+use crate::support::{Arm, Needs, Scratch, finish, kernel_folder, wants_full_matrix};
 use crate::trials;
 
 pub fn tests() -> Vec<Trial> {
@@ -35,12 +35,9 @@ fn a_linux_command_has_its_streams_files_disk_and_status() {
     dir.write("in", "copied");
     let script = "uname -m; cat; head -c 7 /dev/vda >&2; tr a-z A-Z <in >out
         printf written | dd of=/dev/vda bs=512 seek=1 conv=fsync 2>/dev/null; exit 42";
-    let applets = ["uname", "cat", "head", "tr", "dd"].map(|it| format!("--copy-in /bin/{it}"));
-    let words = format!(
-        "run --timeout 400 --kernel Image.gz --disk disk,rw --copy-in in --copy-out out {}",
-        applets.join(" ")
-    );
-    let mut command = dir.vmm(&words, &["--modules", &modules, "--", "sh", "-c", script]);
+    let words = "run --timeout 400 --kernel Image.gz --append cryptomgr.notests --disk disk,rw \
+                 --copy-in in --copy-out out";
+    let mut command = dir.vmm(words, &["--modules", &modules, "--", "sh", "-c", script]);
     let input: Vec<u8> = (0..=u8::MAX).cycle().take(100_000).collect();
     let run = finish(command.spawn().unwrap(), &input).expect(42);
     assert!(run.bytes == [b"aarch64\n", input.as_slice()].concat(), "{}", run.stdout());
@@ -52,10 +49,9 @@ fn a_linux_command_has_its_streams_files_disk_and_status() {
 fn what_is_for_another_architecture_is_refused() {
     let dir = with_kernel();
     dir.sh("cp /bin/true x86");
-    dir.sh("gzip -1 <Image >Image.gz");
     for (words, status, cause) in [
-        ("--kernel Image -- ./x86", 126, "x86"),
-        ("--kernel Image.gz --accel kvm", 125, "cannot run an Arm guest"),
+        ("--kernel Image -- ./x86", 126, "is built for x86, and the guest is arm64"),
+        ("--kernel Image --accel kvm", 125, "cannot run an Arm guest"),
         ("--kernel Image --pmu intel", 125, "try --pmu armv8"),
         ("--kernel Image --pmu armv7", 125, "try --pmu armv8"),
         ("--pmu armv8", 125, "try --pmu intel"),
@@ -71,7 +67,7 @@ fn a_missing_or_foreign_build_is_refused_with_the_cure() {
     dir.run("doctor").prints("yes  arm64 host").prints("yes  aarch64 build");
 
     fs::create_dir(dir.path("tprof-vmm")).unwrap();
-    let kernels = crate::support::kernel_folder("");
+    let kernels = kernel_folder("");
     std::os::unix::fs::symlink(kernels, dir.path("tprof-vmm/kernels")).unwrap();
     dir.sh(&format!("cp '{}' copy", env!("CARGO_BIN_EXE_tprof-vmm")));
     let run_copy = || {
@@ -86,7 +82,7 @@ fn a_missing_or_foreign_build_is_refused_with_the_cure() {
 
 fn linux_boots_on_the_oldest_kind_of_host() {
     let dir = Scratch::new().on_arm_host("no-pmu,nvhe,gicv2");
-    let script = "busybox grep -c ^processor /proc/cpuinfo; busybox cat /proc/interrupts";
+    let script = "grep -c ^processor /proc/cpuinfo; cat /proc/interrupts";
     dir.arm_linux(Arm::Bits64, "run --cpus 2", script).expect(0).prints("2\n").prints("GIC-0");
 }
 

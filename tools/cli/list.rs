@@ -7,9 +7,12 @@ use anyhow::{Context, bail};
 use tprof_analyzer::printable;
 use tprof_profile::Source;
 use tprof_sampler::{Catalog, Event, Listed, MAX_EVENTS, check_host_pmu};
-use tprof_vpmu::{Check, Choice, Quirk, Spec};
+use tprof_vpmu::{Check, Choice, Family, Quirk, Spec};
 
 const WIDTH: usize = 100;
+
+const ARM_HOST: &str =
+    "Arm guests run on the emulated arm64 host, whose PMU counts cycles and instructions.";
 
 const EXAMPLES: &str = "\
 Examples:
@@ -74,6 +77,9 @@ fn host(out: &mut String) -> anyhow::Result<()> {
     };
     writeln!(out, "Default event: cycles. A run takes up to {MAX_EVENTS} events.")?;
     writeln!(out, "Hardware counters: {counters}.")?;
+    if !cfg!(target_arch = "aarch64") {
+        writeln!(out, "{ARM_HOST}")?;
+    }
     section(out, "Hardware events", &catalog.hardware)?;
     section(out, "Software events", &catalog.software)?;
     writeln!(out, "\nKVM's statistics (software, for count only)")?;
@@ -134,25 +140,38 @@ fn model(out: &mut String, spec: &Spec, only: &[String]) -> anyhow::Result<()> {
     if let Some(name) = only.iter().find(|name| !names.contains(name)) {
         bail!("{spec} has no event {name:?}; it has {}", names.join(", "));
     }
-    let (clock, countable) = tprof_machine::countable_events(spec)?;
+    // A model of another architecture never meets this host's counters.
+    let is_native = spec.family().is_arm() == cfg!(target_arch = "aarch64");
+    let reach = is_native.then(|| tprof_machine::countable_events(spec)).transpose()?;
     let (general, fixed, width) = (inventory.general, inventory.fixed.len(), inventory.width);
     writeln!(out, "{spec}: {general} general and {fixed} fixed counters, {width} bits wide\n")?;
     let column = names.iter().map(String::len).fold(16, usize::max);
+    let heading = reach.as_ref().map(|(clock, _)| format!("  with clock={clock} on this host"));
     writeln!(
         out,
-        "{:column$}  {:5}  {:5}  with clock={clock} on this host",
-        "event", "code", "fixed"
+        "{:column$}  {:5}  {:5}{}",
+        "event",
+        "code",
+        "fixed",
+        heading.unwrap_or_default()
     )?;
     for ((code, event), name) in inventory.events.iter().zip(&names) {
         if only.is_empty() || only.contains(name) {
             let fixed = inventory.fixed.iter().position(|it| it == event);
             let fixed = fixed.map_or("-".to_owned(), |index| index.to_string());
-            let verdict = if countable.contains(event) { "counts" } else { "reads 0" };
-            writeln!(out, "{name:column$}  r{code:04x}  {fixed:5}  {verdict}")?;
+            let verdict = reach.as_ref().map_or("", |(_, countable)| {
+                if countable.contains(event) { "counts" } else { "reads 0" }
+            });
+            let row = format!("{name:column$}  r{code:04x}  {fixed:5}  {verdict}");
+            writeln!(out, "{}", row.trim_end())?;
         }
     }
     if only.is_empty() {
-        if spec.clock().is_none() {
+        if spec.family().is_arm() && !is_native {
+            writeln!(out, "\n{ARM_HOST}")?;
+        }
+        // 32-bit code cannot be stepped.
+        if spec.clock().is_none() && spec.family() != Family::Armv7 {
             exact_events(out, &format!("{spec},clock=exact").parse()?)?;
         }
         bench(out, Quirk::all().filter(|&quirk| spec.can_have(quirk)), spec.checks())?;

@@ -104,7 +104,10 @@ fn run(
         reporter.send(&Report::Notice(format!("vCPU {cpu}: {used}")));
     }
 
-    let bias = end.cpus.iter().find_map(|cpu| guest.bias(&cpu.memory(&ram)));
+    let bias = end.cpus.iter().find_map(|cpu| {
+        let memory = cpu.memory(&ram);
+        guest.bias(&memory).or_else(|| guest.bias_around(&memory, cpu.ip))
+    });
     let panic_cpu = panic_cpu.zip(bias).map(|(address, bias)| VirtAddr(address) + bias);
     let read = |at| end.cpus.iter().find_map(|cpu| cpu.memory(&ram).read_u32(at));
     let panicked = panic_cpu.and_then(read).map(|cpu| cpu != PANIC_CPU_INVALID);
