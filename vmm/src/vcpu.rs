@@ -156,6 +156,8 @@ impl<'a> Vcpu<'a> {
             }
         };
         self.pass_journal_on(observer);
+        #[cfg(target_arch = "aarch64")]
+        self.pmu.iter_mut().for_each(|pmu| pmu.complete(&mut self.cpu));
         self.follow_step(effect == Effect::Stepped, observer)?;
         hit.into_iter().for_each(|hit| self.pass(hit, observer));
         Ok(())

@@ -12,7 +12,7 @@ mod sequence;
 use std::marker::PhantomData;
 use std::thread;
 
-use kvm_bindings::{KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, kvm_guest_debug};
+use kvm_bindings::{KVM_EXIT_DEBUG, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, kvm_guest_debug};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 
 use self::instruction::{Instruction, LENGTH, MaskUse};
@@ -91,7 +91,7 @@ impl<'a> Stepper<'a> {
         false
     }
 
-    /// Whether the breakpoints are those around an exclusive sequence.
+    /// Whether the breakpoints are those around a sequence.
     pub(super) fn is_in_sequence(&self) -> bool {
         self.plan.is_some_and(|plan| plan.sequence.is_some())
     }
@@ -142,12 +142,11 @@ impl<'a> Stepper<'a> {
 
     fn plan(&self, cpu: &mut Cpu) -> Plan {
         let (registers, ip, is_user) = (cpu.registers(), cpu.ip(), cpu.is_user());
-        // A sequence would run over a breakpoint on its load without a word.
+        // A sequence would run over a breakpoint on its start without a word.
         let may_run_on = self.is_at_breakpoint || !cpu.has_breakpoint_at(ip);
         let memory = cpu.memory();
         let instruction = Instruction(memory.read_u32(ip).unwrap_or(0));
-        let starts_sequence = instruction.is_exclusive_load() && may_run_on;
-        let sequence = starts_sequence.then(|| Sequence::at(ip, &memory)).flatten();
+        let sequence = Sequence::at(instruction, ip, &memory).filter(|_| may_run_on);
 
         let is_open = (self.shutter.is_open() || self.has_overflow) && !self.is_at_breakpoint;
         let state = cpu.get(Register::PSTATE);
@@ -231,11 +230,6 @@ fn retire(plan: &Plan, has_stepped: bool, cpu: &mut Cpu) -> Result<Option<Step>,
     if !has_stepped && ip == plan.address() {
         return Ok(None);
     }
-    if !has_stepped && plan.instruction.is_wfi() {
-        // Our own kick has ended the wait.
-        cpu.set(Register::PC, plan.address().0);
-        return Ok(None);
-    }
     match plan.instruction.flow(ip != plan.next()) {
         Flow::Straight if ip != plan.next() => {
             Err(Error::Step(ip, format!("it has run unseen since {}", plan.address())))
@@ -252,11 +246,13 @@ fn retire_sequence(
     cpu: &mut Cpu,
 ) {
     let ip = cpu.ip();
+    let is_woken_by_us =
+        plan.instruction.is_wfi() && cpu.fd.get_kvm_run().exit_reason != KVM_EXIT_DEBUG;
     let escaped = escape.filter(|&(_, to)| to == ip && to != end).map(|(branch, _)| branch);
     let past_last = match (exception, escaped) {
         (Some((_, back)), _) => back,
         (_, Some(branch)) => branch + LENGTH,
-        _ if ip == end => end,
+        _ if ip == end && !is_woken_by_us => end,
         // A kick has broken in. Such code must bear being run again.
         _ => return cpu.set(Register::PC, start.0),
     };

@@ -1,8 +1,8 @@
-//! From an exclusive load to its store.
+//! Code that cannot be stepped.
 //!
-//! Any exception between the two makes the store fail, so a stepped guest would try for ever. The
-//! sequence is run in one go instead, up to a breakpoint on each way out. Such code is short and
-//! runs straight through, so the way that it took says what it ran.
+//! Any exception between an exclusive load and its store makes the store fail, so a stepped guest
+//! would try for ever. And a stepped WFI need not wait. Each is run in one go instead, up to a
+//! breakpoint on each way out. Such code runs straight through, so the way out says what it ran.
 
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 
@@ -15,15 +15,23 @@ pub(super) const LONGEST: usize = 32;
 #[derive(Clone, Copy)]
 pub(super) struct Sequence {
     pub(super) start: VirtAddr,
-    /// Just past the store.
+    /// Just past its last instruction.
     pub(super) end: VirtAddr,
     /// A conditional branch that leaves it, and where to.
     pub(super) escape: Option<(VirtAddr, VirtAddr)>,
 }
 
 impl Sequence {
-    /// `None` for a load that no store follows, as in a loop that waits with WFE.
-    pub(super) fn at(start: VirtAddr, memory: &impl VirtualMemory) -> Option<Self> {
+    /// The one that begins with `first`. A load that no store follows, as in a loop that waits
+    /// with WFE, begins none.
+    pub(super) fn at(
+        first: Instruction,
+        start: VirtAddr,
+        memory: &impl VirtualMemory,
+    ) -> Option<Self> {
+        if !first.is_exclusive_load() {
+            return first.is_wfi().then_some(Self { start, end: start + LENGTH, escape: None });
+        }
         let mut escape = None;
         for address in (1..LONGEST as u64).map(|n| start + n * LENGTH) {
             let instruction = Instruction(memory.read_u32(address)?);
