@@ -94,6 +94,8 @@ pub(crate) struct Wiring {
     /// The number by which `KVM_IRQ_LINE` knows the line.
     line: u32,
     level: bool,
+    /// What has become of the access that the vCPU is still at.
+    outcome: Option<Result<(), Undefined>>,
     /// Whether an access has been carried out that no step has counted, and if so in user mode.
     uncounted: Option<bool>,
 }
@@ -102,7 +104,7 @@ impl Wiring {
     pub(crate) fn new(_: &Pmu, index: u8) -> Self {
         let vcpu = u32::from(index) << KVM_ARM_IRQ_VCPU_SHIFT;
         let line = KVM_ARM_IRQ_TYPE_PPI << KVM_ARM_IRQ_TYPE_SHIFT | vcpu | INTERRUPT;
-        Self { line, level: false, uncounted: None }
+        Self { line, level: false, outcome: None, uncounted: None }
     }
 
     /// A level does not depend on whether the guest has run.
@@ -119,17 +121,23 @@ impl EmulatedPmu<'_> {
     pub(super) fn trap(&mut self, syndrome: Syndrome, cpu: &mut Cpu, client: &dyn Client) -> bool {
         let replaced = self.emulation.replaced.get();
         let Some(access) = replaced.and_then(|it| it.behind(syndrome)) else { return false };
-        let outcome =
-            if access.is_skipped(cpu) { Ok(()) } else { self.access(access, cpu, client) };
-        match outcome {
-            Err(Undefined) => exception::pass_back(Syndrome::UNDEFINED, cpu),
-            Ok(()) => {
+        let is_skipped = access.is_skipped(cpu);
+        self.wiring.outcome =
+            Some(if is_skipped { Ok(()) } else { self.access(access, cpu, client) });
+        true
+    }
+
+    /// Moves the vCPU on from a trap. Until then, the journal's reader finds it at the access.
+    pub(crate) fn complete(&mut self, cpu: &mut Cpu) {
+        match self.wiring.outcome.take() {
+            None => {}
+            Some(Err(Undefined)) => exception::pass_back(Syndrome::UNDEFINED, cpu),
+            Some(Ok(())) => {
                 let next = cpu.ip().0.wrapping_add(4);
                 cpu.set(Register::PC, next);
                 self.wiring.uncounted = self.emulation.is_exact().then(|| cpu.is_user());
             }
         }
-        true
     }
 
     fn access(&mut self, access: Access, cpu: &mut Cpu, to: &dyn Client) -> Result<(), Undefined> {
