@@ -5,6 +5,7 @@ use std::{io, panic, thread};
 
 use kvm_bindings::KVM_CAP_HALT_POLL;
 use kvm_ioctls::VcpuFd;
+use tprof_vpmu::Choice;
 
 use crate::arch::{Devices, pmu::EmulatedPmu};
 use crate::control::Shared;
@@ -13,7 +14,8 @@ use crate::pmu::{Emulation, PmuUse};
 use crate::sys::{ioctl::Vm, signal};
 use crate::vcpu::Vcpu;
 use crate::{
-    Client, Config, Cpu, Error, Handle, Observer, Ram, Snapshot, Stop, arch, event_loop, pin,
+    Client, Config, CoreKind, Cpu, Error, Handle, Observer, Ram, Snapshot, Stop, arch, event_loop,
+    pin,
 };
 
 /// Says why this machine's KVM cannot be used, if it cannot.
@@ -29,6 +31,8 @@ pub struct Machine {
     shared: Arc<Shared>,
     clock_hz: u64,
     cores: Vec<usize>,
+    /// What the user must know of the PMU.
+    notice: Option<String>,
 }
 
 /// How a run ended.
@@ -59,7 +63,13 @@ impl Machine {
         let devices = Devices::new(&vm, config)?;
         let clock_hz = arch::clock_hz(&vcpus[0])?;
         let shared = Arc::new(Shared::new(devices, config.cpus)?);
-        Ok(Self { vm, emulation, vcpus, shared, clock_hz, cores: config.pin.clone() })
+        let notice = match config.pmu {
+            Choice::Host(_) if config.protocol.is_arm() => {
+                CoreKind::of_host().map(|it| it.notice())
+            }
+            _ => emulation.as_ref().and_then(Emulation::notice),
+        };
+        Ok(Self { vm, emulation, vcpus, shared, clock_hz, cores: config.pin.clone(), notice })
     }
 
     /// A way to reach the machine while it runs.
@@ -85,7 +95,7 @@ impl Machine {
     ) -> Result<Ending, Error> {
         let (shared, vm, observe) = (&*self.shared, &*self.vm, &observe);
         let (emulation, clock_hz, cores) = (self.emulation.as_ref(), self.clock_hz, &self.cores);
-        emulation.and_then(Emulation::notice).iter().for_each(|text| client.notice(text));
+        self.notice.iter().for_each(|text| client.notice(text));
         let ends: Result<(Vec<_>, Vec<_>), Error> = thread::scope(|scope| {
             let spawn = |(index, fd)| {
                 thread::Builder::new().name(format!("vcpu{index}")).spawn_scoped(scope, move || {
