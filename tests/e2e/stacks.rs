@@ -24,17 +24,17 @@ pub fn tests() -> Vec<Trial> {
 }
 
 /// The folded stacks of the last profile.
-struct Stacks(Vec<(String, f64)>);
+pub struct Stacks(Vec<(String, f64)>);
 
 impl Stacks {
-    fn of(dir: &Scratch, words: &str) -> Self {
+    pub fn of(dir: &Scratch, words: &str) -> Self {
         let text = dir.run(&format!("analyze --format folded {words}")).expect(0).stdout();
         let lines = text.lines().map(|line| line.rsplit_once(' ').unwrap());
         Self(lines.map(|(stack, count)| (stack.to_owned(), count.parse().unwrap())).collect())
     }
 
     /// The samples whose stack has these `parts` in this order.
-    fn through(&self, parts: &[&str]) -> f64 {
+    pub fn through(&self, parts: &[&str]) -> f64 {
         let has = |stack: &str| {
             parts.iter().try_fold(stack, |rest, part| Some(rest.split_once(part)?.1)).is_some()
         };
@@ -43,7 +43,7 @@ impl Stacks {
 
     /// Checks that nearly all samples with the last of `parts` have the others above it.
     #[track_caller]
-    fn assert_path(&self, parts: &[&str]) {
+    pub fn assert_path(&self, parts: &[&str]) {
         let (all, whole) = (self.through(&parts[parts.len() - 1..]), self.through(parts));
         assert!(all > 0.0 && whole >= 0.97 * all, "{whole} of {all} for {parts:?}\n{:#?}", self.0);
     }

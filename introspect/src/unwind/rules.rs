@@ -48,6 +48,8 @@ pub(super) struct Places {
     pub starts: Spans,
     /// Where the kernel is entered and left.
     pub entry_text: Range<u64>,
+    /// Start-up code, which is freed while the first idle task still has frames of it.
+    pub init_text: Range<u64>,
     /// The first instruction of a new task.
     pub fork: Option<u64>,
     /// The first instruction of a system call.
@@ -104,13 +106,14 @@ impl Places {
         ];
         let starts = boot.into_iter().filter_map(address).chain(fork);
         let starts = starts.filter_map(|start| symbols.lookup(start));
-        let entry_text = address("__entry_text_start").zip(address("__entry_text_end"));
+        let between = |start, end| address(start).zip(address(end)).map_or(0..0, |it| it.0..it.1);
         let thunks = symbols.iter().filter(|it| is_thunk(it.name));
         Self {
             thunks: thunks.collect(),
             framed: symbols.iter().filter(|it| it.name == "clear_bhb_loop").collect(),
             starts: starts.collect(),
-            entry_text: entry_text.map_or(0..0, |(start, end)| start..end),
+            entry_text: between("__entry_text_start", "__entry_text_end"),
+            init_text: between("_sinittext", "_einittext"),
             fork,
             syscall: address("entry_SYSCALL_64"),
         }

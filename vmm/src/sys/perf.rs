@@ -23,7 +23,9 @@ const PERIOD_GRAIN: u64 = 128;
 /// Arm's PMCR.N cannot be read in user mode, and Linux may open an event that no counter can ever
 /// hold. But it refuses a group that cannot fit, and a second `cycles` takes an event counter.
 static HAS_ONLY_CYCLE_COUNTER: LazyLock<bool> = LazyLock::new(|| {
-    let open = |leader: Option<&_>| PerfEvent::ask_kernel(leader, Counter::CYCLES, true, false);
+    let open = |leader: Option<&_>| {
+        PerfEvent::ask_kernel(leader, attributes(Counter::CYCLES, true, false, leader.is_none()))
+    };
     let is_too_many = |error: io::Error| error.raw_os_error() == Some(libc::EINVAL);
     open(None).is_ok_and(|leader| open(Some(&leader)).is_err_and(is_too_many))
 });
@@ -38,6 +40,32 @@ pub struct PerfEvent(File);
 
 fn check(result: i32) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+fn attributes(
+    counter: Counter,
+    user: bool,
+    kernel: bool,
+    is_leader: bool,
+) -> perf::perf_event_attr {
+    let mut attr = perf::perf_event_attr::default();
+    (attr.type_, attr.config) = (counter.kind, counter.config);
+    attr.__bindgen_anon_3.config1 = counter.config1;
+    attr.__bindgen_anon_1.sample_period = NEVER;
+    attr.read_format =
+        (perf::PERF_FORMAT_TOTAL_TIME_ENABLED | perf::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
+    // A member waits for its leader. The kernel would leave a disabled one out when it checks
+    // that the group fits.
+    attr.set_disabled(is_leader.into());
+    // Arm's driver leaves a disabled leader out too, unless it has this flag. No vCPU execs.
+    attr.set_enable_on_exec(is_leader.into());
+    // To a software clock the whole guest is host kernel time, so modes are told apart later.
+    if !counter.is_software() {
+        attr.set_exclude_host(1);
+        attr.set_exclude_user((!user).into());
+        attr.set_exclude_kernel((!kernel).into());
+    }
+    attr
 }
 
 impl PerfEvent {
@@ -57,33 +85,11 @@ impl PerfEvent {
         if cfg!(target_arch = "aarch64") && needs_event_counter && *HAS_ONLY_CYCLE_COUNTER {
             return Err(io::Error::other(NoEventCounters));
         }
-        Self::ask_kernel(leader, counter, user, kernel)
+        Self::ask_kernel(leader, attributes(counter, user, kernel, leader.is_none()))
     }
 
-    fn ask_kernel(
-        leader: Option<&Self>,
-        counter: Counter,
-        user: bool,
-        kernel: bool,
-    ) -> io::Result<Self> {
-        let mut attr = perf::perf_event_attr::default();
+    fn ask_kernel(leader: Option<&Self>, mut attr: perf::perf_event_attr) -> io::Result<Self> {
         attr.size = size_of_val(&attr).try_into().map_err(io::Error::other)?;
-        (attr.type_, attr.config) = (counter.kind, counter.config);
-        attr.__bindgen_anon_3.config1 = counter.config1;
-        attr.__bindgen_anon_1.sample_period = NEVER;
-        attr.read_format =
-            (perf::PERF_FORMAT_TOTAL_TIME_ENABLED | perf::PERF_FORMAT_TOTAL_TIME_RUNNING).into();
-        // A member waits for its leader. The kernel would leave a disabled one out when it checks
-        // that the group fits.
-        attr.set_disabled(leader.is_none().into());
-        // Arm's driver leaves a disabled leader out too, unless it has this flag. No vCPU execs.
-        attr.set_enable_on_exec(leader.is_none().into());
-        // To a software clock the whole guest is host kernel time, so modes are told apart later.
-        if !counter.is_software() {
-            attr.set_exclude_host(1);
-            attr.set_exclude_user((!user).into());
-            attr.set_exclude_kernel((!kernel).into());
-        }
         let group = leader.map_or(-1, |leader| leader.0.as_raw_fd());
         let flags = perf::PERF_FLAG_FD_CLOEXEC.into();
         // SAFETY: `attr` is live, and says its own size.
@@ -170,5 +176,55 @@ impl Reading {
         let weighted = u128::from(self.count) * u128::from(self.enabled_ns);
         let scaled = weighted.checked_div(self.running_ns.into());
         scaled.map_or(self.count, |it| it.try_into().unwrap_or(u64::MAX))
+    }
+}
+
+#[cfg(all(test, target_arch = "aarch64"))]
+mod tests {
+    use super::*;
+    use crate::Kicks;
+    use crate::sys::signal;
+
+    const INSTRUCTIONS: Counter = Counter::hardware(perf::PERF_COUNT_HW_INSTRUCTIONS);
+
+    /// There is no guest here, so the event is turned on this thread's own code.
+    #[test]
+    #[ignore = "needs a PMU"]
+    fn cycles_are_sampled() {
+        const PERIOD: u64 = 1_000_000;
+        let mut attr = attributes(Counter::CYCLES, true, false, true);
+        attr.set_exclude_host(0);
+        let (event, kick) = (PerfEvent::ask_kernel(None, attr).unwrap(), Kick::PMU);
+        signal::install().unwrap();
+        event.deliver(kick).unwrap();
+        event.overflow_in(PERIOD);
+        event.switch(true);
+        let mut samples = 0;
+        while event.read().unwrap().count < 50 * PERIOD + PERIOD / 2 {
+            (0..10_000).for_each(|n| _ = std::hint::black_box(n));
+            samples += u32::from(Kicks::take().contains(kick));
+        }
+        assert!((45..=50).contains(&samples), "{samples}");
+    }
+
+    /// `PMCR_N` says how many event counters there are, if that is known.
+    #[test]
+    #[ignore = "needs a PMU"]
+    fn a_group_takes_as_many_events_as_can_count() {
+        let expected = std::env::var("PMCR_N").ok().map(|it| it.parse::<usize>().unwrap());
+        if expected == Some(0) {
+            for counter in [INSTRUCTIONS, Counter::raw(0x08), Counter::raw(0x21)] {
+                let why = PerfEvent::explain(&PerfEvent::open(counter, true, true).unwrap_err());
+                assert!(why.contains("PMCR.N is 0"), "{why}");
+            }
+            return assert!(PerfEvent::open(Counter::raw(0x11), true, true).is_ok());
+        }
+        let leader = PerfEvent::open(INSTRUCTIONS, true, false).unwrap();
+        let join = |_| PerfEvent::open_in(Some(&leader), INSTRUCTIONS, true, false).ok();
+        let members: Vec<_> = (0..32).map_while(join).collect();
+        assert!(members.len() < 32 && expected.is_none_or(|it| it == 1 + members.len()));
+        leader.switch(true);
+        // A group that is too large is never given the PMU.
+        assert!(leader.read().unwrap().running_ns > 0);
     }
 }

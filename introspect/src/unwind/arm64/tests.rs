@@ -15,6 +15,7 @@ use crate::unwind::{Code, End, MAX_FRAMES, Rules};
 use crate::user::{Program, Programs, UserWalker};
 
 const STACK: u64 = 0xffff_8000_9000_0000;
+const FREED: u64 = 0xffff_8000_8800_0000;
 /// Turns a 48-bit address into one that seems to be signed.
 const SIGNATURE: u64 = 0x5a2b << 48;
 
@@ -85,7 +86,8 @@ fn thread(ip: u64, fp: u64, lr: u64) -> Thread {
 }
 
 fn walk(memory: &Memory, thread: Thread) -> (Vec<u64>, End<Thread>) {
-    let places = Places { entry_text: at("vector")..at("vector_end"), ..Places::default() };
+    let (entry_text, init_text) = (at("vector")..at("vector_end"), FREED..FREED + 8);
+    let places = Places { entry_text, init_text, ..Places::default() };
     let rules = Rules { is_linux: true, code: 0..0, orc: None, places };
     let mut frames = Vec::new();
     let end = KernelWalker::new(&rules).walk(memory, 0, &thread, |frame| {
@@ -145,6 +147,15 @@ fn a_kernel_thread_and_unsaved_registers_end_a_walk_and_a_loop_cuts_it() {
     assert_eq!(from("framed_pop", 0x800), (2, End::Entry));
     assert_eq!(from("vector", 0x800), (1, End::Entry));
     assert_eq!(from("framed_pop", 0x400), (2, End::Cut));
+}
+
+#[test]
+fn a_return_to_unmapped_code_is_believed_only_of_start_up_code() {
+    for (caller, expected) in [(FREED + 4, (2, End::Entry)), (FREED + 12, (1, End::Cut))] {
+        let memory = Memory::with(&[(0x400, &[STACK + 0x800, caller])]);
+        let (frames, end) = walk(&memory, thread(at("framed_pop"), STACK + 0x400, 0));
+        assert_eq!((frames.len(), end), expected);
+    }
 }
 
 #[test]

@@ -1,19 +1,17 @@
 //! The walk of an arm64 Linux stack. All of its code keeps frame records, modules and BPF too, and
 //! the chain leads from an interrupt's stack to the task's.
 
-use std::ops::Range;
-
 use arrayvec::ArrayVec;
 
 use super::saved::{Interrupted, words};
 use super::{Registers, Thread, follows_call, is_caller_in_link_register};
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::unwind::rules::Places;
 use crate::unwind::{Code, End, Frame, MAX_FRAMES, Rules};
 
 /// Walks the kernel stacks of one vCPU.
 pub struct KernelWalker {
-    /// Where the kernel is entered and left, at link time.
-    entry_text: Range<u64>,
+    places: Places,
 }
 
 /// A frame, and the way to its caller.
@@ -28,7 +26,7 @@ enum Cursor {
 impl KernelWalker {
     /// A walker for the kernel that `rules` are of.
     pub fn new(rules: &Rules) -> Self {
-        Self { entry_text: rules.places.entry_text.clone() }
+        Self { places: rules.places.clone() }
     }
 
     /// As [`unwind::KernelWalker::walk`](crate::unwind::KernelWalker::walk).
@@ -47,16 +45,18 @@ impl KernelWalker {
                 Cursor::Stopped(registers) => (registers.ip, false),
                 Cursor::Calling { returns_to, .. } => (returns_to, true),
             };
-            if address.cast_signed() >= 0
-                || is_return && follows_call(memory, address) != Some(true)
-            {
+            let is_freed = self.places.init_text.contains(&address.wrapping_sub(bias));
+            let is_called = || is_freed || follows_call(memory, address) == Some(true);
+            if address.cast_signed() >= 0 || is_return && !is_called() {
                 return End::Cut;
             }
             visit(Frame { address: VirtAddr(address), is_return });
             let record = match cursor {
                 Cursor::Calling { record, .. } => record,
                 // Until all is saved, and once it is being restored, the registers are not its own.
-                Cursor::Stopped(it) if self.entry_text.contains(&it.ip.wrapping_sub(bias)) => {
+                Cursor::Stopped(it)
+                    if self.places.entry_text.contains(&it.ip.wrapping_sub(bias)) =>
+                {
                     if Interrupted::start(it.fp) != it.sp {
                         return End::Entry;
                     }
