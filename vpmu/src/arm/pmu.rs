@@ -97,11 +97,10 @@ impl ArmPmu {
             self.foreign = self.foreign - disturbed;
         }
         if role == Role::Increment && !self.has(Quirk::StuckCounters) {
-            for slot in (Slots::from_bits(value) & self.bank.started()).iter() {
-                if self.bank.event(slot) == SW_INCR && self.bank.types[slot].counts(at_el0) {
-                    self.add(slot, 1);
-                }
-            }
+            let incremented = (Slots::from_bits(value) & self.bank.started()).filter(|slot| {
+                self.bank.event(slot) == SW_INCR && self.bank.types[slot].counts(at_el0)
+            });
+            self.count(incremented, |_| 1);
         }
         self.refresh();
         Ok(())
@@ -127,17 +126,14 @@ impl ArmPmu {
         for slot in self.running.iter() {
             amounts[slot] = amount(&self.running_in(slot));
         }
-        self.running.iter().for_each(|slot| self.add(slot, amounts[slot]));
+        self.count(self.running, |slot| amounts[slot]);
         self.settle();
     }
 
     pub fn retire(&mut self, user: bool, is: impl Fn(Event) -> bool) {
         self.line.retire();
-        for slot in self.running.iter() {
-            if self.bank.types[slot].counts(user) && is(self.event(slot)) {
-                self.add(slot, 1);
-            }
-        }
+        let counts = |slot: usize| self.bank.types[slot].counts(user) && is(self.event(slot));
+        self.count(self.running.filter(counts), |_| 1);
         self.settle();
     }
 
@@ -205,15 +201,23 @@ impl ArmPmu {
         }
     }
 
-    fn add(&mut self, slot: usize, amount: u64) {
-        self.line.count(slot, amount);
-        let overflows = self.bank.add(slot, amount);
-        if overflows > 0 {
-            self.overflow(slot);
-            if let Some(odd) = self.bank.chained_to(slot) {
-                self.add(odd, overflows);
+    /// Every amount is added before any overflow is acted on, since a quirk may then move a count.
+    fn count(&mut self, slots: Slots, amount: impl Fn(usize) -> u64) {
+        let mut wrapped = Slots::NONE;
+        for slot in slots.iter() {
+            self.line.count(slot, amount(slot));
+            let overflows = self.bank.add(slot, amount(slot));
+            if overflows == 0 {
+                continue;
+            }
+            wrapped = wrapped | Slots::only(slot);
+            if let Some(odd) = self.bank.chained_to(slot)
+                && self.bank.add(odd, overflows) > 0
+            {
+                wrapped = wrapped | Slots::only(odd);
             }
         }
+        wrapped.iter().for_each(|slot| self.overflow(slot));
     }
 
     fn overflow(&mut self, slot: usize) {

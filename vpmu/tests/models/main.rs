@@ -2,6 +2,7 @@
 //! not taken from the crate.
 
 mod amd;
+mod arm;
 mod checks;
 mod counting;
 mod cpuid;

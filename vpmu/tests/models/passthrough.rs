@@ -75,3 +75,21 @@ fn an_event_that_the_host_has_no_code_for_is_refused() {
     let amd_only = Event::Unknown(0x1_0000_00c0);
     assert_eq!(edited("host,events=r1000000c0", kaby_lake()), Err(NoSuchEvent(amd_only)));
 }
+
+#[test]
+fn only_arm_can_do_without_general_counters() {
+    assert_eq!(host("host,counters=0").counters(), Some(0));
+    assert_eq!(host("host").counters(), None);
+    assert_eq!(edited("host,counters=0", kaby_lake()), Err(NoCounters));
+    assert_eq!(edited("host,counters=0", genoa()), Err(NoCounters));
+}
+
+#[test]
+fn the_arm_allow_list_holds_event_numbers() {
+    assert_eq!(host("host").arm_events(), Ok(None));
+    let listed = host("host,events=cycles+instructions+r4004+branches").arm_events();
+    assert_eq!(listed, Ok(Some(vec![0x11, 0x08, 0x4004, 0x21, 0x0c])));
+    assert_eq!(host("host,events=slots").arm_events(), Err(NoSuchEvent(Event::Slots)));
+    let too_wide = Event::Unknown(0x1_0000_0011);
+    assert_eq!(host("host,events=r100000011").arm_events(), Err(NoSuchEvent(too_wide)));
+}

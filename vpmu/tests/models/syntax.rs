@@ -17,6 +17,8 @@ fn a_choice_survives_serialization() {
         "amd,clock=exact,skid=2,quirk=late-nmi,quirk=no-interrupts,seed=9",
         "host,counters=2,events=cycles+r1c4",
         "amd-zen4,counters=2,cpu=26-2",
+        "armv8,counters=0,quirk=junk-at-reset",
+        "host,counters=0",
     ] {
         let choice: Choice = text.parse().unwrap();
         let json = serde_json::to_string(&choice).unwrap();
@@ -49,6 +51,12 @@ fn a_mistake_is_refused_with_its_cure() {
         ("intel,quirk=junk-at-rest", r#"did you mean "junk-at-reset"?"#),
         ("intel,quirk=one-counter,quirk=firmware-counter", "one is left for the driver"),
         ("intel,counters=2,quirk=no-counters", "leave out counters="),
+        ("armv8,counters=32", "0 to 31"),
+        ("armv8,width=64", "32 on Arm"),
+        ("armv7,cpu=6-85", "left out on Arm"),
+        ("armv8,quirk=late-nmi", "needs an AMD model"),
+        ("armv8,quirk=narrow-counters", "needs an Intel model"),
+        ("armv8,counters=0,quirk=foreign-overflow", "one is left for the driver"),
         ("amd,counters=5", "4 or 6"),
         ("amd-10h,counters=6", "must be 4"),
         ("amd,width=40", "must be 48"),
