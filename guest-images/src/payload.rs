@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 use crate::INIT_PATH;
 pub use crate::copy_out::CopyOut;
 pub use crate::error::{PackError, ParseError};
-use crate::initramfs::Archive;
+use crate::initramfs::{Archive, Rooted};
 use crate::storage::Storage;
 use crate::target::Target;
 
@@ -48,6 +48,11 @@ impl CopyIn {
             return Err(ParseError("HOST or HOST:/GUEST"));
         }
         Ok(Self { host: path(host), guest })
+    }
+
+    /// The file of the target's root that is meant instead of the host's.
+    fn in_root(&self, archive: &Archive) -> Option<Rooted> {
+        archive.find_in_root(&self.host).filter(|_| self.host.is_absolute())
     }
 }
 
@@ -130,7 +135,8 @@ impl Payload {
         storage: &Storage,
         root: &mut Archive,
     ) -> Result<Settings, PackError> {
-        Archive::survey(self.copy_in.iter().map(|copy| copy.host.as_path()))?;
+        let on_host = self.copy_in.iter().filter(|copy| copy.in_root(root).is_none());
+        Archive::survey(on_host.map(|copy| copy.host.as_path()))?;
         let here = env::current_dir().map_err(PackError::reading(Path::new(".")))?;
         let workdir = self.workdir.as_ref().map_or(here.clone(), |workdir| here.join(workdir));
         let mut guest = Guest { root, here, workdir, path: Vec::new() };
@@ -206,7 +212,11 @@ impl Guest<'_> {
         Ok(())
     }
 
-    fn copy_in(&mut self, CopyIn { host, guest }: &CopyIn) -> Result<(), PackError> {
+    fn copy_in(&mut self, copy @ CopyIn { host, guest }: &CopyIn) -> Result<(), PackError> {
+        let rooted = copy.in_root(self.root);
+        if let (Some(file), None) = (&rooted, guest) {
+            return self.root.rooted_program(file);
+        }
         let place = match guest {
             Some(guest) => {
                 let is_folder = guest.as_os_str().as_bytes().ends_with(b"/") || {
@@ -223,7 +233,7 @@ impl Guest<'_> {
             }
         };
         check_visible(&self.root.resolve(&place))?;
-        self.root.copy(host, &place)
+        self.root.copy(rooted.as_ref().map_or(host, |file| &file.host), &place)
     }
 
     /// Makes a file that the host's `PATH` leads to one that the guest's does.

@@ -304,6 +304,11 @@ fn a_foreign_guest_gets_its_programs_and_libraries_from_its_root() {
         assert!(tree.read("/lib/ld-linux-aarch64.so.1").is_some());
     }
     let app = folder.path().join("bin/app");
+    let copies = payload(&app, &["/bin/sh", "/usr/bin/box:/opt/"]);
+    let packed = copies.pack_for(&target, &Storage::default()).unwrap();
+    let tree = Tree::unpack(&packed.archive, ".tprof/root");
+    assert!(["/bin/sh", "/opt/box"].iter().all(|it| tree.read(it) == built("root/usr/bin/box")));
+
     let tree = pack_for(&target, &app).unwrap();
     assert!(library(&tree, "libown.so") == built("lib/libown.so"));
     assert!(library(&tree, "libinner.so") == inner);

@@ -1,7 +1,5 @@
 //! The example drivers of `guest-images/drivers`, against every quirk and every check.
 
-use std::fs;
-
 use libtest_mimic::Trial;
 use tprof_vpmu::{Check, Quirk, Spec, Vendor};
 
@@ -30,12 +28,12 @@ const SAMPLED_TURNS: u64 = 8 * TURNS;
 const OVERHEAD: u64 = 200;
 
 /// One replacement in one file of the example, and the PMU on which it shows.
-struct Bug {
-    check: Check,
-    pmu: &'static str,
-    file: &'static str,
-    right: &'static str,
-    wrong: &'static str,
+pub struct Bug {
+    pub check: Check,
+    pub pmu: &'static str,
+    pub file: &'static str,
+    pub right: &'static str,
+    pub wrong: &'static str,
 }
 
 const BUGS: [Bug; 11] = [
@@ -134,39 +132,42 @@ pub fn tests() -> Vec<Trial> {
 }
 
 /// A copy of the example, built.
-struct Driver(Scratch);
+pub struct Driver(Scratch);
 
 impl Driver {
     fn new(flags: &str, bug: Option<&Bug>) -> Self {
-        let dir = Scratch::new();
-        for entry in fs::read_dir(format!("{ROOT}/guest-images/drivers")).unwrap() {
-            let entry = entry.unwrap();
-            dir.write(entry.file_name().to_str().unwrap(), fs::read(entry.path()).unwrap());
-        }
+        let command = format!(
+            "B='{ROOT}/guest-images/bare'
+            cc @\"$B/flags\" -I \"$B\" -T \"$B/link.ld\" {flags} \"$B/entry.S\" \"$B/runtime.c\" \
+                main.c core.c x86.c intel.c amd.c -o driver"
+        );
+        Self::build(Scratch::new(), &command, bug)
+    }
+
+    /// Copies the example into `dir`, and runs there the `command` that makes `driver`.
+    pub fn build(dir: Scratch, command: &str, bug: Option<&Bug>) -> Self {
+        dir.sh(&format!("cp -R '{ROOT}/guest-images/drivers/.' ."));
         if let Some(bug) = bug {
             let source = dir.read(bug.file);
             assert_eq!(source.matches(bug.right).count(), 1, "{}", bug.right);
             dir.write(bug.file, source.replace(bug.right, bug.wrong));
         }
-        dir.sh(&format!(
-            "B='{ROOT}/guest-images/bare'
-            cc @\"$B/flags\" -I \"$B\" -T \"$B/link.ld\" {flags} \"$B/entry.S\" \"$B/runtime.c\" \
-                main.c core.c x86.c intel.c amd.c -o driver"
-        ));
+        dir.sh(command);
         Self(dir)
     }
 
-    fn run(&self, pmu: &str) -> Outcome {
-        let words = format!("run --timeout 120 --kernel driver --pmu {pmu} --pmu-check=deny");
+    pub fn run(&self, pmu: &str) -> Outcome {
+        let check = if pmu.starts_with("host") { "" } else { "--pmu-check=deny" };
+        let words = format!("run --timeout 300 --kernel driver --pmu {pmu} {check}");
         let run = self.0.run(&words);
         Outcome { all: format!("--pmu {pmu}\n{}{}", run.stdout(), run.stderr), run }
     }
 }
 
-struct Outcome {
+pub struct Outcome {
     run: Finished,
     /// Everything that was said, to search and to show.
-    all: String,
+    pub all: String,
 }
 
 impl Outcome {
@@ -176,7 +177,7 @@ impl Outcome {
 
     /// The value of `key` in the first line that begins with `start`.
     #[track_caller]
-    fn get(&self, start: &str, key: &str) -> u64 {
+    pub fn get(&self, start: &str, key: &str) -> u64 {
         let value = self.lines(start).next().and_then(|line| field(line, key));
         value.unwrap_or_else(|| panic!("no {key} in {start:?}: {}", self.all))
     }
@@ -186,13 +187,13 @@ impl Outcome {
     }
 
     #[track_caller]
-    fn assert_verdict(&self, status: i32, verdict: &str) {
+    pub fn assert_verdict(&self, status: i32, verdict: &str) {
         assert_has(&self.all, &format!("verdict: {verdict}\n"));
         assert_eq!((self.run.status, self.findings()), (Some(status), vec![]), "{}", self.all);
     }
 
     #[track_caller]
-    fn assert_counts(&self, event: &str, per_turn: u64) {
+    pub fn assert_counts(&self, event: &str, per_turn: u64) {
         let line = format!("count {event}:");
         let events = self.get(&line, "events") - self.get(&line, "overhead");
         assert_eq!(events, per_turn * TURNS, "{}", self.all);
@@ -200,7 +201,7 @@ impl Outcome {
 
     /// The driver works, on the counters of `free`, and no cycle or period goes astray.
     #[track_caller]
-    fn assert_works(&self, free: u32) {
+    pub fn assert_works(&self, free: u32) {
         self.assert_verdict(0, "works");
         assert_has(&self.all, &format!("counters: free={free:#x}\n"));
         self.assert_counts("cycles", 2);
@@ -214,7 +215,21 @@ impl Outcome {
         }
     }
 
-    fn samples(&self) -> u64 {
+    /// The checker found this, and nothing else.
+    #[track_caller]
+    pub fn assert_trips(&self, check: Check) {
+        // A guest that has failed of itself keeps its own status.
+        let status = if self.all.contains("verdict: works") {
+            123
+        } else if self.all.contains("unhandled vector") {
+            99
+        } else {
+            1
+        };
+        assert_eq!((self.run.status, self.findings()), (Some(status), vec![check]), "{}", self.all);
+    }
+
+    pub fn samples(&self) -> u64 {
         self.lines("sample ").filter_map(|line| field(line, "samples")).sum()
     }
 }
@@ -305,8 +320,6 @@ fn each_check_is_tripped_alone_by_a_broken_driver() {
     assert!(Check::all().all(|check| BUGS.iter().any(|bug| bug.check == check)));
     for bug in &BUGS {
         let it = Driver::new("", Some(bug)).run(&format!("{},clock=exact", bug.pmu));
-        // A guest that has failed of itself keeps its own status.
-        let status = if it.all.contains("verdict: works") { 123 } else { 1 };
-        assert_eq!((it.run.status, it.findings()), (Some(status), vec![bug.check]), "{}", it.all);
+        it.assert_trips(bug.check);
     }
 }

@@ -54,6 +54,11 @@ static volatile bool faulted;
 
 static void skip_instruction(struct frame *frame)
 {
+#ifndef __aarch64__
+    /* QEMU 7.2 loses the saved status of an exception that KVM injects into 32-bit code. */
+    enum { SUPERVISOR_WITH_IRQS_MASKED = 0x93 };
+    frame->status = SUPERVISOR_WITH_IRQS_MASKED;
+#endif
     frame->pc += 4;
     faulted = true;
 }

@@ -14,6 +14,7 @@ use std::path::{Component, Path, PathBuf};
 
 use cpio::newc::{Builder, ModeFileType};
 
+pub(crate) use self::foreign::Rooted;
 pub use crate::error::PackError;
 use crate::target::{Arch, Target};
 
