@@ -97,8 +97,8 @@ fn a_host_without_a_pmu_boots() {
 
 fn what_cannot_be_given_is_refused() {
     probe(Bits64, "", "host,counters=7").expect(125).says("has 6 counters, not 7");
-    probe(Bits64, "", "armv7").expect(125).says("use --pmu armv8");
-    probe(Bits32, "", "armv8").expect(125).says("use --pmu armv7");
+    probe(Bits64, "", "armv7").expect(125).says("--pmu armv8");
+    probe(Bits32, "", "armv8").expect(125).says("--pmu armv7");
     Scratch::new().arm_linux(Bits32, "run --pmu armv7", "true").expect(125).says("compressed");
 }
 
