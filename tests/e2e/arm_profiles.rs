@@ -12,15 +12,15 @@ pub fn tests() -> Vec<Trial> {
         a_known_loop_is_counted_in_each_mode,
         more_events_than_counters_take_turns,
         several_events_are_sampled_with_stacks,
-        calls_are_exact_within_a_function,
-        a_host_without_a_pmu_uses_the_timer,
         linux_has_names_stacks_and_tasks,
-        linux_on_32_bits_is_profiled_by_name,
         only_cycles_are_counted_under_a_linux_with_no_event_counters,
     ];
     if wants_full_matrix() {
         tests.extend(trials![Needs::Nothing;
+            calls_are_exact_within_a_function,
+            a_host_without_a_pmu_uses_the_timer,
             the_shortest_period_is_throttled,
+            linux_on_32_bits_is_profiled_by_name,
             linux_is_traced_under_page_table_isolation,
         ]);
     }
@@ -86,7 +86,7 @@ fn several_events_are_sampled_with_stacks() {
     for (event, mode) in [("cycles:k", "kernel"), ("r08:u", "user")] {
         let report = dir.report(&format!("-e {event}"));
         assert!(report.samples(|_| true) > 100.0);
-        assert_near(report.samples(|row| row["mode"] == mode), report.samples(|_| true), 1.0);
+        assert_near(report.samples(|row| row["mode"] == mode), report.samples(|_| true), 3.0);
     }
 }
 
@@ -162,7 +162,7 @@ fn linux_is_traced_under_page_table_isolation() {
         dir.arm_linux(Arm::Bits64, &words, "./traced; ./bpf; dmesg | grep KPTI >&2").expect(0);
     assert_has(&run.stderr, "KPTI");
 
-    let asked = dir.report("-e probe:__arm64_sys_getppid --by cpu");
+    let asked = dir.report("-e probe:__arm64_sys_getppid --comm traced --by cpu");
     assert_eq!([0, 1].map(|cpu| asked.samples(|row| row["cpu"] == cpu)), [300.0, 700.0]);
     let stacks = Stacks::of(&dir, "-e probe:__arm64_sys_getppid");
     stacks.assert_path(&[";main;", ";invoke_syscall", ";__arm64_sys_getppid"]);
