@@ -45,7 +45,7 @@ fn host_for(guest: Protocol) -> Result<Host, Lack> {
 pub(crate) enum Venue {
     Here,
     Emulated {
-        host: Host,
+        host: Box<Host>,
         /// The engine's build, if this program cannot run on that host.
         engine: Option<Vec<u8>>,
         why: Option<String>,
@@ -74,7 +74,7 @@ impl Venue {
         match host_for(guest) {
             Ok(host) => {
                 let engine = is_foreign.then(ArmBuild::find).transpose()?.map(|it| it.engine);
-                Ok(Self::Emulated { host, engine, why })
+                Ok(Self::Emulated { host: Box::new(host), engine, why })
             }
             Err(lack) => {
                 let why = why.map(|why| format!("{why}, and ")).unwrap_or_default();

@@ -36,10 +36,7 @@ fn passes(guest: &Guest, models: &[&str]) {
 }
 
 fn a_known_loop_counts_exactly_on_every_model_in_20_runs() {
-    passes(
-        &Guest::new("exact", "known_loop"),
-        &[INTEL, AMD, INTEL, AMD].concat(),
-    );
+    passes(&Guest::new("exact", "known_loop"), &[INTEL, AMD, INTEL, AMD].concat());
 }
 
 fn kinds_of_branch_are_told_apart() {
@@ -47,24 +44,15 @@ fn kinds_of_branch_are_told_apart() {
 }
 
 fn awkward_instructions_count_once() {
-    passes(
-        &Guest::new("exact", "awkward_instructions"),
-        &["intel", "amd"],
-    );
+    passes(&Guest::new("exact", "awkward_instructions"), &["intel", "amd"]);
 }
 
 fn a_fault_counts_only_its_handler() {
-    passes(
-        &Guest::new("exact", "faults_count_only_their_handler"),
-        &["intel", "amd"],
-    );
+    passes(&Guest::new("exact", "faults_count_only_their_handler"), &["intel", "amd"]);
 }
 
 fn ticks_neither_starve_the_guest_nor_are_lost() {
-    passes(
-        &Guest::new("exact", "x2apic ticks_wait_for_a_halt a_spin_gets_its_tick"),
-        &["intel"],
-    );
+    passes(&Guest::new("exact", "x2apic ticks_wait_for_a_halt a_spin_gets_its_tick"), &["intel"]);
 }
 
 fn an_overflow_interrupts_at_its_instruction_or_skid_later() {
@@ -76,21 +64,12 @@ fn an_overflow_interrupts_at_its_instruction_or_skid_later() {
 }
 
 fn an_unstepped_vcpu_gets_past_the_traps() {
-    passes(
-        &Guest::new("exact", "xapic beside_another_vcpu").with("--cpus 2"),
-        &["amd"],
-    );
+    passes(&Guest::new("exact", "xapic beside_another_vcpu").with("--cpus 2"), &["amd"]);
 }
 
 fn what_cannot_be_stepped_is_refused() {
-    let run = |steps| {
-        Guest::new("exact", steps)
-            .run("run", "intel,clock=exact")
-            .expect(125)
-    };
-    run("sets_its_own_trap_flag")
-        .says("cannot single-step")
-        .says("sets the trap flag itself");
+    let run = |steps| Guest::new("exact", steps).run("run", "intel,clock=exact").expect(125);
+    run("sets_its_own_trap_flag").says("cannot single-step").says("sets the trap flag itself");
     if !tprof_machine::has_hardware_virtualization() {
         run("goes_to_ring3").says("use --accel emulated");
     }
@@ -108,11 +87,7 @@ fn the_emulated_host_counts_exactly_in_both_rings() {
 fn the_emulated_host_counts_exactly_on_every_model() {
     let steps = ["known_loop"; 20].join(" ");
     let models = [&AMD[4..], &AMD[..4], INTEL].concat();
-    let count = if crate::support::wants_full_matrix() {
-        models.len()
-    } else {
-        1
-    };
+    let count = if crate::support::wants_full_matrix() { models.len() } else { 1 };
     passes(&Guest::new("exact", &steps).emulated(), &models[..count]);
 }
 
@@ -120,10 +95,7 @@ fn linux_counts_a_user_loop_the_same_each_time() {
     let dir = Scratch::new();
     dir.program("exact", "-Wl,-z,now");
     let words = "run --pmu intel,clock=exact --pmu-check=deny --timeout 300 --kernel";
-    let output = dir
-        .run_with(words, &[&kernel("6.12-cloud"), "--", "./exact"])
-        .expect(0)
-        .stdout();
+    let output = dir.run_with(words, &[&kernel("6.12-cloud"), "--", "./exact"]).expect(0).stdout();
     let counts: Vec<u64> = output.lines().map(|line| line.parse().unwrap()).collect();
     assert_eq!(counts, [counts[0]; 3]);
     // The rest is the way out of one ioctl and into the next.

@@ -57,7 +57,7 @@ impl PhysicalMemory for Tables {
 
 #[test]
 fn every_granule_and_size_maps_pages_and_blocks_in_both_ranges() {
-    let cases: [(u64, u64, u64, &[u64], u64, u64); 12] = [
+    let cases: [(_, _, _, &[u64], _, _); 12] = [
         (K4, 48, 0x8040_6040_3abc, &[0x100, 0x101, 0x102, 3], PAGE, 0xabc),
         (K4, 48, 0x8040_6040_3abc, &[0x100, 0x101, 0x102], BLOCK, 0x3abc),
         (K4, 48, 0x8040_6040_3abc, &[0x100, 0x101], BLOCK, 0x2040_3abc),

@@ -113,13 +113,15 @@ impl Tree {
         self.node("cpus", "", |tree| {
             tree.cells(1, 0)?;
             // KVM puts sixteen vCPUs in each cluster.
-            (0..u32::from(config.cpus)).map(|n| ((n / 16) << 8) | (n % 16)).try_for_each(|affinity| {
-                tree.node(&format!("cpu@{affinity:x}"), kind, |Self(tree)| {
-                    tree.property_string("device_type", "cpu")?;
-                    tree.property_string("enable-method", "psci")?;
-                    tree.property_u32("reg", affinity)
-                })
-            })
+            (0..u32::from(config.cpus)).map(|n| ((n / 16) << 8) | (n % 16)).try_for_each(
+                |affinity| {
+                    tree.node(&format!("cpu@{affinity:x}"), kind, |Self(tree)| {
+                        tree.property_string("device_type", "cpu")?;
+                        tree.property_string("enable-method", "psci")?;
+                        tree.property_u32("reg", affinity)
+                    })
+                },
+            )
         })?;
         self.node("psci", "arm,psci-0.2", |tree| tree.0.property_string("method", "hvc"))
     }

@@ -24,5 +24,5 @@ pub(crate) use exit::{Request, decode, serve};
 pub(crate) use layout::ram_banks;
 pub(crate) use step::{MOST_STEPS, Stepper};
 pub use tprof_introspect::unwind::arm64::Registers;
-pub(crate) use vm::{clock_hz, create, open_kvm};
 pub use vm::{MAX_CPUS, has_hardware_virtualization};
+pub(crate) use vm::{clock_hz, create, open_kvm};
