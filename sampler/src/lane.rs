@@ -4,7 +4,6 @@ use std::io;
 
 use tprof_machine::{Cpu, Kick, Site, Statistic};
 
-use crate::event::Measure;
 use crate::source::Source;
 use crate::tally::EventTally;
 use crate::trigger::{HostCounter, Timer};
@@ -80,19 +79,23 @@ impl<'a> Lane<'a> {
         self.tally.count.add(if keep { counted } else { 0 });
     }
 
-    pub(crate) fn wants(&self, state: State) -> bool {
-        let event = &self.source.event;
-        match state {
-            State::Running { user } => event.counts_in(user),
-            State::Vmm => event.user && event.kernel,
-            State::Idle => event.measure == Measure::WallClock && event.kernel,
+    /// Whether its samples gather in the host's ring.
+    pub(crate) fn has_ring(&self) -> bool {
+        self.source.has_ring && self.counter.is_some()
+    }
+
+    /// Keeps the total fresh and the counter under watch, `ran_ns` of running after the last call.
+    pub(crate) fn review(&mut self, state: State, ran_ns: u64) {
+        if !self.source.is_split_by_sampling() {
+            self.collect(true);
         }
+        self.doubt_counter(state, ran_ns);
     }
 
     /// Moves to the timer if the counter has turned out not to work, here or on another vCPU.
-    pub(crate) fn doubt_counter(&mut self, state: State, elapsed_ns: u64) {
+    fn doubt_counter(&mut self, state: State, elapsed_ns: u64) {
         let (Some(_), Some(period)) = (&self.counter, self.source.timer_period) else { return };
-        if state != State::Vmm && self.wants(state) {
+        if state != State::Vmm && self.source.wants(state) {
             self.silent_ns += elapsed_ns;
         }
         if self.source.counts_only && self.tally.count.get() > 0 {
@@ -112,10 +115,16 @@ impl<'a> Lane<'a> {
 
 /// Opens the hardware events as one group, so that they count the same stretches, and the software
 /// ones as another. Events that don't fit together are opened apart, and the host multiplexes them.
+/// So are those with a ring.
 pub(crate) fn open_counters(lanes: &mut [Lane<'_>]) -> io::Result<()> {
+    for Lane { source, counter, .. } in lanes.iter_mut().filter(|lane| lane.source.has_ring) {
+        let open = |period| HostCounter::with_ring(&source.event, period);
+        *counter = source.counter_period.map(open).transpose()?;
+    }
     for is_software in [false, true] {
         let is_member = |lane: &&mut Lane<'_>| {
             lane.source.counter_period.is_some()
+                && !lane.source.has_ring
                 && lane.source.event.counter.is_software() == is_software
         };
         let members: Vec<_> = lanes.iter_mut().filter(is_member).collect();

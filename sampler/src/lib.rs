@@ -14,6 +14,8 @@ mod capture;
 mod drain;
 mod event;
 mod exact;
+mod feed;
+mod flat;
 mod glance;
 mod guest;
 mod hook;
@@ -28,6 +30,8 @@ mod tally;
 mod trigger;
 
 pub use event::{Catalog, Event, EventError, Listed};
+#[doc(hidden)]
+pub use feed::Feed;
 pub use glance::glance;
 pub use guest::{Description, Guest, Linux};
 pub use hook::Moment;

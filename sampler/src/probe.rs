@@ -11,6 +11,7 @@ use crate::breakpoints::Breakpoints;
 use crate::capture::{Capturer, Position};
 use crate::event::{Measure, Trace};
 use crate::exact::{Stepper, View};
+use crate::flat::Harvester;
 use crate::hook::Purpose;
 use crate::lane::{Lane, State, open_counters};
 use crate::ring::Code;
@@ -30,8 +31,10 @@ pub struct Probe<'a> {
     capturer: Capturer<'a>,
     ring: ring::Writer,
     lanes: Vec<Lane<'a>>,
-    /// Splits the time into running, idle and VMM. It is the first lane's timer if that is in use.
+    /// Splits the time into running, idle and VMM. It is the first lane's timer if that is in use,
+    /// and rings need none.
     census: Option<(Kick, Timer)>,
+    harvester: Option<Harvester<'a>>,
     on: bool,
     stepper: Option<Stepper<'a>>,
     breakpoints: Breakpoints<'a>,
@@ -51,7 +54,9 @@ impl<'a> Probe<'a> {
         let lanes = events.map(|((source, tally), kick)| Lane::new(source, tally, kick, cpu));
         let mut lanes = lanes.collect::<io::Result<Vec<_>>>()?;
         open_counters(&mut lanes)?;
-        let needs_census = lanes.iter().any(|lane| lane.counter.is_some() || lane.timer.is_none());
+        let harvester = lanes.iter().any(Lane::has_ring).then(|| Harvester::new(sampler));
+        let mut kicking = lanes.iter().filter(|lane| !lane.has_ring());
+        let needs_census = kicking.any(|lane| lane.counter.is_some() || lane.timer.is_none());
         let census = kicks.next().filter(|_| needs_census);
         let census =
             census.map(|kick| Ok::<_, io::Error>((kick, Timer::new(kick, CENSUS_PERIOD_NS)?)));
@@ -63,6 +68,7 @@ impl<'a> Probe<'a> {
             ring,
             lanes,
             census: census.transpose()?,
+            harvester,
             on: false,
             stepper: Stepper::new(sampler, tally, index),
             breakpoints: Breakpoints::new(&sampler.hooks, &sampler.guest),
@@ -80,9 +86,33 @@ impl<'a> Probe<'a> {
 
     fn switch(&mut self, on: bool) {
         if std::mem::replace(&mut self.on, on) != on {
+            match &mut self.harvester {
+                Some(harvester) if on => harvester.restart(),
+                _ => _ = self.settle(),
+            }
             self.lanes.iter_mut().for_each(|lane| lane.switch(on));
             self.census.iter_mut().for_each(|(_, timer)| timer.switch(on));
             self.stepper.iter_mut().filter(|_| !on).for_each(|it| it.stop(&mut self.ring));
+        }
+    }
+
+    /// Brings the harvester's account up to now, and says for how long the thread had a core.
+    fn settle(&mut self) -> u64 {
+        let has_no_timer = self.census.is_none() && self.lanes.first().is_some_and(Lane::has_ring);
+        self.harvester.as_mut().map_or(0, |it| it.settle(has_no_timer.then_some(self.tally)))
+    }
+
+    /// Empties the host's rings, and does for them what a census would.
+    fn harvest(&mut self, site: Site, cpu: &mut Cpu) {
+        let Some(harvester) = &mut self.harvester else { return };
+        arch::locate(&self.sampler.guest, cpu);
+        for lane in self.lanes.iter_mut().enumerate() {
+            harvester.harvest(lane, cpu, &mut self.capturer, &mut self.ring);
+        }
+        if self.on {
+            let (ran_ns, state) = (self.settle(), State::of(site, cpu));
+            let rings = self.lanes.iter_mut().filter(|lane| lane.has_ring());
+            rings.for_each(|lane| lane.review(state, ran_ns));
         }
     }
 
@@ -99,23 +129,21 @@ impl<'a> Probe<'a> {
 
     fn on_census(&mut self, now: u64, state: State) {
         let Some((_, timer)) = &mut self.census else { return };
-        let Some(tick) = timer.tick(now) else { return };
+        let Some(tick) = timer.tick(now, state) else { return };
         timer.set();
         self.split_time(state, &tick);
         let ran_ns = tick.elapsed_ns - tick.overdue_ns;
-        for lane in &mut self.lanes {
-            if !lane.source.is_split_by_sampling() {
-                lane.collect(true);
-            }
-            lane.doubt_counter(state, ran_ns);
-        }
+        let kicking = self.lanes.iter_mut().filter(|lane| !lane.has_ring());
+        kicking.for_each(|lane| lane.review(state, ran_ns));
         self.stepper.iter_mut().for_each(|stepper| stepper.tick(now, &mut self.ring));
     }
 
     fn on_timer(&mut self, index: usize, now: u64, state: State, cpu: &mut Cpu) {
         let lane = &mut self.lanes[index];
-        let Some(tick) = lane.timer.as_mut().and_then(|timer| timer.tick(now)) else { return };
-        let (tally, wanted) = (lane.tally, lane.wants(state));
+        let Some(tick) = lane.timer.as_mut().and_then(|timer| timer.tick(now, state)) else {
+            return;
+        };
+        let (tally, wanted) = (lane.tally, lane.source.wants(state));
         let is_wall_clock = lane.source.event.measure == Measure::WallClock;
         if index == 0 && self.census.is_none() {
             self.split_time(state, &tick);
@@ -152,7 +180,7 @@ impl<'a> Probe<'a> {
         if is_hardware {
             state = State::Running { user: cpu.is_user() };
         }
-        let wanted = is_hardware || lane.wants(state);
+        let wanted = is_hardware || lane.source.wants(state);
         if wanted {
             self.sample(index, now, state, None, cpu);
         } else if state == State::Idle {
@@ -227,6 +255,9 @@ impl<'a> Probe<'a> {
 impl Observer for Probe<'_> {
     fn kicked(&mut self, kicks: Kicks, site: Site, cpu: &mut Cpu) {
         let now = monotonic_ns();
+        if kicks.contains(Kick::CONTROL) {
+            self.harvest(site, cpu);
+        }
         let on = self.sampler.is_on();
         if !(self.on && on) {
             return self.switch(on);
@@ -254,6 +285,10 @@ impl Observer for Probe<'_> {
                 self.sample(index, monotonic_ns(), state, Some(exit), cpu);
             }
         }
+    }
+
+    fn stopped(&mut self, cpu: &mut Cpu) {
+        self.harvest(Site::Vmm, cpu);
     }
 
     fn wants_steps(&self) -> bool {

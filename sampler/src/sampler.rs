@@ -1,10 +1,10 @@
 //! What the probes of one machine share, and the drain thread's loop.
 
-use std::io;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::sync::mpsc::{Receiver, TryRecvError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+use std::{io, thread};
 
 use serde::{Deserialize, Serialize};
 use tprof_machine::{CoreKind, Cpu, monotonic_ns};
@@ -34,6 +34,10 @@ const DRAIN_PERIOD: Duration = Duration::from_millis(100);
 pub struct Settings {
     /// Whether samples have their callers. They do by default.
     pub call_graph: bool,
+    /// Whether, without `call_graph`, samples come from the host's perf ring where they can. That
+    /// does not stop the guest, and tells neither tasks nor the names of user code.
+    #[serde(default)]
+    pub flat: bool,
     pub(crate) events: Vec<Event>,
     pub(crate) rate: u32,
     /// Whether only totals are wanted, and no samples.
@@ -62,6 +66,7 @@ impl Settings {
         }
         Ok(Self {
             call_graph: true,
+            flat: false,
             events,
             rate: rate.clamp(1, MAX_RATE),
             counts_only: false,
@@ -219,7 +224,10 @@ impl Sampler {
             if !(settings.exact && event.retired().is_some()) {
                 event.counter = cores.as_ref().map_or(event.counter, |it| it.aim(event.counter));
             }
-            let (source, notice) = Source::choose(event, &settings, clock_hz)?;
+            let (mut source, mut notice) = Source::choose(event, &settings, clock_hz)?;
+            if settings.flat && !settings.call_graph && !settings.counts_only {
+                notice = source.try_ring(cpus);
+            }
             sources.push(source);
             notices.extend(notice);
         }
@@ -251,9 +259,13 @@ impl Sampler {
         if let Some(kind) = &self.cores {
             kind.confine()?;
         }
-        let ring = lock(&self.producers).get_mut(usize::from(index)).and_then(Option::take);
-        let ring = ring.ok_or(io::ErrorKind::AlreadyExists)?;
+        let ring = self.take_ring(index)?;
         Probe::new(self, index, &self.tallies[usize::from(index)], ring, cpu)
+    }
+
+    pub(crate) fn take_ring(&self, index: u8) -> io::Result<ring::Writer> {
+        let ring = lock(&self.producers).get_mut(usize::from(index)).and_then(Option::take);
+        Ok(ring.ok_or(io::ErrorKind::AlreadyExists)?)
     }
 
     /// Starts or stops sampling. Each probe follows before its vCPU next enters the guest.
@@ -270,14 +282,17 @@ impl Sampler {
     }
 
     /// Empties the rings into `emit` at short intervals, and once more when `done` hangs up.
+    /// Unpark the thread after hanging up, or it may take one more interval to notice.
     pub fn drain(&self, done: &Receiver<()>, mut emit: impl FnMut(Output)) {
         self.notices.iter().cloned().map(Output::Notice).for_each(&mut emit);
         let mut rings = lock(&self.consumers);
         let mut interner = Interner::new(&self.guest);
         let (mut events, mut totals) = (Vec::new(), None);
+        rings.iter().for_each(ring::Reader::wake_this_thread);
         let mut running = true;
         while running {
-            running = done.recv_timeout(DRAIN_PERIOD) == Err(RecvTimeoutError::Timeout);
+            thread::park_timeout(DRAIN_PERIOD);
+            running = done.try_recv() == Err(TryRecvError::Empty);
             for (cpu, ring) in (0..).zip(rings.iter_mut()) {
                 ring.drain(cpu, &mut interner);
             }

@@ -3,16 +3,19 @@
 use std::io;
 use std::sync::OnceLock;
 
-use tprof_machine::{Counter, PerfEvent, statistic_names};
+use tprof_machine::{Counter, PerfEvent, has_hardware_virtualization, statistic_names};
 use tprof_profile as profile;
 
 use crate::event::{Measure, Period, Retired};
+use crate::lane::State;
 use crate::tally::EventTally;
 use crate::{Error, Event, Settings};
 
 const NS_PER_SECOND: u64 = 1_000_000_000;
 /// A period that no run reaches the end of.
 const NEVER: u64 = 1 << 60;
+/// The host's timer leaves a guest no room of its own accord, and faster ones would fill the ring.
+const MIN_RING_PERIOD_NS: u64 = 50_000;
 
 /// Says why the host's PMU cannot count a guest's cycles for us, if it cannot.
 pub fn check_host_pmu() -> Result<(), String> {
@@ -28,6 +31,8 @@ pub(crate) struct Source {
     pub(crate) counts_only: bool,
     /// The period on the host's counter, if that opens.
     pub(crate) counter_period: Option<u64>,
+    /// Whether that counter writes samples to a ring, and does not kick.
+    pub(crate) has_ring: bool,
     /// The period on the timer, if time can stand in for the event.
     pub(crate) timer_period: Option<u64>,
     /// The period, if the VMM sees each occurrence: an exit, a probe's hit or a step.
@@ -68,6 +73,7 @@ impl Source {
             event,
             counts_only,
             counter_period,
+            has_ring: false,
             timer_period,
             own_period,
             retired,
@@ -101,6 +107,43 @@ impl Source {
         self.counter_period = None;
         let is_curable = error.kind() == io::ErrorKind::PermissionDenied;
         Ok(is_curable.then(|| format!("{} comes from a timer: {why}", self.event)))
+    }
+
+    /// Moves to the host's ring if the event can come from there. Returns a notice if it has to
+    /// stop the guest after all, or if the host's clock stands in for it.
+    pub(crate) fn try_ring(&mut self, cpus: u8) -> Option<String> {
+        let by_time = self.timer_period.filter(|_| self.event.measure != Measure::WallClock);
+        let (counter, period) = match self.counter_period {
+            Some(period) => (self.event.counter, period),
+            None => (Counter::CPU_CLOCK, by_time?),
+        };
+        let open = |_| PerfEvent::open_ring(counter, self.event.user, self.event.kernel, period);
+        let refusal = if !has_hardware_virtualization() {
+            Some("without vmx or svm, perf cannot see into a guest".to_owned())
+        } else if counter.is_software() && period < MIN_RING_PERIOD_NS {
+            Some(format!("the host's ring needs a period of {MIN_RING_PERIOD_NS} ns or more"))
+        } else {
+            let rings: io::Result<Vec<_>> = (0..cpus).map(open).collect();
+            rings.err().as_ref().map(PerfEvent::explain)
+        };
+        if let Some(why) = refusal {
+            return Some(format!("each sample of {} stops the guest: {why}", self.event));
+        }
+        self.has_ring = true;
+        self.counter_period.replace(period).is_none().then(|| {
+            (self.event.counter, self.event.measure) = (counter, Measure::Time);
+            format!("{} comes from the host's cpu-clock, for want of a counter", self.event)
+        })
+    }
+
+    /// Whether a vCPU in `state` gives a sample.
+    pub(crate) fn wants(&self, state: State) -> bool {
+        let event = &self.event;
+        match state {
+            State::Running { user } => event.counts_in(user),
+            State::Vmm => event.user && event.kernel,
+            State::Idle => event.measure == Measure::WallClock && event.kernel,
+        }
     }
 
     fn check_statistic(&self) -> Result<(), Error> {

@@ -1,7 +1,8 @@
 //! The two things that can say "sample now" on a vCPU's thread: a timer and a host counter.
 //!
 //! Both are one-shot, and are set again only after a sample. So however short the period, the
-//! guest always gets room to run, and the periods that this costs are counted as throttled.
+//! guest always gets room to run, and the periods that this costs are counted as throttled. Only
+//! a counter with a ring runs freely, since it stops nothing.
 
 use std::io;
 
@@ -9,6 +10,7 @@ use tprof_machine::{Alarm, Kick, PerfEvent, Reading, monotonic_ns, thread_time_n
 
 use crate::Event;
 use crate::event::Measure;
+use crate::lane::State;
 use crate::pacer::{Median, Pacer};
 use crate::tally::EventTally;
 
@@ -16,6 +18,23 @@ use crate::tally::EventTally;
 const MIN_ROOM_NS: u64 = 10_000;
 /// The room, in counts, that a counter of cycles or time starts with.
 const FIRST_ROOM: u64 = 100_000;
+/// The thread's CPU time takes a system call to read. Ticks that are on time read it this often.
+const CORE_CLOCK_PERIOD_NS: u64 = 16_000_000;
+
+/// Follows how long the calling thread is blocked or without a core.
+#[derive(Default)]
+struct CoreClock {
+    read_at: u64,
+    on_core_ns: u64,
+}
+
+impl CoreClock {
+    /// That time, from the last call to `now`.
+    fn take_absence(&mut self, now: u64) -> u64 {
+        let then = std::mem::replace(self, Self { read_at: now, on_core_ns: thread_time_ns() });
+        now.saturating_sub(then.read_at).saturating_sub(self.on_core_ns - then.on_core_ns)
+    }
+}
 
 pub(crate) struct Timer {
     alarm: Alarm,
@@ -24,8 +43,7 @@ pub(crate) struct Timer {
     latency: Median,
     set_for: u64,
     last_tick: u64,
-    /// The thread's CPU time at the last tick.
-    last_on_core: u64,
+    core: CoreClock,
     /// For how long the thread lost its core while it was serving the last tick.
     waited_ns: u64,
 }
@@ -50,14 +68,15 @@ impl Timer {
             latency: Median::new(2 * MIN_ROOM_NS),
             set_for: 0,
             last_tick: 0,
-            last_on_core: 0,
+            core: CoreClock::default(),
             waited_ns: 0,
         })
     }
 
     pub(crate) fn switch(&mut self, on: bool) {
         if on {
-            (self.last_tick, self.last_on_core) = (monotonic_ns(), thread_time_ns());
+            self.last_tick = monotonic_ns();
+            self.core.take_absence(self.last_tick);
             self.pacer.restart(self.last_tick);
             self.set();
         } else {
@@ -71,29 +90,30 @@ impl Timer {
     }
 
     /// Notes that the alarm has gone off. `None` for a kick from before it was last set.
-    pub(crate) fn tick(&mut self, now: u64) -> Option<Tick> {
+    pub(crate) fn tick(&mut self, now: u64, state: State) -> Option<Tick> {
         let late = now.checked_sub(self.set_for)?;
         let elapsed_ns = now - std::mem::replace(&mut self.last_tick, now);
-        let before = std::mem::replace(&mut self.last_on_core, thread_time_ns());
-        let off_core_ns = elapsed_ns.saturating_sub(self.last_on_core - before);
-        let was_off_core = late > self.room_ns() && off_core_ns > late / 2;
+        let is_late = late > self.room_ns();
+        // A halt, or an absence long ago, must not be taken for the cause of a later delay.
+        let is_stale = now.saturating_sub(self.core.read_at) > CORE_CLOCK_PERIOD_NS;
+        let must_read = is_late || is_stale || state == State::Idle;
+        let off_core_ns = if must_read { self.core.take_absence(now) } else { 0 };
+        let was_off_core = is_late && off_core_ns > late / 2;
         if !was_off_core {
             self.latency.add(late);
         }
         let is_overdue = was_off_core || late > 4 * self.room_ns();
         let missed = if is_overdue { self.pacer.skip(late) } else { 0 };
-        let overdue_ns = missed * self.pacer.period() + std::mem::take(&mut self.waited_ns);
-        let overdue_ns = if was_off_core { elapsed_ns } else { overdue_ns.min(elapsed_ns) };
+        let absent_ns = if was_off_core { off_core_ns } else { missed * self.pacer.period() };
+        let overdue_ns = (absent_ns + std::mem::take(&mut self.waited_ns)).min(elapsed_ns);
         Some(Tick { elapsed_ns, overdue_ns, missed, was_off_core })
     }
 
     /// Sets the alarm for the next tick, and returns the number of periods throttled.
     pub(crate) fn set(&mut self) -> u64 {
         let now = monotonic_ns();
-        // Reading its CPU time is where the scheduler is most likely to take a thread's core.
         if now - self.last_tick > 4 * self.room_ns() {
-            let on_core_ns = thread_time_ns() - self.last_on_core;
-            self.waited_ns = (now - self.last_tick).saturating_sub(on_core_ns);
+            self.waited_ns = self.core.take_absence(now).min(now - self.last_tick);
             self.pacer.postpone(self.waited_ns);
         }
         let next = self.pacer.next(now, self.room_ns());
@@ -104,8 +124,9 @@ impl Timer {
 }
 
 pub(crate) struct HostCounter {
-    event: PerfEvent,
-    pacer: Pacer,
+    pub(crate) event: PerfEvent,
+    /// `None` if the host keeps the period.
+    pacer: Option<Pacer>,
     /// The fewest counts between samples. It doubles while they come too fast, and then shrinks.
     room: u64,
     last: Reading,
@@ -131,13 +152,18 @@ impl HostCounter {
         } else {
             1
         };
-        let pacer = Pacer::new(period, fastrand::Rng::new());
+        let pacer = Some(Pacer::new(period, fastrand::Rng::new()));
         Ok(Self { event: perf, pacer, room, last: Reading::default(), set_at_ns: 0 })
+    }
+
+    pub(crate) fn with_ring(event: &Event, period: u64) -> io::Result<Self> {
+        let event = PerfEvent::open_ring(event.counter, event.user, event.kernel, period)?;
+        Ok(Self { event, pacer: None, room: 0, last: Reading::default(), set_at_ns: 0 })
     }
 
     /// Returns the number of periods throttled.
     pub(crate) fn switch(&mut self, on: bool) -> u64 {
-        self.pacer.restart(self.last.count);
+        self.pacer.iter_mut().for_each(|pacer| pacer.restart(self.last.count));
         let throttled = if on { self.arm() } else { 0 };
         self.event.switch(on);
         throttled
@@ -161,7 +187,8 @@ impl HostCounter {
     }
 
     fn arm(&mut self) -> u64 {
-        let next = self.pacer.next(self.last.count, self.room);
+        let Some(pacer) = &mut self.pacer else { return 0 };
+        let next = pacer.next(self.last.count, self.room);
         self.event.overflow_in(next.at - self.last.count);
         self.set_at_ns = monotonic_ns();
         next.throttled

@@ -79,6 +79,8 @@ enum CallGraph {
     Auto,
     /// Only the sampled function
     None,
+    /// The same without stopping the guest, and so without tasks or names of user code
+    Flat,
 }
 
 impl SamplingArgs {
@@ -86,6 +88,7 @@ impl SamplingArgs {
     pub fn recording(&self) -> Result<Recording> {
         let mut recording = self.window.recording(&self.events, self.rate)?;
         recording.settings.call_graph = self.call_graph == CallGraph::Auto;
+        recording.settings.flat = self.call_graph == CallGraph::Flat;
         Ok(recording)
     }
 }

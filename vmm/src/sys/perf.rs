@@ -1,4 +1,7 @@
-//! A host perf event that counts for the calling thread, and kicks it when it overflows.
+//! A host perf event that counts for the calling thread, and at each overflow either kicks it or
+//! writes a sample to a ring.
+
+pub(crate) mod ring;
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -8,6 +11,7 @@ use std::sync::LazyLock;
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 use zerocopy::{FromBytes, IntoBytes};
 
+use self::ring::{HostSample, Omitted, Ring};
 use crate::{Counter, Kick};
 
 // From <asm-generic/fcntl.h>; the libc crate has them only for some targets.
@@ -36,7 +40,7 @@ struct NoEventCounters;
 
 /// An open [`Counter`].
 #[derive(Debug)]
-pub struct PerfEvent(File);
+pub struct PerfEvent(File, Option<Ring>);
 
 fn check(result: i32) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
@@ -81,11 +85,33 @@ impl PerfEvent {
         user: bool,
         kernel: bool,
     ) -> io::Result<Self> {
+        Self::check_counter(counter)?;
+        Self::ask_kernel(leader, attributes(counter, user, kernel, leader.is_none()))
+    }
+
+    /// Like [`Self::open`], for an event that keeps a sample of every `period` for [`Self::drain`].
+    pub fn open_ring(counter: Counter, user: bool, kernel: bool, period: u64) -> io::Result<Self> {
+        Self::check_counter(counter)?;
+        let mut attr = attributes(counter, user, kernel, true);
+        attr.__bindgen_anon_1.sample_period = period.clamp(1, NEVER);
+        (attr.sample_type, attr.clockid) = (ring::SAMPLE_TYPE, libc::CLOCK_MONOTONIC);
+        attr.set_use_clockid(1);
+        let Self(file, _) = Self::ask_kernel(None, attr)?;
+        let ring = Ring::map(&file)?;
+        Ok(Self(file, Some(ring)))
+    }
+
+    /// Empties its ring, if it has one, oldest sample first.
+    pub fn drain(&mut self, visit: impl FnMut(HostSample)) -> Omitted {
+        self.1.as_mut().map(|ring| ring.drain(visit)).unwrap_or_default()
+    }
+
+    fn check_counter(counter: Counter) -> io::Result<()> {
         let needs_event_counter = !counter.is_software() && !counter.is_arm_cycles();
         if cfg!(target_arch = "aarch64") && needs_event_counter && *HAS_ONLY_CYCLE_COUNTER {
             return Err(io::Error::other(NoEventCounters));
         }
-        Self::ask_kernel(leader, attributes(counter, user, kernel, leader.is_none()))
+        Ok(())
     }
 
     fn ask_kernel(leader: Option<&Self>, mut attr: perf::perf_event_attr) -> io::Result<Self> {
@@ -95,7 +121,7 @@ impl PerfEvent {
         // SAFETY: `attr` is live, and says its own size.
         let fd = check(unsafe { perf_event_open(&raw mut attr, 0, -1, group, flags) })?;
         // SAFETY: the descriptor is new, and nobody else owns it.
-        Ok(Self(unsafe { File::from_raw_fd(fd) }))
+        Ok(Self(unsafe { File::from_raw_fd(fd) }, None))
     }
 
     /// Puts the failure of [`Self::open`] in words, with the cure if there is one.
