@@ -111,10 +111,18 @@ impl<'a> Capturer<'a> {
         let root = (cpu.paging().root().0 >> 12).try_into().unwrap_or(u32::MAX);
         ring.draft.task = Some(RawTask { pid: root, tid: root, comm: [0; 16] });
         let guest = self.guest;
-        let visit = |frame: Frame| {
-            let code = guest.text.contains(&frame.instruction().0).then_some(Code::Image(0));
-            ring.frame(frame, is_user, code, &memory);
+        let mut was_in_image = false;
+        let mut visit = |frame: Frame| {
+            let in_image = guest.text.contains(&frame.instruction().0);
+            let is_same = std::mem::replace(&mut was_in_image, in_image) && in_image;
+            if !(is_same && add_in_same_code(frame, ring)) {
+                ring.frame(frame, is_user, in_image.then_some(Code::Image(0)), &memory);
+            }
         };
+        if self.most_frames == 1 {
+            visit(Frame { address: VirtAddr(at.registers.ip), is_return: false });
+            return false;
+        }
         let thread = arch::thread(at.registers, cpu);
         self.user.walk_image(&guest.programs, &memory, &thread, self.most_frames, visit)
     }
@@ -173,11 +181,22 @@ impl<'a> Capturer<'a> {
         ring: &mut Writer,
     ) -> End<Thread> {
         let (text, reader) = (&self.guest.text, &mut self.reader);
+        // The addresses of the last frame's code, and its kind.
+        let mut last = (0..0, unwind::Code::Unknown);
         let mut visit = |frame: Frame| {
             let address = frame.instruction();
+            if last.0.contains(&address.0) && add_in_same_code(frame, ring) {
+                return last.1;
+            }
             let in_image = text.contains(&address.0.wrapping_sub(bias));
             let loaded = reader.as_mut().filter(|_| !in_image);
-            let (code, kind) = match loaded.and_then(|reader| reader.code(memory, bias, address)) {
+            let loaded = loaded.and_then(|reader| reader.code(memory, bias, address));
+            let range = match &loaded {
+                Some(code) => code.range().clone(),
+                None if in_image => text.start.wrapping_add(bias)..text.end.wrapping_add(bias),
+                None => 0..0,
+            };
+            let (code, kind) = match loaded {
                 Some(linux::Code::Module(module)) => {
                     let orc = module.orc;
                     (Some(Code::Module(module)), unwind::Code::Module(orc))
@@ -189,6 +208,7 @@ impl<'a> Capturer<'a> {
                 None => (None, unwind::Code::Unknown),
             };
             ring.frame(frame, false, code, memory);
+            last = (range, kind);
             kind
         };
         match self.kernel.as_mut().filter(|_| self.most_frames > 1) {
@@ -210,8 +230,20 @@ impl<'a> Capturer<'a> {
         let reader = self.reader.as_ref().zip(task.and_then(|task| task.mm));
         let mappings = reader.and_then(|(reader, mm)| reader.mappings(memory, mm));
         let (programs, most) = (&self.guest.programs, self.most_frames);
+        let mut last = None;
         self.user.walk(programs, memory, mappings.as_ref(), thread, most, |frame, placed| {
-            ring.frame(frame, true, placed.cloned().map(Code::User), memory);
+            let program = placed.and_then(|it| Some((it.program?, it.bias)));
+            let is_same = std::mem::replace(&mut last, program) == program && program.is_some();
+            if !(is_same && add_in_same_code(frame, ring)) {
+                ring.frame(frame, true, placed.cloned().map(Code::User), memory);
+            }
         })
     }
+}
+
+/// Adds a caller that is in the last frame's code, without copying and hashing that code's identity
+/// again. False if `frame` is not a return.
+fn add_in_same_code(frame: Frame, ring: &mut Writer) -> bool {
+    let last = ring.draft.frames().last().copied().filter(|_| frame.is_return);
+    last.map(|last| ring.draft.push(last.returning_to(frame.address))).is_some()
 }

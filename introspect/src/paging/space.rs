@@ -28,19 +28,28 @@ impl<'a, M: PhysicalMemory, P: Translate> AddressSpace<'a, M, P> {
         Self { memory, paging, recent: Default::default() }
     }
 
+    #[inline]
     fn translate(&self, address: VirtAddr) -> Option<PhysAddr> {
         let (page, offset) = (address.0 / SMALLEST_PAGE, address.0 % SMALLEST_PAGE);
-        let slot = &self.recent[(page % 16) as usize];
-        if slot.get().is_none_or(|(known, _)| known != page) {
-            let frame = self.paging.translate(self.memory, VirtAddr(page * SMALLEST_PAGE))?;
-            slot.set(Some((page, frame)));
+        match self.slot(page).get() {
+            Some((known, frame)) if known == page => Some(frame + offset),
+            _ => Some(self.walk(page)? + offset),
         }
-        slot.get().map(|(_, frame)| frame + offset)
     }
-}
 
-impl<M: PhysicalMemory, P: Translate> VirtualMemory for AddressSpace<'_, M, P> {
-    fn read(&self, mut at: VirtAddr, mut into: &mut [u8]) -> Option<()> {
+    fn slot(&self, page: u64) -> &Cell<Option<(u64, PhysAddr)>> {
+        &self.recent[(page % 16) as usize]
+    }
+
+    #[inline(never)]
+    fn walk(&self, page: u64) -> Option<PhysAddr> {
+        let frame = self.paging.translate(self.memory, VirtAddr(page * SMALLEST_PAGE))?;
+        self.slot(page).set(Some((page, frame)));
+        Some(frame)
+    }
+
+    #[cold]
+    fn read_pieces(&self, mut at: VirtAddr, mut into: &mut [u8]) -> Option<()> {
         while !into.is_empty() {
             let left_in_page = usize::try_from(SMALLEST_PAGE - at.0 % SMALLEST_PAGE).ok()?;
             let piece = into.split_off_mut(..left_in_page.min(into.len()))?;
@@ -48,6 +57,17 @@ impl<M: PhysicalMemory, P: Translate> VirtualMemory for AddressSpace<'_, M, P> {
             at = at + piece.len() as u64;
         }
         Some(())
+    }
+}
+
+impl<M: PhysicalMemory, P: Translate> VirtualMemory for AddressSpace<'_, M, P> {
+    /// Nearly every read is short, of a length that the caller knows, and within one page.
+    #[inline]
+    fn read(&self, at: VirtAddr, into: &mut [u8]) -> Option<()> {
+        if into.is_empty() || at.0 % SMALLEST_PAGE + into.len() as u64 > SMALLEST_PAGE {
+            return self.read_pieces(at, into);
+        }
+        self.memory.read(self.translate(at)?, into)
     }
 }
 

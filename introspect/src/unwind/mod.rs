@@ -72,6 +72,7 @@ pub struct Frame {
 
 impl Frame {
     /// An address within the instruction that this frame was running.
+    #[inline]
     pub fn instruction(self) -> VirtAddr {
         VirtAddr(self.address.0.wrapping_sub(self.is_return.into()))
     }

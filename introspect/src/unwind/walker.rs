@@ -65,7 +65,11 @@ impl KernelWalker {
         let mut cursor = Cursor::new(&self.rules, memory, bias, *registers);
         // A stack pointer may fall, from one stack to another, but no two frames share one.
         let mut seen = ArrayVec::<u64, MAX_FRAMES>::new();
-        while !seen.contains(&cursor.sp()) && seen.try_push(cursor.sp()).is_ok() {
+        let mut highest = 0;
+        while (cursor.sp() > highest || !seen.contains(&cursor.sp()))
+            && seen.try_push(cursor.sp()).is_ok()
+        {
+            highest = highest.max(cursor.sp());
             let frame = cursor.frame();
             let code = self.rules.code.contains(&frame.address.0).then(|| visit(frame));
             let stepped = match (code, self.rules.orc) {

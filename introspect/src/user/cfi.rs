@@ -183,6 +183,8 @@ pub(super) struct Row {
     /// The register whose rule gives the return address.
     returns_by: usize,
     is_signal_frame: bool,
+    /// If the row is a plain one, the return address's distance from the CFA.
+    plain_return: Option<i64>,
 }
 
 impl Row {
@@ -196,15 +198,25 @@ impl Row {
         let fde = section.fde_from_offset(bases, entry.offset.into(), S::cie_from_offset).ok()?;
         let row = fde.unwind_info_for_address(section, bases, context, address).ok()?;
         let rules = row.registers().map(|(register, rule)| (register.0.into(), rule.clone()));
-        Some(Self {
+        let mut row = Self {
             kind: entry.kind,
             cfa: row.cfa().clone(),
             rules: rules.filter(|&(number, _)| number < REGISTERS).collect(),
             returns_by: fde.cie().return_address_register().0.into(),
             is_signal_frame: fde.is_signal_trampoline(),
-        })
+            plain_return: None,
+        };
+        // What follows a function's last byte may be a signal's trampoline, and not a return.
+        let is_plain = entry.code.contains(&address.wrapping_add(1))
+            && !row.is_signal_frame
+            && row.rules.iter().all(|(_, rule)| matches!(rule, RegisterRule::Offset(_)));
+        if let (true, Some(&RegisterRule::Offset(offset))) = (is_plain, row.rule(row.returns_by)) {
+            row.plain_return = Some(offset);
+        }
+        Some(row)
     }
 
+    #[inline]
     fn rule(&self, number: usize) -> Option<&RegisterRule<usize>> {
         self.rules.iter().find(|it| it.0 == number).map(|it| &it.1)
     }
@@ -212,6 +224,31 @@ impl Row {
     /// An undefined return address marks the outermost frame (DWARF 5, section 6.4.4).
     pub fn is_outermost(&self) -> bool {
         self.rule(self.returns_by) == Some(&RegisterRule::Undefined)
+    }
+
+    /// Turns `state` into its caller's if this is a plain row, as nearly all are: amid a function
+    /// that has done no more than push registers. Otherwise `state` is left for [`Self::caller`].
+    pub fn step_plainly<A: Isa>(
+        &self,
+        isa: &A,
+        memory: &impl VirtualMemory,
+        state: &mut State<A>,
+    ) -> Option<()> {
+        let CfaRule::RegisterAndOffset { register, offset } = self.cfa else { return None };
+        let return_offset = self.plain_return.filter(|_| self.rule(A::SP).is_none())?;
+        let cfa = state.register(register.0.into()).get(memory)?.wrapping_add_signed(offset);
+        (cfa > state.register(A::SP).least(memory)?).then_some(())?;
+        let saved = memory.read_u64(VirtAddr(cfa.wrapping_add_signed(return_offset)))?;
+
+        state.frame = Frame { address: isa.code_address(saved), is_return: true };
+        let general = state.general.as_mut();
+        general[A::SP] = Value::Is(cfa);
+        for (number, rule) in &self.rules {
+            if let (Some(value), RegisterRule::Offset(offset)) = (general.get_mut(*number), rule) {
+                *value = Value::SavedAt(cfa.wrapping_add_signed(*offset));
+            }
+        }
+        Some(())
     }
 
     /// The state of the caller, or of the code that was interrupted.
@@ -301,6 +338,13 @@ struct Slot {
     row: Option<Row>,
 }
 
+impl Slot {
+    #[cold]
+    fn fill(&mut self, key: Option<(u32, u64)>, cfi: &Cfi, context: &mut Context, address: u64) {
+        *self = Self { key, row: cfi.row(context, address) };
+    }
+}
+
 /// The rows that were used lately. Most frames of a sample were in the one before.
 pub(super) struct Rows {
     context: Box<Context>,
@@ -312,11 +356,12 @@ impl Rows {
         Self { context: Box::new(Context::new_in()), slots: vec![Slot::default(); CACHED_ROWS] }
     }
 
+    #[inline]
     pub fn get(&mut self, program: u32, cfi: &Cfi, address: u64) -> Option<&Row> {
         let index = usize::try_from(address ^ u64::from(program)).ok()? % CACHED_ROWS;
         let (slot, key) = (self.slots.get_mut(index)?, Some((program, address)));
         if slot.key != key {
-            *slot = Slot { key, row: cfi.row(&mut self.context, address) };
+            slot.fill(key, cfi, &mut self.context, address);
         }
         slot.row.as_ref()
     }

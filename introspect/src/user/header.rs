@@ -157,6 +157,7 @@ impl Header {
         self.needs_system || under_linux && self.base.is_some() && self.entry >> 63 == 0
     }
 
+    #[inline]
     pub(super) fn has_code_at(&self, address: u64) -> bool {
         self.code.iter().any(|code| address.wrapping_sub(code.address) < code.size)
     }

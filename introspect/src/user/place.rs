@@ -20,6 +20,8 @@ use crate::memory::{VirtAddr, VirtualMemory};
 
 const CACHED_FILES: usize = 251;
 const CACHED_HINTS: usize = 64;
+/// How far behind its header a file's build id is looked for. Linkers put it within a kilobyte.
+const BUILD_ID_REACH: usize = 2048;
 /// How many mappings may lie between a file's header and its code.
 const MAX_MAPPINGS_BACK: usize = 4;
 /// How many pages one walk may try in its searches for headers: 32 MiB.
@@ -47,6 +49,39 @@ struct File {
     id: FileId,
     path: GuestPath,
     header: Option<Header>,
+    /// How far its build id lies behind its header, in memory.
+    build_id_at: Option<u64>,
+}
+
+impl File {
+    /// The bias that its header implies, if `mapped` has code of it at `address`.
+    fn bias(&self, mapped: &Mapped, address: u64) -> Option<u64> {
+        let offset = address.wrapping_sub(mapped.range.start).wrapping_add(mapped.offset);
+        Some(address.wrapping_sub(self.header.as_ref()?.code_address(offset)?))
+    }
+
+    /// Whether this process shows the same build id, which spares reading the header again.
+    fn is_unchanged(&self, memory: &impl VirtualMemory, mapped: &Mapped, address: u64) -> bool {
+        let compare = || {
+            let (header, distance) = self.header.as_ref().zip(self.build_id_at)?;
+            let mut room = [0; MAX_BUILD_ID];
+            let seen = room.get_mut(..header.build_id().len())?;
+            memory.read(VirtAddr(header.base?) + self.bias(mapped, address)? + distance, seen)?;
+            Some(seen == header.build_id())
+        };
+        compare() == Some(true)
+    }
+
+    /// Takes its header from `start`, if one is present there.
+    fn read_header(&mut self, memory: &impl VirtualMemory, start: u64) {
+        let Some(header) = Header::in_memory(memory, start) else { return };
+        let (id, mut bytes) = (header.build_id(), [0; BUILD_ID_REACH]);
+        let is_read = !id.is_empty() && memory.read(VirtAddr(start), &mut bytes).is_some();
+        // Notes are aligned to four bytes.
+        let find = || (0..).zip(bytes.windows(id.len())).step_by(4).find(|it| it.1 == id);
+        self.build_id_at = is_read.then(find).flatten().map(|(distance, _)| distance);
+        self.header = Some(header);
+    }
 }
 
 /// A header and the distance that its file has moved.
@@ -62,6 +97,7 @@ impl Loaded {
         Some(Self { bias: address.wrapping_sub(header.base?), header })
     }
 
+    #[inline]
     fn covers(&self, address: u64) -> bool {
         self.header.has_code_at(address.wrapping_sub(self.bias))
     }
@@ -103,6 +139,12 @@ impl Placer {
         self.pages_left = MAX_PAGES_BACK;
     }
 
+    /// The file at `address`, if this walk has met it.
+    #[inline]
+    pub fn recall(&self, address: u64) -> Option<&Placed> {
+        self.current.iter().find(|it| it.0.covers(address)).map(|it| &it.1)
+    }
+
     /// `None` for anonymous code, and for what is not code.
     pub fn place(
         &mut self,
@@ -111,7 +153,7 @@ impl Placer {
         mappings: Option<&impl Mappings>,
         address: u64,
     ) -> Option<Placed> {
-        if let Some((_, placed)) = self.current.iter().find(|it| it.0.covers(address)) {
+        if let Some(placed) = self.recall(address) {
             return Some(placed.clone());
         }
         let Some(mappings) = mappings else {
@@ -128,22 +170,30 @@ impl Placer {
         let slot = usize::try_from(FxBuildHasher.hash_one(id)).ok()? % CACHED_FILES;
         let slot = self.files.get_mut(slot)?;
         slot.take_if(|file| file.id != id);
-        let file = slot.get_or_insert_with(|| File { id, path: mappings.path(&id), header: None });
+        let file = slot.get_or_insert_with(|| File {
+            id,
+            path: mappings.path(&id),
+            header: None,
+            build_id_at: None,
+        });
         // A header that is present always decides, since a file can be rewritten in place.
-        file.header =
-            mapped_header(memory, mappings, &mapped).or(file.header.take()).or_else(|| {
-                let named = programs.with_name_and_size(&file.path, id.size);
-                let named = named.and_then(|index| Some(programs.get(index)?.header.clone()));
-                named.or_else(|| Some(recognise(programs, memory, address)?.header))
-            });
+        if !file.is_unchanged(memory, &mapped, address)
+            && let Some(start) = header_address(mappings, &mapped)
+        {
+            file.read_header(memory, start);
+        }
+        if file.header.is_none() {
+            let named = programs.with_name_and_size(&file.path, id.size);
+            let named = named.and_then(|index| Some(programs.get(index)?.header.clone()));
+            file.header = named.or_else(|| Some(recognise(programs, memory, address)?.header));
+        }
 
-        let file_start = mapped.range.start.wrapping_sub(mapped.offset);
         let Some(header) = file.header.clone() else {
+            let file_start = mapped.range.start.wrapping_sub(mapped.offset);
             let (path, build_id) = (file.path.clone(), ArrayVec::new());
             return Some(Placed { program: None, bias: file_start, path, build_id });
         };
-        let bias = address.wrapping_sub(header.code_address(address.wrapping_sub(file_start))?);
-        let loaded = Loaded { header, bias };
+        let loaded = Loaded { header, bias: file.bias(&mapped, address)? };
         let placed = loaded.placed(programs, Some(&file.path));
         Some(self.keep(placed, loaded))
     }
@@ -182,12 +232,8 @@ impl Placer {
     }
 }
 
-/// The header of the file of `mapped`, from this mapping or one of those just below it.
-fn mapped_header(
-    memory: &impl VirtualMemory,
-    mappings: &impl Mappings,
-    mapped: &Mapped,
-) -> Option<Header> {
+/// Where the file of `mapped` has its header: in this mapping, or one of those just below it.
+fn header_address(mappings: &impl Mappings, mapped: &Mapped) -> Option<u64> {
     let below = |above: &Mapped| {
         let find = |distance| {
             let found = mappings.find(VirtAddr(above.range.start.checked_sub(distance)?));
@@ -197,7 +243,7 @@ fn mapped_header(
         (above.offset != 0).then(|| find(above.offset).or_else(|| find(1)))?
     };
     let mut chain = std::iter::successors(Some(mapped.clone()), below).take(MAX_MAPPINGS_BACK);
-    Header::in_memory(memory, chain.find(|it| it.offset == 0)?.range.start)
+    Some(chain.find(|it| it.offset == 0)?.range.start)
 }
 
 /// The nearest header at or below `address`.

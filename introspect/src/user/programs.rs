@@ -72,6 +72,7 @@ impl Programs {
         Self { all: files.into_iter().map(known).collect(), ..programs }
     }
 
+    #[inline]
     pub(super) fn get(&self, index: u32) -> Option<&Known> {
         self.all.get(index as usize)
     }

@@ -3,6 +3,9 @@
 //! Each step goes by call frame information if the code's file has it, and by a checked guess if
 //! not. A walk ends at the first step that fails or leads somewhere implausible: a stack that is
 //! cut and marked so misleads less than one that goes on wrongly.
+//!
+//! Most frames are in a file that the walk has met already, and have a plain row. Those cost a read
+//! or two of the stack, and none of their code or of the kernel's records.
 
 use super::cfi::Rows;
 use super::place::Placer;
@@ -40,20 +43,35 @@ struct Site<'a> {
 }
 
 impl<'a> Site<'a> {
+    #[inline]
     fn new(programs: &'a Programs, program: u32, bias: u64, frame: Frame) -> Option<Self> {
         let (known, address) = (programs.get(program)?, frame.instruction().0.wrapping_sub(bias));
         known.header.has_code_at(address).then_some(Self { program, known, address })
     }
 
+    #[inline]
     fn is_in_entry_function(self) -> bool {
         self.known.entry_function.as_ref().is_some_and(|code| code.contains(&self.address))
     }
 
     /// Whether a walk that can go no further from here has come to its proper end.
+    #[inline]
     fn is_start_up(self) -> bool {
         let past_entry = self.address.wrapping_sub(self.known.header.entry);
         self.is_in_entry_function()
             || self.known.entry_function.is_none() && past_entry < START_UP_BYTES
+    }
+
+    /// Whether `state` could be moved to its caller by a plain row.
+    fn step_plainly<A: Isa>(
+        self,
+        rows: &mut Rows,
+        isa: &A,
+        memory: &impl VirtualMemory,
+        state: &mut State<A>,
+    ) -> bool {
+        let row = rows.get(self.program, &self.known.cfi, self.address);
+        !self.is_start_up() && row.and_then(|row| row.step_plainly(isa, memory, state)).is_some()
     }
 }
 
@@ -82,6 +100,15 @@ impl UserWalker {
         self.placer.begin();
         let mut state = registers.leaf();
         for depth in 0..most_frames.max(1) {
+            let frame = state.frame;
+            if let Some(placed) = self.placer.recall(frame.instruction().0)
+                && let Some(site) =
+                    placed.program.and_then(|it| Site::new(programs, it, placed.bias, frame))
+                && site.step_plainly(&mut self.rows, registers, memory, &mut state)
+            {
+                visit(frame, Some(placed));
+                continue;
+            }
             // A signal handler returns to the first byte of a trampoline that never called it.
             if state.frame.is_return && A::is_sigreturn(memory, state.frame.address) {
                 state.frame.is_return = false;
@@ -93,9 +120,8 @@ impl UserWalker {
             }
             visit(frame, placed.as_ref());
             let site = placed.and_then(|it| Site::new(programs, it.program?, it.bias, frame));
-            match self.step(registers, site, memory, &state) {
-                Ok(caller) => state = caller,
-                Err(end) => return end == End::Outermost,
+            if let Err(end) = self.step(registers, site, memory, &mut state) {
+                return end == End::Outermost;
             }
         }
         false
@@ -122,15 +148,27 @@ impl UserWalker {
             if site.is_some_and(Site::is_in_entry_function) {
                 return true;
             }
-            match self.step(registers, site, memory, &state) {
-                Ok(caller) => state = caller,
-                Err(end) => return end == End::Outermost,
+            if let Err(end) = self.step(registers, site, memory, &mut state) {
+                return end == End::Outermost;
             }
         }
         false
     }
 
     fn step<A: Isa>(
+        &mut self,
+        isa: &A,
+        site: Option<Site<'_>>,
+        memory: &impl VirtualMemory,
+        state: &mut State<A>,
+    ) -> Result<(), End> {
+        if !site.is_some_and(|site| site.step_plainly(&mut self.rows, isa, memory, state)) {
+            *state = self.caller(isa, site, memory, state)?;
+        }
+        Ok(())
+    }
+
+    fn caller<A: Isa>(
         &mut self,
         isa: &A,
         site: Option<Site<'_>>,

@@ -44,6 +44,12 @@ impl Process {
         [self.interrupted, self.handler] = wait(&mut self.child);
     }
 
+    /// Changes its memory, whatever the protection.
+    pub fn write(&self, address: u64, bytes: &[u8]) {
+        let memory = File::options().write(true).open(format!("/proc/{}/mem", self.child.id()));
+        memory.unwrap().write_all_at(bytes, address).unwrap();
+    }
+
     /// Takes the first page of every file away, as a forked child lacks it.
     pub fn hide_headers(&mut self) {
         let first = self.maps.iter().filter(|(it, _)| it.file.is_some() && it.offset == 0);

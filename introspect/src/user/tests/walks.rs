@@ -106,6 +106,21 @@ fn an_unknown_file_gives_its_build_id_or_else_file_offsets() {
 }
 
 #[test]
+fn a_file_that_is_rewritten_in_place_is_not_taken_for_what_it_was() {
+    let (old, new) = (*b"old!", *b"new!");
+    let process = Process::start(&format!("{PIE} -Wl,--build-id={:#x}", u32::from_be_bytes(old)));
+    let (mut known, ip) = (process.files(), process.interrupted.ip);
+    for _ in 0..2 {
+        assert_eq!(place_of_leaf(&mut known, &process, ip).unwrap().program, Some(0));
+    }
+    let bias = place_of_leaf(&mut known, &process, ip).unwrap().bias;
+    let offset = known.files[0].bytes().windows(old.len()).position(|it| it == old).unwrap();
+    process.write(bias + offset as u64, &new);
+    let placed = place_of_leaf(&mut known, &process, ip).unwrap();
+    assert_eq!((placed.program, &placed.build_id[..]), (None, &new[..]));
+}
+
+#[test]
 fn a_debug_file_places_its_program_but_yields_to_it() {
     let (process, folder) = (Process::start(&format!("{PIE} -g")), tempfile::tempdir().unwrap());
     let program = process.files().files.remove(0);
