@@ -39,5 +39,6 @@ pub use ram::Ram;
 pub use snapshot::Snapshot;
 pub use statistics::{Statistic, statistic_names};
 pub use step::{Flow, Step};
+pub use sys::perf::ring::{HostSample, Omitted};
 pub use sys::perf::{PerfEvent, Reading};
 pub use sys::signal::{Alarm, Kick, Kicks, monotonic_ns, thread_time_ns};
