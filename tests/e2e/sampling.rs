@@ -8,6 +8,7 @@ use std::{fs, thread, time::Duration};
 
 use libtest_mimic::Trial;
 use rustix::process::{Pid, Signal, kill_process};
+use rustix::thread::{CpuSet, sched_getaffinity};
 use tprof_machine::Counter;
 use tprof_profile::{Batch, Source};
 use tprof_runner::{Options, Recording, Run, Watcher};
@@ -30,12 +31,15 @@ pub fn tests() -> Vec<Trial> {
         the_last_profile_is_kept_as_old,
         symbols_can_be_added_later_and_never_mislead,
         the_emulated_host_says_so_and_uses_the_timer,
+        the_hosts_ring_gives_the_same_shares,
     ];
     let on_kvm = trials![Needs::Kvm;
         shares_are_right_with_interrupts_off,
         work_that_repeats_at_the_period_gets_its_true_share,
         a_halted_vcpu_is_idle_not_hot,
         modes_are_filtered,
+        waiting_for_a_core_is_not_charged_to_the_guest,
+        a_flat_profile_too_fast_for_the_ring_stops_the_guest_and_says_so,
     ];
     let with_perf = trials![Needs::PerfEvents;
         a_perf_event_measures_the_same_shares,
@@ -120,8 +124,51 @@ fn a_halted_vcpu_is_idle_not_hot() {
     // A guest that never halted would give 997 samples a second.
     let of_busy = report.number("samples") / (report.number("duration_ns") * 997e-9);
     assert!((0.02..0.15).contains(&of_busy), "{of_busy}");
-    assert_eq!(report.top_symbol(), "second_part");
+    // Which part is ahead depends on how soon the woken vCPU gets a core.
+    let at_work = report.samples_in("first_part") + report.samples_in("second_part");
+    assert!(at_work > 0.75 * report.number("samples"), "{:#}", report.0);
     assert!(report.number("idle_ns") > 0.7 * report.number("duration_ns"));
+}
+
+fn waiting_for_a_core_is_not_charged_to_the_guest() {
+    const CPUS: f64 = 16.0;
+    let allowed = sched_getaffinity(None).unwrap();
+    let cores = (0..CpuSet::MAX_CPU).filter(|&core| allowed.is_set(core)).take(2);
+    let cores = cores.map(|core| core.to_string()).collect::<Vec<_>>().join(",");
+    let dir = Scratch::new();
+    dir.bare_metal("crowd", &format!("-DCPUS={CPUS} -DRUN_MS=1500"));
+    let vmm = env!("CARGO_BIN_EXE_tprof-vmm");
+    let times = dir.sh(&format!(
+        "'{vmm}' monitor --kernel crowd --cpus {CPUS} --pin {cores} -e cycles,=1000000 >&2; times"
+    ));
+    // The last line is the user and the system time of the shell's children, each as XmY.Zs.
+    let parts = times.lines().last().unwrap().split(['m', 's', ' ']).flat_map(str::parse::<f64>);
+    let cpu_ns: f64 = parts.zip([60e9, 1e9, 60e9, 1e9]).map(|(part, unit)| part * unit).sum();
+
+    let report = dir.report("");
+    let [running, idle, in_vmm, waiting, duration] =
+        ["running_ns", "idle_ns", "vmm_ns", "waiting_ns", "duration_ns"]
+            .map(|it| report.number(it));
+    let holds = |what: &str, ratio: f64, bounds: std::ops::Range<f64>| {
+        assert!(bounds.contains(&ratio), "{what}: {ratio}\n{times}{:#}", report.0);
+    };
+    // With a PMU the period is in cycles, and only the split of the time can be checked.
+    if report.source() == "timer" {
+        // Charging the waits would give 8 or more. Starting and ending the process is not sampled.
+        holds("sampled", report.number("samples") * 1e6 / cpu_ns, 0.5..1.25);
+        holds("running", running / cpu_ns, 0.5..1.25);
+    }
+    holds("all", (running + idle + in_vmm + waiting) / (CPUS * duration), 0.75..1.02);
+    holds("waiting", waiting / (CPUS * duration), 0.5..1.0);
+    assert_eq!(report.number("lost"), 0.0);
+}
+
+fn a_flat_profile_too_fast_for_the_ring_stops_the_guest_and_says_so() {
+    let dir = Scratch::new();
+    dir.run("monitor --call-graph flat -e cpu-clock,=40000 --timeout 0.5")
+        .expect(124)
+        .says("each sample of cpu-clock stops the guest");
+    assert!(dir.report("").samples_in("verify_checksum") > 0.0);
 }
 
 fn modes_are_filtered() {
@@ -183,11 +230,28 @@ fn symbols_can_be_added_later_and_never_mislead() {
     assert_eq!(dir.report("").top_symbol(), "spin_for_good");
 }
 
+fn the_hosts_ring_gives_the_same_shares() {
+    let dir = Scratch::new();
+    dir.run("monitor --accel emulated --call-graph flat -F 2000")
+        .expect(0)
+        .says("cycles comes from the host's cpu-clock");
+    let report = dir.report("");
+    assert_eq!((report.source(), report.number("lost")), ("software", 0.0));
+    // An emulated CPU is slow to print and uneven in its speed, so the bounds are wide.
+    let total: f64 = DEMO_SHARES.iter().map(|(symbol, _)| report.samples_in(symbol)).sum();
+    for (symbol, expected) in DEMO_SHARES {
+        let share = 100.0 * report.samples_in(symbol) / total;
+        assert!(share > 0.0 && (share - expected).abs() < 8.0, "{symbol}\n{:#}", report.0);
+    }
+}
+
 fn the_emulated_host_says_so_and_uses_the_timer() {
     let dir = Scratch::new();
     dir.run("--accel emulated").expect(0).prints("emulated").prints("cycles (timer");
     let report = dir.report("");
     assert_eq!((report.source(), &report.0["accel"]), ("timer", &"emulated".into()));
-    assert_eq!(report.top_symbol(), "verify_checksum");
+    // On a busy machine the emulated console can take longer than any of the guest's functions.
+    let hottest = report.rows().iter().find(|row| row["mode"] != "vmm").unwrap();
+    assert_eq!(hottest["symbol"], "verify_checksum");
     dir.run("--accel emulated -e instructions").expect(125).says("cannot sample instructions");
 }

@@ -1,0 +1,136 @@
+//! Taking a sample allocates nothing: the demo guest is sampled under an allocator that counts.
+
+#![allow(unsafe_code)]
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+use std::process::ExitCode;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, mpsc};
+
+use libtest_mimic::{Arguments, Trial};
+use tprof_guest_images::DEMO;
+use tprof_introspect::image::Kernel;
+use tprof_introspect::user::Program;
+use tprof_machine::{
+    Client, Config, Cpu, Exit, Handle, Kicks, Machine, Observer, Protocol, Site, check_kvm,
+};
+use tprof_sampler::{Description, Event, Guest, Output, Probe, Sampler, Settings, glance};
+
+/// The guest is stopped after this many.
+const KICKS: u32 = 500;
+
+thread_local! {
+    static ALLOCATIONS: Cell<u64> = const { Cell::new(0) };
+}
+
+struct Counting;
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+// SAFETY: each call is passed on as it is. The trait's other methods are made of these two.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        // SAFETY: the caller's promises are the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        // SAFETY: the block came from `System`, with this layout.
+        unsafe { System.dealloc(block, layout) }
+    }
+}
+
+fn count(total: &AtomicU64, work: impl FnOnce()) {
+    let before = ALLOCATIONS.get();
+    work();
+    total.fetch_add(ALLOCATIONS.get() - before, Relaxed);
+}
+
+#[derive(Default)]
+struct Totals {
+    by_probe: AtomicU64,
+    /// A glance builds a batch, so this shows that allocations on a vCPU's thread are seen.
+    by_glance: AtomicU64,
+}
+
+struct Counted<'a> {
+    probe: Probe<'a>,
+    guest: &'a Guest,
+    totals: &'a Totals,
+    machine: &'a Handle,
+    kicks: u32,
+}
+
+impl Observer for Counted<'_> {
+    fn kicked(&mut self, kicks: Kicks, site: Site, cpu: &mut Cpu) {
+        count(&self.totals.by_probe, || self.probe.kicked(kicks, site, cpu));
+        self.kicks += 1;
+        if self.kicks == KICKS {
+            self.machine.stop();
+        }
+    }
+
+    fn exited(&mut self, exit: Exit, cpu: &mut Cpu) {
+        count(&self.totals.by_probe, || self.probe.exited(exit, cpu));
+    }
+
+    fn stopped(&mut self, cpu: &mut Cpu) {
+        count(&self.totals.by_glance, || drop(glance(self.guest, cpu)));
+    }
+}
+
+struct Deaf;
+
+impl Client for Deaf {
+    fn console_output(&self, _: &[u8]) {}
+    fn console_drained(&self) {}
+    fn notice(&self, _: &str) {}
+    fn call(&self, _: u32, _: &[u8]) -> Result<Vec<u8>, i32> {
+        Err(-1)
+    }
+}
+
+fn taking_a_sample_allocates_nothing() {
+    let protocol =
+        if cfg!(target_arch = "aarch64") { Protocol::Arm64Elf } else { Protocol::PlainElf };
+    let machine = Machine::new(&Config::new(protocol, DEMO.to_vec(), 64 << 20)).unwrap();
+    let program = Program::parse("demo", DEMO.to_vec()).unwrap();
+    let text = Kernel::parse(DEMO).unwrap().text();
+    let guest = Arc::new(Guest::new(Description::new(text, None, &[program])));
+    let settings = Settings::new(Event::parse_list("cycles,exits").unwrap(), 2000).unwrap();
+    let sampler = Sampler::new(settings, Arc::clone(&guest), 1, machine.clock_hz()).unwrap();
+
+    let (handle, totals) = (machine.handle(), Totals::default());
+    sampler.switch(true);
+    let observe = |index, cpu: &Cpu| {
+        let probe = sampler.probe(index, cpu)?;
+        Ok(Counted { probe, guest: &guest, totals: &totals, machine: &handle, kicks: 0 })
+    };
+    machine.run(&Deaf, observe).unwrap();
+
+    let (mut samples, mut has_callers) = (0, false);
+    let (_, hung_up) = mpsc::channel();
+    sampler.drain(&hung_up, |output| {
+        if let Output::Batch(batch) = output {
+            samples += batch.samples.iter().filter(|it| it.event == 0).count();
+            has_callers |= batch.frames.iter().any(|frame| frame.is_return);
+        }
+    });
+    assert!(samples > 20 && has_callers, "{samples} samples");
+    assert!(totals.by_glance.into_inner() > 0);
+    assert_eq!(totals.by_probe.into_inner(), 0);
+}
+
+fn main() -> ExitCode {
+    let lacks_kvm = check_kvm().is_err();
+    let reason = if lacks_kvm { " (no /dev/kvm)" } else { "" };
+    let trial = Trial::test(format!("taking_a_sample_allocates_nothing{reason}"), || {
+        taking_a_sample_allocates_nothing();
+        Ok(())
+    });
+    libtest_mimic::run(&Arguments::from_args(), vec![trial.with_ignored_flag(lacks_kvm)])
+        .exit_code()
+}
