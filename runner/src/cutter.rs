@@ -44,6 +44,8 @@ pub(crate) struct Cutter {
     arrivals: VecDeque<Position>,
     /// The pieces that have been dealt with, and whether they came from the guest's memory.
     pieces: HashMap<Position, bool>,
+    /// The frames whose functions need no new look until more pages or symbols come.
+    settled: HashSet<u32>,
     targets: HashSet<Position>,
     records: usize,
     bytes: usize,
@@ -57,6 +59,9 @@ impl Cutter {
         self.leaves.extend(batch.stacks.iter().map(|stack| stack.frame));
         let bounds = |it: &Symbol| ((it.object, it.start), it.start.saturating_add(it.size));
         self.functions.extend(batch.symbols.iter().map(bounds));
+        if !(batch.code.is_empty() && batch.symbols.is_empty()) {
+            self.settled.clear();
+        }
         for page in std::mem::take(&mut batch.code) {
             self.keep(page);
         }
@@ -82,7 +87,8 @@ impl Cutter {
         files: &impl Files,
         out: &mut Vec<Code>,
     ) -> Option<()> {
-        let frame = *self.frames.get(*self.leaves.get(stack as usize)? as usize)?;
+        let leaf = *self.leaves.get(stack as usize).filter(|&&leaf| self.settled.insert(leaf))?;
+        let frame = *self.frames.get(leaf as usize)?;
         let mapping = frame.mapping?;
         let &Mapping { object, bias, .. } = self.mappings.get(mapping as usize)?;
         let address = frame.lookup_address(bias);

@@ -2,25 +2,31 @@
 //!
 //! A guest can show ever new stacks, tasks and modules, so each table has a limit. A sample that
 //! would pass one is counted as lost.
+//!
+//! Numbering a stack takes three look-ups for each frame. Most samples differ from an earlier one
+//! in their innermost frame at most, so the callers are first looked up together, by their hash.
 
 use std::collections::hash_map::Entry;
-use std::hash::Hash;
+use std::hash::{BuildHasher, Hash};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use tprof_introspect::linux::Module;
 use tprof_introspect::symbols::SymbolTable;
 use tprof_profile::{
     Batch, Frame, Mapping, Mode, Object, ObjectKind, Sample, Stack, Symbol, Task, limits,
 };
+use zerocopy::IntoBytes;
 
 use crate::pages::Page;
-use crate::ring::{Code, CodeId, Draft, RawFrame, RawTask, Sink};
+use crate::ring::{Code, CodeId, Draft, Packed, RawFrame, RawTask, Sink};
 use crate::{Guest, MAX_EVENTS};
 
 const MAX_CODES: usize = 1 << 20;
 const MAX_TASKS: usize = 1 << 20;
 const MAX_FRAMES: usize = 1 << 21;
 const MAX_STACKS: usize = 1 << 23;
+/// When this many chains of callers are known by their hash, all are forgotten.
+const MAX_CHAINS: usize = 1 << 18;
 /// Of the symbol tables of all modules together.
 const MAX_TABLE_BYTES: usize = 256 << 20;
 
@@ -69,6 +75,8 @@ pub(crate) struct Interner<'a> {
     tasks: Numbering<RawTask, MAX_TASKS>,
     frames: Numbering<Frame, MAX_FRAMES>,
     stacks: Numbering<Stack, MAX_STACKS>,
+    /// The stack of some callers, by their hash and by whether they are cut.
+    chains: FxHashMap<(u64, bool), u32>,
     module_symbols: FxHashMap<u32, SymbolTable>,
     table_bytes: usize,
     /// The module symbols that have been stored, by object and start.
@@ -91,6 +99,7 @@ impl<'a> Interner<'a> {
             tasks: Numbering::default(),
             frames: Numbering::default(),
             stacks: Numbering::default(),
+            chains: FxHashMap::default(),
             module_symbols: FxHashMap::default(),
             table_bytes: 0,
             named: FxHashSet::default(),
@@ -176,17 +185,39 @@ impl<'a> Interner<'a> {
         self.stacks.number(stack, |&new| self.batch.stacks.push(new))
     }
 
-    fn add_sample(&mut self, cpu: u32, sample: &Draft) -> Option<()> {
-        let mut stack = None;
-        for raw in sample.frames_from_root() {
-            let frame = self.add_frame(&raw)?;
-            stack = Some(self.add_stack(frame, stack, sample.is_cut)?);
+    fn add_call(&mut self, frame: Packed, caller: Option<u32>, is_cut: bool) -> Option<u32> {
+        let frame = self.add_frame(&frame.unpack())?;
+        self.add_stack(frame, caller, is_cut)
+    }
+
+    /// `callers` are innermost first, and not empty.
+    fn add_callers(&mut self, callers: &[Packed], is_cut: bool) -> Option<u32> {
+        let key = (FxBuildHasher.hash_one(callers.as_bytes()), is_cut);
+        if let Some(&known) = self.chains.get(&key) {
+            return Some(known);
         }
-        let stack = stack.or_else(|| {
-            let vmm = Frame::new(0, None, Mode::Vmm);
-            let frame = self.frames.number(vmm, |&new| self.batch.frames.push(new))?;
-            self.add_stack(frame, None, false)
-        })?;
+        let call = |caller, &frame| self.add_call(frame, caller, is_cut).map(Some);
+        let stack = callers.iter().rev().try_fold(None, call)??;
+        if self.chains.len() == MAX_CHAINS {
+            self.chains.clear();
+        }
+        self.chains.insert(key, stack);
+        Some(stack)
+    }
+
+    fn add_sample(&mut self, cpu: u32, sample: &Draft) -> Option<()> {
+        let stack = match *sample.frames() {
+            [] => {
+                let vmm = Frame::new(0, None, Mode::Vmm);
+                let frame = self.frames.number(vmm, |&new| self.batch.frames.push(new))?;
+                self.add_stack(frame, None, false)
+            }
+            [leaf] => self.add_call(leaf, None, sample.is_cut),
+            [leaf, ref callers @ ..] => {
+                let caller = self.add_callers(callers, sample.is_cut)?;
+                self.add_call(leaf, Some(caller), sample.is_cut)
+            }
+        }?;
         let add = |it: &RawTask| self.batch.tasks.push(Task::new(it.pid, it.tid, text(&it.comm)));
         let task = sample.task.and_then(|task| self.tasks.number(task, add));
         let mut record = Sample::new(sample.time_ns, cpu, sample.event.into(), stack, task);
@@ -215,5 +246,57 @@ impl Sink for Interner<'_> {
         if self.add_sample(cpu, sample).is_none() {
             self.lost[usize::from(sample.event)] += sample.weight.unwrap_or(1);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Description, ring};
+
+    #[test]
+    fn samples_share_a_stack_only_if_their_frames_and_their_cut_are_the_same() {
+        let guest = Guest::new(Description::new(0..0, None, &[]));
+        let ((mut writer, mut reader), mut interner) = (ring::new(), Interner::new(&guest));
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut draw = || (Vec::from_iter((0..rng.u8(1..6)).map(|_| rng.u64(..3))), rng.bool());
+        let sent: Vec<_> = (0..5000).map(|_| draw()).collect();
+        for (addresses, is_cut) in &sent {
+            writer.begin(0, 0);
+            writer.draft.is_cut = *is_cut;
+            addresses.iter().for_each(|&address| writer.draft.push(Packed::at(address)));
+            assert!(writer.send());
+        }
+        reader.drain(0, &mut interner);
+
+        let Batch { samples, stacks, frames, .. } = interner.take();
+        let read_back = |sample: &Sample| {
+            let callers = |it: &Stack| Some(stacks[it.caller? as usize]);
+            let path = std::iter::successors(Some(stacks[sample.stack as usize]), callers);
+            let addresses = path.clone().map(|it| frames[it.frame as usize].address);
+            (Vec::from_iter(addresses), path.last().unwrap().is_cut)
+        };
+        assert!(samples.iter().map(read_back).eq(sent));
+        assert_eq!(stacks.iter().collect::<FxHashSet<_>>().len(), stacks.len());
+    }
+
+    #[test]
+    fn a_filling_ring_wakes_a_thread_that_would_sleep_for_ever() {
+        // More than a ring holds.
+        const SAMPLES: usize = 100_000;
+        let (mut writer, mut reader) = ring::new();
+        let drainer = std::thread::spawn(move || {
+            let guest = Guest::new(Description::new(0..0, None, &[]));
+            let mut interner = Interner::new(&guest);
+            reader.wake_this_thread();
+            reader.drain(0, &mut interner);
+            while interner.batch.samples.len() < SAMPLES {
+                std::thread::park();
+                reader.drain(0, &mut interner);
+            }
+        });
+        assert!((0..SAMPLES).all(|_| writer.send_patiently()));
+        drainer.thread().unpark();
+        drainer.join().unwrap();
     }
 }

@@ -4,9 +4,14 @@
 //! its code. The first time that a vCPU meets some code it sends the [`Code`] itself, and for a
 //! module also a copy of its symbol tables. Both go ahead of the sample that needs them, and so do
 //! the [`pages`] around its innermost frame.
+//!
+//! The drain thread comes by at intervals. A vCPU whose ring is filling faster than that unparks
+//! it, which takes no lock.
 
 use std::hash::BuildHasher;
 use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, Thread};
 use std::time::Duration;
 
 use rtrb::{Consumer, Producer, RingBuffer};
@@ -23,8 +28,11 @@ use crate::pages::{self, Body, Copier, Page};
 pub(crate) const MOST_FRAMES: usize = 2 * MAX_FRAMES;
 /// A patient sender looks for room this often, and this many times.
 const PATIENCE: (Duration, u32) = (Duration::from_millis(5), 1000);
-/// 4 MiB: three drain periods of 20-frame samples at 35 kHz.
-const SAMPLE_WORDS: usize = 1 << 19;
+/// 4 MiB, which is 10,900 samples of 20 frames. A slot holds a frame or a part of a header.
+const SLOTS: usize = 1 << 18;
+/// The drain thread is woken when this many are taken. The rest are for the time that it needs to
+/// get a core.
+const WAKING_SLOTS: usize = SLOTS / 8;
 const CODES: usize = 4096;
 /// The largest of Debian's modules needs under half of this.
 const TABLE_BYTES: usize = 8 << 20;
@@ -81,15 +89,15 @@ struct Header {
     /// Zero for none.
     weight: u64,
     data_address: u64,
+    frames: usize,
     event: u16,
     has_data_address: u16,
-    frames: u16,
-    is_cut: u8,
-    has_task: u8,
+    is_cut: u16,
+    has_task: u16,
     task: RawTask,
 }
 
-const HEADER_WORDS: usize = size_of::<Header>() / 8;
+const HEADER_SLOTS: usize = size_of::<Header>() / size_of::<Packed>();
 
 /// A sample. One without frames is of the VMM.
 #[derive(Debug, Default)]
@@ -105,7 +113,8 @@ pub(crate) struct Draft {
 }
 
 /// A frame as it travels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[repr(transparent)]
 pub(crate) struct Packed([u64; 2]);
 
 impl Packed {
@@ -116,6 +125,15 @@ impl Packed {
 
     pub(crate) fn address(self) -> VirtAddr {
         VirtAddr(self.0[0])
+    }
+
+    pub(crate) fn unpack(self) -> RawFrame {
+        let Self([address, word]) = self;
+        RawFrame {
+            frame: Frame { address: VirtAddr(address), is_return: word & IS_RETURN != 0 },
+            is_user: word & IS_USER != 0,
+            code: (word & HAS_CODE != 0).then_some(CodeId(word & !FLAGS)),
+        }
     }
 
     /// The frame that a call in this one's code leaves behind.
@@ -147,20 +165,13 @@ impl Draft {
             self.words.push(frame);
         }
     }
-
-    pub(crate) fn frames_from_root(&self) -> impl Iterator<Item = RawFrame> {
-        self.words.iter().rev().map(|&Packed([address, word])| RawFrame {
-            frame: Frame { address: VirtAddr(address), is_return: word & IS_RETURN != 0 },
-            is_user: word & IS_USER != 0,
-            code: (word & HAS_CODE != 0).then_some(CodeId(word & !FLAGS)),
-        })
-    }
 }
 
 pub(crate) fn new() -> (Writer, Reader) {
-    let samples = RingBuffer::new(SAMPLE_WORDS);
+    let samples = RingBuffer::new(SLOTS);
     let (codes, tables) = (RingBuffer::new(CODES), RingBuffer::new(TABLE_BYTES));
     let (copier, pages) = pages::new();
+    let drainer = Arc::default();
     let writer = Writer {
         draft: Draft { words: Vec::with_capacity(MOST_FRAMES), ..Draft::default() },
         samples: samples.0,
@@ -169,20 +180,22 @@ pub(crate) fn new() -> (Writer, Reader) {
         copier,
         sent: vec![None; REMEMBERED],
         is_spoilt: false,
+        drainer: Arc::clone(&drainer),
     };
-    (writer, Reader { samples: samples.1, codes: codes.1, tables: tables.1, pages })
+    (writer, Reader { samples: samples.1, codes: codes.1, tables: tables.1, pages, drainer })
 }
 
 /// The vCPU's end. It never allocates, and waits only when asked to.
 pub(crate) struct Writer {
     pub(crate) draft: Draft,
-    samples: Producer<u64>,
+    samples: Producer<Packed>,
     codes: Producer<Introduction>,
     tables: Producer<u8>,
     copier: Copier,
     sent: Vec<Option<CodeId>>,
     /// Whether the draft needs a code that found no room.
     is_spoilt: bool,
+    drainer: Arc<OnceLock<Thread>>,
 }
 
 impl Writer {
@@ -220,7 +233,7 @@ impl Writer {
             if self.send() {
                 return true;
             }
-            std::thread::sleep(pause);
+            thread::sleep(pause);
         }
         false
     }
@@ -228,21 +241,25 @@ impl Writer {
     /// Sends the draft. False if it is lost for lack of room.
     pub(crate) fn send(&mut self) -> bool {
         let Draft { time_ns, event, weight, data_address, task, is_cut, ref words } = self.draft;
-        let header: [u64; HEADER_WORDS] = transmute!(Header {
+        let header: [Packed; HEADER_SLOTS] = transmute!(Header {
             time_ns,
             weight: weight.unwrap_or(0),
             data_address: data_address.unwrap_or(0),
             event,
             has_data_address: data_address.is_some().into(),
-            frames: words.len().try_into().unwrap_or_default(),
+            frames: words.len(),
             is_cut: is_cut.into(),
             has_task: task.is_some().into(),
             task: task.unwrap_or_else(RawTask::new_zeroed),
         });
-        let room = self.samples.write_chunk_uninit(HEADER_WORDS + 2 * words.len());
+        let room = self.samples.write_chunk_uninit(HEADER_SLOTS + words.len());
         let room = room.ok().filter(|_| !self.is_spoilt);
-        let words = header.into_iter().chain(words.iter().flat_map(|frame| frame.0));
-        room.map(|it| it.fill_from_iter(words)).is_some()
+        let is_sent =
+            room.map(|it| it.fill_from_iter(header.iter().chain(words).copied())).is_some();
+        if self.samples.slots() <= SLOTS - WAKING_SLOTS {
+            self.drainer.get().into_iter().for_each(Thread::unpark);
+        }
+        is_sent
     }
 
     fn identify(&mut self, code: Code, memory: &impl VirtualMemory) -> CodeId {
@@ -302,17 +319,23 @@ pub(crate) trait Sink {
 
 /// The drain thread's end.
 pub(crate) struct Reader {
-    samples: Consumer<u64>,
+    samples: Consumer<Packed>,
     codes: Consumer<Introduction>,
     tables: Consumer<u8>,
     pages: Consumer<Page>,
+    drainer: Arc<OnceLock<Thread>>,
 }
 
 impl Reader {
+    /// From now on the writer unparks the calling thread when the ring is filling.
+    pub(crate) fn wake_this_thread(&self) {
+        self.drainer.get_or_init(thread::current);
+    }
+
     /// Takes what is there now.
     pub(crate) fn drain(&mut self, cpu: u32, sink: &mut impl Sink) {
         // Looked at first, in this order, so that all that they need has been sent.
-        let mut words_left = self.samples.slots();
+        let mut slots_left = self.samples.slots();
         let pages = self.pages.slots();
         for _ in 0..self.codes.slots() {
             let Ok(Introduction(id, code, lengths)) = self.codes.pop() else { break };
@@ -321,13 +344,13 @@ impl Reader {
             sink.code(id, code, tables);
         }
         std::iter::from_fn(|| self.pages.pop().ok()).take(pages).for_each(|it| sink.page(&it));
-        let (mut raw, mut words) = ([0; HEADER_WORDS], Vec::new());
-        while words_left > 0 && self.samples.pop_entire_slice(&mut raw).is_ok() {
+        let (mut raw, mut words) = ([Packed::new_zeroed(); HEADER_SLOTS], Vec::new());
+        while slots_left > 0 && self.samples.pop_entire_slice(&mut raw).is_ok() {
             let header: Header = transmute!(raw);
-            let mut word = || self.samples.pop().unwrap_or_default();
-            words.clear();
-            words.extend((0..header.frames).map(|_| Packed([word(), word()])));
-            words_left -= HEADER_WORDS + 2 * words.len();
+            words.resize(header.frames, Packed::new_zeroed());
+            // They were sent in one piece with their header.
+            _ = self.samples.pop_entire_slice(&mut words);
+            slots_left -= HEADER_SLOTS + words.len();
             let sample = Draft {
                 time_ns: header.time_ns,
                 event: header.event,
