@@ -14,6 +14,14 @@ use tprof_profile::Object;
 use tprof_sampler::{Description, Linux};
 
 use crate::Error;
+use crate::link::Briefing;
+
+/// The files of an [`Image`] that has not been studied yet.
+struct Unread {
+    /// The kernel's path and file, if only its header has been read.
+    kernel: Option<(PathBuf, Vec<u8>)>,
+    initrd: Vec<u8>,
+}
 
 pub(crate) struct Image {
     /// The name of the kernel's file.
@@ -25,6 +33,7 @@ pub(crate) struct Image {
     debug_elf: Option<Vec<u8>>,
     programs: Vec<Program>,
     source: OnceCell<Option<Source>>,
+    unread: Option<Unread>,
 }
 
 impl Image {
@@ -39,8 +48,8 @@ impl Image {
             false => Program::parse(&name, kernel.elf().to_vec()),
         };
         let (symbols, programs) = (kernel.symbols().clone(), own.into_iter().collect());
-        let mut image =
-            Self { name, kernel, symbols, debug_elf: None, programs, source: OnceCell::new() };
+        let (debug_elf, source, unread) = Default::default();
+        let mut image = Self { name, kernel, symbols, debug_elf, programs, source, unread };
         if symbol_files.is_empty() {
             return Ok(image);
         }
@@ -63,8 +72,25 @@ impl Image {
         self.programs.splice(..0, Program::in_initrd(initrd));
     }
 
-    /// What the sampler must know.
-    pub(crate) fn describe(&self) -> Description {
+    /// Leaves `initrd`, and the file of a `kernel` that was only skimmed, to [`Self::briefing`].
+    pub(crate) fn postpone(&mut self, kernel: Option<(PathBuf, Vec<u8>)>, initrd: Vec<u8>) {
+        self.unread = Some(Unread { kernel, initrd });
+    }
+
+    /// What the engine must know to look into the guest.
+    pub(crate) fn briefing(&mut self) -> Result<Briefing, Error> {
+        if let Some(Unread { kernel, initrd }) = self.unread.take() {
+            if let Some((path, file)) = kernel {
+                let kernel = Kernel::parse(&file).map_err(|it| Error::Image(path.clone(), it))?;
+                *self = Self::new(&path, kernel, &[])?;
+            }
+            self.add_initrd(&initrd);
+        }
+        let panic_cpu = self.symbols.address_of("panic_cpu").filter(|_| self.kernel.is_linux());
+        Ok(Briefing { guest: self.describe(), panic_cpu })
+    }
+
+    fn describe(&self) -> Description {
         let linux = self.kernel.is_linux().then(|| Linux {
             locator: self.kernel.locator(),
             rules: Rules::of(&self.kernel, &self.symbols),

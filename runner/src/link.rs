@@ -29,11 +29,18 @@ const MAX_MESSAGE: usize = 256 << 20;
 pub(crate) struct Job {
     pub(crate) machine: Config,
     pub(crate) init: Init,
+    /// Left out if the run may well end without a look into the guest. The engine then asks for it.
+    pub(crate) briefing: Option<Briefing>,
+    pub(crate) sampling: Option<Settings>,
+    pub(crate) window: Window,
+}
+
+/// What it takes to look into the guest.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Briefing {
     pub(crate) guest: Description,
     /// The link-time address of Linux's `panic_cpu`.
     pub(crate) panic_cpu: Option<u64>,
-    pub(crate) sampling: Option<Settings>,
-    pub(crate) window: Window,
 }
 
 /// Who is the guest's first program.
@@ -69,6 +76,8 @@ pub(crate) enum Order {
     Input(ByteBuf),
     /// Nobody reads this any more.
     Close(Stream),
+    /// The answer to [`Report::WantBriefing`].
+    Briefing(Box<Briefing>),
 }
 
 /// From the engine to the supervisor.
@@ -87,6 +96,8 @@ pub(crate) enum Report {
     CopyOut(ByteBuf),
     /// The last input has been taken.
     WantInput,
+    /// The job had none, and a vCPU waits for it.
+    WantBriefing,
     /// An encoded profile batch.
     Batch(ByteBuf),
     /// The next entries in the journal of a vCPU's PMU.

@@ -1,4 +1,8 @@
 //! Turns options into a job, finding every fault that can be found without a boot.
+//!
+//! To unpack a kernel and recover its names, types and unwind rules can take longer than to boot
+//! it. A command that runs unwatched needs none of them unless it crashes or is stopped, so for
+//! such a run they are left until the engine asks.
 
 use std::fs::File;
 use std::io::Read;
@@ -9,11 +13,12 @@ use tprof_guest_images::{DEMO, INIT_PATH, protocol};
 use tprof_introspect::image::Kernel;
 use tprof_machine::{Config, Protocol};
 use tprof_sampler::Settings;
+use tprof_vpmu::Journal;
 
 use crate::image::Image;
 use crate::link::{Init, Job};
 use crate::window::Window;
-use crate::{Error, Options, Recording, When, arch, bench, boot, disk};
+use crate::{Accel, Error, Options, Recording, When, arch, bench, boot, disk, why_not_kvm};
 
 const MIB: u64 = 1 << 20;
 const MAX_FILE: u64 = 2048 * MIB;
@@ -42,7 +47,13 @@ impl Plan {
         let file =
             if options.kernel.is_some() { read("read the kernel", path)? } else { DEMO.into() };
         let unfit = |cause| Error::Image(path.into(), cause);
-        let kernel = Kernel::parse(&file).map_err(unfit)?;
+        let is_unwatched = options.recording.is_none()
+            && journal == Journal::default()
+            && !options.payload.command.is_empty();
+        let skimmed = (is_unwatched && may_skim(options)).then(|| Kernel::skim(&file));
+        let skimmed = skimmed.transpose().map_err(unfit)?.flatten();
+        let unread = skimmed.is_some().then(|| (path.to_owned(), file.clone()));
+        let kernel = skimmed.map_or_else(|| Kernel::parse(&file), Ok).map_err(unfit)?;
         let protocol = boot::protocol(&kernel, options.boot).map_err(unfit)?;
         arch::check(protocol, &options.pmu)?;
         let init = choose_init(options, protocol)?;
@@ -75,20 +86,28 @@ impl Plan {
         machine.mailbox = packs_init.then_some(protocol::PORT);
         machine.memory = memory(options.memory, &image.kernel, &machine)?;
         machine.check()?;
-        image.add_initrd(&machine.initrd);
+        let window = window(options, init)?;
 
-        let job = Job {
-            machine,
-            init,
-            guest: image.describe(),
-            panic_cpu: image.symbols.address_of("panic_cpu").filter(|_| protocol.is_linux()),
-            window: window(options, init)?,
-            sampling,
+        let briefing = if is_unwatched {
+            image.postpone(unread, machine.initrd.clone());
+            None
+        } else {
+            image.add_initrd(&machine.initrd);
+            Some(image.briefing()?)
         };
+        let job = Job { machine, init, briefing, window, sampling };
         let keeps_writes = job.machine.disks.iter().any(|disk| disk.scratch.is_none());
         let covers_root = keeps_writes && storage.root.is_some() && init == Init::Command;
         Ok(Self { job, image, notice: covers_root.then_some(COVERED_FOLDERS) })
     }
+}
+
+/// Whether the kernel's header will do for now. Symbol files and disk drivers are checked against
+/// its symbols. And only on a fast KVM does the guest trip over a corrupt payload as soon as we would.
+fn may_skim(options: &Options) -> bool {
+    let needs_symbols =
+        !options.symbols.is_empty() || !options.disks.is_empty() || options.modules.is_some();
+    !needs_symbols && options.accel != Some(Accel::Emulated) && why_not_kvm(true).is_none()
 }
 
 fn pin(cores: &[usize]) -> Result<Vec<usize>, Error> {
@@ -128,11 +147,12 @@ fn window(options: &Options, init: Init) -> Result<Window, Error> {
 pub(crate) fn read(verb: &'static str, path: &Path) -> Result<Vec<u8>, Error> {
     let too_big = || Error::Refused(format!("cannot {verb} {}: it is over 2 GiB", path.display()));
     let file = File::open(path).map_err(Error::file(verb, path))?;
-    if file.metadata().is_ok_and(|it| it.len() > MAX_FILE) {
+    // A pipe or a device does not tell its size.
+    let size = file.metadata().map_or(0, |it| it.len());
+    if size > MAX_FILE {
         return Err(too_big());
     }
-    // A pipe or a device does not tell its size.
-    let mut bytes = Vec::new();
+    let mut bytes = Vec::with_capacity(size.try_into().unwrap_or_default());
     file.take(MAX_FILE + 1).read_to_end(&mut bytes).map_err(Error::file(verb, path))?;
     if bytes.len() as u64 > MAX_FILE { Err(too_big()) } else { Ok(bytes) }
 }

@@ -153,6 +153,7 @@ impl Supervisor {
                 Report::Output(stream, bytes) => self.output(stream, &bytes, watcher)?,
                 Report::CopyOut(piece) => self.copy_out.feed(&piece).map_err(copy_out_error)?,
                 Report::WantInput => self.remote.want_input(),
+                Report::WantBriefing => self.brief()?,
                 Report::Batch(bytes) => self.record(decode(&bytes)?, watcher)?,
                 Report::Journal { cpu, notes } => {
                     let Some(bench) = &mut self.bench else { continue };
@@ -202,6 +203,13 @@ impl Supervisor {
     fn start_command(&mut self, watcher: &mut dyn Watcher) {
         watcher.stage(Stage::Running);
         self.lookout.start_clocks(&self.remote);
+    }
+
+    /// A briefing is more than the link holds, so reports must be read while it is sent.
+    fn brief(&mut self) -> Result<(), Error> {
+        let (remote, briefing) = (self.remote.clone(), self.image.briefing()?);
+        thread::spawn(move || remote.send(&Order::Briefing(Box::new(briefing))));
+        Ok(())
     }
 
     fn locate(&self, glance: Glance) -> Result<Whereabouts, Error> {

@@ -125,13 +125,25 @@ impl Kernel {
         if file.starts_with(elf::MAGIC) {
             Self::from_elf(file)
         } else if is_bzimage(file) {
-            Self::from_bzimage(BzImage::parse(file)?)
+            let image = BzImage::parse(file)?;
+            Self::from_bzimage(&image, payload::unpack(image.payload)?)
         } else if is_arm_image(file) {
             Self::from_arm_image(file)
         } else {
             let plan = addressed(file)?.ok_or_else(|| ImageError::for_unknown(file))?;
             Ok(Self::from_flat(file, &plan))
         }
+    }
+
+    /// Reads only the header of a bzImage, which is all that it takes to boot one. As little is then
+    /// known as if its compression were unknown. `None` for any other kind of file.
+    pub fn skim(file: &[u8]) -> Result<Option<Self>, ImageError> {
+        if file.starts_with(elf::MAGIC) || !is_bzimage(file) {
+            return Ok(None);
+        }
+        let image = BzImage::parse(file)?;
+        payload::Packed::recognise(image.payload)?;
+        Self::from_bzimage(&image, None).map(Some)
     }
 
     fn new(format: Format, memory_needed: u64, elf: Vec<u8>, contents: Contents) -> Self {
@@ -162,8 +174,7 @@ impl Kernel {
         Self { ways, ..Self::new(Format::Elf, plan.end(), Vec::new(), contents) }
     }
 
-    fn from_bzimage(image: BzImage<'_>) -> Result<Self, ImageError> {
-        let elf = payload::unpack(image.payload)?;
+    fn from_bzimage(image: &BzImage<'_>, elf: Option<Vec<u8>>) -> Result<Self, ImageError> {
         let read = |elf| Contents::read(elf, |linux| linux.kallsyms());
         let inner = elf.as_deref().map(read).transpose()?.unwrap_or_default();
         let contents = Contents {

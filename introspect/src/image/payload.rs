@@ -96,21 +96,38 @@ impl Compression {
     }
 }
 
+/// A payload that is packed in a way that we know.
+pub(super) struct Packed<'a> {
+    compression: Compression,
+    stream: &'a [u8],
+    /// What it claims to unpack to.
+    length: u32,
+}
+
+impl<'a> Packed<'a> {
+    pub fn recognise(payload: &'a [u8]) -> Result<Option<Self>, ImageError> {
+        let (Some(compression), Some((stream, &length))) =
+            (Compression::of(payload), payload.split_last_chunk())
+        else {
+            return Ok(None);
+        };
+        let length = u32::from_le_bytes(length);
+        if length > MAX_UNPACKED {
+            return Err(ImageError::PayloadTooLarge(length));
+        }
+        let stream = if matches!(compression, Compression::Gzip) { payload } else { stream };
+        Ok(Some(Self { compression, stream, length }))
+    }
+}
+
 /// The ELF in `payload`, or `None` if it is packed in a way that we do not know.
 pub(super) fn unpack(payload: &[u8]) -> Result<Option<Vec<u8>>, ImageError> {
     if payload.starts_with(elf::MAGIC) {
         return Ok(Some(payload.to_vec()));
     }
-    let (Some(compression), Some((stream, &length))) =
-        (Compression::of(payload), payload.split_last_chunk())
-    else {
+    let Some(Packed { compression, mut stream, length }) = Packed::recognise(payload)? else {
         return Ok(None);
     };
-    let length = u32::from_le_bytes(length);
-    if length > MAX_UNPACKED {
-        return Err(ImageError::PayloadTooLarge(length));
-    }
-    let mut stream = if matches!(compression, Compression::Gzip) { payload } else { stream };
     let elf = compression.decode(&mut stream, |decoder| read_elf(decoder, length));
     elf.map(Some).map_err(|error| compression.corrupt(&error))
 }

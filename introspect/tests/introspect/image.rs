@@ -95,6 +95,18 @@ fn an_unknown_compression_parses_without_names() {
 }
 
 #[test]
+fn skimming_reads_a_bzimage_s_header_and_leaves_its_payload_packed() {
+    let garbled = |length: u32| bzimage(&[b"\x1f\x8bnot gzip", &length.to_le_bytes()[..]].concat());
+    assert!(matches!(refusal(&garbled(1000)), ImageError::CorruptPayload { .. }));
+    let kernel = Kernel::skim(&garbled(1000)).unwrap().unwrap();
+    assert!(kernel.is_linux() && kernel.elf().is_empty());
+    assert_eq!(kernel.memory_needed(), PHYSICAL + u64::from(INIT_SIZE));
+
+    assert!(matches!(Kernel::skim(&garbled(u32::MAX)), Err(ImageError::PayloadTooLarge(_))));
+    assert!(Kernel::skim(&linux(&[])).unwrap().is_none());
+}
+
+#[test]
 fn a_cut_file_is_called_truncated() {
     let elf = linux(&[]);
     for file in [bzimage(&elf), elf] {

@@ -7,8 +7,9 @@ use std::sync::{Arc, Mutex};
 
 use tprof_guest_images::protocol::{AGAIN, CLOSED, Request};
 use tprof_machine::{Handle, monotonic_ns};
-use tprof_sampler::{Guest, Sampler};
+use tprof_sampler::Sampler;
 
+use super::insight::Insight;
 use crate::link::{self, Init, InitProgress, Order, Report, Stream};
 use crate::lock;
 use crate::window::{Cue, Window};
@@ -33,7 +34,7 @@ impl Reporter {
 
 pub(super) struct Client {
     pub(super) sampler: Option<Sampler>,
-    pub(super) guest: Arc<Guest>,
+    pub(super) insight: Insight,
     pub(super) reporter: Arc<Reporter>,
     /// How often the vCPUs have been asked for their stacks.
     pub(super) stack_requests: AtomicU32,
@@ -58,16 +59,15 @@ impl Client {
         init: Init,
         window: Window,
         machine: Handle,
-        guest: &Arc<Guest>,
+        insight: Insight,
         sampler: Option<Sampler>,
         reporter: &Arc<Reporter>,
     ) -> Self {
-        let (guest, reporter) = (Arc::clone(guest), Arc::clone(reporter));
         let (stack_requests, command) = Default::default();
         Self {
             sampler,
-            guest,
-            reporter,
+            insight,
+            reporter: Arc::clone(reporter),
             stack_requests,
             started_ns: monotonic_ns(),
             init,
@@ -98,6 +98,7 @@ impl Client {
                 self.machine.ring_bell();
             }
             Order::Close(stream) => lock(&self.command).closed.push(stream),
+            Order::Briefing(briefing) => self.insight.learn(*briefing),
         }
     }
 

@@ -1,6 +1,7 @@
 //! The half of a run that needs KVM: the machine and its sampler.
 
 mod client;
+mod insight;
 mod scribe;
 mod watch;
 
@@ -10,20 +11,17 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use tprof_emulated_host::inside;
-use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_machine::{Cpu, Machine};
-use tprof_sampler::{Guest, Output, Sampler};
+use tprof_sampler::{Output, Sampler};
 
 use self::client::{Client, Reporter};
+use self::insight::Insight;
 use self::watch::Watch;
 use crate::disk;
 use crate::link::{self, Ending, Init, Job, Report};
 use crate::window::Cue;
 
 const STALE: &str = "the engine is of another build than tprof-vmm; run tools/setup --arm";
-
-/// `panic_cpu` while no CPU has panicked.
-const PANIC_CPU_INVALID: u32 = u32::MAX;
 
 /// Whether this process is the first one of the emulated host. If so, call [`main`].
 pub fn is_wanted() -> bool {
@@ -57,17 +55,18 @@ fn run(
     orders: File,
     reporter: &Arc<Reporter>,
 ) -> Result<Ending, Box<dyn std::error::Error>> {
-    let Job { machine: config, init, guest, panic_cpu, sampling, window } = job;
+    let Job { machine: config, init, briefing, sampling, window } = job;
     let (machine, cpus) = (Machine::new(&config)?, config.cpus);
     drop(config);
     let ram = machine.ram().clone();
-    let guest = Arc::new(Guest::new(guest));
-    let sampler = sampling.map(|it| Sampler::new(it, Arc::clone(&guest), cpus, machine.clock_hz()));
+    let insight = Insight::new(briefing, reporter);
+    let sampler =
+        sampling.map(|it| Sampler::new(it, Arc::clone(insight.guest()), cpus, machine.clock_hz()));
     let client = Arc::new(Client::new(
         init,
         window,
         machine.handle(),
-        &guest,
+        insight,
         sampler.transpose()?,
         reporter,
     ));
@@ -78,6 +77,7 @@ fn run(
         while let Ok(order) = link::receive(&mut orders) {
             listener.obey(order);
         }
+        listener.insight.give_up();
         listener.obey(link::Order::Stop);
     })?;
 
@@ -91,11 +91,12 @@ fn run(
         Some(sampler) => thread::scope(|scope| {
             let (running, done) = mpsc::channel();
             let drain = move || sampler.drain(&done, |output| reporter.send(&report(output)));
-            thread::Builder::new().name("drain".into()).spawn_scoped(scope, drain)?;
+            let drain = thread::Builder::new().name("drain".into()).spawn_scoped(scope, drain)?;
             client.cue(Cue::GuestStarted);
             let end = machine.run(&*client, watch);
             client.cue(Cue::Stop);
             drop(running);
+            drain.thread().unpark();
             end.map_err(Box::<dyn std::error::Error>::from)
         })?,
     };
@@ -104,15 +105,10 @@ fn run(
         reporter.send(&Report::Notice(format!("vCPU {cpu}: {used}")));
     }
 
-    let bias = end.cpus.iter().find_map(|cpu| {
-        let memory = cpu.memory(&ram);
-        guest.bias(&memory).or_else(|| guest.bias_around(&memory, cpu.ip))
-    });
-    let panic_cpu = panic_cpu.zip(bias).map(|(address, bias)| VirtAddr(address) + bias);
-    let read = |at| end.cpus.iter().find_map(|cpu| cpu.memory(&ram).read_u32(at));
-    let panicked = panic_cpu.and_then(read).map(|cpu| cpu != PANIC_CPU_INVALID);
+    let init = client.progress();
+    let panicked = if init.finished { None } else { client.insight.has_panicked(&end.cpus, &ram) };
     let pmu_accesses = end.pmu.iter().map(|used| used.accesses).sum();
-    Ok(Ending { stop: end.stop, panicked, init: client.progress(), pmu_accesses })
+    Ok(Ending { stop: end.stop, panicked, init, pmu_accesses })
 }
 
 fn report(output: Output) -> Report {

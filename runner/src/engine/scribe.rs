@@ -50,7 +50,7 @@ impl<'a> Scribe<'a> {
         let slot = *self.slots.entry(key).or_insert(free);
         // A finding needs its callers, which may not be those of the last visit.
         let is_new = slot == free || is_finding;
-        let glance = is_new.then(|| glance(&self.client.guest, cpu).to_bytes().into());
+        let glance = is_new.then(|| glance(self.client.insight.guest(), cpu).to_bytes().into());
         self.waiting.push(Note { time_ns, entry: *entry, slot, glance });
         if is_finding || self.waiting.len() == BATCH {
             self.flush();

@@ -29,7 +29,7 @@ impl<'a> Watch<'a> {
     }
 
     fn look(&self, cpu: &mut Cpu) -> Glance {
-        let batch = glance(&self.client.guest, cpu).to_bytes().into();
+        let batch = glance(self.client.insight.guest(), cpu).to_bytes().into();
         Glance { cpu: self.index, snapshot: cpu.snapshot(), batch }
     }
 }

@@ -1,0 +1,67 @@
+//! What lets the engine look into the guest. It comes with the job, or else when first needed.
+
+use std::sync::{Arc, Once, OnceLock};
+
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_machine::{Ram, Snapshot};
+use tprof_sampler::{Description, Guest};
+
+use super::client::Reporter;
+use crate::link::{Briefing, Report};
+
+/// `panic_cpu` while no CPU has panicked.
+const PANIC_CPU_INVALID: u32 = u32::MAX;
+
+pub(super) struct Insight {
+    reporter: Arc<Reporter>,
+    asked: Once,
+    known: OnceLock<Known>,
+}
+
+struct Known {
+    guest: Arc<Guest>,
+    panic_cpu: Option<u64>,
+}
+
+impl Insight {
+    pub(super) fn new(briefing: Option<Briefing>, reporter: &Arc<Reporter>) -> Self {
+        let insight =
+            Self { reporter: Arc::clone(reporter), asked: Once::new(), known: OnceLock::new() };
+        briefing.into_iter().for_each(|it| insight.learn(it));
+        insight
+    }
+
+    /// Only the first briefing counts.
+    pub(super) fn learn(&self, Briefing { guest, panic_cpu }: Briefing) {
+        self.known.get_or_init(|| Known { guest: Arc::new(Guest::new(guest)), panic_cpu });
+    }
+
+    /// The supervisor is gone, so nobody may wait for its answer.
+    pub(super) fn give_up(&self) {
+        self.learn(Briefing { guest: Description::new(0..0, None, &[]), panic_cpu: None });
+    }
+
+    /// May wait for the supervisor, so it is not for the thread that reads its orders.
+    pub(super) fn guest(&self) -> &Arc<Guest> {
+        &self.known().guest
+    }
+
+    /// What Linux's own variable says, if it can be read through one of `cpus`.
+    pub(super) fn has_panicked(&self, cpus: &[Snapshot], ram: &Ram) -> Option<bool> {
+        let Known { guest, panic_cpu } = self.known();
+        let linked = VirtAddr((*panic_cpu)?);
+        let bias = cpus.iter().find_map(|cpu| {
+            let memory = cpu.memory(ram);
+            guest.bias(&memory).or_else(|| guest.bias_around(&memory, cpu.ip))
+        })?;
+        let culprit = cpus.iter().find_map(|cpu| cpu.memory(ram).read_u32(linked + bias))?;
+        Some(culprit != PANIC_CPU_INVALID)
+    }
+
+    fn known(&self) -> &Known {
+        self.known.get().unwrap_or_else(|| {
+            self.asked.call_once(|| self.reporter.send(&Report::WantBriefing));
+            self.known.wait()
+        })
+    }
+}
