@@ -10,6 +10,7 @@ use vm_memory::{
     Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileMemory,
 };
 
+use crate::sys::ioctl::prefer_huge_pages;
 use crate::{Cpu, Error, arch};
 
 const SMALLEST_PAGE: u64 = 4096;
@@ -25,6 +26,7 @@ impl Ram {
         });
         GuestMemoryMmap::from_ranges(&banks.collect::<Vec<_>>())
             .map(|mmap| Self(Arc::new(mmap)))
+            .inspect(prefer_huge_pages)
             .map_err(|cause| Error::NoMemory { bytes, cause: cause.to_string() })
     }
 
@@ -44,6 +46,11 @@ impl PhysicalMemory for Ram {
         // A stack walk makes hundreds of small reads. This is the shortest way to one bank's bytes.
         let bank = self.0.iter().find(|it| at.0.wrapping_sub(it.start_addr().0) < it.len())?;
         let offset = usize::try_from(at.0 - bank.start_addr().0).ok()?;
+        // Most are of one word, which is then a single load.
+        if let Ok(word) = <&mut [u8; 8]>::try_from(&mut *into) {
+            *word = bank.get_ref::<u64>(offset).ok()?.load().to_ne_bytes();
+            return Some(());
+        }
         VolatileMemory::get_slice(&**bank, offset, into.len()).ok()?.copy_to(into);
         Some(())
     }

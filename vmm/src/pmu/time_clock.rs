@@ -84,7 +84,28 @@ impl Meter {
     }
 }
 
+/// The thread's CPU time. That takes a system call to read, so across a short stretch, in which
+/// the thread cannot have lost its core for long, the wall clock stands in for it.
+#[derive(Default)]
+struct OnCore {
+    wall_ns: u64,
+    cpu_ns: u64,
+}
+
+impl OnCore {
+    const SHORT_NS: u64 = 30_000;
+
+    fn at(&mut self, now: u64) -> u64 {
+        self.cpu_ns = match now - std::mem::replace(&mut self.wall_ns, now) {
+            passed @ ..Self::SHORT_NS => self.cpu_ns + passed,
+            _ => thread_time_ns().max(self.cpu_ns),
+        };
+        self.cpu_ns
+    }
+}
+
 pub(super) struct TimeClock {
+    on_core: OnCore,
     clock_hz: u64,
     meter: Meter,
     entered_ns: u64,
@@ -101,6 +122,7 @@ impl TimeClock {
     pub(super) fn new(clock_hz: u64) -> io::Result<Self> {
         let (meter, alarm) = (Meter::new(), Alarm::new(Kick::PMU)?);
         Ok(Self {
+            on_core: OnCore::default(),
             clock_hz,
             meter,
             entered_ns: 0,
@@ -145,19 +167,20 @@ fn scale(value: u64, times: u128, by: u128) -> u64 {
 
 impl Clock for TimeClock {
     fn start(&mut self, pmu: &Pmu) {
-        let now = monotonic_ns();
+        let mut now = monotonic_ns();
         let deadline = self.deadline(pmu, now);
         let slack = self.meter.exit.typical() + LATENCY_NS;
         self.longest_ns = deadline.map_or(u64::MAX, |deadline| deadline - now + slack);
         if deadline != self.alarm_at {
             self.alarm.set(deadline);
             self.alarm_at = deadline;
+            now = monotonic_ns();
         }
-        self.entered_ns = thread_time_ns();
+        self.entered_ns = self.on_core.at(now);
     }
 
     fn stop(&mut self) {
-        self.stay_ns = thread_time_ns().saturating_sub(self.entered_ns).min(self.longest_ns);
+        self.stay_ns = (self.on_core.at(monotonic_ns()) - self.entered_ns).min(self.longest_ns);
     }
 
     fn count(&mut self, pmu: &mut Pmu, left: Left) {

@@ -46,6 +46,15 @@ pub(crate) fn statistics_file(vcpu: &VcpuFd) -> io::Result<File> {
     check(fd).map(|()| unsafe { File::from_raw_fd(fd) })
 }
 
+/// Call it before the RAM is first touched.
+pub(crate) fn prefer_huge_pages(ram: &Ram) {
+    for bank in ram.mmap().iter() {
+        // SAFETY: the range is one whole mapping, and the advice does not change its content.
+        // A host without huge pages refuses it, and is only slower.
+        unsafe { libc::madvise(bank.as_ptr().cast(), bank.size(), libc::MADV_HUGEPAGE) };
+    }
+}
+
 /// A VM together with the RAM that KVM was told about.
 #[derive(Debug)]
 pub(crate) struct Vm {
@@ -57,9 +66,6 @@ pub(crate) struct Vm {
 impl Vm {
     pub(crate) fn new(fd: VmFd, ram: Ram) -> Result<Self, Error> {
         for (slot, bank) in (0..).zip(ram.mmap().iter()) {
-            // SAFETY: the range is one whole mapping, and the advice does not change its content.
-            // A host without huge pages refuses it, and is only slower.
-            unsafe { libc::madvise(bank.as_ptr().cast(), bank.size(), libc::MADV_HUGEPAGE) };
             let region = kvm_userspace_memory_region {
                 slot,
                 flags: 0,

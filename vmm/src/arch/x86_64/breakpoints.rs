@@ -34,7 +34,7 @@ impl Breakpoints {
         self.is_stale = false;
         for &address in now {
             match Traps::set(cpu, address, Purpose::Breakpoint, shared) {
-                Ok(()) => {}
+                Ok(_) => {}
                 Err(Unfit::Unmapped) => self.is_stale = true,
                 Err(why) if shared.traps.is_first_refusal(address) => {
                     to.notice(&format!("entries at {address} are not seen: {why}"));

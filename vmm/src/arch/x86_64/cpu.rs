@@ -85,6 +85,10 @@ impl Cpu {
         self.fd.set_kvm_immediate_exit(1);
     }
 
+    pub(super) fn has_changes(&mut self) -> bool {
+        self.fd.get_kvm_run().kvm_dirty_regs != 0
+    }
+
     /// Hands changed registers to KVM now, for a call that depends on them.
     pub(super) fn flush(&mut self) -> Result<(), kvm_ioctls::Error> {
         let changed = std::mem::take(&mut self.fd.get_kvm_run().kvm_dirty_regs);

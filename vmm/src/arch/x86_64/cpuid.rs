@@ -44,9 +44,13 @@ pub(super) static HOST_HAS_SVM: LazyLock<bool> = LazyLock::new(|| {
     features.is_some_and(|it| it.has_svm())
 });
 
+/// Asked once, because under a hypervisor each CPUID is an exit.
+static HOST_HAS_VMX: LazyLock<bool> =
+    LazyLock::new(|| raw_cpuid::CpuId::new().get_feature_info().is_some_and(|it| it.has_vmx()));
+
 /// Whether this CPU has VT-x or AMD-V. A KVM without them interprets the guest's ring 0.
 pub fn has_hardware_virtualization() -> bool {
-    *HOST_HAS_SVM || raw_cpuid::CpuId::new().get_feature_info().is_some_and(|it| it.has_vmx())
+    *HOST_HAS_SVM || *HOST_HAS_VMX
 }
 
 /// What all vCPUs have in common.

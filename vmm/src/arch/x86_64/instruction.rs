@@ -1,6 +1,6 @@
 //! What stepping and traps must know of an instruction.
 
-use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
+use iced_x86::{CpuidFeature, Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
 use tprof_introspect::memory::VirtAddr;
 
 use crate::Flow;
@@ -67,6 +67,22 @@ impl Instruction {
             }
             _ => Kind::Plain,
         }
+    }
+
+    /// Whether it names a place in memory. The stack does not count.
+    pub(super) fn has_memory_operand(&self) -> bool {
+        self.0.is_string_instruction() || self.0.op_kinds().any(|kind| kind == OpKind::Memory)
+    }
+
+    /// Whether it is one of the basic ones that any ring may run, and stays in its code segment.
+    pub(super) fn is_basic(&self) -> bool {
+        use CpuidFeature::{CMOV, INTEL186, INTEL386, INTEL8086, MULTIBYTENOP, X64};
+        let is_old =
+            |it: &_| matches!(it, INTEL8086 | INTEL186 | INTEL386 | X64 | CMOV | MULTIBYTENOP);
+        matches!(self.kind(), Kind::Plain | Kind::Nop)
+            && !matches!(self.flow(0, false), Flow::Enter | Flow::Leave | Flow::Far)
+            && !self.0.is_privileged()
+            && self.0.cpuid_features().iter().all(is_old)
     }
 
     /// Where it leads, if the instruction says so itself.

@@ -95,17 +95,17 @@ impl Traps {
         address: VirtAddr,
         purpose: Purpose,
         shared: &Shared,
-    ) -> Result<(), Unfit> {
+    ) -> Result<PhysAddr, Unfit> {
         let place = cpu.translate(address).ok_or(Unfit::Unmapped)?;
         if place.0 % PAGE > PAGE - LENGTH {
             return Err(Unfit::EndOfPage);
         }
         if shared.traps.share(cpu, place, purpose) {
-            return Ok(());
+            return Ok(place);
         }
         let _others = shared.turnstile.pause(&shared.vcpus);
         if shared.traps.share(cpu, place, purpose) {
-            return Ok(());
+            return Ok(place);
         }
         let mut list = shared.traps.list();
         let mut trap = Trap::over(cpu, address)?;
@@ -118,7 +118,7 @@ impl Traps {
         }
         trap.purposes[purpose as usize] = true;
         list.insert(place, trap);
-        cpu.ram.write(place, &INSTRUCTION).ok_or(Unfit::Unmapped)
+        cpu.ram.write(place, &INSTRUCTION).map(|()| place).ok_or(Unfit::Unmapped)
     }
 
     /// Gives a trap that is at `place` already one more purpose.
@@ -165,7 +165,7 @@ impl Traps {
     }
 }
 
-fn is_trap(cpu: &Cpu, place: PhysAddr) -> bool {
+pub(super) fn is_trap(cpu: &Cpu, place: PhysAddr) -> bool {
     let mut bytes = [0; 2];
     cpu.ram.read(place, &mut bytes).is_some() && bytes == INSTRUCTION
 }

@@ -15,7 +15,8 @@
 //!
 //! [`DryRun`]: crate::sys::dry_run::DryRun
 
-use std::io;
+use std::time::Duration;
+use std::{io, thread};
 
 use kvm_bindings::{kvm_lapic_state, kvm_msi};
 use zerocopy::IntoBytes;
@@ -115,6 +116,8 @@ impl Lvtpc {
             if may_hide_an_expiry(&page, before) && self.dry_runs < MAX_DRY_RUNS {
                 self.count_before = Some(page.get(CURRENT_COUNT));
                 self.dry_runs += 1;
+                // The host's timer may be overdue. Its timers go off in order, so ours comes after.
+                thread::sleep(Duration::from_micros(1));
                 return Ok(Delivery::NeedsDryRun);
             }
             mask(page, cpu)?;

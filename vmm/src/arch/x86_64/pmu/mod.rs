@@ -11,13 +11,14 @@ use kvm_bindings::{
     KVM_PMU_CAP_DISABLE,
 };
 use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags};
+use tprof_introspect::memory::{PhysAddr, VirtAddr};
 use tprof_vpmu::{Choice, Event, Pmu, Spec, Vendor, cpuid::Leaf};
 
 use self::lvtpc::{Delivery, Lvtpc};
 use self::rdpmc::Fault;
 use super::layout;
 use super::step::Stepper;
-use super::trap::{Hit, Purpose, Traps};
+use super::trap::{Hit, Purpose, Traps, is_trap};
 use crate::control::Shared;
 use crate::error::Doing;
 pub(crate) use crate::pmu::EmulatedPmu;
@@ -82,11 +83,13 @@ pub(crate) struct Wiring {
     lvtpc: Lvtpc,
     /// An overflow that has not reached the APIC yet.
     wants_interrupt: bool,
+    /// Where the trap for RDPMC was last put.
+    trap: Option<(VirtAddr, PhysAddr)>,
 }
 
 impl Wiring {
     pub(crate) fn new(model: &Pmu, _index: u8) -> Self {
-        Self { lvtpc: Lvtpc::new(model.masks_on_delivery()), wants_interrupt: false }
+        Self { lvtpc: Lvtpc::new(model.masks_on_delivery()), wants_interrupt: false, trap: None }
     }
 
     pub(crate) fn follow_exit(&mut self, left: Left) {
@@ -118,9 +121,11 @@ impl EmulatedPmu<'_> {
     }
 
     /// Puts a trap on the guest's current #GP handler.
-    pub(crate) fn watch_for_rdpmc(&self, cpu: &mut Cpu, shared: &Shared) {
-        if let Some(handler) = rdpmc::gp_handler(cpu) {
-            let _ = Traps::set(cpu, handler, Purpose::Rdpmc, shared);
+    pub(crate) fn watch_for_rdpmc(&mut self, cpu: &mut Cpu, shared: &Shared) {
+        let Some(handler) = rdpmc::gp_handler(cpu) else { return };
+        if !self.wiring.trap.is_some_and(|(at, place)| at == handler && is_trap(cpu, place)) {
+            let place = Traps::set(cpu, handler, Purpose::Rdpmc, shared).ok();
+            self.wiring.trap = Some(handler).zip(place);
         }
     }
 

@@ -40,6 +40,10 @@ impl Handlers {
         (self.idt, self.by_vector) = (None, [None; 256]);
     }
 
+    pub(super) fn are_known(&self) -> bool {
+        self.idt.is_some()
+    }
+
     /// Follows any change to the table.
     pub(super) fn watch(&mut self, cpu: &mut Cpu, shared: &Shared) -> Result<(), Error> {
         let idt = Idt::of(cpu);
@@ -55,7 +59,7 @@ impl Handlers {
         for (vector, known) in (0..=u8::MAX).zip(&mut self.by_vector) {
             *known = idt.handler(cpu, vector).filter(|_| can_occur(vector, cr4));
             match known.map(|handler| Traps::set(cpu, handler, Purpose::Handler, shared)) {
-                None | Some(Ok(()) | Err(Unfit::Unmapped)) => {}
+                None | Some(Ok(_) | Err(Unfit::Unmapped)) => {}
                 Some(Err(why)) => {
                     let why = format!("the handler of vector {vector} cannot have a trap: {why}");
                     return Err(Error::Step(cpu.ip(), why));

@@ -74,8 +74,10 @@ pub(crate) struct Stepper<'a> {
     shared: &'a Shared,
     /// Whether every instruction is wanted, and not only those under a trap.
     is_counting: bool,
-    /// Whether KVM has been told to step.
-    is_armed: bool,
+    /// What KVM was last told about stepping.
+    control: u32,
+    /// The last entry's instruction, if it was a basic one and was simply stepped.
+    last: Option<Instruction>,
     has_started: bool,
     lifted: Option<Lifted<'a>>,
     plan: Option<Plan>,
@@ -88,7 +90,8 @@ impl<'a> Stepper<'a> {
         Self {
             shared,
             is_counting: false,
-            is_armed: false,
+            control: 0,
+            last: None,
             has_started: false,
             lifted: None,
             plan: None,
@@ -117,8 +120,9 @@ impl<'a> Stepper<'a> {
     /// Makes the next entry a step if that is `wanted`, or needed.
     pub(crate) fn before_entry(&mut self, wanted: bool, cpu: &mut Cpu) -> Result<(), Error> {
         self.count(wanted, cpu);
+        let last = self.last.take();
         if !wanted && self.lifted.is_none() {
-            return if self.is_armed { self.arm(0, cpu) } else { Ok(()) };
+            return if self.control == 0 { Ok(()) } else { self.arm(0, cpu) };
         }
         if !self.has_started && !cpu.is_protected() {
             self.has_started = !cpu.is_idle();
@@ -126,16 +130,24 @@ impl<'a> Stepper<'a> {
             cpu.return_at_once();
             return Ok(());
         }
+        let was_in_registers = last.is_some_and(|it| !it.has_memory_operand());
         if wanted {
             self.check_cpu(cpu)?;
-            if self.lifted.is_none() {
+            if self.lifted.is_none() && !(was_in_registers && self.handlers.are_known()) {
                 self.handlers.watch(cpu, self.shared)?;
             }
         }
         let is_open = self.lifted.is_none() && self.shutter.is_open();
         self.plan = Some(self.plan(is_open, cpu).map_err(|why| refuse(cpu, why))?);
         let step = KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_SINGLESTEP;
-        self.arm(if is_open { step } else { step | KVM_GUESTDBG_BLOCKIRQ }, cpu)
+        let control = if is_open { step } else { step | KVM_GUESTDBG_BLOCKIRQ };
+        // KVM loses the trap flag when it emulates an instruction, which it may for any that names
+        // memory, and when it takes new registers. One that interprets ring 0 needs no flag.
+        let keeps_stepping = was_in_registers || last.is_some() && !has_hardware_virtualization();
+        match keeps_stepping && control == self.control && !cpu.has_changes() {
+            true => Ok(()),
+            false => self.arm(control, cpu),
+        }
     }
 
     fn count(&mut self, on: bool, cpu: &mut Cpu) {
@@ -158,7 +170,7 @@ impl<'a> Stepper<'a> {
             Err(refuse(cpu, "this KVM steps only ring 0; use --accel emulated"))
         } else if cpu.state().sregs.cr4 & CR4_FRED != 0 {
             Err(refuse(cpu, "it uses FRED; turn that off"))
-        } else if !self.is_armed && cpu.state().regs.rflags & RFLAGS_TF != 0 {
+        } else if self.control == 0 && cpu.state().regs.rflags & RFLAGS_TF != 0 {
             Err(refuse(cpu, OWN_TRAP_FLAG))
         } else {
             Ok(())
@@ -198,9 +210,9 @@ impl<'a> Stepper<'a> {
         )
     }
 
-    /// KVM ties the step to the instruction that it knows of, so it is told anew for each.
+    /// KVM ties the step to the instruction that it knows of, so it gets the registers first.
     fn arm(&mut self, control: u32, cpu: &mut Cpu) -> Result<(), Error> {
-        self.is_armed = control != 0;
+        self.control = control;
         let debug = kvm_guest_debug { control, ..Default::default() };
         cpu.flush().and_then(|()| cpu.fd.set_guest_debug(&debug)).doing("single-step a vCPU")
     }
@@ -215,6 +227,7 @@ impl<'a> Stepper<'a> {
         plan.loan.repay(cpu);
         let progress = self.judge(&plan, has_stepped || plan.is_done, cpu)?;
         let (kind, has_retired) = (plan.instruction.kind(), progress.steps[0].is_some());
+        self.last = Some(plan.instruction).filter(|it| has_stepped && it.is_basic());
         if has_retired && kind == Kind::Halt {
             cpu.halt().doing("halt a vCPU")?;
             self.lifted.take().into_iter().for_each(Lifted::abandon);

@@ -1,0 +1,63 @@
+//! Measures tprof-vmm side by side with its floors and its peers. `tools/bench` builds and runs it,
+//! and `docs/performance.md` explains each row.
+
+mod emulated;
+mod exits;
+mod files;
+mod floor;
+mod row;
+mod sampling;
+mod startup;
+mod sys;
+mod workshop;
+
+use std::env;
+use std::time::Instant;
+
+use anyhow::{Result, bail};
+
+use crate::row::Row;
+use crate::workshop::Workshop;
+
+/// Some rows that are measured together.
+struct Suite {
+    name: &'static str,
+    /// Whether it runs when none is named.
+    is_default: bool,
+    run: fn(&Workshop) -> Result<Vec<Row>>,
+}
+
+const SUITES: [Suite; 5] = [
+    Suite { name: "exits", is_default: true, run: exits::run },
+    Suite { name: "sampling", is_default: true, run: sampling::run },
+    Suite { name: "startup", is_default: true, run: startup::run },
+    Suite { name: "files", is_default: true, run: files::run },
+    Suite { name: "long-run", is_default: false, run: files::long_run },
+];
+
+/// The parts of suites that run on the emulated host, by the name that [`emulated::run`] takes.
+const INSIDE: [(&str, emulated::Part); 2] =
+    [("sampling", sampling::inside), ("startup", startup::inside)];
+
+fn main() -> Result<()> {
+    if tprof_emulated_host::inside::is_inside() {
+        return emulated::serve(&INSIDE);
+    }
+    let words: Vec<String> = env::args().skip(1).collect();
+    if let [floor::COMMAND, guest] = words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        return floor::run(guest.as_ref());
+    }
+    if let Some(word) = words.iter().find(|&word| SUITES.iter().all(|suite| suite.name != word)) {
+        bail!("no suite is called {word:?}; there are {}", SUITES.map(|it| it.name).join(", "));
+    }
+
+    let (workshop, started, mut rows) = (Workshop::new()?, Instant::now(), Vec::new());
+    let is_wanted = |it: &&Suite| words.iter().any(|word| word == it.name) || words.is_empty() && it.is_default;
+    for suite in SUITES.iter().filter(is_wanted) {
+        eprintln!("bench: {} s: {}", started.elapsed().as_secs(), suite.name);
+        rows.extend((suite.run)(&workshop)?);
+    }
+    row::print(&rows);
+    eprintln!("bench: done in {} s", started.elapsed().as_secs());
+    Ok(())
+}

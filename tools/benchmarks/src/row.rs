@@ -1,0 +1,81 @@
+//! One comparison, and the table of them.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+/// What the ratio of our figure to theirs should be.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub enum Target {
+    AtMost(f64),
+    AtLeast(f64),
+}
+
+/// Our figure and theirs, from runs that followed each other.
+pub type Pair = [f64; 2];
+
+#[derive(Serialize, Deserialize)]
+pub struct Row {
+    what: String,
+    against: String,
+    unit: String,
+    target: Target,
+    pairs: Vec<Pair>,
+}
+
+/// Runs both sides `count` times. They take turns, also at going first.
+pub fn in_turns(
+    count: usize,
+    mut ours: impl FnMut() -> Result<f64>,
+    mut theirs: impl FnMut() -> Result<f64>,
+) -> Result<Vec<Pair>> {
+    let pair = |turn: usize| match turn % 2 {
+        0 => Ok([ours()?, theirs()?]),
+        _ => theirs().and_then(|theirs| Ok([ours()?, theirs])),
+    };
+    (0..count).map(pair).collect()
+}
+
+/// The lower quartile, the median and the upper quartile.
+pub fn quartiles(values: impl IntoIterator<Item = f64>) -> [f64; 3] {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    let at = |index: usize| values.get(index).copied().unwrap_or(f64::NAN);
+    let last = values.len().saturating_sub(1);
+    [1, 2, 3].map(|quarter| at(last * quarter / 4).midpoint(at((last * quarter).div_ceil(4))))
+}
+
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    quartiles(values)[1]
+}
+
+impl Row {
+    pub fn new(what: &str, against: &str, unit: &str, target: Target, pairs: Vec<Pair>) -> Self {
+        Self { what: what.into(), against: against.into(), unit: unit.into(), target, pairs }
+    }
+}
+
+/// Three significant digits.
+fn figure(value: f64) -> String {
+    let decimals = [100.0, 10.0, 1.0].iter().take_while(|&&least| value.abs() < least).count();
+    format!("{value:.decimals$}")
+}
+
+/// As Markdown, for `docs/performance.md`.
+pub fn print(rows: &[Row]) {
+    println!("| what | against | ours | theirs | ratio | quartiles | pairs | target | |");
+    println!("|---|---|--:|--:|--:|--:|--:|---|---|");
+    for Row { what, against, unit, target, pairs } in rows {
+        let [ours, theirs] = [0, 1].map(|side| figure(median(pairs.iter().map(|pair| pair[side]))));
+        let ratios = quartiles(pairs.iter().map(|[ours, theirs]| ours / theirs));
+        let (bound, is_met) = match *target {
+            Target::AtMost(most) => (format!("≤ {most}"), ratios[1] <= most),
+            Target::AtLeast(least) => (format!("≥ {least}"), ratios[1] >= least),
+        };
+        let ([low, ratio, high], count) = (ratios.map(figure), pairs.len());
+        let verdict = if is_met { "met" } else { "**missed**" };
+        println!(
+            "| {what} | {against} | {ours} {unit} | {theirs} {unit} | {ratio} | {low}–{high} \
+             | {count} | {bound} | {verdict} |"
+        );
+    }
+}
