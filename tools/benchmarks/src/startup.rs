@@ -1,0 +1,74 @@
+//! From the start of the process to the first line of the guest's command, against QEMU's
+//! `microvm`. Both boot the same bzImage on the emulated host's KVM, with the same memory and the
+//! same program, which is QEMU's whole initramfs.
+
+use std::fs;
+use std::io::{BufRead, BufReader, Read};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use tprof_guest_images::initramfs::Archive;
+
+use crate::emulated::{self, VMM};
+use crate::row::{Row, Target, in_turns};
+use crate::workshop::{Workshop, kernel};
+
+const PAIRS: usize = 3;
+const GREETING: &str = "the command runs";
+
+const QEMU: &str = "/usr/bin/qemu-system-x86_64";
+/// Debian's QEMU does not start without this module, whichever accelerator it is to use.
+const QEMU_MODULE: &str = "/usr/lib/x86_64-linux-gnu/qemu/accel-tcg-x86_64.so";
+const QEMU_FIRMWARE: &str = "/usr/share/qemu/qboot.rom";
+/// The smallest firmware, and no device or option ROM that the guest can do without.
+const QEMU_OPTIONS: &str = "-M microvm,x-option-roms=off -accel kvm -cpu host -m 512M \
+    -bios qboot.rom -nodefaults -no-user-config -no-reboot -nic none -display none -serial stdio \
+    -kernel vmlinuz -initrd initrd";
+/// What `tprof-vmm` gives its guest.
+const QEMU_ARGUMENTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k quiet";
+
+pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
+    let flags = ["-O2", "-static", "-nostdlib", &format!("-DGREETING={GREETING:?}")];
+    let program = fs::read(workshop.compile("startup", "greet", &flags)?)?;
+    let mut initrd = Archive::new();
+    initrd.file("/init", 0o755, program.clone());
+
+    let read = |path: &Path| fs::read(path).with_context(|| path.display().to_string());
+    let mut files = Archive::new();
+    files.file("/bench/greet", 0o755, program);
+    files.file("/bench/initrd", 0o644, initrd.finish());
+    files.file("/bench/vmlinuz", 0o644, read(&kernel("6.12-cloud")?)?);
+    files.file("/bench/qboot.rom", 0o644, read(QEMU_FIRMWARE.as_ref())?);
+    files.file(QEMU_MODULE, 0o644, read(QEMU_MODULE.as_ref())?);
+    files.program(QEMU)?;
+    emulated::run(workshop, "startup", files)
+}
+
+pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
+    let mut ours = Command::new(VMM);
+    ours.args("run --accel kvm --memory 512M --kernel vmlinuz -- ./greet".split_whitespace());
+    let mut theirs = Command::new(QEMU);
+    theirs.args(QEMU_OPTIONS.split_whitespace()).args(["-append", QEMU_ARGUMENTS]);
+    let pairs = in_turns(PAIRS, || seconds(&mut ours), || seconds(&mut theirs))?;
+    say(format!("seconds, ours and QEMU's: {pairs:.2?}"));
+    let what = "Start to the guest's command";
+    Ok(vec![Row::new(what, "QEMU's `microvm`", "s", Target::AtMost(0.8), pairs)])
+}
+
+/// How long `command` takes to print the greeting.
+fn seconds(command: &mut Command) -> Result<f64> {
+    command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let started = Instant::now();
+    let mut child = command.spawn().with_context(|| format!("{command:?}"))?;
+    let mut lines = BufReader::new(child.stdout.take().context("no pipe")?).lines();
+    let has_greeted = lines.any(|line| line.is_ok_and(|it| it.contains(GREETING)));
+    let taken = started.elapsed();
+
+    child.kill()?;
+    let (status, mut errors) = (child.wait()?, String::new());
+    child.stderr.context("no pipe")?.read_to_string(&mut errors)?;
+    ensure!(has_greeted, "{command:?} ended before its guest's command: {status}\n{errors}");
+    Ok(taken.as_secs_f64())
+}
