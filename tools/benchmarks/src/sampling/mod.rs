@@ -1,0 +1,155 @@
+//! What sampling costs a Linux guest, against the floor and against perf, on the emulated host.
+//!
+//! A boot there is slow, so each serves many short turns, and both profilers are switched on and
+//! off around them. A profiler that is throttled is cheap for the wrong reason, so each row also
+//! says how many samples the two really took.
+
+mod guest;
+mod perf;
+
+use std::process::Command;
+use std::time::Instant;
+use std::{env, fs, thread};
+
+use anyhow::{Context, Result};
+use tprof_guest_images::initramfs::Archive;
+
+use self::guest::{Guest, SETTLING};
+use self::perf::{PERF, PerfKvm};
+use crate::row::{Pair, Row, Target, in_turns};
+use crate::workshop::{self, Workshop, output};
+use crate::{emulated, floor};
+
+const KERNEL: &str = "/bench/vmlinuz";
+const TURNS: &str = "/bench/turns";
+const FLOOR_GUEST: &str = "/bench/gaps";
+const PAIRS: usize = 21;
+/// In TSC ticks, and at least a whole period at 1 kHz. In a longer gap the emulator had no core.
+const LONGEST_GAP: f64 = 4e6;
+
+pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
+    // perf finds user code's callers only by frame pointers.
+    let flags = ["-O1", "-fno-inline", "-fno-omit-frame-pointer"];
+    let mut files = Archive::new();
+    files.program(PERF)?;
+    files.file(KERNEL, 0o644, fs::read(workshop::kernel("6.12-cloud")?)?);
+    files.file(TURNS, 0o755, fs::read(workshop.compile("turns", "turns", &flags)?)?);
+    let gaps = workshop.bare_metal("exits", "gaps", &["-DMEASURE=gaps"])?;
+    files.file(FLOOR_GUEST, 0o644, fs::read(gaps)?);
+    emulated::run(workshop, "sampling", files)
+}
+
+pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
+    let started = Instant::now();
+    let mut say = |text: &str| say(format!("{} s: {text}", started.elapsed().as_secs()));
+    let mut rows = Vec::from(with_stacks(&mut say)?);
+    for rate in [1000, 4000] {
+        say(&format!("flat, at {rate} Hz"));
+        rows.push(flat(rate)?);
+    }
+    Ok(rows)
+}
+
+fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
+    const RATE: u32 = 1000;
+    let peer = format!("{PERF} {} -a -g", perf::record(RATE));
+    let mut guest = Guest::boot(&format!("-F {RATE} --copy-in {PERF}"), &peer)?;
+    say("booted");
+    // perf answers once it has started up.
+    guest.ask("disable")?;
+    say("time lost per sample");
+    let gaps = in_turns(PAIRS, || typical_gap(&guest.sampled(|it| it.ask("gaps"))?), floor_gap)?;
+    say("slowdown with stacks");
+    let slowdowns = Slowdowns::measure(&mut guest, |guest, order| guest.ask(order).map(drop))?;
+    say("ending the guest");
+    let ended = guest.end()?;
+    Ok([
+        Row::new(
+            "Guest time lost per sample, with task and a 20-frame stack, on Linux",
+            "a signal, an exit and a re-entry",
+            "TSC ticks",
+            Target::AtMost(1.5),
+            gaps,
+        ),
+        slowdowns.row(
+            "Guest slowdown at 1 kHz, with stacks",
+            "`perf record -a -g` in the guest",
+            ended.rate,
+            perf::samples(&ended.errors)?,
+        ),
+    ])
+}
+
+fn floor_gap() -> Result<f64> {
+    typical_gap(&output(Command::new(env::current_exe()?).args([floor::COMMAND, FLOOR_GUEST]))?)
+}
+
+/// The median by time lost. The emulator's own interruptions are as many as the samples, but short.
+fn typical_gap(figures: &str) -> Result<f64> {
+    let mut gaps = figures.split_whitespace().map(str::parse).collect::<Result<Vec<f64>, _>>()?;
+    gaps.retain(|&gap| gap < LONGEST_GAP);
+    gaps.sort_by(f64::total_cmp);
+    let mut left = gaps.iter().sum::<f64>() / 2.0;
+    let is_middle = |gap: &f64| {
+        left -= gap;
+        left <= 0.0
+    };
+    gaps.into_iter().find(is_middle).context("the guest saw no gap")
+}
+
+fn flat(rate: u32) -> Result<Row> {
+    let mut guest = Guest::boot(&format!("-F {rate} --call-graph flat"), "")?;
+    let mut peer = PerfKvm::attach(guest.pid(), rate)?;
+    peer.tell("disable")?;
+    let slowdowns = Slowdowns::measure(&mut guest, |_, order| peer.tell(order))?;
+    let their_samples = peer.end()?;
+    let what = format!("Guest slowdown at {} kHz, flat", rate / 1000);
+    Ok(slowdowns.row(&what, "`perf kvm --guest record`", guest.end()?.rate, their_samples))
+}
+
+/// The time that the guest's work takes under each profiler, over the time under neither.
+#[derive(Default)]
+struct Slowdowns {
+    pairs: Vec<Pair>,
+    /// How long the work took under the peer, in all.
+    their_seconds: f64,
+}
+
+impl Slowdowns {
+    /// The turn without a profiler lies between the other two, which swap places.
+    fn measure(
+        guest: &mut Guest,
+        mut tell_peer: impl FnMut(&mut Guest, &str) -> Result<()>,
+    ) -> Result<Self> {
+        let mut all = Self::default();
+        let mut under_peer = |guest: &mut Guest| -> Result<f64> {
+            tell_peer(guest, "enable")?;
+            let time = guest.work()?;
+            tell_peer(guest, "disable")?;
+            thread::sleep(SETTLING);
+            Ok(time)
+        };
+        for turn in 0..PAIRS {
+            let (ours, plain, theirs);
+            if turn % 2 == 0 {
+                ours = guest.sampled(Guest::work)?;
+                plain = guest.work()?;
+                theirs = under_peer(guest)?;
+            } else {
+                theirs = under_peer(guest)?;
+                plain = guest.work()?;
+                ours = guest.sampled(Guest::work)?;
+            }
+            all.pairs.push([ours / plain, theirs / plain]);
+            all.their_seconds += theirs / 1e9;
+        }
+        Ok(all)
+    }
+
+    fn row(self, what: &str, against: &str, our_rate: f64, their_samples: f64) -> Row {
+        let their_rate = their_samples / self.their_seconds;
+        let what = format!("{what} (took {our_rate:.0} samples/s)");
+        let against = format!("{against} (took {their_rate:.0})");
+        Row::new(&what, &against, "×", Target::AtMost(1.0), self.pairs)
+    }
+}
