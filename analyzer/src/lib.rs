@@ -21,6 +21,7 @@
 #![forbid(unsafe_code)]
 
 mod annotate;
+mod buckets;
 mod calls;
 mod diff;
 mod events;

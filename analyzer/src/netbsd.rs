@@ -15,8 +15,8 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use crate::Profile;
+use crate::buckets::Bucket;
 use crate::calls::Numbering;
-use crate::profile::Bucket;
 
 const RECORD_BYTES: u64 = size_of::<Record>() as u64;
 /// In the low byte of a record's flags.
@@ -100,9 +100,9 @@ impl Profile {
         let mut profile = Self::default();
         profile.add(describe(&counters, &places.values, &threads.values))?;
         let events: HashMap<_, _> = counters.into_iter().zip(0..).collect();
-        let renumber =
-            |(it, count): (Bucket, _)| (Bucket { event: events[&it.event], ..it }, count);
-        profile.counts = counts.into_iter().map(renumber).collect();
+        for (bucket, count) in counts {
+            profile.counts.count(Bucket { event: events[&bucket.event], ..bucket }, count);
+        }
         profile.stray_bytes = bytes.len();
         profile.ending = Some(if bytes.is_empty() { Ending::Complete } else { Ending::CutShort });
         Ok(profile)

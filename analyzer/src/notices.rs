@@ -91,7 +91,7 @@ pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
     if view.keeps(Key::Line) && profile.lines.is_empty() {
         notices.push(Notice::NoLines);
     }
-    if view.keeps(Key::Data) && profile.counts.keys().all(|it| it.data_address.is_none()) {
+    if view.keeps(Key::Data) && profile.counts.iter().all(|(it, _)| it.data_address.is_none()) {
         notices.push(Notice::NoDataAddresses);
     }
     if view.focus.is_some() && !profile.has_call_graph() {

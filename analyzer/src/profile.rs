@@ -8,6 +8,7 @@ use tprof_profile::{
     Object, ReadError, Reader, Run, Sample, Stack, Symbol, Task, Totals, Validator,
 };
 
+use crate::buckets::{Bucket, Buckets};
 use crate::text::shorten;
 use crate::window::{TimeRange, Window};
 
@@ -35,7 +36,7 @@ pub struct Profile {
     /// How many locations the batches have held, which counts towards a limit.
     pub(crate) locations: usize,
     /// None is 0, and the validator has bounded their sum.
-    pub(crate) counts: HashMap<Bucket, u64>,
+    pub(crate) counts: Buckets,
     /// `None` unless they were asked for.
     pub(crate) samples: Option<Vec<Sample>>,
     pub(crate) window: Window,
@@ -45,22 +46,6 @@ pub struct Profile {
     pub(crate) stray_bytes: usize,
     /// `None` unless it was read from a file.
     pub(crate) ending: Option<Ending>,
-}
-
-/// The samples that differ only in their time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Bucket {
-    pub event: u32,
-    pub cpu: u32,
-    pub stack: u32,
-    pub task: Option<u32>,
-    pub data_address: Option<u64>,
-}
-
-impl Bucket {
-    pub fn of(&Sample { event, cpu, stack, task, data_address, .. }: &Sample) -> Self {
-        Self { event, cpu, stack, task, data_address }
-    }
 }
 
 impl Profile {
@@ -92,6 +77,7 @@ impl Profile {
         while let Some(batch) = reader.next_batch()? {
             profile.absorb(batch);
         }
+        profile.counts.settle();
         profile.ending = Some(reader.ending());
         profile.validator = reader.into_validator();
         Ok(profile)
@@ -101,6 +87,7 @@ impl Profile {
     pub fn add(&mut self, batch: Batch) -> Result<(), InvalidBatch> {
         self.validator.check(&batch)?;
         self.absorb(batch);
+        self.counts.settle();
         Ok(())
     }
 
@@ -142,9 +129,7 @@ impl Profile {
         if let Some(samples) = &mut self.samples {
             samples.extend(&batch.samples);
         }
-        for sample in &batch.samples {
-            *self.counts.entry(Bucket::of(sample)).or_default() += sample.weight();
-        }
+        self.counts.queue(&batch.samples);
         self.totals = batch.totals.or(self.totals.take());
         self.end = batch.end.or(self.end.take());
     }

@@ -6,8 +6,9 @@ use std::mem::take;
 use foldhash::HashMap;
 use tprof_profile::{Event, Mode};
 
+use crate::buckets::Bucket;
 use crate::names::{Function, ObjectName, Place};
-use crate::profile::{Bucket, Profile};
+use crate::profile::Profile;
 use crate::{Key, View};
 
 /// The rows of one event.
@@ -72,13 +73,21 @@ impl<'p> Row<'p> {
 pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
     let places = profile.places();
     let mut tallies = vec![(0, HashMap::default()); profile.events.len()];
+    // A row has names to hash. So buckets that must share one are first merged by their numbers.
+    let mut alike = HashMap::default();
+    let by_cpu = view.keeps(Key::Cpu);
+    let by_task = [Key::Pid, Key::Tid, Key::Comm].into_iter().any(|key| view.keeps(key));
     for (bucket, count) in &profile.counts {
-        let (samples, rows) = &mut tallies[bucket.event as usize];
-        *samples += count;
+        tallies[bucket.event as usize].0 += count;
         if view.filter.keeps(profile, bucket) {
-            let row = Row::new(profile, view, bucket, places[profile.leaf(bucket)]);
-            *rows.entry(row).or_default() += count;
+            let (cpu, task) = (by_cpu.then_some(bucket.cpu), bucket.task.filter(|_| by_task));
+            let numbers = (bucket.event, profile.leaf(bucket), cpu, task, bucket.data_address);
+            alike.entry(numbers).or_insert((bucket, 0)).1 += count;
         }
+    }
+    for (bucket, count) in alike.into_values() {
+        let row = Row::new(profile, view, bucket, places[profile.leaf(bucket)]);
+        *tallies[bucket.event as usize].1.entry(row).or_default() += count;
     }
     let ranking = |number: usize| {
         let (samples, rows) = take(&mut tallies[number]);

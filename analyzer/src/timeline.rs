@@ -4,7 +4,7 @@ use std::io;
 
 use tprof_profile::Sample;
 
-use crate::profile::Bucket;
+use crate::buckets::Bucket;
 use crate::{Profile, View};
 
 impl Profile {

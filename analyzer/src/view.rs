@@ -4,8 +4,9 @@ use foldhash::HashSet;
 use tprof_profile::Mode;
 
 use crate::Focus;
+use crate::buckets::Bucket;
 use crate::events::stands_for;
-use crate::profile::{Bucket, Profile};
+use crate::profile::Profile;
 
 /// What to show of a profile. The default is a row for each symbol, of all samples.
 #[derive(Clone, Debug)]

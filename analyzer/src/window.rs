@@ -66,6 +66,9 @@ impl Window {
     /// Drops those of a batch's samples that lie outside.
     pub fn trim(&mut self, samples: &mut Vec<Sample>) {
         self.origin_ns = self.origin_ns.or_else(|| samples.iter().map(|it| it.time_ns).min());
+        if self.range == TimeRange::default() {
+            return;
+        }
         let outside = samples.extract_if(.., |sample| !self.holds(sample.time_ns));
         self.left_out += outside.map(|sample| sample.weight()).sum::<u64>();
     }

@@ -22,6 +22,7 @@
 #![forbid(unsafe_code)]
 
 mod code;
+mod decode;
 mod framing;
 pub mod limits;
 mod lines;
@@ -47,6 +48,6 @@ impl Batch {
 
     /// The inverse of [`Batch::to_bytes`]. Cross-references are left to a [`Validator`].
     pub fn from_bytes(bytes: &[u8]) -> Result<Self, InvalidBatch> {
-        Self::decode(bytes).map_err(|_| InvalidBatch::Encoding)
+        decode::batch(bytes).map_err(|_| InvalidBatch::Encoding)
     }
 }

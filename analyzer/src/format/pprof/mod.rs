@@ -14,8 +14,8 @@ use prost::Message;
 use self::messages::{Function, Label, Line, Location, Mapping, Sample, Text, ValueType};
 use super::export::{event_name, is_time, outwards};
 use super::mode_name;
+use crate::buckets::Bucket;
 use crate::names::{Place, UNKNOWN};
-use crate::profile::Bucket;
 use crate::text::printable;
 use crate::{Profile, View};
 

@@ -1,0 +1,94 @@
+//! Decodes a batch, with a short cut for its samples.
+//!
+//! Nearly all of a long profile is samples, and a general decoder spends most of its time on
+//! finding out which field comes next. So a sample that has only the usual fields, in the order of
+//! their tags, is read here. Every other record, and so every malformed one, is left to `prost`.
+
+use prost::{DecodeError, Message, decode_length_delimiter};
+
+use crate::{Batch, Sample};
+
+// A key is a field's tag above three bits of wire type.
+const VARINT: u8 = 0;
+const DELIMITED: u8 = 2;
+const SAMPLE_KEY: u8 = 9 << 3 | DELIMITED;
+/// Set in each byte of a varint but its last.
+const MORE: u8 = 0x80;
+
+pub fn batch(mut bytes: &[u8]) -> Result<Batch, DecodeError> {
+    let mut batch = Batch::default();
+    while !bytes.is_empty() {
+        bytes = if let Some((sample, rest)) = plain_sample(bytes) {
+            batch.samples.push(sample);
+            rest
+        } else {
+            let (record, rest) = split_record(bytes).unwrap_or((bytes, &[]));
+            batch.merge(record)?;
+            rest
+        };
+    }
+    Ok(batch)
+}
+
+/// Parts the first record from the rest, if it has a one-byte key and a length.
+fn split_record(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (_, mut body) = bytes.split_first().filter(|(key, _)| *key & (MORE | 7) == DELIMITED)?;
+    let length = decode_length_delimiter(&mut body).ok()?;
+    bytes.split_at_checked((bytes.len() - body.len()).checked_add(length)?)
+}
+
+/// The sample that `bytes` start with, and what follows it.
+fn plain_sample(bytes: &[u8]) -> Option<(Sample, &[u8])> {
+    let [SAMPLE_KEY, length @ ..MORE, rest @ ..] = bytes else { return None };
+    let (mut fields, rest) = rest.split_at_checked(usize::from(*length))?;
+    let time_ns = take_field(&mut fields, 1).unwrap_or(0);
+    let cpu = take_field(&mut fields, 2).unwrap_or(0).try_into().ok()?;
+    let event = take_field(&mut fields, 3).unwrap_or(0).try_into().ok()?;
+    let stack = take_field(&mut fields, 4).unwrap_or(0).try_into().ok()?;
+    let task = take_field(&mut fields, 5).map(u32::try_from).transpose().ok()?;
+    fields.is_empty().then_some((Sample::new(time_ns, cpu, event, stack, task), rest))
+}
+
+/// Takes the first field if it has this `tag` and is a number below 2^63.
+fn take_field(fields: &mut &[u8], tag: u8) -> Option<u64> {
+    let mut rest = fields.strip_prefix(&[tag << 3 | VARINT])?;
+    let mut value = 0;
+    for index in 0..9 {
+        let byte = *rest.split_off_first()?;
+        value |= u64::from(byte & !MORE) << (7 * index);
+        if byte & MORE == 0 {
+            *fields = rest;
+            return Some(value);
+        }
+    }
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Stack;
+
+    #[test]
+    fn any_bytes_decode_as_they_do_with_prost_alone() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let mut original = Batch { stacks: vec![Stack::new(1, Some(0))], ..Batch::default() };
+            for _ in 0..3 {
+                let [cpu, event, stack, task] = [(); 4].map(|()| rng.u32(..) >> rng.u32(..32));
+                let time = rng.u64(..) >> rng.u32(..64);
+                let sample = Sample::new(time, cpu, event, stack, rng.bool().then_some(task));
+                original.samples.push(Sample { weight: (rng.u8(..4) == 0).then_some(7), ..sample });
+            }
+            let mut bytes = original.to_bytes();
+            assert_eq!(batch(&bytes), Ok(original));
+            for _ in 0..3 {
+                let at = rng.usize(..bytes.len());
+                bytes[at] = rng.u8(..);
+                for bytes in [&bytes[..], &bytes[..at]] {
+                    assert_eq!(batch(bytes).ok(), Batch::decode(bytes).ok(), "{bytes:x?}");
+                }
+            }
+        }
+    }
+}
