@@ -4,7 +4,7 @@
 //! would pass one is counted as lost.
 //!
 //! Numbering a stack takes three look-ups for each frame. Most samples differ from an earlier one
-//! in their innermost frame at most, so the callers are first looked up together, by their hash.
+//! only in their inner frames, so the longest known chain of callers is first found by its hash.
 
 use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
@@ -196,8 +196,9 @@ impl<'a> Interner<'a> {
         if let Some(&known) = self.chains.get(&key) {
             return Some(known);
         }
-        let call = |caller, &frame| self.add_call(frame, caller, is_cut).map(Some);
-        let stack = callers.iter().rev().try_fold(None, call)??;
+        let (&innermost, outer) = callers.split_first()?;
+        let caller = if outer.is_empty() { None } else { Some(self.add_callers(outer, is_cut)?) };
+        let stack = self.add_call(innermost, caller, is_cut)?;
         if self.chains.len() == MAX_CHAINS {
             self.chains.clear();
         }
