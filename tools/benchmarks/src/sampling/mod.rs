@@ -34,7 +34,7 @@ pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
     files.program(PERF)?;
     files.file(KERNEL, 0o644, fs::read(workshop::kernel("6.12-cloud")?)?);
     files.file(TURNS, 0o755, fs::read(workshop.compile("turns", "turns", &flags)?)?);
-    let gaps = workshop.bare_metal("exits", "gaps", &["-DMEASURE=gaps"])?;
+    let gaps = workshop.bare_metal("gaps", "every-gap", &[])?;
     files.file(FLOOR_GUEST, 0o644, fs::read(gaps)?);
     emulated::run(workshop, "sampling", files)
 }
