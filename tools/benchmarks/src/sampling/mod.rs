@@ -11,7 +11,7 @@ use std::process::Command;
 use std::time::Instant;
 use std::{env, fs, thread};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use tprof_guest_images::initramfs::Archive;
 
 use self::guest::{Guest, SETTLING};
@@ -28,6 +28,8 @@ const PAIRS: usize = 21;
 const LONGEST_GAP: f64 = 4e6;
 
 pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
+    // A signal costs a quarter of a millisecond there, or more: faster ones would stall the floor.
+    ensure!(floor::RATE <= 1000, "floor::RATE is too high for the emulated host; make it 1000");
     // perf finds user code's callers only by frame pointers.
     let flags = ["-O1", "-fno-inline", "-fno-omit-frame-pointer"];
     let mut files = Archive::new();
