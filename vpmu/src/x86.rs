@@ -1,7 +1,5 @@
 //! One x86 CPU's PMU: counting and overflow, behind either vendor's registers.
 
-use std::array;
-
 use fastrand::Rng;
 
 use crate::catalog::Register;
@@ -105,8 +103,10 @@ impl X86Pmu {
     }
 
     pub fn advance(&mut self, mut amount: impl FnMut(&Running) -> u64) {
-        let amounts: [_; SLOTS] =
-            array::from_fn(|slot| self.running_in(slot).map_or(0, |running| amount(&running)));
+        let mut amounts = [0; SLOTS];
+        for slot in self.running.iter() {
+            amounts[slot] = self.running_in(slot).map_or(0, |running| amount(&running));
+        }
         self.count(|slot, _| amounts[slot]);
     }
 
@@ -149,7 +149,11 @@ impl X86Pmu {
     }
 
     fn follow_write(&mut self, register: Register, value: u64) {
-        let (before, after) = (self.state, self.controls.state());
+        let reloaded = register.count_slot().map_or(Slots::NONE, Slots::only);
+        // A handler's commonest write is a new count, which changes nothing else.
+        let is_control = reloaded.is_empty();
+        let (before, after) =
+            (self.state, if is_control { self.controls.state() } else { self.state });
         let write =
             Write { register, value, before: &before, after: &after, counters: &self.counters };
         self.checker.wrote(&write, |slot, event| {
@@ -158,9 +162,11 @@ impl X86Pmu {
             !(can_hide(&self.spec, slot) && (uncountable || self.spec.hides(event)))
         });
 
-        let reloaded = register.count_slot().map_or(Slots::NONE, Slots::only);
-        let changed = Slots::matching(|slot| before.programs[slot] != after.programs[slot]);
-        let disturbed = self.foreign & (reloaded | changed | (before.started - after.started));
+        let changed = || Slots::matching(|slot| before.programs[slot] != after.programs[slot]);
+        let disturbed = match self.foreign.is_empty() {
+            true => Slots::NONE,
+            false => self.foreign & (reloaded | changed() | (before.started - after.started)),
+        };
         if let Some(slot) = disturbed.first() {
             self.checker.disturbed(register, slot);
             self.foreign = self.foreign - disturbed;
@@ -169,7 +175,9 @@ impl X86Pmu {
             self.late = self.late - reloaded;
             self.line.raise(Slots::NONE);
         }
-        self.refresh();
+        if is_control || self.has(Quirk::StuckCounters) {
+            self.refresh();
+        }
     }
 
     fn refresh(&mut self) {

@@ -24,7 +24,7 @@ use crate::sys;
 /// The first argument that makes this program a floor.
 pub const COMMAND: &str = "--floor";
 /// Samples a second, on both sides.
-pub const RATE: i64 = 4000;
+pub const RATE: i64 = 1000;
 
 // What the guest uses, by the names that it has there.
 const CTL0: u32 = 0xc001_0200;

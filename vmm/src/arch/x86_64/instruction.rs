@@ -31,12 +31,13 @@ pub(super) enum Kind {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Instruction(iced_x86::Instruction);
+pub(super) struct Instruction(iced_x86::Instruction, Kind);
 
 impl Instruction {
     /// Bytes that are cut short or mean nothing give a plain instruction, which will fault.
     pub(super) fn decode(bitness: u32, bytes: &[u8], at: VirtAddr) -> Self {
-        Self(Decoder::with_ip(bitness, bytes, at.0, DecoderOptions::NONE).decode())
+        let decoded = Decoder::with_ip(bitness, bytes, at.0, DecoderOptions::NONE).decode();
+        Self(decoded, Self::classify(&decoded))
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -44,8 +45,11 @@ impl Instruction {
     }
 
     pub(super) fn kind(&self) -> Kind {
+        self.1
+    }
+
+    fn classify(it: &iced_x86::Instruction) -> Kind {
         use Mnemonic::*;
-        let it = &self.0;
         match it.mnemonic() {
             Nop | Reservednop => Kind::Nop,
             Hlt => Kind::Halt,
@@ -98,6 +102,9 @@ impl Instruction {
     pub(super) fn flow(&self, rflags: u64, has_branched: bool) -> Flow {
         use Mnemonic::*;
         let it = &self.0;
+        if it.flow_control() == FlowControl::Next {
+            return Flow::Straight;
+        }
         let is_far = it.is_jmp_far()
             || it.is_jmp_far_indirect()
             || it.is_call_far()
