@@ -76,7 +76,8 @@ fn unpack(payload: Vec<u8>) -> Result<String> {
     fs::set_permissions(BUSYBOX, PermissionsExt::from_mode(0o755))?;
     fs::write("/files", archive)?;
     let mut cpio = Command::new(BUSYBOX);
-    let status = cpio.args(["cpio", "-idu"]).current_dir("/").stdin(File::open("/files")?).status()?;
+    let status =
+        cpio.args(["cpio", "-idu"]).current_dir("/").stdin(File::open("/files")?).status()?;
     ensure!(status.success(), "cannot unpack the files");
     fs::remove_file("/files")?;
     std::env::set_current_dir("/bench")?;

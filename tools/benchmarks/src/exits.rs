@@ -15,9 +15,27 @@ const PAIRS: usize = 41;
 pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
     let sample = format!("monitor -q --call-graph none -F {}", floor::RATE);
     let comparisons = [
-        ("Guest time lost per sample, no stacks", "a signal, an exit and a re-entry", "gaps", &*sample, 1.15),
-        ("An emulated PMU register access", "an MSR exit that does nothing", "accesses", "run --pmu amd,clock=time", 1.2),
-        ("`clock=exact`, per instruction", "a single step that does nothing", "steps", "run --pmu amd,clock=exact", 1.2),
+        (
+            "Guest time lost per sample, no stacks",
+            "a signal, an exit and a re-entry",
+            "gaps",
+            &*sample,
+            1.15,
+        ),
+        (
+            "An emulated PMU register access",
+            "an MSR exit that does nothing",
+            "accesses",
+            "run --pmu amd,clock=time",
+            1.2,
+        ),
+        (
+            "`clock=exact`, per instruction",
+            "a single step that does nothing",
+            "steps",
+            "run --pmu amd,clock=exact",
+            1.2,
+        ),
     ];
     let compare = |(what, against, function, words, most): (_, _, &str, &str, _)| {
         let guest = workshop.bare_metal("exits", function, &[&format!("-DMEASURE={function}")])?;

@@ -52,7 +52,8 @@ fn main() -> Result<()> {
     }
 
     let (workshop, started, mut rows) = (Workshop::new()?, Instant::now(), Vec::new());
-    let is_wanted = |it: &&Suite| words.iter().any(|word| word == it.name) || words.is_empty() && it.is_default;
+    let is_wanted =
+        |it: &&Suite| words.iter().any(|word| word == it.name) || words.is_empty() && it.is_default;
     for suite in SUITES.iter().filter(is_wanted) {
         eprintln!("bench: {} s: {}", started.elapsed().as_secs(), suite.name);
         rows.extend((suite.run)(&workshop)?);

@@ -30,7 +30,10 @@ pub fn kernel(name: &str) -> Result<PathBuf> {
 
 impl Workshop {
     pub fn new() -> Result<Self> {
-        Ok(Self { folder: tempfile::tempdir()?, vmm: env::current_exe()?.with_file_name("tprof-vmm") })
+        Ok(Self {
+            folder: tempfile::tempdir()?,
+            vmm: env::current_exe()?.with_file_name("tprof-vmm"),
+        })
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
