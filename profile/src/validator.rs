@@ -1,6 +1,6 @@
 //! Checks each batch against the ones before it, so that its users may index freely.
 
-use crate::{Accel, Batch, Mode, Source, limits};
+use crate::{Accel, Arch, Batch, Mode, Source, limits};
 
 /// A rule of the format that a batch breaks.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -154,11 +154,12 @@ impl Counts {
     }
 }
 
-/// An unknown value reads as the first, which for these three would misstate what was measured.
+/// An unknown value reads as the first, which for these four would misstate what was measured.
 fn check_enumerations(batch: &Batch) -> Result<(), InvalidBatch> {
     fn known<E: TryFrom<i32>>(what: &'static str, value: i32) -> Result<(), InvalidBatch> {
         E::try_from(value).map(drop).map_err(|_| InvalidBatch::UnknownValue { what, value })
     }
+    batch.run.iter().try_for_each(|run| known::<Arch>("architecture", run.arch))?;
     batch.run.iter().try_for_each(|run| known::<Accel>("accelerator", run.accel))?;
     batch.events.iter().try_for_each(|event| known::<Source>("event source", event.source))?;
     batch.frames.iter().try_for_each(|frame| known::<Mode>("mode", frame.mode))

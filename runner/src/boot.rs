@@ -46,7 +46,8 @@ pub(crate) fn one_word(file_name: &str) -> String {
 /// The way in that was `asked` for, or else the kernel's first.
 pub(crate) fn protocol(kernel: &Kernel, asked: Option<Boot>) -> Result<Protocol, ImageError> {
     Ok(match (kernel.arch(), kernel.boot(asked)?, kernel.is_linux()) {
-        (Arch::Arm64, _, _) if kernel.loadable().is_some() => Protocol::Arm64Image,
+        (Arch::Arm64, _, true) if kernel.loadable().is_some() => Protocol::Arm64Image,
+        (Arch::Arm64, _, false) if kernel.loadable().is_some() => Protocol::Arm64Flat,
         (Arch::Arm64, _, _) => Protocol::Arm64Elf,
         (Arch::Arm, None, _) => Protocol::ArmZImage,
         (Arch::Arm, Some(_), _) => Protocol::ArmElf,

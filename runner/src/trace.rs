@@ -85,7 +85,13 @@ impl Line<'_> {
             object: place.object.as_deref(),
             ..about
         };
-        serde_json::to_writer(&mut *out, &object)?;
+        // JSON lets through controls that a terminal obeys, and none of them is plain ASCII.
+        for unit in serde_json::to_string(&object)?.encode_utf16() {
+            match u8::try_from(unit) {
+                Ok(byte @ b' '..=b'~') => out.write_all(&[byte])?,
+                _ => write!(out, "\\u{unit:04x}")?,
+            }
+        }
         writeln!(out)
     }
 }

@@ -43,8 +43,10 @@ pub struct Settings {
     /// Whether only totals are wanted, and no samples.
     pub counts_only: bool,
     /// Whether, with `counts_only`, one-frame samples are to tell each task's part of the totals.
+    #[serde(default)]
     pub by_task: bool,
     /// Whether instructions, cycles and branches are counted by stepping the guest.
+    #[serde(default)]
     pub exact: bool,
     /// The function outside of which nothing is stepped. It needs `exact`.
     pub within: Option<String>,
@@ -52,6 +54,7 @@ pub struct Settings {
     pub start_on: Option<String>,
     /// The function whose first entry is [`Moment::Stop`](crate::Moment::Stop).
     pub stop_on: Option<String>,
+    #[serde(default)]
     pub(crate) hooks: Vec<Hook>,
     /// Empty unless calls are sampled.
     #[serde(default)]

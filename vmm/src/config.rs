@@ -25,6 +25,8 @@ pub enum Protocol {
     LinuxPvh,
     /// An arm64 Linux `Image`, unpacked.
     Arm64Image,
+    /// Any other kernel with the header of such an `Image`.
+    Arm64Flat,
     /// Any other arm64 ELF, at its entry point.
     Arm64Elf,
     /// A 32-bit Arm Linux `zImage`.
@@ -44,7 +46,7 @@ impl Protocol {
 
     /// Whether the kernel is for Arm, of either width.
     pub fn is_arm(self) -> bool {
-        matches!(self, Self::Arm64Image | Self::Arm64Elf) || self.is_armv7()
+        matches!(self, Self::Arm64Image | Self::Arm64Flat | Self::Arm64Elf) || self.is_armv7()
     }
 
     /// Whether the kernel is for 32-bit Arm.
@@ -86,11 +88,13 @@ pub struct Config {
     #[serde(with = "serde_bytes")]
     pub kernel: Vec<u8>,
     /// The parts of `kernel` that are instructions. An emulated Arm PMU needs to change some.
+    #[serde(default)]
     pub code: Vec<Range<u64>>,
     /// The initial RAM disk; empty for none.
     #[serde(with = "serde_bytes")]
     pub initrd: Vec<u8>,
     /// The modules of a Multiboot or PVH kernel. If there are none, `initrd` is the only one.
+    #[serde(default)]
     pub modules: Vec<Module>,
     /// The kernel's command line.
     pub arguments: String,
@@ -106,6 +110,7 @@ pub struct Config {
     /// The PMU that the guest sees.
     pub pmu: Choice,
     /// What is kept of the guest's use of that PMU.
+    #[serde(default)]
     pub journal: Journal,
     /// The virtio disks. Being open files, they are left out when this is serialized.
     #[serde(skip)]

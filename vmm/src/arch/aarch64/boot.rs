@@ -49,7 +49,7 @@ pub(super) fn put(ram: &Ram, at: u64, bytes: &[u8]) -> Result<(), Error> {
 pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
     let (protocol, file) = (config.protocol, config.kernel.as_slice());
     let (address, end) = match protocol {
-        Protocol::Arm64Image => load_image(ram, file)?,
+        Protocol::Arm64Image | Protocol::Arm64Flat => load_image(ram, file)?,
         Protocol::ArmZImage => {
             put(ram, ZIMAGE, file).map(|()| (ZIMAGE, ZIMAGE + file.len() as u64))?
         }
@@ -114,7 +114,7 @@ impl Entry {
         const SP_SVC: Register = Register::x(19);
         let (tree, stack) = (self.device_tree.0, self.initrd.start);
         let registers: &[_] = match self.protocol {
-            Protocol::Arm64Image => &[(Register::x(0), tree)],
+            Protocol::Arm64Image | Protocol::Arm64Flat => &[(Register::x(0), tree)],
             Protocol::Arm64Elf => &[
                 (Register::x(0), tree),
                 (Register::SP_EL1, stack),

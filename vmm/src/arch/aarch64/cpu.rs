@@ -175,7 +175,9 @@ impl Cpu {
         // `b .-4` and `b .-8`, in A64 and in A32.
         const LOOPS: [u32; 4] = [0x17ff_ffff, 0x17ff_fffe, 0xeaff_fffd, 0xeaff_fffc];
         let (ip, is_masked) = (self.ip(), self.get(Register::PSTATE) & pstate::IRQ_MASK != 0);
-        let loops = self.memory().read_u32(ip).is_some_and(|it| LOOPS.contains(&it));
+        let memory = self.memory();
+        let after = if memory.read_u32(ip) == Some(WFI) { ip + 4 } else { ip };
+        let loops = memory.read_u32(after).is_some_and(|it| LOOPS.contains(&it));
         self.is_off() || is_masked && loops && self.waits_for_interrupt()
     }
 

@@ -45,6 +45,8 @@ pub(crate) enum Unfit {
     EndOfPage,
     #[error("it is an instruction of one byte, and other code starts at the next")]
     TooShort,
+    #[error("a vCPU has halted or faulted in its first two bytes")]
+    Abandoned,
     #[error("the guest has had {MAX_TRAPS} traps already")]
     TooMany,
 }
@@ -53,7 +55,7 @@ pub(crate) enum Unfit {
 enum State {
     Set,
     Removed,
-    /// A vCPU has halted there, and will go on in the middle of it.
+    /// A vCPU has halted or faulted there, and will go on in the middle of it.
     Abandoned,
 }
 
@@ -101,7 +103,9 @@ impl Traps {
             return Err(Unfit::EndOfPage);
         }
         if shared.traps.share(cpu, place, purpose) {
-            return Ok(place);
+            let is_lost =
+                matches!(purpose, Purpose::Breakpoint) && shared.traps.is_abandoned(place);
+            return if is_lost { Err(Unfit::Abandoned) } else { Ok(place) };
         }
         let _others = shared.turnstile.pause(&shared.vcpus);
         if shared.traps.share(cpu, place, purpose) {
@@ -129,6 +133,10 @@ impl Traps {
             .filter(is_there)
             .map(|it| it.purposes[purpose as usize] = true)
             .is_some()
+    }
+
+    fn is_abandoned(&self, place: PhysAddr) -> bool {
+        self.list().get(&place).is_some_and(|trap| trap.state == State::Abandoned)
     }
 
     /// Whether the user has yet to hear that `address` cannot have a trap.
@@ -250,9 +258,15 @@ pub(crate) struct Lifted<'a> {
 }
 
 impl Lifted<'_> {
-    /// After the vCPU has moved: puts the trap back, unless the vCPU is in the middle of it.
-    pub(super) fn put_back(self, cpu: &mut Cpu) -> Option<Self> {
-        if cpu.ip() == self.hit.address + 1 {
+    /// After the vCPU has moved on `from` an instruction: puts the trap back, unless the vCPU is in
+    /// the middle of it, or `comes_back` there from a handler.
+    pub(super) fn put_back(self, from: VirtAddr, comes_back: bool, cpu: &mut Cpu) -> Option<Self> {
+        let middle = self.hit.address + 1;
+        if from == middle && (comes_back || cpu.ip() == middle) {
+            self.abandon();
+            return None;
+        }
+        if cpu.ip() == middle {
             return Some(self);
         }
         cpu.ram.write(self.hit.place, &INSTRUCTION);

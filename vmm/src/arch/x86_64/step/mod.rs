@@ -233,7 +233,9 @@ impl<'a> Stepper<'a> {
             self.lifted.take().into_iter().for_each(Lifted::abandon);
         }
         if has_retired || cpu.ip() != plan.address() {
-            self.lifted = self.lifted.take().and_then(|lifted| lifted.put_back(cpu));
+            let has_faulted = !has_stepped && !plan.is_done && cpu.ip() != plan.next();
+            let put_back = |it: Lifted<'a>| it.put_back(plan.address(), has_faulted, cpu);
+            self.lifted = self.lifted.take().and_then(put_back);
         }
         if has_retired {
             self.shutter.retired(match kind {
