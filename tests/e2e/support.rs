@@ -215,10 +215,10 @@ impl Scratch {
         self.run_with(words, &[])
     }
 
-    /// Runs `script` with the guest's shell, on a stock kernel.
+    /// Runs `script` with the guest's shell, on a stock kernel. Its self-tests would only take time.
     pub fn linux(&self, name: &str, words: &str, script: &str) -> Finished {
         self.run_with(
-            words,
+            &format!("{words} --append cryptomgr.notests"),
             &["--timeout", "300", "--kernel", &kernel(name), "--", "sh", "-c", script],
         )
     }

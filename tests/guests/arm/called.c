@@ -33,7 +33,7 @@ int powering_off(void)
     return call_psci(SYSTEM_OFF, 0, 0, 0);
 }
 
-int halting(void)
+__attribute__((noipa)) int halting(void)
 {
     __asm__ volatile("1: wfi; b 1b");
     return 0;
