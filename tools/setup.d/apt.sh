@@ -10,7 +10,7 @@ as_root() {
     elif have sudo; then
         sudo "$@"
     else
-        die "there is no sudo; run this as root, then run tools/setup again: $*"
+        die "there is no sudo; run this as root, then run ${me:?} again: $*"
     fi
 }
 
