@@ -12,7 +12,7 @@ use object::read::elf::{
 use crate::bytes::{has, slice_at, u16_at};
 use crate::image::{Arch, ImageError};
 use crate::symbols::{
-    Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, SymbolTable, is_mapping_symbol,
+    Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, Room, SymbolTable, is_mapping_symbol,
 };
 
 pub(crate) const MAGIC: &[u8] = b"\x7fELF";
@@ -203,8 +203,8 @@ impl<'a> Elf<'a> {
     }
 
     /// The contents of `.symtab`; empty if the file is stripped.
-    pub fn symbols(&self) -> Result<SymbolTable, ImageError> {
-        Ok(self.table(self.definitions(elf::SHT_SYMTAB)?))
+    pub fn symbols(&self, room: Room) -> Result<SymbolTable, ImageError> {
+        Ok(self.table(self.definitions(elf::SHT_SYMTAB, room)?))
     }
 
     /// The contents of `.symtab`, else of `.dynsym`, and `more`.
@@ -212,9 +212,10 @@ impl<'a> Elf<'a> {
         &self,
         mut more: impl Iterator<Item = Definition>,
     ) -> Result<SymbolTable, ImageError> {
-        let mut definitions = self.definitions(elf::SHT_SYMTAB)?;
+        let room = Room::for_file(self.file.len());
+        let mut definitions = self.definitions(elf::SHT_SYMTAB, room)?;
         if definitions.as_slice().is_empty() {
-            definitions = self.definitions(elf::SHT_DYNSYM)?;
+            definitions = self.definitions(elf::SHT_DYNSYM, room)?;
         }
         more.try_for_each(|definition| definitions.push(definition))?;
         Ok(self.table(definitions))
@@ -239,12 +240,12 @@ impl<'a> Elf<'a> {
         SymbolTable::new(definitions, self.code_sections().map(|code| code.end).collect())
     }
 
-    fn definitions(&self, source: elf::SectionType) -> Result<Definitions, ImageError> {
+    fn definitions(&self, source: elf::SectionType, room: Room) -> Result<Definitions, ImageError> {
         let table = self.sections.symbols(LE, self.file, source).map_err(malformed)?;
         let strings = self.section_bytes(table.string_section().0).unwrap_or_default();
         let is_dynamic = source == elf::SHT_DYNSYM;
         let versions = self.contents(".gnu.version").filter(|_| is_dynamic).unwrap_or_default().1;
-        let mut definitions = Definitions::default();
+        let mut definitions = Definitions::new(room);
         for (index, symbol) in table.enumerate() {
             let name = name_at(strings, symbol.st_name(LE) as usize);
             let describes_file = [elf::STT_FILE, elf::STT_SECTION].contains(&symbol.st_type());
@@ -280,10 +281,16 @@ impl<'a> Elf<'a> {
         Ok(definitions)
     }
 
-    fn section_named(&self, name: &str) -> Option<&'a SectionHeader64<LE>> {
+    /// `object`'s own search reads each name to its end, and thousands may share one of megabytes.
+    pub fn section_index(&self, name: &str) -> Option<object::SectionIndex> {
         let names = self.section_bytes(self.header.shstrndx(LE, self.file).ok()? as usize)?;
         let name = [name.as_bytes(), b"\0"].concat();
-        self.sections.iter().find(|it| has(names, it.sh_name(LE) as usize, &name))
+        let mut sections = self.sections.iter();
+        sections.position(|it| has(names, it.sh_name(LE) as usize, &name)).map(object::SectionIndex)
+    }
+
+    fn section_named(&self, name: &str) -> Option<&'a SectionHeader64<LE>> {
+        self.sections.section(self.section_index(name)?).ok()
     }
 
     fn section_bytes(&self, index: usize) -> Option<&'a [u8]> {

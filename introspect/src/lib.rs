@@ -10,9 +10,11 @@
 
 #![forbid(unsafe_code)]
 
+mod allowance;
 mod bytes;
 mod elf;
 pub mod entry;
+pub mod file;
 pub mod image;
 pub mod kallsyms;
 pub mod kaslr;

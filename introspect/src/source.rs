@@ -11,15 +11,14 @@ use gimli::{AbbreviationsCacheStrategy, Dwarf, EndianArcSlice, LittleEndian, Sec
 use object::read::elf::ElfFile64;
 use object::{CompressionFormat, Object, ObjectSection};
 
+use crate::allowance::Allowance;
+use crate::elf::Elf;
 use crate::symbols::{MAX_NAME_LENGTH, demangle};
 
 /// The most locations that one address has. Of more, the outermost inlined ones are left out.
 pub const MAX_LOCATIONS: usize = 64;
 /// `addr2line` recurses into nested entries, so their depth must be bounded beforehand.
 const MAX_NESTING: isize = 256;
-/// DWARF shrinks to about a quarter. A section that claims to unpack to this many times the size of
-/// the whole file is a bomb.
-const MAX_EXPANSION: u64 = 32;
 /// The largest unpacked section. A distribution kernel's `.debug_info` has a few hundred MiB.
 const MAX_SECTION_BYTES: u64 = 2 << 30;
 
@@ -60,15 +59,14 @@ impl Source {
     /// Copies the DWARF out of a linked 64-bit ELF file. `None` if it has none that can be read.
     pub fn new(elf: &[u8]) -> Option<Self> {
         let file = ElfFile64::<object::LittleEndian>::parse(elf).ok()?;
-        // An object file's DWARF is wrong until it has been relocated.
-        if file.kind() == object::ObjectKind::Relocatable {
-            return None;
-        }
-        let limit = MAX_SECTION_BYTES.min(elf.len() as u64 * MAX_EXPANSION);
+        // This refuses an object file, whose DWARF is wrong until it has been relocated.
+        let linked = Elf::parse(elf).ok()?;
+        let mut allowance = Allowance::new(0).earn(elf.len());
         let mut dwarf = Dwarf::load(|id| {
-            let bytes = match file.section_by_name(id.name()) {
-                Some(section) if NEEDED.contains(&id) => unpack(&section, limit).ok_or(())?,
-                _ => Arc::default(),
+            let index = linked.section_index(id.name()).filter(|_| NEEDED.contains(&id));
+            let bytes = match index.and_then(|index| file.section_by_index(index).ok()) {
+                Some(section) => unpack(&section, &mut allowance).ok_or(())?,
+                None => Arc::default(),
             };
             Ok::<_, ()>(Section::new(bytes, LittleEndian))
         })
@@ -105,8 +103,10 @@ impl Source {
     }
 }
 
-fn unpack<'a>(section: &impl ObjectSection<'a>, limit: u64) -> Option<Arc<[u8]>> {
-    let packed = section.compressed_data().ok().filter(|it| it.uncompressed_size <= limit)?;
+fn unpack<'a>(section: &impl ObjectSection<'a>, allowance: &mut Allowance) -> Option<Arc<[u8]>> {
+    let packed =
+        section.compressed_data().ok().filter(|it| it.uncompressed_size <= MAX_SECTION_BYTES)?;
+    *allowance = allowance.spend(packed.uncompressed_size.try_into().ok()?)?;
     let decoder: Box<dyn Read> = match packed.format {
         CompressionFormat::None => return Some(packed.data.into()),
         CompressionFormat::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(packed.data)),

@@ -3,6 +3,7 @@
 
 use std::io::{self, Cursor, Read};
 
+use super::compression::Input;
 use crate::bytes::u32_at;
 
 /// A series of compressed blocks.
@@ -37,27 +38,27 @@ impl<C: Container> Read for Blocks<C> {
 
 /// The legacy frame of lz4 (doc/lz4_Frame_format.md): each block follows its packed length.
 /// Nothing marks its end but a length that no block can have.
-pub(super) struct Lz4<'a, 'b>(&'a mut &'b [u8]);
+pub(super) struct Lz4<'a, 'b>(Input<'a, 'b>);
 
 impl<'a, 'b> Lz4<'a, 'b> {
     const MAGIC_SIZE: usize = 4;
     const BLOCK_SIZE: usize = 8 << 20;
     const MAX_PACKED_SIZE: usize = Self::BLOCK_SIZE + Self::BLOCK_SIZE / 255 + 16;
 
-    pub fn new(stream: &'a mut &'b [u8]) -> io::Result<Self> {
-        take(stream, Self::MAGIC_SIZE)?;
+    pub fn new(stream: Input<'a, 'b>) -> io::Result<Self> {
+        stream.bytes(Self::MAGIC_SIZE)?;
         Ok(Self(stream))
     }
 }
 
 impl Container for Lz4<'_, '_> {
     fn next_block(&mut self, buffer: &mut Vec<u8>) -> io::Result<usize> {
-        let length = u32_at(self.0, 0).unwrap_or(0) as usize;
+        let length = u32_at(self.0.rest(), 0).unwrap_or(0) as usize;
         if !(1..=Self::MAX_PACKED_SIZE).contains(&length) {
             return Ok(0);
         }
-        take(self.0, size_of::<u32>())?;
-        let packed = take(self.0, length)?;
+        self.0.bytes(size_of::<u32>())?;
+        let packed = self.0.bytes(length)?;
         buffer.resize(Self::BLOCK_SIZE, 0);
         lz4_flex::block::decompress_into(packed, buffer).map_err(io::Error::other)
     }
@@ -65,7 +66,7 @@ impl Container for Lz4<'_, '_> {
 
 /// The file format of lzop 0.94 and later. Like Linux's decompressor, we skip its checksums.
 pub(super) struct Lzop<'a, 'b> {
-    rest: &'a mut &'b [u8],
+    rest: Input<'a, 'b>,
     flags: u32,
 }
 
@@ -77,22 +78,22 @@ impl<'a, 'b> Lzop<'a, 'b> {
     const HAS_FILTER: u32 = 0x800;
     const MAX_BLOCK_SIZE: usize = 64 << 20;
 
-    pub fn new(rest: &'a mut &'b [u8]) -> io::Result<Self> {
+    pub fn new(rest: Input<'a, 'b>) -> io::Result<Self> {
         // The magic number, three versions, the method and the level.
-        take(rest, 9 + 3 * 2 + 1 + 1)?;
-        let flags = u32::from_be_bytes(take_array(rest)?);
+        rest.bytes(9 + 3 * 2 + 1 + 1)?;
+        let flags = u32::from_be_bytes(rest.array()?);
         if flags & Self::HAS_FILTER != 0 {
             return Err(io::Error::other("it uses a filter, which Linux cannot undo"));
         }
         // The file's mode and time, then its name and the header's checksum.
-        take(rest, 4 + 8)?;
-        let [name_length] = take_array(rest)?;
-        take(rest, usize::from(name_length) + 4)?;
+        rest.bytes(4 + 8)?;
+        let [name_length] = rest.array()?;
+        rest.bytes(usize::from(name_length) + 4)?;
         Ok(Self { rest, flags })
     }
 
     fn take_length(&mut self) -> io::Result<usize> {
-        match u32::from_be_bytes(take_array(self.rest)?) as usize {
+        match u32::from_be_bytes(self.rest.array()?) as usize {
             length @ ..=Self::MAX_BLOCK_SIZE => Ok(length),
             _ => Err(io::Error::other("a block is too large")),
         }
@@ -108,8 +109,8 @@ impl Container for Lzop<'_, '_> {
         let packed_length = self.take_length()?;
         let stored = packed_length == length;
         let checksums = Self::UNPACKED_CHECKSUMS | if stored { 0 } else { Self::PACKED_CHECKSUMS };
-        take(self.rest, 4 * (self.flags & checksums).count_ones() as usize)?;
-        let packed = take(self.rest, packed_length)?;
+        self.rest.bytes(4 * (self.flags & checksums).count_ones() as usize)?;
+        let packed = self.rest.bytes(packed_length)?;
         buffer.resize(length, 0);
         if stored {
             buffer.copy_from_slice(packed);
@@ -118,14 +119,4 @@ impl Container for Lzop<'_, '_> {
         }
         Ok(length)
     }
-}
-
-fn take<'a>(rest: &mut &'a [u8], length: usize) -> io::Result<&'a [u8]> {
-    rest.split_off(..length).ok_or_else(|| io::ErrorKind::UnexpectedEof.into())
-}
-
-fn take_array<const N: usize>(rest: &mut &[u8]) -> io::Result<[u8; N]> {
-    let mut bytes = [0; N];
-    rest.read_exact(&mut bytes)?;
-    Ok(bytes)
 }

@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use super::{ImageError, multiboot, wrapper};
 use crate::bytes::{u32_at, u64_at};
-use crate::elf::{self, Elf};
+use crate::elf::{self, Elf, Segment};
 use crate::memory::PhysAddr;
 
 /// Kernels have a handful. Each may name the whole file, so their number bounds the copying.
@@ -105,6 +105,14 @@ impl Ways {
     }
 }
 
+/// Each segment may name the whole file, which a loader would then copy thousands of times.
+pub(super) fn check_copying(segments: &[Segment<'_>], file: &[u8]) -> Result<(), ImageError> {
+    match segments.iter().map(|segment| segment.bytes.len()).sum::<usize>() > 2 * file.len() {
+        true => Err(elf::malformed("its segments load over the limit of twice its size")),
+        false => Ok(()),
+    }
+}
+
 /// The note has 4 bytes, or 8 if the kernel wrote it as a pointer.
 fn pvh_entry(elf: &Elf<'_>) -> Option<u32> {
     let note = elf.note(b"Xen\0", elf::XEN_PHYS32_ENTRY)?;
@@ -159,10 +167,10 @@ impl LoadPlan {
         let file = wrapper::widen(file)?;
         let elf = Elf::parse(&file)?;
         let segments = elf.segments()?;
-        let copied: usize = segments.iter().map(|segment| segment.bytes.len()).sum();
-        if segments.len() > MAX_SEGMENTS || copied > 2 * file.len() {
-            return Err(elf::malformed("it has over 32 segments, or they repeat its contents"));
+        if segments.len() > MAX_SEGMENTS {
+            return Err(elf::malformed("it has over 32 segments"));
         }
+        check_copying(&segments, &file)?;
         let pieces = segments.iter().map(|segment| Piece {
             at: PhysAddr(segment.physical.start),
             bytes: segment.bytes.to_vec(),

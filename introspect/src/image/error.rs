@@ -1,6 +1,8 @@
 //! Why a file is no kernel that we can use.
 
+use super::compression::MAX_WINDOW;
 use super::{Boot, multiboot};
+use crate::allowance::MAX_RATIO;
 use crate::bytes::has;
 use crate::symbols::TooManySymbols;
 
@@ -55,7 +57,10 @@ pub enum ImageError {
     #[error("the payload claims to unpack to {0} bytes, over the limit of 1 GiB; is it corrupt?")]
     PayloadTooLarge(u32),
     /// Its symbol table is past the limits.
-    #[error("it has over 4,194,304 symbols or 256 MiB of names; strip those that are not needed")]
+    #[error(
+        "its symbols are over the limit of 4,194,304, with 256 MiB of names and {MAX_RATIO} times \
+         the file's size; strip those that are not needed"
+    )]
     TooManySymbols,
     /// It is a 32-bit ELF with no way in.
     #[error("built for 32-bit x86, with no Multiboot header or PVH note; add one of them")]
@@ -74,6 +79,25 @@ pub enum ImageError {
         /// The ways that it has. A bzImage has none of them.
         offered: Vec<Boot>,
     },
+    /// It expands far more than a kernel or an initrd does.
+    #[error(
+        "it unpacks to over the limit of {grant_mib} MiB plus {MAX_RATIO} times its size; if it \
+         is no decompression bomb, give it uncompressed"
+    )]
+    #[non_exhaustive]
+    Bomb {
+        /// What any file of its kind may unpack to.
+        grant_mib: u32,
+    },
+    /// Its compressor looked further back than we will keep.
+    #[error(
+        "it is packed with a window or dictionary over the limit of {} MiB; use a smaller one",
+        MAX_WINDOW >> 20
+    )]
+    WindowTooLarge,
+    /// It is within the limits, but the system gave us too little memory.
+    #[error("there is not enough memory to unpack it; free some, or raise this process's limit")]
+    OutOfMemory,
 }
 
 fn cure(offered: &[Boot]) -> String {
@@ -109,7 +133,7 @@ impl ImageError {
             Self::NotAKernel("an RPM package (`rpm2cpio` unpacks it)")
         } else if starts(b"07070") {
             Self::NotAKernel("a cpio archive (an initrd goes after --initrd)")
-        } else if let Some(compression) = super::payload::Compression::of(file) {
+        } else if let Some(compression) = super::Compression::of(file) {
             Self::Compressed(compression.name())
         } else if multiboot::Header::find(file).is_some() {
             Self::MalformedMultiboot("a file that is no ELF needs flag 16 and the address fields")

@@ -7,6 +7,7 @@ use crate::elf::{Elf, Segment};
 use crate::kallsyms::{self, Entry};
 use crate::kaslr::{Anchor, Locator};
 use crate::memory::VirtAddr;
+use crate::symbols::{Room, TooManySymbols};
 
 const BANNER: &[u8] = b"Linux version ";
 const MAX_BANNER: usize = 256;
@@ -53,9 +54,11 @@ impl<'a> Linux<'a> {
         release(self.banner.bytes.strip_prefix(BANNER)?)
     }
 
-    pub fn kallsyms(&self) -> Option<Vec<Entry>> {
-        searched(self.elf, self.segments)
-            .find_map(|it| kallsyms::recover(it.bytes, it.span.start, self.elf.arch()))
+    pub fn kallsyms(&self, room: Room) -> Result<Option<Vec<Entry>>, TooManySymbols> {
+        let recover = |it: &Segment<'_>| {
+            kallsyms::recover(it.bytes, it.span.start, self.elf.arch(), room).transpose()
+        };
+        searched(self.elf, self.segments).find_map(recover).transpose()
     }
 
     pub fn locator(&self) -> Locator {

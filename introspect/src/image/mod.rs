@@ -10,6 +10,7 @@ mod arm;
 mod blocks;
 mod boot;
 mod bzimage;
+mod compression;
 mod error;
 mod linux;
 mod multiboot;
@@ -23,15 +24,15 @@ pub use arch::Arch;
 pub(crate) use arm::is_arm_image;
 pub use boot::{Boot, LoadPlan, Piece, UnknownBoot};
 pub(crate) use bzimage::is_bzimage;
+pub(crate) use compression::{Compression, Unpacker};
 pub use error::ImageError;
-pub(crate) use payload::Compression;
 pub(crate) use wrapper::widen;
 
 use crate::elf::{self, Elf};
 use crate::kallsyms::Entry;
 use crate::kaslr::Locator;
 use crate::symbol_file::Identity;
-use crate::symbols::{Definition, Definitions, SymbolTable};
+use crate::symbols::{Definition, Definitions, Room, SymbolTable, TooManySymbols};
 use boot::Ways;
 use bzimage::BzImage;
 use linux::Linux;
@@ -72,9 +73,11 @@ struct Contents {
 }
 
 impl Contents {
+    /// `room` is that of the file as the user has it, which may be packed.
     fn read(
         file: &[u8],
-        kallsyms: impl FnOnce(&Linux<'_>) -> Option<Vec<Entry>>,
+        room: Room,
+        kallsyms: impl FnOnce(&Linux<'_>) -> Result<Option<Vec<Entry>>, TooManySymbols>,
     ) -> Result<Self, ImageError> {
         let elf = Elf::parse(file)?;
         if elf.is_user_program() {
@@ -83,6 +86,7 @@ impl Contents {
             ));
         }
         let segments = elf.segments()?;
+        boot::check_copying(&segments, file)?;
         let linux = Linux::recognise(&elf, &segments);
         let linux = linux.as_ref();
 
@@ -93,10 +97,10 @@ impl Contents {
             .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
             .ok_or(ImageError::NotAKernel("an ELF with nothing to load"))?;
 
-        let kallsyms = linux.and_then(kallsyms);
-        let mut symbols = elf.symbols()?;
+        let kallsyms = linux.map_or(Ok(None), kallsyms)?;
+        let mut symbols = elf.symbols(room)?;
         if let Some(entries) = kallsyms.as_ref().filter(|_| symbols.is_empty()) {
-            let mut definitions = Definitions::default();
+            let mut definitions = Definitions::new(room);
             for entry in entries {
                 definitions.push(Definition::listed(entry.address, 0, entry.kind, &entry.name))?;
             }
@@ -122,13 +126,14 @@ impl Kernel {
     /// A bzImage with an unknown compression can still boot, so it is accepted. Nothing is known
     /// about the ELF inside it: its symbols, text, build id and [`Self::elf`] are empty.
     pub fn parse(file: &[u8]) -> Result<Self, ImageError> {
+        let room = Room::for_file(file.len());
         if file.starts_with(elf::MAGIC) {
-            Self::from_elf(file)
+            Self::from_elf(file, room)
         } else if is_bzimage(file) {
             let image = BzImage::parse(file)?;
-            Self::from_bzimage(&image, payload::unpack(image.payload)?)
+            Self::from_bzimage(&image, payload::unpack(image.payload)?, room)
         } else if is_arm_image(file) {
-            Self::from_arm_image(file)
+            Self::from_arm_image(file, room)
         } else {
             let plan = addressed(file)?.ok_or_else(|| ImageError::for_unknown(file))?;
             Ok(Self::from_flat(file, &plan))
@@ -143,7 +148,7 @@ impl Kernel {
         }
         let image = BzImage::parse(file)?;
         payload::Packed::recognise(image.payload)?;
-        Self::from_bzimage(&image, None).map(Some)
+        Self::from_bzimage(&image, None, Room::for_file(file.len())).map(Some)
     }
 
     fn new(format: Format, memory_needed: u64, elf: Vec<u8>, contents: Contents) -> Self {
@@ -151,14 +156,14 @@ impl Kernel {
         Self { arch, format, memory_needed, elf, loadable, code_in_file, ways, contents }
     }
 
-    fn from_elf(file: &[u8]) -> Result<Self, ImageError> {
+    fn from_elf(file: &[u8], room: Room) -> Result<Self, ImageError> {
         let elf = widen(file)?;
         if Elf::parse(&elf)?.arch() != Arch::X86 {
-            return Self::from_arm_elf(elf.into_owned(), file.len());
+            return Self::from_arm_elf(elf.into_owned(), file.len(), room);
         }
         // It is the decompressor that moves a kernel, and a bare ELF has none.
         let contents =
-            Contents { locator: None, ..Contents::read(&elf, |linux| linux.kallsyms())? };
+            Contents { locator: None, ..Contents::read(&elf, room, |linux| linux.kallsyms(room))? };
         let ways = Ways::of(file, Some(&Elf::parse(&elf)?), contents.is_linux);
         ways.check()?;
         // Wrong address fields matter only if the kernel is started by them.
@@ -174,8 +179,12 @@ impl Kernel {
         Self { ways, ..Self::new(Format::Elf, plan.end(), Vec::new(), contents) }
     }
 
-    fn from_bzimage(image: &BzImage<'_>, elf: Option<Vec<u8>>) -> Result<Self, ImageError> {
-        let read = |elf| Contents::read(elf, |linux| linux.kallsyms());
+    fn from_bzimage(
+        image: &BzImage<'_>,
+        elf: Option<Vec<u8>>,
+        room: Room,
+    ) -> Result<Self, ImageError> {
+        let read = |elf| Contents::read(elf, room, |linux| linux.kallsyms(room));
         let inner = elf.as_deref().map(read).transpose()?.unwrap_or_default();
         let contents = Contents {
             is_linux: true,

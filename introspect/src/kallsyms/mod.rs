@@ -24,6 +24,8 @@ mod names;
 mod tokens;
 
 use crate::image::Arch;
+use crate::symbols::{Room, TooManySymbols};
+use names::Names;
 use tokens::Tokens;
 
 /// The alignments that the arrays have had.
@@ -41,21 +43,30 @@ pub struct Entry {
 }
 
 /// Searches `image`, whose first byte is linked at the 8-byte aligned address `base`.
-pub(crate) fn recover(image: &[u8], base: u64, arch: Arch) -> Option<Vec<Entry>> {
+pub(crate) fn recover(
+    image: &[u8],
+    base: u64,
+    arch: Arch,
+    mut room: Room,
+) -> Result<Option<Vec<Entry>>, TooManySymbols> {
+    let Some((tokens, names, addresses)) = find(image, base, arch) else { return Ok(None) };
+    // One byte may stand for a token of thousands, so all are measured before any is spelt out.
+    names.compressed.iter().try_for_each(|name| room.take(tokens.length(name)))?;
+    let entry = |(compressed, address)| {
+        let text = tokens.expand(compressed)?;
+        let mut letters = text.chars();
+        Some(Entry { address, kind: letters.next()?, name: letters.as_str().to_owned() })
+    };
+    Ok(names.compressed.into_iter().zip(addresses).map(entry).collect())
+}
+
+fn find(image: &[u8], base: u64, arch: Arch) -> Option<(Tokens<'_>, Names<'_>, Vec<u64>)> {
     let tokens = Tokens::find(image)?;
     let names = names::find(image, tokens.span.start)?;
     let arrays = names.count_at..tokens.span.end;
     let width = if arch == Arch::Arm { 4 } else { 8 };
     let addresses = addresses::find(image, base, width, arrays, names.compressed.len())?;
-
-    let mut room = crate::symbols::MAX_NAME_BYTES;
-    let entry = |(compressed, address)| {
-        let text = tokens.expand(compressed)?;
-        room = room.checked_sub(text.len())?;
-        let mut letters = text.chars();
-        Some(Entry { address, kind: letters.next()?, name: letters.as_str().to_owned() })
-    };
-    names.compressed.into_iter().zip(addresses).map(entry).collect()
+    Some((tokens, names, addresses))
 }
 
 /// The start of an aligned array of `length` bytes whose padding ends at `end`.

@@ -51,6 +51,11 @@ impl<'a> Tokens<'a> {
         (texts.len() == TOKENS).then_some(Self { span: start..index + 2 * TOKENS, texts })
     }
 
+    /// The length of what `compressed` spells.
+    pub fn length(&self, compressed: &[u8]) -> usize {
+        compressed.iter().filter_map(|&it| self.texts.get(usize::from(it))).map(|it| it.len()).sum()
+    }
+
     /// The type letter and name that `compressed` spells.
     pub fn expand(&self, compressed: &[u8]) -> Option<String> {
         let mut text = String::with_capacity(64);

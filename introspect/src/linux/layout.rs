@@ -1,7 +1,5 @@
 //! What is learnt from a kernel's files before it boots.
 
-use object::read::elf::ElfFile64;
-use object::{LittleEndian, Object, ObjectSection};
 use serde::{Deserialize, Serialize};
 
 use super::bpf::Programs;
@@ -126,5 +124,5 @@ pub(super) fn infer_tasks(image: &[u8], addresses: &Addresses) -> Option<Tasks> 
 }
 
 pub(super) fn section<'a>(file: &'a [u8], name: &str) -> Option<&'a [u8]> {
-    ElfFile64::<LittleEndian>::parse(file).ok()?.section_by_name(name)?.data().ok()
+    Some(Elf::parse(file).ok()?.contents(name)?.1)
 }

@@ -11,6 +11,9 @@
 
 mod bpf;
 mod files;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
 mod init_task;
 mod layout;
 mod list;

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use super::folder::MAX_ENTRIES;
 use super::{Identity, SymbolFile, SymbolFileError, is_image};
 use crate::elf::Elf;
+use crate::file;
 use crate::image::widen;
 use crate::symbols::SymbolTable;
 use crate::user::{Header, Program};
@@ -115,14 +116,5 @@ fn read(path: &Path) -> io::Result<Vec<u8>> {
         false if bytes.contains(&0) => return Ok(bytes),
         false => MAX_LISTING_MIB,
     };
-    // A pipe or a file in /proc claims to be empty, so the read is bounded as well.
-    let limit = limit_mib << 20;
-    if file.metadata()?.len() <= limit {
-        file.take(limit).read_to_end(&mut bytes)?;
-        if bytes.len() as u64 <= limit {
-            return Ok(bytes);
-        }
-    }
-    let message = format!("larger than the limit of {limit_mib} MiB; give a System.map instead");
-    Err(io::Error::new(io::ErrorKind::FileTooLarge, message))
+    file::read_rest(&file, bytes, limit_mib << 20)
 }

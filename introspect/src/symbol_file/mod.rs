@@ -15,7 +15,7 @@ pub use load::{LoadError, SymbolFiles};
 
 use crate::elf::{self, Elf};
 use crate::image::{Arch, ImageError, Kernel, is_arm_image, is_bzimage, widen};
-use crate::symbols::SymbolTable;
+use crate::symbols::{Room, SymbolTable};
 use crate::user::Header;
 
 /// Why a file gives no names. The message reads well after `PATH: `.
@@ -63,6 +63,9 @@ pub enum SymbolFileError {
     /// It is a damaged or foreign image, or past the limits.
     #[error(transparent)]
     Image(#[from] ImageError),
+    /// It is the output of `nm -t d` or `nm -t o`.
+    #[error("its addresses are not hexadecimal; run nm without -t or --radix")]
+    NotHexadecimal,
 }
 
 /// What tells one build of a kernel from another.
@@ -114,7 +117,7 @@ impl SymbolFile {
         if bytes.starts_with(elf::MAGIC) {
             let wide = widen(bytes)?;
             let elf = Elf::parse(&wide)?;
-            let symbols = elf.symbols()?;
+            let symbols = elf.symbols(Room::for_file(bytes.len()))?;
             if !symbols.is_empty() {
                 return Ok(Self { build_id: elf.build_id().to_vec(), symbols });
             }

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 use std::sync::Arc;
 
-use super::{MAX_NAME_BYTES, MAX_NAME_LENGTH, MAX_SYMBOLS};
+use super::{MAX_NAME_LENGTH, Room, TooManySymbols};
 
 /// Linux's sections of code, with the symbols at their two ends. Every kernel has the first two, and
 /// the rest are arm64's (arch/arm64/kernel/vmlinux.lds.S). Each holds its own alternatives.
@@ -46,6 +46,7 @@ pub(crate) struct Definition {
 
 impl Definition {
     pub fn new(address: u64, size: u64, kind: Kind, binding: Binding, name: &str) -> Self {
+        let name = &name[..name.floor_char_boundary(MAX_NAME_LENGTH)];
         let name = demangle(name).map_or_else(|| name.into(), Arc::from);
         Self { address, size, kind, binding, name }
     }
@@ -90,29 +91,29 @@ impl Definition {
         // A system call without arguments is also `__do_sys_*` and `__ia32_sys_*`.
         let system_call = name.starts_with("__x64_sys_") || name.starts_with("__arm64_sys_");
         let underscores = name.bytes().take_while(|&byte| byte == b'_').count();
-        (self.size == 0, !system_call, like_a_bound, underscores, self.binding, name)
+        (self.size == 0, !system_call, like_a_bound, underscores, self.binding, name, self.size)
     }
 }
 
-/// A source has more symbols, or more bytes of names, than any real program.
-#[derive(Debug)]
-pub(crate) struct TooManySymbols;
-
 /// The definitions of one source, kept within the limits.
-#[derive(Default)]
 pub(crate) struct Definitions {
     all: Vec<Definition>,
-    name_bytes: usize,
+    room: Room,
 }
 
 impl Definitions {
+    pub fn new(room: Room) -> Self {
+        Self { all: Vec::new(), room }
+    }
+
     pub fn push(&mut self, definition: Definition) -> Result<(), TooManySymbols> {
         if is_mapping_symbol(definition.name.as_bytes()) {
             return Ok(());
         }
-        self.name_bytes += definition.name.len();
-        if self.all.len() == MAX_SYMBOLS || self.name_bytes > MAX_NAME_BYTES {
-            return Err(TooManySymbols);
+        self.room.take(definition.name.len())?;
+        // The demangler may have written this much before it gave up.
+        if looks_mangled(&definition.name) {
+            self.room.spend(MAX_NAME_LENGTH)?;
         }
         self.all.push(definition);
         Ok(())
@@ -129,7 +130,8 @@ impl Definitions {
     /// Type letters overstate what is code: `W` is also weak data, and the linker's own symbols
     /// borrow the letter of a nearby section. Linux's bounds, if present, say what really is.
     pub(super) fn confine_linux_code(&mut self) {
-        let address = |name| self.all.iter().find(|it| &*it.name == name).map(|it| it.address);
+        let address =
+            |name| self.all.iter().filter(|it| &*it.name == name).map(|it| it.address).min();
         let later = LINUX_CODE.map(|(_, start, end)| Some(address(start)?..address(end)?));
         let (Some(text_end), [_, Some(_), ..]) = (address("_etext"), &later) else { return };
         for definition in self.all.iter_mut().filter(|it| it.kind == Kind::Code) {
@@ -149,9 +151,13 @@ pub(crate) fn is_mapping_symbol(name: &[u8]) -> bool {
     matches!(name, [b'$', b'a' | b'd' | b't' | b'x'] | [b'$', b'a' | b'd' | b't' | b'x', b'.', ..])
 }
 
+fn looks_mangled(name: &str) -> bool {
+    name.starts_with("_Z") || name.starts_with("_R")
+}
+
 /// Gives `None` for a name that is not mangled, or would be too long.
 pub(crate) fn demangle(name: &str) -> Option<String> {
-    if !name.starts_with("_Z") && !name.starts_with("_R") || name.len() > MAX_NAME_LENGTH {
+    if !looks_mangled(name) || name.len() > MAX_NAME_LENGTH {
         return None;
     }
     let mut text = Bounded(String::new());

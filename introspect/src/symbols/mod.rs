@@ -7,20 +7,15 @@
 //! profile that says "unknown" misleads less than one that names a neighbour.
 
 mod definition;
+mod room;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
 pub(crate) use definition::{
-    Binding, Definition, Definitions, Kind, LINUX_CODE, TooManySymbols, demangle, is_mapping_symbol,
+    Binding, Definition, Definitions, Kind, LINUX_CODE, demangle, is_mapping_symbol,
 };
-
-/// The most symbols that one source may have. A distribution's kernel has about 200,000.
-pub(crate) const MAX_SYMBOLS: usize = 4 << 20;
-/// The most bytes of names that one source may have.
-pub(crate) const MAX_NAME_BYTES: usize = 256 << 20;
-/// The longest name kept whole. Linux allows 512 bytes.
-pub(crate) const MAX_NAME_LENGTH: usize = 4096;
+pub(crate) use room::{MAX_NAME_LENGTH, MAX_SYMBOLS, Room, TooManySymbols};
 
 const LANDMARKS: usize = 16;
 

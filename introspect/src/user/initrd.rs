@@ -10,9 +10,10 @@ use std::io::{self, BufRead, BufReader, Read};
 
 use super::Program;
 use crate::elf;
-use crate::image::Compression;
+use crate::image::{Compression, ImageError, Unpacker};
 
-const MAX_UNPACKED: u64 = 2 << 30;
+/// Of the unpacked bytes.
+const MAX_SEARCHED: u64 = 2 << 30;
 /// Each costs a decoder, which may set aside megabytes.
 const MAX_ARCHIVES: usize = 64;
 const MAX_NAME: u64 = 4096;
@@ -29,24 +30,28 @@ const REGULAR: u64 = 0o100_000;
 
 type Found = BTreeMap<String, Program>;
 
-pub(super) fn programs(initrd: &[u8]) -> Vec<Program> {
+/// The programs up to the end or the first damage, and the limit if that is what stopped the search.
+pub(super) fn programs(initrd: &[u8]) -> (Vec<Program>, Option<ImageError>) {
     let mut found = Found::new();
-    // The guest's kernel will complain of any damage; what came before it is still of use.
-    read_archives(initrd, &mut found).ok();
-    found.into_values().collect()
+    // The guest's kernel will complain of any damage, and may well have the memory that we lack.
+    let error = read_archives(initrd, &mut found).err();
+    (found.into_values().collect(), error.filter(|it| matches!(it, ImageError::Bomb { .. })))
 }
 
-fn read_archives(mut rest: &[u8], found: &mut Found) -> io::Result<()> {
-    let mut allowance = MAX_UNPACKED;
+fn read_archives(mut rest: &[u8], found: &mut Found) -> Result<(), ImageError> {
+    let (mut unpacker, mut unsearched) = (Unpacker::for_initrd(), MAX_SEARCHED);
     for _ in 0..MAX_ARCHIVES {
-        read_members(&mut rest, found)?;
-        let Some(compression) = Compression::of(rest) else { break };
-        compression.decode(&mut rest, |decoder| {
-            let mut limited = decoder.take(allowance);
-            read_members(&mut BufReader::new(&mut limited), found)?;
-            allowance = limited.limit();
-            if allowance == 0 { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(()) }
+        let plain = read_members(&mut rest, found).ok();
+        let Some(compression) = plain.and(Compression::of(rest)) else { break };
+        let is_whole = unpacker.unpack(compression, &mut rest, |decoder| {
+            let mut members = BufReader::new(decoder.take(unsearched));
+            read_members(&mut members, found)?;
+            unsearched = members.get_ref().limit();
+            Ok(members.buffer().is_empty() && unsearched > 0)
         })?;
+        if !is_whole {
+            break;
+        }
     }
     Ok(())
 }

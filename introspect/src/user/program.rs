@@ -16,7 +16,7 @@ use super::programs::fingerprint;
 use super::{Header, PAGE, PAGE_SIZE, initrd, page_of, plt};
 use crate::bytes::slice_at;
 use crate::elf::{self, Elf};
-use crate::image::Kernel;
+use crate::image::{ImageError, Kernel};
 use crate::symbols::SymbolTable;
 
 /// A kernel holds ELF's magic number a dozen times: in its vDSOs and in its loaders' code.
@@ -75,9 +75,15 @@ impl Program {
         })
     }
 
-    /// The programs in an initrd, by path. Of a corrupt one, those before the damage.
+    /// The programs in an initrd, by path. Of a corrupt one or a bomb, those found until that shows.
     pub fn in_initrd(initrd: &[u8]) -> Vec<Self> {
-        initrd::programs(initrd)
+        initrd::programs(initrd).0
+    }
+
+    /// The same, but a decompression bomb is an error.
+    pub fn try_in_initrd(initrd: &[u8]) -> Result<Vec<Self>, ImageError> {
+        let (programs, refusal) = initrd::programs(initrd);
+        refusal.map_or(Ok(programs), Err)
     }
 
     /// Its path in the guest.

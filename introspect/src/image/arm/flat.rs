@@ -11,7 +11,7 @@ use crate::bytes::{has, u32_at};
 use crate::elf;
 use crate::image::Arch;
 use crate::kallsyms::{self, Entry};
-use crate::symbols::LINUX_CODE;
+use crate::symbols::{LINUX_CODE, Room, TooManySymbols};
 
 /// The header of a note that holds a SHA-1 build id, which is what the build asks for.
 const BUILD_ID_NOTE: &[u8] = b"\x04\0\0\0\x14\0\0\0\x03\0\0\0GNU\0";
@@ -32,14 +32,20 @@ pub(super) struct Flat {
 }
 
 impl Flat {
-    pub fn new(arch: Arch, bytes: Vec<u8>, start: u64, size: u64) -> Self {
-        let mut kallsyms = kallsyms::recover(&bytes, start, arch);
+    pub fn new(
+        arch: Arch,
+        bytes: Vec<u8>,
+        start: u64,
+        size: u64,
+        room: Room,
+    ) -> Result<Self, TooManySymbols> {
+        let mut kallsyms = kallsyms::recover(&bytes, start, arch, room)?;
         for entry in kallsyms.iter_mut().flatten() {
             if arch == Arch::Arm && entry.kind.eq_ignore_ascii_case(&'t') {
                 entry.address &= !elf::THUMB_BIT;
             }
         }
-        Self { arch, bytes, start, size, kallsyms }
+        Ok(Self { arch, bytes, start, size, kallsyms })
     }
 
     /// The sections of code, which do not overlap: some kernels have the small ones in `.text`.

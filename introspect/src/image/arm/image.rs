@@ -8,8 +8,8 @@ use std::io::{self, Read};
 use crate::bytes::{has, slice_at, u16_at, u32_at, u64_at};
 use crate::elf::{Elf, malformed};
 use crate::image::boot::MAX_SEGMENTS;
-use crate::image::payload::{Compression, MAX_UNPACKED};
-use crate::image::{Arch, ImageError};
+use crate::image::payload::MAX_UNPACKED;
+use crate::image::{Arch, Compression, ImageError, Unpacker};
 
 const TEXT_OFFSET: usize = 0x08;
 const IMAGE_SIZE: usize = 0x10;
@@ -22,6 +22,8 @@ const FLAG_BIG_ENDIAN: u64 = 1 << 0;
 const ZBOOT_PAYLOAD_OFFSET: usize = 8;
 const ZBOOT_PAYLOAD_SIZE: usize = 12;
 
+type Header = [u8; HEADER_SIZE];
+
 pub(super) struct Image {
     pub bytes: Vec<u8>,
     /// How far past a 2 MiB boundary it is loaded.
@@ -32,7 +34,7 @@ pub(super) struct Image {
 
 /// Whether `file` starts as an Image does, in any wrapping.
 pub(super) fn is_in(file: &[u8]) -> bool {
-    has_magic(file) || is_zboot(file) || packed_header(file).is_some()
+    has_magic(file) || is_zboot(file) || packed_header(file).is_ok_and(|it| it.is_some())
 }
 
 fn has_magic(bytes: &[u8]) -> bool {
@@ -44,11 +46,16 @@ fn is_zboot(file: &[u8]) -> bool {
 }
 
 /// The compression of `stream`, and the header of the Image in it.
-fn packed_header(mut stream: &[u8]) -> Option<(Compression, [u8; HEADER_SIZE])> {
-    let (compression, mut header) = (Compression::of(stream)?, [0; HEADER_SIZE]);
-    // A checksum may fail for being taken of a part. The magic number tells if the read worked.
-    let _ = compression.decode(&mut stream, |decoder| decoder.read_exact(&mut header));
-    has_magic(&header).then_some((compression, header))
+fn packed_header(mut stream: &[u8]) -> Result<Option<(Compression, Header)>, ImageError> {
+    let Some(compression) = Compression::of(stream) else { return Ok(None) };
+    let mut header = [0; HEADER_SIZE];
+    match Unpacker::for_kernel().unpack(compression, &mut stream, |it| it.read_exact(&mut header)) {
+        // A checksum may fail for being taken of a part. The magic number tells if the read worked.
+        Ok(()) | Err(ImageError::CorruptPayload { .. }) => {
+            Ok(has_magic(&header).then_some((compression, header)))
+        }
+        Err(refusal) => Err(refusal),
+    }
 }
 
 impl Image {
@@ -66,23 +73,24 @@ impl Image {
             let (start, length) = (word(ZBOOT_PAYLOAD_OFFSET)?, word(ZBOOT_PAYLOAD_SIZE)?);
             stream = slice_at(file, start, length).ok_or(truncated(start + length))?;
         }
-        let (compression, header) = packed_header(stream).ok_or(ImageError::OtherArchitecture(
+        let (compression, header) = packed_header(stream)?.ok_or(ImageError::OtherArchitecture(
             "another architecture (it is an EFI zboot image with no arm64 kernel in it)",
         ))?;
-        // No file is longer than the memory that it asks for, so a bomb is stopped there.
+        // No file is longer than the memory that it asks for.
         let limit = Self::new(header.to_vec())?.size;
-        let bytes = compression.decode(&mut stream, |decoder| {
+        let bytes = Unpacker::for_kernel().unpack(compression, &mut stream, |decoder| {
             let mut bytes = Vec::new();
             match decoder.take(limit + 1).read_to_end(&mut bytes)? as u64 {
                 length if length > limit => Err(io::Error::other("it outgrows its header's size")),
                 _ => Ok(bytes),
             }
         });
-        Self::new(bytes.map_err(|error| compression.corrupt(&error))?)
+        Self::new(bytes?)
     }
 
-    /// Lays a `vmlinux` out in memory, as its build does to make the Image.
-    pub fn flatten(elf: &Elf<'_>) -> Result<Self, ImageError> {
+    /// Lays a `vmlinux` out in memory, as its build does to make the Image. Its file has `length`
+    /// bytes.
+    pub fn flatten(elf: &Elf<'_>, length: usize) -> Result<Self, ImageError> {
         if elf.arch() == Arch::Arm {
             return Err(ImageError::ArmVmlinux);
         }
@@ -95,6 +103,7 @@ impl Image {
                 return Err(too_wide());
             }
             let at = usize::try_from(segment.span.start - start).map_err(|_| too_wide())?;
+            Unpacker::for_kernel().charge(length, at)?;
             bytes.resize(bytes.len().max(at + segment.bytes.len()), 0);
             bytes[at..][..segment.bytes.len()].copy_from_slice(segment.bytes);
         }

@@ -21,6 +21,7 @@ use std::ops::Range;
 use super::boot::Ways;
 use super::{Arch, Contents, Format, ImageError, Kernel};
 use crate::elf::Elf;
+use crate::symbols::Room;
 use flat::Flat;
 use image::Image;
 use zimage::ZImage;
@@ -34,19 +35,23 @@ pub(crate) fn is_arm_image(file: &[u8]) -> bool {
 }
 
 impl Kernel {
-    pub(super) fn from_arm_image(file: &[u8]) -> Result<Self, ImageError> {
+    pub(super) fn from_arm_image(file: &[u8], room: Room) -> Result<Self, ImageError> {
         match zimage::has_magic(file) {
-            true => Self::from_zimage(ZImage::parse(file)?),
-            false => Self::from_image(Image::unpack(file)?),
+            true => Self::from_zimage(ZImage::parse(file, room)?, room),
+            false => Self::from_image(Image::unpack(file)?, room),
         }
     }
 
     /// `file` has been given 64-bit tables. Before that it had `length` bytes.
-    pub(super) fn from_arm_elf(file: Vec<u8>, length: usize) -> Result<Self, ImageError> {
-        let (elf, contents) = (Elf::parse(&file)?, Contents::read(&file, |_| None)?);
+    pub(super) fn from_arm_elf(
+        file: Vec<u8>,
+        length: usize,
+        room: Room,
+    ) -> Result<Self, ImageError> {
+        let (elf, contents) = (Elf::parse(&file)?, Contents::read(&file, room, |_| Ok(None))?);
         if contents.is_linux {
-            let image = Image::flatten(&elf)?;
-            let flat = Self { format: Format::Elf, ..Self::from_image(image)? };
+            let image = Image::flatten(&elf, length)?;
+            let flat = Self { format: Format::Elf, ..Self::from_image(image, room)? };
             if contents.symbols.is_empty() {
                 return Ok(flat);
             }
@@ -66,12 +71,13 @@ impl Kernel {
         Ok(Self { arch, code_in_file, ways: Ways::plain_entry(), ..kernel })
     }
 
-    fn from_image(image: Image) -> Result<Self, ImageError> {
+    fn from_image(image: Image, room: Room) -> Result<Self, ImageError> {
         let memory_needed = image.text_offset.saturating_add(image.size);
         let linux = link::address(&image).map(|start| {
-            Flat::new(Arch::Arm64, link::relocated(&image.bytes, start), start, image.size)
+            Flat::new(Arch::Arm64, link::relocated(&image.bytes, start), start, image.size, room)
         });
-        let mut kernel = Self::from_flat_linux(linux.as_ref(), memory_needed)?;
+        let linux = linux.transpose()?;
+        let mut kernel = Self::from_flat_linux(linux.as_ref(), memory_needed, room)?;
         if let Some(linux) = linux {
             kernel.code_in_file = offsets(linux.code().map(|(_, span)| span), linux.start);
         }
@@ -85,15 +91,19 @@ impl Kernel {
         Ok(Self { arch: Arch::Arm64, loadable: Some(image.bytes), ..kernel })
     }
 
-    fn from_zimage(image: ZImage) -> Result<Self, ImageError> {
-        let mut kernel = Self::from_flat_linux(image.linux.as_ref(), image.memory_needed)?;
+    fn from_zimage(image: ZImage, room: Room) -> Result<Self, ImageError> {
+        let mut kernel = Self::from_flat_linux(image.linux.as_ref(), image.memory_needed, room)?;
         kernel.contents.is_linux = true;
         Ok(Self { arch: Arch::Arm, ..kernel })
     }
 
-    fn from_flat_linux(linux: Option<&Flat>, memory_needed: u64) -> Result<Self, ImageError> {
+    fn from_flat_linux(
+        linux: Option<&Flat>,
+        memory_needed: u64,
+        room: Room,
+    ) -> Result<Self, ImageError> {
         let elf = linux.map(synthesis::elf).unwrap_or_default();
-        let read = |linux: &Flat| Contents::read(&elf, |_| linux.kallsyms.clone());
+        let read = |linux: &Flat| Contents::read(&elf, room, |_| Ok(linux.kallsyms.clone()));
         let contents = linux.map(read).transpose()?.unwrap_or_default();
         Ok(Self::new(Format::BzImage, memory_needed, elf, contents))
     }

@@ -8,8 +8,9 @@ use std::io::Read;
 
 use super::flat::Flat;
 use crate::bytes::u32_at;
-use crate::image::payload::{Compression, MAX_UNPACKED};
-use crate::image::{Arch, ImageError};
+use crate::image::payload::MAX_UNPACKED;
+use crate::image::{Arch, Compression, ImageError, Unpacker};
+use crate::symbols::Room;
 
 const MAGIC: usize = 0x24;
 const START: usize = 0x28;
@@ -45,7 +46,7 @@ pub(super) struct ZImage {
 }
 
 impl ZImage {
-    pub fn parse(file: &[u8]) -> Result<Self, ImageError> {
+    pub fn parse(file: &[u8], room: Room) -> Result<Self, ImageError> {
         let word = |at| u32_at(file, at).unwrap_or(0);
         if word(MAGIC) != ZIMAGE || word(BYTE_ORDER) == BIG_ENDIAN {
             return Err(ImageError::BigEndian);
@@ -61,11 +62,13 @@ impl ZImage {
             return Err(ImageError::PayloadTooLarge(sizes.unpacked));
         }
         let in_memory = u64::from(sizes.unpacked) + sizes.bss;
-        let linux = unpack(file, sizes.unpacked).and_then(|bytes| {
-            let at =
-                |base| Flat::new(Arch::Arm, bytes.clone(), base + sizes.text_offset, in_memory);
-            PAGE_OFFSETS.into_iter().map(at).find(|linux| linux.kallsyms.is_some())
+        let linux = unpack(file, sizes.unpacked)?.and_then(|bytes| {
+            let starts = PAGE_OFFSETS.into_iter().map(|base| base + sizes.text_offset);
+            let mut tries =
+                starts.map(|at| Flat::new(Arch::Arm, bytes.clone(), at, in_memory, room));
+            tries.find(|linux| !matches!(linux, Ok(Flat { kallsyms: None, .. })))
         });
+        let linux = linux.transpose()?;
         // The decompressor moves itself to just past the unpacked kernel.
         Ok(Self { linux, memory_needed: sizes.text_offset + in_memory + size + WORKING_ROOM })
     }
@@ -89,12 +92,20 @@ impl Sizes {
 }
 
 /// The first stream in `file` that gives `length` bytes.
-fn unpack(file: &[u8], length: u32) -> Option<Vec<u8>> {
+fn unpack(file: &[u8], length: u32) -> Result<Option<Vec<u8>>, ImageError> {
+    Unpacker::for_kernel().charge(file.len(), length as usize)?;
     let streams = (0..MAX_PAYLOAD_START).map_while(|at| file.get(at..));
     let candidates = streams.filter_map(|stream| Some((Compression::of(stream)?, stream)));
-    candidates.take(MAX_CANDIDATES).find_map(|(compression, mut stream)| {
+    let mut unpacker = Unpacker::for_kernel();
+    for (compression, mut stream) in candidates.take(MAX_CANDIDATES) {
         let mut bytes = Vec::new();
         let read = |decoder: &mut dyn Read| decoder.take(length.into()).read_to_end(&mut bytes);
-        (compression.decode(&mut stream, read).ok()? == length as usize).then_some(bytes)
-    })
+        match unpacker.unpack(compression, &mut stream, read) {
+            Ok(found) if found == length as usize => return Ok(Some(bytes)),
+            Err(refusal @ ImageError::Bomb { .. }) => return Err(refusal),
+            // Bytes that only look like a stream may be wrong in any other way.
+            _ => {}
+        }
+    }
+    Ok(None)
 }

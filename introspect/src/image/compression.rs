@@ -1,0 +1,229 @@
+//! The seven compressions of kernels and initrds, behind one reader that stops a bomb.
+
+use std::cell::Cell;
+use std::io::{self, BufRead, Read};
+
+use ruzstd::decoding::errors::FrameDecoderError;
+use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
+
+use super::ImageError;
+use super::blocks::{Blocks, Lz4, Lzop};
+use crate::allowance::Allowance;
+
+/// Enough for the bss and the padding that a small kernel's payload holds as zeros.
+const KERNEL_GRANT_MIB: u32 = 64;
+/// Enough for an empty disk image that fills half of a guest's default memory.
+const INITRD_GRANT_MIB: u32 = 256;
+/// The largest that Linux's build asks for, of zstd and of xz.
+pub(super) const MAX_WINDOW: u32 = 128 << 20;
+/// An LZMA decoder's limit counts its tables too. The next size of dictionary is half as large again.
+const MAX_LZMA_KIB: u32 = (MAX_WINDOW + MAX_WINDOW / 8) >> 10;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Compression {
+    Gzip,
+    Xz,
+    Lzma,
+    Zstd,
+    Lz4,
+    Bzip2,
+    Lzo,
+}
+
+/// Unpacks the streams of one file, which share an [`Allowance`].
+pub(crate) struct Unpacker {
+    grant_mib: u32,
+    allowance: Allowance,
+}
+
+impl Compression {
+    pub fn of(bytes: &[u8]) -> Option<Self> {
+        match bytes {
+            [0x1f, 0x8b, ..] => Some(Self::Gzip),
+            [0xfd, b'7', b'z', b'X', b'Z', 0, ..] => Some(Self::Xz),
+            [0x5d, 0, 0, ..] => Some(Self::Lzma),
+            [0x28, 0xb5, 0x2f, 0xfd, ..] => Some(Self::Zstd),
+            [0x02, 0x21, 0x4c, 0x18, ..] => Some(Self::Lz4),
+            [b'B', b'Z', b'h', ..] => Some(Self::Bzip2),
+            [0x89, b'L', b'Z', b'O', ..] => Some(Self::Lzo),
+            _ => None,
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Gzip => "gzip",
+            Self::Xz => "xz",
+            Self::Lzma => "lzma",
+            Self::Zstd => "zstd",
+            Self::Lz4 => "lz4",
+            Self::Bzip2 => "bzip2",
+            Self::Lzo => "lzo",
+        }
+    }
+
+    fn decode<T>(
+        self,
+        input: Input<'_, '_>,
+        read: impl FnOnce(&mut dyn Read) -> io::Result<T>,
+    ) -> io::Result<T> {
+        match self {
+            Self::Gzip => read(&mut flate2::bufread::GzDecoder::new(input)),
+            Self::Xz => {
+                read(&mut Xz(lzma_rust2::XzReader::new_mem_limit(input, false, MAX_LZMA_KIB)))
+            }
+            Self::Lzma => {
+                let whole = input.rest();
+                let mut reader = lzma_rust2::LzmaReader::new_mem_limit(input, MAX_LZMA_KIB, None)
+                    .map_err(lzma_error)?;
+                let result = read(&mut reader)?;
+                // The decoder reads ahead.
+                let unread = reader.into_parts().1.len() + input.rest().len();
+                input.0.set(&whole[whole.len().saturating_sub(unread)..]);
+                Ok(result)
+            }
+            Self::Zstd => {
+                let mut reader = zstd(input)?;
+                let result = read(&mut reader)?;
+                // The decoder computes the checksum but leaves the comparison to its caller.
+                let frame = reader.into_frame_decoder();
+                match frame.get_checksum_from_data() {
+                    stored @ Some(_) if stored != frame.get_calculated_checksum() => {
+                        Err(io::Error::other("wrong checksum"))
+                    }
+                    _ => Ok(result),
+                }
+            }
+            Self::Lz4 => read(&mut Blocks::new(Lz4::new(input)?)),
+            Self::Bzip2 => read(&mut bzip2::bufread::BzDecoder::new(input)),
+            Self::Lzo => read(&mut Blocks::new(Lzop::new(input)?)),
+        }
+    }
+}
+
+fn zstd<R: Read>(input: R) -> io::Result<StreamingDecoder<R, FrameDecoder>> {
+    StreamingDecoder::new_with_max_window_size(input, MAX_WINDOW.into()).map_err(|it| match it {
+        FrameDecoderError::WindowSizeTooBig { .. } => io::Error::other(ImageError::WindowTooLarge),
+        _ => io::Error::other(it),
+    })
+}
+
+/// Each block of xz has a dictionary of its own, so any read may meet the limit.
+struct Xz<R>(R);
+
+impl<R: Read> Read for Xz<R> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        self.0.read(into).map_err(lzma_error)
+    }
+}
+
+fn lzma_error(error: io::Error) -> io::Error {
+    match error.kind() {
+        io::ErrorKind::OutOfMemory => io::Error::other(ImageError::WindowTooLarge),
+        _ => error,
+    }
+}
+
+impl Unpacker {
+    pub fn for_kernel() -> Self {
+        Self::new(KERNEL_GRANT_MIB)
+    }
+
+    pub fn for_initrd() -> Self {
+        Self::new(INITRD_GRANT_MIB)
+    }
+
+    fn new(grant_mib: u32) -> Self {
+        Self { grant_mib, allowance: Allowance::new(u64::from(grant_mib) << 20) }
+    }
+
+    /// Lets `read` have the unpacked bytes. If it takes them all, `stream` is left at what follows.
+    pub fn unpack<T>(
+        &mut self,
+        compression: Compression,
+        stream: &mut &[u8],
+        read: impl FnOnce(&mut dyn Read) -> io::Result<T>,
+    ) -> Result<T, ImageError> {
+        let (rest, unread) = (Cell::new(*stream), stream.len());
+        let input = Input(&rest);
+        let result = compression
+            .decode(input, |decoder| read(&mut Metered { decoder, input, unread, unpacker: self }));
+        *stream = rest.get();
+        result.map_err(|error| match error.downcast() {
+            Ok(refusal) => refusal,
+            Err(error) if error.kind() == io::ErrorKind::OutOfMemory => ImageError::OutOfMemory,
+            Err(error) => ImageError::CorruptPayload {
+                compression: compression.name(),
+                cause: error.to_string().replace(char::is_control, " "),
+            },
+        })
+    }
+
+    /// Pays for `unpacked` bytes that came of `packed` ones.
+    pub fn charge(&mut self, packed: usize, unpacked: usize) -> Result<(), ImageError> {
+        let left = self.allowance.earn(packed).spend(unpacked);
+        self.allowance = left.ok_or(ImageError::Bomb { grant_mib: self.grant_mib })?;
+        Ok(())
+    }
+}
+
+/// Charges by the bytes that the decoder has taken, so that padding after a stream earns nothing.
+struct Metered<'a, 'b> {
+    decoder: &'a mut dyn Read,
+    input: Input<'a, 'b>,
+    unread: usize,
+    unpacker: &'a mut Unpacker,
+}
+
+impl Read for Metered<'_, '_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        const STEP: usize = 1 << 20;
+        let length = into.len().min(STEP);
+        let unpacked = self.decoder.read(&mut into[..length])?;
+        let packed = self.unread - self.input.rest().len();
+        self.unread -= packed;
+        self.unpacker.charge(packed, unpacked).map_err(io::Error::other)?;
+        Ok(unpacked)
+    }
+}
+
+/// The packed bytes that are left, which can be counted while a decoder has them.
+#[derive(Clone, Copy)]
+pub(super) struct Input<'a, 'b>(&'a Cell<&'b [u8]>);
+
+impl<'b> Input<'_, 'b> {
+    pub fn rest(self) -> &'b [u8] {
+        self.0.get()
+    }
+
+    pub fn bytes(self, length: usize) -> io::Result<&'b [u8]> {
+        let (bytes, rest) =
+            self.rest().split_at_checked(length).ok_or(io::ErrorKind::UnexpectedEof)?;
+        self.0.set(rest);
+        Ok(bytes)
+    }
+
+    pub fn array<const N: usize>(mut self) -> io::Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
+}
+
+impl Read for Input<'_, '_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        let length = self.rest().read(into)?;
+        self.consume(length);
+        Ok(length)
+    }
+}
+
+impl BufRead for Input<'_, '_> {
+    fn fill_buf(&mut self) -> io::Result<&[u8]> {
+        Ok(self.rest())
+    }
+
+    fn consume(&mut self, length: usize) {
+        self.0.set(self.rest().get(length..).unwrap_or_default());
+    }
+}
