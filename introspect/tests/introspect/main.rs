@@ -7,6 +7,7 @@ mod build;
 mod image;
 mod kallsyms;
 mod kaslr;
+mod limits;
 mod paging;
 mod symbol_file;
 mod symbols;

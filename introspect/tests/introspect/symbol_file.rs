@@ -26,7 +26,11 @@ fn every_dialect_gives_the_same_names() {
     let plain = map(0, 0x4000);
     let dialects = [
         plain.replace('\n', "\r\n"),
+        plain.replace('\n', "\r"),
         format!("\u{feff}{plain}"),
+        plain.replace('\n', "\n\u{feff}"),
+        plain.replace("beta", "beta\t/my src/b.c:12").replace("alpha", "alpha\ta.S:?"),
+        plain.lines().chain(["  U memcpy"]).map(|line| format!("my kernel:{line}\n")).collect(),
         plain.replace("ffffffff", "0xFFFFFFFF").replace("a0 ", "A0 "),
         plain.replace(' ', "\t").replace('\n', " \n\n"),
         plain.lines().rev().collect::<Vec<_>>().join("\n"),
@@ -45,6 +49,32 @@ fn every_dialect_gives_the_same_names() {
 }
 
 #[test]
+fn no_name_depends_on_the_order_of_the_lines() {
+    let lines = vec![
+        "a000 T _text",
+        "a000 t __first",
+        "a000 W first",
+        "a000 T start",
+        "a000 T begin",
+        "a100 20 t twice",
+        "a100 10 t twice",
+        "a110 t label",
+        "a200 T _etext",
+        "a300 T _etext",
+        "a280 t between",
+        "b000 T _sinittext",
+        "b100 T _einittext",
+    ];
+    let functions = |lines: &[&str]| {
+        let file = SymbolFile::parse(lines.join("\n").as_bytes()).unwrap();
+        format!("{:?}", Vec::from_iter(file.fit(&Identity::new(&[], Vec::new())).unwrap().iter()))
+    };
+    proptest!(crate::seeded(100), |(shuffled in Just(lines.clone()).prop_shuffle())| {
+        prop_assert_eq!(functions(&shuffled), functions(&lines));
+    });
+}
+
+#[test]
 fn each_useless_file_has_its_own_cause() {
     use SymbolFileError::*;
     let placeholder =
@@ -56,6 +86,9 @@ fn each_useless_file_has_its_own_cause() {
         ("0000000000000000 T _text\n0000000000000000 t beta\n", ZeroAddresses),
         ("1000 D data\n", NoFunctions),
         ("1000 T alpha\nCONFIG_SMP=y\n", NotASymbol(2)),
+        ("0000000001048576 T _start\n0000000001048624 T main\n", NotHexadecimal),
+        ("-000002130706432 T _text\n", NotHexadecimal),
+        ("18446744071578845184 T _text\n", NotHexadecimal),
         ("1000 T main\n", NoLandmark("_text".into())),
         (&map(0, 0x4010), MisplacedLandmark("_etext".into())),
         (&map(0, 0x20_4000), MisplacedLandmark("_etext".into())),

@@ -22,7 +22,7 @@ pub fn put(file: &mut [u8], at: usize, bytes: &[u8]) {
     file[at..][..bytes.len()].copy_from_slice(bytes);
 }
 
-fn put_words(file: &mut [u8], at: usize, words: &[u64]) {
+pub fn put_words(file: &mut [u8], at: usize, words: &[u64]) {
     put(file, at, &words.iter().flat_map(|word| word.to_le_bytes()).collect::<Vec<_>>());
 }
 

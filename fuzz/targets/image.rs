@@ -1,0 +1,62 @@
+//! Kernel files, programs and initrds, and all that is learnt from them before a guest starts.
+//!
+//! An input is a byte that picks a header, four changes to that header, and the contents.
+
+#![no_main]
+
+mod guest;
+
+use guest::{check_message, check_table, files};
+use tprof_introspect::entry::Entry;
+use tprof_introspect::image::{Kernel, LoadPlan};
+use tprof_introspect::linux::Layout;
+use tprof_introspect::source::Source;
+use tprof_introspect::symbol_file::SymbolFile;
+use tprof_introspect::unwind::Rules;
+use tprof_introspect::user::{Program, Programs};
+
+libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+    let Some(([kind, changes @ ..], contents)) = input.split_first_chunk::<13>() else { return };
+    let mut file = match kind % 6 {
+        0 => contents.to_vec(),
+        1 => files::bzimage(contents),
+        2 => files::arm64_image(contents),
+        3 => files::zboot(contents),
+        4 => files::zimage(contents),
+        _ => return programs(Program::in_initrd(contents)),
+    };
+    for &[low, high, flip] in changes.as_chunks().0 {
+        if let Some(byte) = file.get_mut(usize::from(u16::from_le_bytes([low, high])) % 0x280) {
+            *byte ^= flip;
+        }
+    }
+    Kernel::skim(&file).map_err(check_message).ok();
+    LoadPlan::multiboot(&file).map_err(check_message).ok();
+    LoadPlan::pvh(&file).map_err(check_message).ok();
+    Kernel::parse(&file).map(|it| kernel(&it)).map_err(check_message).ok();
+    if file.starts_with(b"\x7fELF") {
+        SymbolFile::parse(&file).map_err(check_message).ok();
+        programs(Program::parse("program", file).into_iter().collect());
+    }
+});
+
+fn kernel(kernel: &Kernel) {
+    let symbols = kernel.symbols();
+    check_table(symbols);
+    assert!(kernel.text().start <= kernel.text().end);
+    kernel.boot(None).map_err(check_message).ok();
+    kernel.identity();
+    Rules::of(kernel, symbols);
+    Layout::of(kernel, symbols, None);
+    Program::vdso(kernel);
+    let source = Source::new(kernel.elf());
+    for symbol in symbols.iter().take(4) {
+        Entry::all(kernel, symbols, symbol.name);
+        source.as_ref().map(|source| source.locate(symbol.start));
+    }
+}
+
+fn programs(programs: Vec<Program>) {
+    programs.iter().map(Program::symbols).for_each(check_table);
+    Programs::new(programs.iter().map(Program::unwind_info).collect());
+}
