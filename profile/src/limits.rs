@@ -1,4 +1,7 @@
-//! The most that a profile may hold. A reader refuses one that claims more.
+//! The most that a profile may hold. The reader refuses more, and so does the writer.
+//!
+//! An empty record takes two bytes in a file and up to 80 in memory. The counts are low enough that
+//! a flood of any one kind is refused within 1 GiB.
 
 /// Bytes in a chunk's payload, and so in any one record.
 pub const CHUNK_BYTES: usize = 4 << 20;
@@ -8,16 +11,18 @@ pub const CPUS: usize = 4096;
 pub const EVENTS: usize = 64;
 /// Objects.
 pub const OBJECTS: usize = 1 << 16;
+/// Landmarks, over all objects.
+pub const LANDMARKS: usize = 1 << 16;
 /// Mappings.
-pub const MAPPINGS: usize = 1 << 22;
+pub const MAPPINGS: usize = 1 << 20;
 /// Symbols.
 pub const SYMBOLS: usize = 1 << 21;
 /// Tasks.
-pub const TASKS: usize = 1 << 22;
+pub const TASKS: usize = 1 << 20;
 /// Frames.
-pub const FRAMES: usize = 1 << 23;
+pub const FRAMES: usize = 1 << 21;
 /// Stacks, counting each stack's callers.
-pub const STACKS: usize = 1 << 25;
+pub const STACKS: usize = 1 << 23;
 /// Frames in one stack.
 pub const STACK_DEPTH: usize = 1024;
 /// Strings: the names of source files and of inlined functions.

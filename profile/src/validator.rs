@@ -55,6 +55,7 @@ struct Counts {
     cpus: Option<usize>,
     events: usize,
     objects: usize,
+    landmarks: usize,
     mappings: usize,
     symbols: usize,
     tasks: usize,
@@ -101,6 +102,7 @@ impl Counts {
         if self.events != 0 && !batch.events.is_empty() && batch.events.len() != self.events {
             return Err(InvalidBatch::EventsChanged);
         }
+        let landmarks: usize = batch.objects.iter().map(|object| object.landmarks.len()).sum();
         let locations: usize = batch.lines.iter().map(|lines| lines.locations.len()).sum();
         let code_bytes: usize = batch.code.iter().map(|code| code.bytes.len()).sum();
         let targets: usize = batch.code.iter().map(|code| code.targets.len()).sum();
@@ -110,6 +112,7 @@ impl Counts {
             cpus,
             events: within("events", self.events.max(batch.events.len()), limits::EVENTS)?,
             objects: within("objects", self.objects + batch.objects.len(), limits::OBJECTS)?,
+            landmarks: within("landmarks", self.landmarks + landmarks, limits::LANDMARKS)?,
             mappings: within("mappings", self.mappings + batch.mappings.len(), limits::MAPPINGS)?,
             symbols: within("symbols", self.symbols + batch.symbols.len(), limits::SYMBOLS)?,
             tasks: within("tasks", self.tasks + batch.tasks.len(), limits::TASKS)?,

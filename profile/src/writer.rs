@@ -5,16 +5,18 @@ use std::io::{self, Write};
 use prost::{decode_length_delimiter, length_delimiter_len};
 
 use crate::framing::{self, ChunkHeader};
-use crate::{Batch, limits};
+use crate::{Batch, Validator, limits};
 
 /// The Protocol Buffers tag of [`Batch::events`].
 const EVENTS_TAG: usize = 2;
 
-/// Writes a profile, one `write_all` to a chunk and with nothing held back.
+/// Writes a profile, one `write_all` to a chunk and with nothing held back. It checks each
+/// batch as a [`Reader`](crate::Reader) will, so what it has written can always be read.
 #[derive(Debug)]
 pub struct Writer<W> {
     out: W,
     len: u64,
+    validator: Validator,
     /// Records are numbered by position, so those after a missing batch would name the wrong ones.
     failed: bool,
 }
@@ -22,7 +24,7 @@ pub struct Writer<W> {
 impl<W: Write> Writer<W> {
     /// Writes the file's header.
     pub fn new(out: W) -> io::Result<Self> {
-        let mut writer = Self { out, len: 0, failed: false };
+        let mut writer = Self { out, len: 0, validator: Validator::default(), failed: false };
         writer.append(&framing::file_header(framing::VERSION))?;
         Ok(writer)
     }
@@ -35,6 +37,9 @@ impl<W: Write> Writer<W> {
             return Err(io::Error::other("an earlier write to the profile failed"));
         }
         self.failed = true;
+        self.validator.check(batch).map_err(|reason| {
+            io::Error::new(io::ErrorKind::InvalidInput, format!("a batch is invalid: {reason}"))
+        })?;
         let bytes = encode_with_end_last(batch);
         let mut rest = bytes.as_slice();
         while !rest.is_empty() {

@@ -141,7 +141,7 @@ fn a_huge_length_is_refused_without_reading_on() {
 }
 
 #[test]
-fn every_broken_rule_is_named() {
+fn every_broken_rule_is_named_by_reader_and_writer_alike() {
     type Fill = fn(&mut Batch);
     let cases: [(&str, Fill); 17] = [
         ("object 1", |b| b.mappings.push(Mapping::new(1, 0))),
@@ -156,18 +156,28 @@ fn every_broken_rule_is_named() {
         ("event 1", |b| b.totals.get_or_insert_default().events = vec![Default::default(); 2]),
         ("1024 frames", |b| b.stacks.extend((0..1024).map(|n| Stack::new(0, Some(n))))),
         ("65536 objects", |b| b.objects = vec![Object::default(); 65536]),
+        ("65536 landmarks", |b| {
+            b.objects.push(Object::default());
+            b.objects[0].landmarks = vec![Symbol::default(); 65537];
+        }),
         ("mapping 1", |b| b.code.push(Code::new(1, 0, vec![0x90]))),
         ("object 2", |b| {
             b.code.push(Code::default());
             b.code[0].targets.push(Symbol::new(2, 0, 1, "f"));
         }),
-        ("67108864 bytes of code", |b| b.code = vec![Code::new(0, 0, vec![0; 1 << 20]); 65]),
         ("second run", |b| b.run = Some(Run::default())),
         ("number of events", |b| b.events = vec![Event::default(); 2]),
     ];
     for (words, fill) in cases {
-        let error = read(&write(&[opening(), batch(fill)]).0).unwrap_err().to_string();
+        let file = [write(&[opening()]).0, chunk(1, &batch(fill).to_bytes())].concat();
+        let error = read(&file).unwrap_err().to_string();
         assert!(error.contains(words), "{words}: {error}");
+
+        let mut file = Vec::new();
+        let mut writer = Writer::new(&mut file).unwrap();
+        writer.write(&opening()).unwrap();
+        assert!(writer.write(&batch(fill)).unwrap_err().to_string().contains(words));
+        assert_eq!(read(&file).unwrap(), (vec![opening()], Ending::CutShort));
     }
     let refusal = |spoil: Fill| {
         let mut batch = opening();
@@ -175,6 +185,8 @@ fn every_broken_rule_is_named() {
         Validator::default().check(&batch).unwrap_err().to_string()
     };
     assert!(refusal(|b| b.run.as_mut().unwrap().cpus = u32::MAX).contains("4096 vCPUs"));
+    let too_much_code: Fill = |b| b.code = vec![Code::new(0, 0, vec![0; 1 << 20]); 65];
+    assert!(refusal(too_much_code).contains("67108864 bytes of code"));
     assert!(refusal(|b| b.frames[0].mode = 9).contains("mode 9"));
 }
 
