@@ -4,7 +4,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::spec::Model;
+use crate::model::Model;
 use crate::{Passthrough, Spec, SpecError, syntax};
 
 /// A guest's PMU, parsed from `none`, `host[,OPTION]...` or `MODEL[,OPTION]...`.

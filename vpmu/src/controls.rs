@@ -5,7 +5,7 @@ use std::array;
 use fastrand::Rng;
 
 use crate::counters::{Counters, Program, SLOTS, Slots};
-use crate::spec::Design;
+use crate::model::Design;
 use crate::{Refusal, Spec, amd, intel};
 
 #[derive(Clone, Debug)]

@@ -1,6 +1,6 @@
 //! What a model offers, for showing to people.
 
-use crate::spec::Design;
+use crate::model::Design;
 use crate::{Event, Spec, arm, intel};
 
 /// The counters and events of a [`Spec`].

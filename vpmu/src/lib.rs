@@ -73,6 +73,7 @@ mod intel;
 mod interrupt;
 mod inventory;
 mod journal;
+mod model;
 mod passthrough;
 mod pmu;
 mod quirk;

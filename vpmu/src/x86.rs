@@ -8,8 +8,8 @@ use crate::controls::{Controls, State};
 use crate::counters::{Counters, FIRST_FIXED_SLOT, Program, SLOTS, Slots};
 use crate::interrupt::Line;
 use crate::journal::Trace;
+use crate::model::Design;
 use crate::quirk::{FOREIGN_DISTANCE, Luck};
-use crate::spec::Design;
 use crate::{Activity, Counter, Event, Finding, Quirk, Refusal, Running, Spec, Vendor, intel};
 
 #[derive(Clone, Debug)]
