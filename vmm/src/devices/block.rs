@@ -17,6 +17,7 @@ use virtio_queue::{DescriptorChain, Queue, QueueT, Reader, Writer};
 use vm_memory::GuestMemoryMmap;
 use zerocopy::IntoBytes;
 
+use super::Power;
 use super::disk::{Disk, Store};
 use crate::Ram;
 
@@ -34,6 +35,7 @@ pub(crate) struct Block {
     store: Store,
     serial: String,
     buffer: Box<Buffer>,
+    power: Power,
 }
 
 impl Block {
@@ -44,9 +46,9 @@ impl Block {
         | 1 << VIRTIO_BLK_F_SEG_MAX
         | 1 << VIRTIO_BLK_F_FLUSH;
 
-    pub(crate) fn new(disk: &Disk, index: usize) -> io::Result<Self> {
+    pub(crate) fn new(disk: &Disk, index: usize, power: Power) -> io::Result<Self> {
         let (store, serial) = (Store::new(disk.clone())?, format!("tprof-disk{index}"));
-        Ok(Self { store, serial, buffer: Box::new(Buffer([0; _])) })
+        Ok(Self { store, serial, buffer: Box::new(Buffer([0; _])), power })
     }
 
     /// The word of our features that `select` names.
@@ -66,7 +68,9 @@ impl Block {
         let (memory, mut has_news) = (ram.mmap(), false);
         // What another vCPU adds meanwhile comes with its own notification, and cannot keep us.
         for _ in 0..if queue.is_valid(memory) { queue.size() } else { 0 } {
-            let Some(chain) = queue.pop_descriptor_chain(memory) else { break };
+            // A full queue is 4 GiB of I/O, or 256 flushes.
+            let next = self.power.is_on().then(|| queue.pop_descriptor_chain(memory));
+            let Some(chain) = next.flatten() else { break };
             let head = chain.head_index();
             let written = self.serve(memory, chain).unwrap_or(0);
             has_news |= queue.add_used(memory, head, written).is_ok();
@@ -85,6 +89,8 @@ impl Block {
         memory: &GuestMemoryMmap,
         chain: DescriptorChain<&GuestMemoryMmap>,
     ) -> Option<u32> {
+        // A chain that loops, leaves its table or is longer than a queue (2.7.5.3.1) has no end.
+        chain.clone().take(Self::QUEUE_SIZE.into()).last().filter(|it| !it.has_next())?;
         let mut request = chain.clone().reader(memory).ok()?;
         let mut reply = chain.writer(memory).ok()?;
         let mut last_byte = reply.split_at(reply.available_bytes().checked_sub(1)?).ok()?;

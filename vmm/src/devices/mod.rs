@@ -5,6 +5,9 @@ pub(crate) mod disk;
 pub(crate) mod mailbox;
 mod uart;
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
 use tprof_introspect::memory::VirtAddr;
 
 pub(crate) use self::block::Block;
@@ -32,6 +35,23 @@ pub(crate) enum Served {
     /// It was a fault in a guest that has no handler.
     #[cfg_attr(target_arch = "aarch64", expect(dead_code))]
     TripleFault,
+}
+
+/// On until the machine stops. A device that a guest can keep busy for long looks at it as it
+/// works, since no kick interrupts that.
+#[derive(Clone, Default)]
+pub(crate) struct Power {
+    is_cut: Arc<AtomicBool>,
+}
+
+impl Power {
+    pub(crate) fn cut(&self) {
+        self.is_cut.store(true, SeqCst);
+    }
+
+    fn is_on(&self) -> bool {
+        !self.is_cut.load(SeqCst)
+    }
 }
 
 /// Fills `data` from `registers`, with zeros past their end.

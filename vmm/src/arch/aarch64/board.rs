@@ -11,7 +11,7 @@ use vm_superio::rtc_pl031::NoEvents;
 use super::gic;
 use super::layout::{self, DEVICE_SIZE, spi};
 use super::virtio::Transport;
-use crate::devices::{Block, Effect, Role, Uart};
+use crate::devices::{Block, Effect, Power, Role, Uart};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
 use crate::{Client, Config, Error, Stop};
@@ -22,6 +22,7 @@ pub(crate) struct Devices {
     pub(crate) console: Uart,
     /// Only ever interrupts the guest, to make it look in the mailbox.
     pub(crate) bell: Uart,
+    pub(crate) power: Power,
     rtc: Mutex<Rtc<NoEvents>>,
     has_mailbox: bool,
     disks: Vec<Mutex<Transport>>,
@@ -34,15 +35,19 @@ fn split(address: u64) -> (u64, u16) {
 
 impl Devices {
     pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
+        let power = Power::default();
         let attach = |(index, disk)| {
-            let (block, line) =
-                (Block::new(disk, index as usize)?, gic::line(spi::FIRST_DISK + index));
+            let (block, line) = (
+                Block::new(disk, index as usize, power.clone())?,
+                gic::line(spi::FIRST_DISK + index),
+            );
             std::io::Result::Ok(Mutex::new(Transport::new(Arc::clone(vm), line, block)))
         };
         let disks: Result<_, _> = (0u32..).zip(&config.disks).map(attach).collect();
         Ok(Self {
             console: Uart::new(vm, gic::line(spi::CONSOLE), Role::console_of(config))?,
             bell: Uart::new(vm, gic::line(spi::BELL), Role::Bell)?,
+            power,
             rtc: Mutex::new(Rtc::new()),
             has_mailbox: config.mailbox.is_some(),
             disks: disks.doing("attach a disk")?,

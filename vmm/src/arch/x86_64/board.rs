@@ -10,7 +10,7 @@ use super::Request;
 use super::layout::{irq, port};
 use super::pci::Bus;
 use super::rtc::Rtc;
-use crate::devices::{Effect, Role, Uart};
+use crate::devices::{Effect, Power, Role, Uart};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
 use crate::{Client, Config, Error, Stop};
@@ -28,6 +28,7 @@ pub(crate) struct Devices {
     pub(crate) console: Uart,
     /// Only ever interrupts the guest, to make it look in the mailbox.
     pub(crate) bell: Uart,
+    pub(crate) power: Power,
     rtc: Rtc,
     mailbox: Option<u16>,
     /// Only with a disk: a bus that is there gets scanned, and that takes time.
@@ -36,14 +37,16 @@ pub(crate) struct Devices {
 
 impl Devices {
     pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
+        let power = Power::default();
         let pci = (!config.disks.is_empty()).then(|| {
             let target = Arc::clone(vm);
             // Only a message that the guest has addressed to nobody can fail.
-            Bus::new(vm.ram(), &config.disks, Box::new(move |it| _ = target.send_msi(it)))
+            Bus::new(vm.ram(), &config.disks, &power, Box::new(move |it| _ = target.send_msi(it)))
         });
         Ok(Self {
             console: Uart::new(vm, irq::COM1, Role::console_of(config))?,
             bell: Uart::new(vm, irq::COM2, Role::Bell)?,
+            power,
             rtc: Rtc::default(),
             mailbox: config.mailbox,
             pci: pci.transpose().doing("attach a disk")?,

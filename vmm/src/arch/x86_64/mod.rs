@@ -26,6 +26,8 @@ pub use cpu::Cpu;
 pub use cpuid::has_hardware_virtualization;
 pub(crate) use exit::{Request, decode, serve};
 pub(crate) use layout::ram_banks;
+#[cfg(fuzzing)]
+pub use pci::fuzzing;
 pub(crate) use step::{MOST_STEPS, Stepper};
 pub use tprof_introspect::unwind::Registers;
 pub(crate) use trap::{Hit, Traps};

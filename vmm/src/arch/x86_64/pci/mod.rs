@@ -5,6 +5,8 @@
 //! needs no routing table, and costs the guest no exit to acknowledge.
 
 mod config_space;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod msix;
 #[cfg(test)]
 mod tests;
@@ -20,7 +22,7 @@ use self::config_space::{BAR_SIZE, ConfigSpace, Identity};
 use self::msix::Msix;
 use self::virtio::Transport;
 use super::layout::{PCI_WINDOW, port};
-use crate::devices::{Block, read_bytes};
+use crate::devices::{Block, Power, read_bytes};
 use crate::{Disk, Ram};
 
 /// The ids that Red Hat has set aside for a generic virtual host bridge.
@@ -42,11 +44,16 @@ struct Slot {
 }
 
 impl Bus {
-    pub(super) fn new(ram: &Ram, disks: &[Disk], interrupt: Interrupt) -> io::Result<Self> {
+    pub(super) fn new(
+        ram: &Ram,
+        disks: &[Disk],
+        power: &Power,
+        interrupt: Interrupt,
+    ) -> io::Result<Self> {
         let mut slots = vec![Slot { config: ConfigSpace::new(HOST_BRIDGE).into(), device: None }];
         let bars = PCI_WINDOW.step_by(BAR_SIZE.into());
         for (index, (disk, bar)) in disks.iter().zip(bars).enumerate() {
-            let device = Transport::new(ram.clone(), Block::new(disk, index)?);
+            let device = Transport::new(ram.clone(), Block::new(disk, index, power.clone())?);
             let config = Transport::config_space(bar).into();
             slots.push(Slot { config, device: Some(device.into()) });
         }

@@ -26,6 +26,7 @@ const VECTOR_CONTROL: u64 = BAR + 0x100c;
 struct Driver {
     bus: Bus,
     ram: Ram,
+    power: Power,
     image: File,
     original: Vec<u8>,
     interrupts: Arc<AtomicU32>,
@@ -42,8 +43,9 @@ impl Driver {
         let disk = Disk::new(image.try_clone().unwrap(), scratch);
         let (ram, interrupts) = (Ram::new(RAM).unwrap(), Arc::new(AtomicU32::new(0)));
         let count = Arc::clone(&interrupts);
-        let bus = Bus::new(&ram, &[disk], Box::new(move |_| _ = count.fetch_add(1, SeqCst)));
-        let mut driver = Self { bus: bus.unwrap(), ram, image, original, interrupts, sent: 0 };
+        let (power, interrupt) = (Power::default(), move |_| _ = count.fetch_add(1, SeqCst));
+        let bus = Bus::new(&ram, &[disk], &power, Box::new(interrupt)).unwrap();
+        let mut driver = Self { bus, ram, power, image, original, interrupts, sent: 0 };
         driver.start();
         driver
     }
@@ -157,6 +159,38 @@ fn a_masked_interrupt_waits() {
     assert_eq!(driver.interrupts.load(SeqCst), 0);
     driver.bus.mmio_write(VECTOR_CONTROL, &[0; 4]);
     assert_eq!(driver.interrupts.load(SeqCst), 1);
+}
+
+#[test]
+fn a_chain_with_no_end_is_returned_unserved() {
+    let mut driver = Driver::new(true);
+    driver.put(HEADER, [WRITE, 0].as_bytes());
+    driver.describe(0, HEADER, 16, 1, 1);
+    driver.describe(1, DATA, 512, 1, 2);
+    // The status leads back to itself, and then out of the table.
+    for next in [2, 256] {
+        driver.describe(2, STATUS, 1, 3, next);
+        driver.notify(0);
+    }
+    // An indirect table of 257 descriptors.
+    driver.describe(0, DATA + 512, 257 * 16, 4, 0);
+    for index in 0..257 {
+        let (length, flags) = [(16, 1), (512, 1)].get(index).copied().unwrap_or((0, 1));
+        let (length, flags) = if index == 256 { (1, 2) } else { (length, flags) };
+        let index = index as u64;
+        let descriptor = [HEADER, length | flags << 32 | (index + 1) << 48];
+        driver.put(DATA + 512 + 16 * index, descriptor.as_bytes());
+    }
+    driver.notify(0);
+    assert_eq!(driver.get(USED + 2, 2 + 3 * 8), [&[3][..], &[0; 25]].concat());
+    assert!(driver.image() == driver.original);
+}
+
+#[test]
+fn a_stopped_machine_takes_no_more_requests() {
+    let mut driver = Driver::new(true);
+    driver.power.cut();
+    assert_eq!(driver.request(WRITE, 0, 512), 0xff);
 }
 
 #[test]
