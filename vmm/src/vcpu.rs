@@ -103,6 +103,7 @@ impl<'a> Vcpu<'a> {
         if !self.stepper.has_paused_others() {
             self.shared.turnstile.enter(self.status);
         }
+        self.stepper.at_entry(&mut self.cpu);
         self.pmu.iter_mut().for_each(EmulatedPmu::start_clock);
         let exit = self.cpu.run();
         self.pmu.iter_mut().for_each(EmulatedPmu::stop_clock);
@@ -156,7 +157,6 @@ impl<'a> Vcpu<'a> {
             }
         };
         self.pass_journal_on(observer);
-        #[cfg(target_arch = "aarch64")]
         self.pmu.iter_mut().for_each(|pmu| pmu.complete(&mut self.cpu));
         self.follow_step(effect == Effect::Stepped, observer)?;
         hit.into_iter().for_each(|hit| self.pass(hit, observer));

@@ -3,6 +3,9 @@
 //! Guest-debug breakpoints would leave the guest's memory alone, but the emulated host delivers
 //! neither kind. To get past a trap its bytes are put back for a single step, with the other vCPUs
 //! paused so that none slips through. A trap that nobody needs any more goes when it is next hit.
+//!
+//! On an instruction of one byte, a trap covers the start of the next too, and a vCPU may stand
+//! just there as it is set. So after such a trap each vCPU looks where it is before it runs again.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -62,10 +65,12 @@ enum State {
 #[derive(Clone, Copy)]
 struct Trap {
     original: [u8; 2],
+    /// Whether its second byte starts another instruction.
+    covers_two: bool,
     /// The length of the instruction, if it is a NOP that has room for the whole trap.
     nop: Option<u64>,
-    /// By [`Purpose`].
-    purposes: [bool; 3],
+    is_for_rdpmc: bool,
+    is_for_handler: bool,
     state: State,
 }
 
@@ -76,6 +81,8 @@ pub(crate) struct Traps {
     refused: Mutex<HashSet<VirtAddr>>,
     /// How many vCPUs are being stepped.
     pub(super) steppers: AtomicU32,
+    /// How often a trap has been put over two instructions. It changes only during a pause.
+    pub(super) double_covers: AtomicU32,
 }
 
 /// A trap that a vCPU has run into.
@@ -102,14 +109,13 @@ impl Traps {
         if place.0 % PAGE > PAGE - LENGTH {
             return Err(Unfit::EndOfPage);
         }
-        if shared.traps.share(cpu, place, purpose) {
-            let is_lost =
-                matches!(purpose, Purpose::Breakpoint) && shared.traps.is_abandoned(place);
-            return if is_lost { Err(Unfit::Abandoned) } else { Ok(place) };
+        if let Some(answer) = shared.traps.share(cpu, place, purpose) {
+            return answer;
         }
         let _others = shared.turnstile.pause(&shared.vcpus);
-        if shared.traps.share(cpu, place, purpose) {
-            return Ok(place);
+        // Until the pause, another vCPU may have set it, or had it lifted.
+        if let Some(answer) = shared.traps.share(cpu, place, purpose) {
+            return answer;
         }
         let mut list = shared.traps.list();
         let mut trap = Trap::over(cpu, address)?;
@@ -120,23 +126,44 @@ impl Traps {
         if list.len() >= MAX_TRAPS {
             return Err(Unfit::TooMany);
         }
-        trap.purposes[purpose as usize] = true;
+        trap.add(purpose);
+        shared.traps.double_covers.fetch_add(trap.covers_two.into(), SeqCst);
         list.insert(place, trap);
         cpu.ram.write(place, &INSTRUCTION).map(|()| place).ok_or(Unfit::Unmapped)
     }
 
     /// Gives a trap that is at `place` already one more purpose.
-    fn share(&self, cpu: &Cpu, place: PhysAddr, purpose: Purpose) -> bool {
+    fn share(
+        &self,
+        cpu: &Cpu,
+        place: PhysAddr,
+        purpose: Purpose,
+    ) -> Option<Result<PhysAddr, Unfit>> {
         let mut list = self.list();
         let is_there = |it: &&mut Trap| is_trap(cpu, place) || it.state == State::Abandoned;
-        list.get_mut(&place)
-            .filter(is_there)
-            .map(|it| it.purposes[purpose as usize] = true)
-            .is_some()
+        let trap = list.get_mut(&place).filter(is_there)?;
+        trap.add(purpose);
+        Some(match (purpose, trap.state) {
+            (Purpose::Breakpoint, State::Abandoned) => Err(Unfit::Abandoned),
+            _ => Ok(place),
+        })
     }
 
-    fn is_abandoned(&self, place: PhysAddr) -> bool {
-        self.list().get(&place).is_some_and(|trap| trap.state == State::Abandoned)
+    /// Lifts a trap that `cpu` is in the middle of, for it to step out.
+    pub(super) fn lift_around<'a>(cpu: &mut Cpu, shared: &'a Shared) -> Option<Lifted<'a>> {
+        let address = VirtAddr(cpu.ip().0.wrapping_sub(1));
+        let place = cpu.translate(address)?;
+        let find = || shared.traps.list().get(&place).copied().filter(|trap| trap.covers_two);
+        let others = find().map(|_| shared.turnstile.pause(&shared.vcpus))?;
+        let trap = find().filter(|_| is_trap(cpu, place))?;
+        cpu.ram.write(place, &trap.original);
+        let hit = Hit { address, place, trap };
+        let lifted = Lifted { hit, traps: &shared.traps, _others: others };
+        if cpu.is_idle() {
+            lifted.abandon();
+            return None;
+        }
+        Some(lifted)
     }
 
     /// Whether the user has yet to hear that `address` cannot have a trap.
@@ -186,11 +213,22 @@ impl Trap {
         let bytes = cpu.fetch(address, &mut room);
         let original = *bytes.first_chunk().ok_or(Unfit::Unmapped)?;
         let first = Instruction::decode(bitness, bytes, address);
-        if first.len() < LENGTH && is_second_byte_entered(bitness, bytes, address) {
+        let covers_two = first.len() < LENGTH;
+        if covers_two && is_second_byte_entered(bitness, bytes, address) {
             return Err(Unfit::TooShort);
         }
-        let nop = (first.kind() == Kind::Nop && first.len() >= LENGTH).then_some(first.len());
-        Ok(Self { original, nop, purposes: [false; 3], state: State::Set })
+        let nop = (first.kind() == Kind::Nop && !covers_two).then_some(first.len());
+        let (is_for_rdpmc, is_for_handler) = (false, false);
+        Ok(Self { original, covers_two, nop, is_for_rdpmc, is_for_handler, state: State::Set })
+    }
+
+    fn add(&mut self, purpose: Purpose) {
+        match purpose {
+            Purpose::Rdpmc => self.is_for_rdpmc = true,
+            Purpose::Handler => self.is_for_handler = true,
+            // The observers are asked at each hit.
+            Purpose::Breakpoint => {}
+        }
     }
 }
 
@@ -213,8 +251,8 @@ fn is_second_byte_entered(bitness: u32, bytes: &[u8], address: VirtAddr) -> bool
 }
 
 impl Hit {
-    pub(crate) fn is_for(&self, purpose: Purpose) -> bool {
-        self.trap.purposes[purpose as usize]
+    pub(crate) fn is_for_rdpmc(&self) -> bool {
+        self.trap.is_for_rdpmc
     }
 
     /// Gets the vCPU past the trap. If that takes a step, the trap stays lifted for it.
@@ -226,8 +264,8 @@ impl Hit {
         shared: &'a Shared,
     ) -> Option<Lifted<'a>> {
         let is_needed = |trap: &Trap| {
-            let [rdpmc, handler, _] = trap.purposes;
-            rdpmc || is_asked_for || handler && shared.traps.steppers.load(SeqCst) > 0
+            let is_any_stepped = shared.traps.steppers.load(SeqCst) > 0;
+            is_asked_for || trap.is_for_rdpmc || trap.is_for_handler && is_any_stepped
         };
         if let Some(length) = self.trap.nop.filter(|_| !is_stepping && is_needed(&self.trap)) {
             cpu.skip(length);

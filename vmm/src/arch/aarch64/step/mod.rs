@@ -91,6 +91,9 @@ impl<'a> Stepper<'a> {
         false
     }
 
+    /// Nor can the next instruction have changed since [`Self::before_entry`].
+    pub(crate) fn at_entry(&mut self, _: &mut Cpu) {}
+
     /// Whether the breakpoints are those around a sequence.
     pub(super) fn is_in_sequence(&self) -> bool {
         self.plan.is_some_and(|plan| plan.sequence.is_some())

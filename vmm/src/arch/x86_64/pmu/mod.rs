@@ -132,7 +132,7 @@ impl EmulatedPmu<'_> {
     /// Serves an exit at the trap port.
     pub(crate) fn trap(&mut self, hit: Option<&Hit>, cpu: &mut Cpu) -> Trapped {
         let is_spare = Traps::candidates(cpu).iter().any(|it| it.0 == layout::SPARE_HANDLER.0);
-        let is_ours = is_spare || hit.is_some_and(|hit| hit.is_for(Purpose::Rdpmc));
+        let is_ours = is_spare || hit.is_some_and(Hit::is_for_rdpmc);
         let fault = is_ours.then(|| Fault::on_stack(cpu)).flatten();
         if let Some(fault) = &fault
             && let Some(index) = fault.permitted_rdpmc(cpu)
@@ -149,6 +149,9 @@ impl EmulatedPmu<'_> {
         }
         Trapped::Other
     }
+
+    /// KVM itself moves the vCPU on from an access.
+    pub(crate) fn complete(&mut self, _: &mut Cpu) {}
 
     /// Before each entry: delivers an overflow's interrupt, or asks for the dry run that it needs.
     pub(crate) fn interrupt(

@@ -24,7 +24,7 @@ use self::trap_flag::Loan;
 use super::cpu::RFLAGS_TF;
 use super::has_hardware_virtualization;
 use super::instruction::{Instruction, Kind};
-use super::trap::{Hit, Lifted};
+use super::trap::{Hit, Lifted, Traps};
 use crate::control::Shared;
 use crate::error::Doing;
 use crate::step::{After, Progress, START_UP_POLL, Shutter};
@@ -80,6 +80,9 @@ pub(crate) struct Stepper<'a> {
     last: Option<Instruction>,
     has_started: bool,
     lifted: Option<Lifted<'a>>,
+    /// [`Traps::double_covers`] at the last entry, and whether it had changed by then.
+    double_covers: u32,
+    may_be_covered: bool,
     plan: Option<Plan>,
     handlers: Handlers,
     shutter: Shutter,
@@ -94,6 +97,8 @@ impl<'a> Stepper<'a> {
             last: None,
             has_started: false,
             lifted: None,
+            double_covers: 0,
+            may_be_covered: false,
             plan: None,
             handlers: Handlers::new(),
             shutter: Shutter::new(After::Work),
@@ -120,6 +125,9 @@ impl<'a> Stepper<'a> {
     /// Makes the next entry a step if that is `wanted`, or needed.
     pub(crate) fn before_entry(&mut self, wanted: bool, cpu: &mut Cpu) -> Result<(), Error> {
         self.count(wanted, cpu);
+        if std::mem::take(&mut self.may_be_covered) && self.lifted.is_none() {
+            self.lifted = Traps::lift_around(cpu, self.shared);
+        }
         let last = self.last.take();
         if !wanted && self.lifted.is_none() {
             return if self.control == 0 { Ok(()) } else { self.arm(0, cpu) };
@@ -147,6 +155,16 @@ impl<'a> Stepper<'a> {
         match keeps_stepping && control == self.control && !cpu.has_changes() {
             true => Ok(()),
             false => self.arm(control, cpu),
+        }
+    }
+
+    /// No trap can be set from now until the exit. If a new one may cover the vCPU's instruction,
+    /// this entry only lets KVM finish the last.
+    pub(crate) fn at_entry(&mut self, cpu: &mut Cpu) {
+        let now = self.shared.traps.double_covers.load(SeqCst);
+        if std::mem::replace(&mut self.double_covers, now) != now {
+            self.may_be_covered = true;
+            cpu.return_at_once();
         }
     }
 
