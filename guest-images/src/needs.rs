@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use object::elf::{self, FileHeader32, FileHeader64};
-use object::read::elf::{FileHeader, ProgramHeader};
-use object::{Endianness, FileKind};
+use object::read::elf::{Dyn, FileHeader, ProgramHeader};
+use object::{Endianness, FileKind, StringTable};
 
 use crate::error::PackError;
 
@@ -51,14 +51,24 @@ impl Links {
         wide.or_else(|| Self::read::<FileHeader32<Endianness>>(contents)).unwrap_or_default()
     }
 
+    /// Like the loader, it goes by the segments: a program need have no sections.
     fn read<Elf: FileHeader>(contents: &[u8]) -> Option<Self> {
         let header = Elf::parse(contents).ok()?;
         let endian = header.endian().ok()?;
-        let table = header.sections(endian, contents).ok()?.dynamic_table(endian, contents).ok()?;
+        let segments = header.program_headers(endian, contents).ok()?;
+        let table = segments.iter().find_map(|it| it.dynamic(endian, contents).ok()?)?;
+        let entries = || table.iter().take_while(|it| it.tag(endian) != elf::DT_NULL);
+        let value = |tag| entries().find(|it| it.tag(endian) == tag).map(|it| it.val(endian));
+        let (address, size) = (value(elf::DT_STRTAB)?, value(elf::DT_STRSZ)?);
+        let mut loaded = segments.iter().filter(|it| it.p_type(endian) == elf::PT_LOAD);
+        let strings =
+            loaded.find_map(|it| it.data_range(endian, contents, address, size).ok()?)?;
+        let strings: StringTable = StringTable::new(strings);
+
         let mut links = Self::default();
-        for entry in table.iter() {
-            let text = || table.string(entry).ok().map(OsStr::from_bytes);
-            match entry.tag {
+        for entry in entries() {
+            let text = || entry.string(endian, strings).ok().map(OsStr::from_bytes);
+            match entry.tag(endian) {
                 elf::DT_NEEDED => links.needed.push(text()?.into()),
                 elf::DT_RPATH | elf::DT_RUNPATH => links.run_path.extend(env::split_paths(text()?)),
                 _ => {}

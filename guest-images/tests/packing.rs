@@ -309,6 +309,11 @@ fn a_foreign_guest_gets_its_programs_and_libraries_from_its_root() {
     let tree = Tree::unpack(&packed.archive, ".tprof/root");
     assert!(["/bin/sh", "/opt/box"].iter().all(|it| tree.read(it) == built("root/usr/bin/box")));
 
+    // With no section headers, as sstrip leaves it: e_shoff, e_shnum and e_shstrndx are 0.
+    let mut stripped = fs::read(&app).unwrap();
+    stripped[0x28..0x30].fill(0);
+    stripped[0x3c..0x40].fill(0);
+    fs::write(&app, stripped).unwrap();
     let tree = pack_for(&target, &app).unwrap();
     assert!(library(&tree, "libown.so") == built("lib/libown.so"));
     assert!(library(&tree, "libinner.so") == inner);
