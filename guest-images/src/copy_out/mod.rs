@@ -31,15 +31,23 @@ pub struct CopyOut {
 }
 
 impl CopyOut {
-    /// Reads `GUEST[:HOST]`, split at the first colon.
+    /// Reads `GUEST[:HOST]`, split at the first colon. In `GUEST`, `\:` stands for a colon.
     pub fn parse(text: &OsStr) -> Result<Self, ParseError> {
-        let mut parts = text.as_bytes().splitn(2, |&byte| byte == b':').map(OsStr::from_bytes);
-        match (parts.next(), parts.next()) {
-            (Some(guest), host) if !guest.is_empty() && !host.is_some_and(OsStr::is_empty) => {
-                Ok(Self { guest: guest.into(), host: host.map(PathBuf::from) })
+        let (mut guest, mut rest) = (Vec::new(), text.as_bytes());
+        let host = loop {
+            match rest {
+                [] => break None,
+                [b':', host @ ..] => break Some(OsStr::from_bytes(host)),
+                [b'\\', byte @ b':', more @ ..] | [byte, more @ ..] => {
+                    guest.push(*byte);
+                    rest = more;
+                }
             }
-            _ => Err(ParseError("GUEST or GUEST:HOST")),
+        };
+        if guest.is_empty() || host.is_some_and(OsStr::is_empty) {
+            return Err(ParseError("GUEST or GUEST:HOST"));
         }
+        Ok(Self { guest: OsStr::from_bytes(&guest).into(), host: host.map(PathBuf::from) })
     }
 
     /// Where the copy goes. Unless the user says so, that is never outside our working directory.

@@ -1,4 +1,4 @@
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -48,6 +48,8 @@ fn a_copy_with_no_destination_stays_in_the_working_directory() {
         ("/etc/passwd", "passwd"),
         ("../up", "up"),
         ("/a:/b:c", "/b:c"),
+        (r"/a\:b\c", r"a:b\c"),
+        (r"a\:b:c\:d", r"c\:d"),
     ] {
         assert_eq!(CopyOut::parse(text.as_ref()).unwrap().destination(), Path::new(destination));
     }
@@ -123,6 +125,81 @@ fn endless_nesting_and_huge_records_are_refused() {
     assert!(matches!(receive(host.path(), &deep, 100), Err(CopyOutError::TooLarge)));
     let huge = [3, 0, u32::MAX].map(u32::to_le_bytes);
     assert!(matches!(receive(host.path(), huge.as_flattened(), 100), Err(CopyOutError::Malformed)));
+}
+
+#[test]
+fn a_name_is_never_a_path() {
+    let host = tempdir().unwrap();
+    let (copy, absolute) = (host.path().join("copy"), host.path().join("absolute"));
+    for name in ["..", ".", "", "../up", "a/b", absolute.to_str().unwrap()] {
+        for entry in [file(name, 0o644, ""), folder(name, &[]), link(name, "x")] {
+            let result = receive(&copy, &folder("", &[entry]), 100);
+            assert!(matches!(result, Err(CopyOutError::Malformed)), "{name}");
+        }
+    }
+    assert_eq!(names(host.path()), ["copy"]);
+    assert!(names(&copy).is_empty());
+}
+
+#[test]
+fn nothing_is_written_through_a_link_of_the_guests() {
+    let host = tempdir().unwrap();
+    let (real, through) = (folder("real", &[]), folder("door", &[file("x", 0o644, "")]));
+    let window = [link("window", "real/x"), file("window", 0o644, "")].concat();
+    let stream = folder("", &[real, window, link("door", "real"), through]);
+    assert!(matches!(receive(host.path(), &stream, 100), Err(CopyOutError::Write { .. })));
+    assert!(names(&host.path().join("real")).is_empty());
+    assert!(host.path().join("window").symlink_metadata().unwrap().is_file());
+}
+
+#[test]
+fn a_link_or_fifo_at_the_destination_is_replaced_and_never_opened() {
+    let host = tempdir().unwrap();
+    let (copy, secret) = (host.path().join("copy"), host.path().join("secret"));
+    fs::create_dir(&copy).unwrap();
+    fs::write(&secret, "safe").unwrap();
+    fs::hard_link(&secret, copy.join("hard")).unwrap();
+    symlink(&secret, copy.join("soft")).unwrap();
+    symlink("../absent", copy.join("dangling")).unwrap();
+    rustix::fs::mkfifoat(rustix::fs::CWD, copy.join("fifo"), rustix::fs::Mode::RWXU).unwrap();
+
+    let old = names(&copy);
+    let files: Vec<_> = old.iter().map(|name| file(name, 0o644, "new")).collect();
+    receive(&copy, &folder("", &files), 100).unwrap();
+    for path in old.iter().map(|name| copy.join(name)) {
+        assert!(path.symlink_metadata().unwrap().is_file());
+        assert_eq!(fs::read(path).unwrap(), b"new");
+    }
+    assert_eq!(fs::read(&secret).unwrap(), b"safe");
+    assert_eq!(names(host.path()), ["copy", "secret"]);
+}
+
+#[test]
+fn a_mode_gives_no_file_type_and_no_special_bit() {
+    let host = tempdir().unwrap();
+    // S_IFBLK with set-uid, set-gid and sticky.
+    let entries = [file("file", 0o067_777, ""), record(1, 0o067_777, "folder"), record(4, 0, "")];
+    receive(host.path(), &folder("", &entries), 100).unwrap();
+    let kind = |name| host.path().join(name).metadata().unwrap().mode() & !0o777;
+    assert_eq!([kind("file"), kind("folder")], [0o100_000, 0o040_000]);
+}
+
+#[test]
+fn nothing_is_taken_that_was_not_asked_for() {
+    let host = tempdir().unwrap();
+    let twice = [file("", 0o644, ""), file("extra", 0o644, "")].concat();
+    let beyond_the_top = [folder("", &[]), record(4, 0, ""), file("extra", 0o644, "")].concat();
+    for stream in [twice, beyond_the_top, link("results", "x")] {
+        assert!(matches!(receive(host.path(), &stream, 100), Err(CopyOutError::Malformed)));
+        assert_eq!(names(host.path()), ["results"]);
+    }
+}
+
+#[test]
+fn endless_entries_are_refused() {
+    let host = tempdir().unwrap();
+    let stream = folder("", &[record(6, 13, "unreadable").repeat(1_000_000)]);
+    assert!(matches!(receive(host.path(), &stream, 65536), Err(CopyOutError::TooLarge)));
 }
 
 fn hostile_entry() -> impl Strategy<Value = Vec<u8>> {
