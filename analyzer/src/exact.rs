@@ -6,7 +6,7 @@
 //! innermost frames of each are an arc of the call graph.
 
 use std::cmp::Reverse;
-use std::iter::successors;
+use std::ops::AddAssign;
 
 use tprof_profile::{Accel, Event, Source, Stack};
 
@@ -79,7 +79,6 @@ pub fn costs<'p>(profile: &'p Profile, view: &View) -> Option<Vec<(Row<'p>, Cost
     let mut rows = Numbering::new();
     let of_frame: Vec<_> =
         profile.places().into_iter().map(|place| rows.number(Row::of_function(place))).collect();
-    let function = |stack: &Stack| of_frame[stack.frame as usize];
     let mut costs = vec![Cost::default(); rows.values.len()];
     // The instructions of each stack, and then also of the stacks that it called.
     let mut below = vec![0; profile.stacks.len()];
@@ -92,15 +91,14 @@ pub fn costs<'p>(profile: &'p Profile, view: &View) -> Option<Vec<(Row<'p>, Cost
             below[bucket.stack as usize] += count;
         }
     }
-    let caller = |stack: &Stack| stack.caller.map(|caller| &profile.stacks[caller as usize]);
-    for (number, stack) in profile.stacks.iter().enumerate().rev() {
-        let instructions = below[number];
-        if let Some(caller) = stack.caller {
-            below[caller as usize] += instructions;
-        }
-        let mut callers = successors(caller(stack), |it| caller(it));
-        if instructions != 0 && callers.all(|it| function(it) != function(stack)) {
-            costs[function(stack)].total += instructions;
+    add_to_callers(&profile.stacks, &mut below);
+    // Only a function's outermost calls count: those that lie past the end of its last one.
+    let mut ends = vec![0; costs.len()];
+    for (at, (stack, length)) in depth_first(&profile.stacks).into_iter().enumerate() {
+        let function = of_frame[profile.stacks[stack].frame as usize];
+        if at >= ends[function] {
+            ends[function] = at + length;
+            costs[function].total += below[stack];
         }
     }
 
@@ -108,4 +106,28 @@ pub fn costs<'p>(profile: &'p Profile, view: &View) -> Option<Vec<(Row<'p>, Cost
         rows.values.into_iter().zip(costs).filter(|(_, cost)| *cost != Cost::default()).collect();
     rows.sort_unstable_by_key(|&(row, cost)| (Reverse((cost.own, cost.total)), row));
     Some(rows)
+}
+
+/// Makes each stack's amount include those of all the stacks that it called.
+fn add_to_callers<T: AddAssign + Copy>(stacks: &[Stack], amounts: &mut [T]) {
+    for (number, stack) in stacks.iter().enumerate().rev() {
+        if let Some(caller) = stack.caller {
+            let amount = amounts[number];
+            amounts[caller as usize] += amount;
+        }
+    }
+}
+
+/// The stacks' numbers, each followed by all that it called, and each with the length of that run.
+fn depth_first(stacks: &[Stack]) -> Vec<(usize, usize)> {
+    let mut lengths = vec![1; stacks.len()];
+    add_to_callers(stacks, &mut lengths);
+    let mut order = vec![(0, 0); stacks.len()];
+    let (mut next_root, mut next_callee) = (0, vec![0; stacks.len()]);
+    for (number, (stack, length)) in stacks.iter().zip(lengths).enumerate() {
+        let next = stack.caller.map_or(&mut next_root, |it| &mut next_callee[it as usize]);
+        let at = std::mem::replace(next, *next + length);
+        (order[at], next_callee[number]) = ((number, length), at + 1);
+    }
+    order
 }

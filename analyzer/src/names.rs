@@ -94,7 +94,7 @@ impl Profile {
     }
 
     pub(crate) fn frame_locations(&self, frame: usize) -> &[Location] {
-        self.lines.get(&frame).map_or(&[], Vec::as_slice)
+        self.lines.get(&frame).map_or(&[], Box::as_ref)
     }
 
     pub(crate) fn string(&self, number: Option<u32>) -> Option<&str> {

@@ -67,15 +67,21 @@ impl fmt::Display for Notice {
     }
 }
 
+impl Profile {
+    /// Why only the start of its file could be read, if so.
+    pub fn damage(&self) -> Option<Notice> {
+        match self.ending? {
+            _ if self.stray_bytes != 0 => Some(Notice::PartialRecord(self.stray_bytes)),
+            Ending::CutShort => Some(Notice::CutShort),
+            Ending::Damaged { offset } => Some(Notice::Damaged(offset)),
+            Ending::Complete => None,
+        }
+    }
+}
+
 /// The notices that go with this view of `profile`. A table includes them.
 pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
-    let mut notices = Vec::new();
-    match profile.ending {
-        _ if profile.stray_bytes != 0 => notices.push(Notice::PartialRecord(profile.stray_bytes)),
-        Some(Ending::CutShort) => notices.push(Notice::CutShort),
-        Some(Ending::Damaged { offset }) => notices.push(Notice::Damaged(offset)),
-        Some(Ending::Complete) | None => {}
-    }
+    let mut notices = Vec::from_iter(profile.damage());
     if profile.end.as_ref().is_some_and(|end| end.reached_max_size) {
         notices.push(Notice::ReachedMaxSize);
     }

@@ -1,6 +1,6 @@
 //! A profile in memory: its records as they came, and its samples as counts.
 
-use std::io::Read;
+use std::io::{self, BufReader, Read};
 
 use foldhash::HashMap;
 use tprof_profile::{
@@ -15,6 +15,9 @@ use crate::window::{TimeRange, Window};
 /// Longer names are shortened, because a name is compared and written once for each row it is in.
 /// Linux's own limit, `KSYM_NAME_LEN`, is 512.
 pub const NAME_CHARS: usize = 1024;
+/// Likewise for a build id, which is a hash of some 20 bytes.
+const BUILD_ID_BYTES: usize = 1024;
+const TIMELINE_TOO_LONG: &str = "its samples do not fit in memory; keep fewer with --time";
 
 /// What the batches of one run add up to. Its size follows the distinct stacks, not the samples.
 #[derive(Debug, Default)]
@@ -32,7 +35,7 @@ pub struct Profile {
     pub(crate) strings: Vec<String>,
     pub(crate) code: Vec<Code>,
     /// By frame, innermost first.
-    pub(crate) lines: HashMap<usize, Vec<Location>>,
+    pub(crate) lines: HashMap<usize, Box<[Location]>>,
     /// How many locations the batches have held, which counts towards a limit.
     pub(crate) locations: usize,
     /// None is 0, and the validator has bounded their sum.
@@ -73,8 +76,12 @@ impl Profile {
     }
 
     fn read_into(mut profile: Self, input: impl Read) -> Result<Self, ReadError> {
-        let mut reader = Reader::new(input)?;
+        let mut reader = Reader::new(BufReader::new(input))?;
         while let Some(batch) = reader.next_batch()? {
+            if let Some(samples) = &mut profile.samples {
+                (samples.try_reserve(batch.samples.len()))
+                    .map_err(|_| io::Error::new(io::ErrorKind::OutOfMemory, TIMELINE_TOO_LONG))?;
+            }
             profile.absorb(batch);
         }
         profile.counts.settle();
@@ -100,13 +107,14 @@ impl Profile {
     }
 
     fn absorb(&mut self, mut batch: Batch) {
-        let names = (batch.events.iter_mut().map(|event| &mut event.name))
+        let names = (batch.events.iter_mut().flat_map(|event| [&mut event.name, &mut event.unit]))
             .chain(batch.objects.iter_mut().map(|object| &mut object.name))
             .chain(batch.symbols.iter_mut().map(|symbol| &mut symbol.name))
             .chain(batch.code.iter_mut().flat_map(|code| &mut code.targets).map(|it| &mut it.name))
             .chain(&mut batch.strings)
             .chain(batch.tasks.iter_mut().map(|task| &mut task.comm));
         names.for_each(|name| shorten(name, NAME_CHARS));
+        batch.objects.iter_mut().for_each(|object| object.build_id.truncate(BUILD_ID_BYTES));
 
         batch.samples.retain(|sample| sample.weight() != 0);
         self.window.trim(&mut batch.samples);
@@ -124,7 +132,7 @@ impl Profile {
         self.code.extend(batch.code);
         for lines in batch.lines {
             self.locations += lines.locations.len();
-            self.lines.insert(lines.frame as usize, lines.locations);
+            self.lines.insert(lines.frame as usize, lines.locations.into());
         }
         if let Some(samples) = &mut self.samples {
             samples.extend(&batch.samples);

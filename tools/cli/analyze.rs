@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use tprof_analyzer::{Direction, Focus, Format, Key, Profile, View, notices, printable};
+use tprof_analyzer::{Direction, Focus, Format, Key, Notice, Profile, View, notices, printable};
 use tprof_profile::ReadError;
 
 use crate::view::ViewArgs;
@@ -82,12 +82,16 @@ pub fn run(args: Args) -> Result<()> {
         args.open(format).with_context(|| format!("cannot read {}", shown(&args.file)))?;
     let mut view = args.view.view();
     view.focus = args.tree.focus();
-    profile.check_events(&view.filter.events)?;
-    profile.add_symbols(&args.symbols)?;
-    if let Some(focus) = &view.focus {
-        focus.check(&profile)?;
-    }
-    deliver(args.output.as_deref(), |out| format.write(&profile, &view, out))?;
+    let damage = profile.damage();
+    let mut report = || {
+        profile.check_events(&view.filter.events)?;
+        profile.add_symbols(&args.symbols)?;
+        if let Some(focus) = &view.focus {
+            focus.check(&profile)?;
+        }
+        deliver(args.output.as_deref(), |out| format.write(&profile, &view, out))
+    };
+    mention(damage, report())?;
     if format != Format::Table {
         for notice in notices(&profile, &view) {
             // The report is out; a closed standard error is no reason to fail.
@@ -176,6 +180,15 @@ impl TreeArgs {
         let focus =
             |direction, symbol: &Option<String>| Some(Focus::new(direction, symbol.as_ref()?));
         focus(Direction::Callers, &self.callers).or(focus(Direction::Callees, &self.callees))
+    }
+}
+
+/// What a command does not find in a profile may have been in its lost part, so a failure tells of
+/// the `damage` too.
+pub fn mention<T>(damage: Option<Notice>, result: Result<T>) -> Result<T> {
+    match damage {
+        Some(damage) => result.context(damage),
+        None => result,
     }
 }
 

@@ -8,6 +8,8 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use tprof_analyzer::{Annotation, Profile};
 
+use crate::analyze::{deliver, mention, shown};
+
 const EXAMPLES: &str = "\
 Examples:
   tprof-vmm annotate read_zero                      from the last profile
@@ -30,16 +32,16 @@ pub struct Args {
 
 /// Lists the function that `args` ask for.
 pub fn run(args: Args) -> Result<()> {
-    let context = || format!("cannot read {}", args.file.display());
+    let context = || format!("cannot read {}", shown(&args.file));
     let file = File::open(&args.file).with_context(context)?;
     let mut profile = Profile::read(file).with_context(context)?;
+    mention(profile.damage(), list(&mut profile, &args))
+}
+
+fn list(profile: &mut Profile, args: &Args) -> Result<()> {
     profile.add_symbols(&args.symbols)?;
-    let annotation = Annotation::new(&profile, &args.symbol, &args.symbols)?;
-    match annotation.write(wants_colour(), &mut io::stdout().lock()) {
-        // A reader that leaves early, as `head` does, has what it came for.
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result.context("cannot write the listing"),
-    }
+    let annotation = Annotation::new(profile, &args.symbol, &args.symbols)?;
+    deliver(None, |out| annotation.write(wants_colour(), out))
 }
 
 fn wants_colour() -> bool {

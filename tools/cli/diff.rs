@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use tprof_analyzer::{Comparison, Format, Profile};
 
-use crate::analyze::{check_output, deliver, one_of, shown};
+use crate::analyze::{check_output, deliver, mention, one_of, shown};
 use crate::terminal;
 use crate::view::ViewArgs;
 
@@ -59,7 +59,8 @@ impl Args {
         let file = File::open(path).with_context(context)?;
         let range = self.view.time().unwrap_or_default();
         let profile = Profile::read_within(file, range).with_context(context)?;
-        profile.check_events(&self.view.view().filter.events).with_context(|| shown(path))?;
+        let has_events = profile.check_events(&self.view.view().filter.events);
+        mention(profile.damage(), has_events.map_err(Into::into)).with_context(|| shown(path))?;
         Ok(profile)
     }
 }

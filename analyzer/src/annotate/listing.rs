@@ -9,6 +9,7 @@ use unicode_width::UnicodeWidthStr;
 use super::decode::{Disassembler, Row};
 use super::text::{Origin, Text};
 use super::{Annotation, Function, source_text};
+use crate::format::grid::WIDEST_COLUMN;
 use crate::format::numbers::{counted, percent};
 use crate::{Profile, View, notices, printable};
 
@@ -99,7 +100,7 @@ fn write_rows(
     for (number, event) in profile.events.iter().enumerate() {
         let name = printable(&event.name);
         write!(out, "{name:>6}  ")?;
-        columns.push((name.width().max(6), function.samples_of(number)));
+        columns.push((name.width().clamp(6, WIDEST_COLUMN), function.samples_of(number)));
     }
     writeln!(out, "offset  instruction")?;
 

@@ -27,6 +27,9 @@ use crate::{Direction, Focus, Profile, UnknownSymbol, printable};
 
 /// Of more functions with one name, only the hottest are listed.
 const MOST_FUNCTIONS: usize = 64;
+/// And none after those that have this much code. Symbols may overlap, so each of them could
+/// otherwise list the same bytes again.
+const ENOUGH_BYTES: usize = 1 << 18;
 
 /// Why there is nothing to list.
 #[derive(Debug, thiserror::Error)]
@@ -91,12 +94,15 @@ impl<'p> Annotation<'p> {
             return Err(AnnotateError::NoOwnSamples(printable(name).into()));
         }
         functions.sort_by_cached_key(|it| Reverse(it.samples.values().flatten().sum::<u64>()));
-        let left_out = functions.len().saturating_sub(MOST_FUNCTIONS);
+        let (found, mut bytes) = (functions.len(), 0);
         let with_text = |it: Function<'p>| {
-            let text = Text::stored(profile, it.symbol);
-            (it, text)
+            let text = (bytes < ENOUGH_BYTES).then(|| Text::stored(profile, it.symbol))?;
+            bytes += text.stretches().map(|(_, code)| code.len()).sum::<usize>();
+            Some((it, text))
         };
-        let functions = functions.into_iter().take(MOST_FUNCTIONS).map(with_text).collect();
+        let functions: Vec<_> =
+            functions.into_iter().take(MOST_FUNCTIONS).map_while(with_text).collect();
+        let left_out = found - functions.len();
         let mut annotation = Self { profile, functions, left_out };
         annotation.fill_from(symbol_files)?;
         match annotation.functions.iter().all(|(_, text)| text.is_empty()) {

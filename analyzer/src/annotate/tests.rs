@@ -104,6 +104,25 @@ fn source_text_is_harmless_and_comes_only_from_regular_files() {
 }
 
 #[test]
+fn a_profile_cannot_show_a_file_that_is_not_source_code() {
+    let folder = tempfile::tempdir().unwrap();
+    let [key, link] = ["id_rsa", "key.c"].map(|name| folder.path().join(name));
+    std::fs::write(&key, "secret\n").unwrap();
+    std::os::unix::fs::symlink(&key, &link).unwrap();
+    let (mut batch, mut lines) = (batch(&[0x90, 0xc3], &[0, 1]), Lines::default());
+    lines.add(&mut batch, 0, [(None, key.to_str(), Some(1))]);
+    lines.add(&mut batch, 1, [(None, link.to_str(), Some(1))]);
+    assert_has(&list(batch, "f"), "nop id_rsa:1\n50.0% 0x1 ret key.c:1\n");
+}
+
+#[test]
+fn huge_namesakes_are_not_all_listed() {
+    let mut batch = batch(&vec![0; 1 << 19], &[0, 1]);
+    batch.symbols.push(Symbol::new(0, START + 1, 1 << 18, "f"));
+    assert_has(&list(batch, "f"), "and 1 more function of this name");
+}
+
+#[test]
 fn no_sample_is_left_out_whatever_the_bytes() {
     let mut rng = fastrand::Rng::with_seed(1);
     for _ in 0..200 {

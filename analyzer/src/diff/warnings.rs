@@ -4,6 +4,7 @@ use tprof_profile::{Event, Run};
 
 use super::Comparison;
 use crate::format::heading::{command, multiplexing, period};
+use crate::format::numbers::counted;
 use crate::format::{accel_name, source_name};
 use crate::{Profile, notices, printable};
 
@@ -76,7 +77,7 @@ impl Comparison<'_> {
             let totals = profile.event_totals(ranking.number);
             let missed = totals.map_or(0, |it| it.lost.saturating_add(it.throttled));
             if missed != 0 {
-                lines.push(format!("{name} lacks lost or throttled samples: {missed}"));
+                lines.push(format!("{} of {name} lost or throttled", counted(missed, "sample")));
             }
             let shared = multiplexing(profile, ranking.number);
             lines.extend(shared.map(|it| format!("{name} was {it}, and is scaled up")));

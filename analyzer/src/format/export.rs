@@ -1,9 +1,11 @@
 //! What the formats of other profilers share.
 
+use std::io;
 use std::iter::successors;
 
 use tprof_profile::{Event, Source, Stack};
 
+use super::numbers::grouped;
 use crate::Profile;
 
 /// Other profilers have no place for an event's source, so a timer that stood in for a counter
@@ -24,4 +26,24 @@ pub fn is_time(event: &Event) -> bool {
 pub fn outwards(profile: &Profile, stack: u32) -> impl Iterator<Item = &Stack> {
     let get = |number: u32| &profile.stacks[number as usize];
     successors(Some(get(stack)), move |stack| stack.caller.map(get))
+}
+
+/// Refuses to spell out `stacks` if they have over `most` frames in all. A profile names a stack in
+/// two bytes, however deep it is.
+pub fn check_frames(
+    profile: &Profile,
+    stacks: impl Iterator<Item = u32>,
+    most: u64,
+) -> io::Result<()> {
+    let mut depths = Vec::<u16>::with_capacity(profile.stacks.len());
+    for stack in &profile.stacks {
+        depths.push(1 + stack.caller.map_or(0, |caller| depths[caller as usize]));
+    }
+    if stacks.map(|stack| u64::from(depths[stack as usize])).sum::<u64>() <= most {
+        return Ok(());
+    }
+    let most = grouped(most);
+    Err(io::Error::other(format!(
+        "the stacks have over {most} frames in all; use --time or a filter"
+    )))
 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use unicode_width::UnicodeWidthStr;
 
 /// A cell that is wider pushes the rest of its own row along, and leaves the other rows compact.
-const WIDEST_COLUMN: usize = 48;
+pub const WIDEST_COLUMN: usize = 48;
 
 /// Writes `lines`, with the columns that hold numbers set to the right.
 ///

@@ -7,7 +7,7 @@ mod export;
 mod firefox;
 mod folded;
 mod gmon;
-mod grid;
+pub(crate) mod grid;
 pub(crate) mod heading;
 mod json;
 pub(crate) mod numbers;

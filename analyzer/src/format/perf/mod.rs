@@ -18,7 +18,7 @@ use tprof_profile::{Mode, Sample};
 
 use self::records::{Extras, Thread};
 use self::spans::{Site, Space, Span};
-use super::export::outwards;
+use super::export::{check_frames, outwards};
 use crate::names::UNKNOWN;
 use crate::{Profile, View};
 
@@ -28,19 +28,35 @@ const NO_THREAD: Thread = Thread { pid: u32::MAX, tid: u32::MAX };
 /// perf needs file offsets; a profile has link-time addresses, which would give wrong names
 /// wherever the two differ. No file has a symbol this far out.
 const PAST_ANY_FILE: u64 = 1 << 60;
+/// 8 GiB of call chains.
+const MAX_FRAMES: u64 = 1 << 30;
+/// Code that takes turns at one address is named anew each time, so up to once for each frame.
+const MAX_NAME_BYTES: usize = 1 << 29;
+const TOO_MANY_NAMES: &str = "the names would take over 512 MiB; use --time or a filter";
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     if profile.events.is_empty() {
         return Err(io::Error::other("the profile has no events, and a perf.data needs one"));
     }
     let samples = profile.timeline(view)?;
+    check_frames(profile, samples.iter().map(|sample| sample.stack), MAX_FRAMES)?;
     let (sites, spans) = spans::cut(profile);
     let data_addresses = samples.iter().any(|sample| sample.data_address.is_some());
     let extras = Extras { chains: profile.has_call_graph(), data_addresses };
     let write_data = |out: &mut dyn Write| {
         let (kernel, processes, threads) = Default::default();
         let (sites, spans) = (&sites[..], &spans[..]);
-        let mut data = Data { profile, sites, spans, kernel, processes, threads, out, bytes: 0 };
+        let mut data = Data {
+            profile,
+            sites,
+            spans,
+            kernel,
+            processes,
+            threads,
+            out,
+            bytes: 0,
+            name_bytes: 0,
+        };
         samples.iter().try_for_each(|sample| data.sample(sample, extras))?;
         // perf takes a file without any record for one that was never finished.
         data.put(&records::finished_round()).map(|()| data.bytes)
@@ -66,6 +82,8 @@ struct Data<'a> {
     threads: HashMap<u32, KnownThread<'a>>,
     out: &'a mut dyn Write,
     bytes: u64,
+    /// Those of `bytes` that name code.
+    name_bytes: usize,
 }
 
 struct KnownThread<'a> {
@@ -123,11 +141,11 @@ impl Data<'_> {
         let spans = self.spans;
         let Some(displaced) = self.kernel.insert(spans, span) else { return Ok(()) };
         for old in displaced.into_iter().map(|old| &spans[old]).filter(|old| old.name.is_some()) {
-            self.put(&records::ksymbol(&old.range, None))?;
+            self.put_name(&records::ksymbol(&old.range, None))?;
         }
         match &spans[span] {
             Span { name: None, .. } => Ok(()),
-            Span { range, name, .. } => self.put(&records::ksymbol(range, *name)),
+            Span { range, name, .. } => self.put_name(&records::ksymbol(range, *name)),
         }
     }
 
@@ -141,7 +159,7 @@ impl Data<'_> {
         let linked_at = range.start.wrapping_sub(mapping.map_or(0, |it| it.bias));
         // The prefix keeps perf from the reader's own file of that path, vDSO or JIT map.
         let file = format!("guest:{}", object.map_or(UNKNOWN, |it| &it.name));
-        self.put(&match (name, object) {
+        self.put_name(&match (name, object) {
             // With a build id, perf would read the object's debug file once for each function.
             (Some(name), _) => {
                 records::mmap(thread, range, linked_at, &format!("{file}:{name}"), &[])
@@ -151,6 +169,14 @@ impl Data<'_> {
             }
             (None, _) => records::mmap(thread, range, linked_at, &file, &[]),
         })
+    }
+
+    fn put_name(&mut self, record: &[u8]) -> io::Result<()> {
+        self.name_bytes += record.len();
+        if self.name_bytes > MAX_NAME_BYTES {
+            return Err(io::Error::other(TOO_MANY_NAMES));
+        }
+        self.put(record)
     }
 
     fn put(&mut self, record: &[u8]) -> io::Result<()> {

@@ -12,16 +12,20 @@ use foldhash::HashMap;
 use prost::Message;
 
 use self::messages::{Function, Label, Line, Location, Mapping, Sample, Text, ValueType};
-use super::export::{event_name, is_time, outwards};
+use super::export::{check_frames, event_name, is_time, outwards};
 use super::mode_name;
 use crate::buckets::Bucket;
 use crate::names::{Place, UNKNOWN};
 use crate::text::printable;
 use crate::{Profile, View};
 
+/// Four million distinct stacks of 32 frames.
+const MAX_FRAMES: u64 = 1 << 27;
+
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     let mut counts: Vec<_> =
         profile.counts.iter().filter(|(bucket, _)| view.filter.keeps(profile, bucket)).collect();
+    check_frames(profile, counts.iter().map(|(bucket, _)| bucket.stack), MAX_FRAMES)?;
     counts.sort_unstable_by_key(|(it, _)| (it.event, it.stack, it.task, it.cpu, it.data_address));
     let shown_first = counts.first().map_or(0, |(bucket, _)| bucket.event as usize);
 
