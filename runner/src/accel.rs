@@ -98,12 +98,14 @@ impl Venue {
         Some(format!("using the emulated host{why}"))
     }
 
-    /// Returns the link to the engine, and the emulator that must be kept for as long.
+    /// Returns the link to the engine, and the emulator that must be kept for as long. From
+    /// here on the process may be confined.
     pub(crate) fn start(self, mut job: Job) -> Result<(UnixStream, Option<Emulator>), Error> {
         let failed =
             |cause: &dyn std::fmt::Display| Error::Engine(format!("cannot start: {cause}"));
         let Self::Emulated { host, engine, .. } = self else {
             let (ours, theirs) = UnixStream::pair().map_err(|it| failed(&it))?;
+            job.confinement.confine_process(None)?;
             let serve = move || engine::serve(job, File::from(OwnedFd::from(theirs)));
             thread::Builder::new().name("engine".into()).spawn(serve).map_err(|it| failed(&it))?;
             return Ok((ours, None));
@@ -122,6 +124,7 @@ impl Venue {
         (launch.program, launch.payload) = (engine, payload);
         launch.disks = disk::take_apart(disks).map_err(|it| failed(&it))?;
         let (emulator, link) = host.start(&launch).map_err(|it| failed(&it))?;
+        job.confinement.confine_process(Some(emulator.id()))?;
         Ok((link, Some(emulator)))
     }
 }

@@ -16,8 +16,8 @@ use tprof_profile::Batch;
 use tprof_sampler::{Description, Settings};
 use tprof_vpmu::Entry;
 
-use crate::Error;
 use crate::window::{Cue, Window};
+use crate::{Confinement, Error};
 
 /// Names the format. It is found in every program that speaks it.
 pub(crate) const RELEASE: &str = concat!("(link of tprof-vmm ", env!("CARGO_PKG_VERSION"), ")");
@@ -33,6 +33,7 @@ pub(crate) struct Job {
     pub(crate) briefing: Option<Briefing>,
     pub(crate) sampling: Option<Settings>,
     pub(crate) window: Window,
+    pub(crate) confinement: Confinement,
 }
 
 /// What it takes to look into the guest.
@@ -78,6 +79,9 @@ pub(crate) enum Order {
     Close(Stream),
     /// The answer to [`Report::WantBriefing`].
     Briefing(Box<Briefing>),
+    /// Has the engine look at its vCPUs: the emulated Arm host's clock stands still while a guest
+    /// completes no instruction.
+    Nudge,
 }
 
 /// From the engine to the supervisor.

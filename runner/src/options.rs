@@ -7,7 +7,7 @@ use tprof_guest_images::payload::Payload;
 use tprof_sampler::Settings;
 use tprof_vpmu::Choice;
 
-use crate::{Accel, Boot, BootModule, DiskFile, Pattern, Strictness, When};
+use crate::{Accel, Boot, BootModule, Confinement, DiskFile, Pattern, Strictness, When};
 
 /// One run. The default boots the demo guest and records nothing.
 #[derive(Debug, Default)]
@@ -55,6 +55,8 @@ pub struct Options {
     pub accel: Option<Accel>,
     /// For how long the guest may run.
     pub timeout: Option<Duration>,
+    /// Which threads are put under seccomp filters.
+    pub confinement: Confinement,
     /// The profile to take.
     pub recording: Option<Recording>,
 }

@@ -4,8 +4,6 @@
 //! it. A command that runs unwatched needs none of them unless it crashes or is stopped, so for
 //! such a run they are left until the engine asks.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use tprof_guest_images::storage::Storage;
@@ -92,10 +90,11 @@ impl Plan {
             image.postpone(unread, machine.initrd.clone());
             None
         } else {
-            image.add_initrd(&machine.initrd);
+            image.add_initrd(&machine.initrd)?;
             Some(image.briefing()?)
         };
-        let job = Job { machine, init, briefing, window, sampling };
+        let job =
+            Job { machine, init, briefing, window, sampling, confinement: options.confinement };
         let keeps_writes = job.machine.disks.iter().any(|disk| disk.scratch.is_none());
         let covers_root = keeps_writes && storage.root.is_some() && init == Init::Command;
         Ok(Self { job, image, notice: covers_root.then_some(COVERED_FOLDERS) })
@@ -145,16 +144,7 @@ fn window(options: &Options, init: Init) -> Result<Window, Error> {
 }
 
 pub(crate) fn read(verb: &'static str, path: &Path) -> Result<Vec<u8>, Error> {
-    let too_big = || Error::Refused(format!("cannot {verb} {}: it is over 2 GiB", path.display()));
-    let file = File::open(path).map_err(Error::file(verb, path))?;
-    // A pipe or a device does not tell its size.
-    let size = file.metadata().map_or(0, |it| it.len());
-    if size > MAX_FILE {
-        return Err(too_big());
-    }
-    let mut bytes = Vec::with_capacity(size.try_into().unwrap_or_default());
-    file.take(MAX_FILE + 1).read_to_end(&mut bytes).map_err(Error::file(verb, path))?;
-    if bytes.len() as u64 > MAX_FILE { Err(too_big()) } else { Ok(bytes) }
+    tprof_introspect::file::read(path, MAX_FILE).map_err(Error::file(verb, path))
 }
 
 fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {

@@ -1,6 +1,7 @@
 //! How a run's caller follows it.
 
 use std::io::{self, Write};
+use std::path::Path;
 
 use tprof_profile::Batch;
 
@@ -40,6 +41,9 @@ pub trait Watcher {
 
     /// [`Remote::ask_for_counters`](crate::Remote::ask_for_counters) was called.
     fn counters_wanted(&mut self) {}
+
+    /// The profile goes to this file, because another run is writing the one that was asked for.
+    fn diverted_to(&mut self, _: &Path) {}
 
     /// The next part of the profile, as it was written.
     fn recorded(&mut self, batch: &Batch);

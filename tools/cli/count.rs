@@ -7,12 +7,12 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tprof_analyzer::{Counts, Format, Key};
-use tprof_profile::Batch;
-use tprof_runner::{Watcher, Whereabouts};
+use tprof_runner::Confinement;
 use tprof_sampler::DEFAULT_RATE;
 
+use crate::guest::Counting;
 use crate::monitor::WindowArgs;
-use crate::{analyze, guest, values};
+use crate::{analyze, guest, terminal, values};
 
 /// The engine sends its totals this often.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
@@ -50,39 +50,6 @@ pub struct Args {
     guest: guest::Args,
 }
 
-struct Counter {
-    counts: Counts,
-    format: Format,
-    out: Box<dyn Write>,
-    interval_ns: Option<u128>,
-    /// The intervals of the present run that have been written.
-    intervals: u128,
-}
-
-impl Watcher for Counter {
-    fn notice(&mut self, text: &str) {
-        guest::Notices.notice(text);
-    }
-
-    fn whereabouts(&mut self, cpu: &Whereabouts) {
-        guest::Notices.whereabouts(cpu);
-    }
-
-    fn counters_wanted(&mut self) {
-        _ = self.counts.write_progress(&mut io::stderr().lock());
-    }
-
-    fn recorded(&mut self, batch: &Batch) {
-        self.counts.add(batch);
-        let Some(interval_ns) = self.interval_ns else { return };
-        let intervals = u128::from(self.counts.elapsed_ns()) / interval_ns;
-        if intervals > std::mem::replace(&mut self.intervals, intervals) || batch.end.is_some() {
-            // If this fails, so does the report at the end.
-            _ = self.counts.write_interval(self.format, &mut self.out);
-        }
-    }
-}
-
 /// Counts, and returns the exit status. A run that fails is the last.
 pub fn run(args: Args) -> Result<u8> {
     let by_ending = args.output.as_deref().map_or(Some(Format::Table), Format::of_file);
@@ -91,11 +58,14 @@ pub fn run(args: Args) -> Result<u8> {
     ensure!(args.interval.is_none_or(|it| it >= SHORTEST_INTERVAL), "-i must be at least 0.1");
 
     let mut options = args.guest.into_options()?;
+    if args.repeat > 1 && options.confinement == Confinement::Process {
+        options.confinement = Confinement::Launcher;
+    }
     let recording = options.recording.insert(args.window.recording(&args.events, DEFAULT_RATE)?);
     recording.settings.counts_only = true;
     recording.settings.by_task = !args.by.is_empty();
 
-    let out: Box<dyn Write> = match &args.output {
+    let mut out: Box<dyn Write> = match &args.output {
         Some(path) => Box::new(LazyFile::open(path)?),
         // Standard output is the command's alone.
         None if !options.payload.command.is_empty() => Box::new(io::stderr()),
@@ -105,13 +75,22 @@ pub fn run(args: Args) -> Result<u8> {
     if format != Format::Table && args.output.is_none() && options.payload.command.is_empty() {
         options.console.get_or_insert(tprof_runner::Console::Stderr);
     }
-    let interval_ns = args.interval.map(|it| it.as_nanos());
-    let counts = Counts::by(&args.by);
-    let mut counter = Counter { counts, format, out, interval_ns, intervals: 0 };
+    // The intervals of the present run that have been written.
+    let mut written = 0;
+    let mut counter = Counting::new(Counts::by(&args.by), |batch, counts| {
+        let Some(interval) = args.interval else { return };
+        let intervals = u128::from(counts.elapsed_ns()) / interval.as_nanos();
+        if (intervals > std::mem::replace(&mut written, intervals) || batch.end.is_some())
+            && let Err(error) = counts.write_interval(format, &mut out)
+        {
+            terminal::stop_for(&error);
+        }
+    });
     let mut statuses = (0..args.repeat).map(|_| guest::run(&options, &mut counter));
     let status = statuses.find(|status| !matches!(status, Ok(0))).unwrap_or(Ok(0))?;
-    if !counter.counts.is_empty() {
-        match counter.counts.write(format, &mut counter.out) {
+    let mut counts = counter.counts;
+    if !counts.is_empty() {
+        match counts.write(format, &mut out) {
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
             written => written.context("cannot write the counts")?,
         }

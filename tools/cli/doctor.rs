@@ -26,8 +26,10 @@ pub fn run() -> anyhow::Result<u8> {
         };
         Err((why, cure.to_owned()))
     });
-    let linux = why_not_kvm(true).map_or(Ok("it has hardware virtualization".to_owned()), |why| {
-        Err((why, "turn on (nested) virtualization, or use the emulated host".to_owned()))
+    let linux = kvm.clone().and_then(|_| {
+        let cure = "turn on (nested) virtualization, or use the emulated host";
+        let works = "it has hardware virtualization";
+        why_not_kvm(true).map_or(Ok(works.to_owned()), |why| Err((why, cure.to_owned())))
     });
     let emulated = describe(Host::find());
     let arm_host = describe(Arm64::from_environment().and_then(Host::find_arm64));
@@ -40,6 +42,13 @@ pub fn run() -> anyhow::Result<u8> {
             "none is needed to find hot code; other events need a host with a PMU".to_owned(),
         )),
     };
+    let seccomp = match tprof_machine::check_seccomp() {
+        Ok(()) => Ok("runs are confined".to_owned()),
+        Err(why) => Err((
+            why.to_string(),
+            "use a kernel with CONFIG_SECCOMP_FILTER, in a container that allows seccomp(2)".into(),
+        )),
+    };
     let runs_linux = linux.is_ok() || emulated.is_ok();
 
     let mut out = Vec::new();
@@ -50,6 +59,7 @@ pub fn run() -> anyhow::Result<u8> {
         ("arm64 host", arm_host),
         ("aarch64 build", arm_build),
         ("host PMU", pmu),
+        ("seccomp", seccomp),
     ];
     for (what, finding) in findings {
         match finding {

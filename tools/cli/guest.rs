@@ -2,18 +2,18 @@
 
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use tprof_analyzer::printable;
+use tprof_analyzer::{Counts, printable};
 use tprof_guest_images::payload::{CopyIn, CopyOut};
 use tprof_machine::MAX_CPUS;
 use tprof_profile::Batch;
 use tprof_runner::{
-    Accel, Boot, BootModule, Console, DiskFile, MAX_MEMORY, Options, Outcome, Pattern, Run,
-    Strictness, Watcher, Whereabouts,
+    Accel, Boot, BootModule, Confinement, Console, DiskFile, MAX_MEMORY, Options, Outcome, Pattern,
+    Run, Strictness, Watcher, Whereabouts,
 };
 
 use crate::status::Status;
@@ -84,6 +84,9 @@ pub struct Args {
     /// Stop the guest after this long, keep the profile, and say where each vCPU was
     #[arg(long, value_name = "SECONDS", value_parser = values::seconds)]
     timeout: Option<Duration>,
+    /// Do not confine our threads with seccomp filters; for debugging
+    #[arg(long)]
+    no_seccomp: bool,
     #[command(flatten)]
     command: CommandArgs,
 }
@@ -94,7 +97,7 @@ struct CommandArgs {
     /// Bring a file or folder into the guest; a program brings its libraries
     #[arg(long, value_name = "HOST[:/GUEST]")]
     copy_in: Vec<OsString>,
-    /// Fetch a file or folder once the command has ended
+    /// Fetch a file or folder once the command has ended; \: is a colon in GUEST
     #[arg(long, value_name = "GUEST[:HOST]")]
     copy_out: Vec<OsString>,
     /// Set a variable for the command, or pass ours on
@@ -163,6 +166,8 @@ impl Args {
         });
         (options.pass_on, options.fail_on) = (self.pass_on, self.fail_on);
         options.timeout = self.timeout;
+        options.confinement = if self.no_seccomp { Confinement::Off } else { Confinement::Process };
+        options.confinement.adapt_to_host().iter().for_each(|text| terminal::say(text));
         let (payload, args) = (&mut options.payload, self.command);
         payload.copy_in =
             args.copy_in.iter().map(|it| CopyIn::parse(it)).collect::<Result<_, _>>()?;
@@ -188,6 +193,43 @@ impl Watcher for Notices {
     }
 
     fn recorded(&mut self, _: &Batch) {}
+}
+
+/// Shows notices, keeps the totals, and lets a closure see each part of the profile.
+pub struct Counting<F> {
+    pub counts: Counts,
+    /// Where the profile went, if not where it was asked to.
+    pub diverted: Option<PathBuf>,
+    on_batch: F,
+}
+
+impl<F: FnMut(&Batch, &mut Counts)> Counting<F> {
+    pub fn new(counts: Counts, on_batch: F) -> Self {
+        Self { counts, diverted: None, on_batch }
+    }
+}
+
+impl<F: FnMut(&Batch, &mut Counts)> Watcher for Counting<F> {
+    fn notice(&mut self, text: &str) {
+        Notices.notice(text);
+    }
+
+    fn whereabouts(&mut self, cpu: &Whereabouts) {
+        Notices.whereabouts(cpu);
+    }
+
+    fn counters_wanted(&mut self) {
+        _ = self.counts.write_progress(&mut io::stderr().lock());
+    }
+
+    fn diverted_to(&mut self, path: &Path) {
+        self.diverted = Some(path.to_owned());
+    }
+
+    fn recorded(&mut self, batch: &Batch) {
+        self.counts.add(batch);
+        (self.on_batch)(batch, &mut self.counts);
+    }
 }
 
 /// Runs a guest with our input and signals, says how it ended, and returns the exit status.

@@ -5,10 +5,11 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use tprof_analyzer::{Counts, Format, Profile};
-use tprof_profile::{Batch, Sample};
-use tprof_runner::{Recording, Watcher, When, Whereabouts};
+use tprof_profile::Sample;
+use tprof_runner::{Recording, When};
 use tprof_sampler::{DEFAULT_RATE, Event, MAX_RATE, Settings};
 
+use crate::guest::Counting;
 use crate::{analyze, guest, terminal};
 
 #[derive(clap::Args)]
@@ -102,36 +103,6 @@ pub enum Report {
     Summary,
 }
 
-/// Keeps the profile for the report, since its file may be one that cannot be read back.
-#[derive(Default)]
-struct Collector {
-    profile: Option<Profile>,
-    counts: Counts,
-    samples: u64,
-}
-
-impl Watcher for Collector {
-    fn notice(&mut self, text: &str) {
-        guest::Notices.notice(text);
-    }
-
-    fn whereabouts(&mut self, cpu: &Whereabouts) {
-        guest::Notices.whereabouts(cpu);
-    }
-
-    fn counters_wanted(&mut self) {
-        _ = self.counts.write_progress(&mut io::stderr().lock());
-    }
-
-    fn recorded(&mut self, batch: &Batch) {
-        self.counts.add(batch);
-        self.samples += batch.samples.iter().map(Sample::weight).sum::<u64>();
-        if let Err(error) = self.profile.get_or_insert_default().add(batch.clone()) {
-            terminal::say(&error.to_string());
-        }
-    }
-}
-
 /// Records a profile, and returns the exit status.
 pub fn run(args: Args, report: Report) -> Result<u8> {
     let output = args.output.display().to_string();
@@ -145,12 +116,20 @@ pub fn run(args: Args, report: Report) -> Result<u8> {
     (recording.path, recording.max_size) = (Some(args.output), args.max_size);
     options.recording = Some(recording);
 
-    let mut collector = Collector::default();
+    // The report is made from a copy, since the file may be one that cannot be read back.
+    let (mut profile, mut samples) = (None::<Profile>, 0);
+    let mut collector = Counting::new(Counts::default(), |batch, _| {
+        samples += batch.samples.iter().map(Sample::weight).sum::<u64>();
+        if let Err(error) = profile.get_or_insert_default().add(batch.clone()) {
+            terminal::say(&error.to_string());
+        }
+    });
     let status = guest::run(&options, &mut collector)?;
-    match (collector.profile.filter(|_| !args.quiet), report) {
+    let output = collector.diverted.map_or(output, |path| path.display().to_string());
+    match (profile.filter(|_| !args.quiet), report) {
         (None, _) => {}
         (Some(_), Report::Summary) => {
-            terminal::say(&format!("{} samples are in {output}", collector.samples));
+            terminal::say(&format!("{samples} samples are in {output}"));
         }
         // Standard output is the command's alone.
         (Some(profile), Report::Top) if !options.payload.command.is_empty() => {

@@ -112,6 +112,10 @@ pub struct Config {
     /// What is kept of the guest's use of that PMU.
     #[serde(default)]
     pub journal: Journal,
+    /// Whether [`Machine::run`](crate::Machine::run) puts the vCPUs' threads, and the one that
+    /// calls it, under a [`Filter`](crate::Filter). That lasts as long as the thread does.
+    #[serde(default)]
+    pub confine: bool,
     /// The virtio disks. Being open files, they are left out when this is serialized.
     #[serde(skip)]
     pub disks: Vec<Disk>,
@@ -134,6 +138,7 @@ impl Config {
             mailbox: None,
             pmu,
             journal: Journal::default(),
+            confine: false,
             disks,
         }
     }

@@ -37,6 +37,20 @@ pub enum Error {
     /// The guest does something that this host cannot count exactly.
     #[error("cannot single-step the guest at {0}: {1}")]
     Step(VirtAddr, String),
+    /// A seccomp filter could not be applied.
+    #[error("cannot apply a seccomp filter: {0}; --no-seccomp runs without")]
+    NoSeccomp(io::Error),
+    /// A thread made a system call that its filter forbids. The call had no effect.
+    #[error(
+        "thread {thread} made the forbidden system call {call}; if you trust the guest, report \
+         this and use --no-seccomp"
+    )]
+    Forbidden {
+        /// The thread's name.
+        thread: String,
+        /// The call's name, and for an ioctl its request.
+        call: String,
+    },
 }
 
 /// Says what a failed system call was for.

@@ -10,7 +10,7 @@ use vmm_sys_util::timerfd::TimerFd;
 
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::{Client, Error, Stop};
+use crate::{Client, Error, Stop, check_violations};
 
 /// With the local APIC in the kernel HLT never exits, so we have to go and look for a dead guest.
 const LIVENESS_PERIOD: Duration = Duration::from_millis(200);
@@ -30,8 +30,12 @@ impl MutEventSubscriber for Watch<'_> {
     }
 }
 
-/// Returns when the machine has stopped.
-pub(crate) fn run(shared: &Shared, client: &dyn Client) -> Result<(), Error> {
+/// Returns when the machine has stopped. After `ready` is called, the loop opens nothing more.
+pub(crate) fn run(
+    shared: &Shared,
+    client: &dyn Client,
+    ready: impl FnOnce() -> Result<(), Error>,
+) -> Result<(), Error> {
     let mut liveness = TimerFd::new().doing("make a timer")?;
     liveness.reset(LIVENESS_PERIOD, Some(LIVENESS_PERIOD)).doing("set a timer")?;
     let liveness_fd = liveness.as_raw_fd();
@@ -49,8 +53,10 @@ pub(crate) fn run(shared: &Shared, client: &dyn Client) -> Result<(), Error> {
     for uart in [&shared.devices.console, &shared.devices.bell] {
         manager.add_subscriber(Watch(uart.timer_fd(), Box::new(move || uart.catch_up(client))));
     }
+    ready()?;
     while shared.why_stopped().is_none() {
         manager.run().map_err(io::Error::other).doing("wait for events")?;
+        check_violations()?;
     }
     Ok(())
 }

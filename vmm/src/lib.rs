@@ -19,12 +19,15 @@ mod observer;
 mod pause;
 mod pmu;
 mod ram;
+mod seccomp;
 mod snapshot;
 mod statistics;
 mod step;
 mod sys;
 mod vcpu;
 
+#[cfg(all(fuzzing, target_arch = "x86_64"))]
+pub use arch::fuzzing;
 pub use arch::{Cpu, MAX_CPUS, has_hardware_virtualization};
 pub use config::{Config, Module, Protocol};
 pub use control::{Client, Handle, Stop};
@@ -36,6 +39,7 @@ pub use machine::{Ending, Machine, check_kvm};
 pub use observer::{Exit, Observer, Site};
 pub use pmu::{PmuUse, countable_events};
 pub use ram::Ram;
+pub use seccomp::{Filter, check_seccomp, check_violations};
 pub use snapshot::Snapshot;
 pub use statistics::{Statistic, statistic_names};
 pub use step::{Flow, Step};

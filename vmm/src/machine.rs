@@ -1,6 +1,6 @@
 //! A machine's life: built, run once, gone.
 
-use std::sync::Arc;
+use std::sync::{Arc, RwLock, mpsc};
 use std::{io, panic, thread};
 
 use kvm_bindings::KVM_CAP_HALT_POLL;
@@ -14,8 +14,8 @@ use crate::pmu::{Emulation, PmuUse};
 use crate::sys::{ioctl::Vm, signal};
 use crate::vcpu::Vcpu;
 use crate::{
-    Client, Config, CoreKind, Cpu, Error, Handle, Observer, Ram, Snapshot, Stop, arch, event_loop,
-    pin,
+    Client, Config, CoreKind, Cpu, Error, Filter, Handle, Observer, Ram, Snapshot, Stop, arch,
+    event_loop, pin,
 };
 
 /// Says why this machine's KVM cannot be used, if it cannot.
@@ -31,6 +31,7 @@ pub struct Machine {
     shared: Arc<Shared>,
     clock_hz: u64,
     cores: Vec<usize>,
+    confine: bool,
     /// What the user must know of the PMU.
     notice: Option<String>,
 }
@@ -69,7 +70,8 @@ impl Machine {
             }
             _ => emulation.as_ref().and_then(Emulation::notice),
         };
-        Ok(Self { vm, emulation, vcpus, shared, clock_hz, cores: config.pin.clone(), notice })
+        let (cores, confine) = (config.pin.clone(), config.confine);
+        Ok(Self { vm, emulation, vcpus, shared, clock_hz, cores, confine, notice })
     }
 
     /// A way to reach the machine while it runs.
@@ -96,8 +98,14 @@ impl Machine {
         let (shared, vm, observe) = (&*self.shared, &*self.vm, &observe);
         let (emulation, clock_hz, cores) = (self.emulation.as_ref(), self.clock_hz, &self.cores);
         self.notice.iter().for_each(|text| client.notice(text));
+        let confine = |filter: Filter| if self.confine { filter.apply() } else { Ok(()) };
+        // No vCPU enters the guest until every thread is confined.
+        let gate = &RwLock::new(());
         let ends: Result<(Vec<_>, Vec<_>), Error> = thread::scope(|scope| {
-            let spawn = |(index, fd)| {
+            let mut closed = Some(gate.write());
+            let (setting_up, all_set_up) = mpsc::channel::<()>();
+            let spawn = move |(index, fd)| {
+                let setting_up = setting_up.clone();
                 thread::Builder::new().name(format!("vcpu{index}")).spawn_scoped(scope, move || {
                     let _stop = StopOnDrop(shared);
                     let pmu =
@@ -107,13 +115,21 @@ impl Machine {
                     // Last, because keeping to one kind of core sets the affinity too.
                     let core = cores.iter().cycle().nth(usize::from(index));
                     core.map(|&core| pin(&[core])).transpose().doing("pin a vCPU")?;
+                    confine(Filter::Vcpu { opens_counters: emulation.is_some() })?;
+                    drop(setting_up);
+                    drop(gate.read());
                     vcpu.run(observer)
                 })
             };
             let _stop = StopOnDrop(shared);
             let threads: io::Result<Vec<_>> = (0..=u8::MAX).zip(self.vcpus).map(spawn).collect();
             let threads = threads.doing("start a vCPU's thread")?;
-            event_loop::run(shared, client)?;
+            event_loop::run(shared, client, || {
+                confine(Filter::Devices)?;
+                let _ = all_set_up.recv();
+                closed = None;
+                Ok(())
+            })?;
             let joined = threads.into_iter().map(|thread| thread.join());
             joined.map(|it| it.unwrap_or_else(|panic| panic::resume_unwind(panic))).collect()
         });

@@ -99,6 +99,7 @@ impl Client {
             }
             Order::Close(stream) => lock(&self.command).closed.push(stream),
             Order::Briefing(briefing) => self.insight.learn(*briefing),
+            Order::Nudge => self.machine.kick(),
         }
     }
 

@@ -11,17 +11,19 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use tprof_emulated_host::inside;
-use tprof_machine::{Cpu, Machine};
+use tprof_machine::{Cpu, Filter, Machine, check_violations};
 use tprof_sampler::{Output, Sampler};
 
 use self::client::{Client, Reporter};
 use self::insight::Insight;
 use self::watch::Watch;
-use crate::disk;
+use crate::confinement::confined;
 use crate::link::{self, Ending, Init, Job, Report};
 use crate::window::Cue;
+use crate::{Confinement, disk};
 
-const STALE: &str = "the engine is of another build than tprof-vmm; run tools/setup --arm";
+const STALE: &str = "the engine is of another build than tprof-vmm; install the Debian package \
+    again, or run tools/setup --arm";
 
 /// Whether this process is the first one of the emulated host. If so, call [`main`].
 pub fn is_wanted() -> bool {
@@ -55,7 +57,10 @@ fn run(
     orders: File,
     reporter: &Arc<Reporter>,
 ) -> Result<Ending, Box<dyn std::error::Error>> {
-    let Job { machine: config, init, briefing, sampling, window } = job;
+    let Job { machine: mut config, init, briefing, sampling, window, mut confinement } = job;
+    confinement.adapt_to_host().into_iter().for_each(|text| reporter.send(&Report::Notice(text)));
+    let confine = confinement != Confinement::Off;
+    config.confine = confine;
     let (machine, cpus) = (Machine::new(&config)?, config.cpus);
     drop(config);
     let ram = machine.ram().clone();
@@ -72,14 +77,16 @@ fn run(
     ));
 
     let listener = Arc::clone(&client);
-    thread::Builder::new().name("orders".into()).spawn(move || {
+    let (listen, listening) = confined(confine.then_some(Filter::Devices), move || {
         let mut orders = BufReader::new(orders);
         while let Ok(order) = link::receive(&mut orders) {
             listener.obey(order);
         }
         listener.insight.give_up();
         listener.obey(link::Order::Stop);
-    })?;
+    });
+    thread::Builder::new().name("orders".into()).spawn(listen)?;
+    listening.recv()??;
 
     reporter.send(&Report::Started);
     if init != Init::PowerOff {
@@ -91,7 +98,9 @@ fn run(
         Some(sampler) => thread::scope(|scope| {
             let (running, done) = mpsc::channel();
             let drain = move || sampler.drain(&done, |output| reporter.send(&report(output)));
+            let (drain, draining) = confined(confine.then_some(Filter::Worker), drain);
             let drain = thread::Builder::new().name("drain".into()).spawn_scoped(scope, drain)?;
+            draining.recv()??;
             client.cue(Cue::GuestStarted);
             let end = machine.run(&*client, watch);
             client.cue(Cue::Stop);
@@ -107,6 +116,7 @@ fn run(
 
     let init = client.progress();
     let panicked = if init.finished { None } else { client.insight.has_panicked(&end.cpus, &ram) };
+    check_violations()?;
     let pmu_accesses = end.pmu.iter().map(|used| used.accesses).sum();
     Ok(Ending { stop: end.stop, panicked, init, pmu_accesses })
 }
