@@ -60,12 +60,18 @@ impl Lack {
         match self {
             Self::Qemu => "sudo apt-get install --no-install-recommends qemu-system-x86".into(),
             Self::Permission(kernel) => format!("sudo chmod a+r {}", kernel.display()),
-            Self::Kernel | Self::Unfit { .. } => "sudo apt-get install linux-image-cloud-amd64  \
-                 # or, to install no kernel, tools/setup from tprof-vmm's source"
-                .into(),
-            Self::Arm64Qemu | Self::Arm64Kernel => {
-                "tools/setup --arm, from tprof-vmm's source".into()
+            Self::Kernel | Self::Unfit { .. } => format!(
+                "sudo apt-get install linux-image-{}  \
+                 # or, to install no kernel, tprof-vmm-setup (tools/setup in the source)",
+                if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" }
+            ),
+            Self::Arm64Qemu => {
+                "sudo apt-get install --no-install-recommends qemu-system-arm".into()
             }
+            Self::Arm64Kernel => "tprof-vmm-setup --arm (tools/setup --arm in the source), or put \
+                an arm64 kernel's vmlinuz and modules/ in \
+                ~/.cache/tprof-vmm/kernels/distribution-arm64"
+                .into(),
             Self::Variant(_) => format!("export {}=no-pmu,nvhe,gicv2  # or fewer", board::VARIABLE),
         }
     }

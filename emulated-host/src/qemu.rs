@@ -4,8 +4,9 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use rustix::fs::{OFlags, fcntl_getfl};
 
@@ -28,6 +29,9 @@ const MOST_CPUS: u32 = 1;
 
 /// Locking is the caller's affair. Left to itself, QEMU would pause when a file system is full.
 const DRIVE: &str = "if=none,format=raw,file.locking=off,werror=report,rerror=report";
+
+/// QEMU's own seccomp filter: it may neither start a program nor change its user.
+const SANDBOX: [&str; 2] = ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"];
 
 const KERNEL_ARGUMENTS: &[&str] = &[
     // Whatever goes wrong, init's exit included, becomes a reset, which ends QEMU.
@@ -90,6 +94,9 @@ impl Machine {
             .args(["-device", "virtserialport,chardev=port,nr=1"])
             .args(["-kernel", &path_of(&self.kernel), "-initrd", &path_of(&self.initramfs)])
             .args(["-append", &kernel_command_line(self.board)]);
+        if has_sandbox(qemu) {
+            command.args(SANDBOX);
+        }
         let mut files = vec![self.kernel.into(), self.initramfs.into(), self.port.into()];
         for (index, disk) in launch.disks.iter().enumerate() {
             let disk = disk.try_clone()?;
@@ -102,6 +109,13 @@ impl Machine {
         sys::inherit(&mut command, files);
         Ok(command)
     }
+}
+
+/// Without seccomp, in its build or in the kernel, QEMU refuses the option before it comes to the next.
+fn has_sandbox(qemu: &Path) -> bool {
+    let mut probe = Command::new(qemu);
+    probe.args(SANDBOX).arg("-version").stdin(Stdio::null()).process_group(0);
+    probe.output().is_ok_and(|it| it.status.success())
 }
 
 fn memory_mib(program: u64, initramfs: u64) -> u64 {
