@@ -1,5 +1,8 @@
 //! The parts of tprof-vmm that are built for Arm apart from the program itself: the engine for
 //! aarch64, and the built-in init for each width. `tools/build-arm` makes them.
+//!
+//! A build of another release is refused. One of this release but of other source often works, so
+//! it is only pointed out.
 
 use std::path::PathBuf;
 use std::{env, fs, io};
@@ -9,6 +12,10 @@ use tprof_emulated_host::cache_folder;
 use crate::link::RELEASE;
 
 const FOLDER: &str = "tprof-vmm-arm";
+
+/// The fingerprint that `build.rs` takes. It stays in the engine, which never reads it.
+#[used]
+static SOURCE_MARK: &str = env!("TPROF_SOURCE_MARK");
 
 /// Why there is no aarch64 build to run an Arm guest with.
 #[derive(Debug, thiserror::Error)]
@@ -27,7 +34,8 @@ pub enum UnfitArmBuild {
 
 impl UnfitArmBuild {
     /// What cures each of these.
-    pub const CURE: &str = "run tools/setup --arm in tprof-vmm's source";
+    pub const CURE: &str =
+        "install tprof-vmm's Debian package, or run tools/setup --arm in its source";
 }
 
 pub(crate) struct ArmBuild {
@@ -53,6 +61,13 @@ impl ArmBuild {
     pub(crate) fn read(&self, name: &str) -> Result<Vec<u8>, UnfitArmBuild> {
         read(self.folder.join(name))
     }
+}
+
+/// What the user must know if `engine` was not built from this program's source.
+pub(crate) fn staleness(engine: &[u8]) -> Option<String> {
+    let cure = UnfitArmBuild::CURE;
+    let is_stale = memchr::memmem::find(engine, SOURCE_MARK.as_bytes()).is_none();
+    is_stale.then(|| format!("the aarch64 build is of other source than this program; {cure}"))
 }
 
 fn read(path: PathBuf) -> Result<Vec<u8>, UnfitArmBuild> {

@@ -1,11 +1,94 @@
-//! The end of the console's text, kept for when the guest fails.
+//! Where the console's text goes, and its end, which is kept for when the guest fails.
 
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use crate::link::Init;
+use crate::{Console, Error, Stream, Watcher};
+
+const VERB: &str = "write the console to";
 const KEPT_BYTES: usize = 64 << 10;
 const SHOWN_LINES: usize = 60;
 
 const PANIC: &str = "Kernel panic - not syncing: ";
 /// Linux's last words, if it was told not to reboot.
 const PANIC_END: &str = "---[ end Kernel panic";
+
+/// The places that still take the console.
+pub(crate) struct Outlets {
+    /// Where the user sees it.
+    stream: Option<Stream>,
+    file: Option<(PathBuf, File)>,
+}
+
+/// Whether those who read something are all still there.
+#[derive(PartialEq, Eq)]
+pub(crate) enum Readers {
+    Present,
+    /// One has closed its pipe, as `head` does.
+    Left,
+}
+
+impl Readers {
+    /// Judges a write to `place`.
+    pub(crate) fn after(
+        written: io::Result<()>,
+        verb: &'static str,
+        place: &Path,
+    ) -> Result<Self, Error> {
+        match written {
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Self::Left),
+            other => other.map(|()| Self::Present).map_err(Error::file(verb, place)),
+        }
+    }
+}
+
+/// What stands for a path in a message about `stream`.
+pub(crate) fn place_of(stream: Stream) -> &'static Path {
+    Path::new(match stream {
+        Stream::Stdout => "standard output",
+        Stream::Stderr => "standard error",
+    })
+}
+
+impl Outlets {
+    pub(crate) fn open(asked: Option<&Console>, init: Init) -> Result<Self, Error> {
+        let stream = (init == Init::Own).then_some(Stream::Stdout);
+        Ok(match asked {
+            None => Self { stream, file: None },
+            Some(Console::Stderr) => Self { stream: Some(Stream::Stderr), file: None },
+            Some(Console::File(path)) => {
+                let file = File::create(path).map_err(Error::file(VERB, path))?;
+                Self { stream, file: Some((path.clone(), file)) }
+            }
+        })
+    }
+
+    pub(crate) fn is_shown(&self) -> bool {
+        self.stream.is_some()
+    }
+
+    /// An outlet whose reader has left is closed. The other goes on.
+    pub(crate) fn write(
+        &mut self,
+        bytes: &[u8],
+        watcher: &mut dyn Watcher,
+    ) -> Result<Readers, Error> {
+        let mut readers = Readers::Present;
+        if let Some((path, file)) = &mut self.file
+            && Readers::after(file.write_all(bytes), VERB, path)? == Readers::Left
+        {
+            (self.file, readers) = (None, Readers::Left);
+        }
+        if let Some(to) = self.stream
+            && Readers::after(watcher.output(to, bytes), VERB, place_of(to))? == Readers::Left
+        {
+            (self.stream, readers) = (None, Readers::Left);
+        }
+        Ok(readers)
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct Tail(Vec<u8>);

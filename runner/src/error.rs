@@ -14,7 +14,7 @@ use crate::{UnfitArmBuild, status};
 #[non_exhaustive]
 pub enum Error {
     /// A file could not be read or written.
-    #[error("cannot {verb} {}: {cause}", path.display())]
+    #[error("cannot {verb} {}: {cause}{}", path.display(), cure(cause))]
     File {
         /// What we tried, and what the file is for.
         verb: &'static str,
@@ -47,6 +47,18 @@ pub enum Error {
     /// The engine could not start, or stopped answering.
     #[error("{0}")]
     Engine(String),
+}
+
+fn cure(cause: &io::Error) -> &'static str {
+    match cause.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+            "; make room, or write elsewhere"
+        }
+        io::ErrorKind::FileTooLarge if cause.raw_os_error().is_some() => {
+            "; raise ulimit -f, or write elsewhere"
+        }
+        _ => "",
+    }
 }
 
 impl Error {

@@ -68,8 +68,10 @@ impl Image {
 
     /// Learns the programs in `initrd`. They go before those of `--symbols`, whose paths are not
     /// the guest's and which may be debug files that have no unwind tables.
-    pub(crate) fn add_initrd(&mut self, initrd: &[u8]) {
-        self.programs.splice(..0, Program::in_initrd(initrd));
+    pub(crate) fn add_initrd(&mut self, initrd: &[u8]) -> Result<(), Error> {
+        let refuse = |cause| Error::Refused(format!("cannot use the initrd: {cause}"));
+        self.programs.splice(..0, Program::try_in_initrd(initrd).map_err(refuse)?);
+        Ok(())
     }
 
     /// Leaves `initrd`, and the file of a `kernel` that was only skimmed, to [`Self::briefing`].
@@ -84,7 +86,8 @@ impl Image {
                 let kernel = Kernel::parse(&file).map_err(|it| Error::Image(path.clone(), it))?;
                 *self = Self::new(&path, kernel, &[])?;
             }
-            self.add_initrd(&initrd);
+            // The guest is running by now, so it is too late to refuse its initrd.
+            self.add_initrd(&initrd).ok();
         }
         let panic_cpu = self.symbols.address_of("panic_cpu").filter(|_| self.kernel.is_linux());
         Ok(Briefing { guest: self.describe(), panic_cpu })

@@ -17,6 +17,8 @@ pub mod status {
     pub const FAILURE: u8 = 125;
 }
 
+pub(crate) const CLOSED_PIPE: &str = "stopped because the output's pipe was closed";
+
 /// How a run ended. Its strings hold the guest's words: escape them before showing them.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -56,6 +58,7 @@ impl Outcome {
     pub(crate) fn interrupted(why: Interruption) -> Self {
         match why {
             Interruption::Quit => Self::orderly(0, "the user quit"),
+            Interruption::ClosedPipe => Self::orderly(0, CLOSED_PIPE),
             Interruption::Signal(n) => Self::abrupt(128 + n, format!("stopped by {}", signal(n))),
             Interruption::Timeout => Self::abrupt(status::TIMEOUT, "the timeout ran out"),
         }

@@ -4,7 +4,7 @@ use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::link::{self, Order};
 use crate::window::Cue;
@@ -14,6 +14,9 @@ use crate::{Outcome, lock};
 const GRACE: Duration = Duration::from_secs(20);
 /// For how long after that the supervisor is.
 const LAST_WORDS: Duration = Duration::from_secs(5);
+/// A second interruption within this time is the first one again: a shell passes a hang-up on, and
+/// timeout(1) signals both its child and its group.
+const ECHO: Duration = Duration::from_secs(1);
 
 /// Why a run was ended from outside.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +28,8 @@ pub enum Interruption {
     Signal(u8),
     /// The time ran out.
     Timeout,
+    /// The program that read the output has left, as `head` does.
+    ClosedPipe,
 }
 
 /// A handle on a run. It may be used before the run starts, and does nothing after it has ended.
@@ -48,18 +53,23 @@ struct State {
     started: bool,
     wants_input: bool,
     interruption: Option<Interruption>,
+    interrupted_at: Option<Instant>,
 }
 
 impl Remote {
-    /// Ends the run in good order. A second call, or one before the guest runs, does not wait for
-    /// the engine.
+    /// Ends the run in good order. A call before the guest runs, or another one a second or more
+    /// later, does not wait for the engine.
     pub fn interrupt(&self, why: Interruption) {
         let mut state = self.state();
-        let is_orderly = state.started && state.interruption.is_none();
+        let is_first = state.interruption.is_none();
         state.interruption.get_or_insert(why);
+        let is_insistent = state.interrupted_at.get_or_insert_with(Instant::now).elapsed() >= ECHO;
+        let is_hasty = is_insistent || !state.started;
         drop(state);
-        if !is_orderly {
+        if is_hasty {
             return self.hang_up();
+        } else if !is_first {
+            return;
         }
         let remote = self.clone();
         thread::spawn(move || {
@@ -88,6 +98,11 @@ impl Remote {
     pub fn wait_until_input_is_wanted(&self) -> bool {
         let mut state = self.wait_until(|state| state.wants_input || state.is_over);
         std::mem::take(&mut state.wants_input) && !state.is_over
+    }
+
+    /// Whether [`Run::execute`](crate::Run::execute) has done its work.
+    pub fn is_over(&self) -> bool {
+        self.state().is_over
     }
 
     /// Blocks until the run is over. If it is interrupted and then cannot end, because nobody reads

@@ -1,30 +1,38 @@
 //! The half of a run that has the files: it starts the engine and acts on its reports.
+//!
+//! When something that the guest writes cannot be passed on, the guest is stopped in good order
+//! and the error waits, so that the samples still on their way reach the profile.
 
-use std::fs::File;
-use std::io::{self, BufReader, Write};
+use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
 use std::thread;
 use std::time::{Duration, Instant};
 
 use tprof_emulated_host::Emulator;
 use tprof_guest_images::copy_out::Receiver;
+use tprof_machine::check_violations;
 use tprof_profile::{self as profile, Batch, End};
 
 use crate::accel::Venue;
 use crate::bench::Bench;
-use crate::console::Tail;
+use crate::console::{Outlets, Readers, Tail, place_of};
 use crate::header::header;
 use crate::image::Image;
 use crate::link::{self, Ending, Glance, Init, Job, Order, Report, Stream, decode};
-use crate::outcome::Evidence;
+use crate::outcome::{CLOSED_PIPE, Evidence};
 use crate::plan::Plan;
 use crate::recorder::{Recorded, Recorder};
 use crate::referee::Referee;
 use crate::window::{Cue, Lookout};
 use crate::{
-    Accel, Console, Error, Interruption, Options, Outcome, Remote, Stage, Watcher, Whereabouts,
+    Accel, Error, Interruption, Options, Outcome, Remote, Stage, Watcher, Whereabouts, arm_build,
     lines, status,
 };
+
+/// The silence after which the emulated arm64 host gets an [`Order::Nudge`].
+const NUDGE_PERIOD: Duration = Duration::from_secs(2);
+/// A command's status when SIGPIPE has killed it.
+const DIED_OF_SIGPIPE: u8 = 128 + 13;
 
 /// A run that has been checked, and is ready to boot.
 pub struct Run {
@@ -39,10 +47,9 @@ struct Supervisor {
     image: Image,
     init: Init,
     accel: Accel,
+    needs_nudges: bool,
     timeout: Option<Duration>,
-    /// Where the user sees the console, and where else it goes.
-    console_stream: Option<Stream>,
-    console_file: Option<File>,
+    outlets: Outlets,
     lookout: Lookout,
     referee: Referee,
     bench: Option<Bench>,
@@ -53,6 +60,10 @@ struct Supervisor {
     header: profile::Run,
     recorder: Option<Recorder>,
     last_glances: Vec<Whereabouts>,
+    /// Whether the reader of one of the command's outputs has left.
+    has_closed_output: bool,
+    /// Why the guest's output, trace or files could not be written.
+    failure: Option<Error>,
 }
 
 impl Run {
@@ -64,16 +75,7 @@ impl Run {
         let venue = Venue::choose(options.accel, job.machine.protocol)?;
         let copy_out = Receiver::new(&options.payload.copy_out).map_err(copy_out_error)?;
 
-        let console_stream = match options.console {
-            Some(Console::Stderr) => Some(Stream::Stderr),
-            _ => (job.init == Init::Own).then_some(Stream::Stdout),
-        };
-        let console_file = match &options.console {
-            Some(Console::File(path)) => {
-                Some(File::create(path).map_err(Error::file("write the console to", path))?)
-            }
-            _ => None,
-        };
+        let outlets = Outlets::open(options.console.as_ref(), job.init)?;
         let start_on = recording.and_then(|it| it.start_on.clone());
         let lookout = Lookout::new(start_on, recording.and_then(|it| it.stop_on.clone()));
         let header = header(options, &job, &image, venue.accel());
@@ -82,9 +84,9 @@ impl Run {
             image,
             init: job.init,
             accel: venue.accel(),
+            needs_nudges: venue.accel() == Accel::Emulated && job.machine.protocol.is_arm(),
             timeout: options.timeout,
-            console_stream,
-            console_file,
+            outlets,
             lookout,
             referee: Referee::new(&options.pass_on, &options.fail_on),
             bench: Bench::new(options)?,
@@ -94,6 +96,8 @@ impl Run {
             header,
             recorder,
             last_glances: Vec::new(),
+            has_closed_output: false,
+            failure: None,
         };
         Ok(Self { job, venue, notice, supervisor })
     }
@@ -120,6 +124,9 @@ impl Run {
         let Self { job, venue, notice, mut supervisor } = self;
         notice.iter().for_each(|text| watcher.notice(text));
         venue.notice().iter().for_each(|text| watcher.notice(text));
+        if let Venue::Emulated { engine: Some(engine), .. } = &venue {
+            arm_build::staleness(engine).iter().for_each(|text| watcher.notice(text));
+        }
         if venue.accel() == Accel::Emulated {
             watcher.stage(Stage::StartingHost);
         }
@@ -143,22 +150,25 @@ impl Supervisor {
     ) -> Result<Option<Ending>, Error> {
         let mut link = BufReader::new(link);
         while let Ok(report) = self.next_report(&mut link) {
+            check_violations()?;
             match report {
                 Report::Started => self.start(watcher)?,
                 Report::InitStarted => self.start_command(watcher),
                 Report::Reached(cue) => self.lookout.reached(cue),
                 Report::CountersWanted => watcher.counters_wanted(),
                 Report::Notice(text) => watcher.notice(&text),
-                Report::Console(bytes) => self.console(&bytes, watcher)?,
-                Report::Output(stream, bytes) => self.output(stream, &bytes, watcher)?,
-                Report::CopyOut(piece) => self.copy_out.feed(&piece).map_err(copy_out_error)?,
+                Report::Console(bytes) => self.pass_on(|it| it.console(&bytes, watcher)),
+                Report::Output(to, bytes) => self.pass_on(|it| it.output(to, &bytes, watcher)),
+                Report::CopyOut(piece) => {
+                    self.pass_on(|it| it.copy_out.feed(&piece).map_err(copy_out_error));
+                }
                 Report::WantInput => self.remote.want_input(),
                 Report::WantBriefing => self.brief()?,
                 Report::Batch(bytes) => self.record(decode(&bytes)?, watcher)?,
-                Report::Journal { cpu, notes } => {
-                    let Some(bench) = &mut self.bench else { continue };
-                    bench.read(cpu, notes, &self.image, watcher)?;
-                }
+                Report::Journal { cpu, notes } => self.pass_on(|it| {
+                    let Some(bench) = &mut it.bench else { return Ok(()) };
+                    bench.read(cpu, notes, &it.image, watcher)
+                }),
                 Report::Glance(glance) => watcher.whereabouts(&self.locate(glance)?),
                 Report::LastGlance(glance) => self.last_glances.push(self.locate(glance)?),
                 Report::Ended(ending) => return ending.map(Some).map_err(Error::Engine),
@@ -174,12 +184,27 @@ impl Supervisor {
     }
 
     fn next_report(&mut self, link: &mut BufReader<UnixStream>) -> io::Result<Report> {
-        while self.referee.deadline().is_some_and(|it| link::is_silent_until(link, it)) {
-            if self.referee.settle(Instant::now()) {
+        loop {
+            let nudge = self.needs_nudges.then(|| Instant::now() + NUDGE_PERIOD);
+            let deadline = self.referee.deadline().into_iter().chain(nudge).min();
+            if !deadline.is_some_and(|it| link::is_silent_until(link, it)) {
+                return link::receive(link);
+            } else if self.referee.settle(Instant::now()) {
                 self.remote.send(&Order::Stop);
+            } else if self.needs_nudges {
+                self.remote.send(&Order::Nudge);
             }
         }
-        link::receive(link)
+    }
+
+    /// Does `write` unless an earlier one has failed. The first failure stops the guest.
+    fn pass_on(&mut self, write: impl FnOnce(&mut Self) -> Result<(), Error>) {
+        if self.failure.is_none()
+            && let Err(error) = write(self)
+        {
+            self.failure = Some(error);
+            self.remote.interrupt(Interruption::Quit);
+        }
     }
 
     fn start(&mut self, watcher: &mut dyn Watcher) -> Result<(), Error> {
@@ -197,7 +222,13 @@ impl Supervisor {
         }
         let mut batch = Batch::default();
         batch.run = Some(self.header.clone());
-        self.record(batch, watcher)
+        self.record(batch, watcher)?;
+        if let Some(path) = self.recorder.as_ref().and_then(Recorder::diversion) {
+            let shown = path.display();
+            watcher.notice(&format!("another run is writing the profile; this one's is {shown}"));
+            watcher.diverted_to(path);
+        }
+        Ok(())
     }
 
     fn start_command(&mut self, watcher: &mut dyn Watcher) {
@@ -245,20 +276,12 @@ impl Supervisor {
         if self.panic_may_linger && self.tail.ends_a_panic() {
             self.remote.send(&Order::Stop);
         }
-        let kept = self.console_file.iter_mut().try_for_each(|file| file.write_all(bytes));
-        let shown = self.console_stream.iter().try_for_each(|&to| watcher.output(to, bytes));
-        match kept.and(shown) {
-            // A reader that leaves, as `head` does, has had enough. But a command's status, or a
-            // verdict, is still to come.
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                (self.console_stream, self.console_file) = (None, None);
-                if self.init == Init::Own && !self.referee.is_waiting() {
-                    self.remote.interrupt(Interruption::Quit);
-                }
-                Ok(())
-            }
-            other => other.map_err(|it| Error::Engine(format!("cannot write the console: {it}"))),
+        let has_left = self.outlets.write(bytes, watcher)? == Readers::Left;
+        // That reader has had enough. But a command's status, or a verdict, is still to come.
+        if has_left && self.init == Init::Own && !self.referee.is_waiting() {
+            self.remote.interrupt(Interruption::ClosedPipe);
         }
+        Ok(())
     }
 
     fn output(
@@ -268,14 +291,13 @@ impl Supervisor {
         watcher: &mut dyn Watcher,
     ) -> Result<(), Error> {
         self.look_out(Some(stream), bytes);
-        match watcher.output(stream, bytes) {
+        let written = watcher.output(stream, bytes);
+        if Readers::after(written, "pass output on to", place_of(stream))? == Readers::Left {
             // The command gets SIGPIPE, as it would outside.
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {
-                self.remote.send(&Order::Close(stream));
-                Ok(())
-            }
-            other => other.map_err(|it| Error::Engine(format!("cannot pass output on: {it}"))),
+            self.has_closed_output = true;
+            self.remote.send(&Order::Close(stream));
         }
+        Ok(())
     }
 
     /// How the guest ended, then what it said, then how it treated its PMU: each overrules the last.
@@ -294,7 +316,7 @@ impl Supervisor {
             image: &self.image,
             interruption,
             console: &self.tail,
-            console_was_shown: self.console_stream.is_some(),
+            console_was_shown: self.outlets.is_shown(),
         };
         let outcome = evidence.judge(ending, std::mem::take(&mut self.last_glances));
         let outcome = self.referee.overrule(outcome);
@@ -310,8 +332,15 @@ impl Supervisor {
         ending: Result<Option<Ending>, Error>,
         watcher: &mut dyn Watcher,
     ) -> Result<Outcome, Error> {
+        let failure = check_violations().err().map(Error::from).or(self.failure.take());
+        let ending = failure.map_or(ending, Err);
         let outcome = ending.map(|ending| self.judge(ending.as_ref(), watcher));
-        if outcome.is_ok() {
+        if let Ok(outcome) = &outcome {
+            if self.remote.interruption() == Some(Interruption::ClosedPipe)
+                || self.has_closed_output && outcome.status == DIED_OF_SIGPIPE
+            {
+                watcher.notice(CLOSED_PIPE);
+            }
             self.lookout.never_started().iter().for_each(|text| watcher.notice(text));
             self.lookout.never_reached().for_each(|text| watcher.notice(&text));
         }
@@ -321,7 +350,12 @@ impl Supervisor {
             Err(error) => End::new(status::FAILURE, error.to_string()),
         });
         let closed = self.record(last, watcher);
-        let outcome = outcome.and_then(|outcome| closed.map(|()| outcome))?;
+        let outcome = outcome.and_then(|outcome| closed.map(|()| outcome)).inspect_err(|_| {
+            let kept = self.recorder.as_ref().and_then(Recorder::path).filter(|it| it.is_file());
+            kept.inspect(|it| {
+                watcher.notice(&format!("the samples so far are in {}", it.display()))
+            });
+        })?;
         match self.copy_out.finish().map_err(copy_out_error) {
             Err(error) if outcome.is_orderly && outcome.status == 0 => return Err(error),
             // The command's own failure is the likely cause, and its status must not be hidden.

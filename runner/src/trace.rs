@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 use tprof_vpmu::{Description, Finding};
 
+use crate::console::{Readers, place_of};
 use crate::whereabouts::Place;
 use crate::{Console, Error, Stream, Watcher};
 
@@ -108,7 +109,7 @@ pub(crate) struct Trace {
 impl Trace {
     pub(crate) fn create(to: &Console) -> Result<Self, Error> {
         let (file, path) = match to {
-            Console::Stderr => (None, PathBuf::from("standard error")),
+            Console::Stderr => (None, place_of(Stream::Stderr).into()),
             Console::File(path) => {
                 (Some(File::create(path).map_err(Error::file(VERB, path))?), path.clone())
             }
@@ -130,10 +131,6 @@ impl Trace {
             None => watcher.output(Stream::Stderr, &self.pending),
         };
         self.pending.clear();
-        match written {
-            // A reader that leaves, as `head` does, has had enough.
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-            other => other.map_err(Error::file(VERB, &self.path)),
-        }
+        Readers::after(written, VERB, &self.path).map(drop)
     }
 }

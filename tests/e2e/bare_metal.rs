@@ -71,7 +71,7 @@ fn a_reader_that_stalls_cannot_keep_us_from_ending() {
     let (_reader, writer) = std::io::pipe().unwrap();
     rustix::pipe::fcntl_setpipe_size(&writer, 4096).unwrap();
     let child = dir.vmm("run --kernel endings --timeout 2", &[]).stdout(writer).spawn().unwrap();
-    finish(child, b"").expect(124);
+    finish(child, b"").expect(124).says("the timeout ran out; gave up on output");
 }
 
 fn a_closed_pipe_ends_the_run_quietly() {

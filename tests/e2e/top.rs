@@ -33,9 +33,9 @@ pub fn tests() -> Vec<Trial> {
 }
 
 /// `tprof-vmm` on a pseudo-terminal.
-struct Session {
+pub struct Session {
     master: File,
-    child: Child,
+    pub child: Child,
     terminal: vt100::Parser,
     /// All that it has written.
     bytes: Vec<u8>,
@@ -43,7 +43,7 @@ struct Session {
 }
 
 impl Session {
-    fn start(command: Command) -> Self {
+    pub fn start(command: Command) -> Self {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = File::from(pty::openpt(flags).unwrap());
         pty::unlockpt(&master).unwrap();
@@ -52,7 +52,8 @@ impl Session {
         let slave = || pty::ioctl_tiocgptpeer(&master, flags).unwrap();
         // setsid(1) makes it the controlling terminal, so the tests' own is left alone.
         let mut session = Command::new("setsid");
-        session.arg("--ctty").arg(command.get_program()).args(command.get_args());
+        session.args(["--ctty", "env", "--default-signal=HUP"]);
+        session.arg(command.get_program()).args(command.get_args());
         session.current_dir(command.get_current_dir().unwrap()).env("TERM", "xterm");
         let child = session.stdin(slave()).stdout(slave()).stderr(slave()).spawn().unwrap();
         let terminal = vt100::Parser::new(ROWS, 100.try_into().unwrap(), 0);
@@ -76,7 +77,7 @@ impl Session {
     }
 
     #[track_caller]
-    fn wait_for(&mut self, shown: impl Fn(&str) -> bool) {
+    pub fn wait_for(&mut self, shown: impl Fn(&str) -> bool) {
         let start = Instant::now();
         while !shown(&self.text()) {
             assert!(self.read() && start.elapsed() < PATIENCE, "not shown:\n{}", self.text());
@@ -94,7 +95,7 @@ impl Session {
 
     /// Waits for the end, checks that the terminal is as it was, and returns what it shows.
     #[track_caller]
-    fn expect(&mut self, status: i32) -> String {
+    pub fn expect(&mut self, status: i32) -> String {
         while self.read() {}
         assert_eq!(self.child.wait().unwrap().code(), Some(status), "{}", self.text());
         assert_eq!(modes(&self.master), self.first_modes);
@@ -102,6 +103,16 @@ impl Session {
             !self.terminal.screen().alternate_screen() && !self.terminal.screen().hide_cursor()
         );
         self.text()
+    }
+
+    pub fn has_new_modes(&self) -> bool {
+        modes(&self.master) != self.first_modes
+    }
+
+    /// Closes the terminal, as a lost connection does, and returns the exit status.
+    pub fn hang_up(&mut self) -> Option<i32> {
+        self.master = File::open("/dev/null").unwrap();
+        self.child.wait().unwrap().code()
     }
 
     fn wrote(&self, text: &str) -> bool {

@@ -18,7 +18,9 @@ mod view;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use signal_hook::consts::SIGHUP;
 use tprof_runner::engine;
 use tprof_runner::status::FAILURE;
 
@@ -111,11 +113,15 @@ Examples:
 }
 
 fn main() -> ExitCode {
-    let status =
-        dispatch().unwrap_or_else(|error| match error.downcast_ref::<tprof_runner::Error>() {
-            Some(error) => fail(error, error.status()),
-            None => fail(&format_args!("{error:#}"), FAILURE),
-        });
+    let ended = dispatch();
+    let ended = tprof_machine::check_violations().map_err(anyhow::Error::from).and(ended);
+    let status = ended.unwrap_or_else(|error| match error.downcast_ref::<tprof_runner::Error>() {
+        Some(error) => fail(error, error.status()),
+        None if error.downcast_ref().is_some_and(terminal::is_hang_up) => {
+            fail(&"the terminal has hung up", terminal::status_of(SIGHUP))
+        }
+        None => fail(&format_args!("{error:#}"), FAILURE),
+    });
     ExitCode::from(status)
 }
 
@@ -128,11 +134,17 @@ fn dispatch() -> anyhow::Result<u8> {
     if engine::is_wanted() {
         return Ok(engine::main().map(|()| 0)?);
     }
+    terminal::survive_file_size_limit()?;
     let matches = match Cli::command().try_get_matches() {
         Ok(matches) => matches,
-        Err(error) => {
-            _ = error.print();
-            return Ok(if error.use_stderr() { FAILURE } else { 0 });
+        Err(mistake) if mistake.use_stderr() => {
+            _ = mistake.print();
+            return Ok(FAILURE);
+        }
+        Err(help) => {
+            return terminal::unless_unread(help.print())
+                .map(|()| 0)
+                .context("cannot write the help");
         }
     };
     // Whatever else a subcommand's -q drops, it drops the status line.

@@ -6,6 +6,7 @@
 //! times that we cannot know.
 
 use std::io::{self, IsTerminal, Write};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
@@ -161,17 +162,21 @@ impl Watcher for Around<'_> {
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         let is_terminal = stream == Stream::Stderr || io::stdout().is_terminal();
-        let Some(&last) = bytes.last().filter(|_| is_terminal) else {
-            return self.inner.output(stream, bytes);
-        };
-        self.aside(|inner, line| {
-            line.guest_is_mid_line = last != b'\n';
-            inner.output(stream, bytes)
+        terminal::unless_hung_up(match bytes.last().filter(|_| is_terminal) {
+            None => self.inner.output(stream, bytes),
+            Some(&last) => self.aside(|inner, line| {
+                line.guest_is_mid_line = last != b'\n';
+                inner.output(stream, bytes)
+            }),
         })
     }
 
     fn whereabouts(&mut self, cpu: &Whereabouts) {
         self.aside(|inner, _| inner.whereabouts(cpu));
+    }
+
+    fn diverted_to(&mut self, path: &Path) {
+        self.inner.diverted_to(path);
     }
 
     fn counters_wanted(&mut self) {

@@ -64,7 +64,9 @@ impl Board {
             return Ok(false);
         }
         let since = self.since.get_or_insert_with(Instant::now);
-        let is_over = since.elapsed() >= self.interval;
+        // The view that stays on the screen is not to be an empty one.
+        let is_bare_end = batch.end.is_some() && !self.live.has_news();
+        let is_over = since.elapsed() >= self.interval && !is_bare_end;
         if is_over {
             // Intervals keep their beat, unless we have fallen a whole one behind.
             let is_on_time =
@@ -113,7 +115,7 @@ pub fn run(args: Args) -> Result<u8> {
         let mut screen = screen::Screen::open(board, stream, run.remote())?;
         run.execute(&mut screen)
     } else {
-        let mut plain = plain::Plain::new(board, stream, run.remote());
+        let mut plain = plain::Plain::new(board, stream);
         let outcome = run.execute(&mut status.around(&mut plain));
         plain.finish()?;
         outcome

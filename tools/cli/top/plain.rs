@@ -4,10 +4,11 @@ use std::io;
 
 use anyhow::{Context, Result};
 use tprof_profile::Batch;
-use tprof_runner::{Interruption, Remote, Stream, Watcher, Whereabouts};
+use tprof_runner::{Stream, Watcher, Whereabouts};
 
 use super::Board;
 use crate::guest::Notices;
+use crate::terminal;
 
 /// The rows of each event.
 const ROWS: usize = 20;
@@ -15,21 +16,18 @@ const ROWS: usize = 20;
 pub struct Plain {
     board: Board,
     stream: Stream,
-    remote: Remote,
     /// Whether the guest has left a line on `stream` unfinished.
     is_mid_line: bool,
     failure: Option<io::Error>,
 }
 
 impl Plain {
-    pub fn new(board: Board, stream: Stream, remote: Remote) -> Self {
-        Self { board, stream, remote, is_mid_line: false, failure: None }
+    pub fn new(board: Board, stream: Stream) -> Self {
+        Self { board, stream, is_mid_line: false, failure: None }
     }
 
-    /// A reader that leaves early, as `head` does, has what it came for.
     pub fn finish(self) -> Result<()> {
-        let failure = self.failure.filter(|error| error.kind() != io::ErrorKind::BrokenPipe);
-        failure.map_or(Ok(()), Err).context("cannot write the view")
+        terminal::unless_unread(self.failure.map_or(Ok(()), Err)).context("cannot write the view")
     }
 
     fn show(&mut self) {
@@ -43,8 +41,8 @@ impl Plain {
         if self.failure.is_none()
             && let Err(error) = Notices.output(self.stream, bytes)
         {
+            terminal::stop_for(&error);
             self.failure = Some(error);
-            self.remote.interrupt(Interruption::Quit);
         }
     }
 }

@@ -106,7 +106,7 @@ impl Watcher for Screen {
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         if !terminal::is_terminal(stream) {
-            return Notices.output(stream, bytes);
+            return terminal::unless_hung_up(Notices.output(stream, bytes));
         }
         self.change().backlog.push(bytes);
         Ok(())

@@ -17,6 +17,8 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::termios::{self, OptionalActions, Termios};
 use tprof_runner::Stream;
 
+use crate::terminal;
+
 const ESCAPE: u8 = 0x1b;
 
 pub struct Tty {
@@ -40,6 +42,8 @@ impl Tty {
         raw.make_raw();
         let tty = Arc::new(Self { screen, keyboard, before, restored: Once::new() });
 
+        let ours = Arc::downgrade(&tty);
+        terminal::before_leaving(move || ours.upgrade().iter().for_each(|tty| tty.restore()));
         let (ours, report) = (Arc::downgrade(&tty), panic::take_hook());
         panic::set_hook(Box::new(move |panic| {
             ours.upgrade().inspect(|tty| tty.restore());
@@ -52,8 +56,9 @@ impl Tty {
 
     pub fn restore(&self) {
         self.restored.call_once(|| {
-            _ = execute!(&self.screen, LeaveAlternateScreen, cursor::Show);
+            // The modes come first, since a write can block.
             _ = termios::tcsetattr(&self.keyboard, OptionalActions::Now, &self.before);
+            _ = execute!(&self.screen, LeaveAlternateScreen, cursor::Show);
         });
     }
 

@@ -1,17 +1,21 @@
 //! Our standard input, signals and messages.
 
+mod signals;
+
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError};
-use std::{env, process, thread};
+use std::{env, thread};
 
 use rustix::fs::FileType;
+use rustix::io::Errno;
 use rustix::termios::{self, OptionalActions, Termios};
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
-use signal_hook::iterator::Signals;
 use tprof_analyzer::printable;
 use tprof_runner::{Interruption, Remote, Stream};
+
+pub use self::signals::{
+    before_leaving, forward_signals, interruption, status_of, stop_for, survive_file_size_limit,
+};
 
 const CTRL_A: u8 = 1;
 
@@ -25,10 +29,15 @@ pub fn message(text: &str) -> String {
     format!("tprof-vmm: {}\n", printable(text))
 }
 
-/// Writes to standard output. A reader that leaves early, as `head` does, has what it came for.
+/// Writes to standard output.
 pub fn print(text: &[u8]) -> io::Result<()> {
     let mut out = io::stdout().lock();
-    match out.write_all(text).and_then(|()| out.flush()) {
+    unless_unread(out.write_all(text).and_then(|()| out.flush()))
+}
+
+/// A reader that leaves early, as `head` does, has what it came for.
+pub fn unless_unread(written: io::Result<()>) -> io::Result<()> {
+    match written {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
     }
@@ -61,42 +70,21 @@ pub fn output_is_piped() -> bool {
     matches!(kind, Ok(FileType::Fifo | FileType::Socket))
 }
 
-/// How `signal` ends a run.
-pub fn interruption(signal: i32) -> Interruption {
-    Interruption::Signal(signal.try_into().unwrap_or(0))
+/// Whether `error` comes of a terminal that has gone away, of which every use gives EIO.
+pub fn is_hang_up(error: &io::Error) -> bool {
+    let answers = [termios::tcgetattr(io::stdout()).err(), termios::tcgetattr(io::stderr()).err()];
+    Errno::from_io_error(error) == Some(Errno::IO) && answers.contains(&Some(Errno::IO))
 }
 
-/// The run that gets our signals, and an interruption that must end any later run too.
-static TARGET: Mutex<(Option<Remote>, Option<Interruption>)> = Mutex::new((None, None));
-
-/// Makes the signals that would end us end the run instead, so that the profile is kept.
-/// SIGQUIT only asks for the stacks and SIGUSR1 for the counters; SIGUSR2 stops or starts sampling.
-pub fn forward_signals(remote: Remote) -> io::Result<()> {
-    let target = || TARGET.lock().unwrap_or_else(PoisonError::into_inner);
-    let is_first = target().0.replace(remote.clone()).is_none();
-    target().1.into_iter().for_each(|why| remote.interrupt(why));
-    // Stuck in a write, we would outlive every signal but SIGKILL.
-    let give_up = move || remote.wait_until_over().map(|it| process::exit(it.status.into()));
-    thread::Builder::new().name("last resort".into()).spawn(give_up)?;
-    if !is_first {
-        return Ok(());
-    }
-    let mut signals = Signals::new([SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2])?;
-    let forward = move || {
-        for signal in signals.forever() {
-            let Some(remote) = target().0.clone() else { continue };
-            match signal {
-                SIGQUIT => remote.ask_for_stacks(),
-                SIGUSR1 => remote.ask_for_counters(),
-                SIGUSR2 => remote.toggle_sampling(),
-                _ => {
-                    target().1 = Some(interruption(signal));
-                    remote.interrupt(interruption(signal));
-                }
-            }
+/// A write can meet a terminal's end before its SIGHUP comes. That ends the run in the same way.
+pub fn unless_hung_up(written: io::Result<()>) -> io::Result<()> {
+    match written {
+        Err(error) if is_hang_up(&error) => {
+            stop_for(&error);
+            Ok(())
         }
-    };
-    thread::Builder::new().name("signals".into()).spawn(forward).map(drop)
+        result => result,
+    }
 }
 
 /// True only once: the thread that reads standard input for one run cannot be called back.
@@ -114,6 +102,8 @@ impl RawMode {
         let mut raw = before.clone();
         raw.make_raw();
         raw.output_modes = before.output_modes;
+        let spare = before.clone();
+        before_leaving(move || _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &spare));
         termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
         Ok(Self(before))
     }
