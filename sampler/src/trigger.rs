@@ -1,6 +1,6 @@
 //! The two things that can say "sample now" on a vCPU's thread: a timer and a host counter.
 //!
-//! Both are one-shot, and are set again only after a sample. So however short the period, the
+//! Both wait for their sample, and are set again only after it. So however short the period, the
 //! guest always gets room to run, and the periods that this costs are counted as throttled. Only
 //! a counter with a ring runs freely, since it stops nothing.
 

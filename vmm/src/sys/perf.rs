@@ -5,7 +5,7 @@ pub(crate) mod ring;
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::sync::LazyLock;
 
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
@@ -138,7 +138,8 @@ impl PerfEvent {
         }
     }
 
-    /// Makes each overflow send `kick` to the calling thread.
+    /// Makes each overflow send `kick` to the calling thread. One that finds the kick still waiting
+    /// is the last until [`Self::overflow_in`] is called again.
     pub fn deliver(&self, kick: Kick) -> io::Result<()> {
         let fd = self.0.as_raw_fd();
         let owner = [F_OWNER_TID, rustix::thread::gettid().as_raw_pid()];
@@ -172,6 +173,18 @@ impl PerfEvent {
     pub fn read(&self) -> Option<Reading> {
         let mut reading = Reading::default();
         (&self.0).read_exact(reading.as_mut_bytes()).ok().map(|()| reading)
+    }
+}
+
+/// Puts off the next overflow of the event `fd` for good. A signal handler may call this.
+pub(super) fn hold_back(fd: RawFd) {
+    let never = NEVER;
+    // SAFETY: errno is this thread's own, and the kernel only reads the live u64. The request's
+    // number is perf's alone, so a descriptor that has been closed or reused just refuses it.
+    unsafe {
+        let errno = libc::__errno_location().read();
+        ioctls::PERIOD(fd, &raw const never as u64);
+        libc::__errno_location().write(errno);
     }
 }
 

@@ -4,6 +4,10 @@
 //! thread-local word, and sets `immediate_exit`, so a signal that lands just before `KVM_RUN` is
 //! not missed (KVM API, `KVM_CAP_IMMEDIATE_EXIT`). None of this needs the guest to accept
 //! interrupts.
+//!
+//! Real-time signals queue, and a perf event sends one at every overflow. One whose period is
+//! shorter than a signal's delivery would keep its thread in the handler until the user's queue is
+//! full. So an overflow that finds its kick still waiting holds the event back.
 
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
@@ -13,7 +17,11 @@ use kvm_ioctls::VcpuFd;
 use rustix::time::{ClockId, clock_gettime};
 use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
+use super::perf;
+
 const NS_PER_SECOND: u64 = 1_000_000_000;
+/// The `si_code` of a perf event's overflow.
+const POLL_IN: i32 = 1;
 
 thread_local! {
     // Constant-initialised and without destructors, so a signal handler may touch them.
@@ -86,13 +94,33 @@ fn set_immediate_exit(on: bool) {
     }
 }
 
-extern "C" fn on_kick(signal: i32, _: *mut libc::siginfo_t, _: *mut c_void) {
-    PENDING.with(|pending| pending.fetch_or(1 << (signal - SIGRTMIN()), SeqCst));
-    set_immediate_exit(true);
+/// The start of a `siginfo_t` that a descriptor has sent: see `F_SETSIG` in fcntl(2).
+#[repr(C)]
+struct PollInfo {
+    signal: i32,
+    errno: i32,
+    code: i32,
+    band: libc::c_long,
+    fd: i32,
 }
+
+extern "C" fn on_kick(signal: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
+    let bit = 1 << (signal - SIGRTMIN());
+    let was_waiting = PENDING.with(|pending| pending.fetch_or(bit, SeqCst)) & bit != 0;
+    set_immediate_exit(true);
+    // SAFETY: the kernel passes a whole `siginfo_t`, which is larger, and any bits are valid here.
+    let info = unsafe { &*info.cast::<PollInfo>() };
+    if was_waiting && info.code == POLL_IN {
+        perf::hold_back(info.fd);
+    }
+}
+
+/// SIGIO stands in for an overflow's kick if the user's queue is full. The next overflow makes up.
+extern "C" fn on_full_queue(_: i32, _: *mut libc::siginfo_t, _: *mut c_void) {}
 
 /// Installs the handlers, before any kick is sent.
 pub(crate) fn install() -> io::Result<()> {
+    register_signal_handler(libc::SIGIO, on_full_queue)?;
     (0..Kick::COUNT).try_for_each(|n| Ok(register_signal_handler(Kick(n).signal(), on_kick)?))
 }
 
@@ -187,5 +215,30 @@ impl Drop for Alarm {
     fn drop(&mut self) {
         // SAFETY: the timer is ours, and is not used again.
         unsafe { libc::timer_delete(self.0) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Counter, PerfEvent};
+
+    #[test]
+    #[ignore = "needs perf events; tools/test runs it where they are allowed"]
+    fn overflows_that_nobody_takes_do_not_pile_up() {
+        let is_kicked_within_100_periods = || {
+            let began = thread_time_ns();
+            while thread_time_ns() - began < 100 * 200_000 {}
+            Kicks::take().contains(Kick::PMU)
+        };
+        install().unwrap();
+        let event = PerfEvent::open(Counter::CPU_CLOCK, true, true).unwrap();
+        event.deliver(Kick::PMU).unwrap();
+        event.switch(true);
+        for _ in 0..2 {
+            event.overflow_in(200_000);
+            assert!(is_kicked_within_100_periods());
+            assert!(!is_kicked_within_100_periods());
+        }
     }
 }
