@@ -21,10 +21,6 @@ use crate::pages::Page;
 use crate::ring::{Code, CodeId, Draft, Packed, RawFrame, RawTask, Sink};
 use crate::{Guest, MAX_EVENTS};
 
-const MAX_CODES: usize = 1 << 20;
-const MAX_TASKS: usize = 1 << 20;
-const MAX_FRAMES: usize = 1 << 21;
-const MAX_STACKS: usize = 1 << 23;
 /// When this many chains of callers are known by their hash, all are forgotten.
 const MAX_CHAINS: usize = 1 << 18;
 /// Of the symbol tables of all modules together.
@@ -71,10 +67,10 @@ pub(crate) struct Interner<'a> {
     batch: Batch,
     codes: FxHashMap<CodeId, (u32, Mapping)>,
     objects: Numbering<ObjectKey, { limits::OBJECTS }>,
-    mappings: Numbering<Mapping, MAX_CODES>,
-    tasks: Numbering<RawTask, MAX_TASKS>,
-    frames: Numbering<Frame, MAX_FRAMES>,
-    stacks: Numbering<Stack, MAX_STACKS>,
+    mappings: Numbering<Mapping, { limits::MAPPINGS }>,
+    tasks: Numbering<RawTask, { limits::TASKS }>,
+    frames: Numbering<Frame, { limits::FRAMES }>,
+    stacks: Numbering<Stack, { limits::STACKS }>,
     /// The stack of some callers, by their hash and by whether they are cut.
     chains: FxHashMap<(u64, bool), u32>,
     module_symbols: FxHashMap<u32, SymbolTable>,
@@ -231,7 +227,7 @@ impl<'a> Interner<'a> {
 
 impl Sink for Interner<'_> {
     fn code(&mut self, id: CodeId, code: Code, tables: [Vec<u8>; 2]) {
-        if !self.codes.contains_key(&id) && self.codes.len() < MAX_CODES {
+        if !self.codes.contains_key(&id) && self.codes.len() < limits::MAPPINGS {
             self.add_code(id, &code, &tables);
         }
     }
