@@ -19,6 +19,8 @@ use crate::symbols::{MAX_NAME_LENGTH, demangle};
 pub const MAX_LOCATIONS: usize = 64;
 /// `addr2line` recurses into nested entries, so their depth must be bounded beforehand.
 const MAX_NESTING: isize = 256;
+/// It also keeps a record of each unit, which a dozen bytes can make. A source file makes one.
+const MAX_UNITS: usize = 1 << 18;
 /// The largest unpacked section. A distribution kernel's `.debug_info` has a few hundred MiB.
 const MAX_SECTION_BYTES: u64 = 2 << 30;
 
@@ -71,6 +73,9 @@ impl Source {
             Ok::<_, ()>(Section::new(bytes, LittleEndian))
         })
         .ok()?;
+        if has_too_many_units(&dwarf) {
+            return None;
+        }
         dwarf.populate_abbreviations_cache(AbbreviationsCacheStrategy::Duplicates);
         if !(1..=MAX_NESTING).contains(&nesting(&dwarf).ok()?) {
             return None;
@@ -118,6 +123,11 @@ fn unpack<'a>(section: &impl ObjectSection<'a>, allowance: &mut Allowance) -> Op
     let mut bytes = Vec::new();
     decoder.take(packed.uncompressed_size).read_to_end(&mut bytes).ok()?;
     (bytes.len() as u64 == packed.uncompressed_size).then(|| bytes.into())
+}
+
+fn has_too_many_units(dwarf: &Dwarf<Section>) -> bool {
+    let mut units = dwarf.units();
+    std::iter::from_fn(|| units.next().ok()?).nth(MAX_UNITS).is_some()
 }
 
 /// The number of levels in the deepest tree of entries: 0 if there are none.

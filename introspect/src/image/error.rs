@@ -89,6 +89,12 @@ pub enum ImageError {
         /// What any file of its kind may unpack to.
         grant_mib: u32,
     },
+    /// It is an initrd with far more programs than one of its size has.
+    #[error(
+        "its programs are over the limit of 64 MiB plus {MAX_RATIO} times its size; if it is no \
+         decompression bomb, give it uncompressed"
+    )]
+    TooManyPrograms,
     /// Its compressor looked further back than we will keep.
     #[error(
         "it is packed with a window or dictionary over the limit of {} MiB; use a smaller one",

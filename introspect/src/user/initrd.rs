@@ -9,11 +9,13 @@ use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read};
 
 use super::Program;
+use crate::allowance::Allowance;
 use crate::elf;
 use crate::image::{Compression, ImageError, Unpacker};
 
 /// Of the unpacked bytes.
 const MAX_SEARCHED: u64 = 2 << 30;
+const PROGRAMS_GRANT: u64 = 64 << 20;
 /// Each costs a decoder, which may set aside megabytes.
 const MAX_ARCHIVES: usize = 64;
 const MAX_NAME: u64 = 4096;
@@ -28,14 +30,32 @@ const NAME_SIZE: usize = 11;
 const FILE_TYPE: u64 = 0o170_000;
 const REGULAR: u64 = 0o100_000;
 
-type Found = BTreeMap<String, Program>;
+/// The programs so far. They stay in memory, so they are granted less than what is only passed over.
+struct Found {
+    by_path: BTreeMap<String, Program>,
+    allowance: Allowance,
+}
+
+impl Found {
+    /// About what is kept of a program, beside its path and its bytes.
+    const RECORD_SIZE: usize = 4096;
+
+    fn add(&mut self, path: String, bytes: Vec<u8>) -> io::Result<()> {
+        let left = self.allowance.spend(Self::RECORD_SIZE + path.len() + bytes.len());
+        self.allowance = left.ok_or_else(|| io::Error::other(ImageError::TooManyPrograms))?;
+        self.by_path.extend(Program::parse(&path, bytes).map(|program| (path, program)));
+        Ok(())
+    }
+}
 
 /// The programs up to the end or the first damage, and the limit if that is what stopped the search.
 pub(super) fn programs(initrd: &[u8]) -> (Vec<Program>, Option<ImageError>) {
-    let mut found = Found::new();
+    let allowance = Allowance::new(PROGRAMS_GRANT).earn(initrd.len());
+    let mut found = Found { by_path: BTreeMap::new(), allowance };
     // The guest's kernel will complain of any damage, and may well have the memory that we lack.
     let error = read_archives(initrd, &mut found).err();
-    (found.into_values().collect(), error.filter(|it| matches!(it, ImageError::Bomb { .. })))
+    let is_limit = |it: &_| matches!(it, ImageError::Bomb { .. } | ImageError::TooManyPrograms);
+    (found.by_path.into_values().collect(), error.filter(is_limit))
 }
 
 fn read_archives(mut rest: &[u8], found: &mut Found) -> Result<(), ImageError> {
@@ -95,7 +115,7 @@ fn read_member(input: &mut impl Read, found: &mut Found) -> io::Result<()> {
     }
     contents.read_to_end(&mut bytes)?;
     if contents.limit() == 0 {
-        found.extend(Program::parse(&path, bytes).map(|program| (path, program)));
+        found.add(path, bytes)?;
     }
     Ok(())
 }

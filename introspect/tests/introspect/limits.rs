@@ -127,6 +127,15 @@ fn the_archives_of_an_initrd_share_one_allowance() {
 }
 
 #[test]
+fn an_initrd_may_not_hold_programs_without_end() {
+    let fields = [0, 0o100_755, 0, 0, 1, 0, 4, 0, 0, 0, 0, 2, 0].map(|it| format!("{it:08x}"));
+    let member = [b"070701", fields.concat().as_bytes(), b"a\0\x7fELF"].concat();
+    let initrd = |count| run("zstd < cpio", "cpio", &member.repeat(count));
+    assert!(Program::try_in_initrd(&initrd(10_000)).is_ok());
+    assert_eq!(Program::try_in_initrd(&initrd(20_000)).unwrap_err(), ImageError::TooManyPrograms);
+}
+
+#[test]
 fn a_file_may_reach_its_limit_but_not_pass_it() {
     let file = tempfile::NamedTempFile::new().unwrap();
     file.as_file().set_len(MIB).unwrap();
