@@ -4,7 +4,8 @@ set -eu
 folder=$1 number=0
 seed() {
     number=$((number + 1))
-    printf '%s\n' "$1" >"$folder/$number"
+    # The zeros are room for the guest's actions.
+    { printf '%s\n' "$1"; head -c 256 /dev/zero; } >"$folder/$number"
 }
 for model in intel-v1 intel-v2 intel-v3 intel-v5 amd-10h amd-15h amd-19h armv7; do
     seed "$model"

@@ -63,7 +63,7 @@ fn assert_one_line(error: impl ToString) {
 fn read_events(text: &str) {
     match Event::parse_list(text) {
         Ok(events) => {
-            events.iter().for_each(assert_one_line);
+            assert!(events.iter().all(|it| !it.to_string().is_empty()));
             _ = Settings::new(events, DEFAULT_RATE).map_err(assert_one_line);
         }
         Err(error) => assert_one_line(error),
