@@ -310,7 +310,8 @@ fn a_stale_arm_build_is_pointed_out_with_the_cure() {
         "cp '{PROGRAM}' .; mkdir tprof-vmm-arm; {marks} '{PROGRAM}'-arm/engine >tprof-vmm-arm/engine"
     ));
     let run_copy = || run(dir.command(dir.path("tprof-vmm")).args(["--kernel", "runtime_tour"]));
-    assert!(!run_copy().expect(125).says("cannot start").stderr.contains("other source"));
+    let fresh = run_copy().expect(125).says("cannot start");
+    assert!(!fresh.stderr.contains("other source"), "the Arm build is stale; run tools/build-arm");
     dir.sh("sed -i 's/source of tprof-vmm /&0/' tprof-vmm-arm/engine");
     run_copy().says("is of other source than this program").says("tools/setup --arm");
 }
