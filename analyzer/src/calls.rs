@@ -18,7 +18,7 @@ use crate::names::ObjectName;
 
 const CUT: Routine = Routine { name: "[cut]", object: None, mode: None };
 /// Inlining multiplies the size of the tree, so a small file could otherwise ask for a huge one.
-const MAX_INLINED_CALLS: usize = 1 << 22;
+const MAX_INLINED_CALLS: usize = 1 << 24;
 
 /// A function, real or inlined.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]

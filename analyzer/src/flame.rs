@@ -19,8 +19,8 @@ use crate::{Filter, Profile};
 /// The most bytes that the paths of the drawn boxes may add up to.
 const PATH_BYTES: usize = 64 << 20;
 /// Each task's name has a tree of its own, so the boxes can far outnumber a profile's stacks.
-const MAX_NODES: usize = 1 << 21;
-const TOO_MANY: &str = "the stacks make over 2 million boxes; keep fewer with --comm or --time";
+const MAX_NODES: usize = 1 << 22;
+const TOO_MANY: &str = "the stacks make over 4 million boxes; keep fewer with --comm or --time";
 /// A box must hold one in this many samples: a tenth of a pixel before zooming.
 const NARROWEST: u64 = 10_000;
 /// Stands for the outermost boxes that are left out, which have no caller to count for.

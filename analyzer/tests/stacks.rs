@@ -214,7 +214,7 @@ fn the_deepest_stack_gives_a_short_tree() {
 #[test]
 fn inlining_past_the_limit_is_left_out_and_noted() {
     let mut batch = batch(&[("f", 1)]);
-    batch.stacks.resize((1 << 22) / 63 + 1, Stack::new(0, None));
+    batch.stacks.resize((1 << 24) / 63 + 1, Stack::new(0, None));
     Lines::default().add(&mut batch, 0, [(Some("x"), None, None); 64]);
     assert_eq!(report(Format::Folded, batch.clone(), |_| {}), "dd;f_[k] 1\n");
     assert!(report(Format::Table, batch, |_| {}).contains("too many inlined calls"));

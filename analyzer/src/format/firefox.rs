@@ -18,7 +18,7 @@ use crate::{Key, Profile, View};
 
 /// Each track has its own copy of its stacks and names, so a small profile could otherwise ask for
 /// a huge document.
-const MAX_BYTES: usize = 1 << 29;
+const MAX_BYTES: usize = 1 << 30;
 /// Estimates of the memory that a track takes, and a call on one apart from its name.
 const TRACK_BYTES: usize = 4096;
 const CALL_BYTES: usize = 128;
