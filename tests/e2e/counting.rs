@@ -122,7 +122,12 @@ fn sampling_starts_and_stops_on_a_line_or_a_time() {
 
 fn a_profile_keeps_to_its_size() {
     let dir = Scratch::new();
-    dir.run("monitor --max-size 12K -F 2000").expect(0).says("--max-size");
+    let mut child = spinning(&dir, "monitor --max-size 12K -F 2000");
+    let mut lines = BufReader::new(child.stderr.take().unwrap()).lines();
+    assert!(lines.any(|line| line.unwrap().contains("--max-size")));
+    kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
+    lines.for_each(drop);
+    finish(child, b"").expect(128 + 15);
     assert!(fs::metadata(dir.path("tprof.out")).unwrap().len() <= 12 << 10);
     assert_eq!(dir.report("").0["complete"], true);
     assert!(dir.report("").number("samples") > 0.0);

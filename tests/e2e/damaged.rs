@@ -142,9 +142,10 @@ fn profile_with(fill: Fill, copies: usize) -> Vec<u8> {
     [&file[..start], &file[start..].repeat(copies)].concat()
 }
 
-/// Runs with 1 GiB of address space, which bounds the resident size too, and 2 s of CPU time.
+/// Runs with 1 GiB of address space, which bounds the resident size too. The cap on CPU time only
+/// ends a run that has blown up.
 fn capped(dir: &Scratch, words: &str) -> Finished {
-    let script = format!("ulimit -v 1048576; ulimit -t 2; exec \"$0\" {words}");
+    let script = format!("ulimit -v 1048576; ulimit -t 20; exec \"$0\" {words}");
     let mut shell = dir.command("sh");
     finish(shell.args(["-ec", &script, env!("CARGO_BIN_EXE_tprof-vmm")]).spawn().unwrap(), b"")
 }

@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use tprof_machine::Counter;
 use tprof_profile::{Batch, Source};
-use tprof_runner::{Options, Recording, Run, Watcher};
+use tprof_runner::{Interruption, Options, Recording, Remote, Run, Watcher};
 use tprof_sampler::{Event, Settings};
 
 use crate::support::{Needs, Scratch, assert_has, finish};
@@ -76,6 +76,7 @@ fn cycles_come_from_the_hosts_pmu() {
 fn a_counter_that_never_fires_gives_way_to_the_timer() {
     #[derive(Default)]
     struct Log {
+        remote: Remote,
         notices: String,
         sources: Vec<Source>,
         samples: usize,
@@ -86,19 +87,26 @@ fn a_counter_that_never_fires_gives_way_to_the_timer() {
         }
         fn recorded(&mut self, batch: &Batch) {
             self.sources.extend(batch.events.iter().map(|event| event.source()));
+            let before = self.samples;
             self.samples += batch.samples.len();
+            if before <= 100 && self.samples > 100 {
+                self.remote.interrupt(Interruption::Quit);
+            }
         }
     }
 
     let dir = Scratch::new();
+    dir.bare_metal("endings", "-DEND=spin_for_good");
     let mut events = Event::parse_list("cycles").unwrap();
     // PERF_TYPE_SOFTWARE, PERF_COUNT_SW_DUMMY: it opens, and counts nothing.
     events[0].counter = Counter::new(1, 9);
     let mut options = Options::default();
+    (options.kernel, options.timeout) = (Some(dir.path("endings")), Some(Duration::from_secs(100)));
     let recording = options.recording.insert(Recording::new(Settings::new(events, 997).unwrap()));
     recording.path = Some(dir.path("tprof.out"));
-    let mut log = Log::default();
-    assert_eq!(Run::prepare(&options).unwrap().execute(&mut log).unwrap().status, 0);
+    let run = Run::prepare(&options).unwrap();
+    let mut log = Log { remote: run.remote(), ..Log::default() };
+    assert_eq!(run.execute(&mut log).unwrap().status, 0);
     assert_has(&log.notices, "never fires; using a timer");
     assert_eq!(log.sources.last(), Some(&Source::Timer));
     assert!(log.samples > 100, "{}", log.samples);

@@ -128,9 +128,11 @@ void a_one_shot_timer_fires_once(void)
     finish();
 }
 
+/* In pieces, so that a wait for a host core takes the place of only one. */
 static void slow_overflow_handler(struct frame *frame)
 {
-    spin(2 * millisecond);
+    for (unsigned piece = 0; piece < 20; piece++)
+        spin(millisecond / 10);
     keep_sampling(frame);
 }
 
