@@ -38,9 +38,7 @@ fn a_guest_that_cannot_go_on_ends_the_run() {
     let dir = Scratch::new();
     run_called(&dir, "halting", "run").expect(123).says("halted").says("halting+");
     if wants_full_matrix() {
-        // The emulated host's clock counts instructions, and this guest completes none.
-        dir.arm_bare_metal(Arm::Bits64, "called", "-DENDING=without_vectors");
-        dir.run("run --kernel called --cpus 2 --timeout 10").expect(124).says("(0x200)");
+        run_called(&dir, "without_vectors", "run").expect(123).says("jumped out of RAM");
         run_called(&dir, "powering_off", "run").expect(0);
     }
 }

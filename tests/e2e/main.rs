@@ -9,12 +9,17 @@ mod arm_profiles;
 mod bare_metal;
 mod boot;
 mod calls;
+mod confinement;
 mod counting;
+mod damaged;
 mod disk;
 mod drivers;
+mod endings;
 mod events;
 mod exact;
 mod exports;
+mod hostile;
+mod inputs;
 mod linux;
 mod linux_pmu;
 mod pmu;
@@ -31,6 +36,8 @@ fn main() {
     let suites = [
         refusals::tests,
         reports::tests,
+        inputs::tests,
+        damaged::tests,
         events::tests,
         bare_metal::tests,
         sampling::tests,
@@ -40,6 +47,9 @@ fn main() {
         pmu::tests,
         boot::tests,
         verdicts::tests,
+        hostile::tests,
+        endings::tests,
+        confinement::tests,
         drivers::tests,
         exact::tests,
         calls::tests,
