@@ -7,7 +7,7 @@ mod guest;
 use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
-use guest::kallsyms::{Encoding, entries, layouts, write};
+use guest::kallsyms::{Encoding, Order, entries, layouts, write};
 use guest::{BANNER, TEXT, check_message, check_table, files};
 use tprof_introspect::image::Kernel;
 use tprof_introspect::kallsyms::Entry;
@@ -37,8 +37,9 @@ static TABLES: LazyLock<Vec<(u64, Vec<u8>)>> = LazyLock::new(|| {
         let moved = |it: Entry| Entry { address: it.address.wrapping_sub(TEXT - text), ..it };
         (text, write(&entries.into_iter().map(moved).collect::<Vec<_>>(), layout))
     };
-    let on_arm = layouts().into_iter().filter(|it| it.1 == Encoding::BaseRelative);
-    let on_arm = on_arm.flat_map(|it| [table(ARM64_TEXT, it), table(ARM_TEXT, it)]);
+    // The writer's pointers have 8 bytes, which pass for 32-bit ones only in this layout.
+    let on_arm =
+        [ARM64_TEXT, ARM_TEXT].map(|it| table(it, (Order::AddressesLast, Encoding::BaseRelative)));
     layouts().into_iter().map(|it| table(TEXT, it)).chain(on_arm).collect()
 });
 

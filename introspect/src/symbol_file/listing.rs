@@ -84,11 +84,12 @@ fn is_decimal(all: &[Definition]) -> bool {
 
 /// `nm -A` puts the file's name and a colon first.
 fn parse_line(line: &str) -> Option<Line> {
+    let line = Some(line).filter(|line| !line.contains('\0'))?;
     parse_symbol(line).or_else(|| parse_symbol(line.split_once(':')?.1.trim_start()))
 }
 
 fn parse_symbol(line: &str) -> Option<Line> {
-    let (address, rest) = split_word(line).filter(|_| !line.contains('\0'))?;
+    let (address, rest) = split_word(line)?;
     if matches!(address, "U" | "w" | "v") {
         return Some(Line::Irrelevant);
     }

@@ -165,8 +165,10 @@ impl SymbolFile {
     }
 }
 
+/// Linux's magic numbers are letters, which a name in a listing may spell at just the right place.
 fn is_image(bytes: &[u8]) -> bool {
-    bytes.starts_with(elf::MAGIC) || is_bzimage(bytes) || is_arm_image(bytes)
+    bytes.starts_with(elf::MAGIC)
+        || bytes.contains(&0) && (is_bzimage(bytes) || is_arm_image(bytes))
 }
 
 fn hex(bytes: &[u8]) -> String {

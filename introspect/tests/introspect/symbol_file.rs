@@ -75,6 +75,14 @@ fn no_name_depends_on_the_order_of_the_lines() {
 }
 
 #[test]
+fn a_name_that_spells_a_magic_number_makes_no_image_of_a_listing() {
+    for (at, magic) in [(0x38, "ARMd"), (0x202, "HdrS")] {
+        let text = format!("{:x<at$}{magic}\n{}", "0 A ", map(0, 0x4000));
+        assert_eq!(fit(text).unwrap().len(), 2);
+    }
+}
+
+#[test]
 fn each_useless_file_has_its_own_cause() {
     use SymbolFileError::*;
     let placeholder =
@@ -89,6 +97,7 @@ fn each_useless_file_has_its_own_cause() {
         ("0000000001048576 T _start\n0000000001048624 T main\n", NotHexadecimal),
         ("-000002130706432 T _text\n", NotHexadecimal),
         ("18446744071578845184 T _text\n", NotHexadecimal),
+        ("\0a.o:1000 T main\n", NotASymbol(1)),
         ("1000 T main\n", NoLandmark("_text".into())),
         (&map(0, 0x4010), MisplacedLandmark("_etext".into())),
         (&map(0, 0x20_4000), MisplacedLandmark("_etext".into())),
