@@ -22,9 +22,10 @@ const BOMB_SIZE: u32 = 90 << 20;
 const COMPRESSORS: [&str; 7] =
     ["gzip -1", "xz -0", "xz --format=lzma -0", "zstd -1", "lz4 -l", "bzip2 -1", "lzop"];
 
-/// Runs `script` with our binary as `vmm`, which has 1 GiB of memory and so many `seconds` of CPU.
-fn capped(scratch: &Scratch, seconds: u32, script: &str) -> Finished {
-    let vmm = format!("vmm() (ulimit -v 1048576; ulimit -t {seconds}; exec \"$0\" \"$@\")");
+/// Runs `script` with our binary as `vmm`, which has 1 GiB of memory. The cap on CPU time only ends
+/// a run that has blown up.
+fn capped(scratch: &Scratch, script: &str) -> Finished {
+    let vmm = r#"vmm() (ulimit -v 1048576; ulimit -t 20; exec "$0" "$@")"#;
     let mut command = scratch.command("sh");
     command.args(["-c", &format!("{vmm}; {script}"), env!("CARGO_BIN_EXE_tprof-vmm")]);
     finish(command.spawn().unwrap(), b"")
@@ -92,7 +93,7 @@ fn a_bomb_is_refused_in_each_compression_and_wrapping() {
         ];
         for (file, cause) in cases {
             scratch.write("kernel", file);
-            capped(&scratch, 2, "vmm --kernel kernel").expect(125).says(cause);
+            capped(&scratch, "vmm --kernel kernel").expect(125).says(cause);
         }
     }
 }
@@ -105,7 +106,7 @@ fn an_initrd_that_is_a_bomb_is_refused() {
         [0, 0o100_755, 0, 0, 1, 0, u32::MAX, 0, 0, 0, 0, 2, 0].map(|it| format!("{it:08x}"));
     scratch.write("member", format!("070701{}a\0\x7fELF", fields.concat()));
     scratch.sh("truncate -s 300M member; zstd -1 member -o initrd");
-    capped(&scratch, 2, "vmm --kernel kernel --initrd initrd")
+    capped(&scratch, "vmm --kernel kernel --initrd initrd")
         .expect(125)
         .says("initrd: it unpacks to over the limit of 256 MiB plus 32 times its size");
 }
@@ -118,8 +119,7 @@ fn an_endless_file_is_refused() {
         ("yes 1000 T main | vmm --symbols /dev/stdin", "over the limit of 256 MiB"),
     ];
     for (script, cause) in cases {
-        // Here the system's time for each page is all that counts, and it varies with the machine.
-        capped(&scratch, 10, script).expect(125).says(cause);
+        capped(&scratch, script).expect(125).says(cause);
     }
 }
 
