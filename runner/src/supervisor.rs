@@ -150,22 +150,22 @@ impl Supervisor {
     ) -> Result<Option<Ending>, Error> {
         let mut link = BufReader::new(link);
         while let Ok(report) = self.next_report(&mut link) {
-            check_violations()?;
+            self.attempt(|_| Ok(check_violations()?));
             match report {
                 Report::Started => self.start(watcher)?,
                 Report::InitStarted => self.start_command(watcher),
                 Report::Reached(cue) => self.lookout.reached(cue),
                 Report::CountersWanted => watcher.counters_wanted(),
                 Report::Notice(text) => watcher.notice(&text),
-                Report::Console(bytes) => self.pass_on(|it| it.console(&bytes, watcher)),
-                Report::Output(to, bytes) => self.pass_on(|it| it.output(to, &bytes, watcher)),
+                Report::Console(bytes) => self.attempt(|it| it.console(&bytes, watcher)),
+                Report::Output(to, bytes) => self.attempt(|it| it.output(to, &bytes, watcher)),
                 Report::CopyOut(piece) => {
-                    self.pass_on(|it| it.copy_out.feed(&piece).map_err(copy_out_error));
+                    self.attempt(|it| it.copy_out.feed(&piece).map_err(copy_out_error));
                 }
                 Report::WantInput => self.remote.want_input(),
                 Report::WantBriefing => self.brief()?,
                 Report::Batch(bytes) => self.record(decode(&bytes)?, watcher)?,
-                Report::Journal { cpu, notes } => self.pass_on(|it| {
+                Report::Journal { cpu, notes } => self.attempt(|it| {
                     let Some(bench) = &mut it.bench else { return Ok(()) };
                     bench.read(cpu, notes, &it.image, watcher)
                 }),
@@ -197,10 +197,11 @@ impl Supervisor {
         }
     }
 
-    /// Does `write` unless an earlier one has failed. The first failure stops the guest.
-    fn pass_on(&mut self, write: impl FnOnce(&mut Self) -> Result<(), Error>) {
+    /// Does `work` unless some has failed. The first failure stops the guest, but its reports are
+    /// read to the end, for the last samples.
+    fn attempt(&mut self, work: impl FnOnce(&mut Self) -> Result<(), Error>) {
         if self.failure.is_none()
-            && let Err(error) = write(self)
+            && let Err(error) = work(self)
         {
             self.failure = Some(error);
             self.remote.interrupt(Interruption::Quit);
