@@ -38,7 +38,7 @@ objcopy -O elf32-i386 btf narrowed
 aarch64-linux-gnu-objcopy -O binary arm64 Image
 printf '\20' | dd of=Image bs=1 seek=17 conv=notrunc status=none
 echo 'void g(void); void f(void) { g(); }' | cc -xc -shared -nostdlib -Wl,-z,noseparate-code -o so -
-echo x86-32 | cpio -o -H newc --quiet >cpio
+echo x86-32 | cpio -o -H newc --quiet >initrd
 perl -e 'print pack "V*", 0x1badb002, 1 << 16, -0x1baeb002, (1 << 20) x 2, 0, 0, 1 << 20' >flat
 
 # seed KIND NAME: the kinds are those of targets/image.rs.
@@ -47,15 +47,15 @@ seed() { { perl -e "print chr($1), chr(0) x 12"; cat; } >"$corpus/$2-$1"; }
 payload() { $1 <"$2"; [ "$1" = gzip ] || perl -e 'print pack "V", -s shift' "$2"; }
 
 for file in dwarf btf x86-32 arm64 arm64-bare arm-bare packed-dwarf narrowed Image so flat; do
-    seed 0 $file <$file
+    seed 0 "file-$file" <$file
 done
 seed 1 plain <btf
 seed 2 plain <Image
-seed 5 plain <cpio
+seed 5 plain <initrd
 for pack in gzip "xz -0 -C crc32" "lzma -0" zstd "lz4 -l" "bzip2 -1" lzop; do
     name=${pack%% *}
     payload "$pack" btf | seed 1 "$name"
     $pack <Image | seed 3 "$name"
     payload "$pack" Image | seed 4 "$name"
-    $pack <cpio | seed 5 "$name"
+    $pack <initrd | seed 5 "$name"
 done
