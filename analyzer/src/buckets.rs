@@ -1,28 +1,24 @@
 //! The samples of a profile, as a count for each distinct kind.
 //!
 //! Looking up each sample of a long profile in a hash table costs mostly cache misses. Sorting
-//! works through memory in order. So samples wait as single words, and when those have been sorted
-//! each run of equal ones is looked up once. That also lists buckets roughly by stack, which suits
-//! the reports' own look-ups.
+//! works through memory in order. So samples wait as single words, which are sorted and merged
+//! into a sorted list of counts. That also lists buckets by stack, which suits the reports' own
+//! look-ups.
 
-use std::iter::Zip;
-use std::slice::Iter;
+use std::collections::BTreeMap;
 
-use foldhash::HashMap;
 use tprof_profile::Sample;
 
-/// 4 MiB.
-const MOST_WAITING: usize = 1 << 19;
 /// The widths of a [`Brief`]'s stack, task, vCPU and event, from the top down.
 const BITS: [u32; 4] = [25, 23, 12, 4];
 
 /// The samples that differ only in their time.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Bucket {
-    pub event: u32,
-    pub cpu: u32,
     pub stack: u32,
     pub task: Option<u32>,
+    pub cpu: u32,
+    pub event: u32,
     pub data_address: Option<u64>,
 }
 
@@ -33,7 +29,7 @@ impl Bucket {
 }
 
 /// A bucket in one word.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Brief(u64);
 
 impl Brief {
@@ -58,66 +54,76 @@ impl Brief {
 
 #[derive(Debug, Default)]
 pub struct Buckets {
-    buckets: Vec<Bucket>,
-    counts: Vec<u64>,
-    /// Where each bucket is in those. The smaller keys take fewer cache lines.
-    by_brief: HashMap<Brief, usize>,
-    others: HashMap<Bucket, usize>,
-    waiting: Vec<Brief>,
+    /// In order.
+    briefs: Vec<(Brief, u64)>,
+    /// Those that fit in no word, and those that first came singly.
+    others: BTreeMap<Bucket, u64>,
 }
 
 impl Buckets {
-    /// Counts `samples` by the next [`Self::settle`] at the latest.
-    pub fn queue(&mut self, samples: &[Sample]) {
-        for sample in samples {
-            match Brief::of(Bucket::of(sample)) {
-                Some(brief) if sample.weight.is_none() => self.waiting.push(brief),
-                _ => self.count(Bucket::of(sample), sample.weight()),
-            }
-            if self.waiting.len() == MOST_WAITING {
-                self.settle();
-            }
-        }
-    }
-
-    pub fn settle(&mut self) {
-        let mut waiting = std::mem::take(&mut self.waiting);
-        waiting.sort_unstable();
-        for run in waiting.chunk_by(Brief::eq) {
-            self.count(run[0].bucket(), run.len() as u64);
-        }
-        waiting.clear();
-        self.waiting = waiting;
-    }
-
     pub fn count(&mut self, bucket: Bucket, samples: u64) {
-        let next = self.buckets.len();
-        let index = *match Brief::of(bucket) {
-            Some(brief) => self.by_brief.entry(brief).or_insert(next),
-            None => self.others.entry(bucket).or_insert(next),
-        };
-        if index == next {
-            self.buckets.push(bucket);
-            self.counts.push(0);
+        let find = |brief| self.briefs.binary_search_by_key(&brief, |&(it, _)| it).ok();
+        match Brief::of(bucket).and_then(find) {
+            Some(index) => self.briefs[index].1 += samples,
+            None => *self.others.entry(bucket).or_default() += samples,
         }
-        self.counts[index] += samples;
     }
 
-    pub fn iter(&self) -> Zip<Iter<'_, Bucket>, Iter<'_, u64>> {
-        self.buckets.iter().zip(&self.counts)
+    pub fn iter(&self) -> impl Iterator<Item = (Bucket, u64)> {
+        let briefs = self.briefs.iter().map(|&(brief, samples)| (brief.bucket(), samples));
+        briefs.chain(self.others.iter().map(|(&bucket, &samples)| (bucket, samples)))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.buckets.is_empty()
+        self.briefs.is_empty() && self.others.is_empty()
     }
 }
 
-impl<'a> IntoIterator for &'a Buckets {
-    type Item = (&'a Bucket, &'a u64);
-    type IntoIter = Zip<Iter<'a, Bucket>, Iter<'a, u64>>;
+/// Counts a whole profile's samples, much faster than [`Buckets::count`] would.
+#[derive(Default)]
+pub struct Sorter {
+    /// Only the first `merged` briefs are in order.
+    buckets: Buckets,
+    merged: usize,
+    /// One sample each.
+    waiting: Vec<Brief>,
+}
 
-    fn into_iter(self) -> Self::IntoIter {
-        self.iter()
+impl Sorter {
+    pub fn add(&mut self, samples: &[Sample]) {
+        let Buckets { briefs, others } = &mut self.buckets;
+        for sample in samples {
+            match (Brief::of(Bucket::of(sample)), sample.weight) {
+                (Some(brief), None) => self.waiting.push(brief),
+                (Some(brief), Some(weight)) => briefs.push((brief, weight)),
+                (None, _) => *others.entry(Bucket::of(sample)).or_default() += sample.weight(),
+            }
+        }
+        // A merge goes through all earlier buckets, so it waits until that is the lesser work.
+        if self.waiting.len() + briefs.len() >= 4 * self.merged {
+            self.merge();
+        }
+    }
+
+    pub fn finish(mut self) -> Buckets {
+        self.merge();
+        self.buckets
+    }
+
+    fn merge(&mut self) {
+        let briefs = &mut self.buckets.briefs;
+        self.waiting.sort_unstable();
+        briefs.extend(self.waiting.chunk_by(Brief::eq).map(|run| (run[0], run.len() as u64)));
+        self.waiting.clear();
+        // The stable sort finds the parts that are in order, and only merges them.
+        briefs.sort_by_key(|&(brief, _)| brief);
+        briefs.dedup_by(|(brief, samples), (kept, total)| {
+            if brief == kept {
+                *total += *samples;
+            }
+            brief == kept
+        });
+        self.merged = briefs.len();
     }
 }
 
@@ -138,13 +144,16 @@ mod tests {
             sample
         };
         let samples: Vec<_> = (0..10_000).map(draw).collect();
-        let (mut buckets, mut expected) = (Buckets::default(), HashMap::default());
+        let mut expected = BTreeMap::new();
         for sample in &samples {
-            *expected.entry(Bucket::of(sample)).or_insert(0) += 200 * sample.weight();
+            *expected.entry(Bucket::of(sample)).or_insert(0) += sample.weight();
         }
-        (0..200).for_each(|_| buckets.queue(&samples));
-        buckets.settle();
-        assert_eq!(buckets.iter().len(), expected.len());
-        assert!(buckets.iter().all(|(bucket, count)| expected[bucket] == *count));
+        let (read, added) = samples.split_at(8000);
+        let mut sorter = Sorter::default();
+        read.chunks(100).for_each(|samples| sorter.add(samples));
+        let mut buckets = sorter.finish();
+        added.iter().for_each(|sample| buckets.count(Bucket::of(sample), sample.weight()));
+        assert_eq!(buckets.iter().count(), expected.len());
+        assert_eq!(BTreeMap::from_iter(buckets.iter()), expected);
     }
 }

@@ -85,7 +85,7 @@ impl<'p, const N: usize> Flame<'p, N> {
             mode: it.mode,
         });
         let mut node_of_call = HashMap::default();
-        for (bucket, count) in &profile.counts {
+        for (bucket, count) in profile.counts.iter() {
             if bucket.event as usize != event || !filter.keeps(profile, bucket) {
                 continue;
             }

@@ -1,5 +1,7 @@
 //! Finds the symbol, object and source line of every frame.
 
+use std::ptr;
+
 use foldhash::{HashMap, HashSet};
 use tprof_profile::{Frame, Location, Mode, ObjectKind, Symbol};
 
@@ -76,9 +78,8 @@ impl Profile {
 
     /// The place of each frame, in the frames' order.
     pub(crate) fn places(&self) -> Vec<Place<'_>> {
-        let namesakes = self.namesakes();
-        let place = |(frame, symbol)| self.place(frame, symbol, &namesakes);
-        self.frames.iter().zip(self.frame_symbols()).map(place).collect()
+        let names = Names::new(self);
+        self.frames.iter().map(|frame| names.place(frame)).collect()
     }
 
     /// The file and line of a frame's innermost function.
@@ -116,56 +117,131 @@ impl Profile {
         Some((mapping.object, frame.lookup_address(mapping.bias)))
     }
 
-    /// The symbol that holds each frame; of several, the one that starts last.
-    ///
-    /// Frames and symbols are swept together in order of address. A symbol goes on a stack at its
-    /// start and comes off when a frame lies past its end, so no nesting makes the sweep slow.
+    /// The symbol that holds each frame.
     pub(crate) fn frame_symbols(&self) -> Vec<Option<&Symbol>> {
-        let locate = |(number, frame)| Some((self.position(frame)?, number));
-        let mut frames: Vec<_> = self.frames.iter().enumerate().filter_map(locate).collect();
-        frames.sort_unstable();
-        let mut symbols: Vec<_> = self.symbols.iter().collect();
-        symbols.sort_by_key(|symbol| (symbol.object, symbol.start));
+        let names = Names::new(self);
+        self.frames.iter().map(|frame| names.symbol(frame)).collect()
+    }
+}
 
-        let mut ahead = symbols.into_iter().peekable();
-        let mut begun = Vec::new();
-        let mut found = vec![None; self.frames.len()];
-        for ((object, address), number) in frames {
-            while let Some(symbol) = ahead.next_if(|s| (s.object, s.start) <= (object, address)) {
-                begun.push(symbol);
-            }
-            while begun.pop_if(|s| s.object != object || address - s.start >= s.size).is_some() {}
-            found[number] = begun.last().copied();
-        }
-        found
+/// Each address at which a symbol starts or ends, in order, and the symbol from there on.
+type Spans<'p> = Vec<(u64, Option<&'p Symbol>)>;
+
+/// Looks up the frames of a profile.
+pub struct Names<'p> {
+    profile: &'p Profile,
+    /// By object.
+    spans: Vec<Spans<'p>>,
+    namesakes: HashSet<(&'p str, &'p str)>,
+}
+
+impl<'p> Names<'p> {
+    pub fn new(profile: &'p Profile) -> Self {
+        let mut symbols = vec![Vec::new(); profile.objects.len()];
+        profile.symbols.iter().for_each(|symbol| symbols[symbol.object as usize].push(symbol));
+        let spans = symbols.into_iter().map(spans).collect();
+        Self { profile, spans, namesakes: profile.namesakes() }
     }
 
-    fn place<'p>(
-        &'p self,
-        frame: &Frame,
-        symbol: Option<&'p Symbol>,
-        namesakes: &HashSet<(&str, &str)>,
-    ) -> Place<'p> {
+    /// For each frame, the first one with the same mode, mapping and symbol. Their places differ
+    /// only in their offsets.
+    pub fn first_peers(&self) -> Vec<usize> {
+        let mut firsts = HashMap::default();
+        let first = |(number, frame): (usize, &Frame)| {
+            let symbol = self.symbol(frame).map(ptr::from_ref);
+            *firsts.entry((frame.mode, frame.mapping, symbol)).or_insert(number)
+        };
+        self.profile.frames.iter().enumerate().map(first).collect()
+    }
+
+    pub fn place(&self, frame: &Frame) -> Place<'p> {
+        let Profile { mappings, objects, .. } = self.profile;
         let mode = frame.mode();
         let mut place = Place { mode, object: None, function: Function::Unknown, offset: None };
-        let mapping = frame.mapping.map(|number| self.mappings[number as usize]);
+        let mapping = frame.mapping.map(|number| mappings[number as usize]);
         if mode == Mode::Vmm {
             // A label says what the VMM was asked to do: `[exit: out 0x3f8]`.
-            let object = mapping.map(|mapping| &self.objects[mapping.object as usize]);
+            let object = mapping.map(|mapping| &objects[mapping.object as usize]);
             let label = object.filter(|object| object.kind() == ObjectKind::Label);
             place.function = Function::Label(label.map_or(VMM, |label| &label.name));
         } else if let Some(mapping) = mapping {
-            let object = &self.objects[mapping.object as usize];
+            let object = &objects[mapping.object as usize];
             place.object =
                 Some(ObjectName { full: &object.name, is_path: object.kind() == ObjectKind::User });
             if object.kind() == ObjectKind::Label {
                 place.function = Function::Label(&object.name);
-            } else if let Some(Symbol { name, start, .. }) = symbol {
-                let has_namesake = namesakes.contains(&(object.name.as_str(), name.as_str()));
+            } else if let Some(Symbol { name, start, .. }) = self.symbol(frame) {
+                let has_namesake = self.namesakes.contains(&(object.name.as_str(), name.as_str()));
                 place.function = Function::Symbol { name, start: has_namesake.then_some(*start) };
                 place.offset = Some(frame.address.wrapping_sub(mapping.bias).wrapping_sub(*start));
             }
         }
         place
+    }
+
+    fn symbol(&self, frame: &Frame) -> Option<&'p Symbol> {
+        let (object, address) = self.profile.position(frame)?;
+        let spans = &self.spans[object as usize];
+        spans[..spans.partition_point(|&(start, _)| start <= address)].last()?.1
+    }
+}
+
+/// Where symbols overlap, the one that starts last wins.
+///
+/// The points are swept in order. A symbol goes on a stack at its start and comes off when a point
+/// lies past its end, so no nesting makes the sweep slow.
+fn spans(mut symbols: Vec<&Symbol>) -> Spans<'_> {
+    symbols.sort_by_key(|symbol| symbol.start);
+    let ends = symbols.iter().filter_map(|symbol| symbol.start.checked_add(symbol.size));
+    let mut points: Vec<_> = symbols.iter().map(|symbol| symbol.start).chain(ends).collect();
+    points.sort();
+    points.dedup();
+
+    let mut ahead = symbols.into_iter().peekable();
+    let mut begun = Vec::new();
+    let span = |address| {
+        while let Some(symbol) = ahead.next_if(|symbol| symbol.start <= address) {
+            begun.push(symbol);
+        }
+        while begun.pop_if(|symbol| address - symbol.start >= symbol.size).is_some() {}
+        (address, begun.last().copied())
+    };
+    points.into_iter().map(span).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use tprof_profile::{Batch, Mapping, Object};
+
+    use super::*;
+
+    #[test]
+    fn of_the_symbols_that_hold_a_frame_the_last_to_start_names_it() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        // Some symbols are empty, and some reach past the end of the address space.
+        let addresses = u64::MAX - 31..=u64::MAX;
+        for _ in 0..500 {
+            let mut batch = Batch::default();
+            for object in 0..2 {
+                batch.objects.push(Object::new("module", ObjectKind::Module));
+                batch.mappings.push(Mapping::new(object, 0));
+                let frame = |address| Frame::new(address, Some(object), Mode::Kernel);
+                batch.frames.extend(addresses.clone().map(frame));
+            }
+            for name in 0..10 {
+                let (start, size) = (rng.u64(addresses.clone()), rng.u64(..12));
+                batch.symbols.push(Symbol::new(rng.u32(..2), start, size, name.to_string()));
+            }
+            let mut profile = Profile::default();
+            profile.add(batch).unwrap();
+            for (frame, found) in profile.frames.iter().zip(profile.frame_symbols()) {
+                let holders = profile.symbols.iter().filter(|symbol| {
+                    let offset = frame.address.checked_sub(symbol.start);
+                    frame.mapping == Some(symbol.object)
+                        && offset.is_some_and(|it| it < symbol.size)
+                });
+                assert_eq!(found, holders.max_by_key(|symbol| symbol.start));
+            }
+        }
     }
 }

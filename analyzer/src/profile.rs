@@ -8,7 +8,7 @@ use tprof_profile::{
     Object, ReadError, Reader, Run, Sample, Stack, Symbol, Task, Totals, Validator,
 };
 
-use crate::buckets::{Bucket, Buckets};
+use crate::buckets::{Bucket, Buckets, Sorter};
 use crate::text::shorten;
 use crate::window::{TimeRange, Window};
 
@@ -77,14 +77,15 @@ impl Profile {
 
     fn read_into(mut profile: Self, input: impl Read) -> Result<Self, ReadError> {
         let mut reader = Reader::new(BufReader::new(input))?;
+        let mut sorter = Sorter::default();
         while let Some(batch) = reader.next_batch()? {
             if let Some(samples) = &mut profile.samples {
                 (samples.try_reserve(batch.samples.len()))
                     .map_err(|_| io::Error::new(io::ErrorKind::OutOfMemory, TIMELINE_TOO_LONG))?;
             }
-            profile.absorb(batch);
+            sorter.add(&profile.absorb(batch));
         }
-        profile.counts.settle();
+        profile.counts = sorter.finish();
         profile.ending = Some(reader.ending());
         profile.validator = reader.into_validator();
         Ok(profile)
@@ -93,8 +94,9 @@ impl Profile {
     /// Adds the run's next batch. One that is refused changes nothing.
     pub fn add(&mut self, batch: Batch) -> Result<(), InvalidBatch> {
         self.validator.check(&batch)?;
-        self.absorb(batch);
-        self.counts.settle();
+        for sample in self.absorb(batch) {
+            self.counts.count(Bucket::of(&sample), sample.weight());
+        }
         Ok(())
     }
 
@@ -106,7 +108,8 @@ impl Profile {
         Ok(samples)
     }
 
-    fn absorb(&mut self, mut batch: Batch) {
+    /// Gives the samples that are to be counted.
+    fn absorb(&mut self, mut batch: Batch) -> Vec<Sample> {
         let names = (batch.events.iter_mut().flat_map(|event| [&mut event.name, &mut event.unit]))
             .chain(batch.objects.iter_mut().map(|object| &mut object.name))
             .chain(batch.symbols.iter_mut().map(|symbol| &mut symbol.name))
@@ -137,22 +140,22 @@ impl Profile {
         if let Some(samples) = &mut self.samples {
             samples.extend(&batch.samples);
         }
-        self.counts.queue(&batch.samples);
         self.totals = batch.totals.or(self.totals.take());
         self.end = batch.end.or(self.end.take());
+        batch.samples
     }
 
     /// The number of the frame that `bucket`'s samples interrupted.
-    pub(crate) fn leaf(&self, bucket: &Bucket) -> usize {
+    pub(crate) fn leaf(&self, bucket: Bucket) -> usize {
         self.stacks[bucket.stack as usize].frame as usize
     }
 
-    pub(crate) fn task(&self, bucket: &Bucket) -> Option<&Task> {
+    pub(crate) fn task(&self, bucket: Bucket) -> Option<&Task> {
         bucket.task.map(|task| &self.tasks[task as usize])
     }
 
     /// The name of `bucket`'s task, if it is known.
-    pub(crate) fn comm(&self, bucket: &Bucket) -> Option<&str> {
+    pub(crate) fn comm(&self, bucket: Bucket) -> Option<&str> {
         self.task(bucket).map(|task| task.comm.as_str()).filter(|comm| !comm.is_empty())
     }
 

@@ -77,7 +77,7 @@ pub fn grow<'p>(profile: &'p Profile, view: &View, focus: &Focus) -> Vec<Tree<'p
     let tree = |(number, event): (u32, _)| {
         let mut weights = vec![Weight::default(); graph.tree.calls.len()];
         let mut samples = 0;
-        for (bucket, &count) in profile.counts.iter().filter(|(it, _)| it.event == number) {
+        for (bucket, count) in profile.counts.iter().filter(|(it, _)| it.event == number) {
             samples += count;
             if view.filter.keeps(profile, bucket) {
                 weights[graph.tree.leaf(bucket.stack)].own += count;
@@ -149,7 +149,7 @@ impl<'p> Graph<'p> {
 
     fn add_calls(&self, profile: &Profile, view: &View, event: usize, weights: &mut [Weight]) {
         let calls = profile.counts.iter().filter(|(bucket, _)| bucket.event as usize == event);
-        for (bucket, count) in calls.filter(|(bucket, _)| view.filter.keeps(profile, bucket)) {
+        for (bucket, count) in calls.filter(|&(bucket, _)| view.filter.keeps(profile, bucket)) {
             let callee = self.tree.real_leaf(bucket.stack);
             let caller = profile.stacks[bucket.stack as usize].caller;
             match caller.is_some_and(|caller| self.tree.leaf(caller) == callee) {

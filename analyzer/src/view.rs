@@ -152,7 +152,7 @@ impl Filter {
         named.filter(|&event| seen.insert(event)).collect()
     }
 
-    pub(crate) fn keeps(&self, profile: &Profile, bucket: &Bucket) -> bool {
+    pub(crate) fn keeps(&self, profile: &Profile, bucket: Bucket) -> bool {
         let task = profile.task(bucket);
         let event = &profile.events[bucket.event as usize].name;
         (!self.kernel_only || profile.frames[profile.leaf(bucket)].mode() == Mode::Kernel)

@@ -25,7 +25,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     let names: Vec<_> = tree.functions.iter().map(spell).collect();
 
     let mut events = vec![HashMap::default(); profile.events.len()];
-    for (bucket, count) in &profile.counts {
+    for (bucket, count) in profile.counts.iter() {
         if view.filter.keeps(profile, bucket) {
             let line = (profile.comm(bucket), tree.leaf(bucket.stack));
             *events[bucket.event as usize].entry(line).or_default() += count;

@@ -24,14 +24,14 @@ const MAX_FRAMES: u64 = 1 << 27;
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     let mut counts: Vec<_> =
-        profile.counts.iter().filter(|(bucket, _)| view.filter.keeps(profile, bucket)).collect();
+        profile.counts.iter().filter(|&(bucket, _)| view.filter.keeps(profile, bucket)).collect();
     check_frames(profile, counts.iter().map(|(bucket, _)| bucket.stack), MAX_FRAMES)?;
     counts.sort_unstable_by_key(|(it, _)| (it.event, it.stack, it.task, it.cpu, it.data_address));
     let shown_first = counts.first().map_or(0, |(bucket, _)| bucket.event as usize);
 
     let mut out = BufWriter::new(GzEncoder::new(out, Compression::default()));
     let mut tables = Tables::new(profile);
-    for (bucket, &count) in counts {
+    for (bucket, count) in counts {
         let samples = vec![tables.sample(bucket, count)];
         out.write_all(&messages::Profile { samples, ..Default::default() }.encode_to_vec())?;
     }
@@ -69,7 +69,7 @@ impl<'p> Tables<'p> {
         tables
     }
 
-    fn sample(&mut self, bucket: &Bucket, count: u64) -> Sample {
+    fn sample(&mut self, bucket: Bucket, count: u64) -> Sample {
         let profile = self.profile;
         let mut location_ids = Vec::new();
         for stack in outwards(profile, bucket.stack) {
