@@ -179,7 +179,7 @@ impl<'p> Names<'p> {
         place
     }
 
-    fn symbol(&self, frame: &Frame) -> Option<&'p Symbol> {
+    pub fn symbol(&self, frame: &Frame) -> Option<&'p Symbol> {
         let (object, address) = self.profile.position(frame)?;
         let spans = &self.spans[object as usize];
         spans[..spans.partition_point(|&(start, _)| start <= address)].last()?.1

@@ -22,7 +22,7 @@ use tprof_introspect::symbol_file::{Identity, LoadError, SymbolFiles};
 use tprof_profile::{Mapping, ObjectKind, Symbol};
 
 use self::text::Text;
-use crate::names::ObjectName;
+use crate::names::{Names, ObjectName};
 use crate::{Direction, Focus, Profile, UnknownSymbol, printable};
 
 /// Of more functions with one name, only the hottest are listed.
@@ -142,10 +142,11 @@ impl<'p> Annotation<'p> {
 
 /// The loads of one module, or of one program, share their functions.
 fn sampled_functions<'p>(profile: &'p Profile, name: &str) -> Vec<Function<'p>> {
-    let (places, symbols) = (profile.places(), profile.frame_symbols());
+    let names = Names::new(profile);
     let locate = |number: usize| {
-        let (frame, place) = (&profile.frames[number], places[number]);
-        let symbol = symbols[number].filter(|symbol| symbol.name == name)?;
+        let frame = &profile.frames[number];
+        let symbol = names.symbol(frame).filter(|symbol| symbol.name == name)?;
+        let place = names.place(frame);
         let (object, mapping) = (place.object?, profile.mappings[frame.mapping? as usize]);
         let build_id = &profile.objects[symbol.object as usize].build_id;
         let offset = frame.lookup_address(mapping.bias).wrapping_sub(symbol.start);
