@@ -7,7 +7,7 @@ use std::process::Command;
 fn main() {
     println!("cargo::rerun-if-changed=bare");
     println!("cargo::rerun-if-changed=init");
-    let init = ["main", "command", "copy_out", "disk", "graft", "root", "vmm"];
+    let init = ["main", "command", "copy_out", "disk", "graft", "idle", "root", "vmm"];
     let (folder, width) = match env::var("CARGO_CFG_TARGET_ARCH").as_deref() {
         Ok("aarch64") => ("bare/arm", "64"),
         _ => ("bare", ""),

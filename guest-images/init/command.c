@@ -3,6 +3,9 @@
  *
  * Init's ends of the pipes never block, and one poll waits for all of them, so no stream can
  * hold up another. Input is fetched only while its pipe has room.
+ *
+ * The profile is to hold none of our own preparations. So the command is stopped by ptrace as its
+ * execve returns, and is let go only when all else is done.
  */
 
 #include "init.h"
@@ -10,6 +13,8 @@
 #define BELL_DEVICE "/dev/ttyS1"
 
 enum { POLLIN = 1, POLLOUT = 4 };
+enum { PTRACE_TRACEME = 0, PTRACE_DETACH = 17, SIGTRAP = 5, SIGCONT = 18, SIGSTOP = 19 };
+enum { WSTOPPED = 2, WEXITED = 4, WNOWAIT = 0x1000000, CLD_EXITED = 1, CLD_TRAPPED = 4 };
 enum slot { INPUT, OUTPUT, ERRORS, BELL, CHILDREN, SLOTS };
 
 /* Poll skips a slot whose descriptor is negative. */
@@ -71,8 +76,9 @@ static _Noreturn void become_command(const struct settings *settings, const int 
     sys(setsid);
     block_signals(0);
 
-    vmm_call(OP_STARTED, 0);
     vmm_permit(false);
+    if (sys(ptrace, PTRACE_TRACEME) < 0)
+        sys(kill, sys(getpid), SIGSTOP);
     long result = sys(execve, settings->program, settings->arguments, settings->environment);
 
     uint32_t length = append(append(0, "tprof-vmm: the guest cannot run "), settings->program);
@@ -81,7 +87,7 @@ static _Noreturn void become_command(const struct settings *settings, const int 
         sys(exit_group, result == -ENOENT ? 127 : 126);
 }
 
-static int start(const struct settings *settings)
+static int load(const struct settings *settings)
 {
     /* If the kernel found no console, the pipes would get the numbers that they are moved to. */
     int spare;
@@ -100,19 +106,16 @@ static int start(const struct settings *settings)
     int command = must(sys(clone, SIGCHLD), "start", settings->program);
     if (command == 0)
         become_command(settings, streams);
-    for (int fd = 0; fd < 3; fd++)
-        sys(close, streams[fd]);
+    /* Its ends stay open here too, or its exit would wake us once for each. */
     return command;
 }
 
-/* The input pipe is ready: it has room, or has lost its reader. */
+/* The input pipe has room. */
 static void relay_input(void)
 {
     static char pending[MOST_DATA];
     static int next, end;
 
-    if (slots[INPUT].revents != POLLOUT)
-        return close_slot(INPUT);
     if (next == end) {
         int length = vmm_read_stdin(sizeof pending);
         if (length == -EAGAIN) {
@@ -145,40 +148,87 @@ static long relay_output(enum slot slot)
     return length;
 }
 
-/* Reaps every dead child, orphans too. If the command is one, reports it and gives true. */
+/* Moves the bytes that the last poll found ready. */
+static void relay(void)
+{
+    if (slots[BELL].revents) {
+        discard(BELL);
+        slots[INPUT].events = POLLOUT;
+    }
+    if (slots[INPUT].revents)
+        relay_input();
+    for (enum slot slot = OUTPUT; slot <= ERRORS; slot++) {
+        if (slots[slot].revents)
+            relay_output(slot);
+    }
+}
+
+/* The start of a siginfo_t, as waitid fills it. */
+struct child_state {
+    int signal, error, code;
+    _Alignas(long) int pid;
+    int user, status, rest[26];
+};
+
+/* `pid` stays 0 if the command has not come to one of the `states`. It is not reaped. */
+static void wait_for(int command, int states, struct child_state *state)
+{
+    enum { P_PID = 1 };
+    state->code = state->pid = state->status = 0;
+    sys(waitid, P_PID, command, state, states | WNOWAIT);
+}
+
+static void start(int command)
+{
+    struct child_state state;
+    wait_for(command, WSTOPPED | WEXITED, &state);
+    /* A failed execve has ended the command, and that signal must stay. */
+    if (state.code >= CLD_TRAPPED)
+        discard(CHILDREN);
+    vmm_pin_request();
+    /* The input that is there by now is passed on outside the profile. */
+    struct timespec no_time = {0, 0};
+    sys(ppoll, slots, SLOTS, &no_time);
+    relay();
+
+    bool is_busy = vmm_call(OP_LOADED, 0) > 0 && !wait_until_idle();
+    request.data[0] = is_busy;
+    vmm_call(OP_STARTED, 1);
+    if (state.code == CLD_TRAPPED)
+        sys(ptrace, PTRACE_DETACH, command, 0, state.status == SIGTRAP ? 0 : state.status);
+    else
+        sys(kill, command, SIGCONT);
+}
+
+/* If the command has ended, reports that at once and gives true. Else reaps the orphans. */
 static bool reap(int command)
 {
-    int child, status;
-    discard(CHILDREN);
-    while ((child = sys(wait4, -1, &status, WNOHANG)) > 0) {
-        if (child == command) {
-            int signal = status & 0x7f;
-            request.data[0] = signal ? 128 + signal : status >> 8;
-            vmm_call(OP_EXITED, 1);
-            return true;
+    struct child_state state;
+    wait_for(command, WEXITED | WNOHANG, &state);
+    int status = state.code == CLD_EXITED ? state.status << 8 : state.status;
+    if (!state.pid) {
+        discard(CHILDREN);
+        while ((state.pid = sys(wait4, -1, &status, WNOHANG)) != command) {
+            if (state.pid <= 0)
+                return false;
         }
     }
-    return false;
+    int signal = status & 0x7f;
+    request.data[0] = signal ? 128 + signal : status >> 8;
+    vmm_call(OP_EXITED, 1);
+    return true;
 }
 
 void run_command(const struct settings *settings)
 {
-    int command = start(settings);
+    int command = load(settings);
+    start(command);
     for (;;) {
         if (sys(ppoll, slots, SLOTS) <= 0)
             continue;
         if (slots[CHILDREN].revents && reap(command))
             break;
-        if (slots[BELL].revents) {
-            discard(BELL);
-            slots[INPUT].events = POLLOUT;
-        }
-        if (slots[INPUT].revents)
-            relay_input();
-        for (enum slot slot = OUTPUT; slot <= ERRORS; slot++) {
-            if (slots[slot].revents)
-                relay_output(slot);
-        }
+        relay();
     }
 
     /* What the command left running would refill the pipes, and change files as they are copied. */

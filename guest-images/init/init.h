@@ -33,6 +33,7 @@ enum op {
     OP_COPY_OUT,
     OP_FAILED,
     OP_FINISHED,
+    OP_LOADED,
 };
 
 enum { MOST_DATA = 65536 };
@@ -40,13 +41,15 @@ enum { MOST_DATA = 65536 };
 extern struct request {
     uint32_t op, length;
     int32_t result;
-    uint32_t reserved;
+    uint32_t serial;
     char data[MOST_DATA];
 } request;
 
 void vmm_connect(void);
 /* Gains the right to call the VMM, or sees to it that execve will not pass it on. */
 long vmm_permit(bool allowed);
+/* Keeps the kernel from moving the request. A fork would undo it. */
+void vmm_pin_request(void);
 /* Sends the first `length` bytes of request.data, and gives the result. */
 int vmm_call(enum op op, uint32_t length);
 /* Asks for input, which arrives in request.data. Gives its length, 0 at its end, or -EAGAIN. */
@@ -74,6 +77,15 @@ void spare_disk(const char *path);
 
 /* root.c */
 void prepare_root(const struct settings *settings);
+
+/* idle.c */
+
+struct timespec {
+    long seconds, nanoseconds;
+};
+
+/* Gives false if the kernel is still busy when the time is up. */
+bool wait_until_idle(void);
 
 /* command.c */
 void run_command(const struct settings *settings);

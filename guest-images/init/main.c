@@ -80,7 +80,8 @@ _Noreturn void run_init(char **stack)
         enter_disk_root(&settings);
         become_disk_init(&settings, arguments, arguments + (size_t)stack[0] + 1);
     } else {
-        vmm_call(OP_STARTED, 0);
+        request.data[0] = false;
+        vmm_call(OP_STARTED, 1);
     }
     vmm_call(OP_FINISHED, 0);
     power_off();

@@ -22,20 +22,47 @@ void vmm_connect(void)
     sys(mlockall, MCL_CURRENT);
 }
 
+/* Writes to each page in the request's first `size` bytes: it is then present, and ours alone. */
+static void touch(size_t size)
+{
+    volatile char *bytes = (volatile char *)&request;
+    for (size_t at = 0; at < size; at += SMALLEST_PAGE)
+        bytes[at] = bytes[at];
+}
+
 /*
- * The VMM cannot take a page fault for us. So every page that it will use is written to first,
- * which makes it present and, after a fork, ours alone. If the kernel moves one in between, the
- * VMM leaves the result alone and the call is made again.
+ * Another CPU could migrate a page, locked or not, between the VMM's finding it and writing to it.
+ * But a page stays where it is while a pipe refers to it, so these pipes are never read.
+ */
+void vmm_pin_request(void)
+{
+    struct {
+        char *start;
+        size_t length;
+    } rest = {(char *)&request, sizeof request};
+
+    touch(sizeof request);
+    for (int ends[2]; rest.length && sys(pipe2, ends, O_CLOEXEC) == 0;) {
+        long taken = sys(vmsplice, ends[1], &rest, 1);
+        if (taken <= 0)
+            return;
+        rest.start += taken;
+        rest.length -= taken;
+    }
+}
+
+/*
+ * The VMM cannot take a page fault for us, so every page that it will use is touched first. If the
+ * kernel unmaps one in between, the VMM leaves the result alone and the call is made again.
  */
 static int call(enum op op, uint32_t length, uint32_t reply_room)
 {
     enum { UNANSWERED = INT32_MIN, MOST_TRIES = 1000 };
-    volatile char *bytes = (volatile char *)&request;
-    size_t used = offsetof(struct request, data) + (length > reply_room ? length : reply_room);
+    if (!++request.serial)
+        request.serial++;
 
     for (int tries = 0; tries < MOST_TRIES; tries++) {
-        for (size_t at = 0; at < used; at += SMALLEST_PAGE)
-            bytes[at] = bytes[at];
+        touch(offsetof(struct request, data) + (length > reply_room ? length : reply_room));
         request.op = op;
         request.length = length;
         request.result = UNANSWERED;

@@ -5,12 +5,13 @@
 //! the physical address 0x0905_0000:
 //!
 //! ```text
-//! struct { u32 op; u32 length; i32 result; u32 reserved; u8 data[65536]; }
+//! struct { u32 op; u32 length; i32 result; u32 serial; u8 data[65536]; }
 //! ```
 //!
 //! Before the vCPU goes on, the VMM reads `length` bytes of `data` through the guest's page
 //! tables, writes any reply over them, and sets `result` to the reply's length or a negative
-//! code. If it cannot reach a page it does nothing at all, and init repeats the call.
+//! code. If it cannot reach a page it leaves `result` alone, and init repeats the call with the
+//! same `serial`, by which the VMM knows not to act on it twice.
 //!
 //! The VMM cannot call init. When there is new input it rings a bell: any byte on `/dev/ttyS1`.
 
@@ -26,8 +27,14 @@ pub const CLOSED: i32 = -32;
 /// What init asks or tells. Unless said otherwise, the reply is empty.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request<'a> {
-    /// The command is about to be executed, or there is none and the boot is over.
-    Started,
+    /// The command is ready for its first instruction. A reply of any byte asks init to hold it
+    /// until the kernel has finished the work of its boot.
+    Loaded,
+    /// The command is about to run, or there is none and the boot is over.
+    Started {
+        /// Whether init has given up waiting for the kernel.
+        is_busy: bool,
+    },
     /// Some of the command's output. May follow `Exited`, and may be answered with [`CLOSED`].
     Stdout(&'a [u8]),
     /// The same for its standard error.
@@ -52,7 +59,7 @@ impl<'a> Request<'a> {
     pub fn decode(op: u32, data: &'a [u8]) -> Option<Self> {
         Some(match (op, data) {
             _ if data.len() > MOST_DATA => return None,
-            (1, []) => Self::Started,
+            (1, &[is_busy]) => Self::Started { is_busy: is_busy != 0 },
             (2, _) => Self::Stdout(data),
             (3, _) => Self::Stderr(data),
             (4, _) => match u32::from_le_bytes(data.try_into().ok()?) as usize {
@@ -63,6 +70,7 @@ impl<'a> Request<'a> {
             (6, _) => Self::CopyOut(data),
             (7, _) => Self::Failed(data),
             (8, []) => Self::Finished,
+            (9, []) => Self::Loaded,
             _ => return None,
         })
     }
@@ -78,8 +86,8 @@ mod tests {
         let (nothing, too_much) = (0u32.to_le_bytes(), 65537u32.to_le_bytes());
         for (op, data) in [
             (0, &[][..]),
-            (9, &[]),
-            (1, &[0]),
+            (99, &[]),
+            (1, &[]),
             (2, &long),
             (4, &[1]),
             (4, &nothing),

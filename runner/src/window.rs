@@ -87,6 +87,11 @@ impl Window {
         Self { opens_on, closes_with_init, is_open: false, is_over: false, is_flipped: false }
     }
 
+    /// Whether what is left of the boot would be sampled although it was not asked for.
+    pub(crate) fn excludes_boot(&self) -> bool {
+        self.opens_on != Cue::GuestStarted
+    }
+
     /// Says whether sampling is on after `cue`.
     pub(crate) fn follow(&mut self, cue: Cue) -> bool {
         self.is_over |= cue == Cue::Stop || cue == Cue::InitStarted && self.closes_with_init;

@@ -35,7 +35,7 @@ fn a_linux_command_has_its_streams_files_disk_and_status() {
     dir.write("in", "copied");
     let script = "uname -m; cat; head -c 7 /dev/vda >&2; tr a-z A-Z <in >out
         printf written | dd of=/dev/vda bs=512 seek=1 conv=fsync 2>/dev/null; exit 42";
-    let words = "run --timeout 400 --kernel Image.gz --append cryptomgr.notests --disk disk,rw \
+    let words = "run --timeout 400 --kernel Image.gz --disk disk,rw \
                  --copy-in in --copy-out out";
     let mut command = dir.vmm(words, &["--modules", &modules, "--", "sh", "-c", script]);
     let input: Vec<u8> = (0..=u8::MAX).cycle().take(100_000).collect();

@@ -117,9 +117,7 @@ fn perf_works(host: &'static str, pmu: &str, prelude: &str) -> Finished {
         echo cycles: $(grep cycles total); dmesg"
     );
     let dir = Scratch::new().on_arm_host(host);
-    let words = format!(
-        "run --pmu {pmu} --append cryptomgr.notests --copy-in /usr/bin/perf --copy-out perf.data"
-    );
+    let words = format!("run --pmu {pmu} --copy-in /usr/bin/perf --copy-out perf.data");
     let run = dir.arm_linux(Bits64, &words, &script).expect(0).prints("armv8_pmuv3");
     assert!(!run.stdout().contains("WARNING: CPU"), "{}", run.stdout());
 
@@ -145,13 +143,7 @@ fn perf_works_on_the_hosts_pmu() {
 fn armmp_counts_on_the_hosts_pmu() {
     let dir = Scratch::new();
     dir.arm_program(Bits32, "counted", "");
-    let text = dir
-        .arm_linux(
-            Bits32,
-            "run --pmu host --append cryptomgr.notests --copy-in counted",
-            "./counted",
-        )
-        .expect(0)
-        .stdout();
+    let text =
+        dir.arm_linux(Bits32, "run --pmu host --copy-in counted", "./counted").expect(0).stdout();
     assert!((number_after(&text, "instructions:") / 20e6 - 1.0).abs() < 0.001, "{text}");
 }

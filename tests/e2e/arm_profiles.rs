@@ -27,8 +27,6 @@ pub fn tests() -> Vec<Trial> {
     tests
 }
 
-/// These self-tests take much of an emulated boot.
-const QUICK: &str = "--append cryptomgr.notests";
 /// The instructions in the loops of one round of `known_work`.
 const ROUND: f64 = 400_000.0;
 
@@ -129,10 +127,10 @@ fn linux_has_names_stacks_and_tasks() {
     dir.arm_program(Arm::Bits64, "handled", "-mbranch-protection=standard");
     let modules = kernel_folder("6.12-cloud-arm64").join("modules/kernel");
     dir.sh(&format!("xz -dc '{}/lib/raid6/raid6_pq.ko.xz' >raid6_pq.ko", modules.display()));
-    let words = format!("monitor --cpus 2 {QUICK} --copy-in handled --copy-in raid6_pq.ko");
+    let words = "monitor --cpus 2 --copy-in handled --copy-in raid6_pq.ko";
     let script = "set -e; taskset 2 dd if=/dev/zero of=/dev/null bs=4k count=20000 &
         taskset 1 ./handled; wait; insmod raid6_pq.ko";
-    dir.arm_linux(Arm::Bits64, &words, script).expect(0);
+    dir.arm_linux(Arm::Bits64, words, script).expect(0);
 
     assert_the_kernel_is_named(&dir);
     let report = dir.report("--by cpu,comm,symbol,object");
@@ -156,8 +154,7 @@ fn linux_is_traced_under_page_table_isolation() {
     dir.arm_program(Arm::Bits64, "traced", "");
     dir.arm_program(Arm::Bits64, "bpf", "");
     let events = "-e probe:__arm64_sys_getppid,faults,cs,migrations,cycles";
-    let words =
-        format!("monitor --cpus 2 {QUICK} --append kpti=1 --copy-in traced --copy-in bpf {events}");
+    let words = format!("monitor --cpus 2 --append kpti=1 --copy-in traced --copy-in bpf {events}");
     let run =
         dir.arm_linux(Arm::Bits64, &words, "./traced; ./bpf; dmesg | grep KPTI >&2").expect(0);
     assert_has(&run.stderr, "KPTI");
@@ -179,7 +176,7 @@ fn linux_is_traced_under_page_table_isolation() {
 fn linux_on_32_bits_is_profiled_by_name() {
     let dir = Scratch::new();
     let script = "dd if=/dev/zero of=/dev/null bs=4k count=30000";
-    dir.arm_linux(Arm::Bits32, &format!("monitor -F 4000 {QUICK}"), script).expect(0);
+    dir.arm_linux(Arm::Bits32, "monitor -F 4000", script).expect(0);
     assert_the_kernel_is_named(&dir);
     assert_eq!(dir.report("").top_symbol(), "arm_clear_user");
 }
@@ -193,8 +190,8 @@ fn only_cycles_are_counted_under_a_linux_with_no_event_counters() {
     let mut tests = tests.filter(|it: &Value| it["target"]["name"] == "tprof_machine");
     let tests = tests.find_map(|it| it["executable"].as_str().map(str::to_owned)).unwrap();
     std::fs::copy(tests, dir.path("tests")).unwrap();
-    let words = format!("run {QUICK} --pmu host,counters=0 --copy-in tests");
+    let words = "run --pmu host,counters=0 --copy-in tests";
     let script = "PMCR_N=0 ./tests --ignored --test-threads 1 sys::perf";
-    let run = dir.arm_linux(Arm::Bits64, &words, script);
+    let run = dir.arm_linux(Arm::Bits64, words, script);
     run.expect(0).prints("2 passed");
 }

@@ -331,7 +331,7 @@ fn odd_paths_reach_linux() {
     run(shell.args(["-ec", prepare, "sh"]).arg(odd).arg(PROGRAM).arg(kernel_folder("6.12-cloud")))
         .expect(0);
 
-    let words = "monitor --accel emulated --timeout 300 --append cryptomgr.notests --pmu intel \
+    let words = "monitor --accel emulated --timeout 300 --pmu intel \
         --kernel kernel% --initrd initrd% -o profile% --disk thrown% --disk kept%,rw \
         --modules modules% --symbols symbols% --console console% --pmu-trace trace% \
         --copy-in in% --copy-in in%/file%:/moved% --copy-out out:out% -- ./sh% -ec";

@@ -9,6 +9,7 @@ mod arm_profiles;
 mod bare_metal;
 mod boot;
 mod calls;
+mod command;
 mod confinement;
 mod counting;
 mod damaged;
@@ -56,6 +57,7 @@ fn main() {
         probes::tests,
         exports::tests,
         linux::tests,
+        command::tests,
         disk::tests,
         stacks::tests,
         linux_pmu::tests,

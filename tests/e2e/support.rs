@@ -215,10 +215,10 @@ impl Scratch {
         self.run_with(words, &[])
     }
 
-    /// Runs `script` with the guest's shell, on a stock kernel. Its self-tests would only take time.
+    /// Runs `script` with the guest's shell, on a stock kernel.
     pub fn linux(&self, name: &str, words: &str, script: &str) -> Finished {
         self.run_with(
-            &format!("{words} --append cryptomgr.notests"),
+            words,
             &["--timeout", "300", "--kernel", &kernel(name), "--", "sh", "-c", script],
         )
     }

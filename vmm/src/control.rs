@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
 use crate::arch::{Devices, Traps};
+use crate::devices::mailbox::Mailbox;
 use crate::error::Doing;
 use crate::pause::Turnstile;
 use crate::{Error, Kick};
@@ -76,6 +77,7 @@ impl Handle {
 /// What a machine's threads have in common.
 pub(crate) struct Shared {
     pub(crate) devices: Devices,
+    pub(crate) mailbox: Mailbox,
     pub(crate) vcpus: Vec<VcpuStatus>,
     pub(crate) turnstile: Turnstile,
     #[cfg_attr(target_arch = "aarch64", expect(dead_code))]
@@ -100,6 +102,7 @@ impl Shared {
     pub(crate) fn new(devices: Devices, cpus: u8) -> Result<Self, Error> {
         Ok(Self {
             devices,
+            mailbox: Mailbox::default(),
             vcpus: (0..cpus).map(|_| VcpuStatus::default()).collect(),
             turnstile: Turnstile::default(),
             traps: Traps::default(),

@@ -7,7 +7,7 @@ use kvm_ioctls::VcpuFd;
 use crate::arch::pmu::{EmulatedPmu, Pending};
 use crate::arch::{self, Breakpoints, Hit, Stepper};
 use crate::control::{Shared, VcpuStatus};
-use crate::devices::{Effect, Served, mailbox};
+use crate::devices::{Effect, Served};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
 use crate::{Client, Cpu, Error, Exit, Kick, Kicks, Observer, PmuUse, Site, Snapshot, Stop};
@@ -136,7 +136,7 @@ impl<'a> Vcpu<'a> {
         self.pmu.iter_mut().for_each(|pmu| pmu.count(cpu, site));
         let served = match effect {
             Effect::Call(request) => {
-                mailbox::serve(cpu, request, self.client);
+                shared.mailbox.serve(cpu, request, self.client);
                 Served::Done
             }
             Effect::Cpu(request) => {

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
+use std::mem;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
@@ -16,6 +17,9 @@ use crate::window::{Cue, Window};
 
 /// The answer to a request that makes no sense.
 const INVALID: i32 = -22;
+
+const STILL_BUSY: &str = "the guest's kernel is still busy 10 s after its boot, so the profile \
+    has that work too; `analyze --by comm` tells it from the command's";
 
 /// The sending side of the link. It blocks while the supervisor is behind, so a guest that floods
 /// its console is slowed down and fills no queue.
@@ -159,8 +163,15 @@ impl tprof_machine::Client for Client {
             Request::Stdout(bytes) => self.write_output(Stream::Stdout, bytes)?,
             Request::Stderr(bytes) => self.write_output(Stream::Stderr, bytes)?,
             Request::CopyOut(piece) => self.reporter.send(&Report::CopyOut(piece.to_vec().into())),
-            Request::Started => {
-                lock(&self.command).progress.started = true;
+            Request::Loaded if self.sampler.is_some() && lock(&self.window).excludes_boot() => {
+                return Ok(vec![1]);
+            }
+            Request::Loaded => {}
+            Request::Started { is_busy } => {
+                let is_repeat = mem::replace(&mut lock(&self.command).progress.started, true);
+                if is_busy && !is_repeat && self.init == Init::Command {
+                    self.notice(STILL_BUSY);
+                }
                 self.cue(if self.init == Init::PowerOff { Cue::Stop } else { Cue::InitStarted });
                 self.reporter.send(&Report::InitStarted);
             }
