@@ -6,8 +6,11 @@
 //! look-ups.
 
 use std::collections::BTreeMap;
+use std::ops::AddAssign;
 
 use tprof_profile::Sample;
+
+use crate::count::Count;
 
 /// The widths of a [`Brief`]'s stack, task, vCPU and event, from the top down.
 const BITS: [u32; 4] = [25, 23, 12, 4];
@@ -52,55 +55,59 @@ impl Brief {
     }
 }
 
+/// A bucket may be in more than one of the lists.
 #[derive(Debug, Default)]
 pub struct Buckets {
-    /// In order.
-    briefs: Vec<(Brief, u64)>,
-    /// Those that fit in no word, and those that first came singly.
-    others: BTreeMap<Bucket, u64>,
+    /// Samples of one period each, which need only be counted.
+    plain: Vec<(Brief, u64)>,
+    weighted: Vec<(Brief, Count)>,
+    /// Those that fit in no word, and those that came singly.
+    others: BTreeMap<Bucket, Count>,
 }
 
 impl Buckets {
-    pub fn count(&mut self, bucket: Bucket, samples: u64) {
-        let find = |brief| self.briefs.binary_search_by_key(&brief, |&(it, _)| it).ok();
-        match Brief::of(bucket).and_then(find) {
-            Some(index) => self.briefs[index].1 += samples,
-            None => *self.others.entry(bucket).or_default() += samples,
-        }
+    pub fn count(&mut self, bucket: Bucket, count: Count) {
+        *self.others.entry(bucket).or_default() += count;
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (Bucket, u64)> {
-        let briefs = self.briefs.iter().map(|&(brief, samples)| (brief.bucket(), samples));
-        briefs.chain(self.others.iter().map(|(&bucket, &samples)| (bucket, samples)))
+    pub fn iter(&self) -> impl Iterator<Item = (Bucket, Count)> {
+        let plain = self.plain.iter().map(|&(brief, samples)| (brief, Count::plain(samples)));
+        let briefs = plain.chain(self.weighted.iter().copied());
+        let others = self.others.iter().map(|(&bucket, &count)| (bucket, count));
+        briefs.map(|(brief, count)| (brief.bucket(), count)).chain(others)
+    }
+
+    /// For a report that has room for only one figure.
+    pub fn periods(&self) -> impl Iterator<Item = (Bucket, u64)> {
+        self.iter().map(|(bucket, count)| (bucket, count.periods))
     }
 
     pub fn is_empty(&self) -> bool {
-        self.briefs.is_empty() && self.others.is_empty()
+        self.iter().next().is_none()
     }
 }
 
 /// Counts a whole profile's samples, much faster than [`Buckets::count`] would.
 #[derive(Default)]
 pub struct Sorter {
-    /// Only the first `merged` briefs are in order.
     buckets: Buckets,
+    /// How many briefs were left by the last merge.
     merged: usize,
-    /// One sample each.
+    /// One sample of one period each.
     waiting: Vec<Brief>,
 }
 
 impl Sorter {
     pub fn add(&mut self, samples: &[Sample]) {
-        let Buckets { briefs, others } = &mut self.buckets;
         for sample in samples {
-            match (Brief::of(Bucket::of(sample)), sample.weight) {
+            match (Brief::of(Bucket::of(sample)), sample.weight.or(sample.periods)) {
                 (Some(brief), None) => self.waiting.push(brief),
-                (Some(brief), Some(weight)) => briefs.push((brief, weight)),
-                (None, _) => *others.entry(Bucket::of(sample)).or_default() += sample.weight(),
+                (Some(brief), Some(_)) => self.buckets.weighted.push((brief, Count::of(sample))),
+                (None, _) => self.buckets.count(Bucket::of(sample), Count::of(sample)),
             }
         }
         // A merge goes through all earlier buckets, so it waits until that is the lesser work.
-        if self.waiting.len() + briefs.len() >= 4 * self.merged {
+        if self.len() >= 4 * self.merged {
             self.merge();
         }
     }
@@ -110,21 +117,31 @@ impl Sorter {
         self.buckets
     }
 
-    fn merge(&mut self) {
-        let briefs = &mut self.buckets.briefs;
-        self.waiting.sort_unstable();
-        briefs.extend(self.waiting.chunk_by(Brief::eq).map(|run| (run[0], run.len() as u64)));
-        self.waiting.clear();
-        // The stable sort finds the parts that are in order, and only merges them.
-        briefs.sort_by_key(|&(brief, _)| brief);
-        briefs.dedup_by(|(brief, samples), (kept, total)| {
-            if brief == kept {
-                *total += *samples;
-            }
-            brief == kept
-        });
-        self.merged = briefs.len();
+    fn len(&self) -> usize {
+        self.waiting.len() + self.buckets.plain.len() + self.buckets.weighted.len()
     }
+
+    fn merge(&mut self) {
+        let Buckets { plain, weighted, .. } = &mut self.buckets;
+        self.waiting.sort_unstable();
+        plain.extend(self.waiting.chunk_by(Brief::eq).map(|run| (run[0], run.len() as u64)));
+        self.waiting.clear();
+        add_up(plain);
+        add_up(weighted);
+        self.merged = self.len();
+    }
+}
+
+/// Sorts `counts`, and leaves one for each brief.
+fn add_up<T: AddAssign + Copy>(counts: &mut Vec<(Brief, T)>) {
+    // The stable sort finds the parts that are in order, and only merges them.
+    counts.sort_by_key(|&(brief, _)| brief);
+    counts.dedup_by(|(brief, count), (kept, total)| {
+        if brief == kept {
+            *total += *count;
+        }
+        brief == kept
+    });
 }
 
 #[cfg(test)]
@@ -140,20 +157,27 @@ mod tests {
             });
             let mut sample = Sample::new(0, cpu, event, stack, rng.bool().then_some(task));
             sample.weight = (rng.u8(..16) == 0).then_some(3);
+            sample.periods = (rng.u8(..4) == 0).then_some(6);
             sample.data_address = (rng.u8(..16) == 0).then_some(0);
             sample
         };
         let samples: Vec<_> = (0..10_000).map(draw).collect();
         let mut expected = BTreeMap::new();
         for sample in &samples {
-            *expected.entry(Bucket::of(sample)).or_insert(0) += sample.weight();
+            let (periods, samples) = expected.entry(Bucket::of(sample)).or_insert((0, 0));
+            *periods += sample.periods.or(sample.weight).unwrap_or(1);
+            *samples += sample.weight.unwrap_or(1);
         }
         let (read, added) = samples.split_at(8000);
         let mut sorter = Sorter::default();
         read.chunks(100).for_each(|samples| sorter.add(samples));
         let mut buckets = sorter.finish();
-        added.iter().for_each(|sample| buckets.count(Bucket::of(sample), sample.weight()));
-        assert_eq!(buckets.iter().count(), expected.len());
-        assert_eq!(BTreeMap::from_iter(buckets.iter()), expected);
+        added.iter().for_each(|sample| buckets.count(Bucket::of(sample), Count::of(sample)));
+        let mut found = BTreeMap::new();
+        for (bucket, count) in buckets.iter() {
+            let (periods, samples) = found.entry(bucket).or_insert((0, 0));
+            (*periods, *samples) = (*periods + count.periods, *samples + count.samples);
+        }
+        assert_eq!(found, expected);
     }
 }

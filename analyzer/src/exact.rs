@@ -82,7 +82,7 @@ pub fn costs<'p>(profile: &'p Profile, view: &View) -> Option<Vec<(Row<'p>, Cost
     let mut costs = vec![Cost::default(); rows.values.len()];
     // The instructions of each stack, and then also of the stacks that it called.
     let mut below = vec![0; profile.stacks.len()];
-    for (bucket, count) in profile.counts.iter().filter(|it| view.filter.keeps(profile, it.0)) {
+    for (bucket, count) in profile.counts.periods().filter(|it| view.filter.keeps(profile, it.0)) {
         let cost = &mut costs[of_frame[profile.leaf(bucket)]];
         if bucket.event as usize == events.calls {
             cost.calls += count;

@@ -13,6 +13,7 @@ use foldhash::HashMap;
 use tprof_profile::Mode;
 
 use crate::calls::{CallTree, Numbering, Recursion};
+use crate::count::Count;
 use crate::text::folded_frame;
 use crate::{Filter, Profile};
 
@@ -59,7 +60,7 @@ struct Node {
 pub struct Flame<'p, const N: usize> {
     captions: Numbering<Caption<'p>>,
     nodes: Numbering<Node>,
-    /// By node: the samples that ended in it.
+    /// By node: the periods of the samples that ended in it.
     own: Vec<[u64; N]>,
 }
 
@@ -72,19 +73,20 @@ impl<'p, const N: usize> Flame<'p, N> {
         self.captions.values.iter().copied()
     }
 
-    /// Adds the samples of `event` that pass `filter`, as those of profile number `side`.
+    /// Adds the samples of `event` that pass `filter`, as those of profile number `side`, and says
+    /// how many they are.
     pub fn add(
         &mut self,
         side: usize,
         (profile, event): (&'p Profile, usize),
         filter: &Filter,
         rename: fn(&str) -> &str,
-    ) -> io::Result<()> {
+    ) -> io::Result<Count> {
         let tree = CallTree::new(profile, Recursion::Keep, |it| Caption {
             name: rename(it.name),
             mode: it.mode,
         });
-        let mut node_of_call = HashMap::default();
+        let (mut node_of_call, mut added) = (HashMap::default(), Count::default());
         for (bucket, count) in profile.counts.iter() {
             if bucket.event as usize != event || !filter.keeps(profile, bucket) {
                 continue;
@@ -108,10 +110,11 @@ impl<'p, const N: usize> Flame<'p, N> {
                 }
             }
             if let Some(node) = node {
-                self.own[node][side] += count;
+                self.own[node][side] += count.periods;
+                added += count;
             }
         }
-        Ok(())
+        Ok(added)
     }
 
     fn enter(&mut self, caller: Option<usize>, caption: Caption<'p>) -> usize {

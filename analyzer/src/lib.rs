@@ -23,6 +23,7 @@
 mod annotate;
 mod buckets;
 mod calls;
+mod count;
 mod diff;
 mod events;
 mod exact;

@@ -10,9 +10,10 @@ use foldhash::HashMap;
 use tprof_profile::{Accel, Batch, EventTotals, InvalidBatch, Mode, Source, Totals};
 use unicode_width::UnicodeWidthStr;
 
+use crate::count::Count;
 use crate::exact::is_stepped;
-use crate::format::numbers::{counted, duration, grouped, percent};
-use crate::format::source_name;
+use crate::format::numbers::{counted, duration, grouped};
+use crate::format::{heading, source_name};
 use crate::names::{Function, ObjectName, Place};
 use crate::rows::hottest;
 use crate::text::shorten;
@@ -37,7 +38,7 @@ pub struct Live {
 /// The samples of a stretch of the run, and the running totals at its ends.
 #[derive(Debug, Default)]
 struct Window {
-    counts: HashMap<Site, u64>,
+    counts: HashMap<Site, Count>,
     start: Totals,
     end: Totals,
 }
@@ -82,8 +83,8 @@ impl Window {
         at(&self.end).saturating_sub(at(&self.start))
     }
 
-    fn samples(&self, event: usize) -> u64 {
-        self.counts.iter().filter(|(site, _)| site.event == event).map(|(_, count)| count).sum()
+    fn count(&self, event: usize) -> Count {
+        self.counts.iter().filter(|(site, _)| site.event == event).map(|(_, &count)| count).sum()
     }
 }
 
@@ -96,7 +97,7 @@ impl Live {
                 let stack = self.profile.stacks[sample.stack as usize];
                 let (event, cpu) = (sample.event as usize, sample.cpu as usize);
                 let site = Site { event, cpu, frame: stack.frame as usize };
-                *window.counts.entry(site).or_default() += sample.weight();
+                *window.counts.entry(site).or_default() += Count::of(sample);
             }
             window.end = self.profile.totals.clone().unwrap_or_default();
         }
@@ -167,14 +168,16 @@ impl Live {
                 Source::Exact => String::new(),
                 _ => format!(", {} idle", grouped(window.growth(number, |it| it.idle))),
             };
+            let count = window.count(number);
+            let throttled =
+                heading::throttled(event, count, window.growth(number, |it| it.throttled));
             lines.push(format!(
-                "{} ({}{shared}, every {}): {}{idle}, {} lost, {} throttled",
+                "{} ({}{shared}, every {}): {}{idle}, {} lost, {throttled}",
                 event.name,
                 source_name(event.source()),
                 amount(event.period, "event"),
-                counted(window.samples(number), "sample"),
+                counted(count.samples, "sample"),
                 grouped(window.growth(number, |it| it.lost)),
-                grouped(window.growth(number, |it| it.throttled)),
             ));
             if lens.counters {
                 let of_cpu = |cpu| {
@@ -198,21 +201,22 @@ impl Live {
         lens: Lens,
         limit: usize,
     ) -> Table {
-        let mut sums: HashMap<(Function, Option<ObjectName>), u64> = HashMap::default();
+        let mut sums: HashMap<(Function, Option<ObjectName>), Count> = HashMap::default();
         let mut by_cpu: HashMap<_, u64> = HashMap::default();
-        for (site, count) in window.counts.iter().filter(|(site, _)| site.event == event) {
+        for (site, &count) in window.counts.iter().filter(|(site, _)| site.event == event) {
             let place = places[site.frame];
             if !lens.kernel_only || place.mode == Mode::Kernel {
                 *sums.entry((place.function, place.object)).or_default() += count;
-                *by_cpu.entry(((place.function, place.object), site.cpu)).or_default() += count;
+                *by_cpu.entry(((place.function, place.object), site.cpu)).or_default() +=
+                    count.samples;
             }
         }
-        let (rows, all) = (hottest(sums, Some(limit)), window.samples(event));
+        let (rows, all) = (hottest(sums, Some(limit)), window.count(event));
         let count_title = match self.profile.events.as_slice() {
             [_] => "samples".to_owned(),
             events => cell(&events[event].name, SYMBOL_CHARS),
         };
-        let shares = rows.iter().map(|(_, count)| format!("{:.2}%", percent(*count, all)));
+        let shares = rows.iter().map(|(_, count)| format!("{:.2}%", count.percent_of(all)));
         let symbols = rows.iter().map(|((function, _), _)| cell(function.name(), SYMBOL_CHARS));
         let objects = (rows.iter())
             .map(|((_, object), _)| cell(object.map_or("-", ObjectName::short), OBJECT_CHARS));
@@ -224,7 +228,7 @@ impl Live {
         Table {
             fixed: [
                 Column::numbers("  share", shares),
-                Column::numbers(&count_title, rows.iter().map(|(_, count)| grouped(*count))),
+                Column::numbers(&count_title, rows.iter().map(|(_, count)| grouped(count.samples))),
                 Column::names("symbol", symbols),
                 Column::names("object", objects),
             ],

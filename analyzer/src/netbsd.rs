@@ -17,6 +17,7 @@ use zerocopy::{FromBytes, Immutable, KnownLayout};
 use crate::Profile;
 use crate::buckets::Bucket;
 use crate::calls::Numbering;
+use crate::count::Count;
 
 const RECORD_BYTES: u64 = size_of::<Record>() as u64;
 /// In the low byte of a record's flags.
@@ -101,7 +102,8 @@ impl Profile {
         profile.add(describe(&counters, &places.values, &threads.values))?;
         let events: HashMap<_, _> = counters.into_iter().zip(0..).collect();
         for (bucket, count) in counts {
-            profile.counts.count(Bucket { event: events[&bucket.event], ..bucket }, count);
+            let bucket = Bucket { event: events[&bucket.event], ..bucket };
+            profile.counts.count(bucket, Count::plain(count));
         }
         profile.stray_bytes = bytes.len();
         profile.ending = Some(if bytes.is_empty() { Ending::Complete } else { Ending::CutShort });

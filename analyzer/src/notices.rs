@@ -97,7 +97,7 @@ pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
     if view.keeps(Key::Line) && profile.lines.is_empty() {
         notices.push(Notice::NoLines);
     }
-    if view.keeps(Key::Data) && profile.counts.iter().all(|(it, _)| it.data_address.is_none()) {
+    if view.keeps(Key::Data) && profile.counts.periods().all(|(it, _)| it.data_address.is_none()) {
         notices.push(Notice::NoDataAddresses);
     }
     if view.focus.is_some() && !profile.has_call_graph() {
@@ -112,7 +112,7 @@ pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
 /// Labelled code counts for neither side: no symbol file would name it.
 fn is_mostly_unnamed(profile: &Profile) -> bool {
     let mut counts = vec![0; profile.frames.len()];
-    profile.counts.iter().for_each(|(bucket, count)| counts[profile.leaf(bucket)] += count);
+    profile.counts.periods().for_each(|(bucket, count)| counts[profile.leaf(bucket)] += count);
     let names = Names::new(profile);
     let (mut named, mut unnamed) = (0_u64, 0);
     for (frame, count) in profile.frames.iter().zip(counts).filter(|&(_, count)| count != 0) {

@@ -9,6 +9,7 @@ use tprof_profile::{
 };
 
 use crate::buckets::{Bucket, Buckets, Sorter};
+use crate::count::Count;
 use crate::text::shorten;
 use crate::window::{TimeRange, Window};
 
@@ -95,7 +96,7 @@ impl Profile {
     pub fn add(&mut self, batch: Batch) -> Result<(), InvalidBatch> {
         self.validator.check(&batch)?;
         for sample in self.absorb(batch) {
-            self.counts.count(Bucket::of(&sample), sample.weight());
+            self.counts.count(Bucket::of(&sample), Count::of(&sample));
         }
         Ok(())
     }
@@ -119,7 +120,7 @@ impl Profile {
         names.for_each(|name| shorten(name, NAME_CHARS));
         batch.objects.iter_mut().for_each(|object| object.build_id.truncate(BUILD_ID_BYTES));
 
-        batch.samples.retain(|sample| sample.weight() != 0);
+        batch.samples.retain(|sample| sample.weight() != 0 && sample.span() != 0);
         self.window.trim(&mut batch.samples);
         self.run = batch.run.or(self.run.take());
         if !batch.events.is_empty() {
@@ -157,6 +158,11 @@ impl Profile {
     /// The name of `bucket`'s task, if it is known.
     pub(crate) fn comm(&self, bucket: Bucket) -> Option<&str> {
         self.task(bucket).map(|task| task.comm.as_str()).filter(|comm| !comm.is_empty())
+    }
+
+    /// All samples of `event`.
+    pub(crate) fn count_of(&self, event: usize) -> Count {
+        self.counts.iter().filter(|(it, _)| it.event as usize == event).map(|(_, it)| it).sum()
     }
 
     pub(crate) fn event_totals(&self, event: usize) -> Option<&EventTotals> {

@@ -30,8 +30,8 @@ impl Profile {
         let mut reach = Reach::default();
         for (bucket, count) in self.counts.iter().filter(|&(it, _)| mode_of(self.leaf(it)) == mode)
         {
-            reach.stacks += count;
-            reach.cut += if is_cut[bucket.stack as usize] { count } else { 0 };
+            reach.stacks += count.samples;
+            reach.cut += if is_cut[bucket.stack as usize] { count.samples } else { 0 };
         }
         Some(reach)
     }

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use tprof_profile::{Event, Mode};
 
 use crate::buckets::Bucket;
+use crate::count::Count;
 use crate::names::{Function, Names, ObjectName, Place};
 use crate::profile::Profile;
 use crate::{Key, View};
@@ -17,11 +18,11 @@ pub struct Ranking<'p> {
     /// The event's number in the profile.
     pub number: usize,
     /// All of the event's samples, whatever the filter.
-    pub samples: u64,
+    pub all: Count,
     /// Those that the filter kept.
-    pub kept: u64,
+    pub kept: Count,
     /// The rows within the limit, with their samples.
-    pub rows: Vec<(Row<'p>, u64)>,
+    pub rows: Vec<(Row<'p>, Count)>,
 }
 
 /// What a row's samples have in common: `None` where unknown or merged away. Rows with equal
@@ -72,7 +73,7 @@ impl<'p> Row<'p> {
 /// A ranking for each event that the view shows.
 pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
     let names = Names::new(profile);
-    let mut tallies = vec![(0, HashMap::default()); profile.events.len()];
+    let mut tallies = vec![(Count::default(), HashMap::default()); profile.events.len()];
     // A row has names to hash. So buckets that must share one are first merged by their numbers.
     let mut alike = HashMap::default();
     let by_frame = view.keeps(Key::Address) || view.keeps(Key::Line);
@@ -86,7 +87,7 @@ pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
             let (cpu, task) = (by_cpu.then_some(bucket.cpu), bucket.task.filter(|_| by_task));
             let data = bucket.data_address.filter(|_| by_data);
             let numbers = (bucket.event, peers[profile.leaf(bucket)], cpu, task, data);
-            alike.entry(numbers).or_insert((bucket, 0)).1 += count;
+            alike.entry(numbers).or_insert((bucket, Count::default())).1 += count;
         }
     }
     for (bucket, count) in alike.into_values() {
@@ -95,17 +96,20 @@ pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
         *tallies[bucket.event as usize].1.entry(row).or_default() += count;
     }
     let ranking = |number: usize| {
-        let (samples, rows) = take(&mut tallies[number]);
-        let kept = rows.values().sum();
+        let (all, rows) = take(&mut tallies[number]);
+        let kept = rows.values().copied().sum();
         let rows = hottest(rows, view.limit);
         let event = &profile.events[number];
-        Ranking { event, number, samples, kept, rows }
+        Ranking { event, number, all, kept, rows }
     };
     view.filter.shown_events(profile).into_iter().map(ranking).collect()
 }
 
 /// Up to `limit` entries, by falling count and then by key.
-pub fn hottest<K: Ord + Copy>(counts: HashMap<K, u64>, limit: Option<usize>) -> Vec<(K, u64)> {
+pub fn hottest<K: Ord + Copy, C: Ord + Copy>(
+    counts: HashMap<K, C>,
+    limit: Option<usize>,
+) -> Vec<(K, C)> {
     let mut entries = Vec::from_iter(counts);
     entries.sort_unstable_by_key(|&(key, count)| (Reverse(count), key));
     entries.truncate(limit.unwrap_or(usize::MAX));

@@ -14,6 +14,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 use tprof_profile::Event;
 
 use crate::calls::{CallTree, Recursion, Routine};
+use crate::count::Count;
 use crate::{Direction, Focus, Profile, View};
 
 /// A branch is tiny if it has less than one in this many of the root's samples.
@@ -25,7 +26,7 @@ const MAX_DEPTH: usize = 128;
 pub struct Tree<'p> {
     pub event: &'p Event,
     /// All of the event's samples, whatever the filter.
-    pub samples: u64,
+    pub all: Count,
     /// Whether the weights have counts of calls.
     pub has_calls: bool,
     /// Each is followed by its branches, hottest first. Empty if the function has no samples.
@@ -48,9 +49,9 @@ pub enum Label<'p> {
 /// Samples that have a branch on their stack.
 #[derive(Clone, Copy, Default)]
 pub struct Weight {
-    pub total: u64,
+    pub total: Count,
     /// Those that interrupted the branch's innermost function: among callers, that is the root.
-    pub own: u64,
+    pub own: Count,
     /// How often that function was called by this path, other than by itself.
     pub calls: u64,
     /// How often it then called itself.
@@ -76,9 +77,9 @@ pub fn grow<'p>(profile: &'p Profile, view: &View, focus: &Focus) -> Vec<Tree<'p
     let graph = Graph::new(profile, focus);
     let tree = |(number, event): (u32, _)| {
         let mut weights = vec![Weight::default(); graph.tree.calls.len()];
-        let mut samples = 0;
+        let mut all = Count::default();
         for (bucket, count) in profile.counts.iter().filter(|(it, _)| it.event == number) {
-            samples += count;
+            all += count;
             if view.filter.keeps(profile, bucket) {
                 weights[graph.tree.leaf(bucket.stack)].own += count;
             }
@@ -89,7 +90,7 @@ pub fn grow<'p>(profile: &'p Profile, view: &View, focus: &Focus) -> Vec<Tree<'p
             graph.add_calls(profile, view, events.calls, &mut weights);
         }
         let (has_calls, limit) = (call_events.is_some(), view.limit.unwrap_or(usize::MAX));
-        Tree { event, samples, has_calls, lines: graph.lines(&weights, limit, has_calls) }
+        Tree { event, all, has_calls, lines: graph.lines(&weights, limit, has_calls) }
     };
     (0..).zip(&profile.events).map(tree).collect()
 }
@@ -140,9 +141,10 @@ impl<'p> Graph<'p> {
     /// Works out each call's total from the calls' own samples.
     fn add_up(&self, weights: &mut [Weight]) {
         for (number, call) in self.tree.calls.iter().enumerate().rev() {
-            weights[number].total += weights[number].own;
+            let total = weights[number].total + weights[number].own;
+            weights[number].total = total;
             if let Some(caller) = call.caller {
-                weights[caller].total += weights[number].total;
+                weights[caller].total += total;
             }
         }
     }
@@ -153,22 +155,24 @@ impl<'p> Graph<'p> {
             let callee = self.tree.real_leaf(bucket.stack);
             let caller = profile.stacks[bucket.stack as usize].caller;
             match caller.is_some_and(|caller| self.tree.leaf(caller) == callee) {
-                true => weights[callee].recursive_calls += count,
-                false => weights[callee].calls += count,
+                true => weights[callee].recursive_calls += count.samples,
+                false => weights[callee].calls += count.samples,
             }
         }
     }
 
     fn root(&self, weights: &[Weight]) -> Option<Branch<'p>> {
         let mut members = Members::new();
-        for &(call, outermost) in self.hits.iter().filter(|(call, _)| weights[*call].total != 0) {
+        for &(call, outermost) in
+            self.hits.iter().filter(|(call, _)| !weights[*call].total.is_empty())
+        {
             let weight = weights[call];
             match self.direction {
                 _ if call == outermost => members.push((call, weight)),
                 // An inner call's samples go to the outermost, but the call is its own caller's.
                 Direction::Callers => {
                     members.push((outermost, Weight { own: weight.own, ..Weight::default() }));
-                    let calls = Weight { total: 0, own: 0, ..weight };
+                    let calls = Weight { total: Count::default(), own: Count::default(), ..weight };
                     let was_called = weight.calls + weight.recursive_calls != 0;
                     members.extend(was_called.then_some((call, calls)));
                 }
@@ -203,7 +207,7 @@ impl<'p> Graph<'p> {
                     let later = &self.edges[self.edges.partition_point(|edge| edge.0 < call)..];
                     let callees = later.iter().take_while(|edge| edge.0 == call).map(|edge| edge.1);
                     callees
-                        .filter(|&it| weights[it].total != 0)
+                        .filter(|&it| !weights[it].total.is_empty())
                         .for_each(|it| reach(it, weights[it]));
                 }
             }
@@ -214,7 +218,7 @@ impl<'p> Graph<'p> {
     /// The root, and up to `limit` branches.
     fn lines(&self, weights: &[Weight], limit: usize, has_calls: bool) -> Vec<Line<'p>> {
         let Some(root) = self.root(weights) else { return Vec::new() };
-        let least = root.weight.total.div_ceil(TINY);
+        let least = root.weight.total.periods.div_ceil(TINY);
         let rank = |it: &Branch<'p>| (it.weight.total, Reverse((it.depth, it.routine)));
         let mut waiting = BinaryHeap::from([(rank(&root), 0)]);
         let mut branches = vec![root];
@@ -227,7 +231,7 @@ impl<'p> Graph<'p> {
                 let (child, branch) =
                     (branches.len(), Branch::new(self.tree.functions[function], depth, members));
                 let is_arc = has_calls && depth == 1;
-                if is_arc || (branch.weight.total >= least && depth <= MAX_DEPTH) {
+                if is_arc || (branch.weight.total.periods >= least && depth <= MAX_DEPTH) {
                     waiting.push((rank(&branch), child));
                 }
                 branches[number].children.push(child);

@@ -1,7 +1,9 @@
 //! Reports that set events, times or profiles side by side, and the formats that draw them.
 
 use serde_json::{Value, json};
-use tprof_analyzer::{BadTimeRange, Comparison, Format, Key, Profile, TimeRange, View};
+use tprof_analyzer::{
+    BadTimeRange, Comparison, Direction, Focus, Format, Key, Lens, Live, Profile, TimeRange, View,
+};
 use tprof_profile::*;
 
 const MS: u64 = 1_000_000;
@@ -284,5 +286,81 @@ fn assert_holds_no_formula(text: &str) {
     assert_eq!((records.len(), text.lines().count()), (1, 2));
     for cell in records[0].as_ref().unwrap().iter().flat_map(|cell| cell.split(';')) {
         assert!(!cell.trim().starts_with(['=', '+', '-', '@']), "{cell}");
+    }
+}
+
+/// 100 ms in each of two functions. `dear` was sampled only every 10 ms.
+fn throttled() -> Batch {
+    let mut batch = kernel(0, &[("cheap", 100), ("dear", 10)]);
+    batch.samples[100..].iter_mut().for_each(|sample| sample.periods = Some(10));
+    let totals = &mut batch.totals.get_or_insert_default().events;
+    totals.resize(1, EventTotals::default());
+    totals[0].throttled = 90;
+    batch
+}
+
+#[test]
+fn every_report_gives_a_throttled_sample_the_weight_of_its_interval() {
+    let profile = read(&throttled(), "..");
+    let of = |format| report(format, &profile, |_| {});
+    assert_eq!(
+        columns(&of(Format::Json), &["symbol", "samples", "periods", "percent"]),
+        json!([["cheap", 100, 100, 50.0], ["dear", 10, 100, 50.0]])
+    );
+    for (format, text) in [
+        (Format::Table, "110 samples, 90 throttled (rate lowered to every 1.818 ms)"),
+        (Format::Table, "50.00%       10  dear"),
+        (Format::Csv, "cycles,10,50.0000,dear"),
+        (Format::Folded, "dd;main;dear_[k] 100\n"),
+        (Format::Svg, "dear (100 periods, 50.00%)"),
+        (Format::Svg, ": 110 samples"),
+    ] {
+        assert!(of(format).contains(text), "{text}: {}", of(format));
+    }
+    let focus = |view: &mut View| view.focus = Some(Focus::new(Direction::Callees, "main"));
+    let tree = report(Format::Table, &profile, focus);
+    assert!(tree.contains("50.00%  50.00%       10  vmlinux    dear"), "{tree}");
+
+    let mut live = Live::default();
+    live.add(throttled()).unwrap();
+    let table = live.snapshot(Lens::default(), 80, 5).tables.concat().join("\n");
+    assert!(table.contains("50.00%       10  dear"), "{table}");
+}
+
+#[test]
+fn a_diff_compares_weights_and_few_heavy_samples_are_noisy() {
+    let new = kernel(0, &[("cheap", 160), ("dear", 160)]);
+    let changes = diff(Format::Json, &throttled(), &new, |_| {});
+    // 60 ms is over 3 sqrt(100 + 160), and under 3 sqrt(10 * 10^2 + 160).
+    assert_eq!(
+        columns(&changes, &["symbol", "old", "change", "within_noise"]),
+        json!([["cheap", 100e6, 60e6, false], ["dear", 100e6, 60e6, true]])
+    );
+    assert!(!changes.contains("lost or throttled"));
+}
+
+#[test]
+fn a_diffs_heading_says_how_the_kernels_differ() {
+    let run = |release: &str, build: u8, arguments: &str| {
+        let mut batch = kernel(0, &[("f", 1)]);
+        let run = batch.run.as_mut().unwrap();
+        (run.kernel_release, run.kernel_arguments) = (release.into(), arguments.into());
+        run.kernel_build_id = vec![build; 20];
+        batch
+    };
+    let old = run("6.1.0", 1, "quiet pti=on");
+    for (new, heading) in [
+        (run("6.12.0", 2, "quiet pti=on"), "(6.1.0) on 1 vCPU\nnew  bzImage (6.12.0) on 1 vCPU\n"),
+        (
+            run("6.1.0", 1, "quiet pti=off"),
+            "with pti=on\nnew  bzImage (6.1.0) on 1 vCPU, with pti=off\n",
+        ),
+        (
+            run("6.1.0", 2, "quiet pti=on"),
+            "010101010101\nnew  bzImage (6.1.0) on 1 vCPU, build 0202",
+        ),
+    ] {
+        let table = diff(Format::Table, &old, &new, |_| {});
+        assert!(table.contains(heading), "{table}");
     }
 }

@@ -60,7 +60,8 @@ fn take_sample(fields: &mut &[u8]) -> Option<Sample> {
     let event = take_field(fields, 3).unwrap_or(0).try_into().ok()?;
     let stack = take_field(fields, 4).unwrap_or(0).try_into().ok()?;
     let task = take_field(fields, 5).map(u32::try_from).transpose().ok()?;
-    Some(Sample::new(time_ns, cpu, event, stack, task))
+    let periods = take_field(fields, 8);
+    Some(Sample { periods, ..Sample::new(time_ns, cpu, event, stack, task) })
 }
 
 fn take_stack(fields: &mut &[u8]) -> Option<Stack> {
@@ -97,7 +98,8 @@ mod tests {
                 let [cpu, event, stack, task] = [(); 4].map(|()| rng.u32(..) >> rng.u32(..32));
                 let time = rng.u64(..) >> rng.u32(..64);
                 let sample = Sample::new(time, cpu, event, stack, rng.bool().then_some(task));
-                original.samples.push(Sample { weight: (rng.u8(..4) == 0).then_some(7), ..sample });
+                let [weight, periods] = [(); 2].map(|()| (rng.u8(..4) == 0).then_some(7));
+                original.samples.push(Sample { weight, periods, ..sample });
                 let stack = Stack::new(stack, rng.bool().then_some(task));
                 original.stacks.push(Stack { is_cut: rng.u8(..4) == 0, ..stack });
             }

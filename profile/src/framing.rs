@@ -10,7 +10,7 @@
 
 pub const MAGIC: &[u8; 8] = b"TPROFVMM";
 /// Raised only by a change that older readers would misread.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 pub const FILE_HEADER_BYTES: usize = 16;
 pub const CHUNK_HEADER_BYTES: usize = 12;
 /// The kind of chunk that holds a `Batch`.

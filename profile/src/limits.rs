@@ -37,5 +37,6 @@ pub const CODE_RECORDS: usize = 1 << 20;
 pub const CODE_BYTES: usize = 64 << 20;
 /// Named targets of calls and jumps, over all code.
 pub const TARGETS: usize = 1 << 20;
-/// Samples, counting each record by its weight. A JSON number holds every sum up to this exactly.
+/// Samples, counting each record by its weight or its periods, whichever is more. A JSON number
+/// holds every sum up to this exactly.
 pub const SAMPLES: usize = 1 << 53;

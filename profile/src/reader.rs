@@ -30,7 +30,7 @@ pub enum ReadError {
     #[error("this is not a tprof-vmm profile; record one with `tprof-vmm monitor`")]
     NotAProfile,
     /// The file is of a later format.
-    #[error("the profile has format {0} and this release reads {VERSION}; upgrade tprof-vmm")]
+    #[error("the profile has format {0} and this release reads up to {VERSION}; upgrade tprof-vmm")]
     NewerVersion(u32),
     /// The file ends within its header.
     #[error("the profile is cut short before its first record; copy or record it again")]
@@ -184,7 +184,7 @@ fn check_header(header: &[u8]) -> Result<(), ReadError> {
     match version {
         _ if header != framing::file_header(version) => Err(ReadError::Damaged),
         0 => Err(ReadError::NotAProfile),
-        VERSION => Ok(()),
+        1..=VERSION => Ok(()),
         newer => Err(ReadError::NewerVersion(newer)),
     }
 }

@@ -96,6 +96,12 @@ pub struct Run {
     /// Whether the kernel is a 32-bit ELF file, whatever the mode that its code runs in.
     #[prost(bool, tag = "10")]
     pub kernel_is_elf32: bool,
+    /// Linux's release, as `uname -r` gives it. Empty for any other kernel.
+    #[prost(string, tag = "11")]
+    pub kernel_release: String,
+    /// The kernel's GNU build id. Empty if unknown.
+    #[prost(bytes = "vec", tag = "12")]
+    pub kernel_build_id: Vec<u8>,
 }
 
 /// An instruction set.
@@ -130,7 +136,7 @@ pub struct Event {
     /// What counted it.
     #[prost(enumeration = "Source", tag = "2")]
     pub source: i32,
-    /// The mean distance between samples, in `unit`s.
+    /// The distance between samples that was asked for, in `unit`s. See [`Sample::periods`].
     #[prost(uint64, tag = "3")]
     pub period: u64,
     /// `ns` or `events`.
@@ -303,6 +309,10 @@ pub struct Sample {
     /// The address that the instruction accessed, for an event that has one: a page fault.
     #[prost(fixed64, optional, tag = "7")]
     pub data_address: Option<u64>,
+    /// For how many of the event's periods this record stands, if that is not one for each of its
+    /// samples: the rate had been lowered, or the sample came late. Read it with [`Sample::span`].
+    #[prost(uint64, optional, tag = "8")]
+    pub periods: Option<u64>,
 }
 
 /// Totals over all vCPUs, for the time that sampling was on.
@@ -327,6 +337,9 @@ pub struct Totals {
     /// One entry for each event.
     #[prost(message, repeated, tag = "6")]
     pub events: Vec<EventTotals>,
+    /// vCPU time spent taking samples.
+    #[prost(uint64, tag = "7")]
+    pub sampling_ns: u64,
 }
 
 /// What became of one event's periods, other than samples.
@@ -342,7 +355,8 @@ pub struct EventTotals {
     /// Samples that were taken and found no room.
     #[prost(uint64, tag = "3")]
     pub lost: u64,
-    /// Periods that were passed over so that the guest could get on.
+    /// Periods that got no sample of their own, so that the guest could get on. They are in the
+    /// [`Sample::periods`] of the others, except in format 1, which has none.
     #[prost(uint64, tag = "4")]
     pub throttled: u64,
     /// `count`, for each vCPU.
@@ -426,7 +440,12 @@ impl Stack {
 impl Sample {
     /// A sample of `event` on `cpu`.
     pub fn new(time_ns: u64, cpu: u32, event: u32, stack: u32, task: Option<u32>) -> Self {
-        Self { time_ns, cpu, event, stack, task, weight: None, data_address: None }
+        Self { time_ns, cpu, event, stack, task, weight: None, data_address: None, periods: None }
+    }
+
+    /// For how many of its event's periods it stands. Shares and amounts are sums of this.
+    pub fn span(&self) -> u64 {
+        self.periods.unwrap_or(self.weight())
     }
 }
 

@@ -106,7 +106,8 @@ impl Counts {
         let locations: usize = batch.lines.iter().map(|lines| lines.locations.len()).sum();
         let code_bytes: usize = batch.code.iter().map(|code| code.bytes.len()).sum();
         let targets: usize = batch.code.iter().map(|code| code.targets.len()).sum();
-        let weights = batch.samples.iter().map(|it| it.weight().try_into().unwrap_or(usize::MAX));
+        let weights = batch.samples.iter().map(|it| it.weight().max(it.span()));
+        let weights = weights.map(|it| it.try_into().unwrap_or(usize::MAX));
         let samples = weights.fold(self.samples, usize::saturating_add);
         Ok(Self {
             cpus,

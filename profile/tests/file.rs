@@ -70,7 +70,7 @@ fn header(version: u32) -> Vec<u8> {
 #[test]
 fn the_layout_is_the_documented_one() {
     // Field 11 of 6 bytes, holding field 2 of 4 bytes.
-    assert_eq!(write(&[closing()]).0, [header(1), chunk(1, b"\x5a\x06\x12\x04done")].concat());
+    assert_eq!(write(&[closing()]).0, [header(2), chunk(1, b"\x5a\x06\x12\x04done")].concat());
 }
 
 #[test]
@@ -122,7 +122,7 @@ fn other_files_are_told_apart() {
     assert!(matches!(read(b""), Err(ReadError::Empty)));
     assert!(matches!(read(b"hi\n"), Err(ReadError::NotAProfile)));
     assert!(matches!(read(b"PERFILE2\x68\0\0\0\0\0\0\0"), Err(ReadError::PerfData)));
-    assert!(matches!(read(&header(2)), Err(ReadError::NewerVersion(2))));
+    assert!(matches!(read(&header(3)), Err(ReadError::NewerVersion(3))));
 }
 
 #[test]

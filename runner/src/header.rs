@@ -22,6 +22,8 @@ pub(crate) fn header(options: &Options, job: &Job, image: &Image, accel: Accel) 
     });
     run.cpus = job.machine.cpus.into();
     run.kernel.clone_from(&image.name);
+    run.kernel_release = image.kernel.version().unwrap_or_default().to_owned();
+    run.kernel_build_id = image.kernel.build_id().to_vec();
     run.kernel_is_elf32 = job.machine.kernel.starts_with(b"\x7fELF\x01");
     run.kernel_arguments.clone_from(&job.machine.arguments);
     run.command = options.payload.command.iter().map(|it| it.to_string_lossy().into()).collect();

@@ -9,8 +9,9 @@ use unicode_width::UnicodeWidthStr;
 use super::decode::{Disassembler, Row};
 use super::text::{Origin, Text};
 use super::{Annotation, Function, source_text};
+use crate::count::Count;
 use crate::format::grid::WIDEST_COLUMN;
-use crate::format::numbers::{counted, percent};
+use crate::format::numbers::counted;
 use crate::{Profile, View, notices, printable};
 
 /// From what share of the function's samples on a line has which style, hottest first.
@@ -22,8 +23,7 @@ const EMULATED: &str = "emulated: samples land only at the start of a translated
 
 pub fn write(annotation: &Annotation, colour: bool, out: &mut impl Write) -> io::Result<()> {
     let profile = annotation.profile;
-    let mut totals = vec![0; profile.events.len()];
-    profile.counts.iter().for_each(|(bucket, count)| totals[bucket.event as usize] += count);
+    let totals: Vec<_> = (0..profile.events.len()).map(|event| profile.count_of(event)).collect();
     let notes = notices(profile, &View::default());
     let mut disassembler = Disassembler::new(profile);
     for (number, (function, text)) in annotation.functions.iter().enumerate() {
@@ -51,7 +51,7 @@ fn heading(
     profile: &Profile,
     function: &Function,
     text: &Text,
-    totals: &[u64],
+    totals: &[Count],
 ) -> Vec<(&'static str, String)> {
     let (symbol, size) = (function.symbol, counted(function.symbol.size, "byte"));
     let mut lines = vec![
@@ -60,7 +60,7 @@ fn heading(
     ];
     for (number, (event, &total)) in profile.events.iter().zip(totals).enumerate() {
         let samples = function.samples_of(number);
-        let (share, samples) = (percent(samples, total.max(1)), counted(samples, "sample"));
+        let (share, samples) = (samples.percent_of(total), counted(samples.samples, "sample"));
         let source = match event.source() {
             Source::Timer => " (timer)",
             Source::Exact => " (exact)",
@@ -111,7 +111,10 @@ fn write_rows(
         let (mut line, mut hottest) = (String::new(), 0.0_f64);
         let samples = function.samples.get(&offsets.start);
         for (event, &(width, total)) in columns.iter().enumerate() {
-            let share = samples.map(|it| it[event]).filter(|&n| n > 0).map(|n| percent(n, total));
+            let share = samples
+                .map(|it| it[event])
+                .filter(|it| !it.is_empty())
+                .map(|it| it.percent_of(total));
             hottest = hottest.max(share.unwrap_or_default());
             line +=
                 &format!("{:>width$}  ", share.map(|it| format!("{it:.1}%")).unwrap_or_default());

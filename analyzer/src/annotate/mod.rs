@@ -22,6 +22,7 @@ use tprof_introspect::symbol_file::{Identity, LoadError, SymbolFiles};
 use tprof_profile::{Mapping, ObjectKind, Symbol};
 
 use self::text::Text;
+use crate::count::Count;
 use crate::names::{Names, ObjectName};
 use crate::{Direction, Focus, Profile, UnknownSymbol, printable};
 
@@ -70,13 +71,13 @@ struct Function<'p> {
     /// Where it was first met.
     mapping: Mapping,
     /// By offset, the samples of each event.
-    samples: BTreeMap<u64, Vec<u64>>,
+    samples: BTreeMap<u64, Vec<Count>>,
     /// By offset, a frame that has a source line.
     frames: BTreeMap<u64, usize>,
 }
 
 impl Function<'_> {
-    fn samples_of(&self, event: usize) -> u64 {
+    fn samples_of(&self, event: usize) -> Count {
         self.samples.values().map(|samples| samples[event]).sum()
     }
 }
@@ -93,7 +94,9 @@ impl<'p> Annotation<'p> {
             Focus::new(Direction::Callees, name).check(profile)?;
             return Err(AnnotateError::NoOwnSamples(printable(name).into()));
         }
-        functions.sort_by_cached_key(|it| Reverse(it.samples.values().flatten().sum::<u64>()));
+        functions.sort_by_cached_key(|it| {
+            Reverse(it.samples.values().flatten().copied().sum::<Count>())
+        });
         let (found, mut bytes) = (functions.len(), 0);
         let with_text = |it: Function<'p>| {
             let text = (bytes < ENOUGH_BYTES).then(|| Text::stored(profile, it.symbol))?;
@@ -161,7 +164,8 @@ fn sampled_functions<'p>(profile: &'p Profile, name: &str) -> Vec<Function<'p>> 
     for (bucket, count) in counts {
         let Some((key, new, offset)) = locate(profile.leaf(bucket)) else { continue };
         let samples = functions.entry(key).or_insert(new).samples.entry(offset);
-        samples.or_insert_with(|| vec![0; profile.events.len()])[bucket.event as usize] += count;
+        let samples = samples.or_insert_with(|| vec![Count::default(); profile.events.len()]);
+        samples[bucket.event as usize] += count;
     }
     for frame in (0..profile.frames.len()).filter(|&frame| profile.line(frame).is_some()) {
         if let Some((key, _, offset)) = locate(frame)

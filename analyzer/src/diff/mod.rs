@@ -1,11 +1,12 @@
 //! What grew and what shrank between two profiles.
 //!
 //! Rows are matched by name, since addresses move with KASLR and with every build. They are
-//! compared by amount, samples times period: a share changes when something else does.
+//! compared by amount, the sum of what their samples stand for: a share changes when something else
+//! does.
 //!
-//! A row's samples are taken to be a Poisson count, whose variance is the count itself. The change
-//! `n₂p₂ − n₁p₁` between periods `p₁` and `p₂` then has the variance `n₁p₁² + n₂p₂²`. A side on
-//! which stepping counted every event adds nothing to it.
+//! A row's samples are taken to be a Poisson process, so the variance of their sum is the sum of
+//! their squares. That of a change is the sum of both sides'. A side on which stepping counted every
+//! event adds nothing to it.
 
 mod clones;
 mod warnings;
@@ -14,6 +15,7 @@ use foldhash::HashMap;
 
 pub use clones::original;
 
+use crate::count::Count;
 use crate::exact::is_census;
 use crate::names::{Function, ObjectName};
 use crate::rows::{self, Ranking, Row};
@@ -45,8 +47,8 @@ pub struct EventChanges<'p> {
 /// Samples before and after.
 #[derive(Clone, Copy)]
 pub struct Change {
-    pub samples: [u64; 2],
-    /// The amount that one sample stands for.
+    pub counts: [Count; 2],
+    /// The amount that one period stands for.
     pub weights: [f64; 2],
     /// Whether the samples are all the events, and so no estimate.
     pub is_census: [bool; 2],
@@ -54,7 +56,7 @@ pub struct Change {
 
 impl Change {
     pub fn amounts(&self) -> [f64; 2] {
-        [0, 1].map(|side| self.samples[side] as f64 * self.weights[side])
+        [0, 1].map(|side| self.counts[side].periods as f64 * self.weights[side])
     }
 
     pub fn growth(&self) -> f64 {
@@ -64,14 +66,14 @@ impl Change {
 
     /// The growth as a percentage of the old amount, if there was any.
     pub fn percent(&self) -> Option<f64> {
-        (self.samples[0] != 0).then(|| 100.0 * self.growth() / self.amounts()[0])
+        (!self.counts[0].is_empty()).then(|| 100.0 * self.growth() / self.amounts()[0])
     }
 
     /// The greatest change that counts as noise.
     pub fn noise(&self) -> f64 {
         let variance = |side: usize| match self.is_census[side] {
             true => 0.0,
-            false => self.amounts()[side] * self.weights[side],
+            false => self.counts[side].squares as f64 * self.weights[side].powi(2),
         };
         NOISE_DEVIATIONS * (variance(0) + variance(1)).sqrt()
     }
@@ -108,10 +110,10 @@ impl<'p> EventChanges<'p> {
         let [old, new] = rankings.each_ref().map(|ranking| ranking.event);
         let (unit, weights) = match old.unit == new.unit && old.period != 0 && new.period != 0 {
             true => (new.unit.as_str(), [0, 1].map(|it| weight(profiles[it], &rankings[it]))),
-            false => ("samples", [1.0; 2]),
+            false => ("samples", rankings.each_ref().map(samples_per_period)),
         };
         let kernels = profiles.map(Profile::kernel_name);
-        let mut counts = HashMap::<_, [u64; 2]>::default();
+        let mut counts = HashMap::<_, [Count; 2]>::default();
         for (side, ranking) in rankings.iter().enumerate() {
             for &(mut row, samples) in &ranking.rows {
                 // A kernel other than Linux goes by its file's name, which two builds don't share.
@@ -122,7 +124,7 @@ impl<'p> EventChanges<'p> {
             }
         }
         let is_census = [old, new].map(is_census);
-        let change = |samples| Change { samples, weights, is_census };
+        let change = |counts| Change { counts, weights, is_census };
         let mut rows: Vec<_> = counts.into_iter().map(|(row, it)| (row, change(it))).collect();
         rows.sort_unstable_by(|(a_row, a), (b_row, b)| {
             b.growth().abs().total_cmp(&a.growth().abs()).then(a_row.cmp(b_row))
@@ -141,6 +143,10 @@ impl<'p> EventChanges<'p> {
 fn weight(profile: &Profile, ranking: &Ranking) -> f64 {
     let part = profile.multiplexed(ranking.number).filter(|&part| part > f64::EPSILON);
     ranking.event.period as f64 / part.unwrap_or(1.0)
+}
+
+fn samples_per_period(ranking: &Ranking) -> f64 {
+    ranking.all.samples.max(1) as f64 / ranking.all.periods.max(1) as f64
 }
 
 /// `row` without what differs between two builds or boots of the same code.

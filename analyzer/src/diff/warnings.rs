@@ -75,7 +75,10 @@ impl Comparison<'_> {
         for ranking in self.events.iter().map(|event| &event.rankings[side]) {
             let name = &ranking.event.name;
             let totals = profile.event_totals(ranking.number);
-            let missed = totals.map_or(0, |it| it.lost.saturating_add(it.throttled));
+            // Format 1 has throttled periods that no sample stands for.
+            let unweighted =
+                totals.filter(|_| !ranking.all.is_weighted()).map_or(0, |it| it.throttled);
+            let missed = totals.map_or(0, |it| it.lost.saturating_add(unweighted));
             if missed != 0 {
                 lines.push(format!("{} of {name} lost or throttled", counted(missed, "sample")));
             }

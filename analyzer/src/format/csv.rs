@@ -4,7 +4,6 @@
 use std::io::{self, Write};
 
 use super::mode_name;
-use super::numbers::percent;
 use crate::rows::{self, Row};
 use crate::text::spreadsheet_cell;
 use crate::{Key, Profile, View};
@@ -15,9 +14,9 @@ const ROW_TITLES: [&str; 10] =
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     let rankings = rows::rank(profile, view);
     let records = rankings.iter().flat_map(|ranking| {
-        ranking.rows.iter().map(|(row, samples)| {
-            let share = format!("{:.4}", percent(*samples, ranking.samples));
-            ([spreadsheet_cell(&ranking.event.name), samples.to_string(), share], row)
+        ranking.rows.iter().map(|(row, count)| {
+            let share = format!("{:.4}", count.percent_of(ranking.all));
+            ([spreadsheet_cell(&ranking.event.name), count.samples.to_string(), share], row)
         })
     });
     write_records(["event", "samples", "percent"], records, view, out)

@@ -2,6 +2,7 @@
 
 use std::io::{self, BufWriter, Write};
 
+use foldhash::HashSet;
 use serde::Serialize;
 
 use super::numbers::{counted, duration, grouped};
@@ -10,6 +11,11 @@ use crate::diff::{Change, Comparison, EventChanges, NOISE_DEVIATIONS, original};
 use crate::flame::Flame;
 use crate::rows;
 use crate::text::{printable, spreadsheet_cell};
+
+/// Enough to tell two builds apart.
+const BUILD_ID_BYTES: usize = 6;
+/// In periods. inferno adds up as many as 2^22 boxes in 64 bits.
+const WIDEST_BOX: f64 = (1_u64 << 40) as f64;
 
 impl Comparison<'_> {
     /// The formats that can show a comparison.
@@ -30,10 +36,10 @@ impl Comparison<'_> {
 
     fn write_table(&self, out: &mut impl Write) -> io::Result<()> {
         let mut lines = Vec::new();
-        for (label, profile) in ["old", "new"].into_iter().zip(self.profiles) {
-            let machine = profile.run.as_ref().map(heading::machine);
+        for (side, label) in ["old", "new"].into_iter().enumerate() {
+            let profile = self.profiles[side];
             let time = heading::timed(profile).map(|totals| duration(totals.duration_ns));
-            let facts: Vec<_> = machine.into_iter().chain(time).collect();
+            let facts: Vec<_> = self.kernel(side).into_iter().chain(time).collect();
             lines.push((label, facts.join(", ") + svg::host(&[profile])));
         }
         lines.extend(self.profiles[1].window.describe().map(|range| ("range", range)));
@@ -46,8 +52,27 @@ impl Comparison<'_> {
         writeln!(out, "\n~ is within sampling noise: {NOISE_DEVIATIONS} standard deviations.")
     }
 
+    /// One side's kernel, with what sets it apart from the other's.
+    fn kernel(&self, side: usize) -> Option<String> {
+        let run = self.profiles[side].run.as_ref()?;
+        let mut text = heading::machine(run);
+        let Some(other) = &self.profiles[1 - side].run else { return Some(text) };
+        let id = &run.kernel_build_id;
+        if text == heading::machine(other) && *id != other.kernel_build_id && !id.is_empty() {
+            text += ", build ";
+            text.extend(id.iter().take(BUILD_ID_BYTES).map(|byte| format!("{byte:02x}")));
+        }
+        let theirs: HashSet<_> = other.kernel_arguments.split_whitespace().collect();
+        let own = run.kernel_arguments.split_whitespace().filter(|it| !theirs.contains(it));
+        let own: Vec<_> = own.map(str::to_owned).collect();
+        if !own.is_empty() {
+            text += &format!(", with {}", heading::command(&own));
+        }
+        Some(text)
+    }
+
     fn write_changes(&self, event: &EventChanges, out: &mut impl Write) -> io::Result<()> {
-        let [old, new] = event.total.samples.map(|samples| counted(samples, "sample"));
+        let [old, new] = event.total.counts.map(|it| counted(it.samples, "sample"));
         let [change, percent, old_total, new_total] = cells(&event.total, event.unit);
         writeln!(out, "\n{}", printable(&heading::measure(event.rankings[1].event)))?;
         writeln!(out, "total {old_total} ({old}) -> {new_total} ({new}): {change}, {percent}\n")?;
@@ -80,7 +105,8 @@ impl Comparison<'_> {
             })
         });
         let (events, rows) = (events.collect(), rows.collect());
-        json::write_value(&Report { warnings: self.warnings(), events, rows }, out)
+        let [old, new] = [0, 1].map(|side| self.kernel(side));
+        json::write_value(&Report { old, new, warnings: self.warnings(), events, rows }, out)
     }
 
     fn write_csv(&self, out: &mut impl Write) -> io::Result<()> {
@@ -116,7 +142,7 @@ impl Comparison<'_> {
         }
         let [old_weight, new_weight] = event.total.weights;
         let lines = flame.lines().into_iter().map(|(path, [old, new])| {
-            let old = (old as f64 * old_weight / new_weight).min(u32::MAX.into());
+            let old = (old as f64 * old_weight / new_weight).min(WIDEST_BOX);
             format!("{path} {old:.0} {new}")
         });
 
@@ -126,7 +152,7 @@ impl Comparison<'_> {
         let mut facts = vec!["widths are the new profile's; red grew, blue shrank".to_owned()];
         facts.extend(self.profiles[1].window.describe());
         facts.extend(self.warnings());
-        svg::draw(svg::options(&title, &facts.join("; ")), event.total.samples[1], lines, out)
+        svg::draw(svg::options(&title, &facts.join("; ")), event.total.counts[1], lines, out)
     }
 }
 
@@ -144,7 +170,7 @@ fn cells(change: &Change, unit: &str) -> [String; 4] {
     let mark = if change.is_noise() && change.is_census != [true; 2] { "~" } else { "" };
     let percent = match change.percent() {
         Some(percent) => format!("{percent:+.1}%"),
-        None if change.samples[1] == 0 => "-".to_owned(),
+        None if change.counts[1].is_empty() => "-".to_owned(),
         None => "new".to_owned(),
     };
     let [old, new] = change.amounts().map(|it| amount(it, unit));
@@ -185,6 +211,8 @@ const CSV_TITLES: [&str; 11] = [
 /// Later releases only add keys; docs/diff.md describes them.
 #[derive(Serialize)]
 struct Report<'p> {
+    old: Option<String>,
+    new: Option<String>,
     warnings: Vec<String>,
     events: Vec<Event<'p>>,
     rows: Vec<Row<'p>>,
@@ -223,7 +251,8 @@ struct Figures {
 
 impl Figures {
     fn new(change: &Change) -> Self {
-        let ([old_samples, new_samples], [old, new]) = (change.samples, change.amounts());
+        let [old_samples, new_samples] = change.counts.map(|it| it.samples);
+        let [old, new] = change.amounts();
         Self {
             old_samples,
             new_samples,

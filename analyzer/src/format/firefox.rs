@@ -113,8 +113,8 @@ impl<'p> Document<'p> {
         let event = &self.profile.events[sample.event as usize];
         let period_ns = if is_time(event) { event.period } else { 0 };
         // The format's weights have 31 bits. The limit on a profile's keeps the parts to 2^22.
-        for written in (0..sample.weight()).step_by(i32::MAX as usize) {
-            let part = i32::try_from(sample.weight() - written).unwrap_or(i32::MAX);
+        for written in (0..sample.span()).step_by(i32::MAX as usize) {
+            let part = i32::try_from(sample.span() - written).unwrap_or(i32::MAX);
             let busy = period_ns.saturating_mul(part.unsigned_abs().into());
             self.out.add_sample(thread, time, stack, fx::CpuDelta::from_nanos(busy), part);
         }

@@ -24,8 +24,8 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     let spell = |&(name, kernel)| folded_frame(name) + if kernel { "_[k]" } else { "" };
     let names: Vec<_> = tree.functions.iter().map(spell).collect();
 
-    let mut events = vec![HashMap::default(); profile.events.len()];
-    for (bucket, count) in profile.counts.iter() {
+    let mut events = vec![HashMap::<_, u64>::default(); profile.events.len()];
+    for (bucket, count) in profile.counts.periods() {
         if view.filter.keeps(profile, bucket) {
             let line = (profile.comm(bucket), tree.leaf(bucket.stack));
             *events[bucket.event as usize].entry(line).or_default() += count;

@@ -36,6 +36,8 @@ struct Tally {
     ranges: BTreeMap<u64, [u64; BINS]>,
     /// By an address in the caller and one in the callee.
     arcs: BTreeMap<(u64, u64), u64>,
+    /// The periods that one count in a bin stands for: those of the mean sample.
+    stride: u64,
 }
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
@@ -47,7 +49,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     let address = |address: u64| address.to_le_bytes()[..if is_elf32 { 4 } else { 8 }].to_vec();
 
     out.write_all(HEADER)?;
-    let scale = scale(&profile.events[event]);
+    let scale = scale(&profile.events[event], tally.stride);
     for (&start, bins) in &tally.ranges {
         let bounds = [start, start.wrapping_add(RANGE_BYTES)].map(address).concat();
         let head = [&[TAG_HISTOGRAM], &*bounds, &(BINS as u64).to_le_bytes()[..4], &scale].concat();
@@ -80,8 +82,12 @@ impl Tally {
             let (object, address) = profile.position(&profile.frames[frame])?;
             (profile.objects[object as usize].kind() == ObjectKind::Kernel).then_some(address)
         };
-        let mut tally = Self::default();
-        for (bucket, count) in profile.counts.iter().filter(|it| view.filter.keeps(profile, it.0)) {
+        let all = profile.count_of(event);
+        let mut tally =
+            Self { stride: (all.periods / all.samples.max(1)).max(1), ..Self::default() };
+        for (bucket, count) in
+            profile.counts.periods().filter(|it| view.filter.keeps(profile, it.0))
+        {
             let Some(address) = in_kernel(bucket.stack) else { continue };
             if bucket.event as usize == event {
                 let address = binned(address, symbols[profile.leaf(bucket)]);
@@ -98,6 +104,11 @@ impl Tally {
             if tally.ranges.len() as u64 > MAX_RANGES {
                 return Err(too_large());
             }
+        }
+        let mut remainder = tally.stride / 2;
+        for bin in tally.ranges.values_mut().flatten() {
+            let periods = *bin + remainder;
+            (*bin, remainder) = (periods / tally.stride, periods % tally.stride);
         }
         if tally.ranges.is_empty() {
             return Err(io::Error::other(
@@ -124,14 +135,15 @@ fn binned(address: u64, symbol: Option<&Symbol>) -> u64 {
 }
 
 /// The end of a histogram's header: the samples in one unit, that unit's name, and its initial.
-fn scale(event: &Event) -> Vec<u8> {
+fn scale(event: &Event, stride: u64) -> Vec<u8> {
+    let period = event.period.saturating_mul(stride);
     // A rate is a whole number, which from 100 Hz on is at most 0.5% off.
-    let rate = (NS_PER_SECOND + event.period / 2).checked_div(event.period);
+    let rate = (NS_PER_SECOND + period / 2).checked_div(period);
     let rate = rate.and_then(|it| u32::try_from(it).ok()).filter(|&it| it >= 100 && is_time(event));
     let is_plain = !event.name.is_empty() && event.name.bytes().all(|it| it.is_ascii_graphic());
     let (rate, unit) = match rate {
         Some(rate) => (rate, "seconds"),
-        None if event.period == 1 && is_plain => (1, event.name.as_str()),
+        None if period == 1 && is_plain => (1, event.name.as_str()),
         None => (1, "samples"),
     };
     let mut name = unit.as_bytes().to_vec();

@@ -6,6 +6,7 @@ use tprof_profile::{Accel, Event, Mode, Run, Totals};
 
 use super::numbers::{counted, duration, grouped, percent};
 use super::{mode_name, source_name};
+use crate::count::Count;
 use crate::exact::{is_census, is_stepped};
 use crate::rows::Ranking;
 use crate::text::{printable, shorten};
@@ -86,7 +87,11 @@ fn booted(profile: &Profile) -> bool {
 }
 
 pub fn machine(run: &Run) -> String {
-    format!("{} on {}", run.kernel, counted(run.cpus.into(), "vCPU"))
+    let cpus = counted(run.cpus.into(), "vCPU");
+    match run.kernel_release.as_str() {
+        release if run.kernel.contains(release) => format!("{} on {cpus}", run.kernel),
+        release => format!("{} ({release}) on {cpus}", run.kernel),
+    }
 }
 
 pub fn command(words: &[String]) -> String {
@@ -106,6 +111,7 @@ fn time(totals: &Totals) -> String {
         (totals.idle_ns, "idle"),
         (totals.vmm_ns, "in the VMM"),
         (totals.waiting_ns, "waiting for a core"),
+        (totals.sampling_ns, "taking samples"),
     ];
     let whole = parts.iter().map(|(ns, _)| *ns).fold(0, u64::saturating_add);
     let share = |&(ns, state)| match percent(ns, whole) {
@@ -123,13 +129,29 @@ pub fn measure(event: &Event) -> String {
 }
 
 pub fn period(event: &Event) -> String {
-    match (event.period, event.unit.as_str()) {
-        (0, _) => "period unknown".to_owned(),
+    match event.period {
+        0 => "period unknown".to_owned(),
         _ if is_census(event) => "every event".to_owned(),
-        (period, "ns") => format!("every {}", duration(period)),
-        (period, "exits") => format!("every {}", counted(period, "exit")),
-        (period, _) => format!("every {}", counted(period, "event")),
+        period => every(event, period),
     }
+}
+
+fn every(event: &Event, period: u64) -> String {
+    match event.unit.as_str() {
+        "ns" => format!("every {}", duration(period)),
+        "exits" => format!("every {}", counted(period, "exit")),
+        _ => format!("every {}", counted(period, "event")),
+    }
+}
+
+/// Tells of so many throttled `periods`, and of the rate that they have left to `count`.
+pub fn throttled(event: &Event, count: Count, periods: u64) -> String {
+    let text = format!("{} throttled", grouped(periods));
+    if periods == 0 || !count.is_weighted() {
+        return text;
+    }
+    let mean = event.period.saturating_mul(count.periods) / count.samples;
+    format!("{text} (rate lowered to {})", every(event, mean))
 }
 
 pub fn multiplexing(profile: &Profile, event: usize) -> Option<String> {
@@ -140,14 +162,17 @@ pub fn multiplexing(profile: &Profile, event: usize) -> Option<String> {
 /// What was measured, and what became of its periods.
 fn event(profile: &Profile, ranking: &Ranking) -> String {
     let mut line = match is_census(ranking.event) {
-        true => format!("{} (exact): {}", ranking.event.name, grouped(ranking.samples)),
-        false => format!("{}: {}", measure(ranking.event), counted(ranking.samples, "sample")),
+        true => format!("{} (exact): {}", ranking.event.name, grouped(ranking.all.samples)),
+        false => format!("{}: {}", measure(ranking.event), counted(ranking.all.samples, "sample")),
     };
-    let fates = profile.event_totals(ranking.number).into_iter().flat_map(|totals| {
-        [(totals.idle, "idle"), (totals.lost, "lost"), (totals.throttled, "throttled")]
+    let fates = profile.event_totals(ranking.number).into_iter().flat_map(|it| {
+        [
+            (it.idle, format!("{} idle", grouped(it.idle))),
+            (it.lost, format!("{} lost", grouped(it.lost))),
+            (it.throttled, throttled(ranking.event, ranking.all, it.throttled)),
+        ]
     });
-    let fates = fates.filter(|(count, _)| *count != 0);
-    let fates: Vec<_> = fates.map(|(count, fate)| format!("{} {fate}", grouped(count))).collect();
+    let fates: Vec<_> = fates.filter(|(count, _)| *count != 0).map(|(_, text)| text).collect();
     if !fates.is_empty() {
         let scope = if profile.window.left_out == 0 { ", " } else { "; in the whole run " };
         line += &format!("{scope}{}", fates.join(", "));

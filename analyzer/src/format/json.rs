@@ -6,7 +6,6 @@ use serde::Serialize;
 use serde_json::ser::{Formatter, Serializer};
 use tprof_profile::{Ending, EventTotals, Mode};
 
-use super::numbers::percent;
 use super::{accel_name, mode_name, source_name};
 use crate::exact::{self, Cost};
 use crate::names::Function;
@@ -26,6 +25,7 @@ struct Report<'p> {
     idle_ns: Option<u64>,
     vmm_ns: Option<u64>,
     waiting_ns: Option<u64>,
+    sampling_ns: Option<u64>,
     accel: Option<&'static str>,
     complete: bool,
     kernel_stacks: Option<u64>,
@@ -65,6 +65,7 @@ pub struct Event<'p> {
     period: Option<u64>,
     multiplexed: Option<f64>,
     samples: u64,
+    periods: u64,
 }
 
 impl<'p> Event<'p> {
@@ -76,7 +77,8 @@ impl<'p> Event<'p> {
             unit: &ranking.event.unit,
             period: Some(ranking.event.period).filter(|&period| period != 0),
             multiplexed: profile.multiplexed(ranking.number),
-            samples: ranking.samples,
+            samples: ranking.all.samples,
+            periods: ranking.all.periods,
         }
     }
 }
@@ -85,6 +87,7 @@ impl<'p> Event<'p> {
 struct Row<'p> {
     event: &'p str,
     samples: u64,
+    periods: u64,
     percent: f64,
     #[serde(flatten)]
     keys: Keys<'p>,
@@ -139,7 +142,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     };
     let (kernel, user) = (profile.reach(Mode::Kernel), profile.reach(Mode::User));
     let report = Report {
-        samples: rankings.iter().map(|ranking| ranking.samples).sum(),
+        samples: rankings.iter().map(|ranking| ranking.all.samples).sum(),
         idle: sum(|event| event.idle),
         lost: sum(|event| event.lost),
         throttled: sum(|event| event.throttled),
@@ -148,6 +151,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         idle_ns: totals.map(|totals| totals.idle_ns),
         vmm_ns: totals.map(|totals| totals.vmm_ns),
         waiting_ns: totals.map(|totals| totals.waiting_ns),
+        sampling_ns: totals.map(|totals| totals.sampling_ns),
         accel: profile.run.as_ref().map(|run| accel_name(run.accel())),
         complete: profile.ending == Some(Ending::Complete),
         kernel_stacks: kernel.map(|reach| reach.stacks),
@@ -174,10 +178,11 @@ pub fn write_value(value: &impl Serialize, out: &mut impl Write) -> io::Result<(
 }
 
 fn rows_of<'p>(ranking: &Ranking<'p>) -> impl Iterator<Item = Row<'p>> {
-    ranking.rows.iter().map(|&(row, samples)| Row {
+    ranking.rows.iter().map(|&(row, count)| Row {
         event: &ranking.event.name,
-        samples,
-        percent: percent(samples, ranking.samples),
+        samples: count.samples,
+        periods: count.periods,
+        percent: count.percent_of(ranking.all),
         keys: Keys::new(row),
     })
 }
@@ -216,10 +221,10 @@ fn tree<'p>(profile: &'p Profile, view: &View, focus: &'p Focus) -> Tree<'p> {
                 object: routine.and_then(|routine| routine.object).map(|object| object.full),
                 mode: routine.and_then(|routine| routine.mode).map(mode_name),
                 folded,
-                total: line.weight.total,
-                total_percent: percent(line.weight.total, tree.samples),
-                own: line.weight.own,
-                own_percent: percent(line.weight.own, tree.samples),
+                total: line.weight.total.samples,
+                total_percent: line.weight.total.percent_of(tree.all),
+                own: line.weight.own.samples,
+                own_percent: line.weight.own.percent_of(tree.all),
                 calls: tree.has_calls.then_some(line.weight.calls),
                 recursive_calls: tree.has_calls.then_some(line.weight.recursive_calls),
             }

@@ -8,6 +8,7 @@ use tprof_profile::{Accel, Mode};
 
 use super::heading;
 use super::numbers::counted;
+use crate::count::Count;
 use crate::flame::{Caption, Flame, OTHER};
 use crate::text::{printable, shorten};
 use crate::{Profile, View};
@@ -25,9 +26,8 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         return write_empty(out);
     };
     let mut flame = Flame::new();
-    flame.add(0, (profile, event), &view.filter, |name| name)?;
+    let drawn = flame.add(0, (profile, event), &view.filter, |name| name)?;
     let lines = flame.lines();
-    let samples = lines.iter().map(|(_, [samples])| samples).sum();
 
     let mut palette = PaletteMap::default();
     for caption in flame.captions().chain([OTHER]) {
@@ -43,12 +43,12 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         [heading::machine(run)].into_iter().chain(command)
     }));
     let measure = heading::measure(&profile.events[event]);
-    let title = format!("{measure}: {}{}", counted(samples, "sample"), host(&[profile]));
+    let title = format!("{measure}: {}{}", counted(drawn.samples, "sample"), host(&[profile]));
 
     let mut options = options(&title, &facts.join("; "));
     options.palette_map = Some(&mut palette);
-    let lines = lines.into_iter().map(|(path, [samples])| format!("{path} {samples}"));
-    draw(options, samples, lines, out)
+    let lines = lines.into_iter().map(|(path, [periods])| format!("{path} {periods}"));
+    draw(options, drawn, lines, out)
 }
 
 /// inferno takes a graph with no samples for an error.
@@ -79,15 +79,18 @@ pub fn options<'a>(title: &str, subtitle: &str) -> Options<'a> {
     options
 }
 
-/// Draws folded `lines`, whose widths add up to `samples`.
+/// Draws folded `lines`, whose widths add up to the periods of `drawn`.
 pub fn draw(
     mut options: Options,
-    samples: u64,
+    drawn: Count,
     lines: impl Iterator<Item = String>,
     out: &mut impl Write,
 ) -> io::Result<()> {
-    if samples == 0 {
+    if drawn.is_empty() {
         return write_empty(out);
+    }
+    if drawn.is_weighted() {
+        options.count_name = "periods".to_owned();
     }
     let lines: Vec<_> = lines.collect();
     flamegraph::from_lines(&mut options, lines.iter().map(String::as_str), &mut *out)?;

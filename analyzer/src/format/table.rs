@@ -9,6 +9,7 @@ use foldhash::HashMap;
 
 use super::numbers::{counted, grouped, percent};
 use super::{grid, heading, mode_name, tree};
+use crate::count::Count;
 use crate::exact::{self, Cost, is_census, is_stepped};
 use crate::rows::{self, Ranking, Row};
 use crate::{Focus, Key, Profile, View, notices, printable, trees};
@@ -40,7 +41,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     if let Some(focus) = &view.focus {
         return write_trees(profile, view, focus, instructions.map_or(&rankings, from_ref), out);
     }
-    match instructions.and_then(|it| Some((exact::costs(profile, view)?, it.samples))) {
+    match instructions.and_then(|it| Some((exact::costs(profile, view)?, it.all.periods))) {
         Some((costs, instructions)) => write_costs(&costs, instructions, view, out),
         None => write_rows(&rankings, view, out),
     }?;
@@ -51,6 +52,8 @@ fn why_empty(profile: &Profile) -> &'static str {
     let events = profile.totals.as_ref().map_or(&[][..], |totals| &totals.events);
     if profile.window.left_out != 0 {
         "none lie in that range of time"
+    } else if profile.end.as_ref().is_some_and(|end| end.reached_max_size) {
+        "the first ones did not fit; raise --max-size"
     } else if profile.end.is_none() || events.iter().any(|event| event.lost != 0) {
         "none reached the profile"
     } else if is_stepped(&profile.events) {
@@ -75,7 +78,7 @@ fn write_trees(
         if rankings.len() > 1 {
             writeln!(out, "{}", printable(&ranking.event.name))?;
         }
-        if ranking.kept != 0 {
+        if !ranking.kept.is_empty() {
             tree::write(&trees[ranking.number], focus, out)?;
         }
         write_filtered(from_ref(ranking), out)?;
@@ -117,11 +120,11 @@ fn write_rows(rankings: &[Ranking], view: &View, out: &mut impl Write) -> io::Re
         [printable(share).into_owned(), count.to_owned()]
     });
     let lines = || {
-        shown.iter().map(|(row, samples)| {
+        shown.iter().map(|(row, counts)| {
             let cells =
-                samples.iter().zip(rankings).flat_map(|(&samples, ranking)| match samples {
+                counts.iter().zip(rankings).flat_map(|(count, ranking)| match count.samples {
                     0 => ["-", "-"].map(String::from),
-                    _ => [format!("{:.2}%", percent(samples, ranking.samples)), grouped(samples)],
+                    samples => [format!("{:.2}%", count.percent_of(ranking.all)), grouped(samples)],
                 });
             (cells.collect(), row)
         })
@@ -139,11 +142,12 @@ fn write_rows(rankings: &[Ranking], view: &View, out: &mut impl Write) -> io::Re
 }
 
 /// Each row with its samples of every event, ranked by the first event, then by the next.
-fn side_by_side<'p>(rankings: &[Ranking<'p>]) -> Vec<(Row<'p>, Vec<u64>)> {
+fn side_by_side<'p>(rankings: &[Ranking<'p>]) -> Vec<(Row<'p>, Vec<Count>)> {
     let mut rows = HashMap::default();
     for (event, ranking) in rankings.iter().enumerate() {
         for &(row, samples) in &ranking.rows {
-            rows.entry(row).or_insert_with(|| vec![0; rankings.len()])[event] = samples;
+            rows.entry(row).or_insert_with(|| vec![Count::default(); rankings.len()])[event] =
+                samples;
         }
     }
     let mut rows = Vec::from_iter(rows);
@@ -174,10 +178,10 @@ pub fn write_grid<'p, L: Iterator<Item = (Vec<String>, &'p Row<'p>)>>(
 }
 
 /// Some `samples` of each ranking, in words.
-fn amounts(rankings: &[Ranking], samples: impl Fn(usize) -> u64) -> String {
+fn amounts(rankings: &[Ranking], samples: impl Fn(usize) -> Count) -> String {
     let amount = |(event, ranking): (usize, &Ranking)| {
-        let samples = Some(samples(event)).filter(|&samples| samples != 0)?;
-        let (count, share) = (counted(samples, "sample"), percent(samples, ranking.samples));
+        let samples = Some(samples(event)).filter(|it| !it.is_empty())?;
+        let (count, share) = (counted(samples.samples, "sample"), samples.percent_of(ranking.all));
         Some(match rankings.len() {
             1 => format!("{count} ({share:.2}%)"),
             _ => format!("{count} of {} ({share:.2}%)", printable(&ranking.event.name)),
@@ -188,12 +192,12 @@ fn amounts(rankings: &[Ranking], samples: impl Fn(usize) -> u64) -> String {
 
 /// Accounts for the samples that the filters leave out.
 fn write_filtered(rankings: &[Ranking], out: &mut impl Write) -> io::Result<()> {
-    if rankings.iter().all(|ranking| ranking.samples == 0) {
+    if rankings.iter().all(|ranking| ranking.all.is_empty()) {
         writeln!(out, "No samples.")
-    } else if rankings.iter().all(|ranking| ranking.kept == 0) {
+    } else if rankings.iter().all(|ranking| ranking.kept.is_empty()) {
         writeln!(out, "No samples pass the filters.")
-    } else if rankings.iter().any(|ranking| ranking.kept < ranking.samples) {
-        let left_out = |event: usize| rankings[event].samples - rankings[event].kept;
+    } else if rankings.iter().any(|ranking| ranking.kept < ranking.all) {
+        let left_out = |event: usize| rankings[event].all - rankings[event].kept;
         writeln!(out, "The filters leave out {}.", amounts(rankings, left_out))
     } else {
         Ok(())

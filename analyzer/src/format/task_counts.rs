@@ -1,7 +1,7 @@
 //! Each task's part of the counts: what `tprof-vmm count --by` adds.
 //!
 //! The totals know nothing of tasks. These figures come from samples, each of which stands for its
-//! weight times its event's period.
+//! periods.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -58,7 +58,7 @@ impl TaskCounts {
             let owner = sample.task.and_then(|task| self.owners.get(task as usize));
             let counts = run.entry(owner.cloned().unwrap_or_default()).or_default();
             let count = counts.entry(sample.event).or_default();
-            *count = count.saturating_add(sample.weight().saturating_mul(event.period));
+            *count = count.saturating_add(sample.span().saturating_mul(event.period));
         }
     }
 

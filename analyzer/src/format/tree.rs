@@ -3,7 +3,8 @@
 use std::io::{self, Write};
 
 use super::grid;
-use super::numbers::{grouped, percent};
+use super::numbers::grouped;
+use crate::count::Count;
 use crate::exact::is_census;
 use crate::trees::{Label, Line, Tree};
 use crate::{Focus, printable};
@@ -20,7 +21,7 @@ pub fn write(tree: &Tree, focus: &Focus, out: &mut impl Write) -> io::Result<()>
     let titles = ["calls", "total", "own", &count, "object", focus.direction.name()];
     let first = usize::from(!tree.has_calls);
     let lines = || {
-        let rows = tree.lines.iter().map(|line| cells(line, tree.samples));
+        let rows = tree.lines.iter().map(|line| cells(line, tree.all));
         [titles.map(String::from).to_vec()]
             .into_iter()
             .chain(rows)
@@ -29,7 +30,7 @@ pub fn write(tree: &Tree, focus: &Focus, out: &mut impl Write) -> io::Result<()>
     grid::write(&[true, true, true, true, false, false][first..], lines, out)
 }
 
-fn cells(line: &Line, all: u64) -> Vec<String> {
+fn cells(line: &Line, all: Count) -> Vec<String> {
     let (object, name) = match line.label {
         Label::Routine(routine) => {
             (routine.object.map_or("-", |object| object.short()), printable(routine.name))
@@ -41,9 +42,9 @@ fn cells(line: &Line, all: u64) -> Vec<String> {
             0 => grouped(line.weight.calls),
             recursive => format!("{}+{}", grouped(line.weight.calls), grouped(recursive)),
         },
-        format!("{:.2}%", percent(line.weight.total, all)),
-        format!("{:.2}%", percent(line.weight.own, all)),
-        grouped(line.weight.total),
+        format!("{:.2}%", line.weight.total.percent_of(all)),
+        format!("{:.2}%", line.weight.own.percent_of(all)),
+        grouped(line.weight.total.samples),
         printable(object).into_owned(),
         "  ".repeat(line.depth) + &name,
     ]

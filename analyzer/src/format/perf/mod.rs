@@ -110,7 +110,7 @@ impl Data<'_> {
             chain.push(site.address);
         }
         let leaf = sites[profile.stacks[sample.stack as usize].frame as usize];
-        let period = profile.events[sample.event as usize].period.saturating_mul(sample.weight());
+        let period = profile.events[sample.event as usize].period.saturating_mul(sample.span());
         self.put(&records::sample(
             sample,
             thread,

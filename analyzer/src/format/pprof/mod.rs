@@ -23,8 +23,11 @@ use crate::{Profile, View};
 const MAX_FRAMES: u64 = 1 << 27;
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
-    let mut counts: Vec<_> =
-        profile.counts.iter().filter(|&(bucket, _)| view.filter.keeps(profile, bucket)).collect();
+    let mut counts: Vec<_> = profile
+        .counts
+        .periods()
+        .filter(|&(bucket, _)| view.filter.keeps(profile, bucket))
+        .collect();
     check_frames(profile, counts.iter().map(|(bucket, _)| bucket.stack), MAX_FRAMES)?;
     counts.sort_unstable_by_key(|(it, _)| (it.event, it.stack, it.task, it.cpu, it.data_address));
     let shown_first = counts.first().map_or(0, |(bucket, _)| bucket.event as usize);
