@@ -11,7 +11,7 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
-use crate::{last_words, sys};
+use crate::{CpuClock, last_words, sys};
 
 /// How long after the stream's end QEMU may take to exit.
 const EXIT_PATIENCE: Duration = Duration::from_secs(5);
@@ -45,6 +45,12 @@ impl Emulator {
     /// QEMU's process id.
     pub fn id(&self) -> u32 {
         self.qemu.id()
+    }
+
+    /// The real time behind the host's CPUs, once it has booted. The arm64 host has no need of it:
+    /// its clock counts instructions.
+    pub fn cpu_clock(&self) -> Option<CpuClock> {
+        CpuClock::open(self.id())
     }
 
     /// Says in one line why the stream ended. If QEMU is not on its way out, this ends it.

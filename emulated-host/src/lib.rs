@@ -11,6 +11,7 @@
 
 mod board;
 mod boot_files;
+mod cpu_time;
 mod emulator;
 mod host;
 pub mod inside;
@@ -22,6 +23,7 @@ use std::fs::File;
 use std::io;
 
 pub use board::Arm64;
+pub use cpu_time::CpuClock;
 pub use emulator::Emulator;
 pub use host::{Host, Lack, cache_folder};
 use tprof_guest_images::initramfs::PackError;

@@ -83,6 +83,8 @@ impl Machine {
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot"])
             .args(["-nic", "none", "-display", "none", "-serial", "stdio"])
+            // The threads of its CPUs are found by their names.
+            .args(["-name", "tprof-vmm,debug-threads=on"])
             .args(self.board.options())
             .args(["-smp", &cpus.to_string()])
             .args(["-machine", "memory-backend=ram"])
@@ -115,6 +117,7 @@ impl Machine {
 fn has_sandbox(qemu: &Path) -> bool {
     let mut probe = Command::new(qemu);
     probe.args(SANDBOX).arg("-version").stdin(Stdio::null()).process_group(0);
+    sys::die_with_spawning_thread(&mut probe);
     probe.output().is_ok_and(|it| it.status.success())
 }
 

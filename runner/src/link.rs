@@ -82,6 +82,8 @@ pub(crate) enum Order {
     /// Has the engine look at its vCPUs: the emulated Arm host's clock stands still while a guest
     /// completes no instruction.
     Nudge,
+    /// For how many nanoseconds the emulated host's CPUs have really run.
+    CpuTime(u64),
 }
 
 /// From the engine to the supervisor.

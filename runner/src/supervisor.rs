@@ -31,6 +31,8 @@ use crate::{
 
 /// The silence after which the emulated arm64 host gets an [`Order::Nudge`].
 const NUDGE_PERIOD: Duration = Duration::from_secs(2);
+/// Under the sampler's own interval, so that each of its batches follows an [`Order::CpuTime`].
+const CPU_TIME_PERIOD: Duration = Duration::from_millis(80);
 /// A command's status when SIGPIPE has killed it.
 const DIED_OF_SIGPIPE: u8 = 128 + 13;
 
@@ -152,7 +154,10 @@ impl Supervisor {
         while let Ok(report) = self.next_report(&mut link) {
             self.attempt(|_| Ok(check_violations()?));
             match report {
-                Report::Started => self.start(watcher)?,
+                Report::Started => {
+                    self.start(watcher)?;
+                    self.report_cpu_time(emulator.as_deref());
+                }
                 Report::InitStarted => self.start_command(watcher),
                 Report::Reached(cue) => self.lookout.reached(cue),
                 Report::CountersWanted => watcher.counters_wanted(),
@@ -230,6 +235,18 @@ impl Supervisor {
             watcher.diverted_to(path);
         }
         Ok(())
+    }
+
+    /// Lets the sampler leave out the time in which QEMU had no core.
+    fn report_cpu_time(&self, emulator: Option<&Emulator>) {
+        let clock = emulator.filter(|_| self.recorder.is_some()).and_then(Emulator::cpu_clock);
+        let (Some(clock), remote) = (clock, self.remote.clone()) else { return };
+        thread::spawn(move || {
+            while let Some(real_ns) = clock.read().filter(|_| !remote.is_over()) {
+                remote.send(&Order::CpuTime(real_ns));
+                thread::sleep(CPU_TIME_PERIOD);
+            }
+        });
     }
 
     fn start_command(&mut self, watcher: &mut dyn Watcher) {

@@ -73,6 +73,7 @@ pub(crate) struct Interner<'a> {
     stacks: Numbering<Stack, { limits::STACKS }>,
     /// The stack of some callers, by their hash and by whether they are cut.
     chains: FxHashMap<(u64, bool), u32>,
+    vmm_stack: Option<u32>,
     module_symbols: FxHashMap<u32, SymbolTable>,
     table_bytes: usize,
     /// The module symbols that have been stored, by object and start.
@@ -96,10 +97,16 @@ impl<'a> Interner<'a> {
             frames: Numbering::default(),
             stacks: Numbering::default(),
             chains: FxHashMap::default(),
+            vmm_stack: None,
             module_symbols: FxHashMap::default(),
             table_bytes: 0,
             named: FxHashSet::default(),
         }
+    }
+
+    /// Whether `sample`, which it has made, is of the VMM.
+    pub(crate) fn is_vmm(&self, sample: &Sample) -> bool {
+        Some(sample.stack) == self.vmm_stack
     }
 
     /// What was added since the last call.
@@ -207,7 +214,8 @@ impl<'a> Interner<'a> {
             [] => {
                 let vmm = Frame::new(0, None, Mode::Vmm);
                 let frame = self.frames.number(vmm, |&new| self.batch.frames.push(new))?;
-                self.add_stack(frame, None, false)
+                self.vmm_stack = self.add_stack(frame, None, false);
+                self.vmm_stack
             }
             [leaf] => self.add_call(leaf, None, sample.is_cut),
             [leaf, ref callers @ ..] => {
@@ -219,6 +227,7 @@ impl<'a> Interner<'a> {
         let task = sample.task.and_then(|task| self.tasks.number(task, add));
         let mut record = Sample::new(sample.time_ns, cpu, sample.event.into(), stack, task);
         record.weight = sample.weight.filter(|&weight| weight != 1);
+        record.periods = sample.periods.filter(|&periods| periods != 1);
         record.data_address = sample.data_address;
         self.batch.samples.push(record);
         Some(())

@@ -5,45 +5,79 @@
 //! control kicks, five times a second. By then the task and its mappings are no longer those of the
 //! sample, so only the kernel's code is identified.
 
-use std::fs::File;
-use std::os::unix::fs::FileExt;
-
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::unwind::Frame;
-use tprof_machine::{Cpu, monotonic_ns, thread_time_ns};
+use tprof_machine::{Backlog, Cpu};
 
 use crate::capture::{Capturer, Position};
+use crate::clock::{Lap, ThreadClock};
 use crate::lane::{Lane, State};
 use crate::ring::{Code, Writer};
 use crate::tally::Tally;
-use crate::{Sampler, arch};
+use crate::{MAX_EVENTS, Sampler, arch};
+
+/// The rate is never lowered further than this, however busy the host.
+const MAX_STRIDE: u64 = 1 << 20;
 
 /// Passes one vCPU's host samples on, and splits its time without a timer.
 pub(crate) struct Harvester<'a> {
     sampler: &'a Sampler,
-    /// The scheduler's account of this thread: Linux, `Documentation/scheduler/sched-stats.rst`.
-    schedstat: Option<File>,
-    settled: Clocks,
-    /// The samples since then.
+    clock: ThreadClock,
+    /// The time in which the rings were last filled.
+    lap: Lap,
+    /// The samples in that time.
     in_guest: u64,
     in_host: u64,
+    rates: [Rate; MAX_EVENTS],
 }
 
-#[derive(Clone, Copy, Default)]
-struct Clocks {
-    wall_ns: u64,
-    on_core_ns: u64,
-    waiting_ns: u64,
+/// What the samples in one event's ring stand for.
+#[derive(Clone, Copy)]
+struct Rate {
+    /// The periods from one to the next.
+    stride: u64,
+    /// For a clock, the time that has passed and that no sample stands for yet.
+    unsampled_ns: i64,
+}
+
+impl Rate {
+    /// The periods that a clock has counted in `on_core_ns`, as far as `samples` can stand for them.
+    fn of_clock(&mut self, on_core_ns: u64, period_ns: u64, samples: u64) -> u64 {
+        self.unsampled_ns += on_core_ns.cast_signed();
+        let passed = self.unsampled_ns.max(0).cast_unsigned() / period_ns;
+        // Up to a whole stride may have passed since the last sample.
+        let least = samples * self.stride;
+        let periods = if samples == 0 { 0 } else { passed.saturating_sub(self.stride).max(least) };
+        self.unsampled_ns -= (periods * period_ns).cast_signed();
+        periods
+    }
+
+    /// The periods that a counter would have counted in `on_core_ns`, had the host not stopped it.
+    fn of_counter(&self, on_core_ns: u64, backlog: Backlog) -> u64 {
+        let counting_ns = on_core_ns.saturating_sub(backlog.throttled_ns).max(on_core_ns / 16);
+        let counted = backlog.samples * self.stride;
+        counted.saturating_mul(on_core_ns).checked_div(counting_ns).unwrap_or(counted)
+    }
 }
 
 impl<'a> Harvester<'a> {
     /// Call it on the vCPU's thread.
     pub(crate) fn new(sampler: &'a Sampler) -> Self {
-        let schedstat = File::open("/proc/thread-self/schedstat").ok();
-        Self { sampler, schedstat, settled: Clocks::default(), in_guest: 0, in_host: 0 }
+        let (clock, rates) =
+            (ThreadClock::new(), [Rate { stride: 1, unsampled_ns: 0 }; MAX_EVENTS]);
+        Self { sampler, clock, lap: Lap::default(), in_guest: 0, in_host: 0, rates }
     }
 
-    /// Moves the samples of event `index` from the host's ring to ours.
+    /// Ends the time that the samples in the rings are of, and says for how long the thread had a
+    /// core in it. While sampling is off, that is no time.
+    pub(crate) fn lap(&mut self, on: bool) -> u64 {
+        let lap = self.clock.lap();
+        (self.lap, self.in_guest, self.in_host) = (if on { lap } else { Lap::default() }, 0, 0);
+        self.lap.on_core_ns
+    }
+
+    /// Moves the samples of event `index` from the host's ring to ours. Where the host has throttled
+    /// or lost some, the others stand for them too, and the rate is halved.
     pub(crate) fn harvest(
         &mut self,
         (index, lane): (usize, &mut Lane<'_>),
@@ -51,9 +85,23 @@ impl<'a> Harvester<'a> {
         capturer: &mut Capturer<'_>,
         ring: &mut Writer,
     ) {
-        let (source, tally) = (lane.source, lane.tally);
-        let Some(counter) = &mut lane.counter else { return };
-        let omitted = counter.event.drain(|sample| {
+        let (source, tally, has_ring) = (lane.source, lane.tally, lane.has_ring());
+        let Some(counter) = lane.counter.as_mut().filter(|_| has_ring) else { return };
+        let (backlog, rate) = (counter.event.backlog(), &mut self.rates[index]);
+        let period = source.counter_period.unwrap_or(1);
+        let mut periods_left = match source.is_cpu_time() {
+            true => rate.of_clock(self.lap.on_core_ns, period, backlog.samples),
+            false => rate.of_counter(self.lap.on_core_ns, backlog),
+        };
+        let (stride, mut samples_left) = (rate.stride, backlog.samples);
+        if backlog.throttled_ns > 0 || backlog.lost > 0 {
+            rate.stride = (2 * stride).min(MAX_STRIDE);
+            counter.event.overflow_in(period.saturating_mul(rate.stride));
+        }
+        tally.lost.add(backlog.lost);
+        counter.event.drain(backlog, |sample| {
+            let periods = periods_left / samples_left.max(1);
+            (periods_left, samples_left) = (periods_left - periods, samples_left.saturating_sub(1));
             let (state, seen) = match sample.guest_ip {
                 Some(_) => (State::Running { user: sample.is_user }, &mut self.in_guest),
                 None => (State::Vmm, &mut self.in_host),
@@ -63,16 +111,16 @@ impl<'a> Harvester<'a> {
                 return;
             }
             ring.begin(sample.time_ns.saturating_sub(self.sampler.epoch_ns), index);
+            ring.draft.periods = Some(periods);
             if let Some(address) = sample.guest_ip {
                 self.identify(address, sample.is_user, cpu, capturer, ring);
             }
             tally.lost.add((!ring.send()).into());
+            tally.throttled.add(stride - 1);
             if source.is_split_by_sampling() {
-                tally.count.add(source.counter_period.unwrap_or_default());
+                tally.count.add(periods * period);
             }
         });
-        tally.lost.add(omitted.lost);
-        tally.throttled.add(omitted.throttles);
     }
 
     fn identify(
@@ -98,34 +146,32 @@ impl<'a> Harvester<'a> {
         ring.draft.task = None;
     }
 
-    /// Forgets the time up to now.
-    pub(crate) fn restart(&mut self) {
-        let waiting_ns = self.waiting_ns().unwrap_or(self.settled.waiting_ns);
-        self.settled = Clocks { wall_ns: monotonic_ns(), on_core_ns: thread_time_ns(), waiting_ns };
-        (self.in_guest, self.in_host) = (0, 0);
+    /// Adds the last lap to `tally`. The samples tell how much of it was the guest's.
+    pub(crate) fn split_time(&self, tally: &Tally) {
+        let Lap { on_core_ns, waiting_ns, asleep_ns } = self.lap;
+        let vmm_ns = on_core_ns / (self.in_host + self.in_guest).max(1) * self.in_host;
+        tally.running_ns.add(on_core_ns - vmm_ns);
+        tally.vmm_ns.add(vmm_ns);
+        tally.waiting_ns.add(waiting_ns);
+        tally.idle_ns.add(asleep_ns);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_clocks_samples_stand_for_its_time_however_many_the_host_kept() {
+        let mut rate = Rate { stride: 1, unsampled_ns: 0 };
+        let periods = [200, 50, 0, 199].map(|samples| rate.of_clock(200_000, 1000, samples));
+        assert_eq!(periods, [200, 199, 0, 400]);
     }
 
-    /// Adds the time since the last call to `tally`, and says for how long the thread had a core.
-    /// The samples tell how much of that was the guest's.
-    pub(crate) fn settle(&mut self, tally: Option<&Tally>) -> u64 {
-        let (then, in_host, samples) = (self.settled, self.in_host, self.in_host + self.in_guest);
-        self.restart();
-        let on_core = self.settled.on_core_ns - then.on_core_ns;
-        let off_core = (self.settled.wall_ns - then.wall_ns).saturating_sub(on_core);
-        let waiting = self.settled.waiting_ns.saturating_sub(then.waiting_ns).min(off_core);
-        let vmm = on_core / samples.max(1) * in_host;
-        if let Some(tally) = tally {
-            tally.running_ns.add(on_core - vmm);
-            tally.vmm_ns.add(vmm);
-            tally.waiting_ns.add(waiting);
-            tally.idle_ns.add(off_core - waiting);
-        }
-        on_core
-    }
-
-    fn waiting_ns(&self) -> Option<u64> {
-        let mut line = [0; 64];
-        let length = self.schedstat.as_ref()?.read_at(&mut line, 0).ok()?;
-        str::from_utf8(&line[..length]).ok()?.split(' ').nth(1)?.parse().ok()
+    #[test]
+    fn a_counters_samples_stand_for_the_time_that_it_was_throttled_too() {
+        let mut backlog = Backlog::default();
+        (backlog.samples, backlog.throttled_ns) = (100, 150);
+        assert_eq!(Rate { stride: 2, unsampled_ns: 0 }.of_counter(200, backlog), 800);
     }
 }

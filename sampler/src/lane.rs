@@ -4,6 +4,8 @@ use std::io;
 
 use tprof_machine::{Cpu, Kick, Site, Statistic};
 
+use crate::clock::VcpuClock;
+use crate::event::Measure;
 use crate::source::Source;
 use crate::tally::EventTally;
 use crate::trigger::{HostCounter, Timer};
@@ -34,9 +36,10 @@ impl State {
 pub(crate) struct Lane<'a> {
     pub(crate) source: &'a Source,
     pub(crate) tally: &'a EventTally,
+    /// That of its counter.
     pub(crate) kick: Kick,
     pub(crate) counter: Option<HostCounter>,
-    pub(crate) timer: Option<Timer>,
+    timer: Option<Timer>,
     /// With the value that it was last seen to have.
     statistic: Option<(Statistic, u64)>,
     /// For how long the counter should have counted, while it has not fired yet.
@@ -51,25 +54,44 @@ impl<'a> Lane<'a> {
         kick: Kick,
         cpu: &Cpu,
     ) -> io::Result<Self> {
-        let timer = source.timer_period.map(|period| Timer::new(kick, period)).transpose()?;
+        let timer = source
+            .timer_period
+            .map(|it| Timer::new(it, source.event.measure == Measure::WallClock));
         let statistic = source.statistic().map(|name| Statistic::open(cpu, name)).transpose()?;
         let statistic = statistic.zip(Some(0));
         Ok(Self { source, tally, kick, counter: None, timer, statistic, silent_ns: 0 })
     }
 
-    pub(crate) fn switch(&mut self, on: bool) {
+    /// The timer, while that is what counts the event.
+    pub(crate) fn timer(&mut self) -> Option<&mut Timer> {
+        self.timer.as_mut().filter(|_| self.counter.is_none())
+    }
+
+    /// Whether it kicks the vCPU for its samples.
+    pub(crate) fn kicks(&self) -> bool {
+        !self.has_ring()
+            && (self.timer.is_some() || self.counter.is_some() && !self.source.counts_only)
+    }
+
+    /// `room_ns` is the time that the guest needs between two of its samples.
+    pub(crate) fn switch(&mut self, on: bool, clock: &VcpuClock<'_>, room_ns: u64) {
         match (&mut self.counter, &mut self.timer) {
-            (Some(counter), _) => self.tally.throttled.add(counter.switch(on)),
-            (None, Some(timer)) => timer.switch(on),
+            (Some(counter), _) if on => {
+                counter.restart(room_ns);
+                counter.arm(clock);
+                counter.event.switch(true);
+            }
+            (Some(counter), _) => counter.event.switch(false),
+            (None, Some(timer)) => timer.restart(clock, room_ns),
             (None, None) => {}
         }
-        self.collect(!on && !self.source.is_split_by_sampling());
+        self.collect(!on && !self.source.is_split_by_sampling(), clock);
     }
 
     /// Reads what counts by itself. Unless `keep` is set, that is left out of the total.
-    pub(crate) fn collect(&mut self, keep: bool) {
+    pub(crate) fn collect(&mut self, keep: bool, clock: &VcpuClock<'_>) {
         let counted = match (&mut self.counter, &mut self.statistic) {
-            (Some(counter), _) => counter.take_count(self.tally),
+            (Some(counter), _) => counter.take_count(clock, self.tally),
             (_, Some((statistic, last))) => {
                 let now = statistic.read().unwrap_or(*last);
                 now.saturating_sub(std::mem::replace(last, now))
@@ -85,15 +107,15 @@ impl<'a> Lane<'a> {
     }
 
     /// Keeps the total fresh and the counter under watch, `ran_ns` of running after the last call.
-    pub(crate) fn review(&mut self, state: State, ran_ns: u64) {
+    pub(crate) fn review(&mut self, state: State, ran_ns: u64, clock: &VcpuClock<'_>) {
         if !self.source.is_split_by_sampling() {
-            self.collect(true);
+            self.collect(true, clock);
         }
-        self.doubt_counter(state, ran_ns);
+        self.check_counter(state, ran_ns, clock);
     }
 
     /// Moves to the timer if the counter has turned out not to work, here or on another vCPU.
-    fn doubt_counter(&mut self, state: State, elapsed_ns: u64) {
+    fn check_counter(&mut self, state: State, elapsed_ns: u64, clock: &VcpuClock<'_>) {
         let (Some(_), Some(period)) = (&self.counter, self.source.timer_period) else { return };
         if state != State::Vmm && self.source.wants(state) {
             self.silent_ns += elapsed_ns;
@@ -108,7 +130,7 @@ impl<'a> Lane<'a> {
             self.counter = None;
             let tally = self.tally;
             [&tally.count, &tally.enabled_ns, &tally.counting_ns].iter().for_each(|it| it.clear());
-            self.switch(true);
+            self.switch(true, clock, clock.room_ns());
         }
     }
 }

@@ -11,6 +11,7 @@
 mod arch;
 mod breakpoints;
 mod capture;
+mod clock;
 mod drain;
 mod event;
 mod exact;
@@ -26,6 +27,7 @@ mod probe;
 mod ring;
 mod sampler;
 mod source;
+mod steal;
 mod tally;
 mod trigger;
 

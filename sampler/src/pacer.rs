@@ -1,73 +1,70 @@
-//! Decides when the next sample is due, on a timer's clock or a counter's.
+//! Decides when the next sample is due, on a vCPU's clock or a counter, and what it stands for.
 //!
-//! Each step is drawn evenly from half a period to one and a half. That spread makes the phase of
-//! a sample independent of the last one's, so work that repeats at the period cannot hide from
-//! sampling or fall into step with it. Steps are added to the last due point, not to the present,
-//! so the mean period holds however long a sample takes.
+//! The clock is cut into spans of whole periods, and each span has one sample, at a point drawn
+//! evenly from it. So the sample stands for exactly its span, and work that repeats at the period
+//! can neither hide from sampling nor fall into step with it. A span is one period long unless
+//! samples cannot keep up. Nothing that the guest does moves the points: a sample that comes late
+//! stands for every span whose point has passed.
 
 pub(crate) struct Pacer {
     period: u64,
+    /// The periods in the present span.
+    stride: u64,
+    /// Where that span ends.
+    end: u64,
     due: u64,
     random: fastrand::Rng,
 }
 
-/// The next sample.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Next {
-    pub(crate) at: u64,
-    /// Whole periods that were passed over to get there.
+/// What one sample stands for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Weight {
+    pub(crate) periods: u64,
+    /// Those of them that were not meant to have a sample of their own.
     pub(crate) throttled: u64,
 }
 
 impl Pacer {
     pub(crate) fn new(period: u64, random: fastrand::Rng) -> Self {
-        Self { period, due: 0, random }
+        Self { period, stride: 1, end: 0, due: 0, random }
     }
 
     pub(crate) fn period(&self) -> u64 {
         self.period
     }
 
-    /// Forgets the past, as if a sample had been due at `now`.
-    pub(crate) fn restart(&mut self, now: u64) {
-        self.due = now;
+    pub(crate) fn span(&self) -> u64 {
+        self.stride.saturating_mul(self.period)
     }
 
-    /// Acts as if the last `time` had not passed.
-    pub(crate) fn postpone(&mut self, time: u64) {
-        self.due += time;
+    pub(crate) fn due(&self) -> u64 {
+        self.due
     }
 
-    /// Writes off the whole periods in `late`, and says how many they are.
-    pub(crate) fn skip(&mut self, late: u64) -> u64 {
-        self.due += late - late % self.period;
-        late / self.period
+    /// Begins at `now`, with spans of at least `least_span`.
+    pub(crate) fn restart(&mut self, now: u64, least_span: u64) {
+        (self.end, self.stride) = (now, least_span.div_ceil(self.period).max(1));
+        self.begin_span();
     }
 
-    /// Plans a sample that leaves the guest at least `room` after `now` to get on.
-    pub(crate) fn next(&mut self, now: u64, room: u64) -> Next {
-        self.due += self.period - self.period / 2 + self.random.u64(0..=self.period / 2 * 2);
-        // The room varies too, or throttled samples would come at a steady rate.
-        let at = self.due.max(now + room + self.random.u64(0..=room / 2));
-        Next { at, throttled: self.skip(at - self.due) }
-    }
-}
-
-/// Follows the median of a series, so that a few late wake-ups don't move it.
-pub(crate) struct Median(u64);
-
-impl Median {
-    pub(crate) fn new(guess: u64) -> Self {
-        Self(guess)
+    /// Accounts for the sample that was due and is taken at `now`, and plans the next.
+    pub(crate) fn advance(&mut self, now: u64, least_span: u64) -> Weight {
+        let own = self.stride;
+        self.stride = least_span.div_ceil(self.period).max(1);
+        let mut passed = now.saturating_sub(self.end) / self.span();
+        self.end += passed * self.span();
+        self.begin_span();
+        if self.due <= now {
+            passed += 1;
+            self.begin_span();
+        }
+        let periods = own + passed * self.stride;
+        Weight { periods, throttled: periods - 1 - passed }
     }
 
-    pub(crate) fn get(&self) -> u64 {
-        self.0
-    }
-
-    pub(crate) fn add(&mut self, value: u64) {
-        let step = self.0 / 16 + 1;
-        self.0 = if value > self.0 { self.0 + step } else { self.0.saturating_sub(step) };
+    fn begin_span(&mut self) {
+        self.due = self.end.saturating_add(self.random.u64(1..=self.span()));
+        self.end = self.end.saturating_add(self.span());
     }
 }
 
@@ -75,43 +72,45 @@ impl Median {
 mod tests {
     use super::*;
 
-    /// The times of `count` samples that each take `cost`, and the periods that were throttled.
-    fn run(period: u64, cost: u64, room: u64, count: usize) -> (Vec<u64>, u64) {
-        let mut pacer = Pacer::new(period, fastrand::Rng::with_seed(1));
-        let (mut times, mut throttled, mut now) = (Vec::new(), 0, 0);
-        for _ in 0..count {
-            let next = pacer.next(now, room);
-            times.push(next.at);
-            (now, throttled) = (next.at + cost, throttled + next.throttled);
-        }
-        (times, throttled)
+    /// Samples 100,000 periods of 1,000. `taken_at` says when a sample that is due gets taken.
+    fn run(least_span: impl Fn(u64) -> u64, taken_at: impl Fn(u64) -> u64) -> Vec<(u64, Weight)> {
+        let mut pacer = Pacer::new(1000, fastrand::Rng::with_seed(1));
+        pacer.restart(0, least_span(0));
+        let next = || {
+            let due = Some(pacer.due()).filter(|&due| due <= 100_000_000)?;
+            Some((due, pacer.advance(taken_at(due), least_span(due))))
+        };
+        std::iter::from_fn(next).collect()
     }
 
-    #[test]
-    fn the_cost_of_a_sample_does_not_stretch_the_period() {
-        let (times, throttled) = run(1000, 200, 100, 10_000);
-        assert!(times[9_999].abs_diff(10_000_000) < 100_000);
-        assert_eq!(throttled, 0);
+    /// The periods of the samples whose time `is_in` some work, of 100,000 in all.
+    fn periods(samples: &[(u64, Weight)], is_in: impl Fn(u64) -> bool) -> u64 {
+        samples.iter().filter(|it| is_in(it.0)).map(|it| it.1.periods).sum()
     }
 
     #[test]
     fn work_that_repeats_at_the_period_gets_its_true_share() {
-        let (times, _) = run(1000, 0, 0, 10_000);
-        let in_first_third = times.iter().filter(|&time| time % 1000 < 300).count();
-        assert!(in_first_third.abs_diff(3000) < 150, "{in_first_third}");
+        let samples = run(|_| 0, |due| due);
+        assert_eq!(samples.len(), 100_000);
+        assert!(periods(&samples, |time| time % 1000 < 300).abs_diff(30_000) < 500);
     }
 
     #[test]
-    fn every_period_is_sampled_or_counted_as_throttled() {
-        let (times, throttled) = run(1, 50, 100, 1000);
-        assert!(times.windows(2).all(|pair| pair[1] - pair[0] >= 150));
-        assert_eq!(1000 + throttled, times[999]);
+    fn work_that_is_dear_to_sample_gets_fewer_samples_and_the_same_share() {
+        let is_dear = |time| time >= 50_000_000;
+        let samples = run(|time| if is_dear(time) { 9500 } else { 0 }, |due| due);
+        assert!(periods(&samples, is_dear).abs_diff(50_000) <= 10);
+        assert!(samples.len().abs_diff(55_000) <= 10);
+        assert!(samples.iter().map(|it| it.1.throttled).sum::<u64>().abs_diff(45_000) <= 10);
     }
 
     #[test]
-    fn outliers_do_not_move_the_median() {
-        let mut median = Median::new(10);
-        (0..1000).for_each(|n| median.add(if n % 5 == 0 { 4_000_000 } else { 30_000 }));
-        assert!(median.get().abs_diff(30_000) < 5000);
+    fn a_long_exit_gets_no_more_than_its_time() {
+        // The guest runs for a third of a period, and then the VMM for 2.67 periods.
+        let is_exit = |time| time % 3000 >= 333;
+        let samples = run(|_| 0, |due| if is_exit(due) { due.next_multiple_of(3000) } else { due });
+        assert!(periods(&samples, |_| true).abs_diff(100_000) <= 3);
+        assert!(periods(&samples, is_exit).abs_diff(88_900) < 500);
+        assert!(samples.iter().all(|it| it.1.throttled == 0));
     }
 }

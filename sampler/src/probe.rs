@@ -9,20 +9,20 @@ use tprof_machine::{Cpu, Exit, Kick, Kicks, Observer, Site, Step, monotonic_ns};
 use crate::arch::{self, Registers};
 use crate::breakpoints::Breakpoints;
 use crate::capture::{Capturer, Position};
+use crate::clock::VcpuClock;
 use crate::event::{Measure, Trace};
 use crate::exact::{Stepper, View};
 use crate::flat::Harvester;
 use crate::hook::Purpose;
 use crate::lane::{Lane, State, open_counters};
-use crate::ring::Code;
+use crate::pacer::Weight;
+use crate::ring::{Code, Draft};
 use crate::tally::Tally;
-use crate::trigger::{Tick, Timer};
+use crate::trigger::Timer;
 use crate::{Moment, Sampler, ring};
 
 /// The period of the timer that splits the time, when no event has a timer to share.
 const CENSUS_PERIOD_NS: u64 = 10_309_000;
-/// The most samples for one late tick; the rest count as lost.
-const MAX_REPEATS: u64 = 4096;
 
 /// Samples one vCPU.
 pub struct Probe<'a> {
@@ -33,7 +33,8 @@ pub struct Probe<'a> {
     lanes: Vec<Lane<'a>>,
     /// Splits the time into running, idle and VMM. It is the first lane's timer if that is in use,
     /// and rings need none.
-    census: Option<(Kick, Timer)>,
+    census: Option<Timer>,
+    clock: VcpuClock<'a>,
     harvester: Option<Harvester<'a>>,
     on: bool,
     stepper: Option<Stepper<'a>>,
@@ -50,16 +51,13 @@ impl<'a> Probe<'a> {
         cpu: &Cpu,
     ) -> io::Result<Self> {
         let mut kicks = Kick::spare();
-        let events = sampler.sources.iter().zip(&tally.events).zip(&mut kicks);
+        let clock = VcpuClock::new(kicks.next().ok_or(io::ErrorKind::NotFound)?, tally)?;
+        let events = sampler.sources.iter().zip(&tally.events).zip(kicks);
         let lanes = events.map(|((source, tally), kick)| Lane::new(source, tally, kick, cpu));
         let mut lanes = lanes.collect::<io::Result<Vec<_>>>()?;
         open_counters(&mut lanes)?;
         let harvester = lanes.iter().any(Lane::has_ring).then(|| Harvester::new(sampler));
-        let mut kicking = lanes.iter().filter(|lane| !lane.has_ring());
-        let needs_census = kicking.any(|lane| lane.counter.is_some() || lane.timer.is_none());
-        let census = kicks.next().filter(|_| needs_census);
-        let census =
-            census.map(|kick| Ok::<_, io::Error>((kick, Timer::new(kick, CENSUS_PERIOD_NS)?)));
+        let needs_census = lanes.iter_mut().any(|lane| !lane.has_ring() && lane.timer().is_none());
         let capturer = Capturer::new(&sampler.guest, sampler.call_graph);
         let mut probe = Self {
             sampler,
@@ -67,7 +65,8 @@ impl<'a> Probe<'a> {
             capturer,
             ring,
             lanes,
-            census: census.transpose()?,
+            census: needs_census.then(|| Timer::new(CENSUS_PERIOD_NS, false)),
+            clock,
             harvester,
             on: false,
             stepper: Stepper::new(sampler, tally, index),
@@ -85,112 +84,152 @@ impl<'a> Probe<'a> {
     }
 
     fn switch(&mut self, on: bool) {
-        if std::mem::replace(&mut self.on, on) != on {
-            match &mut self.harvester {
-                Some(harvester) if on => harvester.restart(),
-                _ => _ = self.settle(),
-            }
-            self.lanes.iter_mut().for_each(|lane| lane.switch(on));
-            self.census.iter_mut().for_each(|(_, timer)| timer.switch(on));
-            self.stepper.iter_mut().filter(|_| !on).for_each(|it| it.stop(&mut self.ring));
+        if std::mem::replace(&mut self.on, on) == on {
+            return;
+        }
+        if let Some(harvester) = &mut self.harvester {
+            harvester.lap(!on);
+        }
+        self.split_time_by_rings();
+        self.clock.restart();
+        let room_ns = self.room_ns();
+        self.lanes.iter_mut().for_each(|lane| lane.switch(on, &self.clock, room_ns));
+        if let Some(timer) = &mut self.census {
+            timer.restart(&self.clock, 0);
+        }
+        self.set_alarm();
+        if !on && let Some(stepper) = &mut self.stepper {
+            stepper.stop(&mut self.ring);
         }
     }
 
-    /// Brings the harvester's account up to now, and says for how long the thread had a core.
-    fn settle(&mut self) -> u64 {
-        let has_no_timer = self.census.is_none() && self.lanes.first().is_some_and(Lane::has_ring);
-        self.harvester.as_mut().map_or(0, |it| it.settle(has_no_timer.then_some(self.tally)))
+    /// The time that the guest needs between two samples of one event.
+    fn room_ns(&self) -> u64 {
+        self.clock.room_ns() * self.lanes.iter().filter(|lane| lane.kicks()).count() as u64
     }
 
-    /// Empties the host's rings, and does for them what a census would.
+    /// Sets it for the first of the timers.
+    fn set_alarm(&mut self) {
+        let timers = self.lanes.iter_mut().filter_map(Lane::timer).chain(&mut self.census);
+        let wait_ns = timers.map(|timer| timer.wait_ns(&self.clock)).min();
+        self.clock.set_alarm(if self.on { wait_ns } else { None });
+    }
+
+    fn split_time_by_rings(&self) {
+        let has_no_timer = self.census.is_none() && self.lanes.iter().all(Lane::has_ring);
+        if has_no_timer && let Some(harvester) = &self.harvester {
+            harvester.split_time(self.tally);
+        }
+    }
+
+    /// Reads the perf rings, and updates the running and idle times.
     fn harvest(&mut self, site: Site, cpu: &mut Cpu) {
         let Some(harvester) = &mut self.harvester else { return };
         arch::locate(&self.sampler.guest, cpu);
+        let ran_ns = harvester.lap(self.on);
         for lane in self.lanes.iter_mut().enumerate() {
             harvester.harvest(lane, cpu, &mut self.capturer, &mut self.ring);
         }
-        if self.on {
-            let (ran_ns, state) = (self.settle(), State::of(site, cpu));
-            let rings = self.lanes.iter_mut().filter(|lane| lane.has_ring());
-            rings.for_each(|lane| lane.review(state, ran_ns));
-        }
-    }
-
-    fn split_time(&self, state: State, tick: &Tick) {
-        match state {
-            State::Idle => self.tally.idle_ns.add(tick.elapsed_ns),
-            State::Vmm => self.tally.vmm_ns.add(tick.elapsed_ns),
-            State::Running { .. } => {
-                self.tally.running_ns.add(tick.elapsed_ns - tick.overdue_ns);
-                self.tally.waiting_ns.add(tick.overdue_ns);
-            }
-        }
-    }
-
-    fn on_census(&mut self, now: u64, state: State) {
-        let Some((_, timer)) = &mut self.census else { return };
-        let Some(tick) = timer.tick(now, state) else { return };
-        timer.set();
-        self.split_time(state, &tick);
-        let ran_ns = tick.elapsed_ns - tick.overdue_ns;
-        let kicking = self.lanes.iter_mut().filter(|lane| !lane.has_ring());
-        kicking.for_each(|lane| lane.review(state, ran_ns));
-        self.stepper.iter_mut().for_each(|stepper| stepper.tick(now, &mut self.ring));
-    }
-
-    fn on_timer(&mut self, index: usize, now: u64, state: State, cpu: &mut Cpu) {
-        let lane = &mut self.lanes[index];
-        let Some(tick) = lane.timer.as_mut().and_then(|timer| timer.tick(now, state)) else {
+        self.split_time_by_rings();
+        if !self.on {
             return;
-        };
-        let (tally, wanted) = (lane.tally, lane.source.wants(state));
-        let is_wall_clock = lane.source.event.measure == Measure::WallClock;
-        if index == 0 && self.census.is_none() {
-            self.split_time(state, &tick);
         }
-        match state {
-            State::Idle if !wanted => tally.idle.add(1 + tick.missed),
-            // It stayed there for the ticks that it missed.
-            _ if wanted && (is_wall_clock || state == State::Vmm) => {
-                let samples = (1 + tick.missed).min(MAX_REPEATS);
-                self.sample(index, now, state, None, cpu);
-                (1..samples).for_each(|_| self.send(index));
-                tally.lost.add(1 + tick.missed - samples);
-                tally.count.add(tick.elapsed_ns);
-            }
-            // A guest that had no core when the tick was due was running nothing.
-            State::Running { .. } if wanted && !tick.was_off_core => {
-                self.sample(index, now, state, None, cpu);
-                tally.count.add(tick.elapsed_ns - tick.overdue_ns);
-            }
-            _ => {}
+        let (state, mut has_new_timer) = (State::of(site, cpu), false);
+        for lane in self.lanes.iter_mut().filter(|lane| lane.has_ring()) {
+            lane.review(state, ran_ns, &self.clock);
+            has_new_timer |= !lane.has_ring();
         }
-        let throttled = self.lanes[index].timer.as_mut().map_or(0, Timer::set);
-        tally.throttled.add(if wanted { throttled } else { 0 });
+        if has_new_timer {
+            self.clock.restart();
+            self.set_alarm();
+        }
     }
 
-    fn on_overflow(&mut self, index: usize, now: u64, mut state: State, cpu: &mut Cpu) {
-        let lane = &self.lanes[index];
-        let (source, tally) = (lane.source, lane.tally);
+    fn split_time(&self, state: State, time_ns: u64) {
+        match state {
+            State::Idle => self.tally.idle_ns.add(time_ns),
+            State::Vmm => self.tally.vmm_ns.add(time_ns),
+            State::Running { .. } => self.tally.running_ns.add(time_ns),
+        }
+    }
+
+    /// Takes the samples that are due, with the clock stopped.
+    fn serve(&mut self, kicks: Kicks, site: Site, cpu: &mut Cpu) {
+        let (now, found) = (monotonic_ns(), State::of(site, cpu));
+        let (state, room_ns) = (self.clock.stop(found), self.room_ns());
+        let mut must_split = self.census.is_none();
+        for index in 0..self.lanes.len() {
+            let lane = &mut self.lanes[index];
+            if let Some(timer) = lane.timer() {
+                let splits = std::mem::take(&mut must_split);
+                let Some(weight) = timer.tick(&self.clock, room_ns) else { continue };
+                let time_ns = weight.periods.saturating_mul(timer.period_ns());
+                if lane.source.wants(state) {
+                    lane.tally.count.add(time_ns);
+                }
+                self.on_tick(index, now, state, weight, cpu);
+                self.split_time(state, if splits { time_ns } else { 0 });
+            } else if kicks.contains(lane.kick) {
+                self.on_overflow(index, now, state, room_ns, cpu);
+            }
+        }
+        if let Some(weight) = self.census.as_mut().and_then(|it| it.tick(&self.clock, 0)) {
+            arch::locate(&self.sampler.guest, cpu);
+            self.on_census(now, state, weight.periods * CENSUS_PERIOD_NS);
+        }
+        self.clock.resume(found);
+        let overflowed = self.lanes.iter().filter(|lane| kicks.contains(lane.kick));
+        overflowed.flat_map(|lane| &lane.counter).for_each(|counter| counter.arm(&self.clock));
+        self.set_alarm();
+    }
+
+    fn on_census(&mut self, now: u64, state: State, time_ns: u64) {
+        self.split_time(state, time_ns);
+        let kicking = self.lanes.iter_mut().filter(|lane| !lane.has_ring());
+        kicking.for_each(|lane| lane.review(state, time_ns, &self.clock));
+        if let Some(stepper) = &mut self.stepper {
+            stepper.tick(now, &mut self.ring);
+        }
+    }
+
+    /// A point of event `index` has found the vCPU in `state`.
+    fn on_tick(&mut self, index: usize, now: u64, state: State, weight: Weight, cpu: &mut Cpu) {
+        let Lane { source, tally, .. } = self.lanes[index];
+        if source.wants(state) || source.counts_only_the_guest() {
+            self.begin(index, now).periods = Some(weight.periods);
+            self.sample(index, state, cpu);
+            tally.throttled.add(weight.throttled);
+        } else if state == State::Idle {
+            tally.idle.add(weight.periods);
+        }
+    }
+
+    fn on_overflow(&mut self, index: usize, now: u64, state: State, room_ns: u64, cpu: &mut Cpu) {
+        let lane = &mut self.lanes[index];
+        let source = lane.source;
         if !source.counter_fires.get_or_init(|| true) {
             return;
         }
         // A hardware counter has seen only the guest, in the wanted modes, wherever we are now.
-        let is_hardware = !source.event.counter.is_software();
-        if is_hardware {
-            state = State::Running { user: cpu.is_user() };
+        let state = match source.counts_only_the_guest() {
+            true => State::Running { user: cpu.is_user() },
+            false => state,
+        };
+        lane.collect(!source.is_split_by_sampling(), &self.clock);
+        let Some(weight) = lane.counter.as_mut().and_then(|it| it.tick(&self.clock, room_ns))
+        else {
+            return;
+        };
+        if source.is_split_by_sampling() && source.wants(state) {
+            lane.tally.count.add(weight.periods * source.counter_period.unwrap_or_default());
         }
-        let wanted = is_hardware || lane.source.wants(state);
-        if wanted {
-            self.sample(index, now, state, None, cpu);
-        } else if state == State::Idle {
-            tally.idle.add(1);
-        }
-        let room_ns = self.census.as_ref().map_or(0, |(_, timer)| timer.room_ns());
-        self.lanes[index].collect(wanted || !source.is_split_by_sampling());
-        if let Some(counter) = &mut self.lanes[index].counter {
-            tally.throttled.add(counter.set(now, room_ns));
-        }
+        self.on_tick(index, now, state, weight, cpu);
+    }
+
+    /// Starts a sample of event `index`.
+    fn begin(&mut self, index: usize, now: u64) -> &mut Draft {
+        self.ring.begin(now.saturating_sub(self.sampler.epoch_ns), index);
+        &mut self.ring.draft
     }
 
     /// The vCPU has entered the function at `start`, which event `index` counts.
@@ -204,7 +243,8 @@ impl<'a> Probe<'a> {
         if !source.occur(fault.map_or_else(|| cpu.is_user(), |it| it.is_user), tally) {
             return;
         }
-        self.ring.begin(monotonic_ns().saturating_sub(self.sampler.epoch_ns), index);
+        let now = monotonic_ns();
+        self.begin(index, now);
         match fault {
             Some(position) => self.capturer.capture_at(&position, cpu, &mut self.ring),
             None => self.capturer.capture_entry(start, cpu, &mut self.ring),
@@ -214,6 +254,7 @@ impl<'a> Probe<'a> {
             self.ring.draft.task = self.capturer.task_at(arch::argument(cpu), cpu);
         }
         self.send(index);
+        self.clock.exclude(monotonic_ns() - now);
     }
 
     fn with_stepper(
@@ -226,24 +267,24 @@ impl<'a> Probe<'a> {
         }
     }
 
-    /// An `exit` becomes the leaf, over the code that caused it.
-    fn sample(&mut self, index: usize, now: u64, state: State, exit: Option<Exit>, cpu: &mut Cpu) {
-        if self.lanes[index].source.counts_only {
-            return;
-        }
-        let time_ns = now.saturating_sub(self.sampler.epoch_ns);
-        self.ring.begin(time_ns, index);
-        if let Some(exit) = exit {
-            let leaf = Frame { address: cpu.ip(), is_return: false };
-            self.ring.frame(leaf, cpu.is_user(), Some(Code::Exit(exit)), &cpu.memory());
-        }
-        if state != State::Vmm {
+    /// The `exit` becomes the leaf, over the code that caused it.
+    fn on_exit(&mut self, index: usize, exit: Exit, cpu: &mut Cpu) {
+        let (now, user) = (monotonic_ns(), cpu.is_user());
+        self.begin(index, now);
+        let leaf = Frame { address: cpu.ip(), is_return: false };
+        self.ring.frame(leaf, user, Some(Code::Exit(exit)), &cpu.memory());
+        self.sample(index, State::Running { user }, cpu);
+        self.clock.exclude(monotonic_ns() - now);
+    }
+
+    /// Adds the guest's stack to the sample that has been begun, and sends it.
+    fn sample(&mut self, index: usize, state: State, cpu: &mut Cpu) {
+        if state != State::Vmm && !self.lanes[index].source.counts_only {
             self.capturer.capture(cpu, &mut self.ring);
         }
         self.send(index);
     }
 
-    /// Sends the last sample, once more if it has been sent.
     fn send(&mut self, index: usize) {
         let lane = &self.lanes[index];
         if !lane.source.counts_only && !self.ring.send() {
@@ -254,7 +295,6 @@ impl<'a> Probe<'a> {
 
 impl Observer for Probe<'_> {
     fn kicked(&mut self, kicks: Kicks, site: Site, cpu: &mut Cpu) {
-        let now = monotonic_ns();
         if kicks.contains(Kick::CONTROL) {
             self.harvest(site, cpu);
         }
@@ -262,17 +302,8 @@ impl Observer for Probe<'_> {
         if !(self.on && on) {
             return self.switch(on);
         }
-        let state = State::of(site, cpu);
-        for index in 0..self.lanes.len() {
-            match &self.lanes[index] {
-                lane if !kicks.contains(lane.kick) => {}
-                lane if lane.counter.is_some() => self.on_overflow(index, now, state, cpu),
-                _ => self.on_timer(index, now, state, cpu),
-            }
-        }
-        if self.census.as_ref().is_some_and(|&(kick, _)| kicks.contains(kick)) {
-            arch::locate(&self.sampler.guest, cpu);
-            self.on_census(now, state);
+        if kicks.contains(self.clock.kick) || self.lanes.iter().any(|it| kicks.contains(it.kick)) {
+            self.serve(kicks, site, cpu);
         }
     }
 
@@ -281,8 +312,7 @@ impl Observer for Probe<'_> {
             let Lane { source, tally, .. } = self.lanes[index];
             let is_counted = source.event.measure == Measure::Exits && self.sampler.is_on();
             if is_counted && source.occur(cpu.is_user(), tally) {
-                let state = State::Running { user: cpu.is_user() };
-                self.sample(index, monotonic_ns(), state, Some(exit), cpu);
+                self.on_exit(index, exit, cpu);
             }
         }
     }

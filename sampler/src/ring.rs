@@ -88,12 +88,14 @@ struct Header {
     time_ns: u64,
     /// Zero for none.
     weight: u64,
+    /// Zero for none.
+    periods: u64,
     data_address: u64,
-    frames: usize,
+    frames: u16,
     event: u16,
     has_data_address: u16,
-    is_cut: u16,
-    has_task: u16,
+    is_cut: u8,
+    has_task: u8,
     task: RawTask,
 }
 
@@ -104,7 +106,10 @@ const HEADER_SLOTS: usize = size_of::<Header>() / size_of::<Packed>();
 pub(crate) struct Draft {
     pub(crate) time_ns: u64,
     pub(crate) event: u16,
+    /// How many equal samples it is, if they have been merged.
     pub(crate) weight: Option<u64>,
+    /// How many periods it stands for, if a pacer has said.
+    pub(crate) periods: Option<u64>,
     pub(crate) data_address: Option<u64>,
     pub(crate) task: Option<RawTask>,
     pub(crate) is_cut: bool,
@@ -240,14 +245,16 @@ impl Writer {
 
     /// Sends the draft. False if it is lost for lack of room.
     pub(crate) fn send(&mut self) -> bool {
-        let Draft { time_ns, event, weight, data_address, task, is_cut, ref words } = self.draft;
+        let Draft { time_ns, event, weight, periods, data_address, task, is_cut, ref words } =
+            self.draft;
         let header: [Packed; HEADER_SLOTS] = transmute!(Header {
             time_ns,
             weight: weight.unwrap_or(0),
+            periods: periods.unwrap_or(0),
             data_address: data_address.unwrap_or(0),
             event,
             has_data_address: data_address.is_some().into(),
-            frames: words.len(),
+            frames: words.len().try_into().unwrap_or_default(),
             is_cut: is_cut.into(),
             has_task: task.is_some().into(),
             task: task.unwrap_or_else(RawTask::new_zeroed),
@@ -347,7 +354,7 @@ impl Reader {
         let (mut raw, mut words) = ([Packed::new_zeroed(); HEADER_SLOTS], Vec::new());
         while slots_left > 0 && self.samples.pop_entire_slice(&mut raw).is_ok() {
             let header: Header = transmute!(raw);
-            words.resize(header.frames, Packed::new_zeroed());
+            words.resize(header.frames.into(), Packed::new_zeroed());
             // They were sent in one piece with their header.
             _ = self.samples.pop_entire_slice(&mut words);
             slots_left -= HEADER_SLOTS + words.len();
@@ -355,6 +362,7 @@ impl Reader {
                 time_ns: header.time_ns,
                 event: header.event,
                 weight: (header.weight != 0).then_some(header.weight),
+                periods: (header.periods != 0).then_some(header.periods),
                 data_address: (header.has_data_address != 0).then_some(header.data_address),
                 task: (header.has_task != 0).then_some(header.task),
                 is_cut: header.is_cut != 0,

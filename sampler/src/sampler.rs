@@ -2,13 +2,13 @@
 
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::mpsc::{Receiver, TryRecvError};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 use std::{io, thread};
 
 use serde::{Deserialize, Serialize};
 use tprof_machine::{CoreKind, Cpu, monotonic_ns};
-use tprof_profile::Batch;
+use tprof_profile::{Batch, Totals};
 
 use crate::breakpoints::Hooks;
 use crate::drain::Interner;
@@ -16,6 +16,7 @@ use crate::event::{Measure, Retired};
 use crate::exact::{Functions, Sleepers};
 use crate::hook::Hook;
 use crate::source::Source;
+use crate::steal::{CpuTimes, StealTime};
 use crate::tally::Tally;
 use crate::{Event, EventError, Guest, Probe, ring};
 
@@ -200,6 +201,9 @@ pub struct Sampler {
     on: AtomicBool,
     stopwatch: Mutex<Stopwatch>,
     tallies: Vec<Tally>,
+    /// The last report of [`Self::report_cpu_time`], until the drain thread has taken it.
+    cpu_times: Mutex<Option<CpuTimes>>,
+    drain_thread: OnceLock<thread::Thread>,
     producers: Mutex<Vec<Option<ring::Writer>>>,
     consumers: Mutex<Vec<ring::Reader>>,
 }
@@ -252,6 +256,8 @@ impl Sampler {
             on: AtomicBool::new(false),
             stopwatch: Mutex::default(),
             tallies: (0..cpus).map(|_| Tally::default()).collect(),
+            cpu_times: Mutex::default(),
+            drain_thread: OnceLock::new(),
             producers: Mutex::new(producers),
             consumers: Mutex::new(consumers),
         })
@@ -284,6 +290,15 @@ impl Sampler {
         self.on.load(SeqCst)
     }
 
+    /// On an emulated host, says for how long its CPUs have really run. Call it more than ten
+    /// times a second, and the time that was stolen from them is left out of the profile.
+    pub fn report_cpu_time(&self, real_ns: u64) {
+        *lock(&self.cpu_times) = Some(CpuTimes::new(real_ns));
+        if let Some(thread) = self.drain_thread.get() {
+            thread.unpark();
+        }
+    }
+
     /// Empties the rings into `emit` at short intervals, and once more when `done` hangs up.
     /// Unpark the thread after hanging up, or it may take one more interval to notice.
     pub fn drain(&self, done: &Receiver<()>, mut emit: impl FnMut(Output)) {
@@ -292,7 +307,8 @@ impl Sampler {
         let mut interner = Interner::new(&self.guest);
         let (mut events, mut totals) = (Vec::new(), None);
         rings.iter().for_each(ring::Reader::wake_this_thread);
-        let mut running = true;
+        self.drain_thread.get_or_init(thread::current);
+        let (mut steal, mut is_lowered, mut running) = (StealTime::new(), false, true);
         while running {
             thread::park_timeout(DRAIN_PERIOD);
             running = done.try_recv() == Err(TryRecvError::Empty);
@@ -306,7 +322,20 @@ impl Sampler {
                 self.newly_silent(&events).map(Output::Notice).for_each(&mut emit);
                 events = now;
             }
-            let mut sum = Tally::sum(&self.tallies, events.len());
+            let sum = Tally::sum(&self.tallies, events.len());
+            if let Some(times) = lock(&self.cpu_times).take() {
+                let slow_ns = self.tallies.iter().map(|it| it.slow_sampling_ns.get()).sum();
+                steal.learn(times, sum.sampling_ns, slow_ns);
+            }
+            let is_cpu_time = |event: usize| self.sources[event].is_cpu_time();
+            for event in (0..events.len()).filter(|&event| is_cpu_time(event)) {
+                steal.weigh(event, &mut batch.samples, |sample| interner.is_vmm(sample));
+            }
+            let mut sum = steal.correct(sum, is_cpu_time);
+            if !is_lowered && let Some(notice) = self.lowered_rate(&sum) {
+                is_lowered = true;
+                emit(Output::Notice(notice));
+            }
             sum.events.iter_mut().zip(interner.lost).for_each(|(sum, lost)| sum.lost += lost);
             sum.duration_ns = lock(&self.stopwatch).read();
             if totals.as_ref() != Some(&sum) {
@@ -316,6 +345,19 @@ impl Sampler {
                 emit(Output::Batch(Box::new(batch)));
             }
         }
+    }
+
+    /// A notice, if samples have been unable to keep up for more than a moment.
+    fn lowered_rate(&self, totals: &Totals) -> Option<String> {
+        let mut events = self.sources.iter().zip(&totals.events);
+        let (source, _) = events.find(|(source, it)| {
+            let periods = it.count / source.record().period.max(1);
+            !source.counts_only && it.throttled > (periods / 10).max(100)
+        })?;
+        Some(format!(
+            "samples of {} cannot keep up; lowering the rate, and weighting each by its interval",
+            source.event
+        ))
     }
 
     /// Notices for the counters that were given up since `before` was recorded.

@@ -181,6 +181,18 @@ impl Source {
         self.event.measure == Measure::Time && self.event.user != self.event.kernel
     }
 
+    /// Whether it comes from a hardware counter, which leaves out the host and the other mode.
+    pub(crate) fn counts_only_the_guest(&self) -> bool {
+        self.counter_in_use().is_some() && !self.event.counter.is_software()
+    }
+
+    /// Whether it counts the time that a vCPU's thread holds a core.
+    pub(crate) fn is_cpu_time(&self) -> bool {
+        self.timer_period.is_some()
+            && self.event.measure != Measure::WallClock
+            && !self.counts_only_the_guest()
+    }
+
     /// The period on the host's counter, while that is what counts the event.
     pub(crate) fn counter_in_use(&self) -> Option<u64> {
         self.counter_period.filter(|_| self.counter_fires.get() != Some(&false))

@@ -50,6 +50,9 @@ pub(crate) struct Tally {
     pub(crate) idle_ns: Total,
     pub(crate) vmm_ns: Total,
     pub(crate) waiting_ns: Total,
+    pub(crate) sampling_ns: Total,
+    /// The part of that by which single samples took far longer than usual.
+    pub(crate) slow_sampling_ns: Total,
     pub(crate) events: [EventTally; crate::MAX_EVENTS],
 }
 
@@ -63,6 +66,7 @@ impl Tally {
             sum.idle_ns += tally.idle_ns.get();
             sum.vmm_ns += tally.vmm_ns.get();
             sum.waiting_ns += tally.waiting_ns.get();
+            sum.sampling_ns += tally.sampling_ns.get();
             for (sum, event) in sum.events.iter_mut().zip(&tally.events) {
                 let count = event.scaled_count();
                 sum.per_cpu.push(count);

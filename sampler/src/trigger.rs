@@ -1,125 +1,77 @@
 //! The two things that can say "sample now" on a vCPU's thread: a timer and a host counter.
 //!
-//! Both wait for their sample, and are set again only after it. So however short the period, the
-//! guest always gets room to run, and the periods that this costs are counted as throttled. Only
-//! a counter with a ring runs freely, since it stops nothing.
+//! Both wait for their sample, and are set again only after it. However short the period, their
+//! spans are long enough for the guest to run. Only a counter with a ring runs freely, since it
+//! stops nothing.
 
 use std::io;
 
-use tprof_machine::{Alarm, Kick, PerfEvent, Reading, monotonic_ns, thread_time_ns};
+use tprof_machine::{Kick, PerfEvent, Reading};
 
 use crate::Event;
+use crate::clock::VcpuClock;
 use crate::event::Measure;
-use crate::lane::State;
-use crate::pacer::{Median, Pacer};
+use crate::pacer::{Pacer, Weight};
 use crate::tally::EventTally;
 
-/// The least time that a guest gets between two samples.
-const MIN_ROOM_NS: u64 = 10_000;
-/// The room, in counts, that a counter of cycles or time starts with.
-const FIRST_ROOM: u64 = 100_000;
-/// The thread's CPU time takes a system call to read. Ticks that are on time read it this often.
-const CORE_CLOCK_PERIOD_NS: u64 = 16_000_000;
+/// A counter overflows again after as many events as it was set for, so it is never set for less
+/// than this part of a span.
+const SHORTEST_SETTING: u64 = 16;
 
-/// Follows how long the calling thread is blocked or without a core.
-#[derive(Default)]
-struct CoreClock {
-    read_at: u64,
-    on_core_ns: u64,
-}
-
-impl CoreClock {
-    /// That time, from the last call to `now`.
-    fn take_absence(&mut self, now: u64) -> u64 {
-        let then = std::mem::replace(self, Self { read_at: now, on_core_ns: thread_time_ns() });
-        now.saturating_sub(then.read_at).saturating_sub(self.on_core_ns - then.on_core_ns)
-    }
-}
-
+/// A series of points on a vCPU's clock.
 pub(crate) struct Timer {
-    alarm: Alarm,
     pacer: Pacer,
-    /// How long it takes from the alarm to the probe. The way back is about as long.
-    latency: Median,
-    set_for: u64,
-    last_tick: u64,
-    core: CoreClock,
-    /// For how long the thread lost its core while it was serving the last tick.
-    waited_ns: u64,
-}
-
-/// The time since a timer's last tick.
-pub(crate) struct Tick {
-    pub(crate) elapsed_ns: u64,
-    /// The part of it that a running guest cannot be charged with.
-    pub(crate) overdue_ns: u64,
-    /// The whole periods by which the tick is late.
-    pub(crate) missed: u64,
-    /// Whether the thread was blocked or without a core when the alarm went off.
-    pub(crate) was_off_core: bool,
+    /// Whether it also runs while the vCPU waits for a core.
+    is_wall_clock: bool,
 }
 
 impl Timer {
-    pub(crate) fn new(kick: Kick, period_ns: u64) -> io::Result<Self> {
-        let (alarm, pacer) = (Alarm::new(kick)?, Pacer::new(period_ns, fastrand::Rng::new()));
-        Ok(Self {
-            alarm,
-            pacer,
-            latency: Median::new(2 * MIN_ROOM_NS),
-            set_for: 0,
-            last_tick: 0,
-            core: CoreClock::default(),
-            waited_ns: 0,
-        })
+    pub(crate) fn new(period_ns: u64, is_wall_clock: bool) -> Self {
+        Self { pacer: Pacer::new(period_ns, fastrand::Rng::new()), is_wall_clock }
     }
 
-    pub(crate) fn switch(&mut self, on: bool) {
-        if on {
-            self.last_tick = monotonic_ns();
-            self.core.take_absence(self.last_tick);
-            self.pacer.restart(self.last_tick);
-            self.set();
-        } else {
-            self.alarm.set(None);
+    pub(crate) fn period_ns(&self) -> u64 {
+        self.pacer.period()
+    }
+
+    pub(crate) fn restart(&mut self, clock: &VcpuClock<'_>, room_ns: u64) {
+        self.pacer.restart(self.now(clock), room_ns);
+    }
+
+    /// The time to its next point.
+    pub(crate) fn wait_ns(&self, clock: &VcpuClock<'_>) -> u64 {
+        self.pacer.due().saturating_sub(self.now(clock))
+    }
+
+    /// `None` if no point has come: the alarm was another timer's, or the clock has stood still.
+    pub(crate) fn tick(&mut self, clock: &VcpuClock<'_>, room_ns: u64) -> Option<Weight> {
+        let now = self.now(clock);
+        (self.wait_ns(clock) <= clock.precision_ns()).then(|| self.pacer.advance(now, room_ns))
+    }
+
+    fn now(&self, clock: &VcpuClock<'_>) -> u64 {
+        clock.times.own_ns + if self.is_wall_clock { clock.times.waiting_ns } else { 0 }
+    }
+}
+
+/// How fast a counter has lately counted.
+#[derive(Default)]
+struct Speed {
+    /// The count and the vCPU's time at the last sample.
+    last: [u64; 2],
+    /// What was added to them, with less weight for what is older.
+    recent: [u64; 2],
+}
+
+impl Speed {
+    /// Takes the count and the time at a sample, and says how much is counted in `time_ns`.
+    fn counts_in(&mut self, time_ns: u64, now: [u64; 2]) -> u64 {
+        for ((last, recent), now) in self.last.iter_mut().zip(&mut self.recent).zip(now) {
+            *recent = *recent - *recent / 8 + now.saturating_sub(std::mem::replace(last, now));
         }
-    }
-
-    /// The time that the guest needs between two samples to get anywhere.
-    pub(crate) fn room_ns(&self) -> u64 {
-        (2 * self.latency.get()).max(MIN_ROOM_NS)
-    }
-
-    /// Notes that the alarm has gone off. `None` for a kick from before it was last set.
-    pub(crate) fn tick(&mut self, now: u64, state: State) -> Option<Tick> {
-        let late = now.checked_sub(self.set_for)?;
-        let elapsed_ns = now - std::mem::replace(&mut self.last_tick, now);
-        let is_late = late > self.room_ns();
-        // A halt, or an absence long ago, must not be taken for the cause of a later delay.
-        let is_stale = now.saturating_sub(self.core.read_at) > CORE_CLOCK_PERIOD_NS;
-        let must_read = is_late || is_stale || state == State::Idle;
-        let off_core_ns = if must_read { self.core.take_absence(now) } else { 0 };
-        let was_off_core = is_late && off_core_ns > late / 2;
-        if !was_off_core {
-            self.latency.add(late);
-        }
-        let is_overdue = was_off_core || late > 4 * self.room_ns();
-        let missed = if is_overdue { self.pacer.skip(late) } else { 0 };
-        let absent_ns = if was_off_core { off_core_ns } else { missed * self.pacer.period() };
-        let overdue_ns = (absent_ns + std::mem::take(&mut self.waited_ns)).min(elapsed_ns);
-        Some(Tick { elapsed_ns, overdue_ns, missed, was_off_core })
-    }
-
-    /// Sets the alarm for the next tick, and returns the number of periods throttled.
-    pub(crate) fn set(&mut self) -> u64 {
-        let now = monotonic_ns();
-        if now - self.last_tick > 4 * self.room_ns() {
-            self.waited_ns = self.core.take_absence(now).min(now - self.last_tick);
-            self.pacer.postpone(self.waited_ns);
-        }
-        let next = self.pacer.next(now, self.room_ns());
-        self.set_for = next.at;
-        self.alarm.set(Some(next.at));
-        next.throttled
+        // The clock cannot time samples that follow each other closely, so those double the span.
+        let [count, took_ns] = self.recent;
+        count.saturating_mul(time_ns) / took_ns.max(time_ns / 2).max(1)
     }
 }
 
@@ -127,10 +79,13 @@ pub(crate) struct HostCounter {
     pub(crate) event: PerfEvent,
     /// `None` if the host keeps the period.
     pacer: Option<Pacer>,
-    /// The fewest counts between samples. It doubles while they come too fast, and then shrinks.
-    room: u64,
+    /// `None` for a clock, which also counts while samples are taken.
+    speed: Option<Speed>,
     last: Reading,
-    set_at_ns: u64,
+    /// The count as the pacer sees it: a clock's is without the time of samples.
+    count: u64,
+    /// How much of that time has been taken off.
+    sampling_ns: u64,
 }
 
 impl HostCounter {
@@ -140,57 +95,71 @@ impl HostCounter {
         period: u64,
         leader: Option<&Self>,
     ) -> io::Result<Self> {
-        let perf = PerfEvent::open_in(
-            leader.map(|it| &it.event),
-            event.counter,
-            event.user,
-            event.kernel,
-        )?;
+        let leader = leader.map(|it| &it.event);
+        let perf = PerfEvent::open_in(leader, event.counter, event.user, event.kernel)?;
         perf.deliver(kick)?;
-        let room = if period < FIRST_ROOM && event.measure != Measure::Occurrences {
-            FIRST_ROOM
-        } else {
-            1
-        };
-        let pacer = Some(Pacer::new(period, fastrand::Rng::new()));
-        Ok(Self { event: perf, pacer, room, last: Reading::default(), set_at_ns: 0 })
+        Ok(Self::of(perf, event, Some(Pacer::new(period, fastrand::Rng::new()))))
     }
 
     pub(crate) fn with_ring(event: &Event, period: u64) -> io::Result<Self> {
-        let event = PerfEvent::open_ring(event.counter, event.user, event.kernel, period)?;
-        Ok(Self { event, pacer: None, room: 0, last: Reading::default(), set_at_ns: 0 })
+        let perf = PerfEvent::open_ring(event.counter, event.user, event.kernel, period)?;
+        Ok(Self::of(perf, event, None))
     }
 
-    /// Returns the number of periods throttled.
-    pub(crate) fn switch(&mut self, on: bool) -> u64 {
-        self.pacer.iter_mut().for_each(|pacer| pacer.restart(self.last.count));
-        let throttled = if on { self.arm() } else { 0 };
-        self.event.switch(on);
-        throttled
+    fn of(perf: PerfEvent, event: &Event, pacer: Option<Pacer>) -> Self {
+        let speed = (event.measure != Measure::Time).then(Speed::default);
+        Self { event: perf, pacer, speed, last: Reading::default(), count: 0, sampling_ns: 0 }
+    }
+
+    /// Starts a span. [`Self::arm`] must follow before it is switched on.
+    pub(crate) fn restart(&mut self, room_ns: u64) {
+        if let Some(pacer) = &mut self.pacer {
+            pacer.restart(self.count, if self.speed.is_none() { room_ns } else { 0 });
+        }
     }
 
     /// What was counted since the last call. For how long it had a counter goes to `tally`.
-    pub(crate) fn take_count(&mut self, tally: &EventTally) -> u64 {
+    pub(crate) fn take_count(&mut self, clock: &VcpuClock<'_>, tally: &EventTally) -> u64 {
         let Some(now) = self.event.read() else { return 0 };
         let added = now.since(&std::mem::replace(&mut self.last, now));
         tally.enabled_ns.add(added.enabled_ns);
         tally.counting_ns.add(added.running_ns);
-        added.count
+        let sampling_ns = clock.times.sampling_ns;
+        let sampling_ns = sampling_ns - std::mem::replace(&mut self.sampling_ns, sampling_ns);
+        let added = added.count.saturating_sub(if self.speed.is_none() { sampling_ns } else { 0 });
+        self.count += added;
+        added
     }
 
-    /// Starts the next period after an overflow that was seen at `now`, given the time that the
-    /// guest needs. Returns the number of periods throttled.
-    pub(crate) fn set(&mut self, now: u64, room_ns: u64) -> u64 {
-        let crowded = now.saturating_sub(self.set_at_ns) < 3 * room_ns / 2;
-        self.room = if crowded { self.room * 2 } else { self.room - self.room / 8 }.min(1 << 40);
-        self.arm()
+    /// Follows an overflow, after [`Self::take_count`]. `None` if no sample is due yet.
+    pub(crate) fn tick(&mut self, clock: &VcpuClock<'_>, room_ns: u64) -> Option<Weight> {
+        let precision = if self.speed.is_none() { clock.precision_ns() } else { 0 };
+        let pacer = self.pacer.as_mut().filter(|it| it.due() <= self.count + precision)?;
+        let now = [self.count, clock.times.own_ns];
+        let least_span = self.speed.as_mut().map_or(room_ns, |it| it.counts_in(room_ns, now));
+        Some(pacer.advance(self.count, least_span))
     }
 
-    fn arm(&mut self) -> u64 {
-        let Some(pacer) = &mut self.pacer else { return 0 };
-        let next = pacer.next(self.last.count, self.room);
-        self.event.overflow_in(next.at - self.last.count);
-        self.set_at_ns = monotonic_ns();
-        next.throttled
+    /// Has it overflow at the next point.
+    pub(crate) fn arm(&self, clock: &VcpuClock<'_>) {
+        let Some(pacer) = &self.pacer else { return };
+        let wait = pacer.due().saturating_sub(self.count).max(pacer.span() / SHORTEST_SETTING);
+        self.event.overflow_in(wait + if self.speed.is_none() { clock.way_in_ns() } else { 0 });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_counter_that_is_too_fast_soon_gets_spans_that_last_as_long_as_the_room() {
+        let (mut speed, mut span, mut count) = (Speed::default(), 1, 0);
+        for _ in 0..30 {
+            count += span;
+            // Three events a nanosecond.
+            span = speed.counts_in(60_000, [count, count / 3]).max(1);
+        }
+        assert!(span.abs_diff(180_000) < 1000, "{span}");
     }
 }

@@ -310,6 +310,15 @@ impl Report {
         self.samples(|row| row["symbol"] == symbol)
     }
 
+    /// What the samples of these rows stand for.
+    pub fn periods(&self, keep: impl Fn(&Value) -> bool) -> f64 {
+        self.rows().iter().filter(|row| keep(row)).map(|row| row["periods"].as_f64().unwrap()).sum()
+    }
+
+    pub fn periods_in(&self, symbol: &str) -> f64 {
+        self.periods(|row| row["symbol"] == symbol)
+    }
+
     pub fn top_symbol(&self) -> &str {
         self.rows()[0]["symbol"].as_str().unwrap()
     }
@@ -321,9 +330,9 @@ impl Report {
     /// Checks each symbol's share of the guest's samples, to 3 points.
     #[track_caller]
     pub fn assert_shares(&self, shares: &[(&str, f64)]) {
-        let total = self.samples(|row| row["mode"] != "vmm");
+        let total = self.periods(|row| row["mode"] != "vmm");
         for &(symbol, expected) in shares {
-            let share = 100.0 * self.samples_in(symbol) / total;
+            let share = 100.0 * self.periods_in(symbol) / total;
             assert!((share - expected).abs() <= 3.0, "{symbol}: {share:.1}%\n{:#}", self.0);
         }
     }

@@ -43,6 +43,6 @@ pub use seccomp::{Filter, check_seccomp, check_violations};
 pub use snapshot::Snapshot;
 pub use statistics::{Statistic, statistic_names};
 pub use step::{Flow, Step};
-pub use sys::perf::ring::{HostSample, Omitted};
+pub use sys::perf::ring::{Backlog, HostSample};
 pub use sys::perf::{PerfEvent, Reading};
 pub use sys::signal::{Alarm, Kick, Kicks, monotonic_ns, thread_time_ns};

@@ -104,6 +104,11 @@ impl Client {
             Order::Close(stream) => lock(&self.command).closed.push(stream),
             Order::Briefing(briefing) => self.insight.learn(*briefing),
             Order::Nudge => self.machine.kick(),
+            Order::CpuTime(real_ns) => {
+                if let Some(sampler) = &self.sampler {
+                    sampler.report_cpu_time(real_ns);
+                }
+            }
         }
     }
 

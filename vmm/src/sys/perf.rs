@@ -11,7 +11,7 @@ use std::sync::LazyLock;
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 use zerocopy::{FromBytes, IntoBytes};
 
-use self::ring::{HostSample, Omitted, Ring};
+use self::ring::{Backlog, HostSample, Ring};
 use crate::{Counter, Kick};
 
 // From <asm-generic/fcntl.h>; the libc crate has them only for some targets.
@@ -101,9 +101,16 @@ impl PerfEvent {
         Ok(Self(file, Some(ring)))
     }
 
-    /// Empties its ring, if it has one, oldest sample first.
-    pub fn drain(&mut self, visit: impl FnMut(HostSample)) -> Omitted {
-        self.1.as_mut().map(|ring| ring.drain(visit)).unwrap_or_default()
+    /// What is in its ring, if it has one.
+    pub fn backlog(&self) -> Backlog {
+        self.1.as_ref().map(Ring::backlog).unwrap_or_default()
+    }
+
+    /// Takes the samples of the last `backlog` out of its ring, oldest first.
+    pub fn drain(&mut self, backlog: Backlog, visit: impl FnMut(HostSample)) {
+        if let Some(ring) = &mut self.1 {
+            ring.drain(backlog, visit);
+        }
     }
 
     fn check_counter(counter: Counter) -> io::Result<()> {

@@ -19,6 +19,8 @@ pub(super) const SAMPLE_TYPE: u64 = (perf::PERF_SAMPLE_IP | perf::PERF_SAMPLE_TI
 /// Room for 5,461 samples. It counts against the user's locked memory.
 const DATA_BYTES: usize = 128 << 10;
 const WORD: usize = size_of::<u64>();
+/// A throttled event starts again at the host's next tick. In any longer pause its thread slept.
+const LONGEST_TICK_NS: u64 = 10_000_000;
 
 /// What the host's interrupt found a thread doing.
 #[derive(Clone, Copy, Debug)]
@@ -32,14 +34,25 @@ pub struct HostSample {
     pub is_user: bool,
 }
 
-/// What the kernel says that it has left out of a ring.
+/// What a ring holds at one moment.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct Omitted {
-    /// Samples that found the ring full.
+pub struct Backlog {
+    /// The samples in it.
+    pub samples: u64,
+    /// Those that found it full.
     pub lost: u64,
-    /// The times that it stopped the event until its next tick, for overflowing too often.
-    pub throttles: u64,
+    /// For how long the kernel had stopped the event, for overflowing too often.
+    pub throttled_ns: u64,
+    head: u64,
+}
+
+enum Record {
+    Sample(HostSample),
+    Lost(u64),
+    /// Both have their time.
+    Throttle(u64),
+    Unthrottle(u64),
+    Other,
 }
 
 #[derive(Debug)]
@@ -69,43 +82,76 @@ impl Ring {
         }
     }
 
-    pub(super) fn drain(&mut self, mut visit: impl FnMut(HostSample)) -> Omitted {
+    pub(super) fn backlog(&self) -> Backlog {
+        let head = self.control(offset_of!(Control, data_head)).load(Acquire);
+        let (mut backlog, mut stopped_at) = (Backlog { head, ..Backlog::default() }, None);
+        for record in self.records(head) {
+            match record {
+                Record::Sample(_) => backlog.samples += 1,
+                Record::Lost(samples) => backlog.lost += samples,
+                Record::Throttle(time) => stopped_at = Some(time),
+                Record::Unthrottle(time) => {
+                    let stopped_ns = stopped_at.take().map_or(0, |it| time.saturating_sub(it));
+                    backlog.throttled_ns += stopped_ns.min(LONGEST_TICK_NS);
+                }
+                Record::Other => {}
+            }
+        }
+        backlog
+    }
+
+    pub(super) fn drain(&mut self, backlog: Backlog, mut visit: impl FnMut(HostSample)) {
+        for record in self.records(backlog.head) {
+            if let Record::Sample(sample) = record {
+                visit(sample);
+            }
+        }
+        self.control(offset_of!(Control, data_tail)).store(backlog.head, Release);
+    }
+
+    fn words(&self) -> &[AtomicU64] {
         // SAFETY: the mapping is this long, aligned to a page, and lasts as long as `self`.
-        let words = unsafe { slice::from_raw_parts(self.start, self.bytes / WORD) };
-        let (control, data) = words.split_at((self.bytes - DATA_BYTES) / WORD);
-        let head = control[offset_of!(Control, data_head) / WORD].load(Acquire);
-        let tail = &control[offset_of!(Control, data_tail) / WORD];
-        let (mut at, mut omitted) = (tail.load(Relaxed), Omitted::default());
-        while at < head {
-            let first = usize::try_from(at % DATA_BYTES as u64).unwrap_or_default() / WORD;
+        unsafe { slice::from_raw_parts(self.start, self.bytes / WORD) }
+    }
+
+    fn control(&self, offset: usize) -> &AtomicU64 {
+        &self.words()[offset / WORD]
+    }
+
+    /// From the tail up to `head`.
+    fn records(&self, head: u64) -> impl Iterator<Item = Record> {
+        let data = &self.words()[(self.bytes - DATA_BYTES) / WORD..];
+        let mut at = self.control(offset_of!(Control, data_tail)).load(Relaxed);
+        std::iter::from_fn(move || {
+            let first =
+                usize::try_from((at < head).then_some(at)? % DATA_BYTES as u64).ok()? / WORD;
             let word = |index: usize| data[(first + index) % data.len()].load(Relaxed);
             let (kind, misc, size): (u32, u16, u16) = {
                 let [a, b, c, d, e, f, g, h] = word(0).to_ne_bytes();
                 let short = u16::from_ne_bytes;
                 (u32::from_ne_bytes([a, b, c, d]), short([e, f]), short([g, h]))
             };
-            match kind {
+            at += u64::from(size).max(WORD as u64);
+            Some(match kind {
                 perf::PERF_RECORD_SAMPLE => {
                     let mode = u32::from(misc) & perf::PERF_RECORD_MISC_CPUMODE_MASK;
                     let is_user = mode == perf::PERF_RECORD_MISC_GUEST_USER;
                     let in_guest = is_user || mode == perf::PERF_RECORD_MISC_GUEST_KERNEL;
                     let guest_ip = in_guest.then(|| VirtAddr(word(1)));
-                    visit(HostSample { time_ns: word(2), guest_ip, is_user });
+                    Record::Sample(HostSample { time_ns: word(2), guest_ip, is_user })
                 }
-                perf::PERF_RECORD_LOST => omitted.lost += word(2),
-                perf::PERF_RECORD_THROTTLE => omitted.throttles += 1,
-                _ => {}
-            }
-            at += u64::from(size).max(WORD as u64);
-        }
-        tail.store(head, Release);
-        omitted
+                perf::PERF_RECORD_LOST => Record::Lost(word(2)),
+                perf::PERF_RECORD_THROTTLE => Record::Throttle(word(1)),
+                perf::PERF_RECORD_UNTHROTTLE => Record::Unthrottle(word(1)),
+                _ => Record::Other,
+            })
+        })
     }
 }
 
 impl Drop for Ring {
     fn drop(&mut self) {
-        // SAFETY: the mapping is ours, and no reference into it outlives `drain`.
+        // SAFETY: the mapping is ours, and no reference into it outlives `self`.
         unsafe { libc::munmap(self.start.cast_mut().cast(), self.bytes) };
     }
 }
