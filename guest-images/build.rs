@@ -1,19 +1,22 @@
 //! Compiles the guests with the C compiler that Rust links with.
 
-use std::env;
 use std::path::PathBuf;
 use std::process::Command;
+use std::{env, fs};
 
 fn main() {
     println!("cargo::rerun-if-changed=bare");
     println!("cargo::rerun-if-changed=init");
-    let init = ["main", "command", "copy_out", "disk", "graft", "idle", "root", "vmm"];
+    let files = fs::read_dir("init").expect("init's source is in the package").flatten();
+    let paths = files.map(|file| file.path().display().to_string());
+    let mut init: Vec<_> = paths.filter(|path| path.ends_with(".c")).collect();
+    init.sort();
     let (folder, width) = match env::var("CARGO_CFG_TARGET_ARCH").as_deref() {
         Ok("aarch64") => ("bare/arm", "64"),
         _ => ("bare", ""),
     };
     let flags = format!("@{folder}/flags{width}");
-    compile("init", &flags, &init.map(|name| format!("init/{name}.c")));
+    compile("init", &flags, &init);
     let demo = [
         format!("-I{folder}"),
         format!("-T{folder}/link.ld"),

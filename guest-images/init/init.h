@@ -19,6 +19,7 @@ struct settings {
     char **root_types;
     char *root_flags;
     bool root_is_writable;
+    bool root_keeps_writes;
     char *init; /* the disk's own */
 };
 

@@ -52,6 +52,7 @@ static bool read_settings(struct settings *settings)
     settings->root_types = strings_tagged('t', text, size);
     settings->root_flags = *strings_tagged('f', text, size);
     settings->root_is_writable = *strings_tagged('W', text, size);
+    settings->root_keeps_writes = *strings_tagged('K', text, size);
     settings->init = *strings_tagged('i', text, size);
     return true;
 }
