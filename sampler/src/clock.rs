@@ -26,6 +26,8 @@ const ROOM: u64 = 3;
 const CLOCK_SKEW_NS: u64 = 5000;
 /// What the way out, and taking a sample, are held to cost until they have been timed.
 const FIRST_GUESS_NS: u64 = 20_000;
+/// A later kick says nothing of the way out. The host itself had no core: it is QEMU, or a guest.
+const LONGEST_WAY_OUT_NS: u64 = 500_000;
 
 /// Splits the calling thread's time, as the host's scheduler tells it.
 pub(crate) struct ThreadClock {
@@ -171,7 +173,7 @@ impl<'a> VcpuClock<'a> {
             if has_waited && lap.asleep_ns > self.way_out.0 {
                 // The kick has woken the thread, and the guest's interrupt came before a core did.
                 state = State::Idle;
-            } else if let Some(late) = late.filter(|_| !has_waited) {
+            } else if let Some(late) = late && !has_waited && late < LONGEST_WAY_OUT_NS {
                 self.way_out.add(late);
             }
         }
