@@ -27,7 +27,7 @@ pub struct Host {
 #[non_exhaustive]
 pub enum Lack {
     /// QEMU is not installed.
-    #[error("{} is not on PATH", Board::X86.program())]
+    #[error("{} is not on PATH, nor in tprof-vmm's cache", Board::X86.program())]
     Qemu,
     /// Neither the cache nor the machine has a kernel with modules.
     #[error("there is no kernel for the emulated host, in tprof-vmm's cache or in /boot")]
@@ -44,7 +44,7 @@ pub enum Lack {
         cause: io::Error,
     },
     /// QEMU for arm64 is not installed.
-    #[error("{} is not on PATH", Board::Arm64(Arm64::default()).program())]
+    #[error("{} is not on PATH, nor in tprof-vmm's cache", Board::Arm64(Arm64::default()).program())]
     Arm64Qemu,
     /// There is no arm64 kernel with modules.
     #[error("there is no arm64 kernel in tprof-vmm's cache")]
@@ -58,16 +58,14 @@ impl Lack {
     /// The shell command that cures the lack, on Debian.
     pub fn cure(&self) -> String {
         match self {
-            Self::Qemu => "sudo apt-get install --no-install-recommends qemu-system-x86".into(),
+            Self::Qemu => get_qemu("qemu-system-x86", ""),
             Self::Permission(kernel) => format!("sudo chmod a+r {}", kernel.display()),
             Self::Kernel | Self::Unfit { .. } => format!(
                 "sudo apt-get install linux-image-{}  \
                  # or, to install no kernel, tprof-vmm-setup (tools/setup in the source)",
                 if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" }
             ),
-            Self::Arm64Qemu => {
-                "sudo apt-get install --no-install-recommends qemu-system-arm".into()
-            }
+            Self::Arm64Qemu => get_qemu("qemu-system-arm", " --arm"),
             Self::Arm64Kernel => "tprof-vmm-setup --arm (tools/setup --arm in the source), or put \
                 an arm64 kernel's vmlinuz and modules/ in \
                 ~/.cache/tprof-vmm/kernels/distribution-arm64"
@@ -77,9 +75,16 @@ impl Lack {
     }
 }
 
+fn get_qemu(package: &str, option: &str) -> String {
+    format!(
+        "sudo apt-get install --no-install-recommends --no-remove {package}  \
+         # or tprof-vmm-setup{option} (tools/setup{option} in the source)"
+    )
+}
+
 impl Host {
-    /// Looks for QEMU on `PATH`, and for a kernel in the user's cache and then on the machine.
-    /// The host has this machine's architecture.
+    /// Looks for QEMU on `PATH` and then in the user's cache, and for a kernel in that cache and
+    /// then on the machine. The host has this machine's architecture.
     pub fn find() -> Result<Self, Lack> {
         match cfg!(target_arch = "aarch64") {
             true => Self::find_arm64(Arm64::from_environment()?),
@@ -93,7 +98,7 @@ impl Host {
     }
 
     fn find_for(board: Board, no_qemu: Lack, no_kernel: Lack) -> Result<Self, Lack> {
-        let qemu = which::which(board.program()).map_err(|_| no_qemu)?;
+        let qemu = emulators(board).next().ok_or(no_qemu)?;
         let mut candidates = cached_kernels(board);
         if board.is_native() {
             candidates.extend(installed_kernels(Path::new("/")));
@@ -174,6 +179,14 @@ impl Candidate {
 pub fn cache_folder() -> Option<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
     Some(cache.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("tprof-vmm"))
+}
+
+/// Each QEMU that there is for `board`. The cached one is a script, which `tools/setup` writes to
+/// run it with its own libraries and firmware.
+fn emulators(board: Board) -> impl Iterator<Item = PathBuf> {
+    let program = board.program();
+    let cached = cache_folder().map(|cache| cache.join("qemu").join(program).join(program));
+    [Some(program.into()), cached].into_iter().flatten().filter_map(|it| which::which(it).ok())
 }
 
 fn cached_kernels(board: Board) -> Vec<Candidate> {

@@ -28,6 +28,7 @@ mod probes;
 mod refusals;
 mod reports;
 mod sampling;
+mod setup;
 mod stacks;
 mod support;
 mod top;
@@ -38,6 +39,7 @@ fn main() {
         refusals::tests,
         reports::tests,
         inputs::tests,
+        setup::tests,
         damaged::tests,
         events::tests,
         bare_metal::tests,

@@ -100,8 +100,8 @@ fn wrong_arguments_are_status_125() {
 fn doctor_names_each_lack_with_its_cure() {
     let dir = with_kernel();
     dir.run("doctor").expect(0).prints("yes  emulated host");
-    let without_qemu =
-        |words| finish(dir.vmm(words, &[]).env("PATH", "/none").spawn().unwrap(), b"");
+    let nowhere = [("PATH", "/none"), ("XDG_CACHE_HOME", "/none")];
+    let without_qemu = |words| finish(dir.vmm(words, &[]).envs(nowhere).spawn().unwrap(), b"");
     without_qemu("doctor").prints("no   emulated host").prints("qemu-system-x86");
     without_qemu("--accel emulated").expect(125).says("qemu-system-x86");
 }
