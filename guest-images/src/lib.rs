@@ -5,10 +5,13 @@
 pub mod copy_out;
 mod error;
 pub mod initramfs;
+mod libraries;
 pub mod modules;
 mod needs;
 pub mod payload;
 pub mod protocol;
+mod rooted;
+mod search_path;
 pub mod storage;
 pub mod target;
 
@@ -20,3 +23,10 @@ pub const DEMO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/demo"));
 
 /// Where a packed payload has the built-in init: the value for the kernel's `rdinit=`.
 pub const INIT_PATH: &str = "/.tprof/init";
+
+/// Reads `contents` as a program, a library and a loader's cache, for the `image` fuzz target.
+#[cfg(fuzzing)]
+pub fn fuzz_program(contents: &[u8]) {
+    needs::Needs::of(contents);
+    libraries::fuzz(contents);
+}

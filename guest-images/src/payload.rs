@@ -8,13 +8,14 @@ use std::collections::BTreeMap;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::INIT_PATH;
 pub use crate::copy_out::CopyOut;
 pub use crate::error::{PackError, ParseError};
-use crate::initramfs::{Archive, Rooted};
+use crate::initramfs::{Archive, is_executable};
+use crate::rooted::Rooted;
+use crate::search_path::{STANDARD_PATH, SearchPath};
 use crate::storage::Storage;
 use crate::target::Target;
 
@@ -24,8 +25,6 @@ pub const MODULES: &str = "/.tprof/modules";
 /// Where the command's files lie in the archive, until init puts them in place.
 pub const STAGED_ROOT: &str = "/.tprof/root";
 
-pub(crate) const STANDARD_PATH: [&str; 6] =
-    ["/usr/local/sbin", "/usr/local/bin", "/usr/sbin", "/usr/bin", "/sbin", "/bin"];
 const HOME: &str = "/root";
 
 /// A host file or folder to put in the guest.
@@ -48,6 +47,11 @@ impl CopyIn {
             return Err(ParseError("HOST or HOST:/GUEST"));
         }
         Ok(Self { host: path(host), guest })
+    }
+
+    /// The file or folder on the host.
+    pub fn host(&self) -> &Path {
+        &self.host
     }
 
     /// The file of the target's root that is meant instead of the host's.
@@ -139,24 +143,29 @@ impl Payload {
         Archive::survey(on_host.map(|copy| copy.host.as_path()))?;
         let here = env::current_dir().map_err(PackError::reading(Path::new(".")))?;
         let workdir = self.workdir.as_ref().map_or(here.clone(), |workdir| here.join(workdir));
-        let mut guest = Guest { root, here, workdir, path: Vec::new() };
+        let mut guest = Guest { root, here, workdir, path: SearchPath::default() };
 
-        // A disk has folders of its own, and each that we add would cover a part of it.
+        // A disk has folders of its own, and gets only those that the command needs.
         if storage.root.is_none() {
             guest.make_folders()?;
         }
+        let mut settings = Settings::default();
         for copy in &self.copy_in {
-            guest.copy_in(copy)?;
+            let place = guest.copy_in(copy)?;
+            // What keeps its absolute path is a part of the host's system, not the command's data.
+            if copy.guest.is_some() || copy.host.is_relative() {
+                settings.push(b'c', place)?;
+            }
         }
         let program = guest.find_command(name)?;
+        let search_path = guest.path.finish(guest.root)?;
 
-        let mut settings = Settings::default();
         settings.push(b'p', &program)?;
         settings.push(b'w', &guest.workdir)?;
         for argument in &self.command {
             settings.push(b'a', argument)?;
         }
-        for variable in self.environment(&guest.search_path())? {
+        for variable in self.environment(&search_path)? {
             settings.push(b'e', variable)?;
         }
         for copy in &self.copy_out {
@@ -195,8 +204,7 @@ struct Guest<'a> {
     /// Our own working directory.
     here: PathBuf,
     workdir: PathBuf,
-    /// The folders of the host's `PATH` that something was taken from.
-    path: Vec<PathBuf>,
+    path: SearchPath,
 }
 
 impl Guest<'_> {
@@ -212,12 +220,16 @@ impl Guest<'_> {
         Ok(())
     }
 
-    fn copy_in(&mut self, copy @ CopyIn { host, guest }: &CopyIn) -> Result<(), PackError> {
+    /// Gives the copy's place.
+    fn copy_in(&mut self, copy @ CopyIn { host, guest }: &CopyIn) -> Result<PathBuf, PackError> {
         let rooted = copy.in_root(self.root);
         if let (Some(file), None) = (&rooted, guest) {
-            return self.root.rooted_program(file);
+            self.path.add_copy(&file.asked);
+            self.root.rooted_program(file)?;
+            return Ok(self.root.resolve(&file.asked));
         }
-        let place = match guest {
+        let is_mirrored = guest.is_none() && (host.is_absolute() || self.workdir == self.here);
+        let asked = match guest {
             Some(guest) => {
                 let is_folder = guest.as_os_str().as_bytes().ends_with(b"/") || {
                     let place = self.root.resolve(guest);
@@ -226,32 +238,18 @@ impl Guest<'_> {
                 let name = host.file_name().filter(|_| is_folder && !host.is_dir());
                 name.map_or(guest.clone(), |name| guest.join(name))
             }
-            None if host.is_relative() && self.workdir != self.here => self.workdir.join(host),
-            None => {
-                self.keep_on_path(&self.here.join(host));
-                self.root.mirror_path(host)?
-            }
+            None => self.workdir.join(host),
+        };
+        self.path.add_copy(&asked);
+        let place = if is_mirrored {
+            self.path.keep_folder_of(&asked);
+            self.root.mirror_path(host)?
+        } else {
+            asked
         };
         check_visible(&self.root.resolve(&place))?;
-        self.root.copy(rooted.as_ref().map_or(host, |file| &file.host), &place)
-    }
-
-    /// Makes a file that the host's `PATH` leads to one that the guest's does.
-    fn keep_on_path(&mut self, file: &Path) {
-        let host_path = env::var_os("PATH").unwrap_or_default();
-        let mut folders = env::split_paths(&host_path);
-        self.path.extend(folders.find(|folder| file.parent() == Some(folder)));
-    }
-
-    fn search_path(&self) -> Vec<PathBuf> {
-        let standard = STANDARD_PATH.map(Path::new);
-        let mut folders = Vec::new();
-        for folder in self.path.iter().map(PathBuf::as_path).chain(self.root.search_path()) {
-            if !standard.contains(&folder) && !folders.contains(&folder) {
-                folders.push(folder);
-            }
-        }
-        folders.into_iter().chain(standard).map(PathBuf::from).collect()
+        self.root.copy(rooted.as_ref().map_or(host, |file| &file.host), &place)?;
+        Ok(self.root.resolve(&place))
     }
 
     /// Packs the command if it is not there yet, and gives the path for `execve`.
@@ -267,7 +265,9 @@ impl Guest<'_> {
             }
             self.here.join(name)
         } else {
-            for candidate in self.search_path().iter().map(|folder| folder.join(name)) {
+            let named = self.path.named_on_path(self.root, name);
+            let others = self.path.folders().into_iter().map(|folder| folder.join(name));
+            for candidate in named.into_iter().chain(others) {
                 if self.copied(&candidate)? {
                     return Ok(candidate);
                 }
@@ -283,9 +283,9 @@ impl Guest<'_> {
         };
         check_executable(&host, name)?;
         self.root.check_arch(&host)?;
-        self.root.program(&host)?;
+        self.root.host_program(&host)?;
         check_visible(&self.root.resolve(&host))?;
-        self.keep_on_path(&host);
+        self.path.keep_folder_of(&host);
         // A script finds this path in `$0`, so it stays as it was typed if it can.
         Ok(if is_path && host == in_workdir { name.into() } else { host })
     }
@@ -310,7 +310,7 @@ impl Guest<'_> {
 
 fn check_executable(host: &Path, name: &Path) -> Result<(), PackError> {
     match host.metadata() {
-        Ok(metadata) if metadata.is_file() && metadata.mode() & 0o111 != 0 => Ok(()),
+        Ok(_) if is_executable(host) => Ok(()),
         Err(error) if error.kind() != std::io::ErrorKind::PermissionDenied => {
             Err(PackError::CommandNotFound(name.into()))
         }
@@ -340,6 +340,9 @@ impl Settings {
         root.flags.iter().try_for_each(|flags| self.push(b'f', flags))?;
         if root.is_writable {
             self.push(b'W', "rw")?;
+        }
+        if root.keeps_writes {
+            self.push(b'K', "kept")?;
         }
         self.push(b'i', root.init.as_deref().unwrap_or("/sbin/init"))
     }

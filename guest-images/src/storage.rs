@@ -48,6 +48,8 @@ pub struct Root {
     pub flags: Option<String>,
     /// `rw`. As in Linux, the default is `ro`.
     pub is_writable: bool,
+    /// Whether what is written to its disk outlasts the run.
+    pub keeps_writes: bool,
     /// `init=`.
     pub init: Option<String>,
 }

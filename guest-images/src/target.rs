@@ -1,11 +1,15 @@
 //! The kind of machine that a payload is packed for.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
 
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::FileHeader;
 use object::{Endianness, FileKind};
+
+use crate::error::PackError;
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
@@ -60,8 +64,13 @@ pub(crate) enum BuiltFor {
 }
 
 impl BuiltFor {
-    /// How much of a file's start tells.
-    pub(crate) const HEADER: usize = size_of::<FileHeader64<Endianness>>();
+    pub(crate) fn of_file(host: &Path) -> Result<Self, PackError> {
+        let (mut header, size) = (Vec::new(), size_of::<FileHeader64<Endianness>>());
+        File::open(host)
+            .and_then(|file| file.take(size as u64).read_to_end(&mut header))
+            .map_err(PackError::reading(host))?;
+        Ok(Self::of(&header))
+    }
 
     pub(crate) fn of(contents: &[u8]) -> Self {
         fn machine<Elf: FileHeader>(contents: &[u8]) -> Option<elf::Machine> {

@@ -354,3 +354,172 @@ fn no_link_leads_out_of_a_root() {
         assert_eq!(pack_for(&target, name).err().unwrap().status(), 127, "{name}");
     }
 }
+
+/// Runs a shell script in a new folder, whose path has no link in it. `library PATH CODE FLAGS...`
+/// and `program PATH CODE FLAGS...` build one, and keep every library that they are linked with.
+fn built(recipe: &str) -> (TempDir, PathBuf) {
+    let folder = tempdir().unwrap();
+    let path = folder.path().canonicalize().unwrap();
+    let functions = r#"PATH=$PATH:/usr/sbin:/sbin
+        program() {
+            mkdir -p "$(dirname "$1")"; out=$1 code=$2; shift 2
+            echo "$code" | cc -xc - -o "$out" -Wl,--no-as-needed "$@"
+        }
+        library() { program "$@" -shared -fPIC -Wl,-soname,"${1##*/}"; }"#;
+    let script = format!("{functions}\n{recipe}");
+    let status = Command::new("sh").args(["-ec", &script]).current_dir(&path).status();
+    assert!(status.unwrap().success());
+    (folder, path)
+}
+
+/// The libraries under `folder` that `program` brings, relative to it.
+fn libraries_of(folder: &Path, program: &str) -> Vec<String> {
+    let programs = payload(folder.join(program), &[]).pack().unwrap().programs;
+    let ours = programs.iter().filter_map(|(guest, _)| guest.strip_prefix(folder).ok());
+    ours.map(|it| it.to_str().unwrap().to_owned()).filter(|it| it != program).collect()
+}
+
+#[test]
+fn a_programs_own_loader_is_packed_and_not_run() {
+    let (_folder, path) = built(
+        r#"program copied/ld-own.so "int main(void) { return mkdir(\"$PWD/ran\", 0700); }" \
+            -static -include sys/stat.h
+        program copied/app 'int main(void) {}' -Wl,--dynamic-linker,$PWD/copied/ld-own.so
+        echo secret >secret; echo '#!'$PWD/secret >copied/script; chmod +x copied/script
+        program copied/thief 'int main(void) {}' -Wl,--dynamic-linker,$PWD/secret"#,
+    );
+    let tree = Tree::of(&payload("true", &[&format!("{}/copied:/srv", path.display())]));
+    assert!(!path.join("ran").exists());
+    assert!(tree.read(path.join("copied/ld-own.so")).is_some());
+    assert_eq!(tree.read(path.join("secret")), None);
+}
+
+#[test]
+fn rpath_is_inherited_and_runpath_is_not() {
+    let (_folder, path) = built(
+        r#"library far/libinner.so ''; library near/libinner.so ''
+        library near/libplain.so '' -Lfar -linner
+        library near/libown.so '' -Lfar -linner -Wl,--enable-new-dtags,-rpath,'${ORIGIN}/../far'
+        main='int main(void) {}' near='-Lnear -Wl,-rpath,$ORIGIN/near,-rpath-link,far'
+        program inherits "$main" $near -lplain -Wl,--disable-new-dtags
+        program overrides "$main" $near -lown -Wl,--disable-new-dtags
+        program lacks "$main" $near -lplain -Wl,--enable-new-dtags
+        program shares "$main" $near -lown -linner -Wl,--enable-new-dtags
+        ./inherits; ./overrides; ./shares; if ./lacks 2>/dev/null; then false; fi"#,
+    );
+    assert_eq!(libraries_of(&path, "inherits"), ["near/libinner.so", "near/libplain.so"]);
+    assert_eq!(libraries_of(&path, "overrides"), ["far/libinner.so", "near/libown.so"]);
+    assert_eq!(libraries_of(&path, "shares"), ["near/libinner.so", "near/libown.so"]);
+    for program in ["inherits", "overrides", "shares"].map(|name| path.join(name)) {
+        Tree::of(&payload(&program, &[])).assert_can_start(program);
+    }
+    let error = payload(path.join("lacks"), &[]).pack().unwrap_err();
+    assert!(error.to_string().contains("libinner.so"), "{error}");
+}
+
+#[test]
+fn every_build_that_the_guests_cpu_may_choose_is_packed_and_none_for_another_abi() {
+    let (_folder, path) = built(
+        r#"library lib/libx.so ''; library lib/glibc-hwcaps/x86-64-v2/libx.so ''
+        library lib/glibc-hwcaps/x86-64-v4/libx.so ''; library later/libx.so ''
+        mkdir arm; arm-linux-gnueabihf-gcc -xc /dev/null -shared -nostdlib -o arm/libx.so
+        program app 'int main(void) {}' -Llib -lx -Wl,-rpath,$PWD/arm:$PWD/lib:$PWD/later"#,
+    );
+    assert_eq!(
+        libraries_of(&path, "app"),
+        ["lib/glibc-hwcaps/x86-64-v2/libx.so", "lib/glibc-hwcaps/x86-64-v4/libx.so", "lib/libx.so"]
+    );
+}
+
+#[test]
+fn a_loaders_own_cache_is_read_in_both_formats() {
+    for format in ["new", "compat"] {
+        let (_folder, path) = built(&format!(
+            r#"library lib/ld-own.so "const char cache[] = \"$PWD/etc/ld.so.cache\";" -nostdlib
+            library odd/libx.so.1 '' -nostdlib
+            program app 'void _start(void) {{}}' -nostdlib -Lodd -l:libx.so.1 \
+                -Wl,--dynamic-linker,$PWD/lib/ld-own.so
+            mkdir -p etc root/etc "root$PWD"; cp -r odd "root$PWD"; echo "$PWD/odd" >root/etc/ld.so.conf
+            ldconfig -X -c {format} -r root; mv root/etc/ld.so.cache etc"#
+        ));
+        assert_eq!(libraries_of(&path, "app"), ["lib/ld-own.so", "odd/libx.so.1"]);
+    }
+}
+
+#[test]
+fn musls_loader_is_its_libc_and_has_a_list_of_folders() {
+    let (_folder, path) = built(
+        r#"library lib/ld-musl-any.so.1 '' -nostdlib; library listed/libc.so '' -nostdlib
+        library listed/libx.so '' -nostdlib; library own/libinner.so '' -nostdlib
+        library own/libouter.so '' -nostdlib -Lown -linner
+        mkdir etc; printf '/absent\n%s\n' "$PWD/listed" >etc/ld-musl-any.path
+        program app 'void _start(void) {}' -nostdlib -Llisted -Lown -lc -lx -louter \
+            -Wl,--dynamic-linker,$PWD/lib/ld-musl-any.so.1,--enable-new-dtags,-rpath,$PWD/own"#,
+    );
+    assert_eq!(
+        libraries_of(&path, "app"),
+        ["lib/ld-musl-any.so.1", "listed/libx.so", "own/libinner.so", "own/libouter.so"]
+    );
+    assert!(Tree::of(&payload(path.join("app"), &[])).read(path.join("etc/ld-musl-any.path")).is_some());
+}
+
+/// Runs `test` again in a process of its own, with each of `variables` set to a subfolder of what
+/// `recipe` builds, and then to what it was. Only that process is given the folder.
+fn with_variables(test: &str, recipe: &str, variables: &[(&str, &str)]) -> Option<PathBuf> {
+    const FOLDER: &str = "TPROF_TEST_FOLDER";
+    if let Some(folder) = std::env::var_os(FOLDER) {
+        return Some(folder.into());
+    }
+    let (_folder, path) = built(recipe);
+    let mut again = Command::new(std::env::current_exe().unwrap());
+    for (name, subfolder) in variables {
+        let before = std::env::var(name).unwrap_or_default();
+        again.env(name, format!("{}/{subfolder}:{before}", path.display()));
+    }
+    let output = again.env(FOLDER, &path).args(["--exact", test]).output().unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(text.contains("ok. 1 passed"), "{text}");
+    None
+}
+
+#[test]
+fn ld_library_path_comes_between_rpath_and_runpath() {
+    let Some(path) = with_variables(
+        "ld_library_path_comes_between_rpath_and_runpath",
+        "library own/libx.so ''; library variable/libx.so ''
+        for tags in enable disable; do
+            program $tags 'int main(void) {}' -Lown -lx -Wl,--$tags-new-dtags,-rpath,$PWD/own
+        done",
+        &[("LD_LIBRARY_PATH", "variable")],
+    ) else {
+        return;
+    };
+    assert_eq!(libraries_of(&path, "enable"), ["variable/libx.so"]);
+    assert_eq!(libraries_of(&path, "disable"), ["own/libx.so"]);
+}
+
+#[test]
+fn a_program_that_was_copied_in_comes_before_another_of_its_name() {
+    let Some(path) = with_variables(
+        "a_program_that_was_copied_in_comes_before_another_of_its_name",
+        "mkdir other aside; cp /usr/bin/true other/cat; ln -s cat other/alias; cp /usr/bin/false aside/cat
+        for name in cat alias; do echo \"#!/usr/bin/env $name\" >$name.sh; chmod +x $name.sh; done",
+        &[("PATH", "other")],
+    ) else {
+        return;
+    };
+    let at = |name: &str| path.join(name).into_os_string().into_string().unwrap();
+    for (command, copies, expected) in [
+        (at("cat.sh"), vec![], at("other/cat")),
+        (at("cat.sh"), vec!["/usr/bin/cat"], "/usr/bin/cat".into()),
+        ("cat".into(), vec![&at("cat.sh"), "/usr/bin/cat"], "/usr/bin/cat".into()),
+        (at("alias.sh"), vec!["/usr/bin/cat"], "/usr/bin/cat".into()),
+        (at("cat.sh"), vec![&at("aside/cat")], at("aside/cat")),
+    ] {
+        let tree = Tree::of(&payload(&command, &copies));
+        let variables = tree.settings('e');
+        let folders = variables.iter().find_map(|it| it.strip_prefix("PATH=")).unwrap();
+        let found = folders.split(':').find_map(|folder| tree.read(format!("{folder}/cat")));
+        assert!(found == fs::read(&expected).ok(), "{command} with {copies:?}");
+    }
+}

@@ -3,6 +3,7 @@
 //! A file is stored once, at its real path, and each link on the way to it is mirrored. Every
 //! path that worked on the host then works in the guest, `$ORIGIN` and busybox's applets included.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File, Metadata};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
@@ -10,22 +11,82 @@ use std::path::{self, Path, PathBuf};
 
 use walkdir::WalkDir;
 
-use super::foreign::{Rooted, built_for};
-use super::{Archive, Entry, MOST_LINKS, PackError};
-use crate::needs::{self, Needs};
+use super::{Archive, Entry, PackError};
+use crate::libraries::{self, LOADER_CACHE};
+use crate::needs::Needs;
+use crate::rooted::{MOST_LINKS, Rooted};
 use crate::target::{Arch, BuiltFor};
 
 /// The most that an archive takes from the host.
 const MOST_BYTES: u64 = 2 << 30;
 /// Linux gives up on a chain of `#!` interpreters at about this depth.
 const MOST_INTERPRETERS: usize = 5;
-pub(super) const LOADER_CACHE: &str = "/etc/ld.so.cache";
+
+/// The program after a script's `#!/usr/bin/env`.
+#[derive(Debug)]
+pub(super) struct EnvLookup {
+    script: PathBuf,
+    name: PathBuf,
+    levels_left: usize,
+    /// Whether the script was only found in a folder, and may do without.
+    is_optional: bool,
+}
 
 impl Archive {
     /// Adds a host program at its own path, with all that it needs to start: an ELF's loader and
-    /// shared libraries, or a script's interpreter and what that needs. The program is never run.
+    /// shared libraries, or a script's interpreter and what that needs. None of them is run.
     pub fn program(&mut self, host_path: impl AsRef<Path>) -> Result<(), PackError> {
-        self.add_program(host_path.as_ref(), MOST_INTERPRETERS)
+        self.host_program(host_path.as_ref())?;
+        self.add_env_interpreters(|_, _| false).map(drop)
+    }
+
+    /// The same, but [`Archive::add_env_interpreters`] must follow.
+    pub(crate) fn host_program(&mut self, host: &Path) -> Result<(), PackError> {
+        self.add_program(host, MOST_INTERPRETERS)
+    }
+
+    /// Adds the programs that the scripts so far will look for on `PATH`, unless `is_supplied`.
+    /// Gives the folders of the host's `PATH` that they were taken from.
+    pub(crate) fn add_env_interpreters(
+        &mut self,
+        mut is_supplied: impl FnMut(&mut Self, &Path) -> bool,
+    ) -> Result<BTreeSet<PathBuf>, PackError> {
+        let mut folders = BTreeSet::new();
+        while let Some(EnvLookup { script, name, levels_left, is_optional }) =
+            self.env_lookups.pop()
+        {
+            if is_supplied(self, &name) {
+                continue;
+            }
+            let found = which::which(&name).ok();
+            folders.extend(found.as_deref().and_then(Path::parent).map(PathBuf::from));
+            self.attempt(is_optional, |it| {
+                it.add_interpreter((&script, &name), found.as_deref(), levels_left)
+            })?;
+        }
+        Ok(folders)
+    }
+
+    /// Runs `add`, which adds what a program needs. A folder may well hold programs that cannot run
+    /// on this host, and never will: their needs are optional.
+    fn attempt(
+        &mut self,
+        is_optional: bool,
+        add: impl FnOnce(&mut Self) -> Result<(), PackError>,
+    ) -> Result<(), PackError> {
+        let earlier = self.env_lookups.len();
+        let result = add(self);
+        for lookup in &mut self.env_lookups[earlier..] {
+            lookup.is_optional = is_optional;
+        }
+        match result {
+            Err(
+                PackError::NoInterpreter { .. }
+                | PackError::Libraries { .. }
+                | PackError::WrongArch { .. },
+            ) if is_optional => Ok(()),
+            result => result,
+        }
     }
 
     fn add_program(&mut self, host: &Path, levels_left: usize) -> Result<(), PackError> {
@@ -49,7 +110,7 @@ impl Archive {
 
     /// Refuses a regular file that the guest's CPU cannot run.
     pub(crate) fn check_arch(&self, host: &Path) -> Result<(), PackError> {
-        let built_for = match built_for(host)? {
+        let built_for = match BuiltFor::of_file(host)? {
             it if it.runs_on(self.arch()) => return Ok(()),
             BuiltFor::Known(arch) => Some(arch),
             _ => None,
@@ -93,7 +154,7 @@ impl Archive {
             (Needs::Loader(loader), BuiltFor::Known(arch))
                 if arch != Arch::NATIVE || self.target_root.is_some() =>
             {
-                self.add_libraries_by_reading((host, place), arch, &loader)
+                self.add_foreign_libraries(host, arch, &loader)
             }
             (Needs::Loader(loader), _) if loader.exists() => self.add_libraries(host, &loader),
             (Needs::Loader(loader), _) => Err(missing(loader)),
@@ -101,30 +162,33 @@ impl Archive {
                 let Some(levels_left) = levels_left.checked_sub(1) else {
                     return Err(PackError::InterpreterLoop(host.into()));
                 };
-                let on_host = Some(interpreter.as_path()).filter(|path| path.exists());
+                // Linux would refuse any other file, and a script must not fetch one for the guest.
+                let on_host = is_executable(&interpreter).then_some(interpreter.as_path());
                 self.add_interpreter((host, &interpreter), on_host, levels_left)?;
-                let Some(name) = through_env else { return Ok(()) };
-                let found = which::which(&name).ok();
-                self.search_path.extend(found.iter().filter_map(|it| Some(it.parent()?.into())));
-                self.add_interpreter((host, &name), found.as_deref(), levels_left)
+                if let Some(name) = through_env {
+                    let (script, is_optional) = (host.into(), false);
+                    self.env_lookups.push(EnvLookup { script, name, levels_left, is_optional });
+                }
+                Ok(())
             }
         }
     }
 
     fn add_libraries(&mut self, program: &Path, loader: &Path) -> Result<(), PackError> {
-        let libraries = needs::libraries(loader, program)?;
-        let real_loader = self.mirror_file(loader)?;
+        let found = libraries::find(program, loader, &["/".into()])?;
+        self.mirror_file(loader)?;
         // Besides giving the host's answers, this cache hides that of an initrd beneath us, which
         // could pair our loader with another libc.
-        if Path::new(LOADER_CACHE).is_file() {
-            self.mirror_file(Path::new(LOADER_CACHE))?;
+        for file in [&found.configuration, Path::new(LOADER_CACHE)] {
+            if file.is_file() {
+                self.mirror_file(file)?;
+            }
         }
-        for library in libraries {
-            let place = self.mirror_file(&library)?;
-            // The guest has no LD_LIBRARY_PATH, and a program copied elsewhere has another
-            // `$ORIGIN`. But a loader's last resort is the directory that it is installed in.
-            if let Some(name) = library.file_name() {
-                self.spare_links.entry(real_loader.with_file_name(name)).or_insert(place);
+        for library in found.libraries {
+            let place = self.mirror_file(&library.path)?;
+            // The guest has no LD_LIBRARY_PATH, and a program copied elsewhere has another `$ORIGIN`.
+            if let Some(name) = library.name {
+                self.spare_links.entry(found.default_folder.join(name)).or_insert(place);
             }
         }
         Ok(())
@@ -166,7 +230,7 @@ impl Archive {
     }
 
     /// Adds `host` at its own path, unless a file is there already, and gives its place.
-    fn mirror_file(&mut self, host: &Path) -> Result<PathBuf, PackError> {
+    pub(super) fn mirror_file(&mut self, host: &Path) -> Result<PathBuf, PackError> {
         let place = self.mirror_path(host)?;
         if !self.is_file(&place) {
             self.add_file(host, &place)?;
@@ -209,15 +273,7 @@ impl Archive {
                     continue;
                 }
                 let place = self.resolve(&guest);
-                match self.add_needs(&path, &place, MOST_INTERPRETERS) {
-                    // A folder may well hold programs that cannot run on this host, and never will.
-                    Err(
-                        PackError::NoInterpreter { .. }
-                        | PackError::Libraries { .. }
-                        | PackError::WrongArch { .. },
-                    ) if path != host => {}
-                    result => result?,
-                }
+                self.attempt(path != host, |it| it.add_needs(&path, &place, MOST_INTERPRETERS))?;
             }
         }
         Ok(())
@@ -263,11 +319,10 @@ impl Archive {
         let places = paths.map(|path| (path.clone(), self.resolve(&path)));
         places.filter(|(path, place)| path != place).collect()
     }
+}
 
-    /// The folders in which `#!/usr/bin/env` lines expect their interpreters.
-    pub(crate) fn search_path(&self) -> impl Iterator<Item = &Path> {
-        self.search_path.iter().map(PathBuf::as_path)
-    }
+pub(crate) fn is_executable(host: &Path) -> bool {
+    host.metadata().is_ok_and(|it| it.is_file() && it.mode() & 0o111 != 0)
 }
 
 /// Everything at and under `root`, parents first. No link is followed but `root` itself.

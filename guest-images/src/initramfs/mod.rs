@@ -14,12 +14,11 @@ use std::path::{Component, Path, PathBuf};
 
 use cpio::newc::{Builder, ModeFileType};
 
-pub(crate) use self::foreign::Rooted;
+use self::host::EnvLookup;
+pub(crate) use self::host::is_executable;
 pub use crate::error::PackError;
+use crate::rooted::{self, MOST_LINKS};
 use crate::target::{Arch, Target};
-
-/// Linux follows this many links in one path (`MAXSYMLINKS`).
-const MOST_LINKS: usize = 40;
 
 /// An initramfs under construction. Paths start at the guest's root, with or without a `/`.
 /// Missing parents are made, links among them are followed, and a later entry replaces an earlier.
@@ -31,8 +30,8 @@ pub struct Archive {
     host_paths: BTreeSet<PathBuf>,
     /// Links to add at the end, wherever nothing else has taken their place.
     spare_links: BTreeMap<PathBuf, PathBuf>,
-    /// Folders of the host's `PATH` that the guest's must have too.
-    search_path: BTreeSet<PathBuf>,
+    /// The programs that scripts will look for on `PATH`, and that are still to be added.
+    env_lookups: Vec<EnvLookup>,
     /// Bytes read from the host so far.
     host_bytes: u64,
     /// The guest's architecture, if it was named.
@@ -131,6 +130,15 @@ impl Archive {
         }
     }
 
+    /// Like `resolve`, but it makes nothing, and gives nothing for a loop of links.
+    pub(crate) fn look_up(&self, path: &Path) -> Option<PathBuf> {
+        let link_at = |place: &Path| match self.entries.get(place)? {
+            Entry::Symlink { target } => Some(target.clone()),
+            _ => None,
+        };
+        rooted::follow_links(path, &link_at)
+    }
+
     fn make_dir(&mut self, place: &Path) {
         if !self.is_dir(place) {
             self.entries.insert(place.into(), Entry::Dir { mode: 0o755 });
@@ -143,7 +151,7 @@ impl Archive {
     }
 
     /// The key for an entry at `path`: like `resolve`, but a link at the very end is not followed.
-    fn place_for(&mut self, path: &Path) -> Option<PathBuf> {
+    pub(crate) fn place_for(&mut self, path: &Path) -> Option<PathBuf> {
         let (parent, name) = (path.parent()?, path.file_name()?);
         let parent = self.resolve(parent);
         self.make_dir(&parent);
