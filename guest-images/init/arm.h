@@ -47,6 +47,7 @@ enum system_call {
     SYS_setsid = BY_WIDTH(157, 66),
     SYS_getpid = BY_WIDTH(172, 20),
     SYS_socket = BY_WIDTH(198, 281),
+    SYS_munmap = BY_WIDTH(215, 91),
     SYS_clone = BY_WIDTH(220, 120),
     SYS_execve = BY_WIDTH(221, 11),
     SYS_mmap = BY_WIDTH(222, 192),
@@ -57,7 +58,7 @@ enum system_call {
     SYS_statx = BY_WIDTH(291, 397),
 };
 
-enum { O_DIRECTORY = 040000, O_LARGEFILE = 0400000 };
+enum { O_DIRECTORY = 040000, O_NOFOLLOW = 0100000, O_LARGEFILE = 0400000 };
 
 /* With 32 bits the call is mmap2. */
 enum { MMAP_OFFSET_UNIT = BY_WIDTH(1, 4096) };

@@ -1,9 +1,11 @@
 /* Loads the disks' drivers, switches to a root on one, and leaves them clean at the end. */
 
-#include "init.h"
+#include "disk_root.h"
 
 #define DEVICES "/.tprof/dev"
-#define NEW_ROOT "/.tprof/disk"
+#define NEW_ROOT "/.tprof/new-root"
+
+int init_folder;
 
 static long load(const char *path)
 {
@@ -50,10 +52,14 @@ void enter_disk_root(const struct settings *settings)
         result = sys(mount, settings->root, NEW_ROOT, *type, flags, settings->root_flags);
     must(result, "mount the root", settings->root);
     sys(umount2, "/dev");
+    sys(mkdirat, AT_FDCWD, "/.tprof/" BARE_ROOT, 0755);
+    must(sys(mount, NEW_ROOT, "/.tprof/" BARE_ROOT, NULL, MS_BIND), "mount", settings->root);
+    init_folder = must(open_at(AT_FDCWD, "/.tprof", O_DIRECTORY), "open", "/.tprof");
 
     sys(chdir, NEW_ROOT);
     must(sys(mount, ".", "/", NULL, MS_MOVE), "switch to", settings->root);
     must(sys(chroot, "."), "switch to", settings->root);
+    remove_stale_additions();
 }
 
 /* It gets what the kernel would have given it: the console, /dev, arguments and variables. */
@@ -106,10 +112,18 @@ void settle_disks(void)
     while (sys(wait4, -1) > 0) {
     }
     sys(sync);
+    bool has_lost_writes = is_seal_broken();
     int mounts = open_at(AT_FDCWD, "/proc/mounts", O_RDONLY);
     while (next_field(mounts, ' ', field) && next_field(mounts, ' ', path)) {
         if (starts_with(field, "/dev/vd"))
             sys(mount, NULL, path, NULL, MS_REMOUNT | MS_RDONLY);
         next_field(mounts, '\n', field);
+    }
+    remove_additions();
+    /* A file system on a loop device has only now written to its file. */
+    sys(sync);
+    if (has_lost_writes) {
+        fail(append(0, "the command remounted the read-only root, of which some folders are in "
+                       "memory and not on the disk; boot with --append rw"));
     }
 }

@@ -11,6 +11,7 @@ struct settings {
     char *workdir;
     char **arguments;
     char **environment;
+    char **copies; /* where --copy-in has put the command's data */
     char **copy_out;
     char **aliases; /* pairs: a path, then the file that it must lead to */
     char **modules;
@@ -70,11 +71,6 @@ void prepare_disks(const struct settings *settings);
 void enter_disk_root(const struct settings *settings);
 void become_disk_init(const struct settings *settings, char **arguments, char **environment);
 void settle_disks(void);
-
-/* graft.c */
-void graft_onto_disk(const struct settings *settings);
-/* Sees to it that making or removing the absolute `path` will not change a root on disk. */
-void spare_disk(const char *path);
 
 /* root.c */
 void prepare_root(const struct settings *settings);

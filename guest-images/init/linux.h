@@ -19,10 +19,11 @@
     system_call(SYS_##name, (long)(a), (long)(b), (long)(c), (long)(d), (long)(e), (long)(f))
 
 enum { ENOENT = 2, EAGAIN = 11, EEXIST = 17, ENODEV = 19, ENAMETOOLONG = 36, ELOOP = 40 };
-enum { EOPNOTSUPP = 95 };
+enum { ENOTDIR = 20, EROFS = 30, EOPNOTSUPP = 95 };
 enum { SIGKILL = 9, SIGPIPE = 13, SIGCHLD = 17, SIG_SETMASK = 2, WNOHANG = 1 };
 enum { O_RDONLY = 0, O_RDWR = 2, O_NOCTTY = 0400, O_NONBLOCK = 04000, O_CLOEXEC = 02000000 };
-enum { AT_FDCWD = -100, AT_SYMLINK_NOFOLLOW = 0x100 };
+enum { O_WRONLY = 1, O_CREAT = 0100, O_EXCL = 0200, O_PATH = 010000000 };
+enum { AT_FDCWD = -100, AT_SYMLINK_NOFOLLOW = 0x100, AT_REMOVEDIR = 0x200 };
 enum { S_IFMT = 0170000, S_IFDIR = 0040000, S_IFREG = 0100000, S_IFLNK = 0120000 };
 enum { S_IFCHR = 0020000 };
 enum { MS_RDONLY = 1, MS_REMOUNT = 0x20, MS_BIND = 0x1000, MS_MOVE = 0x2000, MS_REC = 0x4000 };
@@ -39,7 +40,13 @@ struct statx {
     uint32_t before[7];
     uint16_t mode;
     uint64_t inode, size;
-    uint64_t after[26];
+    uint64_t between[8];
+    struct {
+        int64_t seconds;
+        uint32_t nanoseconds;
+    } modified;
+    uint64_t special_device, device;
+    uint64_t after[14];
 };
 
 static inline long get_status(int folder, const char *name, int flags, struct statx *status)
@@ -48,9 +55,29 @@ static inline long get_status(int folder, const char *name, int flags, struct st
     return sys(statx, folder, name, flags, STATX_BASIC_STATS, status);
 }
 
+struct statfs {
+    long type;
+    unsigned long block_size, blocks, free_blocks, available_blocks, files, free_files;
+    int id[2];
+    long longest_name, fragment_size, flags, spare[4];
+};
+
 static inline int open_at(int folder, const char *name, int flags)
 {
     return sys(openat, folder, name, flags | O_CLOEXEC | O_LARGEFILE);
+}
+
+/* The type of a file, or 0 if there is none. */
+static inline int kind_of(const char *path, int flags)
+{
+    struct statx status;
+    return get_status(AT_FDCWD, path, flags, &status) < 0 ? 0 : status.mode & S_IFMT;
+}
+
+/* Opens a new file for writing. */
+static inline int create(const char *path, int mode)
+{
+    return sys(openat, AT_FDCWD, path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC | O_LARGEFILE, mode);
 }
 
 struct dirent {

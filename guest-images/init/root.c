@@ -8,7 +8,7 @@
  * /.tprof/root, where nothing is in their way, and are moved into place here.
  */
 
-#include "init.h"
+#include "disk_root.h"
 
 #define STAGED_SHM "/.tprof/shm"
 
@@ -39,39 +39,17 @@ static void merge(int ours, int theirs)
     sys(close, theirs);
 }
 
-static void make_folder(const char *path, int mode)
-{
-    struct statx status;
-    if (get_status(AT_FDCWD, path, 0, &status) == 0)
-        return;
-    spare_disk(path);
-    sys(mkdirat, AT_FDCWD, path, 0);
-    sys(fchmodat, AT_FDCWD, path, mode);
-}
-
-static void make_parents(char *path)
-{
-    for (char *at = path + 1; *at; at++) {
-        if (*at == '/') {
-            *at = '\0';
-            make_folder(path, 0755);
-            *at = '/';
-        }
-    }
-}
-
 /* Where a link of ours gave way, the paths that led through it need links of their own. */
 static void restore_alias(char *alias, const char *file)
 {
     struct statx found, wanted;
     if (get_status(AT_FDCWD, file, 0, &wanted) < 0)
         return;
-    if (get_status(AT_FDCWD, alias, 0, &found) == 0 && found.inode == wanted.inode)
+    if (get_status(AT_FDCWD, alias, 0, &found) == 0 && found.inode == wanted.inode &&
+        found.device == wanted.device)
         return;
     make_parents(alias);
-    spare_disk(alias);
-    sys(unlinkat, AT_FDCWD, alias);
-    must(sys(symlinkat, file, AT_FDCWD, alias), "link", alias);
+    make_link(alias, file);
 }
 
 /* A file system that this kernel lacks is left out: most commands will not miss it. */
@@ -84,8 +62,6 @@ static void mount(const char *type, const char *path, const char *options)
 /* /tmp and /run stay folders of the root, which is in memory too: a mount would hide files. */
 static void mount_file_systems(void)
 {
-    bool shm_has_files = sys(renameat2, AT_FDCWD, "/dev/shm", AT_FDCWD, STAGED_SHM) == 0;
-
     mount("proc", "/proc", NULL);
     mount("sysfs", "/sys", NULL);
     mount("tracefs", "/sys/kernel/tracing", NULL);
@@ -93,9 +69,6 @@ static void mount_file_systems(void)
     mount("devtmpfs", "/dev", NULL);
     mount("devpts", "/dev/pts", "ptmxmode=0666");
     mount("tmpfs", "/dev/shm", NULL);
-    if (shm_has_files)
-        sys(mount, STAGED_SHM, "/dev/shm", NULL, MS_BIND);
-    sys(fchmodat, AT_FDCWD, "/dev/shm", 01777);
 
     sys(symlinkat, "/proc/self/fd", AT_FDCWD, "/dev/fd");
     sys(symlinkat, "/proc/self/fd/0", AT_FDCWD, "/dev/stdin");
@@ -119,22 +92,35 @@ static void raise_loopback(void)
     }
 }
 
+static void prepare_root_in_memory(void)
+{
+    merge(must(open_at(AT_FDCWD, STAGED_ROOT, O_DIRECTORY), "open", STAGED_ROOT),
+          must(open_at(AT_FDCWD, "/", O_DIRECTORY), "open", "/"));
+    sys(fchmodat, AT_FDCWD, "/tmp", 01777);
+    bool shm_has_files = sys(renameat2, AT_FDCWD, "/dev/shm", AT_FDCWD, STAGED_SHM) == 0;
+    mount_file_systems();
+    if (shm_has_files)
+        sys(mount, STAGED_SHM, "/dev/shm", NULL, MS_BIND);
+}
+
 void prepare_root(const struct settings *settings)
 {
     if (settings->root) {
-        graft_onto_disk(settings);
+        begin_graft(settings);
         make_folder("/tmp", 01777);
+        mount_file_systems();
+        graft_packed_files();
     } else {
-        merge(must(open_at(AT_FDCWD, STAGED_ROOT, O_DIRECTORY), "open", STAGED_ROOT),
-              must(open_at(AT_FDCWD, "/", O_DIRECTORY), "open", "/"));
-        sys(fchmodat, AT_FDCWD, "/tmp", 01777);
+        prepare_root_in_memory();
     }
+    sys(fchmodat, AT_FDCWD, "/dev/shm", 01777);
     for (char **pair = settings->aliases; *pair; pair += 2)
         restore_alias(pair[0], pair[1]);
-    mount_file_systems();
     raise_loopback();
 
     make_parents(settings->workdir);
     make_folder(settings->workdir, 0755);
+    if (settings->root)
+        end_graft();
     must(sys(chdir, settings->workdir), "enter", settings->workdir);
 }

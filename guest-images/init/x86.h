@@ -8,6 +8,7 @@ enum system_call {
     SYS_write = 1,
     SYS_close = 3,
     SYS_mmap = 9,
+    SYS_munmap = 11,
     SYS_rt_sigprocmask = 14,
     SYS_ioctl = 16,
     SYS_pread64 = 17,
@@ -52,7 +53,7 @@ enum system_call {
     SYS_statx = 332,
 };
 
-enum { O_DIRECTORY = 0200000, O_LARGEFILE = 0 };
+enum { O_DIRECTORY = 0200000, O_NOFOLLOW = 0400000, O_LARGEFILE = 0 };
 
 /* Calls `function` with the stack that the kernel made: argc, the arguments, the variables. */
 #define ENTRY_POINT(function) \
