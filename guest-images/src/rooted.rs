@@ -46,7 +46,12 @@ pub(crate) fn follow_links(path: &Path, read_link: ReadLink) -> Option<PathBuf> 
     Some(place)
 }
 
-fn walk(place: &mut PathBuf, path: &Path, read_link: ReadLink, links_left: &mut usize) -> Option<()> {
+fn walk(
+    place: &mut PathBuf,
+    path: &Path,
+    read_link: ReadLink,
+    links_left: &mut usize,
+) -> Option<()> {
     for component in path.components() {
         match component {
             Component::RootDir => place.push(component),

@@ -48,18 +48,17 @@ impl SearchPath {
 
     /// The first program of this name on the path that is a copy, or is in a copied folder.
     pub(crate) fn named_on_path(&self, root: &mut Archive, name: &Path) -> Option<PathBuf> {
-        self.folders().into_iter().map(|folder| folder.join(name)).find(|path| {
-            program_at(root, path).is_some() && self.is_copy(root, path)
-        })
+        self.folders()
+            .into_iter()
+            .map(|folder| folder.join(name))
+            .find(|path| program_at(root, path).is_some() && self.is_copy(root, path))
     }
 
     fn is_copy(&self, root: &mut Archive, path: &Path) -> bool {
         let Some(entry) = root.place_for(path) else { return false };
-        self.copies.iter().any(|copy| {
-            match root.look_up(copy).filter(|place| root.is_dir(place)) {
-                Some(folder) => entry.starts_with(folder),
-                None => root.place_for(copy).as_ref() == Some(&entry),
-            }
+        self.copies.iter().any(|copy| match root.look_up(copy).filter(|place| root.is_dir(place)) {
+            Some(folder) => entry.starts_with(folder),
+            None => root.place_for(copy).as_ref() == Some(&entry),
         })
     }
 

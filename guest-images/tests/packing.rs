@@ -460,7 +460,9 @@ fn musls_loader_is_its_libc_and_has_a_list_of_folders() {
         libraries_of(&path, "app"),
         ["lib/ld-musl-any.so.1", "listed/libx.so", "own/libinner.so", "own/libouter.so"]
     );
-    assert!(Tree::of(&payload(path.join("app"), &[])).read(path.join("etc/ld-musl-any.path")).is_some());
+    assert!(
+        Tree::of(&payload(path.join("app"), &[])).read(path.join("etc/ld-musl-any.path")).is_some()
+    );
 }
 
 /// Runs `test` again in a process of its own, with each of `variables` set to a subfolder of what

@@ -1,4 +1,4 @@
-//! Opens and checks the disks, and finds what the built-in init needs to use them.
+//! Opens and checks the disks, sees their writes through, and finds what the built-in init needs to use them.
 
 use std::env;
 use std::ffi::OsStr;
@@ -6,16 +6,18 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
 use tprof_guest_images::modules::Tree;
 use tprof_guest_images::storage::{self, Root, Storage};
 use tprof_introspect::image::Kernel;
-use tprof_machine::{Disk, Protocol};
+use tprof_machine::{Disk, DiskAccess, DiskFailure, Protocol};
 
 use crate::{Error, Options};
 
 const MAX_DISKS: usize = 4;
+const WRITE: &str = "write to the disk";
 /// A driver, and a function that shows it to be built in.
 type Driver = (&'static str, &'static str);
 const BLOCK: Driver = ("virtio_blk", "virtblk_probe");
@@ -88,6 +90,52 @@ pub(crate) fn open(files: &[DiskFile]) -> Result<Vec<Disk>, Error> {
         return Err(Error::Refused(format!("--disk can be given at most {MAX_DISKS} times")));
     }
     files.iter().map(DiskFile::open).collect()
+}
+
+/// A run's disks, with the paths by which the user knows them.
+pub(crate) struct OpenDisks(Vec<(PathBuf, Disk)>);
+
+impl OpenDisks {
+    pub(crate) fn new(files: &[DiskFile], disks: &[Disk]) -> Self {
+        Self(files.iter().map(|it| it.path.clone()).zip(disks.iter().cloned()).collect())
+    }
+
+    /// Flushes the images once the guest has stopped. Fails unless all of its writes are in them.
+    pub(crate) fn close(self, failure: Option<DiskFailure>) -> Result<(), Error> {
+        let mut result = Ok(());
+        for (index, (path, disk)) in self.0.iter().enumerate() {
+            if let Some(failure) = failure.filter(|it| it.disk == index) {
+                result = result.and(Err(explain(failure, path, disk)));
+            }
+            if disk.scratch.is_none() {
+                result = result.and(disk.image.sync_data().map_err(Error::file(WRITE, path)));
+            }
+        }
+        result
+    }
+}
+
+fn explain(failure: DiskFailure, path: &Path, disk: &Disk) -> Error {
+    let mut cause = io::Error::from_raw_os_error(failure.errno);
+    if failure.access == DiskAccess::Read {
+        return Error::file("read the disk", path)(cause);
+    }
+    // Virtio has one status for every failure, so on the emulated host each is EIO.
+    let file = disk.scratch.as_ref().unwrap_or(&disk.image);
+    if failure.errno == Errno::IO.raw_os_error() && is_out_of_room(file) {
+        cause = Errno::NOSPC.into();
+    }
+    let verb = match disk.scratch {
+        Some(_) => "write to the scratch file, in $TMPDIR or else /var/tmp, of the disk",
+        None => WRITE,
+    };
+    Error::file(verb, path)(cause)
+}
+
+fn is_out_of_room(file: &File) -> bool {
+    /// A file system may refuse a write while it still has a few blocks.
+    const LITTLE: u64 = 1 << 20;
+    rustix::fs::fstatvfs(file).is_ok_and(|it| it.f_bavail.saturating_mul(it.f_frsize) < LITTLE)
 }
 
 /// The files behind `disks`, in the order in which [`assemble`] takes them.
@@ -169,6 +217,7 @@ fn root(options: &Options, disks: &[Disk], names: &[String]) -> Result<Option<Ro
         None if disks.is_empty() && !whole.starts_with("/dev/vd") => return Ok(None),
         None => return refuse("is on no --disk; the first is /dev/vda, with /dev/vda1 and so on"),
     };
+    root.keeps_writes = disk.scratch.is_none();
     if root.types.is_empty() {
         root.types = storage::file_systems(&disk.image).into_iter().map(Into::into).collect();
     }

@@ -11,7 +11,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
-use tprof_machine::{Config, Snapshot, Stop};
+use tprof_machine::{Config, DiskFailure, Snapshot, Stop};
 use tprof_profile::Batch;
 use tprof_sampler::{Description, Settings};
 use tprof_vpmu::Entry;
@@ -147,6 +147,7 @@ pub(crate) struct Ending {
     pub(crate) init: InitProgress,
     /// How often the guest read or wrote an emulated PMU.
     pub(crate) pmu_accesses: u64,
+    pub(crate) disk_failure: Option<DiskFailure>,
 }
 
 /// What the built-in init has reported.

@@ -27,15 +27,10 @@ const X86_DEFAULTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k";
 /// The same. The device tree tells where the early console is.
 const ARM_DEFAULTS: &str = "console=ttyS0 earlycon panic=-1";
 
-const COVERED_FOLDERS: &str = "a file made directly in /, or in another folder that gets one of \
-    the command's files, stays in memory; work in a folder of the disk, such as /var/tmp";
-
 /// A job, and what the supervisor keeps of its kernel.
 pub(crate) struct Plan {
     pub(crate) job: Job,
     pub(crate) image: Image,
-    /// Something that the user must know before the run.
-    pub(crate) notice: Option<&'static str>,
 }
 
 impl Plan {
@@ -95,9 +90,7 @@ impl Plan {
         };
         let job =
             Job { machine, init, briefing, window, sampling, confinement: options.confinement };
-        let keeps_writes = job.machine.disks.iter().any(|disk| disk.scratch.is_none());
-        let covers_root = keeps_writes && storage.root.is_some() && init == Init::Command;
-        Ok(Self { job, image, notice: covers_root.then_some(COVERED_FOLDERS) })
+        Ok(Self { job, image })
     }
 }
 

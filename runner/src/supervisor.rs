@@ -16,6 +16,7 @@ use tprof_profile::{self as profile, Batch, End};
 use crate::accel::Venue;
 use crate::bench::Bench;
 use crate::console::{Outlets, Readers, Tail, place_of};
+use crate::disk::OpenDisks;
 use crate::header::header;
 use crate::image::Image;
 use crate::link::{self, Ending, Glance, Init, Job, Order, Report, Stream, decode};
@@ -40,7 +41,7 @@ const DIED_OF_SIGPIPE: u8 = 128 + 13;
 pub struct Run {
     job: Job,
     venue: Venue,
-    notice: Option<&'static str>,
+    disks: OpenDisks,
     supervisor: Supervisor,
 }
 
@@ -73,7 +74,8 @@ impl Run {
     pub fn prepare(options: &Options) -> Result<Self, Error> {
         let recording = options.recording.as_ref();
         let recorder = recording.map(Recorder::new).transpose()?;
-        let Plan { job, image, notice } = Plan::new(options)?;
+        let Plan { job, image } = Plan::new(options)?;
+        let disks = OpenDisks::new(&options.disks, &job.machine.disks);
         let venue = Venue::choose(options.accel, job.machine.protocol)?;
         let copy_out = Receiver::new(&options.payload.copy_out).map_err(copy_out_error)?;
 
@@ -101,7 +103,7 @@ impl Run {
             has_closed_output: false,
             failure: None,
         };
-        Ok(Self { job, venue, notice, supervisor })
+        Ok(Self { job, venue, disks, supervisor })
     }
 
     /// A handle for other threads.
@@ -123,8 +125,7 @@ impl Run {
     }
 
     fn start_and_follow(self, watcher: &mut dyn Watcher) -> Result<Outcome, Error> {
-        let Self { job, venue, notice, mut supervisor } = self;
-        notice.iter().for_each(|text| watcher.notice(text));
+        let Self { job, venue, disks, mut supervisor } = self;
         venue.notice().iter().for_each(|text| watcher.notice(text));
         if let Venue::Emulated { engine: Some(engine), .. } = &venue {
             arm_build::staleness(engine).iter().for_each(|text| watcher.notice(text));
@@ -138,7 +139,8 @@ impl Run {
         let ending = supervisor.follow(link, emulator.as_mut(), watcher);
         remote.hang_up();
         drop(emulator);
-        supervisor.conclude(ending, watcher)
+        let disk_failure = ending.as_ref().ok().and_then(|it| it.as_ref()?.disk_failure);
+        supervisor.conclude(disks.close(disk_failure).and(ending), watcher)
     }
 }
 

@@ -4,18 +4,22 @@ use std::fs::{self, File};
 
 use libtest_mimic::Trial;
 
-use crate::support::{Needs, Scratch, kernel, kernel_folder};
+use crate::support::{Needs, Scratch, assert_has, finish, kernel, kernel_folder};
 use crate::trials;
 
 const SBIN: &str = "PATH=$PATH:/usr/sbin:/sbin";
 
 pub fn tests() -> Vec<Trial> {
-    trials![Needs::Nothing;
+    let mut tests = trials![Needs::Nothing;
         only_with_rw_do_writes_reach_the_file,
-        a_command_runs_in_a_root_on_disk,
+        a_commands_writes_reach_a_root_on_disk_and_its_packed_files_do_not,
+        a_read_only_root_is_not_changed_and_swallows_no_write,
+        a_write_that_the_host_refuses_ends_an_emulated_run,
         a_partitions_own_init_runs_on_the_console,
         unfit_disks_and_modules_are_refused,
-    ]
+    ];
+    tests.extend(trials![Needs::Kvm; a_write_that_the_host_refuses_ends_the_run]);
+    tests
 }
 
 /// A folder with `a,b.img`, an ext4 image of a small busybox system, and `data`.
@@ -62,18 +66,82 @@ fn only_with_rw_do_writes_reach_the_file() {
     dir.sh("cmp kept.img before.img");
 }
 
-/// This kernel has ext4 and its checksum as modules.
-fn a_command_runs_in_a_root_on_disk() {
-    let dir = with_image();
-    let words = "run --disk before.img --disk a,b.img,rw --append root=/dev/vdb --append rw \
-                 --copy-in data --copy-in data:/sbin/init";
-    let script = "busybox cat /var/greeting && busybox cmp data /sbin/init && echo new >/var/new";
-    dir.linux("6.1-generic", words, script).expect(0).prints("from the disk");
-    assert_eq!(on_disk(&dir, "/var/new"), "new\n");
+/// How the image differs from the tree that it was made of.
+fn changes(dir: &Scratch) -> String {
     dir.sh(&format!(
-        "{SBIN}; mkdir after; debugfs -R 'rdump / after' a,b.img
-         rm -r after/lost+found after/var/new; diff -r --no-dereference tree after"
-    ));
+        "{SBIN}; mkdir after; debugfs -R 'rdump / after' a,b.img; rm -r after/lost+found
+         diff -rq --no-dereference tree after || true"
+    ))
+}
+
+/// This kernel has ext4 and its checksum as modules. A crashed run comes first, and cannot tidy up.
+fn a_commands_writes_reach_a_root_on_disk_and_its_packed_files_do_not() {
+    let dir = with_image();
+    dir.write("folder/changed", "host\n");
+    dir.write("folder/same", "host\n");
+    let words = "run --disk before.img --disk a,b.img,rw --append root=/dev/vdb --append rw";
+    let crash = format!("{words} --copy-in data:/crashed/data");
+    dir.linux("6.1-generic", &crash, "busybox poweroff -nf").expect(123);
+
+    let words = format!(
+        "{words} --workdir /job/1 --copy-in data --copy-in folder --copy-in data:/sbin/init \
+         --copy-in data:/bin/sh --copy-in data:/dev/shm/"
+    );
+    let script = "set -e; busybox cat /var/greeting
+        for copy in /sbin/init /bin/sh /dev/shm/data; do busybox cmp data $copy; done
+        for file in /top /tmp/new /var/new here; do echo $file >$file; done
+        busybox sed -i s/host/guest/ folder/changed; busybox mv /var/greeting /greeting
+        if echo lost >/sbin/init; then false; fi";
+    let run = dir.linux("6.1-generic", &words, script).expect(0).prints("from the disk");
+    assert!(!run.stderr.contains("stays in memory"), "{}", run.stderr);
+    for (file, text) in [
+        ("/top", "/top\n"),
+        ("/tmp/new", "/tmp/new\n"),
+        ("/var/new", "/var/new\n"),
+        ("/job/1/here", "here\n"),
+        ("/job/1/folder/changed", "guest\n"),
+    ] {
+        assert_eq!(on_disk(&dir, file), text);
+    }
+    assert_eq!(
+        changes(&dir),
+        "Only in after: greeting\nOnly in after: job\nOnly in after: tmp\nOnly in after: top\n\
+         Only in tree/var: greeting\nOnly in after/var: new\n"
+    );
+    let files = dir.sh("cd after; find job tmp ! -type d | sort | xargs");
+    assert_eq!(files, "job/1/folder/changed job/1/here tmp/new\n");
+}
+
+fn a_read_only_root_is_not_changed_and_swallows_no_write() {
+    let dir = with_image();
+    let words = "run --disk a,b.img,rw --append root=/dev/vda --copy-in data --copy-out copy";
+    let script = "set -e; busybox cp data /tmp/data; busybox cp /tmp/data copy
+        for file in /top /var/new; do if echo lost >$file; then false; fi; done
+        busybox mount -o remount,rw /; echo done";
+    dir.linux("6.12-cloud", words, script).expect(125).prints("done").says("--append rw");
+    assert!(dir.read("copy") == dir.read("data"));
+    dir.sh("cmp a,b.img before.img");
+}
+
+/// The guest writes for ever, whatever it is told. A limit on file sizes stands for a full file
+/// system, which only root could mount.
+fn refuse_a_write(accel: &str, disk: &str) -> String {
+    let dir = Scratch::new();
+    dir.bare_metal("disk_writer", "");
+    dir.sh("truncate -s 1M first; truncate -s 1G second");
+    let mut run = dir.command("prlimit");
+    run.args(["--fsize=500000000", env!("CARGO_BIN_EXE_tprof-vmm"), "run", "--timeout", "100"]);
+    run.args(["--kernel", "disk_writer", "--accel", accel, "--disk", "first,rw", "--disk", disk]);
+    finish(run.spawn().unwrap(), b"").expect(125).stderr
+}
+
+fn a_write_that_the_host_refuses_ends_the_run() {
+    assert_has(&refuse_a_write("kvm", "second,rw"), "write to the disk second: File too large");
+    assert_has(&refuse_a_write("kvm", "second"), "/var/tmp, of the disk second: File too large");
+}
+
+fn a_write_that_the_host_refuses_ends_an_emulated_run() {
+    assert_has(&refuse_a_write("emulated", "second,rw"), "cannot write to the disk second");
 }
 
 fn a_partitions_own_init_runs_on_the_console() {

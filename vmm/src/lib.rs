@@ -33,7 +33,7 @@ pub use config::{Config, Module, Protocol};
 pub use control::{Client, Handle, Stop};
 pub use cores::{CoreKind, parse_cpu_list, pin};
 pub use counter::Counter;
-pub use devices::disk::Disk;
+pub use devices::disk::{Disk, DiskAccess, DiskFailure};
 pub use error::Error;
 pub use machine::{Ending, Machine, check_kvm};
 pub use observer::{Exit, Observer, Site};

@@ -14,8 +14,8 @@ use crate::pmu::{Emulation, PmuUse};
 use crate::sys::{ioctl::Vm, signal};
 use crate::vcpu::Vcpu;
 use crate::{
-    Client, Config, CoreKind, Cpu, Error, Filter, Handle, Observer, Ram, Snapshot, Stop, arch,
-    event_loop, pin,
+    Client, Config, CoreKind, Cpu, DiskFailure, Error, Filter, Handle, Observer, Ram, Snapshot,
+    Stop, arch, event_loop, pin,
 };
 
 /// Says why this machine's KVM cannot be used, if it cannot.
@@ -46,6 +46,8 @@ pub struct Ending {
     pub cpus: Vec<Snapshot>,
     /// What each vCPU did with an emulated PMU. Empty if there was none.
     pub pmu: Vec<PmuUse>,
+    /// An access to a disk that the host refused. The machine stops at the first.
+    pub disk_failure: Option<DiskFailure>,
 }
 
 impl Machine {
@@ -136,7 +138,8 @@ impl Machine {
         shared.devices.console.flush(client);
         let (cpus, pmu) = ends?;
         let stop = shared.why_stopped().unwrap_or(Stop::Asked);
-        Ok(Ending { stop, cpus, pmu: pmu.into_iter().flatten().collect() })
+        let disk_failure = DiskFailure::among(&shared.devices.disks);
+        Ok(Ending { stop, cpus, pmu: pmu.into_iter().flatten().collect(), disk_failure })
     }
 }
 

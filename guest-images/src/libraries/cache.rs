@@ -29,7 +29,9 @@ pub(super) fn look_up<'a>(file: &'a [u8], name: &OsStr) -> Vec<Entry<'a>> {
     let entries = entries.take(number(table, MAGIC.len()).unwrap_or(0));
     let named = entries.filter(|entry| string(entry, 4) == Some(name));
     named
-        .filter_map(|it| Some(Entry { path: string(it, 8)?.as_ref(), is_variant: it[16..] != [0; 8] }))
+        .filter_map(|it| {
+            Some(Entry { path: string(it, 8)?.as_ref(), is_variant: it[16..] != [0; 8] })
+        })
         .collect()
 }
 

@@ -69,7 +69,8 @@ impl Dynamic {
         let header = Elf::parse(data).ok()?;
         let endian = header.endian().ok()?;
         let abi = Abi { machine: header.e_machine(endian), is_64_bit: header.is_type_64() };
-        let mut dynamic = Self { abi, needed: Vec::new(), soname: None, rpath: None, runpath: None };
+        let mut dynamic =
+            Self { abi, needed: Vec::new(), soname: None, rpath: None, runpath: None };
 
         let segments = header.program_headers(endian, data).ok()?;
         let Some(segment) = segments.iter().find(|it| it.p_type(endian) == elf::PT_DYNAMIC) else {

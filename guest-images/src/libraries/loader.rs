@@ -63,7 +63,8 @@ impl Loader {
         if self.kind == Kind::Musl {
             let list = configuration.unwrap_or_else(|| b"/lib:/usr/local/lib:/usr/lib".into());
             let folders = list.split(|byte| b":\n".contains(byte)).map(OsStr::from_bytes);
-            let default_folders = folders.map(PathBuf::from).filter(|it| it.is_absolute()).collect();
+            let default_folders =
+                folders.map(PathBuf::from).filter(|it| it.is_absolute()).collect();
             return System { root, cache: Vec::new(), default_folders };
         }
         // glibc searches the folder that it was installed in, and then those of its distribution.

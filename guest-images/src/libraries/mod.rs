@@ -53,7 +53,8 @@ pub(crate) fn find(program: &Path, loader: &Path, roots: &[PathBuf]) -> Result<F
     let path = program.canonicalize().map_err(PackError::reading(program))?;
     let dynamic = Dynamic::of_file(&path);
     let dynamic = dynamic.ok_or_else(|| failed("its dynamic section is damaged".into()))?;
-    let loader = Loader::find(loader, dynamic.abi, roots).ok_or_else(|| missing(loader.as_ref()))?;
+    let loader =
+        Loader::find(loader, dynamic.abi, roots).ok_or_else(|| missing(loader.as_ref()))?;
     let mut search = Search {
         systems: roots.iter().map(|root| loader.system(root)).collect(),
         loader,
@@ -126,7 +127,8 @@ struct Search<'a> {
 impl Search<'_> {
     fn by_path(&self, path: &OsStr, needed_by: usize) -> Builds {
         let locations = self.expand(path.as_bytes(), &self.objects[needed_by]);
-        let tries = self.systems.iter().flat_map(|system| locations.iter().map(|it| it.at(system, "")));
+        let tries =
+            self.systems.iter().flat_map(|system| locations.iter().map(|it| it.at(system, "")));
         Vec::from_iter(tries.flatten().find_map(|path| self.open(path, None)))
     }
 
@@ -155,7 +157,9 @@ impl Search<'_> {
         let defaults = defaults.flat_map(|folder| in_folder(&folder));
 
         let mut builds = Vec::new();
-        for (path, is_variant, name) in folders.iter().flat_map(in_folder).chain(cached).chain(defaults) {
+        for (path, is_variant, name) in
+            folders.iter().flat_map(in_folder).chain(cached).chain(defaults)
+        {
             let Some(build) = self.open(path, name) else { continue };
             builds.push(build);
             if !is_variant {
@@ -190,7 +194,8 @@ impl Search<'_> {
         let variable = env::var_os("LD_LIBRARY_PATH").filter(|it| !it.is_empty());
         let variable = variable.iter().flat_map(|it| it.as_bytes().split(|it| b":;".contains(it)));
         let variable = variable.flat_map(|folder| self.expand(folder, &self.objects[0]));
-        let variable = variable.map(|(Location::Host(it) | Location::System(it))| Location::Host(it));
+        let variable =
+            variable.map(|(Location::Host(it) | Location::System(it))| Location::Host(it));
 
         match (self.loader.kind, &object.dynamic.runpath) {
             (Kind::Musl, _) => {
@@ -202,7 +207,10 @@ impl Search<'_> {
             (Kind::Glibc, Some(runpath)) => variable.chain(listed(Some(runpath), object)).collect(),
             (Kind::Glibc, None) => {
                 let heeded = lineage.filter(|it| it.dynamic.runpath.is_none());
-                heeded.flat_map(|it| listed(it.dynamic.rpath.as_ref(), it)).chain(variable).collect()
+                heeded
+                    .flat_map(|it| listed(it.dynamic.rpath.as_ref(), it))
+                    .chain(variable)
+                    .collect()
             }
         }
     }
@@ -213,8 +221,11 @@ impl Search<'_> {
         let mut paths = Vec::new();
         for lib in self.loader.lib_folders() {
             for platform in self.loader.dynamic.abi.platforms() {
-                let tokens =
-                    [("ORIGIN", origin), ("LIB", lib.as_bytes()), ("PLATFORM", platform.as_bytes())];
+                let tokens = [
+                    ("ORIGIN", origin),
+                    ("LIB", lib.as_bytes()),
+                    ("PLATFORM", platform.as_bytes()),
+                ];
                 paths.push(substitute(text, &tokens));
             }
         }

@@ -118,7 +118,7 @@ fn run(
     let panicked = if init.finished { None } else { client.insight.has_panicked(&end.cpus, &ram) };
     check_violations()?;
     let pmu_accesses = end.pmu.iter().map(|used| used.accesses).sum();
-    Ok(Ending { stop: end.stop, panicked, init, pmu_accesses })
+    Ok(Ending { stop: end.stop, panicked, init, pmu_accesses, disk_failure: end.disk_failure })
 }
 
 fn report(output: Output) -> Report {

@@ -6,7 +6,12 @@
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
+
+use serde::{Deserialize, Serialize};
+
+use super::Effect;
+use crate::Stop;
 
 const SECTOR: usize = 512;
 
@@ -18,6 +23,44 @@ pub struct Disk {
     pub image: Arc<File>,
     /// If there is one, it takes the writes and the image is only read.
     pub scratch: Option<Arc<File>>,
+    /// The first access that the host refused, and its error number.
+    failure: Arc<OnceLock<(DiskAccess, i32)>>,
+}
+
+/// What the host was asked to do with a disk's files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum DiskAccess {
+    /// To read.
+    Read,
+    /// To write, or to flush what was written.
+    Write,
+}
+
+/// An access that the host refused. It ends the run: the guest's programs may have been told long
+/// before that their writes had succeeded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct DiskFailure {
+    /// The disk's index in [`Config::disks`](crate::Config::disks).
+    pub disk: usize,
+    /// What failed.
+    pub access: DiskAccess,
+    /// The host's error number.
+    pub errno: i32,
+}
+
+impl DiskFailure {
+    pub(crate) fn among(disks: &[Disk]) -> Option<Self> {
+        disks.iter().enumerate().find_map(|(disk, files)| {
+            let &(access, errno) = files.failure.get()?;
+            Some(Self { disk, access, errno })
+        })
+    }
+}
+
+/// For the vCPU that has just served a queue.
+pub(crate) fn stop_if_failed(disks: &[Disk]) -> Effect {
+    if DiskFailure::among(disks).is_some() { Effect::Stop(Stop::Asked) } else { Effect::None }
 }
 
 impl Disk {
@@ -28,7 +71,14 @@ impl Disk {
 
     /// See the fields.
     pub fn new(image: File, scratch: Option<File>) -> Self {
-        Self { image: image.into(), scratch: scratch.map(Arc::new) }
+        Self { image: image.into(), scratch: scratch.map(Arc::new), failure: Arc::default() }
+    }
+
+    /// Passes on the result of an access, and remembers the first failure.
+    fn note(&self, access: DiskAccess, result: io::Result<()>) -> io::Result<()> {
+        result.inspect_err(|error| {
+            self.failure.get_or_init(|| (access, error.raw_os_error().unwrap_or(libc::EIO)));
+        })
     }
 }
 
@@ -64,14 +114,15 @@ impl Store {
             let alike = wanted.take_while(|&it| self.is_written(it) == is_written).count();
             let (run, rest) = into.split_at_mut(into.len().min(alike * SECTOR));
             let file = if is_written { self.written_file() } else { &self.disk.image };
-            file.read_exact_at(run, sector * Disk::SECTOR)?;
+            self.disk.note(DiskAccess::Read, file.read_exact_at(run, sector * Disk::SECTOR))?;
             (sector, into) = (sector + alike as u64, rest);
         }
         Ok(())
     }
 
     pub(crate) fn write(&mut self, sector: u64, bytes: &[u8]) -> io::Result<()> {
-        self.written_file().write_all_at(bytes, sector * Disk::SECTOR)?;
+        let written = self.written_file().write_all_at(bytes, sector * Disk::SECTOR);
+        self.disk.note(DiskAccess::Write, written)?;
         for (word, bit) in (sector..).take(bytes.len() / SECTOR).map(place_in_map) {
             if let Some(word) = self.written.get_mut(word) {
                 *word |= bit;
@@ -82,7 +133,10 @@ impl Store {
 
     /// Writes that will be thrown away need not survive a power cut.
     pub(crate) fn flush(&self) -> io::Result<()> {
-        if self.disk.scratch.is_some() { Ok(()) } else { self.disk.image.sync_data() }
+        if self.disk.scratch.is_some() {
+            return Ok(());
+        }
+        self.disk.note(DiskAccess::Write, self.disk.image.sync_data())
     }
 
     fn written_file(&self) -> &File {

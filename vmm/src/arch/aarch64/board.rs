@@ -11,6 +11,7 @@ use vm_superio::rtc_pl031::NoEvents;
 use super::gic;
 use super::layout::{self, DEVICE_SIZE, spi};
 use super::virtio::Transport;
+use crate::devices::disk::{Disk, stop_if_failed};
 use crate::devices::{Block, Effect, Power, Role, Uart};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
@@ -25,7 +26,8 @@ pub(crate) struct Devices {
     pub(crate) power: Power,
     rtc: Mutex<Rtc<NoEvents>>,
     has_mailbox: bool,
-    disks: Vec<Mutex<Transport>>,
+    pub(crate) disks: Vec<Disk>,
+    transports: Vec<Mutex<Transport>>,
 }
 
 /// The device's address, and the offset from it.
@@ -43,14 +45,15 @@ impl Devices {
             );
             std::io::Result::Ok(Mutex::new(Transport::new(Arc::clone(vm), line, block)))
         };
-        let disks: Result<_, _> = (0u32..).zip(&config.disks).map(attach).collect();
+        let transports: Result<_, _> = (0u32..).zip(&config.disks).map(attach).collect();
         Ok(Self {
             console: Uart::new(vm, gic::line(spi::CONSOLE), Role::console_of(config))?,
             bell: Uart::new(vm, gic::line(spi::BELL), Role::Bell)?,
             power,
             rtc: Mutex::new(Rtc::new()),
             has_mailbox: config.mailbox.is_some(),
-            disks: disks.doing("attach a disk")?,
+            disks: config.disks.clone(),
+            transports: transports.doing("attach a disk")?,
         })
     }
 
@@ -63,7 +66,8 @@ impl Devices {
     }
 
     fn disk_at(&self, base: u64) -> Option<&Mutex<Transport>> {
-        self.disks.get(usize::try_from(base.checked_sub(layout::FIRST_DISK)? / DEVICE_SIZE).ok()?)
+        self.transports
+            .get(usize::try_from(base.checked_sub(layout::FIRST_DISK)? / DEVICE_SIZE).ok()?)
     }
 
     pub(super) fn read(&self, address: u64, data: &mut [u8], client: &dyn Client) -> Effect {
@@ -100,6 +104,7 @@ impl Devices {
             disk.lock()
                 .unwrap_or_else(PoisonError::into_inner)
                 .write(offset, u32::from_le_bytes(word));
+            return stop_if_failed(&self.disks);
         } else if let (layout::RTC, Some(word)) = (base, word) {
             self.rtc.lock().unwrap_or_else(PoisonError::into_inner).write(offset, &word);
         }

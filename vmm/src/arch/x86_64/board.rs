@@ -10,6 +10,7 @@ use super::Request;
 use super::layout::{irq, port};
 use super::pci::Bus;
 use super::rtc::Rtc;
+use crate::devices::disk::{Disk, stop_if_failed};
 use crate::devices::{Effect, Power, Role, Uart};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
@@ -29,6 +30,7 @@ pub(crate) struct Devices {
     /// Only ever interrupts the guest, to make it look in the mailbox.
     pub(crate) bell: Uart,
     pub(crate) power: Power,
+    pub(crate) disks: Vec<Disk>,
     rtc: Rtc,
     mailbox: Option<u16>,
     /// Only with a disk: a bus that is there gets scanned, and that takes time.
@@ -47,6 +49,7 @@ impl Devices {
             console: Uart::new(vm, irq::COM1, Role::console_of(config))?,
             bell: Uart::new(vm, irq::COM2, Role::Bell)?,
             power,
+            disks: config.disks.clone(),
             rtc: Rtc::default(),
             mailbox: config.mailbox,
             pci: pci.transpose().doing("attach a disk")?,
@@ -115,6 +118,6 @@ impl Devices {
 
     pub(super) fn mmio_write(&self, address: u64, data: &[u8]) -> Effect {
         self.pci.iter().for_each(|pci| pci.mmio_write(address, data));
-        Effect::None
+        stop_if_failed(&self.disks)
     }
 }
