@@ -33,6 +33,7 @@ mod stacks;
 mod support;
 mod top;
 mod verdicts;
+mod weights;
 
 fn main() {
     let suites = [
@@ -44,6 +45,7 @@ fn main() {
         events::tests,
         bare_metal::tests,
         sampling::tests,
+        weights::tests,
         counting::tests,
         top::tests,
         annotate::tests,
