@@ -45,14 +45,16 @@ fn kernel(kernel: &Kernel) {
     check_table(symbols);
     assert!(kernel.text().start <= kernel.text().end);
     kernel.boot(None).map_err(check_message).ok();
-    kernel.identity();
+    if let Ok(file) = SymbolFile::parse(format!("{:x} t f", kernel.text().start).as_bytes()) {
+        file.fit(&kernel.identity()).map(|it| check_table(&it)).map_err(check_message).ok();
+    }
     Rules::of(kernel, symbols);
     Layout::of(kernel, symbols, None);
     Program::vdso(kernel);
     let source = Source::new(kernel.elf());
     for symbol in symbols.iter().take(4) {
         Entry::all(kernel, symbols, symbol.name);
-        source.as_ref().map(|source| source.locate(symbol.start));
+        source.as_ref().map(|source| (source.locate(symbol.start), source.md5(symbol.start, "")));
     }
 }
 

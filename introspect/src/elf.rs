@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use md5::{Digest, Md5};
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::read::elf::{
@@ -145,6 +146,53 @@ impl<'a> Elf<'a> {
     /// The addresses of each executable section.
     pub fn code_sections(&self) -> impl Iterator<Item = Range<u64>> {
         self.sections.iter().filter(|section| is_code(section)).map(span)
+    }
+
+    /// The address and bytes of each executable section, or else segment. A separate debug file has
+    /// none. Sections may overlap, so those past the length of the file in all are left out.
+    pub fn code(&self) -> Vec<(u64, &'a [u8])> {
+        let mut code: Vec<_> = if self.sections.is_empty() {
+            let segments = self.segments().unwrap_or_default().into_iter();
+            segments.filter(|it| it.executable).map(|it| (it.span.start, it.bytes)).collect()
+        } else {
+            let sections = self.sections.iter().filter(|section| is_code(section));
+            sections.filter_map(|it| Some((it.sh_addr(LE), it.data(LE, self.file).ok()?))).collect()
+        };
+        let mut total = 0;
+        code.retain(|(_, bytes)| {
+            total += bytes.len();
+            !bytes.is_empty() && total <= self.file.len()
+        });
+        code
+    }
+
+    /// The MD5 of [`Self::code`]: of each part, the low 4 bytes of its address, which are all that a
+    /// 32-bit wrapper keeps, and then its bytes. Empty if there is no code.
+    pub fn code_digest(&self) -> Vec<u8> {
+        let (code, mut digest) = (self.code(), Md5::new());
+        for (address, bytes) in &code {
+            digest.update(&address.to_le_bytes()[..4]);
+            digest.update(bytes);
+        }
+        if code.is_empty() { Vec::new() } else { digest.finalize().to_vec() }
+    }
+
+    /// Whether there is a section table, without which code cannot be told from constants.
+    pub fn has_sections(&self) -> bool {
+        !self.sections.is_empty()
+    }
+
+    /// Whether this is 32-bit x86 code.
+    pub fn is_i386(&self) -> bool {
+        self.header.e_machine(LE) == elf::EM_386
+    }
+
+    /// The entry point, without the Thumb bit.
+    pub fn entry(&self) -> u64 {
+        match self.arch() {
+            Arch::Arm => self.header.e_entry(LE) & !THUMB_BIT,
+            _ => self.header.e_entry(LE),
+        }
     }
 
     /// The offsets in the file of Arm instructions: the executable sections, or else segments, less

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use std::time::SystemTime;
 
 /// Only reading shows how long a pipe or a device is, so it is given less than a file.
 const MAX_STREAM: u64 = 512 << 20;
@@ -13,7 +14,12 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     read_rest(&File::open(path)?, Vec::new(), limit)
 }
 
-/// The same for a `file` whose first `bytes` have been read.
+/// When `path` was last written, if it is a regular file.
+pub fn modified(path: &Path) -> Option<SystemTime> {
+    path.metadata().ok().filter(|about| about.is_file())?.modified().ok()
+}
+
+/// Like [`read`], for a `file` whose first `bytes` have been read.
 pub(crate) fn read_rest(mut file: &File, mut bytes: Vec<u8>, limit: u64) -> io::Result<Vec<u8>> {
     // A file in /proc claims to be empty, as a pipe does.
     let size = Some(file.metadata()?.len()).filter(|&size| size > 0);

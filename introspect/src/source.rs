@@ -5,9 +5,12 @@
 //! its call in the next. `addr2line` puts these together, one unit at a time as it is asked.
 
 use std::io::Read;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use gimli::{AbbreviationsCacheStrategy, Dwarf, EndianArcSlice, LittleEndian, SectionId};
+use gimli::{
+    AbbreviationsCacheStrategy, Dwarf, EndianArcSlice, LittleEndian, Reader as _, SectionId,
+};
 use object::read::elf::ElfFile64;
 use object::{CompressionFormat, Object, ObjectSection};
 
@@ -87,6 +90,24 @@ impl Source {
     /// function last. Empty if the DWARF does not say.
     pub fn locate(&self, address: u64) -> Vec<Location> {
         self.try_locate(address).unwrap_or_default()
+    }
+
+    /// The MD5 of `file`, which the code at `address` comes from, as the compiler read it. Only
+    /// DWARF 5 has a place for it, which Clang and rustc fill and GCC does not.
+    pub fn md5(&self, address: u64, file: &str) -> Option<[u8; 16]> {
+        address.checked_add(1)?;
+        let unit = self.context.find_dwarf_and_unit(address).skip_all_loads()?;
+        let header = unit.line_program.as_ref().map(|it| it.header())?;
+        let text = |text: Section| Some(PathBuf::from(&*text.to_string_lossy().ok()?));
+        let path_of = |entry: &gimli::FileEntry<Section>| {
+            let mut path = unit.comp_dir.clone().and_then(text).unwrap_or_default();
+            if entry.directory_index() != 0 {
+                path.push(text(unit.attr_string(entry.directory(header)?).ok()?)?);
+            }
+            Some(path.join(text(unit.attr_string(entry.path_name()).ok()?)?))
+        };
+        let mut entries = header.file_names().iter().filter(|it| *it.md5() != [0; 16]);
+        entries.find(|it| path_of(it).as_deref() == Some(Path::new(file))).map(|it| *it.md5())
     }
 
     fn try_locate(&self, address: u64) -> Option<Vec<Location>> {

@@ -12,6 +12,7 @@ mod boot;
 mod bzimage;
 mod compression;
 mod error;
+mod identity;
 mod linux;
 mod multiboot;
 mod payload;
@@ -31,7 +32,6 @@ pub(crate) use wrapper::widen;
 use crate::elf::{self, Elf};
 use crate::kallsyms::Entry;
 use crate::kaslr::Locator;
-use crate::symbol_file::Identity;
 use crate::symbols::{Definition, Definitions, Room, SymbolTable, TooManySymbols};
 use boot::Ways;
 use bzimage::BzImage;
@@ -55,6 +55,8 @@ pub struct Kernel {
     loadable: Option<Vec<u8>>,
     code_in_file: Vec<Range<u64>>,
     ways: Ways,
+    /// What a flat Multiboot image loads.
+    flat: Option<LoadPlan>,
     contents: Contents,
 }
 
@@ -138,7 +140,7 @@ impl Kernel {
             Self::from_arm_image(file, room)
         } else {
             let plan = addressed(file)?.ok_or_else(|| ImageError::for_unknown(file))?;
-            Ok(Self::from_flat(file, &plan))
+            Ok(Self::from_flat(file, plan))
         }
     }
 
@@ -154,8 +156,8 @@ impl Kernel {
     }
 
     fn new(format: Format, memory_needed: u64, elf: Vec<u8>, contents: Contents) -> Self {
-        let (arch, loadable, code_in_file, ways) = Default::default();
-        Self { arch, format, memory_needed, elf, loadable, code_in_file, ways, contents }
+        let (arch, loadable, code_in_file, ways, flat) = Default::default();
+        Self { arch, format, memory_needed, elf, loadable, code_in_file, ways, flat, contents }
     }
 
     fn from_elf(file: &[u8], room: Room) -> Result<Self, ImageError> {
@@ -174,11 +176,12 @@ impl Kernel {
         Ok(Self { ways, ..Self::new(Format::Elf, memory_needed, elf.into_owned(), contents) })
     }
 
-    fn from_flat(file: &[u8], plan: &LoadPlan) -> Self {
+    fn from_flat(file: &[u8], plan: LoadPlan) -> Self {
         let start = plan.pieces.first().map_or(0, |piece| piece.at.0);
         let contents = Contents { text: start..plan.end(), ..Contents::default() };
         let ways = Ways::of(file, None, false);
-        Self { ways, ..Self::new(Format::Elf, plan.end(), Vec::new(), contents) }
+        let kernel = Self::new(Format::Elf, plan.end(), Vec::new(), contents);
+        Self { ways, flat: Some(plan), ..kernel }
     }
 
     fn from_bzimage(
@@ -285,11 +288,6 @@ impl Kernel {
     /// Whether a table that takes `bytes` of memory is in proportion to the kernel's file.
     pub(crate) fn has_room_for(&self, bytes: usize) -> bool {
         self.contents.room.is_some_and(|mut room| room.spend(bytes).is_ok())
-    }
-
-    /// What a symbol file is checked against.
-    pub fn identity(&self) -> Identity<'_> {
-        Identity::new(self.build_id(), self.landmarks())
     }
 }
 

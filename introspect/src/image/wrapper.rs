@@ -47,6 +47,17 @@ pub(crate) fn widen(file: &[u8]) -> Result<Cow<'_, [u8]>, ImageError> {
     Ok(narrow.widen().into())
 }
 
+/// Most moves in 64-bit x86 code have a REX.W prefix. In 32-bit code that byte is a `dec`, which
+/// comes before a few in a hundred.
+pub(super) fn is_64_bit_code<'a>(code: impl Iterator<Item = &'a [u8]>) -> bool {
+    let pairs = code.flat_map(|bytes| bytes.array_windows().take(CODE_SAMPLE));
+    let moves = pairs.filter(|[_, opcode]| matches!(opcode, 0x89 | 0x8b));
+    let (wide, all) = moves.fold((0, 0), |(wide, all), [prefix, _]| {
+        (wide + usize::from(prefix & 0xf8 == 0x48), all + 1)
+    });
+    wide * 6 > all
+}
+
 struct Narrow<'a> {
     file: &'a [u8],
     header: &'a FileHeader32<LE>,
@@ -65,17 +76,9 @@ impl<'a> Narrow<'a> {
         Ok(Self { file, header, segments, sections, symbols })
     }
 
-    /// Most moves in 64-bit code have a REX.W prefix. In 32-bit code that byte is a `dec`, which
-    /// comes before a few in a hundred.
     fn has_64_bit_code(&self) -> bool {
         let is_code = |it: &&ProgramHeader32<LE>| it.p_flags(LE).contains(elf::PF_X);
-        let code = self.loaded().filter(is_code).filter_map(|it| it.data(LE, self.file).ok());
-        let pairs = code.flat_map(|bytes| bytes.array_windows().take(CODE_SAMPLE));
-        let moves = pairs.filter(|[_, opcode]| matches!(opcode, 0x89 | 0x8b));
-        let (wide, all) = moves.fold((0, 0), |(wide, all), [prefix, _]| {
-            (wide + usize::from(prefix & 0xf8 == 0x48), all + 1)
-        });
-        wide * 6 > all
+        is_64_bit_code(self.loaded().filter(is_code).filter_map(|it| it.data(LE, self.file).ok()))
     }
 
     fn loaded(&self) -> impl Iterator<Item = &'a ProgramHeader32<LE>> + use<'a> {

@@ -14,6 +14,7 @@ use walkdir::WalkDir;
 
 use super::load::{HEAD_SIZE, LoadError, MAX_IMAGE_MIB, SymbolFiles};
 use super::{Identity, listing};
+use crate::file::modified;
 use crate::image::is_bzimage;
 use crate::user::{Header, Program};
 
@@ -69,7 +70,9 @@ impl SymbolFiles {
             self.add_file(path, in_guest, kernel).ok().map(drop)
         } else if kernel.takes_for_program(&header) {
             let in_guest = in_guest.to_string_lossy().into_owned();
-            self.programs.push(Program::on_disk(in_guest, header, path.to_owned(), size));
+            let mut program = Program::unread(in_guest, header, Some(path.to_owned()), size);
+            program.modified = modified(path);
+            self.programs.push(program);
             Some(())
         } else if id == kernel.build_id || id.is_empty() || kernel.build_id.is_empty() {
             self.add_file(path, in_guest, kernel).ok().map(drop)

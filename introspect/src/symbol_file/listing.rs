@@ -95,10 +95,12 @@ fn parse_symbol(line: &str) -> Option<Line> {
     }
     let address = parse_hex(address)?;
     // `nm -S` pads its sizes, so a single character is the type even if it is a digit in hex.
-    let (size, (letter, name)) = match split_word(rest)? {
-        (size, rest) if size.len() > 1 => (parse_hex(size)?, split_word(rest)?),
-        letter_and_name => (0, letter_and_name),
+    let (size, rest) = match split_word(rest) {
+        Some((size, rest)) if size.len() > 1 => (parse_hex(size)?, rest),
+        _ => (0, rest),
     };
+    // Arm's linker leaves symbols that have no name.
+    let (letter, name) = split_word(rest).unwrap_or((rest, ""));
     let letter = letter.parse().ok().filter(|&c: &char| c.is_ascii_alphabetic() || c == '?')?;
     let in_module = name
         .rsplit_once(char::is_whitespace)

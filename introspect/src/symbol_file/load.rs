@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use super::folder::MAX_ENTRIES;
 use super::{Identity, SymbolFile, SymbolFileError, is_image};
@@ -58,6 +59,8 @@ pub struct SymbolFiles {
     pub kernel: SymbolTable,
     /// The first ELF that fits the kernel and has DWARF.
     pub kernel_elf: Option<Vec<u8>>,
+    /// When that was last written.
+    pub kernel_elf_modified: Option<SystemTime>,
     /// The user programs and their debug files. The path of one from a folder is taken from there,
     /// as if the folder were the guest's root.
     pub programs: Vec<Program>,
@@ -91,7 +94,10 @@ impl SymbolFiles {
             read(path).map_err(|cause| LoadError::Unreadable { path: path.to_owned(), cause })?;
         if Header::of(&bytes).is_some_and(|header| kernel.takes_for_program(&header)) {
             let index = self.programs.len();
-            self.programs.extend(Program::parse(in_guest.to_string_lossy(), bytes));
+            if let Some(mut program) = Program::parse(in_guest.to_string_lossy(), bytes) {
+                program.modified = file::modified(path);
+                self.programs.push(program);
+            }
             return Ok(Some(index));
         }
         self.kernel.add(&SymbolFile::parse(&bytes).and_then(|it| it.fit(kernel)).map_err(unfit)?);
@@ -99,8 +105,9 @@ impl SymbolFiles {
             Ok(Cow::Owned(widened)) => widened,
             _ => bytes,
         };
-        if Elf::parse(&widened).is_ok_and(|elf| elf.section(".debug_info").is_some()) {
-            self.kernel_elf.get_or_insert(widened);
+        let has_dwarf = Elf::parse(&widened).is_ok_and(|elf| elf.section(".debug_info").is_some());
+        if has_dwarf && self.kernel_elf.is_none() {
+            (self.kernel_elf, self.kernel_elf_modified) = (Some(widened), file::modified(path));
         }
         Ok(None)
     }

@@ -3,10 +3,12 @@
 //! The symbols of another build look just as plausible as the right ones, and name every sample
 //! wrongly. So a file gives up its names only after it has been fitted to the kernel's
 //! [`Identity`]. Build ids decide if both sides have one. Otherwise the file must agree with the
-//! kernel's landmarks, but for the slide that a saved /proc/kallsyms has from KASLR.
+//! kernel's landmarks, but for the slide that a saved /proc/kallsyms has from KASLR. A
+//! bare-metal kernel is also known by a digest of its code, and a stripped one by its [`Outline`].
 //!
 //! User programs are only gathered here. Which of them the guest runs shows later, by build id.
 
+mod agreement;
 mod folder;
 mod listing;
 mod load;
@@ -15,8 +17,12 @@ pub use load::{LoadError, SymbolFiles};
 
 use crate::elf::{self, Elf};
 use crate::image::{Arch, ImageError, Kernel, is_arm_image, is_bzimage, widen};
+use crate::outline::Outline;
 use crate::symbols::{Room, SymbolTable};
 use crate::user::Header;
+
+/// No kernel has this many functions and none that is static.
+const MANY_FUNCTIONS: usize = 100;
 
 /// Why a file gives no names. The message reads well after `PATH: `.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -66,6 +72,27 @@ pub enum SymbolFileError {
     /// It is the output of `nm -t d` or `nm -t o`.
     #[error("its addresses are not hexadecimal; run nm without -t or --radix")]
     NotHexadecimal,
+    /// It is an ELF whose code is not the kernel's.
+    #[error("it is from another build (its code differs); give this kernel's own symbols")]
+    OtherCode,
+    /// The kernel has a function at this address, and the file has its functions elsewhere.
+    #[error(
+        "it is from another build, or incomplete (the kernel has a function at {0:#x}, and it has \
+         none); give this build's unstripped ELF, or all of its nm"
+    )]
+    UnlistedFunction(u64),
+    /// None of its functions is where the kernel has one.
+    #[error(
+        "it is from another build or program (none of its functions is where the kernel has one); \
+         give this kernel's own symbols"
+    )]
+    NoFunctionFits,
+    /// It is the output of `nm -g`.
+    #[error(
+        "it lists no static functions, whose samples would go to their neighbours; run nm without \
+         -g, or with -S"
+    )]
+    OnlyGlobals,
 }
 
 /// What tells one build of a kernel from another.
@@ -76,12 +103,16 @@ pub struct Identity<'a> {
     pub build_id: &'a [u8],
     /// Some unique names, with their link-time addresses.
     pub landmarks: Vec<(&'a str, u64)>,
+    /// A hash of a bare-metal kernel's executable sections; else empty.
+    pub code_digest: Vec<u8>,
+    /// Of a bare-metal kernel with no symbols; else empty.
+    pub outline: Outline,
 }
 
 impl<'a> Identity<'a> {
     /// With neither a build id nor landmarks, every file fits.
     pub fn new(build_id: &'a [u8], landmarks: Vec<(&'a str, u64)>) -> Self {
-        Self { build_id, landmarks }
+        Self { build_id, landmarks, code_digest: Vec::new(), outline: Outline::default() }
     }
 
     /// Which 64-bit Linux this is, if any, by where it is linked.
@@ -103,6 +134,8 @@ impl<'a> Identity<'a> {
 #[derive(Debug)]
 pub struct SymbolFile {
     build_id: Vec<u8>,
+    /// Empty unless it is an ELF that holds its code.
+    code_digest: Vec<u8>,
     symbols: SymbolTable,
 }
 
@@ -111,7 +144,7 @@ impl SymbolFile {
     pub fn parse(bytes: &[u8]) -> Result<Self, SymbolFileError> {
         if !is_image(bytes) {
             let symbols = listing::parse(&String::from_utf8_lossy(bytes))?;
-            return Ok(Self { build_id: Vec::new(), symbols });
+            return Ok(Self { build_id: Vec::new(), code_digest: Vec::new(), symbols });
         }
         // A debug file has symbols, but is no kernel: its segments are hollow.
         if bytes.starts_with(elf::MAGIC) {
@@ -119,12 +152,14 @@ impl SymbolFile {
             let elf = Elf::parse(&wide)?;
             let symbols = elf.symbols(Room::for_file(bytes.len()))?;
             if !symbols.is_empty() {
-                return Ok(Self { build_id: elf.build_id().to_vec(), symbols });
+                let (build_id, code_digest) = (elf.build_id().to_vec(), elf.code_digest());
+                return Ok(Self { build_id, code_digest, symbols });
             }
         }
         match Kernel::parse(bytes) {
             Ok(kernel) if !kernel.symbols().is_empty() => {
-                Ok(Self { build_id: kernel.build_id().to_vec(), symbols: kernel.symbols().clone() })
+                let (build_id, symbols) = (kernel.build_id().to_vec(), kernel.symbols().clone());
+                Ok(Self { build_id, code_digest: Vec::new(), symbols })
             }
             Ok(_) | Err(ImageError::NotAKernel(_) | ImageError::No32BitEntry) => {
                 Err(SymbolFileError::Stripped)
@@ -135,14 +170,47 @@ impl SymbolFile {
 
     /// The file's names at the link-time addresses of `target`, if it is of the same build.
     pub fn fit(&self, target: &Identity<'_>) -> Result<SymbolTable, SymbolFileError> {
-        if self.build_id.is_empty() || target.build_id.is_empty() {
-            Ok(self.symbols.without_slide(self.slide(target)?))
-        } else if self.build_id == target.build_id {
-            Ok(self.symbols.clone())
-        } else {
-            let (found, expected) = (hex(&self.build_id), hex(target.build_id));
-            Err(SymbolFileError::OtherBuildId { found, expected })
+        if !self.build_id.is_empty() && !target.build_id.is_empty() {
+            if self.build_id != target.build_id {
+                let (found, expected) = (hex(&self.build_id), hex(target.build_id));
+                return Err(SymbolFileError::OtherBuildId { found, expected });
+            }
+            return Ok(self.symbols.clone());
         }
+        if !self.code_digest.is_empty() && !target.code_digest.is_empty() {
+            if self.code_digest != target.code_digest {
+                return Err(SymbolFileError::OtherCode);
+            }
+            return Ok(self.symbols.clone());
+        }
+        self.fit_by_addresses(target).map_err(|cause| match self.fits_in_other_radix(target) {
+            true => SymbolFileError::NotHexadecimal,
+            false => cause,
+        })
+    }
+
+    fn fit_by_addresses(&self, target: &Identity<'_>) -> Result<SymbolTable, SymbolFileError> {
+        let symbols = self.symbols.without_slide(self.slide(target)?);
+        if !target.outline.is_empty() {
+            agreement::confine(symbols, &target.outline)
+        } else if symbols.len() >= MANY_FUNCTIONS && symbols.may_lack_statics() {
+            Err(SymbolFileError::OnlyGlobals)
+        } else {
+            Ok(symbols)
+        }
+    }
+
+    /// Decimal and octal addresses pass for hexadecimal ones. Read rightly, they meet the kernel's.
+    fn fits_in_other_radix(&self, target: &Identity<'_>) -> bool {
+        let is_known = |address: &u64| {
+            target.landmarks.iter().any(|(_, it)| it == address)
+                || target.outline.is_start(*address)
+        };
+        [10, 8].into_iter().any(|radix| {
+            let reread = |address| u64::from_str_radix(&format!("{address:x}"), radix).ok();
+            let addresses: Option<Vec<_>> = self.symbols.addresses().map(reread).collect();
+            addresses.is_some_and(|all| all.iter().any(is_known))
+        })
     }
 
     /// The one distance by which all the landmarks that the file has are displaced.

@@ -60,7 +60,7 @@ impl Definition {
         };
         let binding = match letter {
             'w' | 'W' | 'v' | 'V' => Binding::Weak,
-            'A'..='Z' => Binding::Global,
+            'A'..='Z' | 'i' | 'u' => Binding::Global,
             _ => Binding::Local,
         };
         Self::new(address, size, kind, binding, name)

@@ -34,6 +34,7 @@ pub struct Symbol<'a> {
 struct Function {
     start: u64,
     end: u64,
+    is_sized: bool,
     name: Arc<str>,
 }
 
@@ -77,7 +78,12 @@ impl SymbolTable {
                 (size, _) => start.saturating_add(size.max(1)),
             };
             if start < end {
-                functions.push(Function { start, end, name: best.name.clone() });
+                functions.push(Function {
+                    start,
+                    end,
+                    is_sized: best.size != 0,
+                    name: best.name.clone(),
+                });
             }
         }
         Self { functions, definitions }
@@ -143,6 +149,28 @@ impl SymbolTable {
             return unique;
         }
         (0..LANDMARKS).map(|step| unique[step * (unique.len() - 1) / (LANDMARKS - 1)]).collect()
+    }
+
+    /// Whether some function has no size of its own, and there is no local symbol of any kind. A
+    /// function may then span the static ones that follow it.
+    pub(crate) fn may_lack_statics(&self) -> bool {
+        self.definitions.iter().all(|it| it.binding != Binding::Local)
+            && self.functions.iter().any(|it| !it.is_sized)
+    }
+
+    /// Gives each function the end that `end_of` says, or drops it. `end_of` is also told whether
+    /// the function has a size of its own.
+    pub(crate) fn trim(&mut self, mut end_of: impl FnMut(Symbol<'_>, bool) -> Option<u64>) {
+        self.functions.retain_mut(|function| {
+            let end = end_of(function.symbol(), function.is_sized);
+            function.end = end.unwrap_or(0).min(function.end);
+            function.start < function.end
+        });
+    }
+
+    /// The addresses of all symbols that are places, in no order.
+    pub(crate) fn addresses(&self) -> impl Iterator<Item = u64> {
+        self.definitions.iter().filter(|it| it.kind != Kind::Absolute).map(|it| it.address)
     }
 
     /// The table of the same program, had it been `slide` bytes lower.

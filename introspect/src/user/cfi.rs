@@ -87,6 +87,12 @@ pub(super) struct Cfi {
     entries: Vec<Entry>,
 }
 
+/// Where the functions start that the `.eh_frame` at `address` describes.
+pub(crate) fn function_starts(address: u64, eh_frame: &[u8]) -> impl Iterator<Item = u64> + use<> {
+    let cfi = Cfi::new(Section { address, bytes: eh_frame.to_vec() }, Section::default());
+    cfi.entries.into_iter().map(|entry| entry.code.start)
+}
+
 impl Cfi {
     pub fn new(eh_frame: Section, debug_frame: Section) -> Self {
         let mut entries = index(&eh_frame.as_eh_frame(), &eh_frame.bases(), Kind::EhFrame);

@@ -7,6 +7,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read};
+use std::time::{Duration, UNIX_EPOCH};
 
 use super::Program;
 use crate::allowance::Allowance;
@@ -25,6 +26,7 @@ const HEADER_SIZE: usize = 110;
 const MAGICS: [&[u8]; 2] = [b"070701", b"070702"];
 /// The numbers of the header's fields, of eight digits each.
 const MODE: usize = 1;
+const MODIFIED: usize = 5;
 const FILE_SIZE: usize = 6;
 const NAME_SIZE: usize = 11;
 const FILE_TYPE: u64 = 0o170_000;
@@ -40,10 +42,15 @@ impl Found {
     /// About what is kept of a program, beside its path and its bytes.
     const RECORD_SIZE: usize = 4096;
 
-    fn add(&mut self, path: String, bytes: Vec<u8>) -> io::Result<()> {
+    fn add(&mut self, path: String, bytes: Vec<u8>, modified: u64) -> io::Result<()> {
         let left = self.allowance.spend(Self::RECORD_SIZE + path.len() + bytes.len());
         self.allowance = left.ok_or_else(|| io::Error::other(ImageError::TooManyPrograms))?;
-        self.by_path.extend(Program::parse(&path, bytes).map(|program| (path, program)));
+        if let Some(mut program) = Program::parse(&path, bytes) {
+            // An archive drops the fraction of a second, and a reproducible one the whole time.
+            program.modified =
+                (modified > 0).then(|| UNIX_EPOCH + Duration::from_secs(modified + 1));
+            self.by_path.insert(path, program);
+        }
         Ok(())
     }
 }
@@ -115,7 +122,7 @@ fn read_member(input: &mut impl Read, found: &mut Found) -> io::Result<()> {
     }
     contents.read_to_end(&mut bytes)?;
     if contents.limit() == 0 {
-        found.add(path, bytes)?;
+        found.add(path, bytes, field(MODIFIED).unwrap_or(0))?;
     }
     Ok(())
 }

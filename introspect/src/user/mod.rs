@@ -7,6 +7,7 @@
 
 mod arm64;
 mod cfi;
+mod compare;
 mod header;
 mod initrd;
 mod place;
@@ -19,6 +20,7 @@ mod tests;
 mod walk;
 mod x86_64;
 
+pub(crate) use cfi::function_starts;
 pub(crate) use header::Header;
 pub use place::Placed;
 pub use program::{Program, UnwindInfo};

@@ -1,9 +1,10 @@
 //! From an address in a process to the file whose code is there.
 //!
-//! The best evidence is the file's header, which the process maps. But we see only what is in the
-//! page tables, and `fork` does not copy the entries of file mappings: a child has none but those
-//! of the pages that it has run since. Then the kernel's record of the file gives a name and a
-//! size, and failing that the code itself is compared with the known files, a page at a time.
+//! The best evidence is the build id in the file's header, which the process maps. But a file may
+//! have none, and we see only what is in the page tables: `fork` does not copy the entries of file
+//! mappings, so a child has none but those of the pages that it has run since. Then the kernel's
+//! record of the file gives a name and a size, or failing that the header or a page of code
+//! suggests a known file. Such a file names a frame only if the code in memory is the same.
 //!
 //! An address alone proves nothing, since static programs all lie at the same one. So what is
 //! remembered by address is only a hint of where to look, and is checked at every use.
@@ -13,6 +14,7 @@ use std::hash::BuildHasher;
 use arrayvec::ArrayVec;
 use rustc_hash::FxBuildHasher;
 
+use super::compare::{ALL_PAGES, CodeAt, Pages, choose};
 use super::{Header, PAGE, PAGE_SIZE, Programs, page_of};
 use crate::elf::MAX_BUILD_ID;
 use crate::mapping::{FileId, GuestPath, Mapped, Mappings};
@@ -29,6 +31,8 @@ const MAX_PAGES_BACK: u32 = 8192;
 /// How far from an address to look for present pages, and how many of them to compare.
 const MAX_PAGES_AROUND: u64 = 256;
 const MAX_PAGES_COMPARED: usize = 8;
+/// How many pages are compared for each frame in a file that has neither a build id nor a name.
+const NEAR_PAGES: usize = 4;
 
 /// A file of code, as one process has loaded it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -48,25 +52,36 @@ pub struct Placed {
 struct File {
     id: FileId,
     path: GuestPath,
+    /// As it was last seen in memory.
     header: Option<Header>,
     /// How far its build id lies behind its header, in memory.
     build_id_at: Option<u64>,
+    by_code: ByCode,
+}
+
+/// What its code has shown of a file whose build id has not been seen.
+#[derive(Clone, Copy)]
+enum ByCode {
+    Undecided,
+    Known { program: u32, checks: u32 },
+    Foreign,
+}
+
+/// The bias that `header` implies, if `mapped` has code of its file at `address`.
+fn bias(header: &Header, mapped: &Mapped, address: u64) -> Option<u64> {
+    let offset = address.wrapping_sub(mapped.range.start).wrapping_add(mapped.offset);
+    Some(address.wrapping_sub(header.code_address(offset)?))
 }
 
 impl File {
-    /// The bias that its header implies, if `mapped` has code of it at `address`.
-    fn bias(&self, mapped: &Mapped, address: u64) -> Option<u64> {
-        let offset = address.wrapping_sub(mapped.range.start).wrapping_add(mapped.offset);
-        Some(address.wrapping_sub(self.header.as_ref()?.code_address(offset)?))
-    }
-
     /// Whether this process shows the same build id, which spares reading the header again.
     fn is_unchanged(&self, memory: &impl VirtualMemory, mapped: &Mapped, address: u64) -> bool {
         let compare = || {
             let (header, distance) = self.header.as_ref().zip(self.build_id_at)?;
             let mut room = [0; MAX_BUILD_ID];
             let seen = room.get_mut(..header.build_id().len())?;
-            memory.read(VirtAddr(header.base?) + self.bias(mapped, address)? + distance, seen)?;
+            memory
+                .read(VirtAddr(header.base?) + bias(header, mapped, address)? + distance, seen)?;
             Some(seen == header.build_id())
         };
         compare() == Some(true)
@@ -80,7 +95,63 @@ impl File {
         // Notes are aligned to four bytes.
         let find = || (0..).zip(bytes.windows(id.len())).step_by(4).find(|it| it.1 == id);
         self.build_id_at = is_read.then(find).flatten().map(|(distance, _)| distance);
-        self.header = Some(header);
+        if self.header.as_ref() != Some(&header) {
+            (self.header, self.by_code) = (Some(header), ByCode::Undecided);
+        }
+    }
+
+    /// The known file that has this one's name, size, header and code.
+    fn identify(
+        &mut self,
+        programs: &Programs,
+        mapped: &Mapped,
+        code: &CodeAt<'_, impl VirtualMemory>,
+    ) -> Option<u32> {
+        let compare = |program, most| {
+            let known = programs.get(program)?;
+            let fits = self.header.as_ref().is_none_or(|it| it.digest == known.header.digest);
+            Some(match bias(&known.header, mapped, code.address) {
+                Some(bias) if fits => code.compare(known, bias, most),
+                _ => Pages::Different,
+            })
+        };
+        self.by_code = match self.by_code {
+            ByCode::Foreign => ByCode::Foreign,
+            // More of its pages come to be present, so all are compared again, ever more seldom.
+            ByCode::Known { program, checks } => {
+                match compare(program, if checks.is_power_of_two() { ALL_PAGES } else { 1 })? {
+                    Pages::Different => ByCode::Foreign,
+                    _ => ByCode::Known { program, checks: checks.wrapping_add(1) },
+                }
+            }
+            ByCode::Undecided => {
+                let has_id = |program: &u32| {
+                    programs.get(*program).is_some_and(|it| !it.header.build_id().is_empty())
+                };
+                let namesakes = programs.with_name_and_size(&self.path, self.id.size);
+                let mut all_differ = !namesakes.is_empty();
+                let allowed = namesakes.iter().copied().filter(|program| {
+                    let pages = compare(*program, ALL_PAGES);
+                    all_differ &= pages == Some(Pages::Different);
+                    // A build id will settle it, as soon as any process shows the header.
+                    pages == Some(Pages::Equal) || pages == Some(Pages::Absent) && has_id(program)
+                });
+                let mut chosen = choose(programs, allowed, &self.path);
+                if namesakes.is_empty() && self.header.is_none() {
+                    chosen = recognise(programs, code.memory, code.address)
+                        .and_then(|it| programs.with_build_id(it.header.build_id()));
+                }
+                match chosen {
+                    Some(program) => ByCode::Known { program, checks: 1 },
+                    None if all_differ => ByCode::Foreign,
+                    None => ByCode::Undecided,
+                }
+            }
+        };
+        match self.by_code {
+            ByCode::Known { program, .. } => Some(program),
+            _ => None,
+        }
     }
 }
 
@@ -102,8 +173,25 @@ impl Loaded {
         self.header.has_code_at(address.wrapping_sub(self.bias))
     }
 
-    fn placed(&self, programs: &Programs, path: Option<&GuestPath>) -> Placed {
-        let program = programs.with_header(&self.header);
+    /// The known file that this is, when the kernel gives no name for it.
+    fn identify(&self, programs: &Programs, code: &CodeAt<'_, impl VirtualMemory>) -> Option<u32> {
+        if let id @ [_, ..] = self.header.build_id() {
+            return programs.with_build_id(id);
+        }
+        let candidates = programs.with_header(&self.header);
+        let most = if candidates.len() > 1 { ALL_PAGES } else { NEAR_PAGES };
+        let is_equal = |program: &u32| {
+            programs.get(*program).map(|it| code.compare(it, self.bias, most)) == Some(Pages::Equal)
+        };
+        choose(programs, candidates.iter().copied().filter(is_equal), &[])
+    }
+
+    fn placed(
+        &self,
+        programs: &Programs,
+        program: Option<u32>,
+        path: Option<&GuestPath>,
+    ) -> Placed {
         let known_path = || {
             let path = programs.get(program?)?.path.as_bytes();
             path.rchunks(GuestPath::new().capacity()).next()?.try_into().ok()
@@ -117,13 +205,21 @@ impl Loaded {
     }
 }
 
+/// A file that the current walk has met.
+struct Met {
+    loaded: Loaded,
+    placed: Placed,
+    /// If it was told by its code, the one page that this holds for.
+    page: Option<u64>,
+}
+
 /// What one vCPU remembers of the files that it has met.
 pub(super) struct Placer {
     files: Vec<Option<File>>,
     /// Where files were found by searching, the latest first.
     hints: Box<ArrayVec<Loaded, CACHED_HINTS>>,
     /// The files of this walk, which need no second check.
-    current: Box<ArrayVec<(Loaded, Placed), 16>>,
+    current: Box<ArrayVec<Met, 16>>,
     pages_left: u32,
 }
 
@@ -142,7 +238,10 @@ impl Placer {
     /// The file at `address`, if this walk has met it.
     #[inline]
     pub fn recall(&self, address: u64) -> Option<&Placed> {
-        self.current.iter().find(|it| it.0.covers(address)).map(|it| &it.1)
+        let holds = |it: &&Met| {
+            it.loaded.covers(address) && it.page.is_none_or(|page| page == page_of(address))
+        };
+        self.current.iter().find(holds).map(|it| &it.placed)
     }
 
     /// `None` for anonymous code, and for what is not code.
@@ -156,15 +255,16 @@ impl Placer {
         if let Some(placed) = self.recall(address) {
             return Some(placed.clone());
         }
+        let code = CodeAt { memory, address };
         let Some(mappings) = mappings else {
             let loaded = self.search(programs, memory, address)?;
-            return Some(self.keep(loaded.placed(programs, None), loaded));
+            return Some(self.place_nameless(programs, loaded, &code));
         };
         let mapped = mappings.find(VirtAddr(address))?;
         let Some(id) = mapped.file else {
             // The vDSO has no file, but starts with its header.
             let loaded = Loaded::at(memory, mapped.range.start).filter(|it| it.covers(address))?;
-            return Some(self.keep(loaded.placed(programs, None), loaded));
+            return Some(self.place_nameless(programs, loaded, &code));
         };
 
         let slot = usize::try_from(FxBuildHasher.hash_one(id)).ok()? % CACHED_FILES;
@@ -175,6 +275,7 @@ impl Placer {
             path: mappings.path(&id),
             header: None,
             build_id_at: None,
+            by_code: ByCode::Undecided,
         });
         // A header that is present always decides, since a file can be rewritten in place.
         if !file.is_unchanged(memory, &mapped, address)
@@ -182,25 +283,40 @@ impl Placer {
         {
             file.read_header(memory, start);
         }
-        if file.header.is_none() {
-            let named = programs.with_name_and_size(&file.path, id.size);
-            let named = named.and_then(|index| Some(programs.get(index)?.header.clone()));
-            file.header = named.or_else(|| Some(recognise(programs, memory, address)?.header));
-        }
+        let (program, page) = match file.header.as_ref().map(Header::build_id) {
+            Some(id @ [_, ..]) => (programs.with_build_id(id), None),
+            _ => {
+                let program = file.identify(programs, &mapped, &code);
+                (program, program.and(Some(page_of(address))))
+            }
+        };
 
-        let Some(header) = file.header.clone() else {
+        let known_header = || Some(&programs.get(program?)?.header);
+        let Some(header) = file.header.as_ref().or_else(known_header).cloned() else {
             let file_start = mapped.range.start.wrapping_sub(mapped.offset);
             let (path, build_id) = (file.path.clone(), ArrayVec::new());
             return Some(Placed { program: None, bias: file_start, path, build_id });
         };
-        let loaded = Loaded { header, bias: file.bias(&mapped, address)? };
-        let placed = loaded.placed(programs, Some(&file.path));
-        Some(self.keep(placed, loaded))
+        let loaded = Loaded { bias: bias(&header, &mapped, address)?, header };
+        let placed = loaded.placed(programs, program, Some(&file.path));
+        Some(self.keep(Met { loaded, placed, page }))
     }
 
-    fn keep(&mut self, placed: Placed, loaded: Loaded) -> Placed {
+    fn place_nameless(
+        &mut self,
+        programs: &Programs,
+        loaded: Loaded,
+        code: &CodeAt<'_, impl VirtualMemory>,
+    ) -> Placed {
+        let placed = loaded.placed(programs, loaded.identify(programs, code), None);
+        let is_by_code = placed.program.is_some() && placed.build_id.is_empty();
+        self.keep(Met { loaded, placed, page: is_by_code.then(|| page_of(code.address)) })
+    }
+
+    fn keep(&mut self, met: Met) -> Placed {
+        let placed = met.placed.clone();
         if !self.current.is_full() {
-            self.current.push((loaded, placed.clone()));
+            self.current.push(met);
         }
         placed
     }

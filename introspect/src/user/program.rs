@@ -2,13 +2,16 @@
 
 use std::borrow::Cow;
 use std::fs::File;
+use std::hash::BuildHasher;
 use std::io::Read;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::OnceLock;
+use std::time::SystemTime;
 use std::{fmt, iter};
 
 use memchr::memmem;
+use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
 use super::cfi::Section;
@@ -34,6 +37,9 @@ pub struct Program {
     on_disk: Option<PathBuf>,
     bytes: OnceLock<Vec<u8>>,
     symbols: OnceLock<SymbolTable>,
+    code_digest: OnceLock<Vec<u8>>,
+    /// When the file was last written, if that is known.
+    pub modified: Option<SystemTime>,
 }
 
 /// What it takes to recognise a [`Program`] in a guest and to walk through its frames.
@@ -42,6 +48,8 @@ pub struct UnwindInfo {
     pub(super) path: String,
     pub(super) size: u64,
     pub(super) header: Header,
+    /// Of the whole file, if it has no build id.
+    pub(super) content_hash: Option<u64>,
     /// The function that holds the entry point, if the symbols tell.
     pub(super) entry_function: Option<Range<u64>>,
     /// The fingerprint and the address of each page of code.
@@ -54,14 +62,14 @@ impl Program {
     /// Checks the headers of the file that the guest has at `path`, and leaves the rest for later.
     pub fn parse(path: impl Into<String>, bytes: Vec<u8>) -> Option<Self> {
         let header = Header::of(&bytes)?;
-        let (path, size, symbols) = (path.into(), bytes.len() as u64, OnceLock::new());
-        Some(Self { path, header, size, on_disk: None, bytes: bytes.into(), symbols })
+        let size = bytes.len() as u64;
+        Some(Self { bytes: bytes.into(), ..Self::unread(path.into(), header, None, size) })
     }
 
     /// A program of `size` bytes that is not read from `file` until it is needed.
-    pub(crate) fn on_disk(path: String, header: Header, file: PathBuf, size: u64) -> Self {
-        let (bytes, symbols) = Default::default();
-        Self { path, header, size, on_disk: Some(file), bytes, symbols }
+    pub(crate) fn unread(path: String, header: Header, file: Option<PathBuf>, size: u64) -> Self {
+        let (bytes, symbols, code_digest, modified) = Default::default();
+        Self { path, header, size, on_disk: file, bytes, symbols, code_digest, modified }
     }
 
     /// The 64-bit vDSO in a Linux image. Its code is patched at boot, but its build id is not.
@@ -96,6 +104,15 @@ impl Program {
         self.header.build_id()
     }
 
+    /// What stands in for a missing build id: a hash of the code, which `strip` does not change.
+    /// Empty if there is a build id, or no code.
+    pub fn code_digest(&self) -> &[u8] {
+        self.code_digest.get_or_init(|| match self.build_id() {
+            [] => Elf::parse(&self.peek()).map(|elf| elf.code_digest()).unwrap_or_default(),
+            _ => Vec::new(),
+        })
+    }
+
     /// The whole file. It is empty for one that was found in a folder and has changed since.
     pub fn bytes(&self) -> &[u8] {
         self.bytes.get_or_init(|| self.read().unwrap_or_default())
@@ -112,13 +129,7 @@ impl Program {
 
     /// Copies out what stack walks need. A separate debug file gives little but its identity.
     pub fn unwind_info(&self) -> UnwindInfo {
-        // This is asked of every program in a folder, so their bytes are not kept.
-        let bytes = match self.bytes.get() {
-            Some(bytes) => Cow::from(bytes),
-            None => {
-                self.header.holds_code().then(|| self.read()).flatten().unwrap_or_default().into()
-            }
-        };
+        let bytes = self.peek();
         let elf = Elf::parse(&bytes).ok();
         let section = |name| {
             let (address, bytes) = elf.as_ref()?.contents(name)?;
@@ -128,10 +139,21 @@ impl Program {
             path: self.path.clone(),
             size: self.size,
             header: self.header.clone(),
+            content_hash: self.build_id().is_empty().then(|| FxBuildHasher.hash_one(&bytes)),
             entry_function: elf.as_ref().and_then(|elf| elf.function_at(self.header.entry)),
             pages: self.pages(&bytes),
             eh_frame: section(".eh_frame").unwrap_or_default(),
             debug_frame: section(".debug_frame").unwrap_or_default(),
+        }
+    }
+
+    /// The bytes of a file that holds code, for what is asked of every program in a folder. They
+    /// are not kept.
+    fn peek(&self) -> Cow<'_, [u8]> {
+        match self.bytes.get() {
+            Some(bytes) => bytes.into(),
+            None if self.header.holds_code() => self.read().unwrap_or_default().into(),
+            None => Cow::default(),
         }
     }
 

@@ -15,6 +15,8 @@ pub(super) struct Known {
     pub header: Header,
     pub entry_function: Option<Range<u64>>,
     pub cfi: Cfi,
+    /// The fingerprint and the address of each page of code, by address.
+    pub pages: Vec<(u64, u64)>,
 }
 
 /// What a piece of evidence points to.
@@ -38,8 +40,8 @@ impl<T> Match<T> {
 pub struct Programs {
     all: Vec<Known>,
     by_build_id: HashMap<Vec<u8>, u32>,
-    by_digest: HashMap<u64, Match<u32>>,
-    by_name_and_size: HashMap<(u64, u64), Match<u32>>,
+    by_digest: HashMap<u64, Vec<u32>>,
+    by_name_and_size: HashMap<(u64, u64), Vec<u32>>,
     /// From a page's fingerprint to its program and link-time address.
     by_page: HashMap<u64, Match<(u32, u64)>>,
 }
@@ -54,12 +56,12 @@ impl Programs {
         let mut first_without_id = HashMap::new();
         for (index, file) in numbered {
             let index = match file.header.build_id() {
-                [] => *first_without_id.entry((file.header.digest, &file.pages)).or_insert(index),
+                [] => *first_without_id.entry(file.content_hash).or_insert(index),
                 id => *programs.by_build_id.entry(id.to_vec()).or_insert(index),
             };
-            note(&mut programs.by_digest, file.header.digest, index);
+            list(&mut programs.by_digest, file.header.digest, index);
             let key = (hash_of_name(file.path.as_bytes()), file.size);
-            note(&mut programs.by_name_and_size, key, index);
+            list(&mut programs.by_name_and_size, key, index);
             for &(fingerprint, address) in &file.pages {
                 note(&mut programs.by_page, fingerprint, (index, address));
             }
@@ -67,7 +69,9 @@ impl Programs {
         let known = |file: UnwindInfo| {
             let cfi = Cfi::new(file.eh_frame, file.debug_frame);
             let entry_function = file.entry_function.or_else(|| cfi.function_at(file.header.entry));
-            Known { path: file.path, header: file.header, entry_function, cfi }
+            let mut pages = file.pages;
+            pages.sort_unstable_by_key(|&(_, address)| address);
+            Known { path: file.path, header: file.header, entry_function, cfi, pages }
         };
         Self { all: files.into_iter().map(known).collect(), ..programs }
     }
@@ -77,16 +81,17 @@ impl Programs {
         self.all.get(index as usize)
     }
 
-    pub(super) fn with_header(&self, header: &Header) -> Option<u32> {
-        match header.build_id() {
-            [] => self.by_digest.get(&header.digest)?.one(),
-            id => self.by_build_id.get(id).copied(),
-        }
+    pub(super) fn with_build_id(&self, id: &[u8]) -> Option<u32> {
+        self.by_build_id.get(id).copied()
+    }
+
+    pub(super) fn with_header(&self, header: &Header) -> &[u32] {
+        self.by_digest.get(&header.digest).map_or(&[], Vec::as_slice)
     }
 
     /// Folders are left out of the comparison, since links and mounts change them.
-    pub(super) fn with_name_and_size(&self, path: &[u8], size: u64) -> Option<u32> {
-        self.by_name_and_size.get(&(hash_of_name(path), size))?.one()
+    pub(super) fn with_name_and_size(&self, path: &[u8], size: u64) -> &[u32] {
+        self.by_name_and_size.get(&(hash_of_name(path), size)).map_or(&[], Vec::as_slice)
     }
 
     /// `None` if no known file has such a page.
@@ -102,6 +107,13 @@ pub(super) fn fingerprint(page: &[u8; PAGE_SIZE]) -> Option<u64> {
 
 fn hash_of_name(path: &[u8]) -> u64 {
     FxBuildHasher.hash_one(path.rsplit(|&byte| byte == b'/').next())
+}
+
+fn list<K: Eq + Hash>(index: &mut HashMap<K, Vec<u32>>, key: K, program: u32) {
+    let programs = index.entry(key).or_default();
+    if !programs.contains(&program) {
+        programs.push(program);
+    }
 }
 
 fn note<K: Eq + Hash, T: Copy + Eq>(index: &mut HashMap<K, Match<T>>, key: K, value: T) {

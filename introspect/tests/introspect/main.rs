@@ -9,6 +9,7 @@ mod kallsyms;
 mod kaslr;
 mod limits;
 mod paging;
+mod stripped;
 mod symbol_file;
 mod symbols;
 

@@ -36,6 +36,7 @@ fn every_dialect_gives_the_same_names() {
         plain.lines().rev().collect::<Vec<_>>().join("\n"),
         format!("                 U memcpy\n{plain}                 w hook\n"),
         format!("{plain}ffffffffc0000000 t probe\t[virtio]\nffffffffc0000040 t alpha [bpf]\n"),
+        format!("{plain}{:016x} t \n", TEXT + 0xa0),
         map(0x1e0_0000, 0x4000),
         plain,
     ];

@@ -81,6 +81,43 @@ fn another_program_at_the_same_address_gets_no_names() {
     }
 }
 
+const NO_ID: &str = "-Wl,--build-id=none";
+
+#[test]
+fn twins_without_build_ids_are_told_apart_by_their_code() {
+    for linking in [PIE, "-static"] {
+        let flags = |increment| format!("{linking} {NO_ID} -UINCREMENT -DINCREMENT={increment}");
+        let (first, mut second) = (Process::start(&flags(1)), Process::start(&flags(2)));
+        for (use_maps, hides_headers) in [(true, false), (false, false), (true, true)] {
+            if hides_headers {
+                second.hide_headers();
+            }
+            let mut known = first.files();
+            assert_eq!(known.stack(&first, use_maps, &first.interrupted), "main _start");
+            assert!(known.stack(&second, use_maps, &second.interrupted).starts_with('?'));
+
+            let mut both = second.files().files;
+            both.push(known.files.remove(0));
+            assert_eq!(
+                Known::new(both).stack(&second, use_maps, &second.interrupted),
+                "main _start"
+            );
+        }
+    }
+}
+
+#[test]
+fn twins_with_the_same_code_are_told_apart_by_their_paths() {
+    let processes = ["inner", "other"].map(|it| Process::start(&format!("{NO_ID} -Dinner={it}")));
+    let files = processes.iter().map(|process| process.files().files.remove(0));
+    let mut known = Known::new(files.collect());
+    for (index, process) in (0..).zip(&processes) {
+        let placed = place_of_leaf(&mut known, process, process.interrupted.ip);
+        assert_eq!(placed.unwrap().program, Some(index));
+        assert!(known.stack(process, false, &process.interrupted).starts_with('?'));
+    }
+}
+
 fn place_of_leaf(known: &mut Known, process: &Process, ip: u64) -> Option<Placed> {
     let (registers, mut leaf) = (Registers { ip, ..Registers::default() }, None);
     known.walker.walk(&known.programs, process, Some(process), &registers, 1, |_, placed| {
