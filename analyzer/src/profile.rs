@@ -2,10 +2,10 @@
 
 use std::io::{self, BufReader, Read};
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use tprof_profile::{
     Arch, Batch, Code, End, Ending, Event, EventTotals, Frame, InvalidBatch, Location, Mapping,
-    Object, ReadError, Reader, Run, Sample, Stack, Symbol, Task, Totals, Validator,
+    Object, ReadError, Reader, Run, Sample, SourceVersion, Stack, Symbol, Task, Totals, Validator,
 };
 
 use crate::buckets::{Bucket, Buckets, Sorter};
@@ -35,6 +35,9 @@ pub struct Profile {
     pub(crate) stacks: Vec<Stack>,
     pub(crate) strings: Vec<String>,
     pub(crate) code: Vec<Code>,
+    pub(crate) sources: Vec<SourceVersion>,
+    /// The source files that the user's own symbol files name.
+    pub(crate) own_sources: HashSet<String>,
     /// By frame, innermost first.
     pub(crate) lines: HashMap<usize, Box<[Location]>>,
     /// How many locations the batches have held, which counts towards a limit.
@@ -118,7 +121,10 @@ impl Profile {
             .chain(&mut batch.strings)
             .chain(batch.tasks.iter_mut().map(|task| &mut task.comm));
         names.for_each(|name| shorten(name, NAME_CHARS));
-        batch.objects.iter_mut().for_each(|object| object.build_id.truncate(BUILD_ID_BYTES));
+        for object in &mut batch.objects {
+            object.build_id.truncate(BUILD_ID_BYTES);
+            object.code_digest.truncate(BUILD_ID_BYTES);
+        }
 
         batch.samples.retain(|sample| sample.weight() != 0 && sample.span() != 0);
         self.window.trim(&mut batch.samples);
@@ -134,6 +140,7 @@ impl Profile {
         self.stacks.extend(batch.stacks);
         self.strings.extend(batch.strings);
         self.code.extend(batch.code);
+        self.sources.extend(batch.sources);
         for lines in batch.lines {
             self.locations += lines.locations.len();
             self.lines.insert(lines.frame as usize, lines.locations.into());

@@ -4,11 +4,14 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
+use tprof_introspect::outline::Outline;
 use tprof_introspect::source::Source;
 use tprof_introspect::symbol_file::{Identity, LoadError, SymbolFiles};
 use tprof_introspect::symbols::SymbolTable;
+use tprof_introspect::user::Program;
 use tprof_profile::{Batch, InvalidBatch, Lines, Object, ObjectKind, Symbol};
 
 use crate::{Profile, printable};
@@ -27,6 +30,13 @@ pub enum SymbolsError {
         printable(&.0.to_string_lossy())
     )]
     OtherProgram(PathBuf),
+    /// A program has no build id, and no object of the profile is known to have its code.
+    #[error(
+        "{}: it has no build id, and nothing that was sampled is known to have its code; give the \
+         program that ran to --symbols when recording, or link it with --build-id",
+        printable(&.0.to_string_lossy())
+    )]
+    OtherCode(PathBuf),
     /// A file is unreadable, holds no symbols, or is of another build of the kernel.
     #[error(transparent)]
     Load(#[from] LoadError),
@@ -37,21 +47,27 @@ pub enum SymbolsError {
 
 /// What makes a file the right one for an object.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Build<'p> {
+pub(crate) enum Build<'p> {
     Kernel,
-    Program { id: &'p [u8] },
+    Program { id: &'p [u8], code_digest: &'p [u8] },
 }
 
 impl<'p> Build<'p> {
-    fn of(object: &'p Object) -> Option<Self> {
+    pub(crate) fn of(object: &'p Object) -> Option<Self> {
         // Not `kind()`, which takes a kind that it doesn't know for a kernel.
         match ObjectKind::try_from(object.kind).ok()? {
             ObjectKind::Kernel => Some(Self::Kernel),
-            ObjectKind::User if !object.build_id.is_empty() => {
-                Some(Self::Program { id: &object.build_id })
-            }
+            ObjectKind::User => Self::program(&object.build_id, &object.code_digest),
             _ => None,
         }
+    }
+
+    pub(crate) fn of_file(file: &'p Program) -> Option<Self> {
+        Self::program(file.build_id(), file.code_digest())
+    }
+
+    fn program(id: &'p [u8], code_digest: &'p [u8]) -> Option<Self> {
+        (id.len() + code_digest.len() > 0).then_some(Self::Program { id, code_digest })
     }
 }
 
@@ -73,37 +89,53 @@ impl Profile {
         }
         let files = self.load(paths)?;
         let mut sites = self.sites();
-        let kernel = (Build::Kernel, &files.kernel, files.kernel_elf.as_deref());
-        let programs = (files.programs.iter())
-            .map(|it| (Build::Program { id: it.build_id() }, it.symbols(), Some(it.bytes())));
-
-        let mut batch = Batch::default();
-        let mut lines = Lines::after(self.strings.len(), self.locations);
-        for (build, symbols, elf) in [kernel].into_iter().chain(programs) {
-            let Some(sites) = sites.get_mut(&build) else { continue };
-            batch.symbols.extend(find_names(sites, symbols));
-            let is_wanted = sites.iter().any(|site| site.lacks_lines);
-            if let Some(source) = elf.filter(|_| is_wanted).and_then(Source::new) {
-                find_lines(sites, &source, &mut lines, &mut batch);
+        let kernel_elf = files.kernel_elf.as_deref().map(|elf| (elf, files.kernel_elf_modified));
+        let mut added = Added {
+            batch: Batch::default(),
+            lines: Lines::after(self.strings.len(), self.locations),
+            sources: HashSet::default(),
+        };
+        if let Some(sites) = sites.get_mut(&Build::Kernel) {
+            added.add(sites, &files.kernel, kernel_elf);
+        }
+        for file in &files.programs {
+            if let Some(sites) = Build::of_file(file).and_then(|build| sites.get_mut(&build)) {
+                added.add(sites, file.symbols(), Some((file.bytes(), file.modified)));
             }
         }
-        Ok(self.add(batch)?)
+        self.add(added.batch)?;
+        self.own_sources.extend(added.sources);
+        Ok(())
+    }
+
+    fn object_of(&self, build: Build<'_>) -> Option<&Object> {
+        self.objects.iter().find(|it| Build::of(it) == Some(build))
+    }
+
+    /// What a symbol file of the kernel must agree with.
+    pub(crate) fn kernel_identity(&self) -> Identity<'_> {
+        let Some(kernel) = self.object_of(Build::Kernel) else {
+            return Identity::new(&[], Vec::new());
+        };
+        let landmarks = kernel.landmarks.iter().map(|mark| (mark.name.as_str(), mark.start));
+        let mut identity = Identity::new(&kernel.build_id, landmarks.collect());
+        identity.code_digest.clone_from(&kernel.code_digest);
+        identity.outline = Outline::from_numbers(&kernel.outline);
+        identity
     }
 
     fn load(&self, paths: &[PathBuf]) -> Result<SymbolFiles, SymbolsError> {
-        let object_of = |build| self.objects.iter().find(|it| Build::of(it) == Some(build));
-        let kernel = object_of(Build::Kernel);
-        let marks = kernel.iter().flat_map(|kernel| &kernel.landmarks);
-        let landmarks = marks.map(|mark| (mark.name.as_str(), mark.start)).collect();
-        let build_id = kernel.map_or(&[][..], |kernel| &kernel.build_id);
-        let files = SymbolFiles::load(paths, &Identity::new(build_id, landmarks))?;
-        if kernel.is_none() && !files.kernel.is_empty() {
+        let files = SymbolFiles::load(paths, &self.kernel_identity())?;
+        if self.object_of(Build::Kernel).is_none() && !files.kernel.is_empty() {
             return Err(SymbolsError::NoKernel);
         }
-        for (path, program) in &files.named {
-            let build = files.programs.get(*program).map(|it| Build::Program { id: it.build_id() });
-            if build.and_then(object_of).is_none() {
-                return Err(SymbolsError::OtherProgram(path.clone()));
+        for (path, index) in &files.named {
+            let file = &files.programs[*index];
+            if Build::of_file(file).and_then(|build| self.object_of(build)).is_none() {
+                return Err(match file.build_id() {
+                    [] => SymbolsError::OtherCode(path.clone()),
+                    _ => SymbolsError::OtherProgram(path.clone()),
+                });
             }
         }
         Ok(files)
@@ -126,6 +158,43 @@ impl Profile {
     }
 }
 
+/// What the files have given so far.
+struct Added {
+    batch: Batch,
+    lines: Lines,
+    /// The source files that they name for some frame, whether or not that had lines.
+    sources: HashSet<String>,
+}
+
+impl Added {
+    /// `elf` may have DWARF, and comes with the time at which it was written.
+    fn add(
+        &mut self,
+        sites: &mut [Site],
+        symbols: &SymbolTable,
+        elf: Option<(&[u8], Option<SystemTime>)>,
+    ) {
+        self.batch.symbols.extend(find_names(sites, symbols));
+        let Some((elf, built)) = elf else { return };
+        let Some(source) = Source::new(elf) else { return };
+        for site in sites {
+            let found = source.locate(site.address);
+            let Some(path) = found.first().map(|it| it.file.as_deref()) else { continue };
+            self.sources.extend(path.map(str::to_owned));
+            if !std::mem::take(&mut site.lacks_lines) {
+                continue;
+            }
+            let parts =
+                found.iter().map(|it| (it.function.as_deref(), it.file.as_deref(), it.line));
+            self.lines.add(&mut self.batch, site.frame, parts);
+            if let Some(path) = path {
+                let md5 = || source.md5(site.address, path);
+                self.lines.add_version(&mut self.batch, site.object, path, built, md5);
+            }
+        }
+    }
+}
+
 fn find_names(sites: &mut [Site], table: &SymbolTable) -> impl Iterator<Item = Symbol> {
     let mut found = BTreeMap::new();
     for site in sites.iter_mut().filter(|site| site.lacks_name) {
@@ -135,14 +204,4 @@ fn find_names(sites: &mut [Site], table: &SymbolTable) -> impl Iterator<Item = S
         site.lacks_name = false;
     }
     found.into_values()
-}
-
-fn find_lines(sites: &mut [Site], source: &Source, lines: &mut Lines, batch: &mut Batch) {
-    for site in sites.iter_mut().filter(|site| site.lacks_lines) {
-        let found = source.locate(site.address);
-        let locations =
-            found.iter().map(|it| (it.function.as_deref(), it.file.as_deref(), it.line));
-        lines.add(batch, site.frame, locations);
-        site.lacks_lines = found.is_empty();
-    }
 }

@@ -32,7 +32,7 @@ mod validator;
 mod writer;
 
 pub use code::Code;
-pub use lines::{FrameLines, Lines, Location};
+pub use lines::{FrameLines, Lines, Location, SourceVersion};
 pub use reader::{Ending, ReadError, Reader};
 pub use records::*;
 pub use validator::{InvalidBatch, Validator};

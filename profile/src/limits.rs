@@ -31,6 +31,10 @@ pub const STRINGS: usize = 1 << 21;
 pub const LOCATIONS: usize = 1 << 24;
 /// Source locations of one frame: its function and those inlined into it.
 pub const FRAME_LOCATIONS: usize = 64;
+/// Versions of source files.
+pub const SOURCES: usize = 1 << 18;
+/// Marks in outlines, over all objects.
+pub const OUTLINE_MARKS: usize = 1 << 20;
 /// Stretches of machine code.
 pub const CODE_RECORDS: usize = 1 << 20;
 /// Bytes of machine code. A distribution's kernel has about a quarter of this in all.

@@ -3,7 +3,8 @@
 //! Thousands of frames share a few paths and inlined functions, so these are stored once, in
 //! [`Batch::strings`], and a [`Location`] holds their numbers.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
+use std::time::{SystemTime, UNIX_EPOCH};
 
 use prost::Message;
 
@@ -36,10 +37,31 @@ pub struct Location {
     pub line: Option<u32>,
 }
 
+/// What tells whether a source file is still the one that an object was built from. Of several for
+/// one object and file, the last counts.
+#[derive(Clone, PartialEq, Message)]
+#[non_exhaustive]
+pub struct SourceVersion {
+    /// The object.
+    #[prost(uint32, tag = "1")]
+    pub object: u32,
+    /// The string that is the file's path.
+    #[prost(uint32, tag = "2")]
+    pub file: u32,
+    /// The MD5 of the file as it was built. Empty if unknown.
+    #[prost(bytes = "vec", tag = "3")]
+    pub md5: Vec<u8>,
+    /// When the object's file was written, in nanoseconds since the Unix epoch.
+    #[prost(uint64, optional, tag = "4")]
+    pub built_ns: Option<u64>,
+}
+
 /// Adds source lines to the batches of one profile, and numbers their strings.
 #[derive(Debug, Default)]
 pub struct Lines {
     numbers: HashMap<String, u32>,
+    /// The objects and files that have a [`SourceVersion`].
+    versioned: HashSet<(u32, u32)>,
     strings: usize,
     locations: usize,
 }
@@ -47,7 +69,7 @@ pub struct Lines {
 impl Lines {
     /// For a profile that already holds this many strings and locations.
     pub fn after(strings: usize, locations: usize) -> Self {
-        Self { numbers: HashMap::new(), strings, locations }
+        Self { strings, locations, ..Self::default() }
     }
 
     /// Gives `frame` these locations: function, file and line, innermost first.
@@ -76,6 +98,28 @@ impl Lines {
             .map(|(name, file, line)| Location { function: number(name), file: number(file), line })
             .collect();
         batch.lines.push(FrameLines { frame, locations });
+    }
+
+    /// Notes which version of `path`, a file of some added location, `object` was built from. `md5`
+    /// is asked only the first time.
+    pub fn add_version(
+        &mut self,
+        batch: &mut Batch,
+        object: u32,
+        path: &str,
+        built: Option<SystemTime>,
+        md5: impl FnOnce() -> Option<[u8; 16]>,
+    ) {
+        // Half of the room is left for the lines that a reader adds.
+        if let Some(&file) = self.numbers.get(path)
+            && self.versioned.len() < limits::SOURCES / 2
+            && self.versioned.insert((object, file))
+        {
+            let since_epoch = built.and_then(|time| time.duration_since(UNIX_EPOCH).ok());
+            let built_ns = since_epoch.and_then(|it| it.as_nanos().try_into().ok());
+            let md5 = md5().map(Vec::from).unwrap_or_default();
+            batch.sources.push(SourceVersion { object, file, md5, built_ns });
+        }
     }
 
     fn number(&mut self, batch: &mut Batch, text: &str) -> Option<u32> {

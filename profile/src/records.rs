@@ -11,7 +11,7 @@
 
 use prost::{Enumeration, Message};
 
-use crate::{Code, FrameLines};
+use crate::{Code, FrameLines, SourceVersion};
 
 /// Everything that was learned in one stretch of a run.
 #[derive(Clone, PartialEq, Message)]
@@ -60,6 +60,9 @@ pub struct Batch {
     /// The code of functions that have samples of their own.
     #[prost(message, repeated, tag = "14")]
     pub code: Vec<Code>,
+    /// Which versions of their source files the objects were built from.
+    #[prost(message, repeated, tag = "16")]
+    pub sources: Vec<SourceVersion>,
 }
 
 /// What was run, and where.
@@ -174,6 +177,12 @@ pub struct Object {
     /// Symbols that any symbol file of this build must agree with, at link-time addresses.
     #[prost(message, repeated, tag = "4")]
     pub landmarks: Vec<Symbol>,
+    /// A hash of its code, for a bare-metal kernel or a known program with no build id.
+    #[prost(bytes = "vec", tag = "5")]
+    pub code_digest: Vec<u8>,
+    /// For a stripped bare-metal kernel, where its code shows that functions can start.
+    #[prost(uint64, repeated, tag = "6")]
+    pub outline: Vec<u64>,
 }
 
 /// What sort of code an object holds.
@@ -254,6 +263,9 @@ pub struct Frame {
     /// Whether `address` is a return address. If so, the call is the byte before it.
     #[prost(bool, tag = "4")]
     pub is_return: bool,
+    /// 16 or 32, if a sample found x86 code of that width here.
+    #[prost(uint32, optional, tag = "5")]
+    pub x86_bits: Option<u32>,
 }
 
 /// Who ran a frame's code.
@@ -421,7 +433,7 @@ impl Task {
 impl Frame {
     /// The instruction at `address`.
     pub fn new(address: u64, mapping: Option<u32>, mode: Mode) -> Self {
-        Self { address, mapping, mode: mode.into(), is_return: false }
+        Self { address, mapping, mode: mode.into(), is_return: false, x86_bits: None }
     }
 
     /// The link-time address to look up for this frame, whose mapping has this `bias`.

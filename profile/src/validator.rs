@@ -56,6 +56,7 @@ struct Counts {
     events: usize,
     objects: usize,
     landmarks: usize,
+    marks: usize,
     mappings: usize,
     symbols: usize,
     tasks: usize,
@@ -63,6 +64,7 @@ struct Counts {
     stacks: usize,
     strings: usize,
     locations: usize,
+    sources: usize,
     code: usize,
     code_bytes: usize,
     targets: usize,
@@ -103,6 +105,7 @@ impl Counts {
             return Err(InvalidBatch::EventsChanged);
         }
         let landmarks: usize = batch.objects.iter().map(|object| object.landmarks.len()).sum();
+        let marks: usize = batch.objects.iter().map(|object| object.outline.len()).sum();
         let locations: usize = batch.lines.iter().map(|lines| lines.locations.len()).sum();
         let code_bytes: usize = batch.code.iter().map(|code| code.bytes.len()).sum();
         let targets: usize = batch.code.iter().map(|code| code.targets.len()).sum();
@@ -114,6 +117,7 @@ impl Counts {
             events: within("events", self.events.max(batch.events.len()), limits::EVENTS)?,
             objects: within("objects", self.objects + batch.objects.len(), limits::OBJECTS)?,
             landmarks: within("landmarks", self.landmarks + landmarks, limits::LANDMARKS)?,
+            marks: within("marks in outlines", self.marks + marks, limits::OUTLINE_MARKS)?,
             mappings: within("mappings", self.mappings + batch.mappings.len(), limits::MAPPINGS)?,
             symbols: within("symbols", self.symbols + batch.symbols.len(), limits::SYMBOLS)?,
             tasks: within("tasks", self.tasks + batch.tasks.len(), limits::TASKS)?,
@@ -121,6 +125,7 @@ impl Counts {
             stacks: within("stacks", self.stacks + batch.stacks.len(), limits::STACKS)?,
             strings: within("strings", self.strings + batch.strings.len(), limits::STRINGS)?,
             locations: within("locations", self.locations + locations, limits::LOCATIONS)?,
+            sources: within("source files", self.sources + batch.sources.len(), limits::SOURCES)?,
             code: within("code records", self.code + batch.code.len(), limits::CODE_RECORDS)?,
             code_bytes: within("bytes of code", self.code_bytes + code_bytes, limits::CODE_BYTES)?,
             targets: within("branch targets", self.targets + targets, limits::TARGETS)?,
@@ -144,6 +149,10 @@ impl Counts {
             within("locations in a frame", lines.locations.len(), limits::FRAME_LOCATIONS)?;
             let mut strings = lines.locations.iter().flat_map(|it| [it.function, it.file]);
             strings.try_for_each(|string| exists("string", string, self.strings))?;
+        }
+        for source in &batch.sources {
+            exists("object", Some(source.object), self.objects)?;
+            exists("string", Some(source.file), self.strings)?;
         }
         for code in &batch.code {
             exists("mapping", Some(code.mapping), self.mappings)?;

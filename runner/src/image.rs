@@ -2,7 +2,9 @@
 
 use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
+use tprof_introspect::file;
 use tprof_introspect::image::Kernel;
 use tprof_introspect::linux::Layout;
 use tprof_introspect::source::Source;
@@ -31,7 +33,11 @@ pub(crate) struct Image {
     pub(crate) symbols: SymbolTable,
     /// A file of the kernel's build that has DWARF.
     debug_elf: Option<Vec<u8>>,
+    /// When that was written, or else the kernel's file.
+    pub(crate) built: Option<SystemTime>,
     programs: Vec<Program>,
+    /// How many of the programs, the last ones, come from `--symbols`.
+    given: usize,
     source: OnceCell<Option<Source>>,
     unread: Option<Unread>,
 }
@@ -48,8 +54,10 @@ impl Image {
             false => Program::parse(&name, kernel.elf().to_vec()),
         };
         let (symbols, programs) = (kernel.symbols().clone(), own.into_iter().collect());
-        let (debug_elf, source, unread) = Default::default();
-        let mut image = Self { name, kernel, symbols, debug_elf, programs, source, unread };
+        let (built, (debug_elf, given, source, unread)) =
+            (file::modified(path), Default::default());
+        let mut image =
+            Self { name, kernel, symbols, debug_elf, built, programs, given, source, unread };
         if symbol_files.is_empty() {
             return Ok(image);
         }
@@ -61,7 +69,10 @@ impl Image {
         }
         let files = SymbolFiles::load(symbol_files, &image.kernel.identity())?;
         image.symbols.add(&files.kernel);
-        image.debug_elf = files.kernel_elf;
+        if files.kernel_elf.is_some() {
+            (image.debug_elf, image.built) = (files.kernel_elf, files.kernel_elf_modified);
+        }
+        image.given = files.programs.len();
         image.programs.extend(files.programs);
         Ok(image)
     }
@@ -108,11 +119,17 @@ impl Image {
         self.source.get_or_init(|| Source::new(elf)).as_ref()
     }
 
-    /// The files that are builds of `object`, a user program.
+    /// The files that are builds of `object`, a user program. Without a build id, those are the one
+    /// that the guest was seen to run, and any of `--symbols` with the same code.
     pub(crate) fn programs_of(&self, object: &Object) -> impl Iterator<Item = &Program> {
-        self.programs.iter().filter(|program| {
-            program.build_id() == object.build_id
-                && (!object.build_id.is_empty() || program.path() == object.name)
-        })
+        let has_id = !object.build_id.is_empty();
+        let is_build = move |it: &&Program| match has_id {
+            true => it.build_id() == object.build_id,
+            false => !object.code_digest.is_empty() && it.code_digest() == object.code_digest,
+        };
+        let is_own = move |it: &&Program| has_id || it.path() == object.name;
+        let given = &self.programs[self.programs.len() - self.given..];
+        let others = given.iter().filter(move |it| !is_own(it));
+        self.programs.iter().filter(is_own).chain(others).filter(is_build)
     }
 }

@@ -1,10 +1,13 @@
 //! Adds to the engine's batches the names, source lines and code that their frames need.
 
 use std::collections::HashSet;
+use std::path::Path;
+use std::time::SystemTime;
 
 use tprof_guest_images::payload::STAGED_ROOT;
 use tprof_introspect::image::Arch;
 use tprof_introspect::source::Source;
+use tprof_introspect::source_file::SourceFile;
 use tprof_introspect::symbols::SymbolTable;
 use tprof_introspect::user::Program;
 use tprof_profile::{Batch, Frame, Lines, Mapping, Object, ObjectKind, Symbol};
@@ -12,10 +15,14 @@ use tprof_profile::{Batch, Frame, Lines, Mapping, Object, ObjectKind, Symbol};
 use crate::cutter::{Cutter, Files};
 use crate::image::Image;
 
+/// After this much source, files get no checksum. A kernel's DWARF may name any number of them.
+const MOST_SOURCE_BYTES: usize = 256 << 20;
+
 /// Where the names of one object are.
 enum Origin {
     Kernel,
-    Program(Object, SymbolTable, Option<Source>),
+    /// With the DWARF, the time of the file that has it.
+    Program(Object, SymbolTable, Option<(Source, Option<SystemTime>)>),
     /// The engine has given what there is.
     None,
 }
@@ -29,6 +36,8 @@ pub(crate) struct Namer {
     /// The symbols that have been stored, by object and start.
     named: HashSet<(u32, u64)>,
     lines: Lines,
+    /// How much source has been read for its checksums.
+    source_bytes: usize,
     cutter: Cutter,
     /// Whether source lines and code are left out.
     is_names_only: bool,
@@ -84,17 +93,19 @@ impl Namer {
                 if !image.kernel.is_linux() {
                     object.name.clone_from(&image.name);
                 }
-                object.build_id = image.kernel.build_id().to_vec();
-                let landmarks = image.kernel.landmarks().into_iter();
-                object.landmarks =
-                    landmarks.map(|(name, at)| Symbol::new(number, at, 0, name)).collect();
+                let identity = image.kernel.identity();
+                let landmark = |&(name, at): &(&str, u64)| Symbol::new(number, at, 0, name);
+                object.build_id = identity.build_id.to_vec();
+                object.landmarks = identity.landmarks.iter().map(landmark).collect();
+                object.outline = identity.outline.to_numbers();
+                object.code_digest = identity.code_digest;
                 Origin::Kernel
             }
             ObjectKind::User => {
                 let mut symbols = SymbolTable::default();
                 image.programs_of(object).for_each(|program| symbols.add(program.symbols()));
                 let source = (image.programs_of(object).filter(|_| !self.is_names_only))
-                    .find_map(|it| Source::new(it.bytes()));
+                    .find_map(|it| Some((Source::new(it.bytes())?, it.modified)));
                 let origin = Origin::Program(object.clone(), symbols, source);
                 // The built-in init has moved what we packed to the root.
                 object.name = object.name.trim_start_matches(STAGED_ROOT).to_owned();
@@ -108,8 +119,10 @@ impl Namer {
         let &Mapping { object, bias, .. } = self.mappings.get(frame.mapping? as usize)?;
         let (symbols, source) = match self.objects.get(object as usize)? {
             Origin::Kernel if self.is_names_only => (&image.symbols, None),
-            Origin::Kernel => (&image.symbols, image.source()),
-            Origin::Program(_, symbols, source) => (symbols, source.as_ref()),
+            Origin::Kernel => (&image.symbols, image.source().map(|it| (it, image.built))),
+            Origin::Program(_, symbols, source) => {
+                (symbols, source.as_ref().map(|(it, built)| (it, *built)))
+            }
             Origin::None => return None,
         };
         let address = frame.lookup_address(bias);
@@ -117,9 +130,24 @@ impl Namer {
         {
             batch.symbols.push(Symbol::new(object, it.start, it.size, it.name));
         }
-        let places = source?.locate(address);
-        let places = places.iter().map(|it| (it.function.as_deref(), it.file.as_deref(), it.line));
-        self.lines.add(batch, self.frames, places);
+        let (source, built) = source?;
+        let places = source.locate(address);
+        let parts = places.iter().map(|it| (it.function.as_deref(), it.file.as_deref(), it.line));
+        self.lines.add(batch, self.frames, parts);
+        let path = places.first()?.file.as_deref()?;
+        self.lines.add_version(batch, object, path, built, || {
+            source.md5(address, path).or_else(|| md5_as_built(path, built, &mut self.source_bytes))
+        });
         Some(())
     }
+}
+
+/// The checksum of the source file at `path`, unless that is newer than what was `built` from it.
+fn md5_as_built(path: &str, built: Option<SystemTime>, bytes_read: &mut usize) -> Option<[u8; 16]> {
+    if *bytes_read > MOST_SOURCE_BYTES {
+        return None;
+    }
+    let file = SourceFile::read(Path::new(path))?;
+    *bytes_read += file.bytes.len();
+    built.is_none_or(|built| file.modified <= built).then(|| file.md5())
 }

@@ -55,8 +55,8 @@ impl<T: Hash + Eq, const LIMIT: usize> Numbering<T, LIMIT> {
 enum ObjectKey {
     /// Its symbols were read from the guest, and hold for this one place and time.
     Loaded(CodeId),
-    /// By kind, name and build id.
-    Named(i32, String, Vec<u8>),
+    /// By kind, name, build id and the digest of its code.
+    Named(i32, String, Vec<u8>, Vec<u8>),
 }
 
 /// Builds batches, and remembers what the earlier ones held.
@@ -139,7 +139,12 @@ impl<'a> Interner<'a> {
         let (object, bias) = self.describe(code);
         let key = match code {
             Code::Module(_) | Code::Bpf(_) => ObjectKey::Loaded(id),
-            _ => ObjectKey::Named(object.kind, object.name.clone(), object.build_id.clone()),
+            _ => ObjectKey::Named(
+                object.kind,
+                object.name.clone(),
+                object.build_id.clone(),
+                object.code_digest.clone(),
+            ),
         };
         let object = self.objects.number(key, |_| self.batch.objects.push(object))?;
         let mapping = Mapping::new(object, bias);
@@ -170,6 +175,7 @@ impl<'a> Interner<'a> {
         let mode = if raw.is_user { Mode::User } else { Mode::Kernel };
         let mut frame = Frame::new(raw.frame.address.0, mapping.map(|it| it.0), mode);
         frame.is_return = raw.frame.is_return;
+        frame.x86_bits = raw.x86_bits;
         self.frames.number(frame, |&new| {
             self.batch.frames.push(new);
             if let Some((_, Mapping { object, bias, .. })) = mapping

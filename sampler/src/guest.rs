@@ -18,9 +18,16 @@ use crate::ring::Code;
 pub struct Description {
     text: Range<u64>,
     linux: Option<Linux>,
-    /// Each program's path and build id.
-    identities: Vec<(String, Vec<u8>)>,
+    identities: Vec<Identity>,
     programs: Vec<UnwindInfo>,
+}
+
+/// What tells a program from all others.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Identity {
+    path: String,
+    build_id: Vec<u8>,
+    code_digest: Vec<u8>,
 }
 
 /// How to read a Linux kernel.
@@ -38,7 +45,11 @@ impl Description {
     /// A kernel that is linked at `text`, and the `programs` that may run on it. Unless it is
     /// Linux, the first of them is the kernel itself.
     pub fn new(text: Range<u64>, linux: Option<Linux>, programs: &[Program]) -> Self {
-        let identity = |it: &Program| (it.path().to_owned(), it.build_id().to_vec());
+        let identity = |it: &Program| Identity {
+            path: it.path().to_owned(),
+            build_id: it.build_id().to_vec(),
+            code_digest: it.code_digest().to_vec(),
+        };
         let identities = programs.iter().map(identity).collect();
         Self {
             text,
@@ -54,7 +65,7 @@ pub struct Guest {
     pub(crate) text: Range<u64>,
     pub(crate) linux: Option<Linux>,
     pub(crate) programs: Programs,
-    identities: Vec<(String, Vec<u8>)>,
+    identities: Vec<Identity>,
     bias: OnceLock<u64>,
 }
 
@@ -103,9 +114,10 @@ impl Guest {
 
     /// The profile's record of one of the programs.
     pub(crate) fn program(&self, index: u32) -> Option<Object> {
-        let (path, build_id) = self.identities.get(index as usize)?;
+        let Identity { path, build_id, code_digest } = self.identities.get(index as usize)?;
         let mut object = Object::new(path, ObjectKind::User);
         object.build_id.clone_from(build_id);
+        object.code_digest.clone_from(code_digest);
         Some(object)
     }
 }

@@ -43,7 +43,9 @@ const REMEMBERED: usize = 1 << 13;
 const IS_RETURN: u64 = 1;
 const IS_USER: u64 = 2;
 const HAS_CODE: u64 = 4;
-const FLAGS: u64 = 7;
+/// These two are the numbers that they stand for.
+const X86_BITS: u64 = 16 | 32;
+const FLAGS: u64 = 63;
 
 /// The identity of some code, at the place where it is loaded.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -137,6 +139,7 @@ impl Packed {
         RawFrame {
             frame: Frame { address: VirtAddr(address), is_return: word & IS_RETURN != 0 },
             is_user: word & IS_USER != 0,
+            x86_bits: u32::try_from(word & X86_BITS).ok().filter(|&bits| bits != 0),
             code: (word & HAS_CODE != 0).then_some(CodeId(word & !FLAGS)),
         }
     }
@@ -151,6 +154,7 @@ impl Packed {
 pub(crate) struct RawFrame {
     pub(crate) frame: Frame,
     pub(crate) is_user: bool,
+    pub(crate) x86_bits: Option<u32>,
     pub(crate) code: Option<CodeId>,
 }
 

@@ -6,7 +6,7 @@ use std::io::{self, Read};
 use libtest_mimic::Trial;
 use rustix::pty::{self, OpenptFlags};
 
-use crate::support::{Needs, Scratch, assert_has, finish};
+use crate::support::{Needs, ROOT, Scratch, assert_has, finish};
 use crate::trials;
 
 pub fn tests() -> Vec<Trial> {
@@ -14,6 +14,8 @@ pub fn tests() -> Vec<Trial> {
         instructions_are_objdumps_and_lines_are_addr2lines,
         patched_code_is_shown_as_it_ran,
         a_stripped_guest_gets_its_code_from_the_symbol_file,
+        source_that_has_changed_is_not_shown,
+        a_profile_chooses_no_file_to_be_read,
         only_a_terminal_gets_colour_and_a_closed_pipe_is_quiet,
     ]
 }
@@ -73,7 +75,11 @@ fn assert_same_code(ours: &[Row], theirs: &[(u64, Vec<String>)]) {
 
 fn instructions_are_objdumps_and_lines_are_addr2lines() {
     let dir = record("patched");
-    let listing = dir.run("annotate warm_up").expect(0).prints("as it ran\n").stdout();
+    let listing = dir
+        .run_with("annotate warm_up --source-dir", &[ROOT])
+        .expect(0)
+        .prints("as it ran\n")
+        .stdout();
     let (ours, theirs) = (rows(&listing), objdump(&dir, "warm_up"));
     assert_same_code(&ours, &theirs);
 
@@ -104,6 +110,59 @@ fn a_stripped_guest_gets_its_code_from_the_symbol_file() {
     assert_same_code(&rows(&run.stdout()), &objdump(&dir, "warm_up"));
     dir.sh("nm patched > names");
     dir.run("annotate warm_up --symbols names").expect(125).says("holds no code");
+}
+
+const LOOP: &str = "while (rdtsc() < end) {";
+
+/// Builds `kernel` from a copy of its source, `tree/src/k.c`, that was written a while ago.
+fn build_from_tree() -> Scratch {
+    let dir = Scratch::new();
+    dir.sh(&format!(
+        "mkdir -p tree/src elsewhere; cp '{ROOT}/tests/guests/patched.c' tree/src/k.c
+        touch -d '1 hour ago' tree/src/k.c; B='{ROOT}/guest-images/bare'
+        cc @\"$B/flags\" -g -I \"$B\" -T \"$B/link.ld\" \"$B/entry.S\" \"$B/runtime.c\" \
+            tree/src/k.c -o kernel
+        touch -d '1 minute ago' kernel"
+    ));
+    dir
+}
+
+fn source_that_has_changed_is_not_shown() {
+    let dir = build_from_tree();
+    let assert_refused = |words: &str, note: &str| {
+        let listing = dir.run(&format!("annotate warm_up {words}")).expect(0).prints(note).stdout();
+        assert!(listing.contains("k.c:") && !listing.contains("while"), "{listing}");
+    };
+    dir.sh("strip kernel -o stripped");
+    dir.run("monitor --accel kvm --kernel stripped -o stripped.out").expect(0);
+    dir.run("monitor --accel kvm --kernel kernel").expect(0);
+    dir.run("annotate warm_up stripped.out --symbols kernel").expect(0).prints(LOOP);
+    // Once there is a checksum, the file's time does not matter.
+    dir.sh("touch tree/src/k.c");
+    dir.run("annotate warm_up").expect(0).prints(LOOP);
+    dir.sh("sed -i 's/rdtsc() < end/edited/' tree/src/k.c; touch -d '1 hour ago' tree/src/k.c");
+    assert_refused("", "k.c has changed since the build");
+
+    dir.sh("touch -d '30 seconds ago' tree/src/k.c");
+    assert_refused("stripped.out --symbols kernel", "k.c is newer than the build");
+    dir.run("monitor --accel kvm --kernel kernel").expect(0);
+    assert_refused("", "k.c is newer than the build");
+}
+
+fn a_profile_chooses_no_file_to_be_read() {
+    let dir = build_from_tree();
+    dir.run("monitor --accel kvm --kernel kernel").expect(0);
+    let from_elsewhere = |words: &str| {
+        let mut command = dir.vmm(&format!("annotate warm_up ../tprof.out {words}"), &[]);
+        finish(command.current_dir(dir.path("elsewhere")).spawn().unwrap(), b"")
+    };
+    let listing = from_elsewhere("").expect(0).prints("add --source-dir").stdout();
+    assert!(!listing.contains(LOOP), "{listing}");
+    from_elsewhere("--symbols ../kernel").expect(0).prints(LOOP);
+    from_elsewhere("--source-dir . --source-dir ../tree").expect(0).prints(LOOP);
+    dir.sh("mv tree moved");
+    from_elsewhere("--source-dir ../moved").expect(0).prints(LOOP);
+    from_elsewhere("--source-dir ../tree").expect(125).says("../tree");
 }
 
 fn only_a_terminal_gets_colour_and_a_closed_pipe_is_quiet() {

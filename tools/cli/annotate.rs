@@ -28,6 +28,9 @@ pub struct Args {
     /// folder of them
     #[arg(long, value_name = "PATH")]
     symbols: Vec<PathBuf>,
+    /// Read source in this folder too, as in the working directory; also finds a tree that has moved
+    #[arg(long, value_name = "DIR")]
+    source_dir: Vec<PathBuf>,
 }
 
 /// Lists the function that `args` ask for.
@@ -40,7 +43,11 @@ pub fn run(args: Args) -> Result<()> {
 
 fn list(profile: &mut Profile, args: &Args) -> Result<()> {
     profile.add_symbols(&args.symbols)?;
-    let annotation = Annotation::new(profile, &args.symbol, &args.symbols)?;
+    let mut annotation = Annotation::new(profile, &args.symbol, &args.symbols)?;
+    for folder in &args.source_dir {
+        let context = || format!("cannot read source in {}", shown(folder));
+        annotation.add_source_folder(folder).with_context(context)?;
+    }
     deliver(None, |out| annotation.write(wants_colour(), out))
 }
 

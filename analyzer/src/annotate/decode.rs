@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use tprof_profile::{Arch, Mapping, ObjectKind, Symbol};
+use tprof_profile::{Arch, Frame, Mapping, ObjectKind, Symbol};
 
 use super::Function;
 use super::arm::{A64, Words};
@@ -17,6 +17,9 @@ use crate::names::Position;
 use crate::{Profile, printable};
 
 pub trait InstructionSet {
+    /// Decodes from now on in the mode in which `frame` was sampled.
+    fn follow(&mut self, _frame: &Frame) {}
+
     /// The instruction that `bytes` start with, if any. `name` tells what an address is called.
     fn decode(
         &mut self,
@@ -83,6 +86,11 @@ impl<'p> Disassembler<'p> {
     /// The length and text of what is at the start of `bytes`, which is not empty.
     fn row(&mut self, function: &Function, offset: u64, bytes: &[u8]) -> (usize, String) {
         let ip = function.symbol.start.wrapping_add(offset);
+        // A function that changes the mode is decoded by the sample before, or else by its first.
+        let before = function.leaves.range(..=offset).next_back();
+        if let Some((_, frame)) = before.or(function.leaves.first_key_value()) {
+            self.set.follow(frame);
+        }
         let decoded = self.set.decode(bytes, ip, &|target| self.names.of(function, target));
         let next_sample = function.samples.range(offset + 1..).next();
         let room = next_sample.and_then(|(next, _)| usize::try_from(next - offset).ok());

@@ -7,8 +7,9 @@ use tprof_profile::Source;
 use unicode_width::UnicodeWidthStr;
 
 use super::decode::{Disassembler, Row};
+use super::source_text::SourceText;
 use super::text::{Origin, Text};
-use super::{Annotation, Function, source_text};
+use super::{Annotation, Function};
 use crate::count::Count;
 use crate::format::grid::WIDEST_COLUMN;
 use crate::format::numbers::counted;
@@ -32,10 +33,12 @@ pub fn write(annotation: &Annotation, colour: bool, out: &mut impl Write) -> io:
         }
         let mut lines = heading(profile, function, text, &totals);
         lines.extend(notes.iter().map(|notice| ("note", notice.to_string())));
+        let source = SourceText::read(profile, function, &annotation.folders);
+        lines.extend(source.notes.iter().map(|note| ("note", note.clone())));
         lines
             .iter()
             .try_for_each(|(label, text)| writeln!(out, "{label:8}  {}", printable(text)))?;
-        write_rows(profile, function, &disassembler.rows(function, text), colour, out)?;
+        write_rows(profile, function, &disassembler.rows(function, text), &source, colour, out)?;
     }
     if annotation.left_out > 0 {
         writeln!(
@@ -92,6 +95,7 @@ fn write_rows(
     profile: &Profile,
     function: &Function,
     rows: &[Row],
+    source: &SourceText,
     colour: bool,
     out: &mut impl Write,
 ) -> io::Result<()> {
@@ -104,8 +108,6 @@ fn write_rows(
     }
     writeln!(out, "offset  instruction")?;
 
-    let places = function.frames.values().filter_map(|&frame| profile.line(frame));
-    let source = source_text::read(places.filter_map(|(file, line)| Some((file, line?))));
     let mut last_place = None;
     for Row { offsets, text } in rows {
         let (mut line, mut hottest) = (String::new(), 0.0_f64);
@@ -126,7 +128,9 @@ fn write_rows(
             let file = printable(path.rsplit('/').next().unwrap_or(path));
             line += &format!("  {file}{}", number.map(|it| format!(":{it}")).unwrap_or_default());
             let is_new = last_place.replace(place) != Some(place);
-            if let Some(text) = number.filter(|_| is_new).and_then(|it| source.get(&(path, it))) {
+            if let Some(text) =
+                number.filter(|_| is_new).and_then(|it| source.lines.get(&(path, it)))
+            {
                 line += &format!("  {text}");
             }
         }

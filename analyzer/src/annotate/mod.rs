@@ -16,14 +16,16 @@ mod x86;
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use tprof_introspect::symbol_file::{Identity, LoadError, SymbolFiles};
-use tprof_profile::{Mapping, ObjectKind, Symbol};
+use tprof_introspect::symbol_file::{LoadError, SymbolFiles};
+use tprof_profile::{Frame, Mapping, Symbol};
 
+use self::source_text::Folders;
 use self::text::Text;
 use crate::count::Count;
 use crate::names::{Names, ObjectName};
+use crate::symbol_files::Build;
 use crate::{Direction, Focus, Profile, UnknownSymbol, printable};
 
 /// Of more functions with one name, only the hottest are listed.
@@ -62,6 +64,7 @@ pub struct Annotation<'p> {
     /// Hottest first.
     functions: Vec<(Function<'p>, Text)>,
     left_out: usize,
+    folders: Folders,
 }
 
 /// A function that has samples of its own.
@@ -72,6 +75,8 @@ struct Function<'p> {
     mapping: Mapping,
     /// By offset, the samples of each event.
     samples: BTreeMap<u64, Vec<Count>>,
+    /// By offset, a frame that was sampled.
+    leaves: BTreeMap<u64, &'p Frame>,
     /// By offset, a frame that has a source line.
     frames: BTreeMap<u64, usize>,
 }
@@ -106,12 +111,18 @@ impl<'p> Annotation<'p> {
         let functions: Vec<_> =
             functions.into_iter().take(MOST_FUNCTIONS).map_while(with_text).collect();
         let left_out = found - functions.len();
-        let mut annotation = Self { profile, functions, left_out };
+        let mut annotation = Self { profile, functions, left_out, folders: Folders::new() };
         annotation.fill_from(symbol_files)?;
         match annotation.functions.iter().all(|(_, text)| text.is_empty()) {
             true => Err(AnnotateError::NoCode(printable(name).into())),
             false => Ok(annotation),
         }
+    }
+
+    /// Lets source be read under `folder`, as it is under the working directory, and seeks a tree
+    /// that has moved there.
+    pub fn add_source_folder(&mut self, folder: &Path) -> io::Result<()> {
+        self.folders.add(folder)
     }
 
     /// Writes the listings; with `colour`, hot lines stand out. `out` need not be buffered.
@@ -125,18 +136,17 @@ impl<'p> Annotation<'p> {
         if paths.is_empty() || self.functions.iter().all(|(_, text)| text.is_whole()) {
             return Ok(());
         }
-        let objects = &self.profile.objects;
-        let kernel = objects.iter().find(|it| it.kind() == ObjectKind::Kernel);
-        let marks = kernel.iter().flat_map(|it| &it.landmarks).map(|it| (&*it.name, it.start));
-        let build_id = kernel.map_or(&[][..], |it| &it.build_id);
-        let files = SymbolFiles::load(paths, &Identity::new(build_id, marks.collect()))?;
+        let files = SymbolFiles::load(paths, &self.profile.kernel_identity())?;
         for (function, text) in &mut self.functions {
-            let object = &objects[function.symbol.object as usize];
-            let builds = files.programs.iter().filter(|it| it.build_id() == object.build_id);
-            match object.kind() {
-                ObjectKind::Kernel => files.kernel_elf.iter().for_each(|elf| text.fill_from(elf)),
-                _ if object.build_id.is_empty() => {}
-                _ => builds.for_each(|program| text.fill_from(program.bytes())),
+            let Some(build) = Build::of(&self.profile.objects[function.symbol.object as usize])
+            else {
+                continue;
+            };
+            if let (Build::Kernel, Some(elf)) = (build, &files.kernel_elf) {
+                text.fill_from(elf);
+            }
+            for file in files.programs.iter().filter(|it| Build::of_file(it) == Some(build)) {
+                text.fill_from(file.bytes());
             }
         }
         Ok(())
@@ -151,19 +161,23 @@ fn sampled_functions<'p>(profile: &'p Profile, name: &str) -> Vec<Function<'p>> 
         let symbol = names.symbol(frame).filter(|symbol| symbol.name == name)?;
         let place = names.place(frame);
         let (object, mapping) = (place.object?, profile.mappings[frame.mapping? as usize]);
-        let build_id = &profile.objects[symbol.object as usize].build_id;
+        let record = &profile.objects[symbol.object as usize];
+        let build = (&record.build_id, &record.code_digest);
         let offset = frame.lookup_address(mapping.bias).wrapping_sub(symbol.start);
-        let (samples, frames) = Default::default();
-        let function = Function { symbol, object, mapping, samples, frames };
-        Some(((object, build_id, place.function, symbol.size), function, offset))
+        let (samples, leaves, frames) = Default::default();
+        let function = Function { symbol, object, mapping, samples, leaves, frames };
+        Some(((object, build, place.function, symbol.size), function, offset))
     };
 
     let mut counts: Vec<_> = profile.counts.iter().collect();
     counts.sort_unstable_by_key(|(bucket, _)| bucket.stack);
     let mut functions = BTreeMap::new();
     for (bucket, count) in counts {
-        let Some((key, new, offset)) = locate(profile.leaf(bucket)) else { continue };
-        let samples = functions.entry(key).or_insert(new).samples.entry(offset);
+        let leaf = profile.leaf(bucket);
+        let Some((key, new, offset)) = locate(leaf) else { continue };
+        let function = functions.entry(key).or_insert(new);
+        function.leaves.insert(offset, &profile.frames[leaf]);
+        let samples = function.samples.entry(offset);
         let samples = samples.or_insert_with(|| vec![Count::default(); profile.events.len()]);
         samples[bucket.event as usize] += count;
     }

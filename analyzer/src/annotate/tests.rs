@@ -26,10 +26,17 @@ fn batch(bytes: &[u8], offsets: &[u64]) -> Batch {
 
 /// The listing or the error, with each run of spaces made one.
 fn list(batch: Batch, name: &str) -> String {
+    list_with_source(batch, name, Path::new("."))
+}
+
+fn list_with_source(batch: Batch, name: &str, folder: &Path) -> String {
     let (mut profile, mut out) = (Profile::default(), Vec::new());
     profile.add(batch).unwrap();
     match Annotation::new(&profile, name, &[]) {
-        Ok(annotation) => annotation.write(false, &mut out).unwrap(),
+        Ok(mut annotation) => {
+            annotation.add_source_folder(folder).unwrap();
+            annotation.write(false, &mut out).unwrap();
+        }
         Err(error) => return error.to_string(),
     }
     let text = String::from_utf8(out).unwrap();
@@ -100,7 +107,10 @@ fn source_text_is_harmless_and_comes_only_from_regular_files() {
     let (mut batch, mut lines) = (batch(&[0x90, 0xc3], &[0, 1]), Lines::default());
     lines.add(&mut batch, 0, [(None, path.to_str(), Some(2))]);
     lines.add(&mut batch, 1, [(None, Some("/dev/zero"), Some(1))]);
-    assert_has(&list(batch, "f"), "nop f.c:2 two\\u{1b}\n50.0% 0x1 ret zero:1\n");
+    assert_has(
+        &list_with_source(batch, "f", folder.path()),
+        "nop f.c:2 two\\u{1b}\n50.0% 0x1 ret zero:1\n",
+    );
 }
 
 #[test]
@@ -112,7 +122,57 @@ fn a_profile_cannot_show_a_file_that_is_not_source_code() {
     let (mut batch, mut lines) = (batch(&[0x90, 0xc3], &[0, 1]), Lines::default());
     lines.add(&mut batch, 0, [(None, key.to_str(), Some(1))]);
     lines.add(&mut batch, 1, [(None, link.to_str(), Some(1))]);
-    assert_has(&list(batch, "f"), "nop id_rsa:1\n50.0% 0x1 ret key.c:1\n");
+    assert_has(
+        &list_with_source(batch, "f", folder.path()),
+        "nop id_rsa:1\n50.0% 0x1 ret key.c:1\n",
+    );
+}
+
+#[test]
+fn no_link_and_no_parent_leads_out_of_a_source_folder() {
+    let top = tempfile::tempdir().unwrap();
+    let tree = top.path().join("tree");
+    std::fs::create_dir(&tree).unwrap();
+    for file in ["secret.c", "tree/own.c", "tree.c"] {
+        std::fs::write(top.path().join(file), "text\n").unwrap();
+    }
+    std::os::unix::fs::symlink("../secret.c", tree.join("link.c")).unwrap();
+    std::os::unix::fs::symlink("..", tree.join("up")).unwrap();
+    let shows = |path: &Path| {
+        let mut batch = batch(&[0x90], &[0]);
+        Lines::default().add(&mut batch, 0, [(None, path.to_str(), Some(1))]);
+        list_with_source(batch, "f", &tree).contains(":1 text")
+    };
+    for path in ["own.c", "../secret.c", "../tree.c", "link.c", "up/secret.c"] {
+        for from in [&tree, Path::new(""), Path::new("/built/here")] {
+            assert_eq!(shows(&from.join(path)), path == "own.c", "{path} from {from:?}");
+        }
+    }
+}
+
+#[test]
+fn without_a_record_of_the_source_it_must_be_older_than_the_run() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("f.c"), "edited\n").unwrap();
+    let mut batch = batch(&[0x90], &[0]);
+    batch.run.get_or_insert_default().started_ns = 1;
+    Lines::default().add(&mut batch, 0, [(None, Some("f.c"), Some(1))]);
+    let text = list_with_source(batch, "f", folder.path());
+    assert_has(&text, "note f.c is newer than the build");
+    assert_has(&text, "nop f.c:1\n");
+}
+
+#[test]
+fn x86_code_is_decoded_as_wide_as_it_ran() {
+    for (bits, rows) in [
+        (None, "0x0 mov $0x90900001,%eax\n0x6 ret\n"),
+        (Some(32), "0x0 inc %eax\n0x1 mov $0x90900001,%eax\n0x6 ret\n"),
+        (Some(16), "0x0 inc %ax\n0x1 mov $0x1,%ax\n0x4 nop\n0x5 nop\n0x6 ret\n"),
+    ] {
+        let mut batch = batch(&[0x40, 0xb8, 0x01, 0x00, 0x90, 0x90, 0xc3], &[0]);
+        batch.frames[0].x86_bits = bits;
+        assert_has(&list(batch, "f"), rows);
+    }
 }
 
 #[test]

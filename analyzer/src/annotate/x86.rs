@@ -1,14 +1,17 @@
-//! x86-64 instructions in AT&T syntax.
+//! x86 instructions in AT&T syntax.
 
 use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter, OpKind, Register};
+use tprof_profile::Frame;
 
 use super::decode::{Decoded, InstructionSet};
 
-const BITNESS: u32 = 64;
 /// Where operands start, as in objdump.
 const OPERAND_COLUMN: u32 = 7;
 
-pub struct X86(GasFormatter);
+pub struct X86 {
+    formatter: GasFormatter,
+    bitness: u32,
+}
 
 impl X86 {
     pub fn new() -> Self {
@@ -20,32 +23,39 @@ impl X86 {
         options.set_branch_leading_zeros(false);
         options.set_rip_relative_addresses(true);
         options.set_show_zero_displacements(true);
-        Self(formatter)
+        Self { formatter, bitness: 64 }
     }
 }
 
 impl InstructionSet for X86 {
+    fn follow(&mut self, frame: &Frame) {
+        self.bitness = match frame.x86_bits {
+            Some(bits @ (16 | 32)) => bits,
+            _ => 64,
+        };
+    }
+
     fn decode(
         &mut self,
         bytes: &[u8],
         ip: u64,
         name: &dyn Fn(u64) -> Option<String>,
     ) -> Option<Decoded> {
-        let instruction = Decoder::with_ip(BITNESS, bytes, ip, DecoderOptions::NONE).decode();
+        let instruction = Decoder::with_ip(self.bitness, bytes, ip, DecoderOptions::NONE).decode();
         if instruction.is_invalid() {
             return None;
         }
         let mut text = String::new();
-        if instruction.op0_kind() == OpKind::NearBranch64
+        if matches!(instruction.op0_kind(), OpKind::NearBranch32 | OpKind::NearBranch64)
             && let Some(target) = name(instruction.near_branch_target())
         {
-            self.0.format_mnemonic(&instruction, &mut text);
+            self.formatter.format_mnemonic(&instruction, &mut text);
             text = format!("{text:<6} {target}");
         } else {
             // objdump writes a scale of 1 too, but only after an index.
             let has_index = instruction.memory_index() != Register::None;
-            self.0.options_mut().set_always_show_scale(has_index);
-            self.0.format(&instruction, &mut text);
+            self.formatter.options_mut().set_always_show_scale(has_index);
+            self.formatter.format(&instruction, &mut text);
         }
         Some(Decoded { length: instruction.len(), text })
     }
