@@ -173,7 +173,10 @@ impl<'a> VcpuClock<'a> {
             if has_waited && lap.asleep_ns > self.way_out.0 {
                 // The kick has woken the thread, and the guest's interrupt came before a core did.
                 state = State::Idle;
-            } else if let Some(late) = late && !has_waited && late < LONGEST_WAY_OUT_NS {
+            } else if let Some(late) = late
+                && !has_waited
+                && late < LONGEST_WAY_OUT_NS
+            {
                 self.way_out.add(late);
             }
         }

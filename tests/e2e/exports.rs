@@ -168,7 +168,8 @@ fn perf_and_pprof_agree_with_analyze_on_the_demo() {
     assert_eq!(script.lines().filter(|line| line.ends_with(top)).count() as f64, hottest);
 
     let table = pprof(&dir, "-top -noinlines a.pb.gz");
-    assert_has(&table, &format!(" of {total} total"));
+    let (periods, hottest) = (report.periods(|_| true), report.periods_in(top));
+    assert_has(&table, &format!(" of {periods} total"));
     let first = squeezed(table.split_once("cum%\n").unwrap().1.lines().next().unwrap());
     assert!(first.starts_with(&format!("{hottest} ")) && first.ends_with(top), "{table}");
 

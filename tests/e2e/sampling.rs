@@ -118,7 +118,7 @@ fn work_that_repeats_at_the_period_gets_its_true_share() {
     dir.bare_metal("timed", "-DPERIOD_US=1000 -DSECONDS=8");
     dir.run("monitor --kernel timed -e cpu-clock,=1000000 -e cycles -F 1000").expect(0);
     let report = dir.report("");
-    let (first, second) = (report.samples_in("first_part"), report.samples_in("second_part"));
+    let (first, second) = (report.periods_in("first_part"), report.periods_in("second_part"));
     let share = 100.0 * first / (first + second);
     // In step, one part would get nearly all. A guest that waits for a core blurs its own shares.
     assert!((share - 30.0).abs() < 8.0, "{share}");
@@ -154,8 +154,8 @@ fn waiting_for_a_core_is_not_charged_to_the_guest() {
     let cpu_ns: f64 = parts.zip([60e9, 1e9, 60e9, 1e9]).map(|(part, unit)| part * unit).sum();
 
     let report = dir.report("");
-    let [running, idle, in_vmm, waiting, duration] =
-        ["running_ns", "idle_ns", "vmm_ns", "waiting_ns", "duration_ns"]
+    let [running, idle, in_vmm, waiting, sampling, duration] =
+        ["running_ns", "idle_ns", "vmm_ns", "waiting_ns", "sampling_ns", "duration_ns"]
             .map(|it| report.number(it));
     let holds = |what: &str, ratio: f64, bounds: std::ops::Range<f64>| {
         assert!(bounds.contains(&ratio), "{what}: {ratio}\n{times}{:#}", report.0);
@@ -163,10 +163,10 @@ fn waiting_for_a_core_is_not_charged_to_the_guest() {
     // With a PMU the period is in cycles, and only the split of the time can be checked.
     if report.source() == "timer" {
         // Charging the waits would give 8 or more. Starting and ending the process is not sampled.
-        holds("sampled", report.number("samples") * 1e6 / cpu_ns, 0.5..1.25);
+        holds("sampled", report.periods(|_| true) * 1e6 / cpu_ns, 0.5..1.25);
         holds("running", running / cpu_ns, 0.5..1.25);
     }
-    holds("all", (running + idle + in_vmm + waiting) / (CPUS * duration), 0.75..1.02);
+    holds("all", (running + idle + in_vmm + waiting + sampling) / (CPUS * duration), 0.75..1.02);
     holds("waiting", waiting / (CPUS * duration), 0.5..1.0);
     assert_eq!(report.number("lost"), 0.0);
 }
@@ -246,9 +246,9 @@ fn the_hosts_ring_gives_the_same_shares() {
     let report = dir.report("");
     assert_eq!((report.source(), report.number("lost")), ("software", 0.0));
     // An emulated CPU is slow to print and uneven in its speed, so the bounds are wide.
-    let total: f64 = DEMO_SHARES.iter().map(|(symbol, _)| report.samples_in(symbol)).sum();
+    let total: f64 = DEMO_SHARES.iter().map(|(symbol, _)| report.periods_in(symbol)).sum();
     for (symbol, expected) in DEMO_SHARES {
-        let share = 100.0 * report.samples_in(symbol) / total;
+        let share = 100.0 * report.periods_in(symbol) / total;
         assert!(share > 0.0 && (share - expected).abs() < 8.0, "{symbol}\n{:#}", report.0);
     }
 }

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader};
+use std::thread;
+use std::time::Duration;
 
 use libtest_mimic::Trial;
 use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
 
 use crate::support::{Needs, Scratch, assert_has, finish, kernel, kernel_folder, trial};
 use crate::trials;
@@ -131,13 +134,22 @@ fn programs_modules_and_bpf_get_their_names(name: &str) {
     let words = copies.map(|it| format!("--copy-in {it}")).join(" ");
     // The programs take turns on one vCPU, so they get half each however busy the machine is.
     // Each module measures its own routines as it loads, and the second gets the first's addresses.
-    let script = "set -e; end=$(($(busybox date +%s) + 20))
-        busybox taskset 1 ./roaming $end & busybox taskset 1 ./shares $end; wait; ./bpf
+    let script = "set -e; busybox taskset 1 ./roaming & a=$!; busybox taskset 1 ./shares & b=$!
+        read enough; kill $a $b; ./bpf
         busybox insmod raid6_pq.ko; busybox rmmod raid6_pq; busybox insmod xor.ko; busybox rmmod xor";
-    let pids = dir.linux(name, &format!("monitor --cpus 2 {words}"), script).expect(0).stdout();
+    let command = ["--timeout", "300", "--kernel", &kernel(name), "--", "sh", "-c", script];
+    let mut child = dir.vmm(&format!("monitor --cpus 2 {words}"), &command).spawn().unwrap();
+    // With so many samples, 3 points are over four sigma.
+    let is_at_work = |row: &Value| row["symbol"] == "heavy" || row["symbol"] == "light";
+    while child.try_wait().unwrap().is_none()
+        && !(dir.path("tprof.out").exists() && dir.report("").samples(is_at_work) > 6000.0)
+    {
+        thread::sleep(Duration::from_millis(500));
+    }
+    let pids = finish(child, b"\n").expect(0).stdout();
 
     let report = dir.report("--by pid,comm,symbol,object");
-    let total = report.samples_in("heavy") + report.samples_in("light");
+    let total = report.periods(is_at_work);
     for (program, share) in [("roaming", 50.0), ("shares", 50.0)] {
         let pid: u64 = pids
             .lines()
@@ -146,18 +158,16 @@ fn programs_modules_and_bpf_get_their_names(name: &str) {
             .parse()
             .unwrap();
         for (function, part) in [("heavy", 0.75), ("light", 0.25)] {
-            let samples = report.samples(|row| {
+            let periods = report.periods(|row| {
                 let is_its_file = row["object"].as_str().is_some_and(|it| it.ends_with(program));
                 row["pid"] == pid
                     && row["comm"] == program
                     && row["symbol"] == function
                     && is_its_file
             });
-            let measured = 100.0 * samples / total;
+            let measured = 100.0 * periods / total;
             println!("{name}: {program} {function} {measured:.1}% of {total}");
-            // A busy machine gives few samples. Then four sigma are more than 3 points.
-            let tolerance = (4.0 * 50.0 / total.sqrt()).max(3.0);
-            assert!(total > 500.0 && (measured - share * part).abs() <= tolerance);
+            assert!((measured - share * part).abs() <= 3.0);
         }
         Stacks::of(&dir, &format!("-p {pid}")).assert_path(&[
             "_start;",

@@ -1,7 +1,5 @@
-/* shares END: prints its pid, then works 3:1 in heavy() and light() until the Unix time END. */
+/* Prints its pid, then works 3:1 in heavy() and light() until it is killed. */
 #include <stdio.h>
-#include <stdlib.h>
-#include <time.h>
 #include <unistd.h>
 
 #define SPIN(count) for (long i = 0; i < (count); i++) __asm__ volatile("nop")
@@ -25,8 +23,9 @@ __attribute__((noipa)) void one_round(void)
 
 int main(int argc, char **argv)
 {
+    (void)argc;
     printf("%s %d\n", argv[0], getpid());
-    for (time_t end = argc > 1 ? atol(argv[1]) : 0; time(NULL) < end;)
+    fflush(stdout);
+    for (;;)
         one_round();
-    return 0;
 }
