@@ -40,6 +40,11 @@ impl Bench {
         Ok(Some(Self { spec, trace, checker, places: HashMap::new() }))
     }
 
+    /// Empties the trace's file.
+    pub(crate) fn begin(&mut self) -> Result<(), Error> {
+        self.trace.as_mut().map_or(Ok(()), Trace::begin)
+    }
+
     pub(crate) fn read(
         &mut self,
         cpu: u8,

@@ -1,8 +1,9 @@
 //! Where the console's text goes, and its end, which is kept for when the guest fails.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+
+use tprof_files::Log;
 
 use crate::link::Init;
 use crate::{Console, Error, Stream, Watcher};
@@ -19,7 +20,7 @@ const PANIC_END: &str = "---[ end Kernel panic";
 pub(crate) struct Outlets {
     /// Where the user sees it.
     stream: Option<Stream>,
-    file: Option<(PathBuf, File)>,
+    file: Option<(PathBuf, Log)>,
 }
 
 /// Whether those who read something are all still there.
@@ -59,10 +60,16 @@ impl Outlets {
             None => Self { stream, file: None },
             Some(Console::Stderr) => Self { stream: Some(Stream::Stderr), file: None },
             Some(Console::File(path)) => {
-                let file = File::create(path).map_err(Error::file(VERB, path))?;
+                let file = Log::open(path).map_err(Error::file(VERB, path))?;
                 Self { stream, file: Some((path.clone(), file)) }
             }
         })
+    }
+
+    /// Empties the file of an earlier run's console.
+    pub(crate) fn begin(&mut self) -> Result<(), Error> {
+        let Some((path, file)) = &mut self.file else { return Ok(()) };
+        file.begin().map_err(Error::file(VERB, path))
     }
 
     pub(crate) fn is_shown(&self) -> bool {

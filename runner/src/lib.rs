@@ -21,6 +21,7 @@ mod cutter;
 mod disk;
 pub mod engine;
 mod error;
+mod files;
 mod header;
 mod image;
 mod lines;

@@ -59,6 +59,8 @@ pub struct Options {
     pub confinement: Confinement,
     /// The profile to take.
     pub recording: Option<Recording>,
+    /// A file that the caller writes its own report to, and that the run must leave alone.
+    pub report: Option<PathBuf>,
 }
 
 /// A place for the kernel's console, or for the PMU's trace.

@@ -14,6 +14,8 @@ use crate::{Outcome, lock};
 const GRACE: Duration = Duration::from_secs(20);
 /// For how long after that the supervisor is.
 const LAST_WORDS: Duration = Duration::from_secs(5);
+/// A timeout gives the guest at least this long to start, which may take an emulated host's boot.
+pub(crate) const TIME_TO_START: Duration = Duration::from_secs(60);
 /// A second interruption within this time is the first one again: a shell passes a hang-up on, and
 /// timeout(1) signals both its child and its group.
 const ECHO: Duration = Duration::from_secs(1);
@@ -129,6 +131,24 @@ impl Remote {
 
     pub(crate) fn set_started(&self) {
         self.state().started = true;
+        self.0.changed.notify_all();
+    }
+
+    pub(crate) fn has_started(&self) -> bool {
+        self.state().started
+    }
+
+    /// Ends the run `timeout` after the guest has started, or if it has not within `time_to_start`.
+    pub(crate) fn set_timeout(&self, timeout: Duration, time_to_start: Duration) {
+        let remote = self.clone();
+        thread::spawn(move || {
+            let changed = &remote.0.changed;
+            drop(changed.wait_timeout_while(remote.state(), time_to_start, |it| !it.started));
+            if remote.has_started() {
+                thread::sleep(timeout);
+            }
+            remote.interrupt(Interruption::Timeout);
+        });
     }
 
     pub(crate) fn want_input(&self) {
@@ -166,5 +186,22 @@ impl Remote {
 
     fn state(&self) -> MutexGuard<'_, State> {
         lock(&self.0.state)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use super::*;
+
+    #[test]
+    fn a_timeout_hangs_up_on_an_engine_that_never_starts() {
+        let (remote, (mut link, _silent)) = (Remote::default(), UnixStream::pair().unwrap());
+        link.set_read_timeout(Some(Duration::from_secs(100))).unwrap();
+        remote.connect(link.try_clone().unwrap());
+        remote.set_timeout(Duration::from_secs(1000), Duration::from_millis(1));
+        assert_eq!(link.read(&mut [0]).unwrap(), 0);
+        assert_eq!(remote.interruption(), Some(Interruption::Timeout));
     }
 }

@@ -6,9 +6,10 @@
 use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
 use std::thread;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tprof_emulated_host::Emulator;
+use tprof_files::Usage;
 use tprof_guest_images::copy_out::Receiver;
 use tprof_machine::check_violations;
 use tprof_profile::{self as profile, Batch, End};
@@ -24,6 +25,7 @@ use crate::outcome::{CLOSED_PIPE, Evidence};
 use crate::plan::Plan;
 use crate::recorder::{Recorded, Recorder};
 use crate::referee::Referee;
+use crate::remote::TIME_TO_START;
 use crate::window::{Cue, Lookout};
 use crate::{
     Accel, Error, Interruption, Options, Outcome, Remote, Stage, Watcher, Whereabouts, arm_build,
@@ -72,12 +74,15 @@ struct Supervisor {
 impl Run {
     /// Reads and checks everything that the run needs. An existing profile is not touched.
     pub fn prepare(options: &Options) -> Result<Self, Error> {
+        let (files, began) = (options.files(), SystemTime::now());
+        files.check().map_err(|clash| Error::Refused(clash.to_string()))?;
         let recording = options.recording.as_ref();
         let recorder = recording.map(Recorder::new).transpose()?;
         let Plan { job, image } = Plan::new(options)?;
         let disks = OpenDisks::new(&options.disks, &job.machine.disks);
         let venue = Venue::choose(options.accel, job.machine.protocol)?;
-        let copy_out = Receiver::new(&options.payload.copy_out).map_err(copy_out_error)?;
+        let copy_out =
+            Receiver::new(&options.payload.copy_out, files, began).map_err(copy_out_error)?;
 
         let outlets = Outlets::open(options.console.as_ref(), job.init)?;
         let start_on = recording.and_then(|it| it.start_on.clone());
@@ -133,6 +138,9 @@ impl Run {
         if venue.accel() == Accel::Emulated {
             watcher.stage(Stage::StartingHost);
         }
+        if let Some(timeout) = supervisor.timeout {
+            supervisor.remote.set_timeout(timeout, timeout.max(TIME_TO_START));
+        }
         let (link, mut emulator) = venue.start(job)?;
         let remote = supervisor.remote.clone();
         remote.connect(link.try_clone().map_err(|it| Error::Engine(it.to_string()))?);
@@ -181,7 +189,10 @@ impl Supervisor {
                 Report::Ended(ending) => return ending.map(Some).map_err(Error::Engine),
             }
         }
-        if self.remote.interruption().is_some() {
+        if let Some(why) = self.remote.interruption() {
+            if why == Interruption::Timeout && !self.remote.has_started() {
+                watcher.notice("the guest never started");
+            }
             return Ok(None);
         }
         Err(Error::Engine(match emulator {
@@ -217,13 +228,8 @@ impl Supervisor {
 
     fn start(&mut self, watcher: &mut dyn Watcher) -> Result<(), Error> {
         self.remote.set_started();
-        if let Some(timeout) = self.timeout {
-            let remote = self.remote.clone();
-            thread::spawn(move || {
-                thread::sleep(timeout);
-                remote.interrupt(Interruption::Timeout);
-            });
-        }
+        self.outlets.begin()?;
+        self.bench.as_mut().map_or(Ok(()), Bench::begin)?;
         watcher.stage(if self.init == Init::Own { Stage::Running } else { Stage::Booting });
         if self.init != Init::Command {
             self.lookout.start_clocks(&self.remote);
@@ -235,6 +241,7 @@ impl Supervisor {
             let shown = path.display();
             watcher.notice(&format!("another run is writing the profile; this one's is {shown}"));
             watcher.diverted_to(path);
+            self.copy_out.files().add(Usage::Output, "-o", [path]);
         }
         Ok(())
     }
@@ -364,6 +371,7 @@ impl Supervisor {
             self.lookout.never_started().iter().for_each(|text| watcher.notice(text));
             self.lookout.never_reached().for_each(|text| watcher.notice(&text));
         }
+        self.copy_out.notices().for_each(|text| watcher.notice(&text));
         let mut last = Batch::default();
         last.end = Some(match &outcome {
             Ok(outcome) => End::new(outcome.status, &outcome.reason),

@@ -1,11 +1,11 @@
 //! `--pmu-trace`: a line for each thing that happens to the guest's PMU.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
 
 use serde::Serialize;
+use tprof_files::Log;
 use tprof_vpmu::{Description, Finding};
 
 use crate::console::{Readers, place_of};
@@ -99,7 +99,7 @@ impl Line<'_> {
 
 pub(crate) struct Trace {
     /// None for standard error.
-    file: Option<File>,
+    file: Option<Log>,
     path: PathBuf,
     is_json: bool,
     /// The lines since the last flush.
@@ -111,12 +111,17 @@ impl Trace {
         let (file, path) = match to {
             Console::Stderr => (None, place_of(Stream::Stderr).into()),
             Console::File(path) => {
-                (Some(File::create(path).map_err(Error::file(VERB, path))?), path.clone())
+                (Some(Log::open(path).map_err(Error::file(VERB, path))?), path.clone())
             }
         };
         let ending = path.extension().unwrap_or_default();
         let is_json = ["json", "jsonl"].iter().any(|it| ending.eq_ignore_ascii_case(it));
         Ok(Self { file, path, is_json, pending: Vec::new() })
+    }
+
+    /// Empties the file of an earlier run's trace.
+    pub(crate) fn begin(&mut self) -> Result<(), Error> {
+        self.file.as_mut().map_or(Ok(()), Log::begin).map_err(Error::file(VERB, &self.path))
     }
 
     pub(crate) fn add(&mut self, line: &Line<'_>) -> Result<(), Error> {

@@ -31,8 +31,8 @@ pub trait Watcher {
     /// outputs. By default that goes to our own standard output or error.
     fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         match stream {
-            Stream::Stdout => write_through(&mut io::stdout(), bytes),
-            Stream::Stderr => write_through(&mut io::stderr(), bytes),
+            Stream::Stdout => tprof_files::stdout().write_all(bytes),
+            Stream::Stderr => tprof_files::stderr().write_all(bytes),
         }
     }
 
@@ -47,8 +47,4 @@ pub trait Watcher {
 
     /// The next part of the profile, as it was written.
     fn recorded(&mut self, batch: &Batch);
-}
-
-fn write_through(to: &mut dyn Write, bytes: &[u8]) -> io::Result<()> {
-    to.write_all(bytes).and_then(|()| to.flush())
 }

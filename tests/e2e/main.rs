@@ -19,6 +19,7 @@ mod endings;
 mod events;
 mod exact;
 mod exports;
+mod files;
 mod hostile;
 mod inputs;
 mod linux;
@@ -40,6 +41,7 @@ fn main() {
         refusals::tests,
         reports::tests,
         inputs::tests,
+        files::tests,
         setup::tests,
         damaged::tests,
         events::tests,

@@ -1,15 +1,16 @@
 //! `tprof-vmm analyze`, and the table that follows a recording.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek, Write};
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use tprof_analyzer::{Direction, Focus, Format, Key, Notice, Profile, View, notices, printable};
+use tprof_files::{FileSet, Replacement, Usage, stdout};
 use tprof_profile::ReadError;
 
+use crate::terminal::{self, unless_unread};
 use crate::view::ViewArgs;
 
 /// The rows shown after a recording: with the heading, about one screen.
@@ -75,7 +76,7 @@ pub fn run(args: Args) -> Result<()> {
         "only the table and json show a tree; leave out --callers and --callees"
     );
     args.check_export(format)?;
-    check_output(args.output.as_deref(), args.symbols.iter().chain([&args.file]))?;
+    check_output(args.output.as_deref(), &[&args.file], &args.symbols)?;
 
     // The output is not touched until every input has proved good.
     let mut profile =
@@ -94,8 +95,7 @@ pub fn run(args: Args) -> Result<()> {
     mention(damage, report())?;
     if format != Format::Table {
         for notice in notices(&profile, &view) {
-            // The report is out; a closed standard error is no reason to fail.
-            _ = writeln!(io::stderr(), "tprof-vmm: {notice}");
+            terminal::say(&notice.to_string());
         }
     }
     Ok(())
@@ -193,14 +193,10 @@ pub fn mention<T>(damage: Option<Notice>, result: Result<T>) -> Result<T> {
 }
 
 /// Refuses to write over an input.
-pub fn check_output<'a>(
-    output: Option<&Path>,
-    inputs: impl IntoIterator<Item = &'a PathBuf>,
-) -> Result<()> {
-    let Some(output) = output else { return Ok(()) };
-    let is_input = inputs.into_iter().any(|input| is_same_file(input, output));
-    ensure!(!is_input, "{} is an input; give -o another name", shown(output));
-    Ok(())
+pub fn check_output(output: Option<&Path>, profiles: &[&Path], symbols: &[PathBuf]) -> Result<()> {
+    let mut files = FileSet::default();
+    files.add(Usage::Input, "the profile", profiles).add(Usage::Input, "--symbols", symbols);
+    Ok(files.add(Usage::Report, "-o", output).check()?)
 }
 
 /// Writes a report to the file `output`, or else to standard output.
@@ -208,24 +204,14 @@ pub fn deliver(
     output: Option<&Path>,
     write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
 ) -> Result<()> {
-    match output {
-        Some(path) => unless_unread(File::create(path).and_then(|mut file| write(&mut file)))
-            .with_context(|| format!("cannot write {}", shown(path))),
-        None => unless_unread(write(&mut io::stdout().lock())).context("cannot write the report"),
-    }
-}
-
-/// A reader that leaves early, as `head` does, has what it came for.
-fn unless_unread(written: io::Result<()>) -> io::Result<()> {
-    match written {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => result,
-    }
-}
-
-fn is_same_file(a: &Path, b: &Path) -> bool {
-    let identity = |path| fs::metadata(path).map(|file| (file.dev(), file.ino()));
-    matches!((identity(a), identity(b)), (Ok(a), Ok(b)) if a == b)
+    let Some(path) = output else {
+        return unless_unread(write(&mut stdout())).context("cannot write the report");
+    };
+    let written = Replacement::open(path).and_then(|mut file| {
+        write(&mut file)?;
+        file.commit()
+    });
+    unless_unread(written).with_context(|| format!("cannot write {}", shown(path)))
 }
 
 pub fn shown(path: &Path) -> String {

@@ -1,12 +1,12 @@
 //! `tprof-vmm count`.
 
-use std::fs::File;
 use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tprof_analyzer::{Counts, Format, Key};
+use tprof_files::{Replacement, stderr, stdout};
 use tprof_runner::Confinement;
 use tprof_sampler::DEFAULT_RATE;
 
@@ -65,62 +65,62 @@ pub fn run(args: Args) -> Result<u8> {
     recording.settings.counts_only = true;
     recording.settings.by_task = !args.by.is_empty();
 
-    let mut out: Box<dyn Write> = match &args.output {
-        Some(path) => Box::new(LazyFile::open(path)?),
+    options.report.clone_from(&args.output);
+    options.files().check()?;
+    let cannot_write = || match &args.output {
+        Some(path) => format!("cannot write {}", analyze::shown(path)),
+        None => "cannot write the counts".to_owned(),
+    };
+    let mut out = match &args.output {
+        Some(path) => Sink::File(Replacement::open(path).with_context(cannot_write)?),
         // Standard output is the command's alone.
-        None if !options.payload.command.is_empty() => Box::new(io::stderr()),
-        None => Box::new(io::stdout()),
+        None if !options.payload.command.is_empty() => Sink::Stream(Box::new(stderr())),
+        None => Sink::Stream(Box::new(stdout())),
     };
     // So is the guest's console no part of a report that a program will read.
     if format != Format::Table && args.output.is_none() && options.payload.command.is_empty() {
         options.console.get_or_insert(tprof_runner::Console::Stderr);
     }
     // The intervals of the present run that have been written.
-    let mut written = 0;
+    let (mut written, mut failure) = (0, None);
     let mut counter = Counting::new(Counts::by(&args.by), |batch, counts| {
         let Some(interval) = args.interval else { return };
         let intervals = u128::from(counts.elapsed_ns()) / interval.as_nanos();
         if (intervals > std::mem::replace(&mut written, intervals) || batch.end.is_some())
-            && let Err(error) = counts.write_interval(format, &mut out)
+            && failure.is_none()
+            && let Err(error) = out.write(|out| counts.write_interval(format, out))
         {
             terminal::stop_for(&error);
+            failure = Some(error);
         }
     });
     let mut statuses = (0..args.repeat).map(|_| guest::run(&options, &mut counter));
     let status = statuses.find(|status| !matches!(status, Ok(0))).unwrap_or(Ok(0))?;
     let mut counts = counter.counts;
-    if !counts.is_empty() {
-        match counts.write(format, &mut out) {
-            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
-            written => written.context("cannot write the counts")?,
-        }
-    }
+    let written = match failure {
+        Some(error) => Err(error),
+        None if counts.is_empty() => Ok(()),
+        None => out.write(|out| counts.write(format, out)),
+    };
+    terminal::unless_unread(written).with_context(cannot_write)?;
     Ok(status)
 }
 
-/// A file that is known to be writable, and keeps its content until there is something to write.
-struct LazyFile {
-    file: File,
-    is_begun: bool,
+/// Where the counts go.
+enum Sink {
+    File(Replacement),
+    Stream(Box<dyn Write>),
 }
 
-impl LazyFile {
-    fn open(path: &std::path::Path) -> Result<Self> {
-        let file = File::options().write(true).create(true).truncate(false).open(path);
-        let file = file.with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { is_begun: !file.metadata()?.is_file(), file })
-    }
-}
-
-impl Write for LazyFile {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if !std::mem::replace(&mut self.is_begun, true) {
-            self.file.set_len(0)?;
+impl Sink {
+    /// Writes one part of the report. The first whole one replaces the old file.
+    fn write(&mut self, part: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> io::Result<()> {
+        let mut text = Vec::new();
+        part(&mut text)?;
+        match self {
+            Self::File(_) if text.is_empty() => Ok(()),
+            Self::File(file) => file.write_all(&text).and_then(|()| file.commit()),
+            Self::Stream(stream) => stream.write_all(&text),
         }
-        self.file.write(bytes)
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
     }
 }

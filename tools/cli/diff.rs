@@ -32,7 +32,7 @@ pub fn run(args: Args) -> Result<()> {
     let format = args.format()?;
     let output = args.output.as_deref();
     args.view.check(format)?;
-    check_output(output, [&args.old, &args.new])?;
+    check_output(output, &[&args.old, &args.new], &[])?;
 
     let (old, new, view) = (args.open(&args.old)?, args.open(&args.new)?, args.view.view());
     let comparison = Comparison::new(&old, &new, &view);

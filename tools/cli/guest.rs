@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use tprof_analyzer::{Counts, printable};
+use tprof_files::stderr;
 use tprof_guest_images::payload::{CopyIn, CopyOut};
 use tprof_machine::MAX_CPUS;
 use tprof_profile::Batch;
@@ -189,7 +190,7 @@ impl Watcher for Notices {
     }
 
     fn whereabouts(&mut self, cpu: &Whereabouts) {
-        _ = write_stack(cpu, &mut io::stderr().lock());
+        _ = write_stack(cpu, &mut stderr());
     }
 
     fn recorded(&mut self, _: &Batch) {}
@@ -219,7 +220,7 @@ impl<F: FnMut(&Batch, &mut Counts)> Watcher for Counting<F> {
     }
 
     fn counters_wanted(&mut self) {
-        _ = self.counts.write_progress(&mut io::stderr().lock());
+        _ = self.counts.write_progress(&mut stderr());
     }
 
     fn diverted_to(&mut self, path: &Path) {
@@ -254,7 +255,7 @@ pub fn run(options: &Options, watcher: &mut dyn Watcher) -> Result<u8> {
 pub fn conclude(outcome: &Outcome) -> u8 {
     if !outcome.is_orderly {
         terminal::say(&outcome.reason);
-        _ = write_evidence(outcome, &mut io::stderr().lock());
+        _ = write_evidence(outcome, &mut stderr());
     }
     outcome.status
 }

@@ -1,7 +1,6 @@
 //! `tprof-vmm list`: what can be counted here.
 
 use std::fmt::Write as _;
-use std::io::{self, Write as _};
 
 use anyhow::{Context, bail};
 use tprof_analyzer::printable;
@@ -38,10 +37,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         _ if args.events.is_empty() => host(&mut out)?,
         _ => named(&mut out, &args.events)?,
     }
-    match io::stdout().write_all(out.as_bytes()) {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
-        result => Ok(result?),
-    }
+    Ok(crate::terminal::print(out.as_bytes())?)
 }
 
 fn word(source: Source) -> String {

@@ -15,14 +15,16 @@ mod top;
 mod values;
 mod view;
 
+use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Context;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use signal_hook::consts::SIGHUP;
-use tprof_runner::engine;
+use tprof_files::stderr;
 use tprof_runner::status::FAILURE;
+use tprof_runner::{Stream, engine};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -113,7 +115,7 @@ Examples:
 }
 
 fn main() -> ExitCode {
-    let ended = dispatch();
+    let ended = dispatch().and_then(|status| terminal::check_input().map(|()| status));
     let ended = tprof_machine::check_violations().map_err(anyhow::Error::from).and(ended);
     let status = ended.unwrap_or_else(|error| match error.downcast_ref::<tprof_runner::Error>() {
         Some(error) => fail(error, error.status()),
@@ -130,19 +132,26 @@ fn fail(error: &dyn std::fmt::Display, status: u8) -> u8 {
     status
 }
 
+/// The help, or a complaint about the arguments, as it should appear on `stream`.
+fn styled(message: &clap::Error, stream: Stream) -> String {
+    let text = message.render();
+    if terminal::wants_colour(stream) { text.ansi().to_string() } else { text.to_string() }
+}
+
 fn dispatch() -> anyhow::Result<u8> {
     if engine::is_wanted() {
         return Ok(engine::main().map(|()| 0)?);
     }
+    tprof_machine::reset_inherited_signals();
     terminal::survive_file_size_limit()?;
     let matches = match Cli::command().try_get_matches() {
         Ok(matches) => matches,
         Err(mistake) if mistake.use_stderr() => {
-            _ = mistake.print();
+            _ = stderr().write_all(styled(&mistake, Stream::Stderr).as_bytes());
             return Ok(FAILURE);
         }
         Err(help) => {
-            return terminal::unless_unread(help.print())
+            return terminal::print(styled(&help, Stream::Stdout).as_bytes())
                 .map(|()| 0)
                 .context("cannot write the help");
         }

@@ -6,8 +6,9 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use clap::Command;
 use clap_complete::Shell;
+use clap_mangen::Man;
 
-use crate::terminal;
+use crate::{analyze, terminal};
 
 /// Prints the script that completes `command` in `shell`.
 pub fn completions(mut command: Command, shell: Shell) -> Result<()> {
@@ -25,6 +26,12 @@ pub fn completions(mut command: Command, shell: Shell) -> Result<()> {
 /// Writes a page for `command`, and one for each subcommand, into `folder`.
 pub fn pages(command: Command, folder: &Path) -> Result<()> {
     fs::create_dir_all(folder)
-        .and_then(|()| clap_mangen::generate_to(command, folder))
-        .with_context(|| format!("cannot write man pages into {}", folder.display()))
+        .with_context(|| format!("cannot write man pages into {}", folder.display()))?;
+    let mut command = command.disable_help_subcommand(true);
+    command.build();
+    for command in command.get_subcommands().chain([&command]) {
+        let page = Man::new(command.clone());
+        analyze::deliver(Some(&folder.join(page.get_filename())), |out| page.render(out))?;
+    }
+    Ok(())
 }

@@ -1,10 +1,10 @@
 //! `tprof-vmm monitor`, and `tprof-vmm` by itself.
 
-use std::io;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use tprof_analyzer::{Counts, Format, Profile};
+use tprof_files::{stderr, stdout};
 use tprof_profile::Sample;
 use tprof_runner::{Recording, When};
 use tprof_sampler::{DEFAULT_RATE, Event, MAX_RATE, Settings};
@@ -133,9 +133,9 @@ pub fn run(args: Args, report: Report) -> Result<u8> {
         }
         // Standard output is the command's alone.
         (Some(profile), Report::Top) if !options.payload.command.is_empty() => {
-            analyze::print_top(&profile, &mut io::stderr().lock())?;
+            analyze::print_top(&profile, &mut stderr())?;
         }
-        (Some(profile), Report::Top) => analyze::print_top(&profile, &mut io::stdout().lock())?,
+        (Some(profile), Report::Top) => analyze::print_top(&profile, &mut stdout())?,
     }
     Ok(status)
 }

@@ -12,6 +12,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use tprof_files::stderr;
 use tprof_profile::{Batch, Sample};
 use tprof_runner::{Stage, Stream, Watcher, Whereabouts};
 
@@ -118,13 +119,13 @@ impl Line {
         // A line that wraps could not be erased.
         let columns = rustix::termios::tcgetwinsize(io::stderr()).map_or(0, |size| size.ws_col);
         text.truncate(columns.checked_sub(1).map_or(usize::MAX, usize::from));
-        _ = io::stderr().write_all(format!("\r{text}{ERASE}").as_bytes());
+        _ = stderr().write_all(format!("\r{text}{ERASE}").as_bytes());
         self.is_drawn = true;
     }
 
     fn erase(&mut self) {
         if std::mem::take(&mut self.is_drawn) {
-            _ = io::stderr().write_all(format!("\r{ERASE}").as_bytes());
+            _ = stderr().write_all(format!("\r{ERASE}").as_bytes());
         }
     }
 }

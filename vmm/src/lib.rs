@@ -45,4 +45,4 @@ pub use statistics::{Statistic, statistic_names};
 pub use step::{Flow, Step};
 pub use sys::perf::ring::{Backlog, HostSample};
 pub use sys::perf::{PerfEvent, Reading};
-pub use sys::signal::{Alarm, Kick, Kicks, monotonic_ns, thread_time_ns};
+pub use sys::signal::{Alarm, Kick, Kicks, monotonic_ns, reset_inherited_signals, thread_time_ns};

@@ -2,8 +2,10 @@
 //!
 //! Init sends them as a stream of records (`stream`), and a [`Receiver`] follows it with a stack
 //! of open folders (`place`). The guest chooses names only inside a folder that was asked for.
-//! An entry that the guest cannot read is noted, and the rest is still copied.
+//! An entry that the guest cannot read is noted, and the rest is still copied. Where the
+//! host already has a file, `merge` decides.
 
+mod merge;
 mod place;
 mod stream;
 #[cfg(test)]
@@ -13,10 +15,14 @@ use std::collections::VecDeque;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
+use std::time::SystemTime;
 use std::{fs, io, mem};
 
+use tprof_files::FileSet;
+
 use crate::error::ParseError;
-use place::{Folder, NewFile, Place};
+use merge::Merger;
+use place::{Folder, NewEntry, NewFile, Place};
 use stream::Record;
 
 const MOST_BYTES: u64 = 16 << 30;
@@ -135,11 +141,17 @@ pub struct Receiver {
     entries: u32,
     first_omission: Option<CopyOutError>,
     failed: bool,
+    merger: Merger,
 }
 
 impl Receiver {
-    /// Opens the destinations, and checks that they can be written.
-    pub fn new(copies: &[CopyOut]) -> Result<Self, CopyOutError> {
+    /// Opens the destinations, and checks that they can be written. No copy will replace one of
+    /// the run's own `files`, or a file that has changed since the run `began`.
+    pub fn new(
+        copies: &[CopyOut],
+        files: FileSet,
+        began: SystemTime,
+    ) -> Result<Self, CopyOutError> {
         let open = |copy: &CopyOut| Destination::open(copy).map_err(writing(copy.destination()));
         Ok(Self {
             waiting: copies.iter().map(open).collect::<Result<_, _>>()?,
@@ -150,7 +162,18 @@ impl Receiver {
             entries: 0,
             first_omission: None,
             failed: false,
+            merger: Merger::new(files, began),
         })
+    }
+
+    /// The run's own files, to add to.
+    pub fn files(&mut self) -> &mut FileSet {
+        &mut self.merger.files
+    }
+
+    /// What the user must be told of files that were in the way.
+    pub fn notices(&self) -> impl Iterator<Item = String> {
+        self.merger.notices()
     }
 
     /// Takes the next piece of the stream, cut anywhere. After an error nothing more is written.
@@ -212,7 +235,8 @@ impl Receiver {
                 let depth = self.folders.len().checked_sub(1).ok_or(CopyOutError::Malformed)?;
                 let Destination { guest, place, .. } = self.begin(name)?;
                 if place::stays_inside(Path::new(target), depth) {
-                    place.make_link(target).map_err(writing(&place.path()))?;
+                    let put = self.merger.put(NewEntry::Link(target), &place, false);
+                    put.map_err(writing(&place.path()))?;
                 } else {
                     self.omit(CopyOutError::EscapingLink(guest));
                 }
@@ -246,7 +270,9 @@ impl Receiver {
     fn end(&mut self, error: Option<io::Error>) -> Result<(), CopyOutError> {
         let path = match self.file.take() {
             Some((_, place, file)) if error.is_none() => {
-                return file.complete().map_err(writing(&place.path()));
+                let is_named = self.folders.is_empty();
+                let put = file.complete().and_then(|file| self.merger.put(file, &place, is_named));
+                return put.map_err(writing(&place.path()));
             }
             Some((path, ..)) => path,
             None => self.folders.pop().ok_or(CopyOutError::Malformed)?.0,

@@ -4,17 +4,22 @@
 //! it, and nothing here follows a link, so the guest cannot lead us out of a destination.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{self, AtFlags, Mode, OFlags};
+use rustix::fs::{self, AtFlags, Mode, OFlags, XattrFlags};
 use rustix::io::Errno;
+use tprof_files::{Draft, rename_to_new};
 
-const FOLDER: OFlags = OFlags::PATH.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+/// The extended attribute in which a copied file has its size and time, as we left them.
+const STAMP: &str = "user.tprof-vmm.copied-out";
+/// How many numbered versions one name can have.
+const MOST_VERSIONS: u32 = 10_000;
 
 /// An open folder on the host.
 #[derive(Clone, Debug)]
@@ -26,8 +31,7 @@ pub(super) struct Folder {
 impl Folder {
     /// Opens a folder that the user named, through the user's own links.
     pub(super) fn open(path: &Path) -> io::Result<Self> {
-        let fd = fs::open(Path::new(".").join(path), FOLDER, Mode::empty())?;
-        Ok(Self { fd: Arc::new(fd), path: path.into() })
+        Ok(Self { fd: Arc::new(tprof_files::open_folder(path)?), path: path.into() })
     }
 
     /// The place of `name` in this folder, unless the name would lead anywhere else.
@@ -46,38 +50,78 @@ pub(super) struct Place {
 }
 
 impl Place {
-    /// For messages only.
+    /// For messages, and to look at what is there. Nothing is written through it.
     pub(super) fn path(&self) -> PathBuf {
         self.folder.path.join(&self.name)
     }
 
     /// Makes a folder here, or opens the one that there is.
     pub(super) fn make_folder(&self, mode: u32) -> io::Result<Folder> {
-        match fs::mkdirat(&self.folder.fd, &self.name, permissions(mode) | Mode::RWXU) {
+        // This drops the set-id and sticky bits. The umask applies too.
+        let mode = Mode::from_raw_mode(mode & 0o777) | Mode::RWXU;
+        match fs::mkdirat(&self.folder.fd, &self.name, mode) {
             Ok(()) | Err(Errno::EXIST) => {}
             Err(error) => return Err(error.into()),
         }
-        let fd = fs::openat(&self.folder.fd, &self.name, FOLDER | OFlags::NOFOLLOW, Mode::empty())?;
+        let fd = self.open(OFlags::PATH | OFlags::DIRECTORY)?.into();
         Ok(Folder { fd: Arc::new(fd), path: self.path() })
     }
 
-    pub(super) fn make_link(&self, target: &OsStr) -> io::Result<()> {
-        let draft = Draft::beside(self);
-        fs::symlinkat(target, &self.folder.fd, &draft.name)?;
-        draft.publish()
+    pub(super) fn start_file(&self, mode: u32) -> io::Result<NewFile> {
+        Draft::replacing(&self.folder.fd, &self.name, mode).map(NewFile)
     }
 
-    pub(super) fn start_file(&self, mode: u32) -> io::Result<NewFile> {
-        let draft = Draft::beside(self);
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = fs::openat(&self.folder.fd, &draft.name, flags, permissions(mode))?.into();
-        Ok(NewFile { file, draft })
+    /// The file, link or FIFO that is here. A folder cannot be replaced, so it is an error.
+    pub(super) fn existing(&self) -> io::Result<Option<Metadata>> {
+        match self.open(OFlags::PATH).and_then(|it| it.metadata()) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Ok(it) if it.is_dir() => Err(Errno::ISDIR.into()),
+            found => found.map(Some),
+        }
+    }
+
+    /// Whether the file here came from a guest, and is as we left it.
+    pub(super) fn is_earlier_copy(&self) -> bool {
+        let Some(file) = self.regular_file() else { return false };
+        let mut found = [0; 64];
+        let length = fs::fgetxattr(&file, STAMP, &mut found[..]).unwrap_or(0);
+        stamp(&file).is_ok_and(|it| it.as_bytes() == &found[..length])
+    }
+
+    /// Gives what is here a numbered name, and returns its path.
+    pub(super) fn move_aside(&self) -> io::Result<PathBuf> {
+        self.with_numbered_name(|name| rename_to_new(&self.folder.fd, &self.name, name))
+    }
+
+    /// Tries `NAME.~1~`, `NAME.~2~` and so on, until `take` finds one free.
+    fn with_numbered_name(
+        &self,
+        mut take: impl FnMut(&OsStr) -> io::Result<()>,
+    ) -> io::Result<PathBuf> {
+        for number in 1..=MOST_VERSIONS {
+            let mut name = self.name.clone();
+            name.push(format!(".~{number}~"));
+            match take(&name) {
+                Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
+                taken => return taken.map(|()| self.folder.path.join(name)),
+            }
+        }
+        Err(Errno::EXIST.into())
+    }
+
+    fn regular_file(&self) -> Option<File> {
+        let is_regular = self.existing().ok()??.is_file();
+        is_regular.then(|| self.open(OFlags::RDONLY | OFlags::NONBLOCK).ok())?
+    }
+
+    fn open(&self, flags: OFlags) -> io::Result<File> {
+        let flags = flags | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        Ok(fs::openat(&self.folder.fd, &self.name, flags, Mode::empty())?.into())
     }
 }
 
-/// Drops the set-id and sticky bits. The umask applies too.
-fn permissions(mode: u32) -> Mode {
-    Mode::from_raw_mode(mode & 0o777)
+fn stamp(file: &File) -> io::Result<String> {
+    file.metadata().map(|it| format!("{} {}.{:09}", it.len(), it.mtime(), it.mtime_nsec()))
 }
 
 /// Whether a link `depth` folders below the top of a copy points into that copy. `..` may only
@@ -88,45 +132,74 @@ pub(super) fn stays_inside(target: &Path, depth: usize) -> bool {
     ups <= depth && parts().skip(ups).all(|part| matches!(part, Component::Normal(_)))
 }
 
-/// A temporary name, which is removed unless it is published.
+/// A file that is still arriving.
 #[derive(Debug)]
-struct Draft {
-    name: String,
-    place: Place,
-}
-
-impl Draft {
-    fn beside(place: &Place) -> Self {
-        Self { name: format!(".tprof-{:016x}", fastrand::u64(..)), place: place.clone() }
-    }
-
-    /// Renaming replaces a file in one step, and a link without following it.
-    fn publish(self) -> io::Result<()> {
-        let folder = &self.place.folder.fd;
-        Ok(fs::renameat(folder, &self.name, folder, &self.place.name)?)
-    }
-}
-
-impl Drop for Draft {
-    fn drop(&mut self) {
-        // Once published, the name is gone already.
-        let _ = fs::unlinkat(&self.place.folder.fd, &self.name, AtFlags::empty());
-    }
-}
-
-/// A file that takes its place only when it is complete.
-#[derive(Debug)]
-pub(super) struct NewFile {
-    file: File,
-    draft: Draft,
-}
+pub(super) struct NewFile(Draft);
 
 impl NewFile {
     pub(super) fn write(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all(bytes)
+        self.0.file().write_all(bytes)
     }
 
-    pub(super) fn complete(self) -> io::Result<()> {
-        self.draft.publish()
+    pub(super) fn complete(self) -> io::Result<NewEntry<'static>> {
+        let file = self.0.file();
+        // Without the stamp the next copy keeps this version too, which loses nothing.
+        _ = fs::fsetxattr(file, STAMP, stamp(file)?.as_bytes(), XattrFlags::empty());
+        Ok(NewEntry::File(self.0))
     }
+}
+
+/// A whole file, or a link's target, that has no name yet.
+pub(super) enum NewEntry<'a> {
+    File(Draft),
+    Link(&'a OsStr),
+}
+
+impl NewEntry<'_> {
+    /// Whether `place` has the same content or target.
+    pub(super) fn equals(&self, place: &Place) -> bool {
+        match self {
+            Self::File(new) => (place.regular_file())
+                .is_some_and(|old| have_same_bytes(new.file(), &old).unwrap_or(false)),
+            Self::Link(target) => fs::readlinkat(&place.folder.fd, &place.name, [])
+                .is_ok_and(|old| old.as_bytes() == target.as_bytes()),
+        }
+    }
+
+    pub(super) fn replace(self, place: &Place) -> io::Result<()> {
+        let (folder, name) = (&place.folder.fd, &place.name);
+        match self {
+            Self::File(mut draft) => draft.publish(name),
+            // A link can replace something in one step only by way of another name.
+            Self::Link(target) => {
+                let hidden = format!(".tprof-{:016x}", fastrand::u64(..));
+                fs::symlinkat(target, folder, &hidden)?;
+                let renamed = fs::renameat(folder, &hidden, folder, name);
+                Ok(renamed.inspect_err(|_| _ = fs::unlinkat(folder, &hidden, AtFlags::empty()))?)
+            }
+        }
+    }
+
+    /// Takes a numbered name beside `place`, and returns its path.
+    pub(super) fn put_beside(mut self, place: &Place) -> io::Result<PathBuf> {
+        place.with_numbered_name(|name| match &mut self {
+            Self::File(draft) => draft.publish_new(name),
+            Self::Link(target) => Ok(fs::symlinkat(*target, &place.folder.fd, name)?),
+        })
+    }
+}
+
+fn have_same_bytes(a: &File, b: &File) -> io::Result<bool> {
+    if a.metadata()?.len() != b.metadata()?.len() {
+        return Ok(false);
+    }
+    let (mut ours, mut theirs, mut offset) = (vec![0; 64 << 10], vec![0; 64 << 10], 0);
+    while let count @ 1.. = a.read_at(&mut ours, offset)? {
+        b.read_exact_at(&mut theirs[..count], offset)?;
+        if ours[..count] != theirs[..count] {
+            return Ok(false);
+        }
+        offset += count as u64;
+    }
+    Ok(true)
 }

@@ -3,6 +3,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use tempfile::tempdir;
+use tprof_files::Usage;
 
 use super::*;
 
@@ -28,7 +29,7 @@ fn to(host: &Path) -> CopyOut {
 }
 
 fn receive(host: &Path, stream: &[u8], piece: usize) -> Result<(), CopyOutError> {
-    let mut receiver = Receiver::new(&[to(host)])?;
+    let mut receiver = Receiver::new(&[to(host)], FileSet::default(), SystemTime::now())?;
     stream.chunks(piece).try_for_each(|piece| receiver.feed(piece))?;
     receiver.finish()
 }
@@ -97,12 +98,76 @@ fn only_a_complete_file_replaces_an_old_one() {
     assert_eq!(fs::read(&path).unwrap(), b"new");
 }
 
+/// Each name in `folder`, with its content.
+fn contents(folder: &Path) -> String {
+    let read = |name| format!("{name}={}", fs::read_to_string(folder.join(&name)).unwrap());
+    names(folder).into_iter().map(|name: String| read(name)).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn a_merge_keeps_a_file_that_the_guest_never_had() {
+    let host = tempdir().unwrap();
+    let merge = |text| receive(host.path(), &folder("", &[file("a", 0o644, text)]), 100).unwrap();
+    fs::write(host.path().join("a"), "mine").unwrap();
+    fs::set_permissions(host.path().join("a"), fs::Permissions::from_mode(0o600)).unwrap();
+    merge("first");
+    assert_eq!(contents(host.path()), "a=first a.~1~=mine");
+    assert_eq!(host.path().join("a").metadata().unwrap().mode() & 0o777, 0o600);
+
+    let flags = rustix::fs::XattrFlags::empty();
+    let has_attributes = rustix::fs::setxattr(host.path(), "user.test", b"", flags).is_ok();
+    merge("second");
+    let rest = if has_attributes { "" } else { " a.~2~=first" };
+    assert_eq!(contents(host.path()), format!("a=second a.~1~=mine{rest}"));
+
+    fs::write(host.path().join("a"), "edited since").unwrap();
+    merge("third");
+    assert!(contents(host.path()).ends_with("~=edited since"));
+}
+
+#[test]
+fn a_merge_spares_the_runs_own_files_and_those_changed_meanwhile() {
+    let host = tempdir().unwrap();
+    let at = |name| host.path().join(name);
+    let began = SystemTime::now() - std::time::Duration::from_secs(60);
+    for name in ["given", "kernel", "profile", "same"] {
+        fs::write(at(name), "host").unwrap();
+        let before = began - std::time::Duration::from_secs(60);
+        fs::File::open(at(name)).unwrap().set_modified(before).unwrap();
+    }
+    fs::write(at("edited"), "host").unwrap();
+    let inode = at("same").metadata().unwrap().ino();
+    let mut files = FileSet::default();
+    files.add(Usage::CopyIn, "", [host.path()]).add(Usage::Input, "", [at("kernel")]);
+    files.add(Usage::Output, "", [at("profile")]);
+
+    let changed = ["edited", "given", "kernel", "profile"].map(|name| file(name, 0o644, "guest"));
+    let mut receiver = Receiver::new(&[to(host.path())], files, began).unwrap();
+    receiver.feed(&folder("", &[changed.concat(), file("same", 0o644, "host")])).unwrap();
+    assert_eq!(
+        contents(host.path()),
+        "edited=host edited.~1~=guest given=guest kernel=host kernel.~1~=guest profile=host \
+         same=host"
+    );
+    assert_eq!(at("same").metadata().unwrap().ino(), inode);
+    assert_eq!(receiver.notices().count(), 2);
+}
+
+#[test]
+fn a_file_that_is_still_arriving_has_no_name_to_leave_behind() {
+    let host = tempdir().unwrap();
+    let copies = [to(&host.path().join("file"))];
+    let mut receiver = Receiver::new(&copies, FileSet::default(), SystemTime::now()).unwrap();
+    receiver.feed(&[record(2, 0o644, ""), record(3, 0, "part")].concat()).unwrap();
+    assert!(names(host.path()).is_empty());
+}
+
 #[test]
 fn a_bad_destination_is_refused_at_once() {
     let host = tempdir().unwrap();
     symlink("elsewhere", host.path().join("link")).unwrap();
     for name in ["absent/file", "link"] {
-        let result = Receiver::new(&[to(&host.path().join(name))]);
+        let result = receive(&host.path().join(name), &[], 1);
         assert!(matches!(result, Err(CopyOutError::Write { .. })), "{name}");
     }
 }

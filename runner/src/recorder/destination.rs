@@ -1,27 +1,28 @@
 //! Gives a new profile its name, at the cost of no other.
 //!
-//! A profile is begun under a passing name. Only once that has worked does the last one become
+//! A profile is begun as a draft, with no name. Only once that has worked does the last one become
 //! `NAME.old`, so a full disk displaces nothing. A run holds a lock on its profile from before the
 //! file has its name until the run ends, however it ends. Another run that finds `NAME` locked
 //! leaves it alone, and goes on to `NAME.2`, `NAME.3` and so on.
 
-use std::fs::{self, File, Permissions, TryLockError};
+use std::fs::{self, File, TryLockError};
 use std::io::{self, ErrorKind};
-use std::iter;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::Access;
-use tempfile::{PathPersistError, TempPath};
+use rustix::io::Errno;
+use tprof_files::{Draft, follow_links, open_parent};
 use tprof_profile::{Batch, Writer};
 
 use crate::Error;
 
 pub(super) const VERB: &str = "write the profile";
+const OLD: &str = "old";
 /// How many runs can ask for one name at a time.
 const MAX_RIVALS: u32 = 1000;
-/// How many symbolic links Linux follows (path_resolution(7)).
-const MAX_LINKS: usize = 40;
+/// A profile holds the command line and the guest's code, so it is its owner's alone, as perf's is.
+const MODE: u32 = 0o600;
 
 /// A place where a profile can be written. Nothing there has been touched yet.
 pub(super) struct Destination {
@@ -43,13 +44,13 @@ pub(super) struct Output {
 
 impl Destination {
     pub(super) fn check(path: &Path) -> Result<Self, Error> {
-        let links = iter::successors(Some(path.to_owned()), |link| {
-            Some(link.with_file_name(fs::read_link(link).ok()?))
-        });
-        let real = links.take(MAX_LINKS + 1).last().unwrap_or_default();
-        let can_create =
-            || tempfile::tempfile_in(folder_of(&real)).map(drop).map_err(|it| it.kind().into());
-        let can_write = || rustix::fs::access(path, Access::WRITE_OK).map_err(io::Error::from);
+        let real = follow_links(path);
+        let can_create = || locked_draft(&real).map(drop);
+        let can_write = || match rustix::fs::access(path, Access::WRITE_OK) {
+            // Another run has just moved it away.
+            Err(Errno::NOENT) => Ok(()),
+            answer => answer.map_err(io::Error::from),
+        };
         let is_stream = match fs::metadata(path) {
             Ok(it) if it.is_dir() => Err(ErrorKind::IsADirectory.into()),
             Ok(it) if it.is_file() => can_write().and_then(|()| can_create()).map(|()| false),
@@ -75,8 +76,8 @@ impl Destination {
             let writer = File::create(&self.asked).and_then(begin).map_err(failed())?;
             return Ok(Output { path: self.asked, is_diverted: false, writer });
         }
-        let (file, mut draft) = locked_draft(folder_of(&self.real)).map_err(failed())?;
-        let writer = begin(file).map_err(failed())?;
+        let mut draft = locked_draft(&self.real).map_err(failed())?;
+        let writer = draft.file().try_clone().and_then(begin).map_err(failed())?;
         for turn in 1..=MAX_RIVALS {
             let is_diverted = turn > 1;
             let extension = if is_diverted { turn.to_string() } else { String::new() };
@@ -84,12 +85,10 @@ impl Destination {
             if !vacate(&path)? {
                 continue;
             }
-            match draft.persist_noclobber(&path) {
-                Err(lost) if lost.error.kind() == ErrorKind::AlreadyExists => draft = lost.path,
+            match draft.publish_new(path.file_name().unwrap_or_default()) {
+                Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 named => {
-                    // Some file systems have no rename that refuses to replace.
-                    let named = named.or_else(|it: PathPersistError| it.path.persist(&path));
-                    named.map_err(|it| failed()(it.error))?;
+                    named.map_err(failed())?;
                     let path = if is_diverted { path } else { self.asked };
                     return Ok(Output { path, is_diverted, writer });
                 }
@@ -100,18 +99,16 @@ impl Destination {
     }
 }
 
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."))
+/// The name that a new profile at `path` moves the last one to, if there is one.
+pub(crate) fn old_name(path: &Path) -> Option<PathBuf> {
+    path.is_file().then(|| follow_links(path).with_added_extension(OLD))
 }
 
-/// A new file, which goes away unless it is given another name.
-fn locked_draft(folder: &Path) -> io::Result<(File, TempPath)> {
-    let mut builder = tempfile::Builder::new();
-    builder.prefix(".tprof-").permissions(Permissions::from_mode(0o666));
-    let (file, path) = builder.tempfile_in(folder).map_err(|it| it.kind())?.into_parts();
+fn locked_draft(beside: &Path) -> io::Result<Draft> {
+    let draft = Draft::new(open_parent(beside)?, MODE)?;
     // A file system without locks can still take a profile.
-    _ = file.try_lock();
-    Ok((file, path))
+    _ = draft.file().try_lock();
+    Ok(draft)
 }
 
 /// Keeps any profile at `path` as `NAME.old`. False if another run is writing it, or moving it.
@@ -129,7 +126,7 @@ fn vacate(path: &Path) -> Result<bool, Error> {
     if identity(last.metadata()) != identity(fs::metadata(path)) {
         return Ok(false);
     }
-    let old = path.with_added_extension("old");
+    let old = path.with_added_extension(OLD);
     fs::rename(path, &old).map(|()| true).map_err(Error::file("keep the last profile as", &old))
 }
 

@@ -6,6 +6,7 @@ use std::path::Path;
 
 use tprof_profile::Batch;
 
+pub(crate) use self::destination::old_name;
 use self::destination::{Destination, Output, VERB};
 use crate::image::Image;
 use crate::names::Namer;

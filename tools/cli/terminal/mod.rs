@@ -2,8 +2,9 @@
 
 mod signals;
 
-use std::io::{self, IsTerminal, Read, Write};
+use std::io::{self, BufReader, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::{env, thread};
 
@@ -11,6 +12,7 @@ use rustix::fs::FileType;
 use rustix::io::Errno;
 use rustix::termios::{self, OptionalActions, Termios};
 use tprof_analyzer::printable;
+use tprof_files::{stderr, stdin, stdout};
 use tprof_runner::{Interruption, Remote, Stream};
 
 pub use self::signals::{
@@ -19,9 +21,12 @@ pub use self::signals::{
 
 const CTRL_A: u8 = 1;
 
+/// Why the guest did not get all of standard input.
+static INPUT_FAILURE: OnceLock<io::Error> = OnceLock::new();
+
 /// Writes one line to standard error. If that is closed there is nobody to tell.
 pub fn say(text: &str) {
-    _ = io::stderr().write_all(message(text).as_bytes());
+    _ = stderr().write_all(message(text).as_bytes());
 }
 
 /// The line that [`say`] writes.
@@ -31,8 +36,7 @@ pub fn message(text: &str) -> String {
 
 /// Writes to standard output.
 pub fn print(text: &[u8]) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    unless_unread(out.write_all(text).and_then(|()| out.flush()))
+    unless_unread(stdout().write_all(text))
 }
 
 /// A reader that leaves early, as `head` does, has what it came for.
@@ -48,6 +52,12 @@ pub fn is_terminal(stream: Stream) -> bool {
         Stream::Stdout => io::stdout().is_terminal(),
         Stream::Stderr => io::stderr().is_terminal(),
     }
+}
+
+pub fn wants_colour(stream: Stream) -> bool {
+    is_terminal(stream)
+        && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
+        && env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 
 /// Whether `stream` is a terminal that can be drawn on, and is ours to draw on.
@@ -66,8 +76,11 @@ pub fn is_background(terminal: impl AsFd) -> bool {
 
 /// Whether another program reads our standard output. Some shells make pipes of sockets.
 pub fn output_is_piped() -> bool {
-    let kind = rustix::fs::fstat(io::stdout()).map(|it| FileType::from_raw_mode(it.st_mode));
-    matches!(kind, Ok(FileType::Fifo | FileType::Socket))
+    matches!(kind_of(io::stdout()), Some(FileType::Fifo | FileType::Socket))
+}
+
+fn kind_of(stream: impl AsFd) -> Option<FileType> {
+    rustix::fs::fstat(stream).ok().map(|it| FileType::from_raw_mode(it.st_mode))
 }
 
 /// Whether `error` comes of a terminal that has gone away, of which every use gives EIO.
@@ -130,7 +143,7 @@ pub fn forward_keys(remote: Remote) -> io::Result<RawMode> {
 /// Passes standard input to the guest. Unless we `may_read` it, the guest's input is empty.
 pub fn forward_stream(remote: Remote, may_read: bool) -> io::Result<()> {
     let input: Box<dyn Read + Send> =
-        if may_read { Box::new(io::stdin()) } else { Box::new(io::empty()) };
+        if may_read { Box::new(stdin()) } else { Box::new(io::empty()) };
     thread::Builder::new().name("input".into()).spawn(move || pass_stream(input, &remote)).map(drop)
 }
 
@@ -138,7 +151,15 @@ pub fn forward_stream(remote: Remote, may_read: bool) -> io::Result<()> {
 fn pass_stream(mut input: impl Read, remote: &Remote) {
     let mut buffer = vec![0; 64 << 10];
     while remote.wait_until_input_is_wanted() {
-        let length = input.read(&mut buffer).unwrap_or(0);
+        let length = input.read(&mut buffer).unwrap_or_else(|error| {
+            // nohup(1) leaves an input that cannot be read, and a terminal may go away or be taken.
+            let has_none = Errno::from_io_error(&error) == Some(Errno::BADF)
+                || kind_of(io::stdin()) == Some(FileType::CharacterDevice);
+            if !has_none {
+                _ = INPUT_FAILURE.set(error);
+            }
+            0
+        });
         remote.input(&buffer[..length]);
         if length == 0 {
             return;
@@ -146,9 +167,14 @@ fn pass_stream(mut input: impl Read, remote: &Remote) {
     }
 }
 
+/// Fails if the guest took an error on our standard input for its end.
+pub fn check_input() -> anyhow::Result<()> {
+    INPUT_FAILURE.get().map_or(Ok(()), |error| anyhow::bail!("cannot read standard input: {error}"))
+}
+
 /// Never waits for the guest, so that a hung one can still be left.
 fn pass_keys(remote: &Remote) {
-    let mut keys = io::stdin().lock().bytes().map_while(Result::ok);
+    let mut keys = BufReader::new(stdin()).bytes().map_while(Result::ok);
     while let Some(key) = keys.next() {
         match (key, (key == CTRL_A).then(|| keys.next()).flatten()) {
             (_, Some(b'x')) => remote.interrupt(Interruption::Quit),

@@ -84,7 +84,7 @@ impl Drop for Screen {
         self.change().is_over = true;
         self.painter.take().map(JoinHandle::join);
         self.tty.restore();
-        let (mut scene, mut out) = (lock(&self.scene), &self.tty.screen);
+        let (mut scene, mut out) = (lock(&self.scene), self.tty.screen());
         _ = scene.backlog.replay(&mut out);
         if scene.board.live.has_begun() {
             let (columns, rows) = self.tty.size();
@@ -137,7 +137,7 @@ fn lock(scene: &Mutex<Scene>) -> MutexGuard<'_, Scene> {
 
 /// Draws and obeys keys until the run is over, or the terminal is gone.
 fn attend(tty: &Tty, scene: &Mutex<Scene>, remote: &Remote) -> io::Result<()> {
-    let backend = CrosstermBackend::new(BufWriter::new(&tty.screen));
+    let backend = CrosstermBackend::new(BufWriter::new(tty.screen()));
     let mut area = Rect::ZERO;
     let options = TerminalOptions { viewport: Viewport::Fixed(area) };
     let mut terminal = Terminal::with_options(backend, options)?;

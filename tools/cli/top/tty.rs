@@ -15,6 +15,7 @@ use ratatui::crossterm::terminal::{EnterAlternateScreen, LeaveAlternateScreen};
 use ratatui::crossterm::{cursor, execute};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::termios::{self, OptionalActions, Termios};
+use tprof_files::Blocking;
 use tprof_runner::Stream;
 
 use crate::terminal;
@@ -22,7 +23,7 @@ use crate::terminal;
 const ESCAPE: u8 = 0x1b;
 
 pub struct Tty {
-    pub screen: File,
+    screen: File,
     /// Standard input may be the command's.
     keyboard: File,
     before: Termios,
@@ -50,15 +51,19 @@ impl Tty {
             report(panic);
         }));
         termios::tcsetattr(&tty.keyboard, OptionalActions::Now, &raw)?;
-        execute!(&tty.screen, EnterAlternateScreen)?;
+        execute!(tty.screen(), EnterAlternateScreen)?;
         Ok(tty)
+    }
+
+    pub fn screen(&self) -> Blocking<&File> {
+        Blocking(&self.screen)
     }
 
     pub fn restore(&self) {
         self.restored.call_once(|| {
             // The modes come first, since a write can block.
             _ = termios::tcsetattr(&self.keyboard, OptionalActions::Now, &self.before);
-            _ = execute!(&self.screen, LeaveAlternateScreen, cursor::Show);
+            _ = execute!(self.screen(), LeaveAlternateScreen, cursor::Show);
         });
     }
 

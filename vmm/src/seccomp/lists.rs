@@ -124,6 +124,7 @@ fn whole_process(child: Option<u32>) -> Vec<Call> {
     list.extend(calls!(getdents64 lseek readv pread64 pwrite64 fcntl dup dup3; x86_64: dup2));
     list.extend(calls!(flock faccessat statfs fstatfs; x86_64: access lstat));
     list.extend(calls!(fsync fdatasync ftruncate fallocate fchmod fchmodat utimensat));
+    list.extend(calls!(fchown fgetxattr fsetxattr));
     list.extend(calls!(mkdirat symlinkat linkat unlinkat renameat renameat2));
     list.extend(calls!(; x86_64: mkdir rmdir unlink rename));
 

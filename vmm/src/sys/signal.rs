@@ -124,6 +124,20 @@ pub(crate) fn install() -> io::Result<()> {
     (0..Kick::COUNT).try_for_each(|n| Ok(register_signal_handler(Kick(n).signal(), on_kick)?))
 }
 
+/// Undoes what a parent can leave behind across `exec`: blocked signals, which would hold back
+/// every kick, and an ignored SIGCHLD, under which no child can be waited for (wait(2)). Threads
+/// inherit the mask, so call this before there is a second one.
+pub fn reset_inherited_signals() {
+    // SAFETY: `sigset_t` is plain data, for which zero is valid, and both pointers are to that live
+    // local. SIGCHLD gets no handler. With these arguments none of the calls can fail.
+    unsafe {
+        let mut none: libc::sigset_t = mem::zeroed();
+        libc::sigemptyset(&raw mut none);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const none, ptr::null_mut());
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+    }
+}
+
 /// A vCPU that kicks to the calling thread interrupt.
 #[derive(Debug)]
 pub(crate) struct Kickable {

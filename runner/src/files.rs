@@ -1,0 +1,55 @@
+//! The files that a run reads and writes.
+
+use std::env;
+use std::path::{Path, PathBuf};
+
+use tprof_files::{FileSet, Usage};
+use tprof_guest_images::payload::CopyIn;
+
+use crate::recorder::old_name;
+use crate::{Console, Options};
+
+impl Options {
+    /// Every file that these options name.
+    pub fn files(&self) -> FileSet {
+        let payload = &self.payload;
+        let profile = self.recording.as_ref().and_then(|it| it.path.as_deref());
+        let disks = |keeps_writes| {
+            self.disks.iter().filter(move |it| it.keeps_writes == keeps_writes).map(|it| &it.path)
+        };
+        let mut files = FileSet::default();
+        files
+            .add(Usage::Input, "--kernel", &self.kernel)
+            .add(Usage::Input, "--initrd", &self.initrd)
+            .add(Usage::Input, "--boot-module", self.boot_modules.iter().map(|it| &it.path))
+            .add(Usage::Input, "--disk", disks(false))
+            .add(Usage::Input, "--modules", &self.modules)
+            .add(Usage::Input, "--symbols", &self.symbols)
+            .add(Usage::CopyIn, "--copy-in", payload.copy_in.iter().map(CopyIn::host))
+            .add(Usage::CopyIn, "the command", payload.command.first().and_then(program))
+            .add(Usage::Output, "-o", profile)
+            .add(Usage::Output, "the last profile's new name", profile.and_then(old_name))
+            .add(Usage::Report, "--console", file(self.console.as_ref()))
+            .add(Usage::Report, "--pmu-trace", file(self.pmu_trace.as_ref()))
+            .add(Usage::Output, "--disk", disks(true))
+            .add(Usage::CopyOut, "--copy-out", payload.copy_out.iter().map(|it| it.destination()))
+            .add(Usage::Report, "-o", &self.report);
+        files
+    }
+}
+
+fn file(log: Option<&Console>) -> Option<&Path> {
+    match log? {
+        Console::File(path) => Some(path),
+        Console::Stderr => None,
+    }
+}
+
+/// The host's file that a command's first word stands for.
+fn program(name: impl AsRef<Path>) -> Option<PathBuf> {
+    let name = name.as_ref();
+    if name.components().count() > 1 {
+        return Some(name.into());
+    }
+    env::split_paths(&env::var_os("PATH")?).map(|it| it.join(name)).find(|it| it.is_file())
+}
