@@ -76,6 +76,10 @@ impl<'a> Capturer<'a> {
             None => self.other(at, cpu, ram, ring),
         };
         ring.draft.is_cut = !is_whole && frames > 1;
+        // Since `at`, it may have entered or left user code of another width.
+        if at.is_user == cpu.is_user() {
+            ring.draft.set_x86_bits(arch::x86_bits(cpu));
+        }
         self.most_frames = usual;
     }
 

@@ -138,7 +138,12 @@ impl<'a> Harvester<'a> {
         let is_hidden = guest.linux.is_some() && arch::paging_without_isolation(cpu).is_some();
         if is_user || image.is_some() && !is_hidden {
             let leaf = Frame { address, is_return: false };
-            return ring.frame(leaf, is_user, image.map(Code::Image), &cpu.memory());
+            ring.frame(leaf, is_user, image.map(Code::Image), &cpu.memory());
+            // The host's ring has no code width. A bare-metal kernel seldom changes it.
+            if guest.linux.is_none() && is_user == cpu.is_user() {
+                ring.draft.set_x86_bits(arch::x86_bits(cpu));
+            }
+            return;
         }
         let mut position = Position { is_user, ..Position::of(cpu) };
         position.registers.ip = address.0;

@@ -168,6 +168,13 @@ impl Draft {
         &mut self.words
     }
 
+    /// Notes that the innermost frame ran as 16 or 32-bit x86 code.
+    pub(crate) fn set_x86_bits(&mut self, bits: Option<u32>) {
+        if let (Some(Packed([_, word])), Some(bits)) = (self.words.first_mut(), bits) {
+            *word = *word & !X86_BITS | u64::from(bits);
+        }
+    }
+
     /// Adds the caller of the last frame, if there is room.
     pub(crate) fn push(&mut self, frame: Packed) {
         if self.words.len() < MOST_FRAMES {

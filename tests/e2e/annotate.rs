@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Trial> {
         instructions_are_objdumps_and_lines_are_addr2lines,
         patched_code_is_shown_as_it_ran,
         a_stripped_guest_gets_its_code_from_the_symbol_file,
+        a_32_bit_kernel_is_decoded_as_such,
         source_that_has_changed_is_not_shown,
         a_profile_chooses_no_file_to_be_read,
         only_a_terminal_gets_colour_and_a_closed_pipe_is_quiet,
@@ -110,6 +111,18 @@ fn a_stripped_guest_gets_its_code_from_the_symbol_file() {
     assert_same_code(&rows(&run.stdout()), &objdump(&dir, "warm_up"));
     dir.sh("nm patched > names");
     dir.run("annotate warm_up --symbols names").expect(125).says("holds no code");
+}
+
+fn a_32_bit_kernel_is_decoded_as_such() {
+    let (dir, from) = (Scratch::new(), format!("{ROOT}/tests/guests/boot"));
+    dir.sh(&format!(
+        "cc @'{ROOT}/guest-images/bare/flags' -m32 -DMULTIBOOT=3 -fno-align-loops -fno-align-jumps \
+         -Wl,--build-id=none,--defsym,BASE=0 -T '{from}/link.ld' '{from}/start32.S' \
+         '{from}/spin.c' -o patched"
+    ));
+    dir.run("monitor --accel kvm --kernel patched").expect(0);
+    let listing = dir.run("annotate inner").expect(0).stdout();
+    assert_same_code(&rows(&listing), &objdump(&dir, "inner"));
 }
 
 const LOOP: &str = "while (rdtsc() < end) {";

@@ -24,6 +24,7 @@ mod hostile;
 mod inputs;
 mod linux;
 mod linux_pmu;
+mod names;
 mod pmu;
 mod probes;
 mod refusals;
@@ -51,6 +52,7 @@ fn main() {
         counting::tests,
         top::tests,
         annotate::tests,
+        names::tests,
         pmu::tests,
         boot::tests,
         verdicts::tests,

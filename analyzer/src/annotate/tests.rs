@@ -1,6 +1,8 @@
 //! The encodings are those of the Intel SDM, volume 2, and for Arm those that GNU as gives.
 
-use tprof_profile::{Arch, Batch, Code, Event, Frame, Lines, Mode, Object, Sample, Source, Stack};
+use tprof_profile::{
+    Arch, Batch, Code, Event, Frame, Lines, Mode, Object, ObjectKind, Sample, Source, Stack,
+};
 
 use super::*;
 

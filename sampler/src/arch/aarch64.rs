@@ -31,6 +31,10 @@ pub(crate) fn is_flat(cpu: &mut Cpu) -> bool {
     cpu.is_in_aarch32()
 }
 
+pub(crate) fn x86_bits(_: &mut Cpu) -> Option<u32> {
+    None
+}
+
 /// At a function's entry, its first argument.
 pub(crate) fn argument(cpu: &mut Cpu) -> VirtAddr {
     VirtAddr(cpu.general(0))

@@ -31,6 +31,11 @@ pub(crate) fn is_flat(_: &mut Cpu) -> bool {
     false
 }
 
+/// The width of the code that it runs, if that is narrower than 64 bits.
+pub(crate) fn x86_bits(cpu: &mut Cpu) -> Option<u32> {
+    Some(cpu.bitness()).filter(|&bits| bits < 64)
+}
+
 /// At a function's entry, its first argument.
 pub(crate) fn argument(cpu: &mut Cpu) -> VirtAddr {
     VirtAddr(cpu.registers().arguments()[0])

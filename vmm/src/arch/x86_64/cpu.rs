@@ -121,7 +121,7 @@ impl Cpu {
     }
 
     /// How wide the code is that it runs.
-    pub(super) fn bitness(&mut self) -> u32 {
+    pub fn bitness(&mut self) -> u32 {
         match self.state().sregs.cs {
             kvm_segment { l: 1, .. } => 64,
             kvm_segment { db: 1, .. } => 32,
