@@ -221,7 +221,7 @@ fn blocked_signals_do_not_stop_the_samples() {
 
 fn a_small_max_size_is_named_as_the_cause() {
     let dir = Scratch::new();
-    for run in [dir.run("--max-size 3K"), dir.run("analyze")] {
+    for run in [dir.run("--max-size 1K"), dir.run("analyze")] {
         let report = run.expect(0).prints("--max-size").stdout();
         assert!(!report.contains("raise -F"), "{report}");
     }
