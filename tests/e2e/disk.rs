@@ -1,10 +1,12 @@
 //! Disks, judged by e2fsprogs.
 
 use std::fs::{self, File};
+use std::io::Read;
+use std::process::Child;
 
 use libtest_mimic::Trial;
 
-use crate::support::{Needs, Scratch, assert_has, finish, kernel, kernel_folder};
+use crate::support::{Needs, Scratch, finish, kernel, kernel_folder};
 use crate::trials;
 
 const SBIN: &str = "PATH=$PATH:/usr/sbin:/sbin";
@@ -29,7 +31,7 @@ fn with_image() -> Scratch {
     dir.write("tree/var/greeting", "from the disk\n");
     dir.sh(&format!(
         "{SBIN}; mkdir tree/bin tree/dev; cp \"$(command -v busybox)\" tree/bin
-         ln -s busybox tree/bin/sh; chmod +x tree/sbin/init; seq 20000 >data
+         ln -s busybox tree/bin/sh; ln -s greeting tree/var/link; chmod +x tree/sbin/init; seq 20000 >data
          mke2fs -q -t ext4 -d tree a,b.img 32M; cp a,b.img before.img"
     ));
     dir
@@ -69,7 +71,7 @@ fn only_with_rw_do_writes_reach_the_file() {
 /// How the image differs from the tree that it was made of.
 fn changes(dir: &Scratch) -> String {
     dir.sh(&format!(
-        "{SBIN}; mkdir after; debugfs -R 'rdump / after' a,b.img; rm -r after/lost+found
+        "{SBIN}; export LC_ALL=C; mkdir after; debugfs -R 'rdump / after' a,b.img; rm -r after/lost+found
          diff -rq --no-dereference tree after || true"
     ))
 }
@@ -85,10 +87,11 @@ fn a_commands_writes_reach_a_root_on_disk_and_its_packed_files_do_not() {
 
     let words = format!(
         "{words} --workdir /job/1 --copy-in data --copy-in folder --copy-in data:/sbin/init \
-         --copy-in data:/bin/sh --copy-in data:/dev/shm/"
+         --copy-in data:/var/link --copy-in /bin/sh --copy-in data:/dev/shm/"
     );
     let script = "set -e; busybox cat /var/greeting
-        for copy in /sbin/init /bin/sh /dev/shm/data; do busybox cmp data $copy; done
+        for copy in /sbin/init /var/link /dev/shm/data; do busybox cmp data $copy; done
+        busybox cmp /bin/sh /proc/$$/exe
         for file in /top /tmp/new /var/new here; do echo $file >$file; done
         busybox sed -i s/host/guest/ folder/changed; busybox mv /var/greeting /greeting
         if echo lost >/sbin/init; then false; fi";
@@ -123,25 +126,35 @@ fn a_read_only_root_is_not_changed_and_swallows_no_write() {
     dir.sh("cmp a,b.img before.img");
 }
 
-/// The guest writes for ever, whatever it is told. A limit on file sizes stands for a full file
-/// system, which only root could mount.
-fn refuse_a_write(accel: &str, disk: &str) -> String {
-    let dir = Scratch::new();
+/// A run whose guest writes to the end of its second disk for ever, whatever it is told. The tests
+/// limit its file sizes in place of a full file system, which only root could mount.
+fn disk_writer(dir: &Scratch, limit: &str, words: &str) -> Child {
     dir.bare_metal("disk_writer", "");
     dir.sh("truncate -s 1M first; truncate -s 1G second");
     let mut run = dir.command("prlimit");
-    run.args(["--fsize=500000000", env!("CARGO_BIN_EXE_tprof-vmm"), "run", "--timeout", "100"]);
-    run.args(["--kernel", "disk_writer", "--accel", accel, "--disk", "first,rw", "--disk", disk]);
-    finish(run.spawn().unwrap(), b"").expect(125).stderr
+    run.args([&format!("--fsize={limit}"), env!("CARGO_BIN_EXE_tprof-vmm")]);
+    let words = format!("run --timeout 100 --kernel disk_writer --disk first,rw {words}");
+    run.args(words.split(' ')).spawn().unwrap()
 }
 
 fn a_write_that_the_host_refuses_ends_the_run() {
-    assert_has(&refuse_a_write("kvm", "second,rw"), "write to the disk second: File too large");
-    assert_has(&refuse_a_write("kvm", "second"), "/var/tmp, of the disk second: File too large");
+    for (disk, message) in [
+        ("second,rw", "cannot write to the disk second: File too large"),
+        ("second", "scratch file, in $TMPDIR or else /var/tmp, of the disk second: File too large"),
+    ] {
+        let dir = Scratch::new();
+        // Under the limit, the scratch file could not be made.
+        let mut run = disk_writer(&dir, "unlimited", &format!("--accel kvm --disk {disk}"));
+        run.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+        dir.sh(&format!("prlimit --pid {} --fsize=500000000", run.id()));
+        finish(run, b"").expect(125).says(message);
+    }
 }
 
 fn a_write_that_the_host_refuses_ends_an_emulated_run() {
-    assert_has(&refuse_a_write("emulated", "second,rw"), "cannot write to the disk second");
+    let dir = Scratch::new();
+    let run = disk_writer(&dir, "500000000", "--accel emulated --disk second,rw");
+    finish(run, b"").expect(125).says("cannot write to the disk second");
 }
 
 fn a_partitions_own_init_runs_on_the_console() {

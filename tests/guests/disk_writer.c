@@ -45,6 +45,7 @@ int main(void)
     REGISTER(uint64_t, 48) = (uintptr_t)used;
     REGISTER(uint16_t, 28) = 1;
     REGISTER(uint8_t, 20) = 15;
+    print("writing\n");
     for (;;) {
         available.index++;
         REGISTER(uint16_t, 0x100) = 0;
