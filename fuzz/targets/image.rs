@@ -30,6 +30,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
             *byte ^= flip;
         }
     }
+    tprof_guest_images::fuzz_program(&file);
     Kernel::skim(&file).map_err(check_message).ok();
     LoadPlan::multiboot(&file).map_err(check_message).ok();
     LoadPlan::pvh(&file).map_err(check_message).ok();

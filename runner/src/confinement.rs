@@ -15,7 +15,7 @@ pub enum Confinement {
     /// The engine's threads, which end with the run. The caller's own are left alone.
     #[default]
     Engine,
-    /// Those, and the process as far as it can be if more runs are to follow.
+    /// Those, and the process as far as it can be if more runs are to follow on the same host.
     Launcher,
     /// Those, and the process. It can start no program afterwards, and so no other run.
     Process,
@@ -26,6 +26,7 @@ impl Confinement {
     pub(crate) fn confine_process(self, qemu: Option<u32>) -> Result<(), Error> {
         match self {
             Self::Off | Self::Engine => Ok(()),
+            Self::Launcher if qemu.is_none() => Filter::Repeater.apply(),
             Self::Launcher => Filter::Launcher.apply(),
             Self::Process => Filter::Process { child: qemu }.apply(),
         }

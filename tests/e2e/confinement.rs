@@ -111,6 +111,11 @@ fn a_forbidden_call_is_not_made_and_ends_the_run() {
         assert!(!dir.path("escaped").exists());
     }
     assert!(dir.report("").samples_in("main") > 0.0);
+
+    let words = "count --repeat 2 --kernel says --timeout 60";
+    let child = preloaded(&dir, "SUPERVISOR_RUNS_A_PROGRAM", words).spawn().unwrap();
+    finish(child, b"").expect(125).says("made the forbidden system call execve");
+    assert!(!dir.path("escaped").exists());
 }
 
 fn a_host_without_seccomp_is_named() {

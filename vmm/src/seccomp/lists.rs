@@ -28,6 +28,11 @@ pub(super) fn of(filter: Filter) -> Policy {
             (vec![entry, (vcpu(opens_counters), Allow), no_files], Trap)
         }
         Filter::Process { child } => (vec![entry, (whole_process(child), Allow)], Trap),
+        Filter::Repeater => {
+            // Each run has a new link to its engine.
+            let link = vec![Call::any(Sysno::socketpair).with(0, libc::AF_UNIX)];
+            (vec![entry, ([whole_process(None), link].concat(), Allow)], Trap)
+        }
         Filter::Launcher => (vec![entry, (never_needed(), failure(libc::EPERM))], Allow),
     };
     Policy { lists, otherwise }

@@ -43,6 +43,8 @@ pub enum Filter {
         /// The one other process that it may send signals to.
         child: Option<u32>,
     },
+    /// Every thread of a process that has more runs to prepare, all on the machine's own KVM.
+    Repeater,
     /// Every thread of a process that has yet to start programs, and those programs. They lose only
     /// the network, other processes' memory and the calls that administer the host.
     Launcher,
@@ -52,8 +54,9 @@ impl Filter {
     /// Confines the calling thread, or the process, for good. This takes over `SIGSYS`.
     pub fn apply(self) -> Result<(), Error> {
         // Filters add up to a limit, and no thread of an earlier run may be in the way.
-        static IS_LAUNCHER: OnceLock<()> = OnceLock::new();
-        if self == Self::Launcher && IS_LAUNCHER.set(()).is_err() {
+        static IS_CONFINED: OnceLock<()> = OnceLock::new();
+        let is_for_many_runs = matches!(self, Self::Repeater | Self::Launcher);
+        if is_for_many_runs && IS_CONFINED.set(()).is_err() {
             return Ok(());
         }
         sigsys::install().doing("install signal handlers")?;
@@ -61,7 +64,9 @@ impl Filter {
         monotonic_ns();
         let program = program::compile(lists::of(self)).map_err(io::Error::other);
         let install = match self {
-            Self::Process { .. } | Self::Launcher => seccompiler::apply_filter_all_threads,
+            Self::Process { .. } | Self::Repeater | Self::Launcher => {
+                seccompiler::apply_filter_all_threads
+            }
             _ => seccompiler::apply_filter,
         };
         program.and_then(|it| install(&it).map_err(io::Error::other)).map_err(Error::NoSeccomp)
