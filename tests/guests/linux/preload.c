@@ -20,12 +20,12 @@ int ioctl(int fd, unsigned long request, void *argument)
 #endif
 
 #ifdef SUPERVISOR_RUNS_A_PROGRAM
-/* Its first write to standard output is of the guest's console. */
-ssize_t write(int fd, const void *bytes, size_t length)
+/* It is the main thread, and receives the engine's reports. */
+ssize_t recv(int fd, void *bytes, size_t length, int flags)
 {
-    if (fd == STDOUT_FILENO)
+    if (gettid() == getpid())
         execl("/bin/mkdir", "mkdir", "escaped", NULL);
-    return syscall(SYS_write, fd, bytes, length);
+    return syscall(SYS_recvfrom, fd, bytes, length, flags, NULL, NULL);
 }
 #endif
 
