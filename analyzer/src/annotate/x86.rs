@@ -29,10 +29,7 @@ impl X86 {
 
 impl InstructionSet for X86 {
     fn follow(&mut self, frame: &Frame) {
-        self.bitness = match frame.x86_bits {
-            Some(bits @ (16 | 32)) => bits,
-            _ => 64,
-        };
+        self.bitness = frame.x86_bits.filter(|bits| matches!(bits, 16 | 32)).unwrap_or(64);
     }
 
     fn decode(

@@ -115,3 +115,20 @@ fn damaged_dwarf_gives_bounded_answers() {
     };
     TestRunner::new(config).run(&prop::collection::vec(damage, 1..6), check).unwrap();
 }
+
+#[test]
+#[cfg_attr(not(target_arch = "x86_64"), ignore = "needs an x86-64 assembler")]
+fn the_compilers_md5_of_a_file_is_found() {
+    let folder = tempfile::tempdir().unwrap();
+    let file =
+        |number, name, byte: &str| format!(".file {number} {name} md5 0x{}", byte.repeat(16));
+    let files = [file(0, r#""/src" "a.c""#, "aa"), file(1, r#""/src/inc" "b.h""#, "bb")].join("\n");
+    let code = ".globl _start\n.type _start, @function\n_start:\n.loc 1 7\nnop\n.size _start, 1\n";
+    fs::write(folder.path().join("a.s"), format!("{files}\n{code}")).unwrap();
+    run(&folder, "as --gdwarf-5 a.s -o a.o");
+    run(&folder, "ld -Ttext=0x1000 a.o");
+    let source = Source::new(&fs::read(folder.path().join("a.out")).unwrap()).unwrap();
+    assert_eq!(source.locate(0x1000)[0].file.as_deref(), Some("/src/inc/b.h"));
+    assert_eq!(source.md5(0x1000, "/src/inc/b.h"), Some([0xbb; 16]));
+    assert_eq!(source.md5(0x1000, "/src/b.h"), None);
+}
