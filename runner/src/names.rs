@@ -22,7 +22,7 @@ const MOST_SOURCE_BYTES: usize = 256 << 20;
 enum Origin {
     Kernel,
     /// With the DWARF, the time of the file that has it.
-    Program(Object, SymbolTable, Option<(Source, Option<SystemTime>)>),
+    Program(Box<Object>, SymbolTable, Option<(Source, Option<SystemTime>)>),
     /// The engine has given what there is.
     None,
 }
@@ -106,7 +106,7 @@ impl Namer {
                 image.programs_of(object).for_each(|program| symbols.add(program.symbols()));
                 let source = (image.programs_of(object).filter(|_| !self.is_names_only))
                     .find_map(|it| Some((Source::new(it.bytes())?, it.modified)));
-                let origin = Origin::Program(object.clone(), symbols, source);
+                let origin = Origin::Program(Box::new(object.clone()), symbols, source);
                 // The built-in init has moved what we packed to the root.
                 object.name = object.name.trim_start_matches(STAGED_ROOT).to_owned();
                 origin
