@@ -5,7 +5,8 @@ use std::io::{self, BufReader, Read};
 use foldhash::{HashMap, HashSet};
 use tprof_profile::{
     Arch, Batch, Code, End, Ending, Event, EventTotals, Frame, InvalidBatch, Location, Mapping,
-    Object, ReadError, Reader, Run, Sample, SourceVersion, Stack, Symbol, Task, Totals, Validator,
+    Object, ReadError, Reader, Run, Sample, SourceVersion, Stack, Symbol, Task, Totals, Trouble,
+    Validator,
 };
 
 use crate::buckets::{Bucket, Buckets, Sorter};
@@ -49,6 +50,7 @@ pub struct Profile {
     pub(crate) window: Window,
     pub(crate) totals: Option<Totals>,
     pub(crate) end: Option<End>,
+    pub(crate) troubles: Vec<Trouble>,
     /// The length of a NetBSD file's last record, if it is not whole.
     pub(crate) stray_bytes: usize,
     /// `None` unless it was read from a file.
@@ -150,6 +152,7 @@ impl Profile {
         }
         self.totals = batch.totals.or(self.totals.take());
         self.end = batch.end.or(self.end.take());
+        self.troubles.extend(batch.troubles);
         batch.samples
     }
 

@@ -156,6 +156,7 @@ fn json_has_the_documented_keys() {
         "samples": 2000, "idle": 498, "lost": 3, "throttled": 0, "duration_ns": 1_250_000_000,
         "running_ns": 1_900_000_000, "idle_ns": 500_000_000, "vmm_ns": 100_000_000,
         "waiting_ns": 0, "sampling_ns": 0, "accel": "kvm", "complete": true, "tree": null,
+        "troubles": [],
         "kernel_stacks": null, "kernel_stacks_cut": null,
         "user_stacks": null, "user_stacks_cut": null,
         "events": [{"name": "cycles", "source": "timer", "count": 2_000_000_000, "unit": "ns",

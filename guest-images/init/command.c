@@ -13,9 +13,10 @@
 #define BELL_DEVICE "/dev/ttyS1"
 
 enum { POLLIN = 1, POLLOUT = 4 };
-enum { PTRACE_TRACEME = 0, PTRACE_DETACH = 17, SIGTRAP = 5, SIGCONT = 18, SIGSTOP = 19 };
+enum { PTRACE_TRACEME = 0, PTRACE_DETACH = 17 };
+enum { SIGTRAP = 5, SIGTERM = 15, SIGCONT = 18, SIGSTOP = 19 };
 enum { WSTOPPED = 2, WEXITED = 4, WNOWAIT = 0x1000000, CLD_EXITED = 1, CLD_TRAPPED = 4 };
-enum slot { INPUT, OUTPUT, ERRORS, BELL, CHILDREN, SLOTS };
+enum slot { INPUT, OUTPUT, ERRORS, BELL, CHILDREN, LOG, SLOTS };
 
 /* Poll skips a slot whose descriptor is negative. */
 static struct pollfd {
@@ -186,7 +187,8 @@ static void start(int command)
     if (state.code >= CLD_TRAPPED)
         discard(CHILDREN);
     vmm_pin_request();
-    /* The input that is there by now is passed on outside the profile. */
+    /* The boot's messages, and the input that is there by now, are passed on outside the profile. */
+    flush_log();
     struct timespec no_time = {0, 0};
     sys(ppoll, slots, SLOTS, &no_time);
     relay();
@@ -219,17 +221,50 @@ static bool reap(int command)
     return true;
 }
 
-void run_command(const struct settings *settings)
+/*
+ * Returns when the command has ended. After each reading of the log there is a rest, so that a
+ * kernel that logs without pause does not fill the profile with our reads.
+ */
+static void follow(int command, int log)
 {
-    int command = load(settings);
-    start(command);
+    enum { LOG_REST_MS = 250, SECONDS_TO_TERMINATE = 2 };
+    /* Poll counts it down. */
+    struct timespec time_left, *timeout = NULL;
+    bool is_ending = false;
+
     for (;;) {
-        if (sys(ppoll, slots, SLOTS) <= 0)
+        slots[LOG] = (struct pollfd){.fd = timeout ? -1 : log, .events = POLLIN};
+        long ready = sys(ppoll, slots, SLOTS, timeout);
+        if (ready < 0)
             continue;
         if (slots[CHILDREN].revents && reap(command))
-            break;
+            return;
+        if (timeout && (!ready || !(time_left.seconds | time_left.nanoseconds))) {
+            timeout = NULL;
+            if (is_ending)
+                sys(kill, command, SIGKILL);
+        }
         relay();
+        if (slots[LOG].revents) {
+            relay_log();
+            time_left = (struct timespec){.nanoseconds = LOG_REST_MS * 1000000};
+            timeout = is_ending ? NULL : &time_left;
+        }
+        if (slots[BELL].revents && !is_ending && vmm_call(OP_SHOULD_END, 0) > 0) {
+            sys(kill, -1, SIGTERM);
+            is_ending = true;
+            time_left = (struct timespec){.seconds = SECONDS_TO_TERMINATE};
+            timeout = &time_left;
+        }
     }
+}
+
+void run_command(const struct settings *settings, int log)
+{
+    slots[LOG].fd = -1;
+    int command = load(settings);
+    start(command);
+    follow(command, log);
 
     /* What the command left running would refill the pipes, and change files as they are copied. */
     sys(kill, -1, SIGKILL);

@@ -36,6 +36,9 @@ enum op {
     OP_FAILED,
     OP_FINISHED,
     OP_LOADED,
+    OP_LOG,
+    OP_TAINT,
+    OP_SHOULD_END,
 };
 
 enum { MOST_DATA = 65536 };
@@ -84,8 +87,17 @@ struct timespec {
 /* Gives false if the kernel is still busy when the time is up. */
 bool wait_until_idle(void);
 
+/* log.c */
+
+/* Gives a descriptor to poll for new records. Call it before the root changes. */
+int open_log(void);
+/* Passes on one request's worth of records. Gives true if there may be more. */
+bool relay_log(void);
+void flush_log(void);
+void report_taint(void);
+
 /* command.c */
-void run_command(const struct settings *settings);
+void run_command(const struct settings *settings, int log);
 
 /* copy_out.c */
 void copy_out(char **paths);

@@ -1,7 +1,7 @@
 /*
  * The built-in init: process 1 of a Linux guest. It sets up the root, runs one command with its
- * streams relayed to the VMM, sends back the files that were asked for, and powers off.
- * Given a root on disk and no command, it hands over to that disk's init instead.
+ * streams and the kernel's log relayed to the VMM, sends back the files that were asked for, and
+ * powers off. Given a root on disk and no command, it hands over to that disk's init instead.
  *
  * It is inside the profile, so while the command runs it sleeps unless there are bytes to move.
  */
@@ -72,8 +72,9 @@ _Noreturn void run_init(char **stack)
     if (read_settings(&settings))
         prepare_disks(&settings);
     if (settings.program) {
+        int log = open_log();
         prepare_root(&settings);
-        run_command(&settings);
+        run_command(&settings, log);
         copy_out(settings.copy_out);
         if (*settings.disks)
             settle_disks();
@@ -84,7 +85,10 @@ _Noreturn void run_init(char **stack)
     } else {
         request.data[0] = false;
         vmm_call(OP_STARTED, 1);
+        open_log();
     }
+    flush_log();
+    report_taint();
     vmm_call(OP_FINISHED, 0);
     power_off();
 }

@@ -13,7 +13,8 @@
 //! code. If it cannot reach a page it leaves `result` alone, and init repeats the call with the
 //! same `serial`, by which the VMM knows not to act on it twice.
 //!
-//! The VMM cannot call init. When there is new input it rings a bell: any byte on `/dev/ttyS1`.
+//! The VMM cannot call init. When there is new input, or the command is to end, it rings a bell:
+//! any byte on `/dev/ttyS1`.
 
 /// The I/O port that takes a request's address.
 pub const PORT: u16 = 0x600;
@@ -48,6 +49,12 @@ pub enum Request<'a> {
     Exited(u8),
     /// The next piece of the copy-out stream. A negative result ends the copying.
     CopyOut(&'a [u8]),
+    /// Whole records of `/dev/kmsg`.
+    Log(&'a [u8]),
+    /// The kernel's taint flags.
+    Taint(u64),
+    /// A reply of any byte asks init to end the command, and then to go on as if it had exited.
+    ShouldEnd,
     /// Init itself failed, for this reason, and powers off.
     Failed(&'a [u8]),
     /// Nothing more will come; init powers off.
@@ -71,6 +78,9 @@ impl<'a> Request<'a> {
             (7, _) => Self::Failed(data),
             (8, []) => Self::Finished,
             (9, []) => Self::Loaded,
+            (10, _) => Self::Log(data),
+            (11, _) => Self::Taint(str::from_utf8(data).ok()?.trim().parse().ok()?),
+            (12, []) => Self::ShouldEnd,
             _ => return None,
         })
     }
@@ -94,6 +104,7 @@ mod tests {
             (4, &too_much),
             (5, &[]),
             (5, &[1, 2]),
+            (11, b"-1"),
         ] {
             assert_eq!(Request::decode(op, data), None, "op {op}");
         }

@@ -18,6 +18,7 @@ pub mod file;
 pub mod image;
 pub mod kallsyms;
 pub mod kaslr;
+pub mod kernel_log;
 pub mod linux;
 pub mod machine_code;
 pub mod mapping;

@@ -28,6 +28,7 @@ pub mod limits;
 mod lines;
 mod reader;
 mod records;
+mod trouble;
 mod validator;
 mod writer;
 
@@ -35,6 +36,7 @@ pub use code::Code;
 pub use lines::{FrameLines, Lines, Location, SourceVersion};
 pub use reader::{Ending, ReadError, Reader};
 pub use records::*;
+pub use trouble::Trouble;
 pub use validator::{InvalidBatch, Validator};
 pub use writer::Writer;
 

@@ -41,6 +41,10 @@ pub const CODE_RECORDS: usize = 1 << 20;
 pub const CODE_BYTES: usize = 64 << 20;
 /// Named targets of calls and jumps, over all code.
 pub const TARGETS: usize = 1 << 20;
+/// Reports of the kernel's trouble.
+pub const TROUBLES: usize = 256;
+/// Lines of one such report.
+pub const TROUBLE_LINES: usize = 64;
 /// Samples, counting each record by its weight or its periods, whichever is more. A JSON number
 /// holds every sum up to this exactly.
 pub const SAMPLES: usize = 1 << 53;

@@ -11,7 +11,7 @@
 
 use prost::{Enumeration, Message};
 
-use crate::{Code, FrameLines, SourceVersion};
+use crate::{Code, FrameLines, SourceVersion, Trouble};
 
 /// Everything that was learned in one stretch of a run.
 #[derive(Clone, PartialEq, Message)]
@@ -60,6 +60,9 @@ pub struct Batch {
     /// The code of functions that have samples of their own.
     #[prost(message, repeated, tag = "14")]
     pub code: Vec<Code>,
+    /// What the guest's kernel reported of its own trouble.
+    #[prost(message, repeated, tag = "15")]
+    pub troubles: Vec<Trouble>,
     /// Which versions of their source files the objects were built from.
     #[prost(message, repeated, tag = "16")]
     pub sources: Vec<SourceVersion>,

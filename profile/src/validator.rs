@@ -68,6 +68,7 @@ struct Counts {
     code: usize,
     code_bytes: usize,
     targets: usize,
+    troubles: usize,
     samples: usize,
 }
 
@@ -129,6 +130,7 @@ impl Counts {
             code: within("code records", self.code + batch.code.len(), limits::CODE_RECORDS)?,
             code_bytes: within("bytes of code", self.code_bytes + code_bytes, limits::CODE_BYTES)?,
             targets: within("branch targets", self.targets + targets, limits::TARGETS)?,
+            troubles: within("troubles", self.troubles + batch.troubles.len(), limits::TROUBLES)?,
             samples: within("samples", samples, limits::SAMPLES)?,
         })
     }
@@ -159,6 +161,9 @@ impl Counts {
             code.targets
                 .iter()
                 .try_for_each(|it| exists("object", Some(it.object), self.objects))?;
+        }
+        for trouble in &batch.troubles {
+            within("lines in a trouble", trouble.lines.len(), limits::TROUBLE_LINES)?;
         }
         if batch.totals.as_ref().is_some_and(|totals| totals.events.len() > self.events) {
             return Err(InvalidBatch::Dangling { what: "event", index: self.events });

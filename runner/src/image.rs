@@ -100,8 +100,10 @@ impl Image {
             // The guest is running by now, so it is too late to refuse its initrd.
             self.add_initrd(&initrd).ok();
         }
-        let panic_cpu = self.symbols.address_of("panic_cpu").filter(|_| self.kernel.is_linux());
-        Ok(Briefing { guest: self.describe(), panic_cpu })
+        let variable =
+            |name| if self.kernel.is_linux() { self.symbols.address_of(name) } else { None };
+        let (panic_cpu, tainted_mask) = (variable("panic_cpu"), variable("tainted_mask"));
+        Ok(Briefing { guest: self.describe(), panic_cpu, tainted_mask })
     }
 
     fn describe(&self) -> Description {

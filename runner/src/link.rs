@@ -42,6 +42,8 @@ pub(crate) struct Briefing {
     pub(crate) guest: Description,
     /// The link-time address of Linux's `panic_cpu`.
     pub(crate) panic_cpu: Option<u64>,
+    /// The same of `tainted_mask`.
+    pub(crate) tainted_mask: Option<u64>,
 }
 
 /// Who is the guest's first program.
@@ -68,6 +70,10 @@ pub enum Stream {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
     Stop,
+    /// The built-in init is to end the command and finish. Before the command runs, it is a stop.
+    EndCommand,
+    /// Presses this SysRq key on the console.
+    SysRq(u8),
     Cue(Cue),
     /// Answered by [`Report::CountersWanted`], which wakes the supervisor.
     Counters,
@@ -100,6 +106,8 @@ pub(crate) enum Report {
     Console(ByteBuf),
     Output(Stream, ByteBuf),
     CopyOut(ByteBuf),
+    /// Whole records of `/dev/kmsg`.
+    KernelLog(ByteBuf),
     /// The last input has been taken.
     WantInput,
     /// The job had none, and a vCPU waits for it.
@@ -144,6 +152,8 @@ pub(crate) struct Ending {
     pub(crate) stop: Stop,
     /// What the kernel's own variable says.
     pub(crate) panicked: Option<bool>,
+    /// Linux's taint flags.
+    pub(crate) taint: Option<u64>,
     pub(crate) init: InitProgress,
     /// How often the guest read or wrote an emulated PMU.
     pub(crate) pmu_accesses: u64,
@@ -154,7 +164,10 @@ pub(crate) struct Ending {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct InitProgress {
     pub(crate) started: bool,
+    /// Whether it was told to end the command before that had exited.
+    pub(crate) has_ended_command: bool,
     pub(crate) status: Option<u8>,
+    pub(crate) taint: Option<u64>,
     pub(crate) failure: Option<String>,
     pub(crate) finished: bool,
 }

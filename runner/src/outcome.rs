@@ -94,7 +94,10 @@ impl Evidence<'_> {
         if let Some(text) = &init.failure {
             return Outcome::abrupt(status::FAILURE, format!("the built-in init failed: {text}"));
         }
-        if init.finished {
+        let stopped = || self.interruption.map_or(crash("stopped".into()), Outcome::interrupted);
+        if init.finished && init.has_ended_command {
+            return stopped();
+        } else if init.finished {
             return match init.status {
                 Some(it) => Outcome::orderly(it, format!("the command exited with status {it}")),
                 None => Outcome::orderly(0, "the kernel booted"),
@@ -112,7 +115,7 @@ impl Evidence<'_> {
             Stop::Halted => return crash("every vCPU is halted with interrupts off".into()),
             Stop::TripleFault(cpu) => return crash(format!("vCPU {cpu} triple-faulted")),
             Stop::Unrunnable(cpu) => return self.unrunnable(cpu, cpus),
-            _ => return self.interruption.map_or(crash("stopped".into()), Outcome::interrupted),
+            _ => return stopped(),
         };
         match self.init {
             Init::Own => Outcome::orderly(status, format!("the guest {how}")),

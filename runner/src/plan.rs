@@ -165,11 +165,6 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
     if let Some(flag) = first(&for_command).filter(|_| !has_command) {
         return Err(Error::Refused(format!("{flag} is for a command; give one after --")));
     }
-    if !options.pass_on.is_empty() && !payload.copy_out.is_empty() {
-        return Err(Error::Refused(
-            "--pass-on ends the run before --copy-out can fetch anything; leave one out".to_owned(),
-        ));
-    }
     Ok(match has_command {
         true => Init::Command,
         false if protocol.is_linux() && options.initrd.is_none() => Init::PowerOff,

@@ -10,6 +10,8 @@ use crate::link::{self, Order};
 use crate::window::Cue;
 use crate::{Outcome, lock};
 
+/// For how long a guest that is shutting down may send no file.
+const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(30);
 /// For how long an engine that was told to stop is waited for.
 const GRACE: Duration = Duration::from_secs(20);
 /// For how long after that the supervisor is.
@@ -56,28 +58,82 @@ struct State {
     wants_input: bool,
     interruption: Option<Interruption>,
     interrupted_at: Option<Instant>,
+    /// What asks the guest to save its work, if it may have any. It is sent once.
+    shutdown_order: Option<Order>,
+    /// When a guest that has been asked will be stopped.
+    shutdown_deadline: Option<Instant>,
 }
 
 impl Remote {
-    /// Ends the run in good order. A call before the guest runs, or another one a second or more
-    /// later, does not wait for the engine.
+    pub(crate) fn new(shutdown_order: Option<Order>) -> Self {
+        let remote = Self::default();
+        remote.state().shutdown_order = shutdown_order;
+        remote
+    }
+
+    /// Ends the run in good order: unless the time has run out, the guest first saves its work. A
+    /// call before the guest runs, or the user's second one a second or more later, does not wait.
     pub fn interrupt(&self, why: Interruption) {
         let mut state = self.state();
         let is_first = state.interruption.is_none();
         state.interruption.get_or_insert(why);
-        let is_insistent = state.interrupted_at.get_or_insert_with(Instant::now).elapsed() >= ECHO;
-        let is_hasty = is_insistent || !state.started;
+        let is_late = state.interrupted_at.get_or_insert_with(Instant::now).elapsed() >= ECHO;
+        let is_users = matches!(why, Interruption::Quit | Interruption::Signal(_));
+        let is_hasty = is_late && is_users || !state.started;
         drop(state);
         if is_hasty {
-            return self.hang_up();
-        } else if !is_first {
+            self.hang_up();
+        } else if why == Interruption::Timeout {
+            self.stop();
+        } else if is_first {
+            self.shut_down();
+        }
+    }
+
+    /// Has the guest save its work, and stops it if it has none or takes too long.
+    pub(crate) fn shut_down(&self) {
+        let mut state = self.state();
+        if state.shutdown_deadline.is_some_and(|it| it > Instant::now()) {
             return;
         }
+        let Some(order) = state.shutdown_order.take() else {
+            drop(state);
+            return self.stop();
+        };
+        state.shutdown_deadline = Some(Instant::now() + SHUTDOWN_PATIENCE);
+        drop(state);
         let remote = self.clone();
         thread::spawn(move || {
-            thread::sleep(GRACE);
-            remote.hang_up();
+            let time_left =
+                || remote.state().shutdown_deadline?.checked_duration_since(Instant::now());
+            while let Some(time) = time_left() {
+                thread::sleep(time);
+            }
+            remote.stop();
         });
+        self.send(&order);
+    }
+
+    pub(crate) fn is_shutting_down(&self) -> bool {
+        self.state().shutdown_deadline.is_some()
+    }
+
+    /// The guest has made progress.
+    pub(crate) fn extend_shutdown(&self) {
+        if let Some(deadline) = &mut self.state().shutdown_deadline {
+            *deadline = Instant::now() + SHUTDOWN_PATIENCE;
+        }
+    }
+
+    /// Stops the machine. After an interruption, the engine is not waited for without end.
+    fn stop(&self) {
+        if self.interruption().is_some() {
+            let remote = self.clone();
+            thread::spawn(move || {
+                thread::sleep(GRACE);
+                remote.hang_up();
+            });
+        }
         self.send(&Order::Stop);
     }
 

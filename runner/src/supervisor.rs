@@ -26,6 +26,8 @@ use crate::plan::Plan;
 use crate::recorder::{Recorded, Recorder};
 use crate::referee::Referee;
 use crate::remote::TIME_TO_START;
+use crate::shutdown::Shutdown;
+use crate::trouble::{TroubleWatch, Troubles};
 use crate::window::{Cue, Lookout};
 use crate::{
     Accel, Error, Interruption, Options, Outcome, Remote, Stage, Watcher, Whereabouts, arm_build,
@@ -57,6 +59,9 @@ struct Supervisor {
     outlets: Outlets,
     lookout: Lookout,
     referee: Referee,
+    shutdown: Shutdown,
+    /// Only Linux has one.
+    trouble: Option<TroubleWatch>,
     bench: Option<Bench>,
     /// Whether the user has overridden our `panic=-1`, so that a panic may never end by itself.
     panic_may_linger: bool,
@@ -88,8 +93,12 @@ impl Run {
         let start_on = recording.and_then(|it| it.start_on.clone());
         let lookout = Lookout::new(start_on, recording.and_then(|it| it.stop_on.clone()));
         let header = header(options, &job, &image, venue.accel());
+        let is_linux = job.machine.protocol.is_linux();
+        let shutdown = Shutdown::new(options, job.init, is_linux);
         let supervisor = Supervisor {
-            remote: Remote::default(),
+            remote: Remote::new(shutdown.first_order()),
+            shutdown,
+            trouble: is_linux.then(|| TroubleWatch::new(job.machine.memory)),
             image,
             init: job.init,
             accel: venue.accel(),
@@ -172,9 +181,21 @@ impl Supervisor {
                 Report::Reached(cue) => self.lookout.reached(cue),
                 Report::CountersWanted => watcher.counters_wanted(),
                 Report::Notice(text) => watcher.notice(&text),
-                Report::Console(bytes) => self.attempt(|it| it.console(&bytes, watcher)),
+                Report::Console(bytes) => {
+                    self.shutdown.read_console(&bytes, &self.remote);
+                    if let Some(trouble) = &mut self.trouble {
+                        trouble.read_console(&bytes);
+                    }
+                    self.attempt(|it| it.console(&bytes, watcher));
+                }
+                Report::KernelLog(records) => {
+                    if let Some(trouble) = &mut self.trouble {
+                        trouble.read_records(&records);
+                    }
+                }
                 Report::Output(to, bytes) => self.attempt(|it| it.output(to, &bytes, watcher)),
                 Report::CopyOut(piece) => {
+                    self.remote.extend_shutdown();
                     self.attempt(|it| it.copy_out.feed(&piece).map_err(copy_out_error));
                 }
                 Report::WantInput => self.remote.want_input(),
@@ -208,7 +229,7 @@ impl Supervisor {
             if !deadline.is_some_and(|it| link::is_silent_until(link, it)) {
                 return link::receive(link);
             } else if self.referee.settle(Instant::now()) {
-                self.remote.send(&Order::Stop);
+                self.remote.shut_down();
             } else if self.needs_nudges {
                 self.remote.send(&Order::Nudge);
             }
@@ -291,7 +312,7 @@ impl Supervisor {
     fn look_out(&mut self, stream: Option<Stream>, bytes: &[u8]) {
         let source = lines::source(stream);
         if self.referee.read(source, bytes) {
-            self.remote.send(&Order::Stop);
+            self.remote.shut_down();
         }
         let cues = self.lookout.read(source, bytes);
         cues.into_iter().for_each(|cue| self.remote.send(&Order::Cue(cue)));
@@ -327,15 +348,21 @@ impl Supervisor {
         Ok(())
     }
 
-    /// How the guest ended, then what it said, then how it treated its PMU: each overrules the last.
-    fn judge(&mut self, ending: Option<&Ending>, watcher: &mut dyn Watcher) -> Outcome {
+    /// How the guest ended, its kernel's trouble, what it said, whether it synced, and how it
+    /// treated its PMU: each overrules the last.
+    fn judge(
+        &mut self,
+        ending: Option<&Ending>,
+        troubles: &Troubles,
+        watcher: &mut dyn Watcher,
+    ) -> Outcome {
         let interruption = self.remote.interruption();
         if matches!(interruption, None | Some(Interruption::Timeout)) {
             self.referee.settle_all();
         }
         let Some(ending) = ending else {
             let why = interruption.unwrap_or(Interruption::Quit);
-            return self.referee.overrule(Outcome::interrupted(why));
+            return self.overrule(Outcome::interrupted(why), None, troubles);
         };
         let evidence = Evidence {
             init: self.init,
@@ -346,10 +373,19 @@ impl Supervisor {
             console_was_shown: self.outlets.is_shown(),
         };
         let outcome = evidence.judge(ending, std::mem::take(&mut self.last_glances));
-        let outcome = self.referee.overrule(outcome);
+        let outcome = self.overrule(outcome, Some(ending), troubles);
         match self.bench.as_ref().and_then(Bench::checker) {
             Some(checker) => checker.overrule(outcome, ending.pmu_accesses, watcher),
             None => outcome,
+        }
+    }
+
+    fn overrule(&self, outcome: Outcome, ending: Option<&Ending>, troubles: &Troubles) -> Outcome {
+        let outcome = self.referee.overrule(troubles.overrule(outcome));
+        if self.remote.is_shutting_down() {
+            self.shutdown.overrule(outcome, ending)
+        } else {
+            outcome
         }
     }
 
@@ -360,8 +396,11 @@ impl Supervisor {
         watcher: &mut dyn Watcher,
     ) -> Result<Outcome, Error> {
         let failure = check_violations().err().map(Error::from).or(self.failure.take());
+        let last_state = ending.as_ref().ok().and_then(Option::as_ref);
+        let troubles = self.trouble.take().map(|it| it.finish(last_state)).unwrap_or_default();
+        troubles.tell(watcher);
         let ending = failure.map_or(ending, Err);
-        let outcome = ending.map(|ending| self.judge(ending.as_ref(), watcher));
+        let outcome = ending.map(|ending| self.judge(ending.as_ref(), &troubles, watcher));
         if let Ok(outcome) = &outcome {
             if self.remote.interruption() == Some(Interruption::ClosedPipe)
                 || self.has_closed_output && outcome.status == DIED_OF_SIGPIPE
@@ -373,6 +412,7 @@ impl Supervisor {
         }
         self.copy_out.notices().for_each(|text| watcher.notice(&text));
         let mut last = Batch::default();
+        last.troubles = troubles.records();
         last.end = Some(match &outcome {
             Ok(outcome) => End::new(outcome.status, &outcome.reason),
             Err(error) => End::new(status::FAILURE, error.to_string()),
@@ -385,10 +425,10 @@ impl Supervisor {
             });
         })?;
         match self.copy_out.finish().map_err(copy_out_error) {
-            Err(error) if outcome.is_orderly && outcome.status == 0 => return Err(error),
-            // The command's own failure is the likely cause, and its status must not be hidden.
-            Err(error) if outcome.is_orderly => watcher.notice(&error.to_string()),
-            _ => {}
+            Err(error) if outcome.status == 0 => return Err(error),
+            // The run's own failure is the likely cause, and its status must not be hidden.
+            Err(error) => watcher.notice(&error.to_string()),
+            Ok(()) => {}
         }
         Ok(outcome)
     }

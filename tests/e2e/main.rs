@@ -31,9 +31,11 @@ mod refusals;
 mod reports;
 mod sampling;
 mod setup;
+mod shutdown;
 mod stacks;
 mod support;
 mod top;
+mod trouble;
 mod verdicts;
 mod weights;
 
@@ -66,6 +68,8 @@ fn main() {
         exports::tests,
         linux::tests,
         command::tests,
+        trouble::tests,
+        shutdown::tests,
         disk::tests,
         stacks::tests,
         linux_pmu::tests,

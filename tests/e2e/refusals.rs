@@ -56,7 +56,6 @@ fn bad_input_is_refused_in_one_line_and_the_profile_stays() {
         ("--initrd notes", "needs a Linux kernel"),
         ("--boot multiboot", "multiboot"),
         ("--kernel bzImage --boot-module notes", "Multiboot or PVH"),
-        ("--kernel bzImage --pass-on ok --copy-out log -- true", "leave one out"),
         ("--pmu-trace log", "needs an emulated PMU"),
         ("--pmu host --pmu-check", "needs an emulated PMU"),
         ("--pmu intel --pmu-trace missing/log", "cannot write the PMU trace"),

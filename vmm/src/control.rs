@@ -68,6 +68,11 @@ impl Handle {
         self.0.devices.console.queue_input(bytes);
     }
 
+    /// Sends a break and then `key` to the console, which is how Linux takes a SysRq key.
+    pub fn console_break(&self, key: u8) {
+        self.0.devices.console.queue_break(key);
+    }
+
     /// Tells the guest that the mailbox has something for it.
     pub fn ring_bell(&self) {
         self.0.devices.bell.queue_input(b"\n");

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use serde_json::{Value, json};
-use tprof_profile::{Accel, Batch, Event, EventTotals, Run, Totals};
+use tprof_profile::{Accel, Batch, Event, EventTotals, Run, Totals, Trouble};
 
 use super::numbers::{duration, grouped, percent};
 use super::task_counts::{Owner, TaskCounts};
@@ -26,6 +26,8 @@ pub struct Counts {
     mark: Totals,
     /// For JSON, which is one object and so has to wait for the end.
     intervals: Vec<Value>,
+    /// Those of all runs.
+    troubles: Vec<Trouble>,
     has_written: bool,
     tasks: Option<TaskCounts>,
 }
@@ -63,6 +65,7 @@ impl Counts {
         if let Some((latest, totals)) = self.runs.last_mut().zip(batch.totals.as_ref()) {
             latest.clone_from(totals);
         }
+        self.troubles.extend_from_slice(&batch.troubles);
         if let Some(tasks) = &mut self.tasks {
             tasks.add(batch, &self.events);
         }
@@ -132,6 +135,7 @@ impl Counts {
                     "events": events,
                     "runs": self.runs.iter().map(run).collect::<Vec<_>>(),
                     "intervals": self.intervals,
+                    "troubles": self.troubles.iter().map(json::Trouble::new).collect::<Vec<_>>(),
                     "tasks": self.tasks.as_ref().map(|tasks| tasks.json(&self.events)),
                 });
                 writeln!(out, "{}", json::defused(&format!("{report:#}")))

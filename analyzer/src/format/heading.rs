@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use tprof_profile::{Accel, Event, Mode, Run, Totals};
+use tprof_profile::{Accel, Event, Mode, Run, Totals, Trouble};
 
 use super::numbers::{counted, duration, grouped, percent};
 use super::{mode_name, source_name};
@@ -16,6 +16,9 @@ const EMULATED: &str = "emulated: times are those of an emulated CPU";
 
 /// A command can be a whole script; its start is enough to know it by.
 const COMMAND_CHARS: usize = 160;
+const TROUBLE_LINES: usize = 4;
+/// A trouble's kind is a label, and the longest label sets every line's indentation.
+const KIND_BYTES: usize = 16;
 
 pub fn write(
     profile: &Profile,
@@ -40,11 +43,31 @@ pub fn write(
     }
     lines.extend(rankings.iter().map(|ranking| ("event", event(profile, ranking))));
     lines.extend(stacks(profile).map(|text| ("stacks", text)));
+    lines.extend(troubles(&profile.troubles));
     if let Some(end) = profile.end.as_ref().filter(|end| end.status != 0) {
-        lines.push(("ended", format!("{} (status {})", end.reason, end.status)));
+        let status = format!("status {}", end.status);
+        let is_said = end.reason.ends_with(&status);
+        let text = if is_said { end.reason.clone() } else { format!("{} ({status})", end.reason) };
+        lines.push(("ended", text));
     }
     lines.extend(notices.iter().map(|notice| ("note", notice.to_string())));
     write_lines(&lines, out)
+}
+
+/// The first lines of each of the kernel's reports, under its kind.
+pub fn troubles(troubles: &[Trouble]) -> Vec<(&str, String)> {
+    let mut lines = Vec::new();
+    for trouble in troubles {
+        let mut shown = trouble.lines.iter().take(TROUBLE_LINES).cloned();
+        let mut first = shown.next().unwrap_or_default();
+        if trouble.count > 1 {
+            first += &format!(" ({})", counted(trouble.count, "time"));
+        }
+        let is_plain = trouble.kind.len() <= KIND_BYTES && printable(&trouble.kind) == trouble.kind;
+        lines.push((if is_plain { trouble.kind.as_str() } else { "trouble" }, first));
+        lines.extend(shown.map(|line| ("", line)));
+    }
+    lines
 }
 
 /// The line that marks a run on the emulated host.

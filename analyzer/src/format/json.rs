@@ -28,6 +28,7 @@ struct Report<'p> {
     sampling_ns: Option<u64>,
     accel: Option<&'static str>,
     complete: bool,
+    troubles: Vec<Trouble<'p>>,
     kernel_stacks: Option<u64>,
     kernel_stacks_cut: Option<u64>,
     user_stacks: Option<u64>,
@@ -36,6 +37,19 @@ struct Report<'p> {
     rows: Vec<Row<'p>>,
     tree: Option<Tree<'p>>,
     functions: Option<Vec<FunctionCost<'p>>>,
+}
+
+#[derive(Serialize)]
+pub struct Trouble<'p> {
+    kind: &'p str,
+    count: u64,
+    lines: &'p [String],
+}
+
+impl<'p> Trouble<'p> {
+    pub fn new(trouble: &'p tprof_profile::Trouble) -> Self {
+        Self { kind: &trouble.kind, count: trouble.count, lines: &trouble.lines }
+    }
 }
 
 /// A row of a call profile.
@@ -154,6 +168,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         sampling_ns: totals.map(|totals| totals.sampling_ns),
         accel: profile.run.as_ref().map(|run| accel_name(run.accel())),
         complete: profile.ending == Some(Ending::Complete),
+        troubles: profile.troubles.iter().map(Trouble::new).collect(),
         kernel_stacks: kernel.map(|reach| reach.stacks),
         kernel_stacks_cut: kernel.map(|reach| reach.cut),
         user_stacks: user.map(|reach| reach.stacks),

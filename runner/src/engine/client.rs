@@ -88,6 +88,11 @@ impl Client {
     pub(super) fn obey(&self, order: Order) {
         match order {
             Order::Stop => self.machine.stop(),
+            Order::EndCommand => self.end_command(),
+            Order::SysRq(key) => {
+                self.cue(Cue::Stop);
+                self.machine.console_break(key);
+            }
             Order::Cue(cue) => self.cue(cue),
             Order::Counters => self.reporter.send(&Report::CountersWanted),
             Order::Glance => {
@@ -123,6 +128,13 @@ impl Client {
             let state = if on { "on" } else { "off" };
             self.reporter.send(&Report::Notice(format!("sampling is {state}")));
         }
+    }
+
+    fn end_command(&self) {
+        self.cue(Cue::Stop);
+        let progress = &mut lock(&self.command).progress;
+        progress.has_ended_command = progress.status.is_none();
+        if progress.started { self.machine.ring_bell() } else { self.machine.stop() }
     }
 
     fn read_input(&self, most: usize) -> Result<Vec<u8>, i32> {
@@ -171,7 +183,12 @@ impl tprof_machine::Client for Client {
             Request::Loaded if self.sampler.is_some() && lock(&self.window).excludes_boot() => {
                 return Ok(vec![1]);
             }
-            Request::Loaded => {}
+            Request::ShouldEnd if lock(&self.command).progress.has_ended_command => {
+                return Ok(vec![1]);
+            }
+            Request::Loaded | Request::ShouldEnd => {}
+            Request::Log(bytes) => self.reporter.send(&Report::KernelLog(bytes.to_vec().into())),
+            Request::Taint(flags) => lock(&self.command).progress.taint = Some(flags),
             Request::Started { is_busy } => {
                 let is_repeat = mem::replace(&mut lock(&self.command).progress.started, true);
                 if is_busy && !is_repeat && self.init == Init::Command {

@@ -21,6 +21,7 @@ pub(super) struct Insight {
 struct Known {
     guest: Arc<Guest>,
     panic_cpu: Option<u64>,
+    tainted_mask: Option<u64>,
 }
 
 impl Insight {
@@ -32,13 +33,21 @@ impl Insight {
     }
 
     /// Only the first briefing counts.
-    pub(super) fn learn(&self, Briefing { guest, panic_cpu }: Briefing) {
-        self.known.get_or_init(|| Known { guest: Arc::new(Guest::new(guest)), panic_cpu });
+    pub(super) fn learn(&self, Briefing { guest, panic_cpu, tainted_mask }: Briefing) {
+        self.known.get_or_init(|| Known {
+            guest: Arc::new(Guest::new(guest)),
+            panic_cpu,
+            tainted_mask,
+        });
     }
 
     /// The supervisor is gone, so nobody may wait for its answer.
     pub(super) fn give_up(&self) {
-        self.learn(Briefing { guest: Description::new(0..0, None, &[]), panic_cpu: None });
+        self.learn(Briefing {
+            guest: Description::new(0..0, None, &[]),
+            panic_cpu: None,
+            tainted_mask: None,
+        });
     }
 
     /// May wait for the supervisor, so it is not for the thread that reads its orders.
@@ -48,14 +57,22 @@ impl Insight {
 
     /// What Linux's own variable says, if it can be read through one of `cpus`.
     pub(super) fn has_panicked(&self, cpus: &[Snapshot], ram: &Ram) -> Option<bool> {
-        let Known { guest, panic_cpu } = self.known();
-        let linked = VirtAddr((*panic_cpu)?);
+        Some(self.read_variable(self.known().panic_cpu?, cpus, ram)? != PANIC_CPU_INVALID)
+    }
+
+    /// Linux's taint flags, likewise.
+    pub(super) fn taint(&self, cpus: &[Snapshot], ram: &Ram) -> Option<u64> {
+        self.read_variable(self.known().tainted_mask?, cpus, ram).map(u64::from)
+    }
+
+    /// The first 32 bits of the kernel's variable that was linked at `address`.
+    fn read_variable(&self, address: u64, cpus: &[Snapshot], ram: &Ram) -> Option<u32> {
+        let guest = self.guest();
         let bias = cpus.iter().find_map(|cpu| {
             let memory = cpu.memory(ram);
             guest.bias(&memory).or_else(|| guest.bias_around(&memory, cpu.ip))
         })?;
-        let culprit = cpus.iter().find_map(|cpu| cpu.memory(ram).read_u32(linked + bias))?;
-        Some(culprit != PANIC_CPU_INVALID)
+        cpus.iter().find_map(|cpu| cpu.memory(ram).read_u32(VirtAddr(address) + bias))
     }
 
     fn known(&self) -> &Known {

@@ -116,9 +116,17 @@ fn run(
 
     let init = client.progress();
     let panicked = if init.finished { None } else { client.insight.has_panicked(&end.cpus, &ram) };
+    let taint = if init.finished { init.taint } else { client.insight.taint(&end.cpus, &ram) };
     check_violations()?;
     let pmu_accesses = end.pmu.iter().map(|used| used.accesses).sum();
-    Ok(Ending { stop: end.stop, panicked, init, pmu_accesses, disk_failure: end.disk_failure })
+    Ok(Ending {
+        stop: end.stop,
+        panicked,
+        taint,
+        init,
+        pmu_accesses,
+        disk_failure: end.disk_failure,
+    })
 }
 
 fn report(output: Output) -> Report {

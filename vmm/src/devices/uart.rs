@@ -21,6 +21,9 @@ const OUTPUT_LIMIT: usize = 4096;
 /// IER's bit for received data, and MCR's OUT2, which on a PC lets interrupts out.
 const RECEIVE_INTERRUPT: u8 = 1 << 0;
 const INTERRUPT_GATE: u8 = 1 << 3;
+/// LSR, and its bit that says that the next byte in the FIFO stands for a break.
+const LINE_STATUS: u8 = 5;
+const BREAK: u8 = 1 << 4;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -58,6 +61,10 @@ pub(crate) struct Uart {
 struct Line {
     chip: Serial<Interrupt, NoEvents, Vec<u8>>,
     input: VecDeque<u8>,
+    /// The byte that is to follow a break. Both go before `input`, once the FIFO is empty.
+    after_break: Option<u8>,
+    /// Whether the FIFO starts with a break that LSR has not shown yet.
+    has_break: bool,
 }
 
 impl Line {
@@ -73,6 +80,8 @@ impl Uart {
         let line = Line {
             chip: Serial::new(Interrupt(Arc::clone(vm), irq), Vec::new()),
             input: VecDeque::new(),
+            after_break: None,
+            has_break: false,
         };
         let timer = time::timerfd_create(TimerfdClockId::Monotonic, flags).doing("make a timer")?;
         Ok(Self { role, line: Mutex::new(line), timer })
@@ -80,7 +89,10 @@ impl Uart {
 
     pub(crate) fn read(&self, register: u8, client: &dyn Client) -> u8 {
         let mut line = self.line();
-        let value = line.chip.read(register);
+        let mut value = line.chip.read(register);
+        if register == LINE_STATUS && std::mem::take(&mut line.has_break) {
+            value |= BREAK;
+        }
         self.feed(&mut line, client);
         value
     }
@@ -104,6 +116,11 @@ impl Uart {
             line.input.clear();
         }
         line.input.extend(bytes);
+        self.catch_up_in(1);
+    }
+
+    pub(crate) fn queue_break(&self, then: u8) {
+        self.line().after_break = Some(then);
         self.catch_up_in(1);
     }
 
@@ -144,7 +161,15 @@ impl Uart {
     }
 
     fn feed(&self, line: &mut Line, client: &dyn Client) {
-        if line.input.is_empty() || self.role != Role::PolledConsole && !line.is_listening() {
+        let is_idle = line.input.is_empty() && line.after_break.is_none();
+        if is_idle || self.role != Role::PolledConsole && !line.is_listening() {
+            return;
+        }
+        if let Some(byte) = line.after_break {
+            if line.chip.state().in_buffer.is_empty() {
+                line.has_break = line.chip.enqueue_raw_bytes(&[0, byte]).is_ok();
+                line.after_break = None;
+            }
             return;
         }
         let taken = line.chip.enqueue_raw_bytes(line.input.make_contiguous()).unwrap_or(0);
