@@ -14,6 +14,8 @@ use crate::{Error, Recording};
 
 /// The room that is kept for the record of how the run ended.
 const END_BYTES: u64 = 512;
+/// More than the headers of the last batch's chunks take.
+const FRAMING_BYTES: u64 = 64;
 
 pub(crate) struct Recorder {
     namer: Namer,
@@ -70,6 +72,36 @@ impl Recorder {
             self.is_full = true;
             return Ok(Recorded::Full);
         }
+        if batch.end.is_some() {
+            trim_troubles(batch, self.max_size.saturating_sub(writer.len() + FRAMING_BYTES));
+        }
         writer.write(batch).map(|()| Recorded::Yes).map_err(Error::file(VERB, path))
+    }
+}
+
+/// Drops lines of the kernel's reports, from the last on, until `batch` fits in `room` bytes.
+/// Each report keeps its kind and count.
+fn trim_troubles(batch: &mut Batch, room: u64) {
+    while batch.to_bytes().len() as u64 > room
+        && let Some(longest) = batch.troubles.iter_mut().max_by_key(|it| it.lines.len())
+        && longest.lines.pop().is_some()
+    {}
+}
+
+#[cfg(test)]
+mod tests {
+    use tprof_profile::Trouble;
+
+    use super::*;
+
+    #[test]
+    fn reports_lose_their_last_lines_to_fit_and_keep_their_kinds() {
+        let mut batch = Batch::default();
+        let report = |kind| Trouble::new(kind, 1, vec!["x".repeat(100); 10]);
+        batch.troubles = vec![report("oops"), report("warning")];
+        for (room, lines) in [(9999, [10, 10]), (350, [2, 1]), (0, [0, 0])] {
+            trim_troubles(&mut batch, room);
+            assert_eq!([0, 1].map(|index| batch.troubles[index].lines.len()), lines);
+        }
     }
 }
