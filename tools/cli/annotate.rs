@@ -1,14 +1,14 @@
 //! `tprof-vmm annotate`.
 
-use std::env;
 use std::fs::File;
-use std::io::{self, IsTerminal};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use tprof_analyzer::{Annotation, Profile};
+use tprof_runner::Stream;
 
 use crate::analyze::{deliver, mention, shown};
+use crate::terminal::wants_colour;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -48,11 +48,5 @@ fn list(profile: &mut Profile, args: &Args) -> Result<()> {
         let context = || format!("cannot read source in {}", shown(folder));
         annotation.add_source_folder(folder).with_context(context)?;
     }
-    deliver(None, |out| annotation.write(wants_colour(), out))
-}
-
-fn wants_colour() -> bool {
-    io::stdout().is_terminal()
-        && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
-        && env::var_os("TERM").is_none_or(|name| name != "dumb")
+    deliver(None, |out| annotation.write(wants_colour(Stream::Stdout), out))
 }
