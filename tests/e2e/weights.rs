@@ -38,20 +38,23 @@ fn cpu_ns(process: u32) -> f64 {
 }
 
 /// Runs `work` while two threads spin on `core`.
-fn under_load<T>(core: usize, work: impl FnOnce() -> T) -> T {
+fn under_load<T: Send>(core: usize, work: impl FnOnce() -> T + Send) -> T {
     let is_done = AtomicBool::new(false);
     let spin = || {
         let mut cores = CpuSet::new();
         cores.set(core);
         sched_setaffinity(None, &cores).unwrap();
-        while !is_done.load(Relaxed) {}
+        while !is_done.load(Relaxed) {
+            std::hint::spin_loop();
+        }
     };
     thread::scope(|scope| {
         scope.spawn(spin);
         scope.spawn(spin);
-        let result = work();
+        // The spinning must end also if `work` panics.
+        let result = scope.spawn(work).join();
         is_done.store(true, Relaxed);
-        result
+        result.unwrap()
     })
 }
 
