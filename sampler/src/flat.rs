@@ -77,7 +77,7 @@ impl<'a> Harvester<'a> {
     }
 
     /// Moves the samples of event `index` from the host's ring to ours. Where the host has throttled
-    /// or lost some, the others stand for them too, and the rate is halved.
+    /// some, or lost a clock's, the others stand for them too. Either halves the rate.
     pub(crate) fn harvest(
         &mut self,
         (index, lane): (usize, &mut Lane<'_>),
