@@ -4,8 +4,9 @@
 use std::path::Path;
 use std::{fs, io};
 
-const SOURCES: [&str; 9] = [
+const SOURCES: [&str; 10] = [
     "../emulated-host/src",
+    "../files/src",
     "../guest-images/init",
     "../guest-images/src",
     "../introspect/src",
