@@ -395,6 +395,25 @@ fn a_programs_own_loader_is_packed_and_not_run() {
 }
 
 #[test]
+fn a_link_in_place_of_a_loaders_configuration_fetches_nothing() {
+    let (_folder, path) = built(
+        r#"library copied/lib/ld-musl-any.so.1 '' -nostdlib
+        library copied/lib/ld-own.so "const char it[] = \"$PWD/copied/etc/ld.so.cache\";" -nostdlib
+        mkdir copied/etc; echo secret >secret
+        for name in ld-musl-any.path ld.so.cache; do ln -s "$PWD/secret" copied/etc/$name; done
+        for name in ld-musl-any.so.1 ld-own.so; do
+            program copied/for-$name 'void _start(void) {}' -nostdlib -pie \
+                -Wl,--dynamic-linker,$PWD/copied/lib/$name
+        done"#,
+    );
+    let tree = Tree::of(&payload("true", &[&format!("{}/copied:/srv", path.display())]));
+    for loader in ["ld-musl-any.so.1", "ld-own.so"] {
+        assert!(tree.read(path.join("copied/lib").join(loader)).is_some(), "{loader}");
+    }
+    assert_eq!(tree.read(path.join("secret")), None);
+}
+
+#[test]
 fn rpath_is_inherited_and_runpath_is_not() {
     let (_folder, path) = built(
         r#"library far/libinner.so ''; library near/libinner.so ''

@@ -177,12 +177,15 @@ impl Archive {
     fn add_libraries(&mut self, program: &Path, loader: &Path) -> Result<(), PackError> {
         let found = libraries::find(program, loader, &["/".into()])?;
         self.mirror_file(loader)?;
+        // The program chose this path, and a link there must not fetch some other file for it.
+        let real = found.configuration.canonicalize();
+        if real.is_ok_and(|it| it.is_file() && it.file_name() == found.configuration.file_name()) {
+            self.mirror_file(&found.configuration)?;
+        }
         // Besides giving the host's answers, this cache hides that of an initrd beneath us, which
         // could pair our loader with another libc.
-        for file in [&found.configuration, Path::new(LOADER_CACHE)] {
-            if file.is_file() {
-                self.mirror_file(file)?;
-            }
+        if Path::new(LOADER_CACHE).is_file() {
+            self.mirror_file(LOADER_CACHE.as_ref())?;
         }
         for library in found.libraries {
             let place = self.mirror_file(&library.path)?;
