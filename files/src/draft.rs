@@ -119,7 +119,8 @@ fn permissions(mode: u32) -> Mode {
     Mode::from_raw_mode(mode & 0o777)
 }
 
-fn hidden_name() -> String {
+/// A random name, for an entry that is about to be renamed.
+pub fn hidden_name() -> String {
     format!(".tprof-{:016x}", fastrand::u64(..))
 }
 

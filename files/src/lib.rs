@@ -14,7 +14,7 @@ mod output;
 mod set;
 
 pub use blocking::{Blocking, stderr, stdin, stdout};
-pub use draft::{Draft, rename_to_new};
+pub use draft::{Draft, hidden_name, rename_to_new};
 pub use identity::{follow_links, open_folder, open_parent};
 pub use output::{Log, Replacement};
 pub use set::{Clash, FileSet, Usage};

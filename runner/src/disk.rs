@@ -1,4 +1,4 @@
-//! Opens and checks the disks, sees their writes through, and finds what the built-in init needs to use them.
+//! Opens, checks and flushes the disks, and finds what the built-in init needs to use them.
 
 use std::env;
 use std::ffi::OsStr;

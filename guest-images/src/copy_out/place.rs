@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 use rustix::fs::{self, AtFlags, Mode, OFlags, XattrFlags};
 use rustix::io::Errno;
-use tprof_files::{Draft, rename_to_new};
+use tprof_files::{Draft, hidden_name, rename_to_new};
 
 /// The extended attribute in which a copied file has its size and time, as we left them.
 const STAMP: &str = "user.tprof-vmm.copied-out";
@@ -172,7 +172,7 @@ impl NewEntry<'_> {
             Self::File(mut draft) => draft.publish(name),
             // A link can replace something in one step only by way of another name.
             Self::Link(target) => {
-                let hidden = format!(".tprof-{:016x}", fastrand::u64(..));
+                let hidden = hidden_name();
                 fs::symlinkat(target, folder, &hidden)?;
                 let renamed = fs::renameat(folder, &hidden, folder, name);
                 Ok(renamed.inspect_err(|_| _ = fs::unlinkat(folder, &hidden, AtFlags::empty()))?)
