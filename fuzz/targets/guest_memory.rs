@@ -15,7 +15,7 @@ use tprof_introspect::linux::{self, Layout, Module, Reader, fuzzing as made_up};
 use tprof_introspect::mapping::Mappings;
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::paging::{AddressSpace, Translate, arm, x86_64};
-use tprof_introspect::unwind::{Code, MAX_FRAMES, Rules, arm64};
+use tprof_introspect::unwind::{Code, Frame, MAX_FRAMES, Rules, arm64};
 use tprof_introspect::user::{Program, Programs, UserWalker};
 
 const ARM64_TEXT: u64 = 0xffff_8000_8000_0000;
@@ -72,7 +72,7 @@ libfuzzer_sys::fuzz_target!(|input: (Walk, Damage)| match input {
         let regions = vec![(*linked, bytes.clone()), (KERNEL_STACK, vec![0; 0x400])];
         let memory = Memory::new(regions, damage);
         let mut walker = arm64::KernelWalker::new(&Rules::of(kernel, kernel.symbols()));
-        walker.walk(&memory, 0, &memory.arm64(registers, address_bits), |_| Code::Image);
+        walker.walk(&memory, 0, &memory.arm64(registers, address_bits), |_: Frame| Code::Image);
     }
     (Walk::User { is_arm64, is_new, registers, cfi }, damage) => {
         user(is_arm64, is_new, registers, &cfi, damage);
@@ -93,7 +93,10 @@ fn records(is_new: bool, addresses: &[Word], damage: Damage) {
     reader.task(&memory, made_up::BIAS, VirtAddr(made_up::PER_CPU));
     let usual = [made_up::TEXT, made_up::BPF_TEXT, made_up::TEXT, PROGRAM, STACK];
     for address in addresses.iter().take(4).map(|&it| memory.word(it)).chain(usual) {
-        reader.running_task(&memory, made_up::BIAS, VirtAddr(address));
+        if let Some(task) = reader.running_task(&memory, made_up::BIAS, VirtAddr(address)) {
+            reader.saved_returns(&memory, &task);
+        }
+        reader.kprobe_slot(&memory, made_up::BIAS, VirtAddr(address));
         let code = reader.code(&memory, made_up::BIAS, VirtAddr(address));
         assert!(code.as_ref().map(linux::Code::range).is_none_or(|it| it.contains(&address)));
         let mappings = reader.mappings(&memory, VirtAddr(made_up::MM)).unwrap();

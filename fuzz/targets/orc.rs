@@ -13,7 +13,7 @@ use tprof_introspect::entry;
 use tprof_introspect::image::Kernel;
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::symbol_file::{Identity, SymbolFile};
-use tprof_introspect::unwind::{Code, KernelWalker, MAX_FRAMES, OrcTables, Rules};
+use tprof_introspect::unwind::{Code, Frame, KernelWalker, KprobeSlot, MAX_FRAMES, OrcTables, Rules};
 
 /// Offsets in the kernel. Each function has 16 bytes and one entry.
 const CODE: usize = 0x100;
@@ -25,7 +25,7 @@ const STACK: u64 = 0xffff_c900_0000_0000;
 /// How each layout spells the entry at a function's start, and an entry of no layout.
 const STARTS: [u16; 4] = [0x005, 0x205, 0x203, 0];
 /// The functions that a walk treats in a way of their own.
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 12] = [
     "startup_64",
     "__x86_return_thunk",
     "__x86_indirect_thunk_rax",
@@ -34,6 +34,9 @@ const NAMES: [&str; 9] = [
     "entry_SYSCALL_64",
     "ret_from_fork",
     "__entry_text_end",
+    "return_to_handler",
+    "arch_rethook_trampoline",
+    "syscall_return_via_sysret",
     "last",
 ];
 
@@ -51,6 +54,8 @@ enum Owner {
     Image,
     Module(Option<(Word, Word, u32)>),
     Generated,
+    Copy(Word),
+    KprobeSlot(u8, Word),
     Unknown,
 }
 
@@ -67,7 +72,7 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
     let memory = Memory::new(vec![(TEXT, file), (STACK, vec![0; 0x400])], input.damage);
     let (registers, mut frames) = (memory.x86(input.registers), 0);
     entry::caller(&memory, registers);
-    KernelWalker::new(&rules).walk(&memory, 0, &registers, |_| {
+    KernelWalker::new(&rules).walk(&memory, 0, &registers, |_: Frame| {
         frames += 1;
         let address = |word| VirtAddr(memory.word(word));
         match *input.frames.get(frames - 1).unwrap_or(&Owner::Image) {
@@ -78,6 +83,11 @@ libfuzzer_sys::fuzz_target!(|input: Input| {
                 count,
             })),
             Owner::Generated => Code::Generated,
+            Owner::Copy(linked) => Code::Copy(memory.word(linked)),
+            Owner::KprobeSlot(template_left, original) => Code::KprobeSlot(KprobeSlot {
+                template_left: template_left.into(),
+                original: address(original),
+            }),
             Owner::Unknown => Code::Unknown,
         }
     });

@@ -3,14 +3,15 @@
 //! A module or a mapping may be gone by the time that the drain thread hears of it, so its identity
 //! is copied out here and now. Nothing here allocates or locks.
 
-use tprof_introspect::linux::{self, Reader, Task};
+use tprof_introspect::linux::{Reader, Task};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-use tprof_introspect::unwind::{self, End, Frame, MAX_FRAMES};
+use tprof_introspect::unwind::{End, Frame, MAX_FRAMES, Visitor};
 use tprof_introspect::user::UserWalker;
 use tprof_machine::{Cpu, Ram};
 
 use crate::Guest;
 use crate::arch::{self, AddressSpace, Current, KernelWalker, Registers, Thread};
+use crate::kernel_frames::KernelFrames;
 use crate::ring::{Code, RawTask, Writer};
 
 /// A place in some code, with what it takes to find its callers.
@@ -61,7 +62,8 @@ impl<'a> Capturer<'a> {
     /// Like [`Self::capture`], for where `cpu` was a moment ago.
     pub(crate) fn capture_at(&mut self, at: &Position, cpu: &mut Cpu, ring: &mut Writer) {
         let most = if arch::is_flat(cpu) { 1 } else { self.most_frames };
-        self.capture_up_to(most, at, cpu, ring);
+        let is_whole = self.capture_up_to(most, at, cpu, ring);
+        ring.draft.is_cut = !is_whole && self.most_frames > 1;
     }
 
     /// Like [`Self::capture_at`], without the callers.
@@ -69,18 +71,25 @@ impl<'a> Capturer<'a> {
         self.capture_up_to(1, at, cpu, ring);
     }
 
-    fn capture_up_to(&mut self, frames: usize, at: &Position, cpu: &mut Cpu, ring: &mut Writer) {
+    /// Gives whether the stack was walked to its end.
+    fn capture_up_to(
+        &mut self,
+        frames: usize,
+        at: &Position,
+        cpu: &mut Cpu,
+        ring: &mut Writer,
+    ) -> bool {
         let (ram, usual) = (&cpu.ram(), std::mem::replace(&mut self.most_frames, frames));
         let is_whole = match self.guest.linux {
             Some(_) => self.linux(at, cpu, ram, ring),
             None => self.other(at, cpu, ram, ring),
         };
-        ring.draft.is_cut = !is_whole && frames > 1;
         // Since `at`, it may have entered or left user code of another width.
         if at.is_user == cpu.is_user() {
             ring.draft.set_x86_bits(arch::x86_bits(cpu));
         }
         self.most_frames = usual;
+        is_whole
     }
 
     /// Like [`Self::capture`], on entry to the function at `start`. Where its first instruction lies
@@ -136,7 +145,7 @@ impl<'a> Capturer<'a> {
         let leaf = Frame { address: VirtAddr(registers.ip), is_return: false };
         if !is_user && let Some(code) = arch::special_code(self.guest, leaf.address, cpu) {
             ring.frame(leaf, false, code, &cpu.memory());
-            return true;
+            return false;
         }
         let (memory, bias) = self.kernel_view(cpu, ram);
         let Some(bias) = bias else {
@@ -147,9 +156,27 @@ impl<'a> Capturer<'a> {
         ring.draft.task = task.map(RawTask::from);
 
         let thread = arch::thread(registers, cpu);
-        let end = match is_user {
-            true => End::User(thread),
-            false => self.kernel_stack(&memory, bias, leaf, &thread, ring),
+        let end = if is_user {
+            End::User(thread)
+        } else {
+            let mut frames = KernelFrames {
+                guest: self.guest,
+                reader: self.reader.as_mut(),
+                memory: &memory,
+                bias,
+                task,
+                cpu: (cpu.ip() == leaf.address).then_some(cpu),
+                ring,
+                last: None,
+                saved_returns: None,
+            };
+            match &mut self.kernel {
+                Some(walker) if self.most_frames > 1 => walker.walk(&memory, bias, &thread, frames),
+                _ => {
+                    frames.visit(leaf);
+                    End::Cut
+                }
+            }
         };
         match end {
             End::User(thread) => self.user_stack(&memory, task, &thread, ring),
@@ -176,54 +203,6 @@ impl<'a> Capturer<'a> {
         }
     }
 
-    fn kernel_stack(
-        &mut self,
-        memory: &impl VirtualMemory,
-        bias: u64,
-        leaf: Frame,
-        thread: &Thread,
-        ring: &mut Writer,
-    ) -> End<Thread> {
-        let (text, reader) = (&self.guest.text, &mut self.reader);
-        // The addresses of the last frame's code, and its kind.
-        let mut last = (0..0, unwind::Code::Unknown);
-        let mut visit = |frame: Frame| {
-            let address = frame.instruction();
-            if last.0.contains(&address.0) && add_in_same_code(frame, ring) {
-                return last.1;
-            }
-            let in_image = text.contains(&address.0.wrapping_sub(bias));
-            let loaded = reader.as_mut().filter(|_| !in_image);
-            let loaded = loaded.and_then(|reader| reader.code(memory, bias, address));
-            let range = match &loaded {
-                Some(code) => code.range().clone(),
-                None if in_image => text.start.wrapping_add(bias)..text.end.wrapping_add(bias),
-                None => 0..0,
-            };
-            let (code, kind) = match loaded {
-                Some(linux::Code::Module(module)) => {
-                    let orc = module.orc;
-                    (Some(Code::Module(module)), unwind::Code::Module(orc))
-                }
-                Some(linux::Code::Bpf(program)) => {
-                    (Some(Code::Bpf(program)), unwind::Code::Generated)
-                }
-                None if in_image => (Some(Code::Image(bias)), unwind::Code::Image),
-                None => (None, unwind::Code::Unknown),
-            };
-            ring.frame(frame, false, code, memory);
-            last = (range, kind);
-            kind
-        };
-        match self.kernel.as_mut().filter(|_| self.most_frames > 1) {
-            Some(walker) => walker.walk(memory, bias, thread, visit),
-            None => {
-                visit(leaf);
-                End::Cut
-            }
-        }
-    }
-
     fn user_stack(
         &mut self,
         memory: &impl VirtualMemory,
@@ -247,7 +226,7 @@ impl<'a> Capturer<'a> {
 
 /// Adds a caller that is in the last frame's code, without copying and hashing that code's identity
 /// again. False if `frame` is not a return.
-fn add_in_same_code(frame: Frame, ring: &mut Writer) -> bool {
+pub(crate) fn add_in_same_code(frame: Frame, ring: &mut Writer) -> bool {
     let last = ring.draft.frames().last().copied().filter(|_| frame.is_return);
     last.map(|last| ring.draft.push(last.returning_to(frame.address))).is_some()
 }

@@ -120,6 +120,8 @@ impl<'a> Interner<'a> {
             Code::Image(bias) => (Object::new("vmlinux", ObjectKind::Kernel), *bias),
             Code::Decompressor => (Object::new("[decompressor]", ObjectKind::Label), 0),
             Code::Trampoline => (Object::new("[trampoline]", ObjectKind::Label), 0),
+            Code::FtraceTrampoline => (Object::new("[ftrace]", ObjectKind::Label), 0),
+            Code::KprobeSlot => (Object::new("[kprobe]", ObjectKind::Label), 0),
             Code::Exit(it) => (Object::new(format!("[exit: {it}]"), ObjectKind::Label), 0),
             Code::Module(it) => (Object::new(text(&it.name), ObjectKind::Module), it.range.start),
             Code::Bpf(it) => (Object::new("[bpf]", ObjectKind::Bpf), it.range.start),

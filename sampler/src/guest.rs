@@ -98,14 +98,14 @@ impl Guest {
         })
     }
 
-    /// What Linux runs at the low address `ip`.
-    pub(crate) fn early_code(&self, memory: &impl VirtualMemory, ip: VirtAddr) -> Code {
-        let locator = self.linux.as_ref().and_then(|it| it.locator.as_ref());
-        match locator.and_then(|locator| locator.find_around(memory, ip)) {
-            Some(bias) => Code::Image(bias),
-            None if self.known_bias().is_some() => Code::Trampoline,
-            None => Code::Decompressor,
-        }
+    /// The image, if Linux runs it at the low address `ip`.
+    pub(crate) fn early_image(&self, memory: &impl VirtualMemory, ip: VirtAddr) -> Option<Code> {
+        self.linux.as_ref()?.locator.as_ref()?.find_around(memory, ip).map(Code::Image)
+    }
+
+    /// Whether there is a Linux that we would recognise, and it has yet to reach its own addresses.
+    pub(crate) fn is_unpacking(&self, memory: &impl VirtualMemory) -> bool {
+        self.bias(memory).is_none()
     }
 
     pub(crate) fn known_bias(&self) -> Option<u64> {

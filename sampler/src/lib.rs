@@ -20,6 +20,7 @@ mod flat;
 mod glance;
 mod guest;
 mod hook;
+mod kernel_frames;
 mod lane;
 mod pacer;
 mod pages;

@@ -55,6 +55,10 @@ pub(crate) enum Code {
     Decompressor,
     /// What brings a further CPU from real mode into the kernel.
     Trampoline,
+    /// A tracer's copy of `ftrace_caller`.
+    FtraceTrampoline,
+    /// Where a kprobe runs the instructions that it has displaced.
+    KprobeSlot,
     Module(Module),
     Bpf(Bpf),
     User(Placed),

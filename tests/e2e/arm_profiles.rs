@@ -77,9 +77,9 @@ fn several_events_are_sampled_with_stacks() {
     let report = dir.report("-e instructions");
     assert_eq!(report.source(), "hardware");
     // Some 800 samples, so four sigma are 8% of this share, and 4% of their number.
-    let samples = report.samples(|_| true);
-    assert_near(report.samples_in("heavy") / samples, 0.75, 9.0);
-    assert_near(samples + report.number("throttled"), 2000.0 * ROUND / 1e6, 5.0);
+    let periods = report.periods(|_| true);
+    assert_near(report.periods_in("heavy") / periods, 0.75, 9.0);
+    assert_near(periods, 2000.0 * ROUND / 1e6, 5.0);
     Stacks::of(&dir, "-e instructions").assert_path(&["_start", ";main", ";one_round", ";heavy"]);
     for (event, mode) in [("cycles:k", "kernel"), ("r08:u", "user")] {
         let report = dir.report(&format!("-e {event}"));
@@ -110,7 +110,7 @@ fn the_shortest_period_is_throttled() {
     let dir = known_work("-DROUNDS=100");
     dir.run("monitor --kernel known_work -e cycles,=1 -e instructions,=1").expect(0);
     let report = dir.report("-e instructions");
-    assert_near(report.samples(|_| true) + report.number("throttled"), 125.0 * ROUND, 5.0);
+    assert_near(report.periods(|_| true), 125.0 * ROUND, 5.0);
 }
 
 fn assert_the_kernel_is_named(dir: &Scratch) {
@@ -178,7 +178,9 @@ fn linux_on_32_bits_is_profiled_by_name() {
     let script = "dd if=/dev/zero of=/dev/null bs=4k count=30000";
     dir.arm_linux(Arm::Bits32, "monitor -F 4000", script).expect(0);
     assert_the_kernel_is_named(&dir);
-    assert_eq!(dir.report("").top_symbol(), "arm_clear_user");
+    let report = dir.report("");
+    assert_eq!(report.top_symbol(), "arm_clear_user");
+    assert_eq!(report.number("kernel_stacks_cut"), report.number("kernel_stacks"));
 }
 
 /// The guest is a host with PMCR.N=0, in which the tests of our perf events run.

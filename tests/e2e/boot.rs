@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Trial> {
         an_elf32_wrapper_has_names_and_stacks_wherever_it_is_linked,
         a_32_bit_kernel_has_names,
         a_flat_image_takes_its_names_from_a_symbol_file,
+        a_bzimage_of_another_kind_has_no_names_and_no_whole_stack,
     ];
     tests.extend(trials![Needs::Nothing;
         a_32_bit_kernel_at_3_gib_has_names,
@@ -117,6 +118,18 @@ fn a_flat_image_takes_its_names_from_a_symbol_file() {
     let dir = build("spin", 32, 0, WITH_ADDRESSES);
     dir.sh(FLAT);
     assert_eq!(hottest(&dir, "--symbols kernel.elf"), "inner");
+}
+
+fn a_bzimage_of_another_kind_has_no_names_and_no_whole_stack() {
+    let dir = Scratch::new();
+    dir.sh(&format!(
+        "cc -c '{ROOT}/tests/guests/boot/bzimage.S'; objcopy -O binary -j .text bzimage.o kernel"
+    ));
+    dir.run("monitor --kernel kernel --accel kvm").expect(123);
+    let report = dir.report("-k");
+    let all = report.samples(|_| true);
+    assert!(all > 0.0 && report.samples_in("[unknown]") == all, "{:#}", report.0);
+    assert_eq!(report.number("kernel_stacks_cut"), report.number("kernel_stacks"));
 }
 
 fn what_cannot_be_started_is_refused_by_name() {

@@ -35,6 +35,7 @@ mod shutdown;
 mod stacks;
 mod support;
 mod top;
+mod tracers;
 mod trouble;
 mod verdicts;
 mod weights;
@@ -72,6 +73,7 @@ fn main() {
         shutdown::tests,
         disk::tests,
         stacks::tests,
+        tracers::tests,
         linux_pmu::tests,
         arm_profiles::tests,
         arm_pmu::tests,

@@ -3,7 +3,9 @@
 use serde::{Deserialize, Serialize};
 
 use super::bpf::Programs;
+use super::kprobes::Kprobes;
 use super::module::Modules;
+use super::returns::{GraphStack, ReturnHooks};
 use super::task::Tasks;
 use super::types::Types;
 use super::vma::Vmas;
@@ -25,6 +27,10 @@ pub(super) struct Addresses {
     pub pcpu_hot: Option<VirtAddr>,
     pub modules: Option<VirtAddr>,
     pub bpf_kallsyms: Option<VirtAddr>,
+    pub kprobe_table: Option<VirtAddr>,
+    pub optprobe_template_length: Option<u64>,
+    pub has_graph_tracer: bool,
+    pub has_fgraph_array: bool,
     pub is_smp: bool,
     pub has_canary: bool,
 }
@@ -32,6 +38,7 @@ pub(super) struct Addresses {
 impl Addresses {
     pub fn new(symbols: &SymbolTable) -> Self {
         let address = |name| symbols.address_of(name).map(VirtAddr);
+        let template = address("optprobe_template_entry").zip(address("optprobe_template_end"));
         Self {
             init_task: address("init_task"),
             init_mm: address("init_mm"),
@@ -39,6 +46,10 @@ impl Addresses {
             pcpu_hot: address("pcpu_hot"),
             modules: address("modules"),
             bpf_kallsyms: address("bpf_kallsyms"),
+            kprobe_table: address("kprobe_table"),
+            optprobe_template_length: template.and_then(|(start, end)| end.0.checked_sub(start.0)),
+            has_graph_tracer: address("return_to_handler").is_some(),
+            has_fgraph_array: address("fgraph_array").is_some(),
             is_smp: address("__per_cpu_offset").is_some(),
             has_canary: address("__stack_chk_fail").is_some(),
         }
@@ -54,6 +65,9 @@ pub struct Layout {
     pub(super) modules: Option<Modules>,
     pub(super) programs: Option<Programs>,
     pub(super) vmas: Option<Vmas>,
+    pub(super) kprobes: Option<Kprobes>,
+    pub(super) return_hooks: Option<ReturnHooks>,
+    pub(super) graph_stack: Option<GraphStack>,
 }
 
 impl Layout {
@@ -100,6 +114,9 @@ impl Layout {
             modules: addresses.modules.and_then(|head| Modules::new(head, types)),
             programs: addresses.bpf_kallsyms.and_then(|head| Programs::new(head, types)),
             vmas: Vmas::new(types),
+            kprobes: Kprobes::new(addresses, types),
+            return_hooks: ReturnHooks::new(types),
+            graph_stack: GraphStack::new(addresses, types),
         }
     }
 
@@ -109,6 +126,9 @@ impl Layout {
             && self.modules.is_some() == addresses.modules.is_some()
             && self.programs.is_some() == addresses.bpf_kallsyms.is_some()
             && self.vmas.is_some()
+            && (addresses.kprobe_table.is_none()
+                || self.kprobes.is_some() && self.return_hooks.is_some())
+            && (!addresses.has_graph_tracer || self.graph_stack.is_some())
     }
 }
 

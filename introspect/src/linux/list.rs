@@ -1,5 +1,6 @@
-//! Linux's circular, doubly linked lists. A `list_head` is two pointers, `next` and then `prev`.
+//! Linux's lists. Most are circular: a `list_head` is two pointers, `next` and then `prev`.
 
+use super::pointer;
 use crate::bytes::u64_at;
 use crate::memory::{VirtAddr, VirtualMemory};
 
@@ -20,6 +21,12 @@ pub(super) fn nodes(memory: &impl VirtualMemory, head: VirtAddr) -> impl Iterato
         })
     };
     std::iter::from_fn(step).take(MAX_NODES)
+}
+
+/// The nodes of an `hlist` or an `llist`, each of which begins with a pointer to the next. A corrupt
+/// one has no end.
+pub(super) fn chain(memory: &impl VirtualMemory, head: VirtAddr) -> impl Iterator<Item = VirtAddr> {
+    std::iter::successors(pointer(memory, head), |&node| pointer(memory, node))
 }
 
 /// Whether `node` is still on a list. Removal poisons its `prev`, and links its neighbours.

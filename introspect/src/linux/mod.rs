@@ -1,4 +1,5 @@
-//! Linux's own records: the running task, modules, BPF programs and a process's mappings.
+//! Linux's own records: the running task, modules, BPF programs, a process's mappings, and what
+//! tracers have displaced.
 //!
 //! These structs change with every version and configuration, so a [`Layout`] is learnt from the
 //! kernel's own files: from its BTF, else from DWARF, else, for tasks alone, from the values in
@@ -15,11 +16,13 @@ mod files;
 #[doc(hidden)]
 pub mod fuzzing;
 mod init_task;
+mod kprobes;
 mod layout;
 mod list;
 mod module;
 mod module_symbols;
 mod reader;
+mod returns;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -32,6 +35,7 @@ pub use bpf::Bpf;
 pub use layout::Layout;
 pub use module::Module;
 pub use reader::{Code, Reader};
+pub use returns::{SavedReturn, SavedReturns};
 pub use task::Task;
 
 use crate::memory::{VirtAddr, VirtualMemory};

@@ -3,9 +3,10 @@
 use std::ops::Range;
 
 use super::vma::Process;
-use super::{Bpf, Layout, Module, Task, in_kernel, list};
+use super::{Bpf, Layout, Module, SavedReturn, SavedReturns, Task, in_kernel, list};
 use crate::mapping::Mappings;
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::unwind::KprobeSlot;
 
 /// More modules and BPF programs than a workload keeps busy.
 const HINTS: usize = 32;
@@ -123,6 +124,33 @@ impl Reader {
         hints[*oldest_hint] = Some(Hint { range: code.range().clone(), node });
         *oldest_hint = (*oldest_hint + 1) % HINTS;
         Some(code)
+    }
+
+    /// The kprobe's slot that holds `address` at this moment.
+    pub fn kprobe_slot(
+        &self,
+        memory: &impl VirtualMemory,
+        bias: u64,
+        address: VirtAddr,
+    ) -> Option<KprobeSlot> {
+        self.layout.kprobes.as_ref()?.holding(memory, bias, address)
+    }
+
+    /// The return addresses that tracers have taken off the stack of `task`.
+    pub fn saved_returns(&self, memory: &impl VirtualMemory, task: &Task) -> SavedReturns {
+        let mut saved = SavedReturns::new();
+        if let Some(hooks) = &self.layout.return_hooks {
+            hooks.read(memory, task.address, &mut saved);
+        }
+        if let Some(stack) = &self.layout.graph_stack {
+            stack.read(memory, task.address, &mut saved);
+        }
+        saved
+    }
+
+    /// What a kretprobe's record would hold, if there is one at `address`.
+    pub fn return_hook_at(&self, memory: &impl VirtualMemory, address: u64) -> Option<SavedReturn> {
+        self.layout.return_hooks.as_ref()?.entry(memory, address)
     }
 
     /// The mappings of the process whose [`Task::mm`] is `mm`, if the layout

@@ -18,6 +18,8 @@ const PID_LIMIT: u32 = 4 << 20;
 /// A thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Task {
+    /// Its `task_struct`.
+    pub address: VirtAddr,
     /// Its process's id, which the kernel calls `tgid`. Zero for the idle tasks.
     pub pid: u32,
     /// Its own id, which the kernel calls `pid`.
@@ -77,7 +79,7 @@ impl TaskOffsets {
         let length = c_string(&comm, comm.len()).len();
         comm[length..].fill(0);
         let mm = pointer(memory, task + self.mm);
-        Some(Task { pid: id(self.tgid)?, tid: id(self.pid)?, comm, mm })
+        Some(Task { address: task, pid: id(self.tgid)?, tid: id(self.pid)?, comm, mm })
     }
 }
 

@@ -4,7 +4,8 @@
 //! to a stopped vCPU. Linux describes nearly every instruction in its ORC tables, entry code and
 //! stack switches included. Kernels without them, and code made at run time, are walked by frame
 //! pointers. Where neither holds, as in the thunks that guard against speculation, a word on the
-//! stack is believed only if it points just past a call.
+//! stack is believed only if it points just past a call. Tracers replace return addresses and
+//! run code out of its place, and a walk undoes both.
 //!
 //! The guest can write anything to its stacks and tables. A walk may then be wrong, but it is
 //! short, and one that loses its way says so with [`End::Cut`].
@@ -12,16 +13,18 @@
 pub mod arm64;
 mod cursor;
 mod instructions;
+pub(crate) mod lookahead;
 mod orc;
 mod rules;
 mod saved;
 #[cfg(test)]
 mod tests;
+mod trampolines;
 mod walker;
 
 pub(crate) use instructions::follows_call;
 pub use rules::Rules;
-pub use walker::{Code, End, KernelWalker};
+pub use walker::{Code, End, KernelWalker, KprobeSlot, Visitor};
 
 use crate::memory::{VirtAddr, VirtualMemory};
 

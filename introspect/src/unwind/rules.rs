@@ -6,10 +6,11 @@ use serde::{Deserialize, Serialize};
 
 use super::OrcTables;
 use super::orc::{ENTRY_SIZE, IP_SIZE, Layout};
+use super::trampolines::Trampolines;
 use crate::bytes::slice_at;
 use crate::elf::Elf;
 use crate::image::Kernel;
-use crate::memory::VirtAddr;
+use crate::memory::{VirtAddr, VirtualMemory};
 use crate::symbols::{Symbol, SymbolTable};
 
 /// Linux keeps its image, modules and generated code in the top 2 GiB.
@@ -52,8 +53,11 @@ pub(super) struct Places {
     pub init_text: Range<u64>,
     /// The first instruction of a new task.
     pub fork: Option<u64>,
-    /// The first instruction of a system call.
-    pub syscall: Option<u64>,
+    /// From a system call's first instruction to its `sysret`.
+    pub syscall: Range<u64>,
+    /// Where its way out begins.
+    pub sysret: Option<u64>,
+    pub trampolines: Trampolines,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -68,6 +72,22 @@ impl Rules {
         } else {
             Self { is_linux: false, code: kernel.text(), orc: None, places: Places::default() }
         }
+    }
+
+    /// Whether the kernel can have code at `address`, once it is up.
+    pub fn may_be_code(&self, address: VirtAddr) -> bool {
+        self.code.contains(&address.0)
+    }
+
+    /// If `address` is in a tracer's copy of x86's `ftrace_caller`, its link-time address in the
+    /// original. The kernel runs `bias` above where it was linked.
+    pub fn ftrace_original(
+        &self,
+        memory: &impl VirtualMemory,
+        bias: u64,
+        address: VirtAddr,
+    ) -> Option<u64> {
+        self.places.trampolines.original_of_copy(memory, bias, address)
     }
 }
 
@@ -107,6 +127,7 @@ impl Places {
         let starts = boot.into_iter().filter_map(address).chain(fork);
         let starts = starts.filter_map(|start| symbols.lookup(start));
         let between = |start, end| address(start).zip(address(end)).map_or(0..0, |it| it.0..it.1);
+        let syscall = address("entry_SYSCALL_64").and_then(|start| symbols.lookup(start));
         let thunks = symbols.iter().filter(|it| is_thunk(it.name));
         Self {
             thunks: thunks.collect(),
@@ -115,7 +136,12 @@ impl Places {
             entry_text: between("__entry_text_start", "__entry_text_end"),
             init_text: between("_sinittext", "_einittext"),
             fork,
-            syscall: address("entry_SYSCALL_64"),
+            syscall: syscall.map_or(0..0, |first| {
+                let end = address("entry_SYSRETQ_end");
+                first.start..end.unwrap_or(first.start.saturating_add(first.size))
+            }),
+            sysret: address("syscall_return_via_sysret"),
+            trampolines: Trampolines::of(symbols),
         }
     }
 }

@@ -6,6 +6,7 @@ use crate::memory::{VirtAddr, VirtualMemory};
 /// The start of `struct pt_regs` (arch/x86/include/asm/ptrace.h), as indices of
 /// [`Registers::general`]. `orig_ax` and an iret frame follow.
 const PT_REGS: [usize; 15] = [15, 14, 13, 12, 6, 3, 11, 10, 9, 8, 0, 2, 1, 4, 5];
+pub(super) const DI_IN_PT_REGS: u64 = 14 * 8;
 const IRET_IN_PT_REGS: u64 = 16 * 8;
 
 // Linux's selectors (arch/x86/include/asm/segment.h).

@@ -14,7 +14,7 @@ use super::state::{Isa, State, Value};
 use super::{Placed, Programs};
 use crate::mapping::Mappings;
 use crate::memory::VirtualMemory;
-use crate::unwind::Frame;
+use crate::unwind::{Frame, lookahead};
 
 /// How long start-up code is taken to be when neither a symbol nor call frame information tells.
 const START_UP_BYTES: u64 = 64;
@@ -78,6 +78,10 @@ impl<'a> Site<'a> {
 impl UserWalker {
     /// Allocates the caches.
     pub fn new() -> Self {
+        // A guest has its host's architecture.
+        if cfg!(target_arch = "x86_64") {
+            lookahead::prepare();
+        }
         Self { rows: Rows::new(), placer: Placer::new() }
     }
 

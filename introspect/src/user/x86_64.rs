@@ -2,10 +2,12 @@
 //!
 //! Code with frame pointers keeps `rbp` pointing at its caller's `rbp`, with the return address
 //! above. Other code keeps anything there, and nothing says which kind this is. So a guess is
-//! checked: a return address follows a call instruction.
+//! checked: a return address follows a call instruction. The innermost function may have no frame,
+//! which its instructions show.
 
 use super::state::{Isa, State, Value};
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::unwind::lookahead::leaf_exit;
 use crate::unwind::{Frame, Registers};
 
 /// `mov $15, %rax; syscall`: the `rt_sigreturn` that every C library has its handlers return to.
@@ -52,15 +54,10 @@ fn caller(memory: &impl VirtualMemory, state: &State<Registers>) -> Option<State
         if [0, 7, 9].iter().any(|&past| is_sigreturn(memory, VirtAddr(ip.0.wrapping_sub(past)))) {
             return interrupted_by_signal(memory, sp);
         }
-        // Before its frame is linked and after it is unlinked, `rbp` is the caller's.
-        let unlinked = if has_no_frame(memory, ip) {
-            Some(sp)
-        } else {
-            (memory.read_u64(VirtAddr(sp)) == bp).then(|| sp.wrapping_add(8))
-        };
-        let caller = unlinked.and_then(|at| returning(memory, at, state.register(Registers::BP)));
-        if caller.is_some() {
-            return caller;
+        // Unless the function has a frame, `rbp` is its caller's, or anything.
+        if let Some(exit) = leaf_exit(memory, [ip.0, sp, bp.unwrap_or(0)], |_| false) {
+            let bp = exit.saved_bp.map_or(state.register(Registers::BP), Value::SavedAt);
+            return returning(memory, exit.sp, bp);
         }
     }
     let bp = bp.filter(|&bp| bp >= sp && bp % 8 == 0)?;
@@ -83,17 +80,6 @@ fn interrupted_by_signal(memory: &impl VirtualMemory, ucontext: u64) -> Option<S
     let saved = |word| Value::SavedAt(ucontext.wrapping_add(SIGCONTEXT + 8 * word));
     let frame = Frame { address: VirtAddr(saved(SIGCONTEXT_IP).get(memory)?), is_return: false };
     Some(State { frame, general: SIGCONTEXT_WORDS.map(saved) })
-}
-
-/// Whether the instruction at `ip` is one that runs with the return address on top of the stack.
-fn has_no_frame(memory: &impl VirtualMemory, ip: VirtAddr) -> bool {
-    matches!(
-        memory.read_u32(ip).map(u32::to_le_bytes),
-        // `endbr64`, `push %rbp`, `ret`, and a PLT stub's jump, with and without `bnd`.
-        Some(
-            [0xf3, 0x0f, 0x1e, 0xfa] | [0x55 | 0xc3, ..] | [0xff, 0x25, ..] | [0xf2, 0xff, 0x25, _]
-        )
-    )
 }
 
 fn is_sigreturn(memory: &impl VirtualMemory, at: VirtAddr) -> bool {

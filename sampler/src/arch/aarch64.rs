@@ -4,6 +4,7 @@ use tprof_introspect::linux::{Reader, Task};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 pub(crate) use tprof_introspect::paging::arm::AddressSpace;
 use tprof_introspect::paging::arm::Paging;
+use tprof_introspect::unwind::arm64::Register;
 pub(crate) use tprof_introspect::unwind::arm64::{KernelWalker, Registers, Thread};
 use tprof_machine::Cpu;
 
@@ -24,6 +25,15 @@ pub(crate) fn sp(registers: &Registers) -> u64 {
 pub(crate) fn thread(registers: Registers, cpu: &mut Cpu) -> Thread {
     let paging = cpu.paging();
     Thread { registers, address_bits: [true, false].map(|user| paging.address_bits(user)) }
+}
+
+pub(crate) fn register(cpu: &mut Cpu, register: Register) -> Option<u64> {
+    Some(match register {
+        Register::X(number) => cpu.general(number),
+        Register::SpEl0 => cpu.sp_el0(),
+        Register::Elr => cpu.elr_el1(),
+        Register::Spsr => cpu.spsr_el1(),
+    })
 }
 
 /// Whether it runs code whose callers cannot be found.
@@ -73,12 +83,16 @@ pub(crate) fn locate(guest: &Guest, cpu: &mut Cpu) {
 /// What Linux runs at `ip`, if that is outside its usual places.
 pub(crate) fn special_code(guest: &Guest, ip: VirtAddr, cpu: &mut Cpu) -> Option<Option<Code>> {
     if cpu.is_32_bit() {
-        let is_early = ip.0 < guest.text.start.saturating_sub(MODULES_32);
-        let in_image = guest.text.contains(&ip.0).then_some(Code::Image(0));
-        return Some(in_image.or(is_early.then_some(Code::Decompressor)));
+        if ip.0 >= guest.text.start.saturating_sub(MODULES_32) {
+            return Some(guest.text.contains(&ip.0).then_some(Code::Image(0)));
+        }
+        let memory = cpu.memory();
+        let decompressor = || guest.is_unpacking(&memory).then_some(Code::Decompressor);
+        return Some(guest.early_image(&memory, ip).or_else(decompressor));
     }
+    // An arm64 Image has no decompressor.
     if ip.0.cast_signed() >= 0 {
-        return Some(Some(guest.early_code(&cpu.memory(), ip)));
+        return Some(guest.early_image(&cpu.memory(), ip));
     }
     let bias = guest.known_bias()?;
     let in_image = |address: VirtAddr| guest.text.contains(&address.0.wrapping_sub(bias));

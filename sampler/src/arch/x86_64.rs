@@ -5,6 +5,7 @@ use tprof_introspect::linux::{Reader, Task};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 pub(crate) use tprof_introspect::paging::x86_64::AddressSpace;
 use tprof_introspect::paging::x86_64::Paging;
+use tprof_introspect::unwind::arm64::Register;
 pub(crate) use tprof_introspect::unwind::{KernelWalker, Registers};
 use tprof_machine::Cpu;
 
@@ -18,12 +19,20 @@ pub(crate) type Thread = Registers;
 /// function's entry.
 pub(crate) const RETURN_RISE: u64 = 0;
 
+/// Linux's real-mode code lies below this, and a bzImage is loaded here.
+const HIGH_MEMORY: u64 = 1 << 20;
+
 pub(crate) fn sp(registers: &Registers) -> u64 {
     registers.general[Registers::SP]
 }
 
 pub(crate) fn thread(registers: Registers, _: &mut Cpu) -> Thread {
     registers
+}
+
+/// Only arm64's walks ask for one.
+pub(crate) fn register(_: &mut Cpu, _: Register) -> Option<u64> {
+    None
 }
 
 /// Whether it runs code whose callers cannot be found.
@@ -67,8 +76,19 @@ pub(crate) fn locate(_: &Guest, _: &mut Cpu) {}
 
 /// What Linux runs at `ip`, if that is outside its usual places.
 pub(crate) fn special_code(guest: &Guest, ip: VirtAddr, cpu: &mut Cpu) -> Option<Option<Code>> {
-    // Linux runs at low addresses only on its way up.
-    (ip.0.cast_signed() >= 0).then(|| Some(guest.early_code(&cpu.memory(), ip)))
+    if guest.linux.as_ref()?.rules.may_be_code(ip) {
+        return None;
+    }
+    // A bzImage in which we found no kernel may be anything.
+    if ip.0.cast_signed() < 0 || guest.text.is_empty() {
+        return Some(None);
+    }
+    // Linux runs at low addresses only on its way up, and maps them only for that.
+    let memory = cpu.memory();
+    Some(guest.early_image(&memory, ip).or_else(|| match ip.0 < HIGH_MEMORY {
+        true => guest.known_bias().and(memory.read_u8(ip)).map(|_| Code::Trampoline),
+        false => guest.is_unpacking(&memory).then_some(Code::Decompressor),
+    }))
 }
 
 /// Finds the task that one vCPU runs.

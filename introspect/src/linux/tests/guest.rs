@@ -25,6 +25,7 @@ pub const MM: u64 = BASE + 0xe00;
 pub const VMA: [u64; 3] = [BASE + 0x1400, BASE + 0x1480, BASE + 0x1500];
 pub const DENTRY: [u64; 5] =
     [BASE + 0x2000, BASE + 0x2200, BASE + 0x2400, BASE + 0x2600, BASE + 0x2800];
+pub const KPROBE_TABLE: u64 = BASE + 0x3000;
 const NODE: [u64; 4] = [BASE + 0x1000, BASE + 0x1100, BASE + 0x1200, BASE + 0x1300];
 const FILE: u64 = BASE + 0x1600;
 const INODE: u64 = BASE + 0x1680;
@@ -40,7 +41,7 @@ pub const STRINGS: u64 = TEXT + 0x1800;
 pub enum Era {
     /// `current_task`, module layouts without `typetab`, and a red-black tree.
     Old,
-    /// `pcpu_hot`, `mem[]` and a maple tree.
+    /// `pcpu_hot`, `mem[]`, a maple tree and `fgraph_array`.
     New,
 }
 
@@ -49,7 +50,15 @@ pub const ERAS: [Era; 2] = [Era::Old, Era::New];
 impl Era {
     pub fn btf(self) -> Vec<u8> {
         let mut btf = Btf::new();
-        btf.nested("task_struct", 512, &[("mm", 16), ("pid", 32), ("tgid", 36), ("comm", 112)]);
+        let ids = [("mm", 16), ("pid", 32), ("tgid", 36), ("comm", 112)];
+        let returns = [("rethooks", 256), ("ret_stack", 264), ("curr_ret_stack", 272)];
+        btf.nested("task_struct", 512, &[&ids[..], &returns].concat());
+        btf.structure("rethook_node", 32, &[("llist", 8), ("ret_addr", 16), ("frame", 24)]);
+        btf.structure("ftrace_ret_stack", 24, &[("ret", 0), ("retp", 16)]);
+        btf.structure("kprobe", 32, &[("hlist", 0), ("addr", 8), ("ainsn", 16)]);
+        btf.structure("arch_specific_insn", 16, &[("insn", 0), ("size", 8)]);
+        btf.structure("optimized_kprobe", 48, &[("optinsn", 32)]);
+        btf.structure("arch_optimized_insn", 16, &[("insn", 0), ("size", 8)]);
         btf.structure("bpf_ksym", 160, &[("start", 0), ("end", 8), ("name", 16), ("lnode", 144)]);
         let states = ["LIVE", "COMING", "GOING", "MODULE_STATE_UNFORMED"];
         btf.enumeration("module_state", &states);
@@ -107,6 +116,10 @@ impl Era {
             bpf_kallsyms: linked(PROGRAMS),
             is_smp: true,
             has_canary: true,
+            kprobe_table: linked(KPROBE_TABLE),
+            optprobe_template_length: Some(100),
+            has_graph_tracer: true,
+            has_fgraph_array: self == Self::New,
         }
     }
 

@@ -4,4 +4,5 @@ mod corrupt;
 mod guest;
 mod mappings;
 mod tasks;
+mod tracers;
 mod types;

@@ -4,8 +4,13 @@ use crate::linux::task::Tasks;
 use crate::linux::{Reader, Task};
 use crate::memory::VirtAddr;
 
-const DD: Task =
-    Task { pid: 70, tid: 71, comm: *b"dd\0\0\0\0\0\0\0\0\0\0\0\0\0\0", mm: Some(VirtAddr(MM)) };
+const DD: Task = Task {
+    address: VirtAddr(TASK),
+    pid: 70,
+    tid: 71,
+    comm: *b"dd\0\0\0\0\0\0\0\0\0\0\0\0\0\0",
+    mm: Some(VirtAddr(MM)),
+};
 
 #[test]
 fn the_current_task_is_found_through_either_variable() {

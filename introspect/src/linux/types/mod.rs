@@ -10,10 +10,15 @@ use std::collections::HashMap;
 
 /// The tags of the structs and enums that are kept. C has one name space for both.
 const WANTED: &[&str] = &[
+    "arch_optimized_insn",
+    "arch_specific_insn",
     "bpf_ksym",
     "dentry",
     "file",
+    "ftrace_ret_stack",
     "inode",
+    "kprobe",
+    "kretprobe_instance",
     "maple_arange_64",
     "maple_range_64",
     "maple_tree",
@@ -27,10 +32,12 @@ const WANTED: &[&str] = &[
     "module_memory",
     "module_state",
     "mount",
+    "optimized_kprobe",
     "path",
     "pcpu_hot",
     "qstr",
     "rb_node",
+    "rethook_node",
     "task_struct",
     "vfsmount",
     "vm_area_struct",

@@ -15,6 +15,11 @@ const MAX_READ: usize = 4096;
 const MAX_BRANCHES: usize = 64;
 /// Code is read in aligned pieces of this many bytes.
 const LINE: usize = 128;
+/// `mov x9, x30`, with which a function of Linux begins if it can be traced. The next instruction
+/// may be a call of the tracer.
+const KEEP_LR: u32 = 0xaa1e_03e9;
+/// `brk #4`, which a kprobe puts in place of an instruction.
+const KPROBE: u32 = 0xd420_0080;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Instruction {
@@ -41,6 +46,7 @@ impl Instruction {
             at.wrapping_add_signed(i64::from(words) << 2)
         };
         match word {
+            KPROBE => Self::Other,
             _ if is(0xfc00_0000, 0x9400_0000) => Self::Call(Some(target(0, 26))),
             _ if is(0xfc00_0000, 0x1400_0000) => Self::Jump(target(0, 26)),
             // B.cond, and CBZ and CBNZ.
@@ -55,14 +61,37 @@ impl Instruction {
             // Other branches to a register, BRK and UDF.
             _ if is(0xfe00_0000, 0xd600_0000) || is(0xffe0_001f, 0xd420_0000) => Self::Unknown,
             ..=0xffff => Self::Unknown,
-            // ADD X29, SP, #n.
-            _ if is(0xffc0_03ff, 0x9100_03fd) => Self::Link,
+            _ if is_link(word) => Self::Link,
             // LDP with X30 second or first, and LDR X30, all from SP.
             _ if is(0xfe40_7fe0, 0xa840_7be0) || is(0xfe40_03ff, 0xa840_03fe) => Self::Unlink,
             _ if is(0xfec0_03ff, 0xf840_03fe) => Self::Unlink,
             _ => Self::Other,
         }
     }
+}
+
+/// Whether it is `add x29, sp, #n`.
+pub(super) fn is_link(word: u32) -> bool {
+    word & 0xffc0_03ff == 0x9100_03fd
+}
+
+/// The `n` of `add sp, sp, #n`.
+pub(super) fn popped_bytes(word: u32) -> Option<u64> {
+    (word & 0xffc0_03ff == 0x9100_03ff).then_some(u64::from(word >> 10 & 0xfff))
+}
+
+/// The instructions from `ip` on, if calls return and no conditional branch is taken.
+pub(super) fn straight_line(memory: &impl VirtualMemory, ip: u64) -> impl Iterator<Item = u32> {
+    let (mut code, mut next) = (Reader::new(memory), Some(ip));
+    std::iter::from_fn(move || {
+        let (at, word) = (next?, code.word(next?)?);
+        next = match Instruction::decode(word, at) {
+            Instruction::Jump(to) => Some(to),
+            Instruction::Leave | Instruction::Unknown => None,
+            _ => Some(at.wrapping_add(LENGTH)),
+        };
+        Some(word)
+    })
 }
 
 /// Reads a bounded number of instructions, most of them in a row.
@@ -78,6 +107,10 @@ impl<'a, M: VirtualMemory> Reader<'a, M> {
     }
 
     fn at(&mut self, address: u64) -> Option<Instruction> {
+        Some(Instruction::decode(self.word(address)?, address))
+    }
+
+    fn word(&mut self, address: u64) -> Option<u32> {
         self.left = self.left.checked_sub(1)?;
         let start = address & !(LINE as u64 - 1);
         if self.line.is_none_or(|(held, _)| held != start) {
@@ -86,7 +119,7 @@ impl<'a, M: VirtualMemory> Reader<'a, M> {
             self.line = Some((start, bytes));
         }
         let rest = self.line.as_ref()?.1.get(usize::try_from(address - start).ok()?..)?;
-        Some(Instruction::decode(u32::from_le_bytes(*rest.first_chunk()?), address))
+        Some(u32::from_le_bytes(*rest.first_chunk()?))
     }
 }
 
@@ -117,6 +150,9 @@ fn by_what_follows(memory: &impl VirtualMemory, ip: u64) -> Option<bool> {
         while let Some(instruction) = code.at(at) {
             match instruction {
                 Instruction::Link | Instruction::Leave => return Some(true),
+                // It may be the call of a tracer, which comes before the prologue.
+                Instruction::Call(_)
+                    if matches!(code.word(at.wrapping_sub(LENGTH)), Some(KEEP_LR | KPROBE)) => {}
                 Instruction::Call(_) | Instruction::Unlink => return Some(false),
                 Instruction::Jump(to) | Instruction::Conditional(to)
                     if !starts.contains(&to) && !starts.is_full() =>

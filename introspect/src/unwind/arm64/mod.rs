@@ -9,6 +9,8 @@
 //! A return address may be signed, with the signature in the bits that no address uses.
 
 mod code;
+mod entry;
+mod ftrace;
 mod saved;
 #[cfg(test)]
 mod tests;
@@ -28,6 +30,19 @@ pub struct Registers {
     pub fp: u64,
     /// X30, the link register.
     pub lr: u64,
+}
+
+/// A register that a walk asks for only in entry code or a tracer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Register {
+    /// X0 to X30.
+    X(u8),
+    /// SP_EL0.
+    SpEl0,
+    /// ELR_EL1, the address at which the last exception was taken.
+    Elr,
+    /// SPSR_EL1, the state in which it was.
+    Spsr,
 }
 
 /// Registers, with what it takes to read the return addresses that they lead to.

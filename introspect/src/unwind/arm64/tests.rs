@@ -9,9 +9,11 @@ use proptest::test_runner::{Config, RngSeed};
 use super::*;
 use crate::bytes::slice_at;
 use crate::elf::Elf;
+use crate::linux::SavedReturn;
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::unwind::rules::Places;
-use crate::unwind::{Code, End, MAX_FRAMES, Rules};
+use crate::unwind::rules::{Places, Spans};
+use crate::unwind::trampolines::Trampolines;
+use crate::unwind::{Code, End, Frame, MAX_FRAMES, Rules, Visitor};
 use crate::user::{Program, Programs, UserWalker};
 
 const STACK: u64 = 0xffff_8000_9000_0000;
@@ -40,7 +42,19 @@ const SOURCE: &str = "
         str x30, [sp, #-32]!; .cfi_def_cfa_offset 32; .cfi_offset x30, -32
         bl described_leaf; in_described: nop; .cfi_endproc
     described_leaf: .cfi_startproc; ret; .cfi_endproc
-    vector: stp x0, x1, [sp]; bl outer; in_vector: eret; vector_end:
+    vector: sub sp, sp, #336; b 1f; brk #1
+        1: stp x28, x29, [sp, #224]; saved_fp: mov x29, xzr; mrs x21, sp_el0; msr sp_el0, x28
+        swapped_sp: stp x30, x21, [sp, #240]; saved_lr: add x29, sp, #304; stp x22, x23, [sp, #256]
+        saved_all: bl outer; in_vector: ldp x28, x29, [sp, #224]; restored_fp: add sp, sp, #336
+        restored_all: eret; vector_end:
+    traced: bare_keep: mov x9, x30; bare_trace: bl tracer; in_traced: ret
+    bare_probed: brk #4; bare_after_probe: bl tracer; stp x29, x30, [sp, #-16]!; mov x29, sp
+        framed_probed: brk #4; bl leaf; ldp x29, x30, [sp], #16; ret
+    tracer: sub sp, sp, #128; stp x29, x9, [sp, #112]; add x29, sp, #112
+        one_record: stp x29, x30, [sp, #96]; add x29, sp, #96; two_records: blr x4
+        ldr x29, [sp, #80]; unlinked: ldr x30, [sp, #88]; add sp, sp, #128
+        leaving: ret x9; tracer_end:
+    graph: nop; bl leaf; in_graph: ret; kretprobe: brk #7; kretprobe_end:
     .balign 128
 ";
 
@@ -85,16 +99,45 @@ fn thread(ip: u64, fp: u64, lr: u64) -> Thread {
     Thread { registers: Registers { ip, sp: STACK, fp, lr }, address_bits: [39, 48] }
 }
 
-fn walk(memory: &Memory, thread: Thread) -> (Vec<u64>, End<Thread>) {
-    let (entry_text, init_text) = (at("vector")..at("vector_end"), FREED..FREED + 8);
-    let places = Places { entry_text, init_text, ..Places::default() };
-    let rules = Rules { is_linux: true, code: 0..0, orc: None, places };
-    let mut frames = Vec::new();
-    let end = KernelWalker::new(&rules).walk(memory, 0, &thread, |frame| {
-        frames.push(frame.address.0);
+/// What a walk is told, and the frames that it gave.
+#[derive(Default)]
+struct Vcpu {
+    registers: Vec<(Register, u64)>,
+    saved: Vec<SavedReturn>,
+    frames: Vec<u64>,
+}
+
+impl Visitor for &mut Vcpu {
+    fn visit(&mut self, frame: Frame) -> Code {
+        self.frames.push(frame.address.0);
         Code::Image
-    });
-    (frames, end)
+    }
+
+    fn saved_returns(&mut self) -> &[SavedReturn] {
+        &self.saved
+    }
+
+    fn register(&mut self, register: Register) -> Option<u64> {
+        self.registers.iter().find(|it| it.0 == register).map(|it| it.1)
+    }
+}
+
+fn walk_on(mut vcpu: Vcpu, memory: &Memory, thread: Thread) -> (Vec<u64>, End<Thread>) {
+    let (entry_text, init_text) = (at("vector")..at("vector_end"), FREED..FREED + 8);
+    let trampolines = Trampolines {
+        graph: at("graph")..at("kretprobe"),
+        kretprobe: at("kretprobe")..at("kretprobe_end"),
+        ftrace: Spans(Vec::from_iter(Some(at("tracer")..at("tracer_end")))),
+        copied: Vec::new(),
+    };
+    let places = Places { entry_text, init_text, trampolines, ..Places::default() };
+    let rules = Rules { is_linux: true, code: 0..0, orc: None, places };
+    let end = KernelWalker::new(&rules).walk(memory, 0, &thread, &mut vcpu);
+    (vcpu.frames, end)
+}
+
+fn walk(memory: &Memory, thread: Thread) -> (Vec<u64>, End<Thread>) {
+    walk_on(Vcpu::default(), memory, thread)
 }
 
 #[test]
@@ -138,15 +181,90 @@ fn a_walk_crosses_an_interrupt_and_a_system_call_in_both_layouts() {
 }
 
 #[test]
-fn a_kernel_thread_and_unsaved_registers_end_a_walk_and_a_loop_cuts_it() {
+fn a_kernel_thread_ends_a_walk_and_a_loop_cuts_it() {
     let from = |label, next| {
         let memory = Memory::with(&[(0x400, &[STACK + next, at("in_outer")])]);
         let (frames, end) = walk(&memory, thread(at(label), STACK + 0x400, at("in_start")));
         (frames.len(), end)
     };
     assert_eq!(from("framed_pop", 0x800), (2, End::Entry));
-    assert_eq!(from("vector", 0x800), (1, End::Entry));
     assert_eq!(from("framed_pop", 0x400), (2, End::Cut));
+}
+
+#[test]
+fn every_instruction_of_entry_code_leads_to_what_was_interrupted() {
+    let user = Registers { ip: 0x40_1000, sp: 0x7000, fp: 0x7010, lr: 0x40_2000 };
+    let (all, junk, task) = ([user.fp, user.lr, user.sp, user.ip, 0], 0x6660, STACK + 0xf00);
+    // The words of `pt_regs` that have been stored, X29, X30, X21 and SP_EL0.
+    for (label, stored, [fp, lr, x21, sp_el0]) in [
+        ("vector", 0, [user.fp, user.lr, junk, user.sp]),
+        ("saved_fp", 1, [junk, user.lr, junk, user.sp]),
+        ("swapped_sp", 1, [junk, user.lr, user.sp, task]),
+        ("saved_lr", 3, [junk, junk, junk, task]),
+        ("saved_all", 5, [junk, junk, junk, task]),
+        ("restored_fp", 5, [user.fp, junk, junk, user.sp]),
+        ("restored_all", 0, [user.fp, user.lr, junk, user.sp]),
+    ] {
+        let memory = Memory::with(&[(29 * 8, &[junk; 5]), (29 * 8, &all[..stored])]);
+        let elr = if stored == 5 { junk } else { user.ip };
+        let names = [Register::X(21), Register::SpEl0, Register::Elr, Register::Spsr];
+        let registers = names.into_iter().zip([x21, sp_el0, elr, 0]).collect();
+        let leaf = thread(at(label), fp, lr);
+        let found = walk_on(Vcpu { registers, ..Vcpu::default() }, &memory, leaf);
+        assert_eq!(found.1, End::User(Thread { registers: user, ..leaf }), "{label}");
+    }
+    assert_eq!(walk(&Memory::with(&[]), thread(at("vector"), 0, 0)).1, End::Cut);
+}
+
+#[test]
+fn a_32_bit_program_is_not_the_bottom_of_a_stack() {
+    let memory = Memory::with(&[(29 * 8, &[1, 2, 3, 0x1_0400, 0x30])]);
+    let leaf = thread(at("framed_loop"), STACK + 304, 0);
+    let registers = Registers { ip: 0x1_0400, ..Registers::default() };
+    assert_eq!(walk(&memory, leaf).1, End::User(Thread { registers, ..leaf }));
+}
+
+#[test]
+fn every_instruction_of_a_tracer_keeps_both_callers() {
+    let (record, traced, caller) = (STACK + 0x400, at("in_traced"), at("in_outer"));
+    let memory = Memory::with(&[(96, &[STACK + 112, traced, record, caller])]);
+    for (label, fp, lr, x9) in [
+        ("tracer", record, traced, caller),
+        ("one_record", STACK + 112, traced, caller),
+        ("two_records", STACK + 96, traced, caller),
+        ("unlinked", record, 0, 0),
+        ("leaving", record, caller, traced),
+    ] {
+        let vcpu = Vcpu { registers: vec![(Register::X(9), x9)], ..Vcpu::default() };
+        let found = walk_on(vcpu, &memory, thread(at(label), fp, lr));
+        assert_eq!(found, (vec![at(label), traced, caller], End::Entry), "{label}");
+    }
+}
+
+#[test]
+fn a_return_trampoline_leads_to_the_real_caller_or_to_a_cut() {
+    let (record, real) = (STACK + 0x400, at("in_outer"));
+    let memory = Memory::with(&[
+        (0, &[record, at("graph") ^ SIGNATURE]),
+        (0x10, &[record, at("in_graph")]),
+        (0x20, &[record, at("kretprobe")]),
+    ]);
+    let saved = [(STACK + 0x600, at("in_start")), (record, at("graph")), (record, real)];
+    for (frames, fp) in [
+        (&["framed_loop"][..], STACK),
+        (&["framed_loop"], STACK + 0x20),
+        (&["bare_loop"], record),
+        (&["framed_loop", "in_graph"], STACK + 0x10),
+        (&["graph"], record),
+        (&["kretprobe"], record),
+    ] {
+        let (leaf, frames) =
+            (thread(at(frames[0]), fp, at("graph")), frames.iter().map(|it| at(it)));
+        let saved = saved.map(|(frame, address)| SavedReturn { frame, address }).into();
+        let found = walk_on(Vcpu { saved, ..Vcpu::default() }, &memory, leaf);
+        assert_eq!(found, (frames.clone().chain([real]).collect(), End::Entry));
+        assert_eq!(walk(&memory, leaf), (frames.collect(), End::Cut));
+    }
 }
 
 #[test]
@@ -163,7 +281,7 @@ fn call_frame_information_and_records_take_turns() {
     let memory = Memory::with(&[(0, &[at("in_outer") ^ SIGNATURE]), (32, &[0, at("in_start")])]);
     let (programs, mut frames) = (Programs::new(vec![IMAGE.unwind_info()]), Vec::new());
     let leaf = thread(at("described_leaf"), STACK + 32, at("in_described"));
-    let visit = |frame: crate::unwind::Frame| frames.push(frame.address.0);
+    let visit = |frame: Frame| frames.push(frame.address.0);
     assert!(UserWalker::new().walk_image(&programs, &memory, &leaf, MAX_FRAMES, visit));
     assert_eq!(frames, ["described_leaf", "in_described", "in_outer", "in_start"].map(at));
 }

@@ -35,6 +35,25 @@ fn a_prologue_or_epilogue_keeps_its_caller() {
 }
 
 #[test]
+fn a_leaf_without_a_frame_keeps_its_caller() {
+    // push %rbx; sub $16,%rsp; 1: dec %edi; jne 1b; add $16,%rsp; pop %rbx; ret
+    let code = b"\x53\x48\x83\xec\x10\xff\xcf\x75\xfc\x48\x83\xc4\x10\x5b\xc3";
+    let mut guest = Guest::with_frame_pointers();
+    guest.write(start(1), code);
+    // nop; 1: jmp 1b, and a call of it
+    guest.write(start(4), b"\x90\xeb\xfe");
+    guest.write(within(2) - 4, &u32::try_from(start(4) - within(2)).unwrap().to_le_bytes());
+    guest.rules.places.starts.0.push(start(3) - BIAS..start(4) - BIAS);
+    guest.put(STACK, &[within(5), within(5), within(5), within(2)]);
+    guest.put(STACK + 0x40, &[0, within(3)]);
+    for (offset, sp) in [(1, 16), (5, 0), (7, 0), (9, 0), (13, 16), (0x301, 24)] {
+        let ip = start(1) + offset;
+        let frames = vec![(ip, false), (within(2), true), (within(3), true)];
+        assert_eq!(guest.walk(at(ip, STACK + sp, STACK + 0x40)), (frames, End::Entry));
+    }
+}
+
+#[test]
 fn a_chain_that_loops_is_cut() {
     let mut guest = Guest::with_frame_pointers();
     guest.put(STACK + 16, &[STACK + 16, within(1)]);

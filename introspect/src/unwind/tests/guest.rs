@@ -5,7 +5,7 @@ use std::cell::Cell;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::unwind::orc::Layout;
 use crate::unwind::rules::{Orc, Places};
-use crate::unwind::{Code, End, KernelWalker, OrcTables, Registers, Rules};
+use crate::unwind::{Code, End, Frame, KernelWalker, OrcTables, Registers, Rules};
 
 pub const BIAS: u64 = 0x1e0_0000;
 pub const TEXT: u64 = 0xffff_ffff_8100_0000 + BIAS;
@@ -109,7 +109,7 @@ impl Guest {
         code: impl Fn(u64) -> Code,
     ) -> (Vec<Seen>, End) {
         let mut frames = Vec::new();
-        let end = walker.walk(self, BIAS, &from, |frame| {
+        let end = walker.walk(self, BIAS, &from, |frame: Frame| {
             frames.push((frame.address.0, frame.is_return));
             code(frame.address.0)
         });

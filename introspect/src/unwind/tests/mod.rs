@@ -3,6 +3,7 @@
 mod frame_pointers;
 mod guest;
 mod orc;
+mod tracers;
 
 use proptest::collection::vec;
 use proptest::prelude::*;

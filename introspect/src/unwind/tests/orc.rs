@@ -141,12 +141,26 @@ fn a_new_task_returns_to_the_start_of_a_function() {
 
 #[test]
 fn the_start_of_a_system_call_has_the_users_registers() {
-    let mut guest = typed(&[BOTTOM]);
-    guest.rules.places.syscall = Some(start(0) - BIAS);
+    let mut guest = typed(&[BOTTOM, BOTTOM]);
+    guest.rules.places.syscall = start(0) - BIAS..start(1) - BIAS;
+    guest.rules.places.entry_text = start(0) - BIAS..start(2) - BIAS;
     let mut registers = at(start(0), 0x7ffc_0000, 0);
     registers.general[2] = 0x40_1000;
     assert_eq!(guest.walk(registers).1, End::User(Registers { ip: 0x40_1000, ..registers }));
-    assert_eq!(guest.walk(Registers { ip: within(0), ..registers }).1, End::Entry);
+    // Further on, the stack pointer is the kernel's.
+    let End::User(user) = guest.walk(Registers { ip: within(0), ..registers }).1 else { panic!() };
+    assert_eq!((user.ip, user.general[Registers::SP]), (0x40_1000, 0));
+    // On the way out it is in `pt_regs`, and then the user's again.
+    guest.rules.places.sysret = Some(within(0) - BIAS);
+    guest.put_pt_regs(STACK, 0x40_1000, 0x7ffc_0000);
+    for (sp, di) in [(IRQ_STACK, STACK + 112), (0x7ffc_0000, 1)] {
+        let mut leaving = Registers { ip: within(0), ..registers };
+        (leaving.general[Registers::SP], leaving.general[Registers::DI]) = (sp, di);
+        let end = guest.walk(leaving).1;
+        assert!(matches!(end, End::User(it) if it.general[Registers::SP] == 0x7ffc_0000));
+    }
+    // Other entry code has interrupted something, and its rule does not say what.
+    assert_eq!(guest.walk(Registers { ip: within(1), ..registers }).1, End::Cut);
 }
 
 #[test]
@@ -155,7 +169,7 @@ fn a_missing_rule_is_no_entry_point() {
     assert_eq!(typed(&[UNDEFINED]).walk(leaf).1, End::Cut);
     let mut guest = Guest::with_orc(Layout::End, &[(0, 0, 0x400)]);
     assert_eq!(guest.walk(leaf).1, End::Cut);
-    guest.rules.places.entry_text = start(0) - BIAS..start(1) - BIAS;
+    guest.rules.places.starts.0.push(start(0) - BIAS..start(1) - BIAS);
     assert_eq!(guest.walk(leaf).1, End::Entry);
 }
 

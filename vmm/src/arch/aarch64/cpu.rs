@@ -112,6 +112,16 @@ impl Cpu {
         self.get(Register::SP_EL0)
     }
 
+    /// ELR_EL1: the address at which it took its last exception.
+    pub fn elr_el1(&mut self) -> u64 {
+        self.get(Register::ELR_EL1)
+    }
+
+    /// SPSR_EL1: the state in which it took its last exception.
+    pub fn spsr_el1(&mut self) -> u64 {
+        self.get(Register::SPSR_EL1)
+    }
+
     /// TPIDR_EL1, in which Linux keeps the offset of this CPU's own variables.
     pub fn tpidr_el1(&mut self) -> u64 {
         self.get(Register::system(3, 0, 13, 0, 4))

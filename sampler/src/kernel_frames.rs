@@ -1,0 +1,88 @@
+//! Puts the frames of Linux's stack in a sample, each with the code that it is in.
+
+use std::ops::Range;
+
+use tprof_introspect::linux::{self, Reader, SavedReturn, SavedReturns, Task};
+use tprof_introspect::memory::VirtualMemory;
+use tprof_introspect::unwind::{self, Frame, Visitor, arm64};
+use tprof_machine::Cpu;
+
+use crate::capture::add_in_same_code;
+use crate::ring::{Code, Writer};
+use crate::{Guest, arch};
+
+/// The visitor of one walk.
+pub(crate) struct KernelFrames<'a, M> {
+    pub(crate) guest: &'a Guest,
+    pub(crate) reader: Option<&'a mut Reader>,
+    pub(crate) memory: &'a M,
+    pub(crate) bias: u64,
+    pub(crate) task: Option<Task>,
+    /// The vCPU, if the walk starts from where it is now.
+    pub(crate) cpu: Option<&'a mut Cpu>,
+    pub(crate) ring: &'a mut Writer,
+    /// The addresses of the last frame's code, and its kind.
+    pub(crate) last: Option<(Range<u64>, unwind::Code)>,
+    /// The task's, once they have been needed.
+    pub(crate) saved_returns: Option<SavedReturns>,
+}
+
+impl<M: VirtualMemory> KernelFrames<'_, M> {
+    /// The identity of `frame`'s code, its kind, and the addresses of which the same holds.
+    fn identify(&mut self, frame: Frame) -> (Option<Code>, unwind::Code, Range<u64>) {
+        let (memory, bias, address) = (self.memory, self.bias, frame.instruction());
+        let text = &self.guest.text;
+        if text.contains(&address.0.wrapping_sub(bias)) {
+            let range = text.start.wrapping_add(bias)..text.end.wrapping_add(bias);
+            return (Some(Code::Image(bias)), unwind::Code::Image, range);
+        }
+        // This takes two reads, where a module that is not there takes a search of them all.
+        let rules = self.guest.linux.as_ref().map(|it| &it.rules);
+        if let Some(original) = rules.and_then(|it| it.ftrace_original(memory, bias, address)) {
+            return (Some(Code::FtraceTrampoline), unwind::Code::Copy(original), 0..0);
+        }
+        let Some(reader) = &mut self.reader else { return (None, unwind::Code::Unknown, 0..0) };
+        match reader.code(memory, bias, address) {
+            Some(linux::Code::Module(module)) => {
+                let (kind, range) = (unwind::Code::Module(module.orc), module.range.clone());
+                (Some(Code::Module(module)), kind, range)
+            }
+            Some(linux::Code::Bpf(program)) => {
+                let range = program.range.clone();
+                (Some(Code::Bpf(program)), unwind::Code::Generated, range)
+            }
+            None => match reader.kprobe_slot(memory, bias, frame.address) {
+                Some(slot) => (Some(Code::KprobeSlot), unwind::Code::KprobeSlot(slot), 0..0),
+                None => (None, unwind::Code::Unknown, 0..0),
+            },
+        }
+    }
+}
+
+impl<M: VirtualMemory> Visitor for KernelFrames<'_, M> {
+    fn visit(&mut self, frame: Frame) -> unwind::Code {
+        if let Some((range, kind)) = &self.last
+            && range.contains(&frame.instruction().0)
+            && add_in_same_code(frame, self.ring)
+        {
+            return *kind;
+        }
+        let (code, kind, range) = self.identify(frame);
+        self.ring.frame(frame, false, code, self.memory);
+        self.last = Some((range, kind));
+        kind
+    }
+
+    fn saved_returns(&mut self) -> &[SavedReturn] {
+        let (Some(reader), Some(task)) = (&self.reader, &self.task) else { return &[] };
+        self.saved_returns.get_or_insert_with(|| reader.saved_returns(self.memory, task))
+    }
+
+    fn return_hook_at(&self, address: u64) -> Option<SavedReturn> {
+        self.reader.as_ref()?.return_hook_at(self.memory, address)
+    }
+
+    fn register(&mut self, register: arm64::Register) -> Option<u64> {
+        arch::register(self.cpu.as_mut()?, register)
+    }
+}
