@@ -93,9 +93,8 @@ fn records(is_new: bool, addresses: &[Word], damage: Damage) {
     reader.task(&memory, made_up::BIAS, VirtAddr(made_up::PER_CPU));
     let usual = [made_up::TEXT, made_up::BPF_TEXT, made_up::TEXT, PROGRAM, STACK];
     for address in addresses.iter().take(4).map(|&it| memory.word(it)).chain(usual) {
-        if let Some(task) = reader.running_task(&memory, made_up::BIAS, VirtAddr(address)) {
-            reader.saved_returns(&memory, &task);
-        }
+        reader.running_task(&memory, made_up::BIAS, VirtAddr(address));
+        reader.saved_returns(&memory, VirtAddr(address));
         reader.kprobe_slot(&memory, made_up::BIAS, VirtAddr(address));
         let code = reader.code(&memory, made_up::BIAS, VirtAddr(address));
         assert!(code.as_ref().map(linux::Code::range).is_none_or(|it| it.contains(&address)));

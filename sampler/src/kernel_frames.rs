@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use tprof_introspect::linux::{self, Reader, SavedReturn, SavedReturns, Task};
-use tprof_introspect::memory::VirtualMemory;
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::unwind::{self, Frame, Visitor, arm64};
 use tprof_machine::Cpu;
 
@@ -74,7 +74,10 @@ impl<M: VirtualMemory> Visitor for KernelFrames<'_, M> {
     }
 
     fn saved_returns(&mut self) -> &[SavedReturn] {
-        let (Some(reader), Some(task)) = (&self.reader, &self.task) else { return &[] };
+        // An arm64 kernel has it in a register, which needs none of its data symbols.
+        let known = self.task.map(|task| task.address);
+        let task = known.or_else(|| self.register(arm64::Register::SpEl0).map(VirtAddr));
+        let (Some(reader), Some(task)) = (&self.reader, task) else { return &[] };
         self.saved_returns.get_or_insert_with(|| reader.saved_returns(self.memory, task))
     }
 

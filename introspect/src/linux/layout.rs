@@ -30,7 +30,6 @@ pub(super) struct Addresses {
     pub kprobe_table: Option<VirtAddr>,
     pub optprobe_template_length: Option<u64>,
     pub has_graph_tracer: bool,
-    pub has_fgraph_array: bool,
     pub is_smp: bool,
     pub has_canary: bool,
 }
@@ -49,7 +48,6 @@ impl Addresses {
             kprobe_table: address("kprobe_table"),
             optprobe_template_length: template.and_then(|(start, end)| end.0.checked_sub(start.0)),
             has_graph_tracer: address("return_to_handler").is_some(),
-            has_fgraph_array: address("fgraph_array").is_some(),
             is_smp: address("__per_cpu_offset").is_some(),
             has_canary: address("__stack_chk_fail").is_some(),
         }
@@ -116,7 +114,7 @@ impl Layout {
             vmas: Vmas::new(types),
             kprobes: Kprobes::new(addresses, types),
             return_hooks: ReturnHooks::new(types),
-            graph_stack: GraphStack::new(addresses, types),
+            graph_stack: GraphStack::new(types),
         }
     }
 

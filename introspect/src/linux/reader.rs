@@ -136,14 +136,14 @@ impl Reader {
         self.layout.kprobes.as_ref()?.holding(memory, bias, address)
     }
 
-    /// The return addresses that tracers have taken off the stack of `task`.
-    pub fn saved_returns(&self, memory: &impl VirtualMemory, task: &Task) -> SavedReturns {
+    /// The return addresses that tracers have taken off the stack of the task at `task`.
+    pub fn saved_returns(&self, memory: &impl VirtualMemory, task: VirtAddr) -> SavedReturns {
         let mut saved = SavedReturns::new();
         if let Some(hooks) = &self.layout.return_hooks {
-            hooks.read(memory, task.address, &mut saved);
+            hooks.read(memory, task, &mut saved);
         }
         if let Some(stack) = &self.layout.graph_stack {
-            stack.read(memory, task.address, &mut saved);
+            stack.read(memory, task, &mut saved);
         }
         saved
     }

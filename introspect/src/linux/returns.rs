@@ -11,7 +11,6 @@
 use arrayvec::ArrayVec;
 use serde::{Deserialize, Serialize};
 
-use super::layout::Addresses;
 use super::types::Types;
 use super::{in_kernel, list, pointer};
 use crate::memory::{VirtAddr, VirtualMemory};
@@ -90,19 +89,22 @@ pub(super) struct GraphStack {
     top: u64,
     entry_size: u64,
     members: Members,
-    /// Since several tracers can share it, the stack is one of words, with their data between the
-    /// entries, and `top` counts the words in use. Before, it was an array and `top` the last index.
+    /// Where several tracers can share it, each by its `idx`, the stack is one of words, with their
+    /// data between the entries, and `top` counts the words in use. Otherwise it is an array, and
+    /// `top` is the last index.
     is_shared: bool,
 }
 
 impl GraphStack {
-    pub fn new(addresses: &Addresses, types: &Types) -> Option<Self> {
+    pub fn new(types: &Types) -> Option<Self> {
         Some(Self {
             base: types.get("task_struct", "ret_stack")?,
             top: types.get("task_struct", "curr_ret_stack")?,
             entry_size: types.size("ftrace_ret_stack")?,
             members: Members::new(types, "ftrace_ret_stack", "retp", "ret")?,
-            is_shared: addresses.has_fgraph_array,
+            is_shared: types
+                .size("fgraph_ops")
+                .map(|_| types.get("fgraph_ops", "idx").is_some())?,
         })
     }
 

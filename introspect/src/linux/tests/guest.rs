@@ -41,7 +41,7 @@ pub const STRINGS: u64 = TEXT + 0x1800;
 pub enum Era {
     /// `current_task`, module layouts without `typetab`, and a red-black tree.
     Old,
-    /// `pcpu_hot`, `mem[]`, a maple tree and `fgraph_array`.
+    /// `pcpu_hot`, `mem[]`, a maple tree and a shared graph stack.
     New,
 }
 
@@ -82,11 +82,13 @@ impl Era {
         if self == Self::Old {
             module.extend([("core_layout", 128), ("init_layout", 160)]);
             btf.structure("module_layout", 16, &[("base", 0), ("text_size", 8), ("size", 12)]);
+            btf.structure("fgraph_ops", 16, &[("entryfunc", 0)]);
             vma.push(("vm_rb", 40));
             btf.nested("mm_struct", 64, &[("mm_rb", 24)]);
             btf.structure("rb_node", 24, &[("rb_right", 8), ("rb_left", 16)]);
         } else {
             btf.nested("pcpu_hot", 64, &[("current_task", 8)]);
+            btf.structure("fgraph_ops", 16, &[("entryfunc", 0), ("idx", 8)]);
             module.push(("mem", 128));
             kallsyms.push(("typetab", 24));
             btf.structure("module_memory", 16, &[("base", 0), ("size", 8)]);
@@ -119,7 +121,6 @@ impl Era {
             kprobe_table: linked(KPROBE_TABLE),
             optprobe_template_length: Some(100),
             has_graph_tracer: true,
-            has_fgraph_array: self == Self::New,
         }
     }
 

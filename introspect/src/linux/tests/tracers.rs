@@ -1,14 +1,13 @@
 //! What tracers keep: return addresses with a task, and instructions in slots.
 
 use super::guest::*;
-use crate::linux::{Reader, Task};
+use crate::linux::Reader;
 use crate::memory::VirtAddr;
 
 const RECORDS: u64 = BASE + 0x1000;
 
 fn saved(reader: &Reader, guest: &Guest) -> Vec<(u64, u64)> {
-    let task = Task { address: VirtAddr(TASK), pid: 1, tid: 1, comm: [0; 16], mm: None };
-    reader.saved_returns(guest, &task).iter().map(|it| (it.frame, it.address)).collect()
+    reader.saved_returns(guest, VirtAddr(TASK)).iter().map(|it| (it.frame, it.address)).collect()
 }
 
 #[test]

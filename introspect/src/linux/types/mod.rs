@@ -14,6 +14,7 @@ const WANTED: &[&str] = &[
     "arch_specific_insn",
     "bpf_ksym",
     "dentry",
+    "fgraph_ops",
     "file",
     "ftrace_ret_stack",
     "inode",

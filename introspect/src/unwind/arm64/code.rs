@@ -20,6 +20,8 @@ const LINE: usize = 128;
 const KEEP_LR: u32 = 0xaa1e_03e9;
 /// `brk #4`, which a kprobe puts in place of an instruction.
 const KPROBE: u32 = 0xd420_0080;
+/// `brk #6`, which follows that instruction in the kprobe's slot.
+const KPROBE_STEPPED: u32 = 0xd420_00c0;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Instruction {
@@ -131,6 +133,10 @@ fn before(memory: &impl VirtualMemory, address: u64) -> Option<Instruction> {
 /// Whether a call ends at `address`; `None` if the code is not present.
 pub(crate) fn follows_call(memory: &impl VirtualMemory, address: u64) -> Option<bool> {
     Some(matches!(before(memory, address)?, Instruction::Call(_)) && address.is_multiple_of(LENGTH))
+}
+
+pub(super) fn is_in_kprobe_slot(memory: &impl VirtualMemory, ip: u64) -> bool {
+    [0, LENGTH].iter().any(|&ahead| memory.read_u32(VirtAddr(ip) + ahead) == Some(KPROBE_STEPPED))
 }
 
 /// Whether the code at `ip` has no frame record, so that it returns to `lr` and the frame pointer

@@ -54,6 +54,7 @@ const SOURCE: &str = "
         one_record: stp x29, x30, [sp, #96]; add x29, sp, #96; two_records: blr x4
         ldr x29, [sp, #80]; unlinked: ldr x30, [sp, #88]; add sp, sp, #128
         leaving: ret x9; tracer_end:
+    slot: nop; stepped: brk #6
     graph: nop; bl leaf; in_graph: ret; kretprobe: brk #7; kretprobe_end:
     .balign 128
 ";
@@ -110,7 +111,8 @@ struct Vcpu {
 impl Visitor for &mut Vcpu {
     fn visit(&mut self, frame: Frame) -> Code {
         self.frames.push(frame.address.0);
-        Code::Image
+        let is_slot = (at("slot")..at("graph")).contains(&frame.address.0);
+        if is_slot { Code::Unknown } else { Code::Image }
     }
 
     fn saved_returns(&mut self) -> &[SavedReturn] {
@@ -214,6 +216,14 @@ fn every_instruction_of_entry_code_leads_to_what_was_interrupted() {
         assert_eq!(found.1, End::User(Thread { registers: user, ..leaf }), "{label}");
     }
     assert_eq!(walk(&Memory::with(&[]), thread(at("vector"), 0, 0)).1, End::Cut);
+}
+
+#[test]
+fn the_slot_of_an_unknown_kprobe_cuts_the_stack() {
+    let memory = Memory::with(&[(0, &[STACK + 0x400, at("in_outer")])]);
+    for ip in [at("slot"), at("stepped")] {
+        assert_eq!(walk(&memory, thread(ip, STACK, 0)), (vec![ip], End::Cut));
+    }
 }
 
 #[test]

@@ -3,6 +3,7 @@
 
 use arrayvec::ArrayVec;
 
+use super::code::is_in_kprobe_slot;
 use super::saved::{Interrupted, words};
 use super::{Register, Registers, Thread, entry, follows_call, ftrace, is_caller_in_link_register};
 use crate::memory::{VirtAddr, VirtualMemory};
@@ -87,6 +88,10 @@ impl<M: VirtualMemory, V: Visitor> Walk<'_, M, V> {
             (Cursor::Stopped { registers, saved_at }, Code::KprobeSlot(slot)) => {
                 let registers = Registers { ip: slot.original.0, ..registers };
                 Ok(Cursor::Stopped { registers, saved_at })
+            }
+            // The records would lead past the probed function.
+            (Cursor::Stopped { .. }, Code::Unknown) if is_in_kprobe_slot(self.memory, address) => {
+                Err(End::Cut)
             }
             (Cursor::Stopped { registers, .. }, _) if in_entry_code => {
                 let it = entry::interrupted(self.memory, registers, is_leaf, &mut self.visitor);
