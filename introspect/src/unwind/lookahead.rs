@@ -71,7 +71,8 @@ pub(crate) fn leaf_exit(
                     let sp = path.exit.sp;
                     let is_pushed =
                         path.pushed_bp == Some(sp) || memory.read_u64(VirtAddr(sp)) == Some(bp);
-                    return is_pushed.then_some(Exit { sp: sp.wrapping_add(8), saved_bp: None });
+                    // After a tail call, what was pushed is a frame pointer that was restored.
+                    return is_pushed.then_some(Exit { sp: sp.wrapping_add(8), ..path.exit });
                 }
                 FlowControl::Next => {}
                 _ => break,

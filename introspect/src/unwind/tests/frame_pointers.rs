@@ -54,6 +54,19 @@ fn a_leaf_without_a_frame_keeps_its_caller() {
 }
 
 #[test]
+fn a_function_that_ends_in_a_tail_call_keeps_its_callers() {
+    let mut guest = Guest::with_frame_pointers();
+    // push %rbp; mov %rsp,%rbp; inc %eax; pop %rbp; jmp 1f; 1: push %rbp; mov %rsp,%rbp
+    guest.write(start(1), b"\x55\x48\x89\xe5\xff\xc0\x5d\xeb\x00\x55\x48\x89\xe5");
+    guest.rules.places.starts.0.push(start(3) - BIAS..start(4) - BIAS);
+    guest.put(STACK, &[STACK + 0x40, within(2)]);
+    guest.put(STACK + 0x40, &[0, within(3)]);
+    let ip = start(1) + 4;
+    let frames = vec![(ip, false), (within(2), true), (within(3), true)];
+    assert_eq!(guest.walk(at(ip, STACK, STACK)), (frames, End::Entry));
+}
+
+#[test]
 fn a_chain_that_loops_is_cut() {
     let mut guest = Guest::with_frame_pointers();
     guest.put(STACK + 16, &[STACK + 16, within(1)]);
