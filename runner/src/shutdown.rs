@@ -15,7 +15,7 @@ use crate::{Options, Outcome, Remote, status};
 /// console's level, so that a quiet kernel prints the other two. Sync only starts the writes, and
 /// the remount waits for them.
 const KEYS: [(u8, &str); 3] = [
-    (b'5', "sysrq: Changing Loglevel"),
+    (b'5', "Changing Loglevel"),
     (b's', "Emergency Sync complete"),
     (b'u', "Emergency Remount complete"),
 ];
