@@ -120,7 +120,6 @@ void remove_stale_additions(void)
 
 void remove_additions(void)
 {
-    enum { MNT_DETACH = 2 };
     if (!has_additions)
         return;
     /* A mount point cannot be removed, by whatever path. */

@@ -15,7 +15,7 @@ static int log = -1, taint = -1;
 /* Both are opened by paths of our own, which need no root and which no command can take away. */
 int open_log(void)
 {
-    enum { DEV_KMSG = 1 << 8 | 11, LAZILY = 2, REMOVE_FOLDER = 0x200 };
+    enum { DEV_KMSG = 1 << 8 | 11 };
     sys(mknodat, AT_FDCWD, LOG_DEVICE, S_IFCHR | 0600, DEV_KMSG);
     log = open_at(AT_FDCWD, LOG_DEVICE, O_RDONLY | O_NONBLOCK);
     sys(unlinkat, AT_FDCWD, LOG_DEVICE);
@@ -23,8 +23,8 @@ int open_log(void)
     sys(mkdirat, AT_FDCWD, OWN_PROC, 0700);
     sys(mount, "proc", OWN_PROC, "proc");
     taint = open_at(AT_FDCWD, OWN_PROC "/sys/kernel/tainted", O_RDONLY);
-    sys(umount2, OWN_PROC, LAZILY);
-    sys(unlinkat, AT_FDCWD, OWN_PROC, REMOVE_FOLDER);
+    sys(umount2, OWN_PROC, MNT_DETACH);
+    sys(unlinkat, AT_FDCWD, OWN_PROC, AT_REMOVEDIR);
     return log;
 }
 
