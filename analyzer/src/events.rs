@@ -33,6 +33,11 @@ impl Profile {
     pub(crate) fn multiplexed(&self, event: usize) -> Option<f64> {
         self.event_totals(event)?.multiplexed.filter(|part| (0.0..=1.0).contains(part))
     }
+
+    /// Whether some occurrences of `event` may have gone unseen.
+    pub(crate) fn is_partial(&self, event: usize) -> bool {
+        self.event_totals(event).is_some_and(|totals| totals.partial)
+    }
 }
 
 /// Whether a user's `name` means `event`: in any letter case, and `cycles` means `cycles:k` too.

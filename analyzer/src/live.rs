@@ -163,6 +163,7 @@ impl Live {
             };
             let totals = window.end.events.get(number);
             let shared = totals.and_then(|it| it.multiplexed).map_or("", |_| ", multiplexed");
+            let partial = if self.profile.is_partial(number) { ", partial" } else { "" };
             // Stepping counts nothing on a halted vCPU.
             let idle = match event.source() {
                 Source::Exact => String::new(),
@@ -172,7 +173,7 @@ impl Live {
             let throttled =
                 heading::throttled(event, count, window.growth(number, |it| it.throttled));
             lines.push(format!(
-                "{} ({}{shared}, every {}): {}{idle}, {} lost, {throttled}",
+                "{} ({}{shared}{partial}, every {}): {}{idle}, {} lost, {throttled}",
                 event.name,
                 source_name(event.source()),
                 amount(event.period, "event"),

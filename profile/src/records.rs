@@ -381,6 +381,9 @@ pub struct EventTotals {
     /// up to the whole time, and the samples are not.
     #[prost(double, optional, tag = "6")]
     pub multiplexed: Option<f64>,
+    /// Whether some occurrences may have gone unseen, because a breakpoint was missing for a while.
+    #[prost(bool, tag = "9")]
+    pub partial: bool,
 }
 
 /// How the run ended.

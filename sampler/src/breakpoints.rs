@@ -1,11 +1,16 @@
-//! Which of a run's hooks want their breakpoints now.
+//! Which of a run's hooks want their breakpoints now, and which have had to do without.
 //!
-//! A hook waits until the kernel's code can take a breakpoint. A moment's is then wanted until it
-//! has been hit, and any other while sampling is on. All vCPUs must ask for the same ones, so the
-//! facts are shared, and each vCPU keeps a list that it renews when they change.
+//! A moment's breakpoint is wanted until it has been hit, and any other while sampling is on. It
+//! can be set once the kernel's code is there, and gives way while Linux patches that code. If the
+//! guest runs without a breakpoint that is wanted, the counts that depend on it are partial.
+//!
+//! All vCPUs must ask for the same breakpoints, so the facts are shared, and each vCPU keeps a list
+//! that it renews when they change.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
+use tprof_introspect::entry::{Patch, Patcher};
 use tprof_introspect::memory::VirtAddr;
 use tprof_machine::Cpu;
 
@@ -13,31 +18,97 @@ use crate::arch::{self, AddressSpace};
 use crate::hook::{Hook, Purpose};
 use crate::{Guest, Moment};
 
+const TOO_EARLY: &str = "the guest ran before the breakpoint could be set";
+const GAVE_WAY: &str = "the guest patched the function, and the breakpoint gave way";
+
+/// Whether a hook can have its breakpoint.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Readiness {
+    Ready,
+    /// When its code is mapped, and is not being patched.
+    WhenSettled,
+    /// When Linux has replaced this code.
+    WhenPatched(Patch),
+    /// Its memory may hold anything by now.
+    Never,
+}
+
+impl Readiness {
+    fn pack(self) -> u64 {
+        match self {
+            Self::Ready => 0,
+            Self::WhenSettled => 1,
+            Self::WhenPatched([a, b, c, d, e]) => u64::from_le_bytes([2, a, b, c, d, e, 0, 0]),
+            Self::Never => 3,
+        }
+    }
+
+    fn unpack(packed: u64) -> Self {
+        match packed.to_le_bytes() {
+            [0, ..] => Self::Ready,
+            [1, ..] => Self::WhenSettled,
+            [2, code @ .., _, _] => Self::WhenPatched(code),
+            _ => Self::Never,
+        }
+    }
+}
+
+struct HookState {
+    hook: Hook,
+    readiness: AtomicU64,
+    has_been_ready: AtomicBool,
+    /// The first reason for which entries may have been missed.
+    gap: OnceLock<&'static str>,
+}
+
+impl HookState {
+    fn new(hook: &Hook) -> Self {
+        let first = hook.entry.early_call.map_or(Readiness::WhenSettled, Readiness::WhenPatched);
+        Self {
+            hook: hook.clone(),
+            readiness: AtomicU64::new(first.pack()),
+            has_been_ready: AtomicBool::new(false),
+            gap: OnceLock::new(),
+        }
+    }
+
+    fn readiness(&self) -> Readiness {
+        Readiness::unpack(self.readiness.load(SeqCst))
+    }
+
+    fn is_ready(&self) -> bool {
+        self.readiness() == Readiness::Ready
+    }
+
+    fn note_gap(&self, why: &'static str) {
+        if !matches!(self.hook.purpose, Purpose::Guard(_)) {
+            let _ = self.gap.set(why);
+        }
+    }
+}
+
 /// The hooks of one machine.
 pub(crate) struct Hooks {
-    /// Each with whether its code is ready.
-    all: Vec<(Hook, AtomicBool)>,
-    unready: AtomicUsize,
+    all: Vec<HookState>,
+    /// Goes up after each change of a hook's readiness.
+    changes: AtomicU64,
     /// For each [`Moment`], whether it has been.
     passed: [AtomicBool; 2],
 }
 
 impl Hooks {
     pub(crate) fn new(hooks: &[Hook]) -> Self {
-        Self {
-            all: hooks.iter().map(|&hook| (hook, AtomicBool::new(false))).collect(),
-            unready: AtomicUsize::new(hooks.len()),
-            passed: Default::default(),
-        }
+        let (changes, passed) = Default::default();
+        Self { all: hooks.iter().map(HookState::new).collect(), changes, passed }
     }
 
     pub(crate) fn has(&self, purpose: Purpose) -> bool {
-        self.all.iter().any(|(hook, _)| hook.purpose == purpose)
+        self.all.iter().any(|it| it.hook.purpose == purpose)
     }
 
     /// The hooks whose breakpoint is at this link-time address.
-    pub(crate) fn at(&self, site: VirtAddr) -> impl Iterator<Item = Hook> {
-        self.all.iter().map(|&(hook, _)| hook).filter(move |hook| hook.entry.site == site)
+    pub(crate) fn at(&self, site: VirtAddr) -> impl Iterator<Item = &Hook> {
+        self.all.iter().map(|it| &it.hook).filter(move |hook| hook.entry.site == site)
     }
 
     /// The moment that a hit at `site` is. If it could be both, the next hit is the stop.
@@ -52,6 +123,70 @@ impl Hooks {
         self.passed[moment as usize].load(SeqCst)
     }
 
+    /// Whether the event with this index, which may come from steps, can have missed something.
+    pub(crate) fn is_partial(&self, event: usize, is_stepped: bool) -> bool {
+        self.all.iter().filter(|it| it.gap.get().is_some()).any(|it| match it.hook.purpose {
+            Purpose::Event(index) => index == event,
+            Purpose::Within | Purpose::Resume => is_stepped,
+            Purpose::Moment(_) => true,
+            Purpose::Guard(_) => false,
+        })
+    }
+
+    /// A line for the user about each hook that can have missed entries.
+    pub(crate) fn notices(&self) -> impl Iterator<Item = String> {
+        self.all.iter().filter_map(|HookState { hook, gap, .. }| {
+            Some(format!("{} may have missed entries: {}", hook.name, gap.get()?))
+        })
+    }
+
+    fn is_wanted(&self, hook: &Hook, is_on: bool) -> bool {
+        match hook.purpose {
+            Purpose::Moment(moment) => !self.has_passed(moment),
+            Purpose::Guard(patcher) => self.all.iter().any(|it| {
+                !matches!(it.hook.purpose, Purpose::Guard(_))
+                    && patcher.may_read(&it.hook.entry)
+                    && it.has_been_ready.load(SeqCst)
+                    && self.is_wanted(&it.hook, is_on)
+            }),
+            _ => is_on,
+        }
+    }
+
+    fn withdraw(&self, state: &HookState, until: Readiness, why: &'static str) {
+        state.note_gap(why);
+        state.readiness.store(until.pack(), SeqCst);
+        self.changes.fetch_add(1, SeqCst);
+    }
+
+    /// `cpu` has entered a patcher, so the breakpoints that it would find must go.
+    pub(crate) fn give_way(&self, patcher: Patcher, is_on: bool, bias: u64, cpu: &mut Cpu) {
+        let (arguments, memory) = (cpu.arguments(), cpu.memory());
+        for state @ HookState { hook, .. } in &self.all {
+            if patcher.will_read(&hook.entry, arguments, &memory, bias)
+                && self.is_wanted(hook, is_on)
+                && state.readiness() != Readiness::Never
+            {
+                let code = hook.entry.settled_code(&memory, bias);
+                self.withdraw(
+                    state,
+                    code.map_or(Readiness::WhenSettled, Readiness::WhenPatched),
+                    GAVE_WAY,
+                );
+            }
+        }
+    }
+
+    /// The machine has found the breakpoint at `site` missing, or could not set it.
+    fn lose(&self, site: VirtAddr, is_on: bool, why: &'static str) {
+        for state @ HookState { hook, .. } in &self.all {
+            if hook.entry.site == site && state.is_ready() && self.is_wanted(hook, is_on) {
+                let until = if hook.is_freed { Readiness::Never } else { Readiness::WhenSettled };
+                self.withdraw(state, until, why);
+            }
+        }
+    }
+
     fn find_ready(&self, guest: &Guest, cpu: &mut Cpu) {
         // The search for Linux is long, and in vain until it runs in the upper half.
         let may_search = cpu.ip().0.cast_signed() < 0;
@@ -59,12 +194,18 @@ impl Hooks {
         let memory = AddressSpace::new(&ram, cpu.paging());
         let bias = if may_search { arch::bias(guest, &memory, cpu) } else { guest.known_bias() };
         let Some(bias) = bias else { return };
-        for (hook, is_ready) in &self.all {
-            if !is_ready.load(SeqCst) && hook.entry.is_ready(&memory, bias) {
-                // Once one of them has its breakpoint, the others would never see the NOP.
-                let alike = self.all.iter().filter(|(other, _)| other.entry == hook.entry);
-                let newly = alike.filter(|(_, is_ready)| !is_ready.swap(true, SeqCst)).count();
-                self.unready.fetch_sub(newly, SeqCst);
+        for state in &self.all {
+            let (before, code) =
+                (state.readiness(), || state.hook.entry.settled_code(&memory, bias));
+            let is_ready = match before {
+                Readiness::Ready | Readiness::Never => false,
+                Readiness::WhenSettled => code().is_some(),
+                Readiness::WhenPatched(old) => code().is_some_and(|code| code != old),
+            };
+            let (before, ready) = (before.pack(), Readiness::Ready.pack());
+            if is_ready && state.readiness.compare_exchange(before, ready, SeqCst, SeqCst).is_ok() {
+                state.has_been_ready.store(true, SeqCst);
+                self.changes.fetch_add(1, SeqCst);
             }
         }
     }
@@ -74,7 +215,7 @@ impl Hooks {
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Facts {
     is_on: bool,
-    unready: usize,
+    changes: u64,
     passed: [bool; 2],
 }
 
@@ -84,33 +225,59 @@ pub(crate) struct Breakpoints<'a> {
     guest: &'a Guest,
     addresses: Vec<VirtAddr>,
     made_from: Option<Facts>,
+    /// Whether every hook was ready then.
+    is_complete: bool,
 }
 
 impl<'a> Breakpoints<'a> {
     pub(crate) fn new(hooks: &'a Hooks, guest: &'a Guest) -> Self {
-        Self { hooks, guest, addresses: Vec::with_capacity(hooks.all.len()), made_from: None }
+        let addresses = Vec::with_capacity(hooks.all.len());
+        Self { hooks, guest, addresses, made_from: None, is_complete: false }
+    }
+
+    fn was_on(&self) -> bool {
+        self.made_from.is_some_and(|it| it.is_on)
     }
 
     /// The run-time addresses, each once.
     pub(crate) fn wanted(&mut self, is_on: bool, cpu: &mut Cpu) -> &[VirtAddr] {
         let hooks = self.hooks;
-        if hooks.unready.load(SeqCst) > 0 {
+        let changes = hooks.changes.load(SeqCst);
+        if !self.is_complete || self.made_from.is_some_and(|it| it.changes != changes) {
+            self.note_gaps(cpu);
             hooks.find_ready(self.guest, cpu);
         }
         let passed = [Moment::Start, Moment::Stop].map(|moment| hooks.has_passed(moment));
-        let facts = Facts { is_on, unready: hooks.unready.load(SeqCst), passed };
+        let facts = Facts { is_on, changes: hooks.changes.load(SeqCst), passed };
         if self.made_from.replace(facts) != Some(facts) {
-            let is_wanted = |hook: &Hook| match hook.purpose {
-                Purpose::Moment(moment) => !passed[moment as usize],
-                _ => is_on,
-            };
-            let ready = hooks.all.iter().filter(|(hook, it)| it.load(SeqCst) && is_wanted(hook));
-            let placed = |(hook, _): &(Hook, _)| Some(hook.entry.site + self.guest.known_bias()?);
+            self.is_complete = hooks.all.iter().all(HookState::is_ready);
+            let set =
+                hooks.all.iter().filter(|it| it.is_ready() && hooks.is_wanted(&it.hook, is_on));
+            let placed = |it: &HookState| Some(it.hook.entry.site + self.guest.known_bias()?);
             self.addresses.clear();
-            self.addresses.extend(ready.filter_map(placed));
+            self.addresses.extend(set.filter_map(placed));
             self.addresses.sort_unstable();
             self.addresses.dedup();
         }
         &self.addresses
+    }
+
+    /// Notes the hooks that were wanted, and not ready, when the vCPU last ran.
+    pub(crate) fn note_gaps(&self, cpu: &mut Cpu) {
+        let is_before_linux = self.guest.linux.is_some() && !cpu.may_have_started_linux();
+        if self.made_from.is_none() || is_before_linux {
+            return;
+        }
+        for state in &self.hooks.all {
+            if !state.is_ready() && self.hooks.is_wanted(&state.hook, self.was_on()) {
+                state.note_gap(TOO_EARLY);
+            }
+        }
+    }
+
+    pub(crate) fn lose(&self, address: VirtAddr, why: &'static str) {
+        if let Some(bias) = self.guest.known_bias() {
+            self.hooks.lose(address + bias.wrapping_neg(), self.was_on(), why);
+        }
     }
 }

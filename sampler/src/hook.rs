@@ -9,8 +9,10 @@
 //! | `context-switches` | `finish_task_switch` | Each switch ends in it, in the incoming task. |
 //! | `cpu-migrations` | `set_task_cpu(task, cpu)` | It is where the task's own count goes up. |
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
-use tprof_introspect::entry::Entry;
+use tprof_introspect::entry::{Entry, Patcher};
 use tprof_introspect::image::{Arch, Kernel};
 use tprof_introspect::symbols::SymbolTable;
 
@@ -43,10 +45,16 @@ pub(crate) enum Purpose {
     Within,
     /// A task gets a vCPU, perhaps one that fell asleep within that function.
     Resume,
+    /// Linux is about to patch its code, perhaps where another hook's breakpoint is.
+    Guard(Patcher),
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Hook {
+    /// What the user asked for, such as `--within schedule`.
+    pub(crate) name: String,
+    /// Whether Linux gives the function's memory to others after booting.
+    pub(crate) is_freed: bool,
     pub(crate) entry: Entry,
     pub(crate) purpose: Purpose,
 }
@@ -57,33 +65,53 @@ impl Settings {
     pub fn resolve(&mut self, kernel: &Kernel, symbols: &SymbolTable) -> Result<(), Error> {
         self.check()?;
         self.events.iter_mut().try_for_each(|event| event.fit(kernel.arch()))?;
-        let finder = Finder { kernel, symbols };
+        let bound = |name| symbols.address_of(name).unwrap_or_default();
+        let finder = Finder { kernel, symbols, freed: bound("_sinittext")..bound("_einittext") };
         let mut hooks = Vec::new();
-        let mut add = |entries: Vec<Entry>, purpose| {
-            hooks.extend(entries.into_iter().map(|entry| Hook { entry, purpose }));
+        let mut add = |name: String, entries: Vec<Entry>, purpose| {
+            hooks.extend(entries.into_iter().map(|entry| finder.hook(&name, entry, purpose)));
         };
-        for (name, moment) in [(&self.start_on, Moment::Start), (&self.stop_on, Moment::Stop)] {
+        let moments = [
+            ("--start-on", &self.start_on, Moment::Start),
+            ("--stop-on", &self.stop_on, Moment::Stop),
+        ];
+        for (flag, name, moment) in moments {
             if let Some(name) = name {
-                add(finder.function(name)?, Purpose::Moment(moment));
+                add(
+                    format!("{flag} symbol:{name}"),
+                    finder.function(name)?,
+                    Purpose::Moment(moment),
+                );
             }
         }
         for (index, event) in self.events.iter().enumerate() {
             if let Measure::Probe(trace) = event.measure {
-                add(finder.event(event, trace)?, Purpose::Event(index));
+                add(event.name.clone(), finder.event(event, trace)?, Purpose::Event(index));
             }
         }
         if let Some(name) = &self.within {
+            let asked = format!("--within {name}");
             if kernel.is_linux() {
-                add(Entry::all(kernel, symbols, SWITCHED_IN), Purpose::Resume);
+                let switches = Entry::all(kernel, symbols, SWITCHED_IN);
+                add(format!("{asked} (in {SWITCHED_IN})"), switches, Purpose::Resume);
             }
-            add(finder.lasting_function(name)?, Purpose::Within);
+            add(asked, finder.lasting_function(name)?, Purpose::Within);
         }
         if hooks.len() > MAX_HOOKS {
             return Err(Error::ProbeCount { asked: hooks.len(), most: MAX_HOOKS });
         }
+        if !hooks.is_empty() {
+            let patchers = Patcher::all(kernel, symbols).into_iter();
+            hooks.extend(patchers.map(|(entry, it)| finder.hook("", entry, Purpose::Guard(it))));
+        }
         self.hooks = hooks;
         self.functions = self.sampled_calls().map(|_| Functions::new(symbols)).unwrap_or_default();
         Ok(())
+    }
+
+    /// Whether breakpoints go into an x86 Linux, which must then exit before its first function.
+    pub fn watches_x86_linux(&self) -> bool {
+        self.hooks.iter().any(|hook| hook.entry.is_in_x86_linux())
     }
 
     /// Whether [`Self::resolve`] has any name to find.
@@ -96,9 +124,15 @@ impl Settings {
 struct Finder<'a> {
     kernel: &'a Kernel,
     symbols: &'a SymbolTable,
+    /// Linux's start-up code.
+    freed: Range<u64>,
 }
 
 impl Finder<'_> {
+    fn hook(&self, name: &str, entry: Entry, purpose: Purpose) -> Hook {
+        Hook { name: name.into(), is_freed: self.freed.contains(&entry.start.0), entry, purpose }
+    }
+
     fn function(&self, name: &str) -> Result<Vec<Entry>, Error> {
         let entries = Entry::all(self.kernel, self.symbols, name);
         if !entries.is_empty() {
@@ -116,10 +150,8 @@ impl Finder<'_> {
     /// A function whose breakpoint may be set at any time: Linux gives its start-up code's memory
     /// to others.
     fn lasting_function(&self, name: &str) -> Result<Vec<Entry>, Error> {
-        let bound = |name| self.symbols.address_of(name).unwrap_or_default();
-        let freed = bound("_sinittext")..bound("_einittext");
         let mut entries = self.function(name)?;
-        entries.retain(|entry| !freed.contains(&entry.start.0));
+        entries.retain(|entry| !self.freed.contains(&entry.start.0));
         if entries.is_empty() { Err(Error::Freed(name.into())) } else { Ok(entries) }
     }
 

@@ -13,7 +13,7 @@ use crate::clock::VcpuClock;
 use crate::event::{Measure, Trace};
 use crate::exact::{Stepper, View};
 use crate::flat::Harvester;
-use crate::hook::Purpose;
+use crate::hook::{Hook, Purpose};
 use crate::lane::{Lane, State, open_counters};
 use crate::pacer::Weight;
 use crate::ring::{Code, Draft};
@@ -319,6 +319,7 @@ impl Observer for Probe<'_> {
 
     fn stopped(&mut self, cpu: &mut Cpu) {
         self.harvest(Site::Vmm, cpu);
+        self.breakpoints.note_gaps(cpu);
     }
 
     fn wants_steps(&self) -> bool {
@@ -348,18 +349,20 @@ impl Observer for Probe<'_> {
             Some(moment) => moment == Moment::Start && !hooks.has_passed(Moment::Stop),
             None => self.sampler.is_on(),
         });
-        if !self.on {
-            return;
-        }
-        for hook in hooks.at(site) {
-            let start = hook.entry.start + bias;
-            match hook.purpose {
-                Purpose::Event(index) => self.on_hit(index, start, cpu),
-                Purpose::Within => self.with_stepper(cpu, |it, view| it.enter(start, view)),
+        for Hook { entry, purpose, .. } in hooks.at(site) {
+            match *purpose {
+                Purpose::Guard(patcher) => hooks.give_way(patcher, self.on, bias, cpu),
+                _ if !self.on => {}
+                Purpose::Event(index) => self.on_hit(index, entry.start + bias, cpu),
+                Purpose::Within => self.with_stepper(cpu, |it, view| it.enter(entry, bias, view)),
                 Purpose::Resume => self.with_stepper(cpu, Stepper::resume),
                 Purpose::Moment(_) => {}
             }
         }
+    }
+
+    fn lost_breakpoint(&mut self, address: VirtAddr, why: &'static str) {
+        self.breakpoints.lose(address, why);
     }
 }
 

@@ -309,6 +309,7 @@ impl Sampler {
         rings.iter().for_each(ring::Reader::wake_this_thread);
         self.drain_thread.get_or_init(thread::current);
         let (mut steal, mut is_lowered, mut running) = (StealTime::new(), false, true);
+        let mut gaps = Vec::new();
         while running {
             thread::park_timeout(DRAIN_PERIOD);
             running = done.try_recv() == Err(TryRecvError::Empty);
@@ -337,6 +338,15 @@ impl Sampler {
                 emit(Output::Notice(notice));
             }
             sum.events.iter_mut().zip(interner.lost).for_each(|(sum, lost)| sum.lost += lost);
+            for (index, (event, source)) in sum.events.iter_mut().zip(&self.sources).enumerate() {
+                event.partial = self.hooks.is_partial(index, source.retired.is_some());
+            }
+            for notice in self.hooks.notices() {
+                if !gaps.contains(&notice) {
+                    gaps.push(notice.clone());
+                    emit(Output::Notice(notice));
+                }
+            }
             sum.duration_ns = lock(&self.stopwatch).read();
             if totals.as_ref() != Some(&sum) {
                 batch.totals = Some(totals.insert(sum).clone());

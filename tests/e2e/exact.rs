@@ -15,12 +15,14 @@ pub fn tests() -> Vec<Trial> {
         ticks_neither_starve_the_guest_nor_are_lost,
         an_overflow_interrupts_at_its_instruction_or_skid_later,
         an_unstepped_vcpu_gets_past_the_traps,
+        kvm_leaves_its_records_alone_between_steps,
         what_cannot_be_stepped_is_refused,
     ];
     let anywhere = trials![Needs::Nothing;
         the_emulated_host_counts_exactly_in_both_rings,
         the_emulated_host_counts_exactly_on_every_model,
         linux_counts_a_user_loop_the_same_each_time,
+        linux_reads_its_steal_time_while_stepped,
     ];
     on_kvm.into_iter().chain(anywhere).collect()
 }
@@ -67,6 +69,11 @@ fn an_unstepped_vcpu_gets_past_the_traps() {
     passes(&Guest::new("exact", "xapic beside_another_vcpu").with("--cpus 2"), &["amd"]);
 }
 
+fn kvm_leaves_its_records_alone_between_steps() {
+    let steps = "x2apic kvms_records_can_be_read a_long_stretch_is_reported_as_a_delay";
+    passes(&Guest::new("exact", steps), &["intel"]);
+}
+
 fn what_cannot_be_stepped_is_refused() {
     let run = |steps| Guest::new("exact", steps).run("run", "intel,clock=exact").expect(125);
     run("sets_its_own_trap_flag").says("cannot single-step").says("sets the trap flag itself");
@@ -78,7 +85,7 @@ fn what_cannot_be_stepped_is_refused() {
 fn the_emulated_host_counts_exactly_in_both_rings() {
     let steps = format!(
         "known_loop kinds_of_branch awkward_instructions faults_count_only_their_handler \
-         {OVERFLOWS} ticks_wait_for_a_halt rings_are_told_apart"
+         {OVERFLOWS} ticks_wait_for_a_halt rings_are_told_apart kvms_records_can_be_read"
     );
     passes(&Guest::new("exact", &steps).emulated(), &["intel"]);
 }
@@ -100,4 +107,18 @@ fn linux_counts_a_user_loop_the_same_each_time() {
     assert_eq!(counts, [counts[0]; 3]);
     // The rest is the way out of one ioctl and into the next.
     assert!((10_000..10_100).contains(&counts[0]), "{counts:?}");
+}
+
+/// Each tick reads the steal time, so the command only has to last for a few.
+fn linux_reads_its_steal_time_while_stepped() {
+    let dir = Scratch::new();
+    let script = "i=0; while [ $i -lt 20000 ]; do i=$((i + 1)); done";
+    dir.linux("6.12-cloud", "--exact -e calls --within kvm_steal_clock", script).expect(0);
+    let report = dir.report("");
+    let mut functions = report.0["functions"].as_array().unwrap().iter();
+    let function = functions.find(|it| it["symbol"] == "kvm_steal_clock").unwrap();
+    let [calls, own] = ["calls", "own"].map(|key| function[key].as_u64().unwrap());
+    assert!(own < 30 * calls, "it has under 30 instructions, so its loop must have run again");
+    let listing = dir.run("annotate kvm_steal_clock").expect(0).stdout();
+    assert!(listing.contains("cmp") && !listing.contains(" out "), "{listing}");
 }

@@ -29,6 +29,7 @@ pub fn tests() -> Vec<Trial> {
         an_overflow_that_is_masked_delivers_nothing,
         interrupts_come_when_due,
         a_one_shot_timer_fires_once_among_overflows,
+        masking_lvtpc_loses_no_tick_of_the_pit,
         masking_lvtpc_loses_no_ipi_in_xapic_mode,
         masking_lvtpc_loses_no_ipi_in_x2apic_mode,
         rdpmc_works_in_ring_0,
@@ -231,6 +232,10 @@ fn a_one_shot_timer_fires_once_among_overflows() {
     for mode in ["xapic", "x2apic"] {
         Guest::new("overflow", &format!("{mode} a_one_shot_timer_fires_once")).passes("intel-v4");
     }
+}
+
+fn masking_lvtpc_loses_no_tick_of_the_pit() {
+    Guest::new("overflow", "xapic nmi the_pit_ticks_once").passes("intel-v4");
 }
 
 fn loses_no_ipi(mode: &str) {

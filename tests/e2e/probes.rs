@@ -15,7 +15,13 @@ pub fn tests() -> Vec<Trial> {
         callers_are_known_without_unwind_tables,
         symbols_start_and_stop_the_count,
         what_cannot_be_watched_is_refused_with_the_cure,
+        awkward_functions_run_and_are_counted,
+        awkward_functions_run_on_the_emulated_host,
+        a_breakpoint_that_the_guest_overwrites_makes_the_count_partial,
+        annotate_shows_the_guests_instruction_under_a_breakpoint,
         linux_is_traced_on_two_vcpus,
+        linux_is_probed_from_its_first_function,
+        linux_can_trace_a_function_that_is_probed,
     ]
 }
 
@@ -27,8 +33,14 @@ fn with_guest(flags: &str) -> Scratch {
 
 fn counts(dir: &Scratch, words: &str) -> Vec<u64> {
     let run = dir.run(&format!("count --kernel probed --format json {words}")).expect(0);
-    let report: Value = serde_json::from_str(&run.stdout()).unwrap();
-    report["events"].as_array().unwrap().iter().map(|it| it["count"].as_u64().unwrap()).collect()
+    totals(&run.stdout()).into_iter().map(|(count, _)| count).collect()
+}
+
+/// Each event's count, and whether it is partial.
+fn totals(json: &str) -> Vec<(u64, bool)> {
+    let report: Value = serde_json::from_str(json).unwrap();
+    let total = |it: &Value| (it["count"].as_u64().unwrap(), it["partial"].as_bool().unwrap());
+    report["events"].as_array().unwrap().iter().map(total).collect()
 }
 
 fn assert_callers_of_leaf(dir: &Scratch) {
@@ -84,6 +96,55 @@ fn what_cannot_be_watched_is_refused_with_the_cure() {
     }
 }
 
+fn with_awkward_guest() -> Scratch {
+    let dir = Scratch::new();
+    dir.bare_metal("entered", "");
+    dir
+}
+
+/// The probes are set while the guest is interrupted behind the first byte of `waits`.
+fn count_awkward_functions(accel: &str) {
+    let names = "waits port_40 port_41 port_61 port_21 port_f4 port_7e narrows uses_a_port";
+    let events: String = names.split(' ').map(|name| format!(" -e probe:{name}")).collect();
+    let words = "count --kernel entered --start-on symbol:begin --timeout 120 --format json";
+    let run = with_awkward_guest().run(&format!("{words} {accel} {events}")).expect(0);
+    assert_eq!(totals(&run.stdout()), [(3, false); 9]);
+}
+
+fn awkward_functions_run_and_are_counted() {
+    count_awkward_functions("");
+}
+
+fn awkward_functions_run_on_the_emulated_host() {
+    count_awkward_functions("--accel emulated");
+}
+
+fn a_breakpoint_that_the_guest_overwrites_makes_the_count_partial() {
+    let dir = with_awkward_guest();
+    let words = "--kernel entered -e probe:rewritten,probe:narrows";
+    let run = dir.run(&format!("count {words}")).expect(0);
+    let table = run.says("probe:rewritten may have missed entries: the guest wrote over").stdout();
+    let is_marked = |name| table.lines().any(|it| it.starts_with(name) && it.contains("partial"));
+    assert_eq!(["probe:rewritten", "probe:narrows"].map(is_marked), [true, false], "{table}");
+
+    dir.run(&format!("monitor {words}")).expect(0);
+    dir.run("analyze -e probe:rewritten").expect(0).prints("; partial");
+    assert_eq!([0, 1].map(|n| dir.report("").0["events"][n]["partial"] == true), [true, false]);
+}
+
+fn annotate_shows_the_guests_instruction_under_a_breakpoint() {
+    let dir = with_awkward_guest();
+    for (words, function, instruction) in [
+        ("-e probe:port_7e", "port_7e", "0x0 mov 0x4(%rsi),%edi"),
+        ("--exact --within port_61", "port_61", "0x0 push $0x61"),
+        ("--pmu intel --exact --start-on symbol:rewritten", "on_fault", "0x0 add $0x8,%rsp"),
+    ] {
+        dir.run(&format!("monitor --kernel entered {words}")).expect(0);
+        let listing = dir.run(&format!("annotate {function}")).expect(0).stdout();
+        assert_has(&listing.split_whitespace().collect::<Vec<_>>().join(" "), instruction);
+    }
+}
+
 fn linux_is_traced_on_two_vcpus() {
     let dir = Scratch::new();
     dir.program("traced", "");
@@ -110,4 +171,49 @@ fn linux_is_traced_on_two_vcpus() {
     assert_eq!(of_task("migrations", "hopper"), 10.0);
     let most: f64 = run.stdout().trim().parse().unwrap();
     assert!((5.0..=most).contains(&of_task("cs", "sleeper")));
+}
+
+/// `start_kernel` calls `init_cgroup_root` once, through `cgroup_init_early`, long before
+/// `ftrace_init`. `psi_show` and `native_sched_clock` start with static branches; the first is
+/// behind ftrace's call, and Linux flips the second as it boots.
+fn linux_is_probed_from_its_first_function() {
+    let words = "count -o counts.json --start-on symbol:cgroup_init_early \
+        --exact --within init_cgroup_root \
+        -e probe:init_cgroup_root,probe:psi_show,probe:native_sched_clock,instructions";
+    let dir = Scratch::new();
+    let run = dir.linux("6.12-cloud", words, ":").expect(0);
+    let run = run.says("probe:psi_show may have missed entries: the guest ran before");
+    run.says("probe:native_sched_clock may have missed entries: the guest patched");
+    let totals = totals(&dir.read("counts.json"));
+    assert!(matches!(totals[..], [(1, false), (0, true), (_, true), (1.., false)]), "{totals:?}");
+}
+
+/// The kprobe in `getpgid` is on its third instruction, after `endbr64` and ftrace's call.
+fn linux_can_trace_a_function_that_is_probed() {
+    let dir = Scratch::new();
+    dir.program("sessions", "");
+    let script = r#"T=/sys/kernel/tracing
+        work() { echo working >&2; ./sessions $1; read line </proc/pressure/cpu; }
+        seen() { echo "$1: $(busybox grep -c "$1" $T/trace)" >&2; }
+        work 10
+        echo __x64_sys_getsid psi_show >$T/set_ftrace_filter; echo function >$T/current_tracer
+        work 20
+        seen __x64_sys_getsid; seen psi_show
+        echo nop >$T/current_tracer
+        echo 'r:returned __x64_sys_getsid' >>$T/kprobe_events
+        echo 'p:inside __x64_sys_getpgid+9' >>$T/kprobe_events
+        echo 1 >$T/events/kprobes/enable
+        work 30
+        seen returned; seen inside
+        echo "tainted: $(busybox cat /proc/sys/kernel/tainted)" >&2"#;
+    let words = "count -o counts.json --cpus 2 --copy-in sessions --copy-in /bin/busybox \
+        -e probe:__x64_sys_getsid,probe:psi_show,probe:__x64_sys_getpgid";
+    let run = dir.linux("6.12-cloud", words, script).expect(0);
+    for line in ["__x64_sys_getsid: 20", "psi_show: 1", "returned: 30", "inside: 30", "tainted: 0"]
+    {
+        assert_has(&run.stderr, &format!("{line}\n"));
+    }
+    run.says("probe:psi_show may have missed entries: the guest patched");
+    let totals = totals(&dir.read("counts.json"));
+    assert!(matches!(totals[..], [(60, false), (3, true), (30..=60, true)]), "{totals:?}");
 }

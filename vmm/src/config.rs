@@ -116,6 +116,10 @@ pub struct Config {
     /// calls it, under a [`Filter`](crate::Filter). That lasts as long as the thread does.
     #[serde(default)]
     pub confine: bool,
+    /// Whether an x86 Linux is to exit before it calls its first function, so that an
+    /// [`Observer`](crate::Observer)'s breakpoints miss none.
+    #[serde(default)]
+    pub exits_as_linux_starts: bool,
     /// The virtio disks. Being open files, they are left out when this is serialized.
     #[serde(skip)]
     pub disks: Vec<Disk>,
@@ -139,6 +143,7 @@ impl Config {
             pmu,
             journal: Journal::default(),
             confine: false,
+            exits_as_linux_starts: false,
             disks,
         }
     }

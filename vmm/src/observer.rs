@@ -25,6 +25,10 @@ pub struct Exit {
 }
 
 impl Exit {
+    /// One of our traps, whatever port it wrote to.
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) const BREAKPOINT: Self = Self { action: "breakpoint", target: None };
+
     pub(crate) fn of(exit: &VcpuExit<'_>) -> Self {
         let (action, target) = match exit {
             VcpuExit::IoIn(port, _) => ("in", Some((*port).into())),
@@ -74,6 +78,10 @@ pub trait Observer {
 
     /// The vCPU is about to run the instruction at one of the breakpoints.
     fn reached(&mut self, _address: VirtAddr, _cpu: &mut Cpu) {}
+
+    /// The breakpoint at an address could not be set, or has been missing for a while. After the
+    /// guest has written over one, it is set again as soon as it is asked for.
+    fn lost_breakpoint(&mut self, _address: VirtAddr, _why: &'static str) {}
 
     /// The emulated PMU has put something in the journal that the configuration asks for.
     fn pmu_entry(&mut self, _entry: &Entry, _cpu: &mut Cpu) {}

@@ -62,7 +62,7 @@ impl<'a> Vcpu<'a> {
             kicks = Kicks::take();
             if kicks.contains(Kick::CONTROL) {
                 self.report_liveness(site);
-                self.breakpoints.doubt();
+                self.breakpoints.check(&mut observer, &self.cpu, self.shared);
             }
             if !kicks.is_empty() {
                 observer.kicked(kicks, site, &mut self.cpu);
@@ -70,6 +70,7 @@ impl<'a> Vcpu<'a> {
         }
         let used = self.pmu.as_mut().map(EmulatedPmu::finish);
         self.pass_journal_on(&mut observer);
+        self.breakpoints.check(&mut observer, &self.cpu, self.shared);
         observer.stopped(&mut self.cpu);
         Ok((self.cpu.snapshot(), used))
     }
@@ -81,13 +82,7 @@ impl<'a> Vcpu<'a> {
             if let Some(pmu) = &mut self.pmu {
                 pending = pmu.interrupt(cpu, kicks, &mut self.stepper, self.vm, shared)?;
             }
-            self.breakpoints.follow(
-                observer.breakpoints(cpu),
-                cpu,
-                self.vm,
-                shared,
-                self.client,
-            )?;
+            self.breakpoints.follow(observer, cpu, self.vm, shared)?;
             self.pass_journal_on(observer);
         }
         self.stepper.before_entry(self.wants_steps(observer), &mut self.cpu)?;
@@ -103,7 +98,6 @@ impl<'a> Vcpu<'a> {
         if !self.stepper.has_paused_others() {
             self.shared.turnstile.enter(self.status);
         }
-        self.stepper.at_entry(&mut self.cpu);
         self.pmu.iter_mut().for_each(EmulatedPmu::start_clock);
         let exit = self.cpu.run();
         self.pmu.iter_mut().for_each(EmulatedPmu::stop_clock);
@@ -116,11 +110,11 @@ impl<'a> Vcpu<'a> {
             }
             exit => {
                 let exit = exit.doing("run a vCPU")?;
-                let reason = Exit::of(&exit);
-                Ok((
-                    Some(reason),
-                    arch::decode(exit, self.index, &self.shared.devices, self.client),
-                ))
+                let (reason, shared, client) = (Exit::of(&exit), self.shared, self.client);
+                let effect = arch::decode(exit, self.index, &shared.devices, client);
+                let (reason, effect) =
+                    arch::find_trap((reason, effect), &mut self.cpu, shared, client);
+                Ok((Some(reason), effect))
             }
         }
     }
@@ -184,13 +178,10 @@ impl<'a> Vcpu<'a> {
     }
 
     fn pass(&mut self, hit: Hit, observer: &mut impl Observer) {
-        let is_asked_for = observer.breakpoints(&mut self.cpu).contains(&hit.address);
-        if is_asked_for {
+        if observer.breakpoints(&mut self.cpu).contains(&hit.address) {
             observer.reached(hit.address, &mut self.cpu);
-        } else {
-            self.breakpoints.doubt();
         }
-        self.stepper.pass(hit, is_asked_for, self.wants_steps(observer), &mut self.cpu);
+        self.stepper.pass(hit, self.wants_steps(observer), &mut self.cpu);
     }
 
     fn pass_journal_on(&mut self, observer: &mut impl Observer) {

@@ -82,6 +82,9 @@ impl Comparison<'_> {
             if missed != 0 {
                 lines.push(format!("{} of {name} lost or throttled", counted(missed, "sample")));
             }
+            if profile.is_partial(ranking.number) {
+                lines.push(format!("{name} is partial: some entries may have been missed"));
+            }
             let shared = multiplexing(profile, ranking.number);
             lines.extend(shared.map(|it| format!("{name} was {it}, and is scaled up")));
         }

@@ -165,6 +165,7 @@ impl Counts {
         for (index, event) in totals.events.iter_mut().enumerate() {
             let runs = || self.runs.iter().filter_map(|it| it.events.get(index));
             event.count = spread(runs().map(|it| it.count))[rank];
+            event.partial = runs().any(|it| it.partial);
             for (cpu, count) in event.per_cpu.iter_mut().enumerate() {
                 *count = spread(runs().filter_map(|it| it.per_cpu.get(cpu).copied()))[rank];
             }
@@ -200,9 +201,12 @@ impl Counts {
         titles.extend(bounds.iter().flat_map(|_| ["min", "max", "spread"].map(str::to_owned)));
         let row = |(index, (event, counted)): (usize, (&Event, &EventTotals))| {
             let source = source_name(event.source());
-            let source = counted.multiplexed.map_or(source.to_owned(), |part| {
+            let mut source = counted.multiplexed.map_or(source.to_owned(), |part| {
                 format!("{source}, scaled from {:.0}% of the time", 100.0 * part)
             });
+            if counted.partial {
+                source.push_str(", partial");
+            }
             let name = printable(&event.name).into_owned();
             let mut cells = vec![name, source, event.unit.clone(), grouped(counted.count)];
             cells.extend(counted.per_cpu.iter().take(cpus).map(|&count| grouped(count)));
@@ -227,6 +231,7 @@ impl Counts {
                 "count": counted.count,
                 "per_cpu": counted.per_cpu,
                 "multiplexed": counted.multiplexed,
+                "partial": counted.partial,
             })
         };
         self.events.iter().zip(&totals.events).map(event).collect()

@@ -201,5 +201,8 @@ fn event(profile: &Profile, ranking: &Ranking) -> String {
         line += &format!("{scope}{}", fates.join(", "));
     }
     line.extend(multiplexing(profile, ranking.number).map(|text| format!("; {text}")));
+    if profile.is_partial(ranking.number) {
+        line += "; partial: some entries may have been missed";
+    }
     line
 }

@@ -78,6 +78,7 @@ pub struct Event<'p> {
     unit: &'p str,
     period: Option<u64>,
     multiplexed: Option<f64>,
+    partial: bool,
     samples: u64,
     periods: u64,
 }
@@ -91,6 +92,7 @@ impl<'p> Event<'p> {
             unit: &ranking.event.unit,
             period: Some(ranking.event.period).filter(|&period| period != 0),
             multiplexed: profile.multiplexed(ranking.number),
+            partial: profile.is_partial(ranking.number),
             samples: ranking.all.samples,
             periods: ranking.all.periods,
         }

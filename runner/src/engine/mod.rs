@@ -12,7 +12,7 @@ use std::thread;
 
 use tprof_emulated_host::inside;
 use tprof_machine::{Cpu, Filter, Machine, check_violations};
-use tprof_sampler::{Output, Sampler};
+use tprof_sampler::{Output, Sampler, Settings};
 
 use self::client::{Client, Reporter};
 use self::insight::Insight;
@@ -61,6 +61,7 @@ fn run(
     confinement.adapt_to_host().into_iter().for_each(|text| reporter.send(&Report::Notice(text)));
     let confine = confinement != Confinement::Off;
     config.confine = confine;
+    config.exits_as_linux_starts = sampling.as_ref().is_some_and(Settings::watches_x86_linux);
     let (machine, cpus) = (Machine::new(&config)?, config.cpus);
     drop(config);
     let ram = machine.ram().clone();

@@ -76,6 +76,12 @@ impl Observer for Watch<'_> {
         }
     }
 
+    fn lost_breakpoint(&mut self, address: VirtAddr, why: &'static str) {
+        if let Some(probe) = &mut self.probe {
+            probe.lost_breakpoint(address, why);
+        }
+    }
+
     fn pmu_entry(&mut self, entry: &Entry, cpu: &mut Cpu) {
         self.scribe.note(entry, cpu);
     }

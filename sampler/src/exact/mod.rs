@@ -13,6 +13,7 @@ mod merge;
 mod scope;
 mod shadow;
 
+use tprof_introspect::entry::Entry;
 use tprof_introspect::memory::VirtAddr;
 use tprof_machine::{Cpu, Flow, Step, monotonic_ns};
 use tprof_vpmu::Event;
@@ -112,8 +113,9 @@ impl<'a> Stepper<'a> {
         !self.is_confined || self.scope.is_some()
     }
 
-    /// The vCPU has entered the function that confines the stepping, which starts at `start`.
-    pub(crate) fn enter(&mut self, start: VirtAddr, view: &mut View<'_, '_>) {
+    /// The vCPU has entered the function that confines the stepping, in a kernel that has moved by
+    /// `bias`.
+    pub(crate) fn enter(&mut self, entry: &Entry, bias: u64, view: &mut View<'_, '_>) {
         if self.scope.is_some() {
             return;
         }
@@ -122,11 +124,17 @@ impl<'a> Stepper<'a> {
         let mut leaf = None;
         if self.takes_samples {
             view.ring.begin(0, 0);
-            view.capturer.capture_entry(start, view.cpu, view.ring);
+            view.capturer.capture_entry(entry.start + bias, view.cpu, view.ring);
             leaf = self.seed(view.ring);
         }
         self.next = Some(position);
         self.count(|kind| kind == Retired::Call, position.is_user, leaf, view.ring);
+        for address in entry.prologue() {
+            let mut before = position;
+            before.registers.ip = (address + bias).0;
+            let leaf = self.locate(&before, view);
+            self.count(|kind| kind == Retired::Any, position.is_user, leaf, view.ring);
+        }
     }
 
     /// Linux has given the vCPU to another task.

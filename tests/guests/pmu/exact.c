@@ -197,6 +197,47 @@ void rings_are_told_apart(void)
     CHECK_EQUAL(rdmsr(FMASK), RFLAGS_TF);
 }
 
+/* Linux's Documentation/virt/kvm/x86/msr.rst. Each record starts with its version, or has it at 8. */
+enum { KVM_SYSTEM_TIME = 0x4b564d01, KVM_STEAL_TIME = 0x4b564d03 };
+
+__attribute__((aligned(64))) volatile uint32_t clock_record[8], steal_record[16];
+
+/* Writing IA32_TSC_ADJUST has KVM rewrite the clock, as each entry does where the TSC is unstable. */
+#define ADJUST_TSC "mov $0x3b, %%ecx; rdmsr; inc %%eax; wrmsr\n"
+
+/* Reads a record between two looks at its version, up to 9 times: 4 instructions and `between`. */
+#define READ_RECORD(version, between) \
+    "mov $9, %%esi; 1: mov " version ", %%edi\n" between \
+    "cmp " version ", %%edi; je 2f; dec %%esi; jnz 1b; 2:"
+
+void kvms_records_can_be_read(void)
+{
+    wrmsr(KVM_SYSTEM_TIME, (uintptr_t)clock_record | 1);
+    wrmsr(KVM_STEAL_TIME, (uintptr_t)steal_record | 1);
+    CHECK_EQUAL(INSTRUCTIONS_IN(READ_RECORD("steal_record + 8", "nop\n")), 4 + 1);
+    CHECK_EQUAL(INSTRUCTIONS_IN(READ_RECORD("clock_record", ADJUST_TSC)), 4 + 4);
+
+    /* The guest sees its own MSR meanwhile, and afterwards KVM writes both again. */
+    INSTRUCTIONS_IN("nop; mov $0x4b564d03, %%ecx; rdmsr; mov %%rax, value; nop");
+    CHECK_EQUAL(value, (uintptr_t)steal_record | 1);
+    uint32_t clock_version = clock_record[0], steal_version = steal_record[2];
+    wrmsr(0x3b, rdmsr(0x3b) + 1);
+    read_counter();
+    CHECK(clock_record[0] != clock_version, clock_version);
+    CHECK(steal_record[2] != steal_version, steal_version);
+}
+
+/* It needs the record that the last step set up. Its byte 29 has a bit for "held up". */
+void a_long_stretch_is_reported_as_a_delay(void)
+{
+    set_gate(TIMER, count_tick);
+    CHECK_EQUAL(clock_record[7] >> 9 & 1, 0);
+    apic_timer_once(TIMER, 1000);
+    INSTRUCTIONS_IN("mov $20000, %%esi; sti; 1: dec %%esi; jnz 1b; cli");
+    CHECK_EQUAL(seen, 1);
+    CHECK_EQUAL(clock_record[7] >> 9 & 1, 1);
+}
+
 void sets_its_own_trap_flag(void)
 {
     INSTRUCTIONS_IN("pushfq; orq $0x100, (%%rsp); popfq");

@@ -128,6 +128,35 @@ void a_one_shot_timer_fires_once(void)
     finish();
 }
 
+static void overflow_again_at_once(struct frame *frame)
+{
+    (void)frame;
+    stop_counter();
+    acknowledge_overflow();
+    unmask_lvtpc();
+}
+
+/* The PIT is set for one tick at a time, near an overflow, so a tick that is lost never comes. */
+void the_pit_ticks_once(void)
+{
+    enum { IOAPIC_SELECT, IOAPIC_WINDOW = 4, PIN_0 = 0x10, PIT = 0x40, PIT_MODE = 0x43 };
+    enum { ONE_SHOT = 0x30 };
+    volatile uint32_t *ioapic = (volatile uint32_t *)0xfec00000;
+    set_handler(TIMER, on_timer);
+    ioapic[IOAPIC_SELECT] = PIN_0;
+    ioapic[IOAPIC_WINDOW] = TIMER;
+    on_overflow(overflow_again_at_once);
+    enable_interrupts();
+    for (unsigned armed = 1; armed <= 300; armed++) {
+        outb(ONE_SHOT, PIT_MODE);
+        outb(armed, PIT);
+        outb(armed >> 8, PIT);
+        overflow_in(millisecond / 20);
+        AWAIT(timer_interrupts >= armed && overflows[0] >= armed);
+    }
+    finish();
+}
+
 /* In pieces, so that a wait for a host core takes the place of only one. */
 static void slow_overflow_handler(struct frame *frame)
 {

@@ -5,7 +5,7 @@ use tprof_vpmu::{Entry, Pmu};
 
 use super::{Clock, Emulation, Left};
 use crate::arch::pmu::Wiring;
-use crate::{Cpu, Error, PmuUse, Site, Step};
+use crate::{Client, Cpu, Error, PmuUse, Site, Step};
 
 pub(crate) struct EmulatedPmu<'a> {
     pub(crate) emulation: &'a Emulation,
@@ -31,6 +31,18 @@ impl<'a> EmulatedPmu<'a> {
 
     pub(crate) fn take_entry(&mut self) -> Option<Entry> {
         self.model.take_entry()
+    }
+
+    /// After the guest has written a register: tells the user of counters that wait in vain.
+    pub(crate) fn warn_of_silent_counters(&mut self, client: &dyn Client) {
+        for event in self.model.running().map(|it| it.event) {
+            if !self.emulation.can_count(event) {
+                self.emulation.warn_of(event, None, client);
+            }
+        }
+        if let Err((event, cause)) = self.clock.acquire(&self.model) {
+            self.emulation.warn_of(event, Some(cause), client);
+        }
     }
 
     pub(crate) fn wants_steps(&self) -> bool {

@@ -87,21 +87,35 @@ impl<'a> HostClock<'a> {
         host.cores.iter().try_for_each(CoreKind::confine)?;
         Ok(Self { host, feeds: Vec::new() })
     }
+}
 
-    fn open(&self, meaning @ (event, user, kernel): Meaning) -> Option<Feed> {
-        let event = PerfEvent::open(self.host.counter(event)?, user, kernel).ok()?;
-        event.deliver(Kick::PMU).ok()?;
-        Some(Feed { meaning, event, on: false, last: Reading::default(), latest: 0 })
+impl Feed {
+    fn open(counter: Counter, meaning @ (_, user, kernel): Meaning) -> io::Result<Self> {
+        let event = PerfEvent::open(counter, user, kernel)?;
+        event.deliver(Kick::PMU)?;
+        Ok(Self { meaning, event, on: false, last: Reading::default(), latest: 0 })
     }
 }
 
 impl Clock for HostClock<'_> {
-    fn start(&mut self, pmu: &Pmu) {
-        for wanted in pmu.running().map(|it| meaning(&it)) {
-            if !self.feeds.iter().any(|feed| feed.meaning == wanted) {
-                self.feeds.extend(self.open(wanted));
+    fn acquire(&mut self, pmu: &Pmu) -> Result<(), (Event, io::Error)> {
+        let mut outcome = Ok(());
+        for wanted @ (event, ..) in pmu.running().map(|it| meaning(&it)) {
+            if !self.feeds.iter().any(|feed| feed.meaning == wanted)
+                && let Some(counter) = self.host.counter(event)
+            {
+                match Feed::open(counter, wanted) {
+                    Ok(feed) => self.feeds.push(feed),
+                    Err(cause) => outcome = Err((event, cause)),
+                }
             }
         }
+        outcome
+    }
+
+    fn start(&mut self, pmu: &Pmu) {
+        // A failure is reported when the guest writes a register.
+        let _ = self.acquire(pmu);
         for feed in &mut self.feeds {
             let fed = pmu.running().filter(|it| meaning(it) == feed.meaning);
             let due = fed.map(|it| it.until_interrupt.unwrap_or(u64::MAX)).min();
@@ -133,6 +147,18 @@ mod tests {
     use super::*;
     use crate::Kicks;
     use crate::sys::signal;
+
+    #[test]
+    fn an_event_that_the_host_refuses_is_named() {
+        let (select, cycles) = (0xc001_0200, 0x43_0076);
+        let no_such_counter = Counter::hardware(perf::PERF_COUNT_HW_MAX);
+        let host = HostEvents { counters: vec![(Event::Cycles, no_such_counter)], cores: None };
+        let Ok(Choice::Model(spec)) = "amd".parse() else { panic!() };
+        let (mut pmu, mut clock) = (Pmu::new(&spec), HostClock::new(&host).unwrap());
+        assert!(clock.acquire(&pmu).is_ok());
+        pmu.write_msr(select, cycles).unwrap();
+        assert_eq!(clock.acquire(&pmu).unwrap_err().0, Event::Cycles);
+    }
 
     /// The host's software clock stands in for its PMU, and this thread for a guest.
     #[test]

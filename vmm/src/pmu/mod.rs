@@ -6,8 +6,8 @@ mod host_clock;
 mod reach;
 mod time_clock;
 
-use std::fmt;
 use std::sync::{Mutex, PoisonError};
+use std::{fmt, io};
 
 use tprof_vpmu::{self as vpmu, Choice, Event, Journal, Pmu, Spec};
 
@@ -52,6 +52,10 @@ pub(crate) enum Left {
 
 /// The source of one vCPU's counts. It kicks the vCPU when a counter is due.
 pub(crate) trait Clock {
+    /// Gets from the host what the running counters need, or says for which event it cannot.
+    fn acquire(&mut self, _: &Pmu) -> Result<(), (Event, io::Error)> {
+        Ok(())
+    }
     /// Just before the vCPU enters the guest.
     fn start(&mut self, pmu: &Pmu);
     /// Just after it has left.
@@ -142,15 +146,19 @@ impl Emulation {
         })
     }
 
-    /// Tells the user, once, of each event that `pmu` waits for in vain.
-    pub(crate) fn warn_of_silent_counters(&self, pmu: &Pmu, client: &dyn Client) {
-        for event in pmu.running().map(|it| it.event).filter(|&event| !self.can_count(event)) {
-            let mut warned_of = self.warned_of.lock().unwrap_or_else(PoisonError::into_inner);
-            if warned_of.len() < MAX_WARNINGS && !warned_of.contains(&event) {
-                warned_of.push(event);
-                let clock = self.kind();
-                client.notice(&format!("clock={clock} cannot count {event}: its counter reads 0"));
-            }
+    /// Tells the user, once for each event, that its counter stands still.
+    fn warn_of(&self, event: Event, cause: Option<io::Error>, client: &dyn Client) {
+        let mut warned_of = self.warned_of.lock().unwrap_or_else(PoisonError::into_inner);
+        if warned_of.len() < MAX_WARNINGS && !warned_of.contains(&event) {
+            warned_of.push(event);
+            let clock = self.kind();
+            client.notice(&match cause {
+                None => format!("clock={clock} cannot count {event}: its counter reads 0"),
+                Some(cause) => format!(
+                    "clock={clock} cannot open the host's {event} ({cause}): its counter stands \
+                     still until it can"
+                ),
+            });
         }
     }
 }

@@ -21,8 +21,10 @@ pub(super) const ANY_VCPU: [c_ulong; 2] = [
 ];
 
 #[cfg(target_arch = "x86_64")]
-pub(super) const THIS_VCPU: [c_ulong; 12] = {
-    use kvm_bindings::{kvm_lapic_state, kvm_msi, kvm_msrs, kvm_regs, kvm_sregs, kvm_vcpu_events};
+pub(super) const THIS_VCPU: [c_ulong; 14] = {
+    use kvm_bindings::{
+        kvm_irqchip, kvm_lapic_state, kvm_msi, kvm_msrs, kvm_regs, kvm_sregs, kvm_vcpu_events,
+    };
     [
         kvm::<kvm_msrs>(_IOC_READ | _IOC_WRITE, 0x88), // KVM_GET_MSRS
         kvm::<kvm_msrs>(_IOC_WRITE, 0x89),             // KVM_SET_MSRS
@@ -36,6 +38,8 @@ pub(super) const THIS_VCPU: [c_ulong; 12] = {
         kvm::<kvm_vcpu_events>(_IOC_READ, 0x9f),       // KVM_GET_VCPU_EVENTS
         kvm::<kvm_vcpu_events>(_IOC_WRITE, 0xa0),      // KVM_SET_VCPU_EVENTS
         kvm::<kvm_msi>(_IOC_WRITE, 0xa5),              // KVM_SIGNAL_MSI
+        kvm::<kvm_irqchip>(_IOC_READ | _IOC_WRITE, 0x62), // KVM_GET_IRQCHIP
+        kvm::<kvm_irqchip>(_IOC_READ, 0x63),           // KVM_SET_IRQCHIP
     ]
 };
 

@@ -127,6 +127,33 @@ impl Vm {
         check(unsafe { ioctl_with_ptr(&self.fd, KVM_SET_PMU_EVENT_FILTER(), filter.as_ptr()) })
     }
 
+    fn irqchip(&self, chip_id: u32) -> io::Result<kvm_bindings::kvm_irqchip> {
+        let mut chip = kvm_bindings::kvm_irqchip { chip_id, ..Default::default() };
+        self.fd.get_irqchip(&mut chip)?;
+        Ok(chip)
+    }
+
+    /// The state of the first PIC.
+    pub(crate) fn pic(&self) -> io::Result<kvm_bindings::kvm_pic_state> {
+        let chip = self.irqchip(kvm_bindings::KVM_IRQCHIP_PIC_MASTER)?.chip;
+        // SAFETY: all of the union is initialized, and its members are plain integers.
+        Ok(unsafe { chip.pic })
+    }
+
+    pub(crate) fn set_pic(&self, state: kvm_bindings::kvm_pic_state) -> io::Result<()> {
+        let chip_id = kvm_bindings::KVM_IRQCHIP_PIC_MASTER;
+        let mut chip = kvm_bindings::kvm_irqchip { chip_id, ..Default::default() };
+        chip.chip.pic = state;
+        Ok(self.fd.set_irqchip(&chip)?)
+    }
+
+    /// The I/O APIC's redirection entry for `pin`.
+    pub(crate) fn ioapic_entry(&self, pin: u8) -> io::Result<u64> {
+        let chip = self.irqchip(kvm_bindings::KVM_IRQCHIP_IOAPIC)?.chip;
+        // SAFETY: as in `pic`.
+        Ok(unsafe { chip.ioapic.redirtbl[usize::from(pin)].bits })
+    }
+
     /// By default the PIT waits for each tick to be acknowledged, so one lost tick would stop it.
     pub(crate) fn let_the_pit_run_free(&self) -> io::Result<()> {
         let control = kvm_bindings::kvm_reinject_control::default();

@@ -5,7 +5,7 @@ use tprof_introspect::memory::VirtAddr;
 
 use crate::control::Shared;
 use crate::sys::ioctl::Vm;
-use crate::{Client, Cpu, Error};
+use crate::{Cpu, Error, Observer};
 
 /// DBGBCR_EL1: on, at EL0 and EL1, for a whole instruction.
 const ON: u64 = 1 | 0b11 << 1 | 0b1111 << 5;
@@ -25,16 +25,16 @@ pub(crate) struct Breakpoints(Vec<VirtAddr>);
 
 impl Breakpoints {
     /// The guest cannot undo them.
-    pub(crate) fn doubt(&mut self) {}
+    pub(crate) fn check(&mut self, _: &mut impl Observer, _: &Cpu, _: &Shared) {}
 
     pub(crate) fn follow(
         &mut self,
-        now: &[VirtAddr],
+        observer: &mut impl Observer,
         cpu: &mut Cpu,
         vm: &Vm,
         _: &Shared,
-        _: &dyn Client,
     ) -> Result<(), Error> {
+        let now = observer.breakpoints(cpu);
         if now == self.0 {
             return Ok(());
         }
@@ -65,6 +65,16 @@ pub(super) fn with_breakpoints(debug: kvm_guest_debug, addresses: &[VirtAddr]) -
 }
 
 impl Cpu {
+    /// At a function's entry, its first two arguments.
+    pub fn arguments(&mut self) -> [VirtAddr; 2] {
+        [0, 1].map(|index| VirtAddr(self.general(index)))
+    }
+
+    /// Whether Linux may have called a function at its final address. It makes no exit that tells.
+    pub fn may_have_started_linux(&mut self) -> bool {
+        true
+    }
+
     pub(super) fn has_breakpoint_at(&self, address: VirtAddr) -> bool {
         self.debug.arch.dbg_bcr.iter().zip(self.debug.arch.dbg_bvr).any(|it| it == (&ON, address.0))
     }

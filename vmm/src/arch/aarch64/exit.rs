@@ -9,7 +9,7 @@ use super::pmu::EmulatedPmu;
 use super::{Devices, Stepper};
 use crate::control::Shared;
 use crate::devices::{Effect, Served};
-use crate::{Client, Cpu, Stop};
+use crate::{Client, Cpu, Exit, Stop};
 
 /// A debug exception. While we ask for any kind, all come to us, the guest's own too.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,6 +32,16 @@ pub(crate) fn decode(
         VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_RESET, _) => Effect::Stop(Stop::Reset),
         _ => Effect::Stop(Stop::Unrunnable(index)),
     }
+}
+
+/// A breakpoint has an exit of its own here, so there is none to find.
+pub(crate) fn find_trap(
+    decoded: (Exit, Effect),
+    _: &mut Cpu,
+    _: &Shared,
+    _: &dyn Client,
+) -> (Exit, Effect) {
+    decoded
 }
 
 pub(crate) fn serve(

@@ -20,7 +20,7 @@ pub(crate) use board::Devices;
 pub(crate) use boot::load;
 pub use cpu::Cpu;
 pub(crate) use debug::{Breakpoints, Hit, Traps};
-pub(crate) use exit::{Request, decode, serve};
+pub(crate) use exit::{Request, decode, find_trap, serve};
 pub(crate) use layout::ram_banks;
 pub(crate) use step::{MOST_STEPS, Stepper};
 pub use tprof_introspect::unwind::arm64::Registers;

@@ -95,7 +95,7 @@ impl Devices {
         }
         match (port, data) {
             (port::EXIT, &[status, ..]) => Effect::Stop(Stop::Exit(status)),
-            (port::TRAP, _) => Effect::Cpu(Request::Trap),
+            (port::TRAP, _) => Effect::Cpu(Request::Trap(None)),
             (port::SLEEP_CONTROL, [POWER_OFF]) => Effect::Stop(Stop::PowerOff),
             (port::KEYBOARD_COMMAND, [KEYBOARD_RESET]) => Effect::Stop(Stop::Reset),
             (port::RESET_CONTROL, [bits]) if bits & RESET_CPU != 0 => Effect::Stop(Stop::Reset),

@@ -2,47 +2,53 @@
 
 use tprof_introspect::memory::VirtAddr;
 
-use super::trap::{Purpose, Traps, Unfit};
+use super::trap::{self, Unfit};
 use crate::control::Shared;
 use crate::sys::ioctl::Vm;
-use crate::{Client, Cpu, Error};
+use crate::{Cpu, Error, Observer};
 
 #[derive(Default)]
 pub(crate) struct Breakpoints {
     asked_for: Vec<VirtAddr>,
-    /// Whether one of them may lack its trap.
+    /// Those of them that this vCPU could not reach.
+    unmapped: Vec<VirtAddr>,
+    /// Whether one of them has lost its trap.
     is_stale: bool,
 }
 
 impl Breakpoints {
-    /// A trap may have gone by now, or the guest may have written over it.
-    pub(crate) fn doubt(&mut self) {
-        self.is_stale = true;
+    /// Tells `observer` of the breakpoints that the guest has written over.
+    pub(crate) fn check(&mut self, observer: &mut impl Observer, cpu: &Cpu, shared: &Shared) {
+        while let Some(address) = shared.traps.take_overwritten(&cpu.ram) {
+            observer.lost_breakpoint(address, "the guest wrote over its breakpoint");
+            self.is_stale = true;
+        }
     }
 
     pub(crate) fn follow(
         &mut self,
-        now: &[VirtAddr],
+        observer: &mut impl Observer,
         cpu: &mut Cpu,
         _: &Vm,
         shared: &Shared,
-        to: &dyn Client,
     ) -> Result<(), Error> {
-        if now == self.asked_for && !self.is_stale {
+        let can_reach_more = self.unmapped.iter().any(|&it| trap::place_of(cpu, it).is_ok());
+        if observer.breakpoints(cpu) == self.asked_for && !self.is_stale && !can_reach_more {
             return Ok(());
         }
+        // The observer is asked again inside the pause, so the vCPU that is last to change the
+        // traps has the newest answer.
+        let others = shared.turnstile.pause(&shared.vcpus);
+        self.check(observer, cpu, shared);
+        observer.breakpoints(cpu).clone_into(&mut self.asked_for);
         self.is_stale = false;
-        for &address in now {
-            match Traps::set(cpu, address, Purpose::Breakpoint, shared) {
-                Ok(_) => {}
-                Err(Unfit::Unmapped) => self.is_stale = true,
-                Err(why) if shared.traps.is_first_refusal(address) => {
-                    to.notice(&format!("entries at {address} are not seen: {why}"));
-                }
-                Err(_) => {}
+        self.unmapped.clear();
+        for (address, why) in shared.traps.set_breakpoints(&self.asked_for, cpu, &others) {
+            match why {
+                Unfit::Unmapped => self.unmapped.push(address),
+                _ => observer.lost_breakpoint(address, why.reason()),
             }
         }
-        now.clone_into(&mut self.asked_for);
         Ok(())
     }
 }

@@ -22,7 +22,9 @@ const RESET_VECTOR: VirtAddr = VirtAddr(0xffff_fff0);
 const HLT: u8 = 0xf4;
 const KERNEL_GS_BASE: u32 = 0xc000_0102;
 const TSS_BUSY: u8 = 1 << 1;
+const EFER_SCE: u64 = 1;
 const EFER_LMA: u64 = 1 << 10;
+pub(super) const CR4_CET: u64 = 1 << 23;
 pub(super) const RFLAGS_TF: u64 = 1 << 8;
 pub(super) const RFLAGS_IF: u64 = 1 << 9;
 /// The CPU sets it in a fault's frame.
@@ -178,6 +180,12 @@ impl Cpu {
         self.is_protected() && self.state().sregs.cs.selector & 3 != 0
     }
 
+    /// Whether Linux may have called a function at its final address. It switches SYSCALL on
+    /// before that, just after the exit of [`crate::Config::exits_as_linux_starts`].
+    pub fn may_have_started_linux(&mut self) -> bool {
+        self.state().sregs.efer & EFER_SCE != 0
+    }
+
     /// How it translates addresses.
     pub fn paging(&mut self) -> Paging {
         let sregs = &self.state().sregs;
@@ -210,6 +218,12 @@ impl Cpu {
             r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15,
         ];
         Registers { ip, general }
+    }
+
+    /// At a function's entry, its first two arguments.
+    pub fn arguments(&mut self) -> [VirtAddr; 2] {
+        let regs = &self.state().regs;
+        [regs.rdi, regs.rsi].map(VirtAddr)
     }
 
     /// The guest's RAM.

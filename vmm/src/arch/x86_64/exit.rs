@@ -2,16 +2,19 @@
 
 use kvm_ioctls::VcpuExit;
 
+use super::msr_filter::EFER;
 use super::pmu::{EmulatedPmu, Trapped};
-use super::{Devices, Stepper};
+use super::{Devices, Hit, Stepper};
 use crate::control::Shared;
 use crate::devices::{Effect, Served};
-use crate::{Client, Cpu, Stop};
+use crate::{Client, Cpu, Exit, Stop};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Request {
-    /// The vCPU may have run into one of our traps.
-    Trap,
+    /// The vCPU has written these bytes to this port, as a trap would: see [`find_trap`].
+    Out(u8, [u8; 4]),
+    /// It has run into one of our traps, or without one may be in the spare #GP handler.
+    Trap(Option<Hit>),
     /// Read this MSR, or write this value to it.
     Msr(u32, Option<u64>),
 }
@@ -24,7 +27,10 @@ pub(crate) fn decode(
 ) -> Effect {
     match exit {
         VcpuExit::IoIn(port, data) => devices.port_read(port, data, client),
-        VcpuExit::IoOut(port, data) => devices.port_write(port, data, client),
+        VcpuExit::IoOut(port, data) => match (port.try_into(), data.try_into()) {
+            (Ok(port), Ok(data)) => Effect::Cpu(Request::Out(port, data)),
+            _ => devices.port_write(port, data, client),
+        },
         VcpuExit::MmioRead(address, data) => devices.mmio_read(address, data),
         VcpuExit::MmioWrite(address, data) => devices.mmio_write(address, data),
         VcpuExit::Debug(_) => Effect::Stepped,
@@ -32,6 +38,20 @@ pub(crate) fn decode(
         VcpuExit::X86Wrmsr(access) => Effect::Cpu(Request::Msr(access.index, Some(access.data))),
         VcpuExit::Shutdown => Effect::Stop(Stop::TripleFault(index)),
         _ => Effect::Stop(Stop::Unrunnable(index)),
+    }
+}
+
+/// Tells a trap from the guest's own use of a port, which only the vCPU's position can.
+pub(crate) fn find_trap(
+    (exit, effect): (Exit, Effect),
+    cpu: &mut Cpu,
+    shared: &Shared,
+    client: &dyn Client,
+) -> (Exit, Effect) {
+    let Effect::Cpu(Request::Out(port, data)) = effect else { return (exit, effect) };
+    match shared.traps.hit(port, cpu) {
+        None => (exit, shared.devices.port_write(port.into(), &data, client)),
+        hit => (Exit::BREAKPOINT, Effect::Cpu(Request::Trap(hit))),
     }
 }
 
@@ -44,6 +64,11 @@ pub(crate) fn serve(
     client: &dyn Client,
 ) -> Served {
     match (request, pmu) {
+        (Request::Msr(EFER, None), _) => {
+            let efer = cpu.state().sregs.efer;
+            cpu.answer_msr(Some(efer));
+            Served::Done
+        }
         (Request::Msr(msr, value), Some(pmu)) => {
             pmu.access(cpu, msr, value, client);
             if !stepper.has_paused_others() {
@@ -51,9 +76,8 @@ pub(crate) fn serve(
             }
             Served::Done
         }
-        (Request::Msr(..), None) => Served::Done,
-        (Request::Trap, pmu) => {
-            let hit = shared.traps.hit(cpu);
+        (Request::Msr(..), None) | (Request::Out(..), _) => Served::Done,
+        (Request::Trap(hit), pmu) => {
             match pmu.map_or(Trapped::Other, |pmu| pmu.trap(hit.as_ref(), cpu)) {
                 Trapped::Done => Served::Done,
                 Trapped::Other => hit.map_or(Served::Done, Served::Hit),

@@ -3,7 +3,7 @@
 use iced_x86::{CpuidFeature, Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
 use tprof_introspect::memory::VirtAddr;
 
-use crate::Flow;
+use crate::{Cpu, Flow};
 
 /// No instruction is longer.
 pub(super) const LONGEST: usize = 15;
@@ -26,6 +26,8 @@ pub(super) enum Kind {
     Iret(u64),
     Syscall,
     Sysret,
+    /// RDMSR or WRMSR.
+    Msr,
     /// With its vector.
     Interrupt(u8),
 }
@@ -38,6 +40,21 @@ impl Instruction {
     pub(super) fn decode(bitness: u32, bytes: &[u8], at: VirtAddr) -> Self {
         let decoded = Decoder::with_ip(bitness, bytes, at.0, DecoderOptions::NONE).decode();
         Self(decoded, Self::classify(&decoded))
+    }
+
+    /// The guest's own instruction at `address`, also under a trap.
+    pub(super) fn at(cpu: &mut Cpu, address: VirtAddr) -> Self {
+        let mut room = [0; LONGEST];
+        Self::decode(cpu.bitness(), cpu.fetch(address, &mut room), address)
+    }
+
+    pub(super) fn decoded(&self) -> &iced_x86::Instruction {
+        &self.0
+    }
+
+    /// Whether it is a valid one that does the same as `other`.
+    pub(super) fn means(&self, other: &Self) -> bool {
+        !self.0.is_invalid() && self.0 == other.0
     }
 
     pub(super) fn len(&self) -> u64 {
@@ -63,6 +80,7 @@ impl Instruction {
             Iretq => Kind::Iret(8),
             Syscall => Kind::Syscall,
             Sysret | Sysretq => Kind::Sysret,
+            Rdmsr | Wrmsr | Wrmsrns => Kind::Msr,
             Int => Kind::Interrupt(it.immediate8()),
             Int1 => Kind::Interrupt(1),
             Int3 => Kind::Interrupt(3),
@@ -87,15 +105,6 @@ impl Instruction {
             && !matches!(self.flow(0, false), Flow::Enter | Flow::Leave | Flow::Far)
             && !self.0.is_privileged()
             && self.0.cpuid_features().iter().all(is_old)
-    }
-
-    /// Where it leads, if the instruction says so itself.
-    pub(super) fn target(&self) -> Option<VirtAddr> {
-        let is_near = matches!(
-            self.0.op0_kind(),
-            OpKind::NearBranch16 | OpKind::NearBranch32 | OpKind::NearBranch64
-        );
-        is_near.then(|| VirtAddr(self.0.near_branch_target()))
     }
 
     /// `rflags` are those that it ran with, and `has_branched` says that it did not go straight on.

@@ -46,7 +46,7 @@ pub(crate) mod port {
     pub(crate) const KEYBOARD_COMMAND: u16 = 0x64;
     pub(crate) const RTC_INDEX: u16 = 0x70;
     pub(crate) const RTC_DATA: u16 = 0x71;
-    /// Where the `out` that we put in the guest's code goes. A PC has nothing there.
+    /// Where the spare #GP handler's `out` goes. A PC has nothing there.
     pub(crate) const TRAP: u16 = 0xe3;
     pub(crate) const EXIT: u16 = 0xf4;
     pub(crate) const COM2: u16 = 0x2f8;

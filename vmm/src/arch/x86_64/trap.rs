@@ -1,99 +1,97 @@
-//! Breakpoints that work on every KVM: a two-byte `out` in the guest's code.
+//! Breakpoints that work on every KVM: an `out` in the guest's code.
 //!
 //! Guest-debug breakpoints would leave the guest's memory alone, but the emulated host delivers
-//! neither kind. To get past a trap its bytes are put back for a single step, with the other vCPUs
-//! paused so that none slips through. A trap that nobody needs any more goes when it is next hit.
+//! neither kind. A trap is the opcode of `out %eax, $PORT` in place of an instruction's first byte,
+//! and whatever byte follows is the port. So the next instruction stays whole, even after one of a
+//! single byte, for a task that was interrupted there or for a jump to it.
 //!
-//! On an instruction of one byte, a trap covers the start of the next too, and a vCPU may stand
-//! just there as it is set. So after such a trap each vCPU looks where it is before it runs again.
+//! Most functions start with an instruction that we can run ourselves. For any other the byte is
+//! put back for a single step, with the other vCPUs paused so that none slips through.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use tprof_introspect::memory::{PhysAddr, PhysicalMemory, VirtAddr};
 
-use super::has_hardware_virtualization;
-use super::instruction::{Instruction, Kind, LONGEST};
-use super::layout::{PAGE, port};
+use super::instruction::{Instruction, LONGEST};
+use super::layout::PAGE;
+use super::{emulate, has_hardware_virtualization};
 use crate::control::Shared;
 use crate::pause::Paused;
-use crate::{Cpu, Flow};
+use crate::ram::MAX_PATCHES;
+use crate::{Cpu, Ram};
 
-/// `out %al, $TRAP`.
-pub(super) const INSTRUCTION: [u8; 2] = [0xe6, port::TRAP.to_le_bytes()[0]];
-const LENGTH: u64 = INSTRUCTION.len() as u64;
+/// `out %eax, $PORT`.
+const OPCODE: u8 = 0xe7;
+const LENGTH: u64 = 2;
+/// KVM serves an access itself only if all four bytes lie in one of its devices: the PIT, or the
+/// speaker. And it reports port 0x7e with RIP moved on (`KVM_X86_QUIRK_OUT_7E_INC_RIP`).
+const KVMS_PORTS: [u8; 3] = [0x40, 0x61, 0x7e];
+/// It takes their place. As the prefix REX.X it means the same as 0x40 to most instructions.
+const OTHER_PORT: u8 = 0x42;
 /// A trap is never forgotten, since a vCPU may be on its way out of it.
-const MAX_TRAPS: usize = 1 << 16;
-/// So much of the code after a trap is searched for a jump into it.
-const SEARCHED: usize = 1024;
+const MAX_TRAPS: usize = MAX_PATCHES / 2;
 
-/// What a trap is for.
+/// What the machine itself needs a trap for.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
     /// To find RDPMC among the guest's #GP faults. It is needed for good.
     Rdpmc,
-    /// To step into a handler. It is needed while any vCPU is stepped.
+    /// To step into a handler. It goes when it is hit while no vCPU is stepped.
     Handler,
-    /// It is needed while the observers ask for it.
-    Breakpoint,
 }
 
 /// Why a place cannot have a trap.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Unfit {
-    #[error("it is not mapped")]
     Unmapped,
-    #[error("it is the last byte of a page")]
     EndOfPage,
-    #[error("it is an instruction of one byte, and other code starts at the next")]
-    TooShort,
-    #[error("a vCPU has halted or faulted in its first two bytes")]
-    Abandoned,
-    #[error("the guest has had {MAX_TRAPS} traps already")]
+    Encoding,
     TooMany,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Set,
-    Removed,
-    /// A vCPU has halted or faulted there, and will go on in the middle of it.
-    Abandoned,
+impl Unfit {
+    pub(crate) fn reason(self) -> &'static str {
+        match self {
+            Self::Unmapped => "it is not mapped",
+            Self::EndOfPage => "it starts in the last byte of a page",
+            Self::Encoding => "its first two bytes cannot be made into a breakpoint",
+            Self::TooMany => "the guest has had too many breakpoints",
+        }
+    }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Trap {
-    original: [u8; 2],
-    /// Whether its second byte starts another instruction.
-    covers_two: bool,
-    /// The length of the instruction, if it is a NOP that has room for the whole trap.
-    nop: Option<u64>,
+    /// Whether its second byte is [`OTHER_PORT`], and not the guest's.
+    replaces_port: bool,
     is_for_rdpmc: bool,
     is_for_handler: bool,
-    state: State,
+    /// The address at which the observers ask for it, while they do.
+    breakpoint: Option<VirtAddr>,
 }
 
-/// The places where we have changed the guest's code, and what was there.
+type List = HashMap<PhysAddr, Trap>;
+
+/// The places where we have changed the guest's code.
 #[derive(Default)]
 pub(crate) struct Traps {
-    list: Mutex<HashMap<PhysAddr, Trap>>,
-    refused: Mutex<HashSet<VirtAddr>>,
+    list: Mutex<List>,
     /// How many vCPUs are being stepped.
     pub(super) steppers: AtomicU32,
-    /// How often a trap has been put over two instructions. It changes only during a pause.
-    pub(super) double_covers: AtomicU32,
 }
 
 /// A trap that a vCPU has run into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Hit {
     pub(crate) address: VirtAddr,
+    pub(crate) is_for_rdpmc: bool,
     place: PhysAddr,
-    trap: Trap,
 }
 
 impl Traps {
-    fn list(&self) -> MutexGuard<'_, HashMap<PhysAddr, Trap>> {
+    fn list(&self) -> MutexGuard<'_, List> {
         self.list.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
@@ -105,170 +103,162 @@ impl Traps {
         purpose: Purpose,
         shared: &Shared,
     ) -> Result<PhysAddr, Unfit> {
-        let place = cpu.translate(address).ok_or(Unfit::Unmapped)?;
-        if place.0 % PAGE > PAGE - LENGTH {
-            return Err(Unfit::EndOfPage);
-        }
-        if let Some(answer) = shared.traps.share(cpu, place, purpose) {
-            return answer;
+        let place = place_of(cpu, address)?;
+        let add = |trap: &mut Trap| match purpose {
+            Purpose::Rdpmc => trap.is_for_rdpmc = true,
+            Purpose::Handler => trap.is_for_handler = true,
+        };
+        if let Some(trap) = shared.traps.list().get_mut(&place)
+            && is_trap(&cpu.ram, place)
+        {
+            add(trap);
+            return Ok(place);
         }
         let _others = shared.turnstile.pause(&shared.vcpus);
-        // Until the pause, another vCPU may have set it, or had it lifted.
-        if let Some(answer) = shared.traps.share(cpu, place, purpose) {
-            return answer;
-        }
-        let mut list = shared.traps.list();
-        let mut trap = Trap::over(cpu, address)?;
-        let is_set = |at: u64| list.get(&PhysAddr(at)).is_some_and(|it| it.state == State::Set);
-        if is_set(place.0.wrapping_sub(1)) || is_set(place.0 + 1) {
-            return Err(Unfit::TooShort);
-        }
-        if list.len() >= MAX_TRAPS {
-            return Err(Unfit::TooMany);
-        }
-        trap.add(purpose);
-        shared.traps.double_covers.fetch_add(trap.covers_two.into(), SeqCst);
-        list.insert(place, trap);
-        cpu.ram.write(place, &INSTRUCTION).map(|()| place).ok_or(Unfit::Unmapped)
+        add(install(&mut shared.traps.list(), place, cpu)?);
+        Ok(place)
     }
 
-    /// Gives a trap that is at `place` already one more purpose.
-    fn share(
+    /// Makes `addresses` the only breakpoints, and gives those that cannot be set.
+    pub(super) fn set_breakpoints(
         &self,
-        cpu: &Cpu,
-        place: PhysAddr,
-        purpose: Purpose,
-    ) -> Option<Result<PhysAddr, Unfit>> {
+        addresses: &[VirtAddr],
+        cpu: &mut Cpu,
+        _others: &Paused<'_>,
+    ) -> Vec<(VirtAddr, Unfit)> {
         let mut list = self.list();
-        let is_there = |it: &&mut Trap| is_trap(cpu, place) || it.state == State::Abandoned;
-        let trap = list.get_mut(&place).filter(is_there)?;
-        trap.add(purpose);
-        Some(match (purpose, trap.state) {
-            (Purpose::Breakpoint, State::Abandoned) => Err(Unfit::Abandoned),
-            _ => Ok(place),
-        })
+        for (&place, trap) in list.iter_mut() {
+            let is_dropped = trap.breakpoint.take_if(|it| !addresses.contains(it)).is_some();
+            if is_dropped && !self.is_needed(trap) {
+                trap.remove(place, &cpu.ram);
+            }
+        }
+        let mut set = |address| {
+            install(&mut list, place_of(cpu, address)?, cpu)?.breakpoint = Some(address);
+            Ok(())
+        };
+        addresses.iter().filter_map(|&address| Some((address, set(address).err()?))).collect()
     }
 
-    /// Lifts a trap that `cpu` is in the middle of, for it to step out.
-    pub(super) fn lift_around<'a>(cpu: &mut Cpu, shared: &'a Shared) -> Option<Lifted<'a>> {
-        let address = VirtAddr(cpu.ip().0.wrapping_sub(1));
+    /// Forgets a breakpoint that the guest has written over, and gives its address.
+    pub(super) fn take_overwritten(&self, ram: &Ram) -> Option<VirtAddr> {
+        let mut list = self.list();
+        let mut breakpoints = list.iter_mut().filter(|(_, trap)| trap.breakpoint.is_some());
+        let (&place, trap) = breakpoints.find(|&(&place, _)| ram.has_lost_patch(place))?;
+        trap.remove(place, ram);
+        trap.breakpoint.take()
+    }
+
+    fn is_needed(&self, trap: &Trap) -> bool {
+        let is_any_stepped = self.steppers.load(SeqCst) > 0;
+        trap.breakpoint.is_some() || trap.is_for_rdpmc || trap.is_for_handler && is_any_stepped
+    }
+
+    /// The trap that made `cpu` write four bytes to `port`, if any. The vCPU is put back on it.
+    pub(super) fn hit(&self, port: u8, cpu: &mut Cpu) -> Option<Hit> {
+        let (here, address) = (cpu.ip(), last_out(cpu));
         let place = cpu.translate(address)?;
-        let find = || shared.traps.list().get(&place).copied().filter(|trap| trap.covers_two);
-        let others = find().map(|_| shared.turnstile.pause(&shared.vcpus))?;
-        let trap = find().filter(|_| is_trap(cpu, place))?;
-        cpu.ram.write(place, &trap.original);
-        let hit = Hit { address, place, trap };
-        let lifted = Lifted { hit, traps: &shared.traps, _others: others };
-        if cpu.is_idle() {
-            lifted.abandon();
+        let trap = *self.list().get(&place)?;
+        // Under a trap there may be an `out` of the guest's own.
+        let mut next = [0];
+        cpu.ram.read_raw(place + 1, &mut next)?;
+        if port != next[0] && !(trap.replaces_port && port == OTHER_PORT) {
             return None;
         }
-        Some(lifted)
-    }
-
-    /// Whether the user has yet to hear that `address` cannot have a trap.
-    pub(crate) fn is_first_refusal(&self, address: VirtAddr) -> bool {
-        self.refused.lock().unwrap_or_else(PoisonError::into_inner).insert(address)
-    }
-
-    /// The trap that made `cpu` exit, if it was one of ours. The vCPU is put back on it.
-    pub(crate) fn hit(&self, cpu: &mut Cpu) -> Option<Hit> {
-        let (here, exited_at) = (cpu.ip(), Self::candidates(cpu));
-        let hit = exited_at.into_iter().find_map(|address| {
-            let place = cpu.translate(address)?;
-            Some(Hit { address, place, trap: *self.list().get(&place)? })
-        })?;
         let regs = cpu.regs_mut();
-        regs.rip = regs.rip.wrapping_sub(here.0.wrapping_sub(hit.address.0));
-        Some(hit)
-    }
-
-    /// Where the `out` is, the likelier first. KVM has moved past it only if it interpreted it.
-    pub(super) fn candidates(cpu: &mut Cpu) -> [VirtAddr; 2] {
-        let (here, before) = (cpu.ip(), VirtAddr(cpu.ip().0.wrapping_sub(LENGTH)));
-        if has_hardware_virtualization() { [here, before] } else { [before, here] }
-    }
-
-    /// The guest's own instruction at `address`, and whether a trap hides it.
-    pub(super) fn instruction(&self, cpu: &mut Cpu, address: VirtAddr) -> (Instruction, bool) {
-        let mut room = [0; LONGEST];
-        let bytes = cpu.fetch(address, &mut room);
-        let place = bytes.starts_with(&INSTRUCTION).then(|| cpu.translate(address)).flatten();
-        let hidden = place.and_then(|place| Some(self.list().get(&place)?.original));
-        hidden.iter().for_each(|original| bytes[..2].copy_from_slice(original));
-        (Instruction::decode(cpu.bitness(), bytes, address), hidden.is_some())
+        regs.rip = regs.rip.wrapping_sub(here.0.wrapping_sub(address.0));
+        Some(Hit { address, is_for_rdpmc: trap.is_for_rdpmc, place })
     }
 }
 
-pub(super) fn is_trap(cpu: &Cpu, place: PhysAddr) -> bool {
-    let mut bytes = [0; 2];
-    cpu.ram.read(place, &mut bytes).is_some() && bytes == INSTRUCTION
+/// The two-byte `out` that made `cpu` exit. KVM has moved past it only if it interpreted it.
+pub(super) fn last_out(cpu: &mut Cpu) -> VirtAddr {
+    if has_hardware_virtualization() { cpu.ip() } else { cpu.ip() + LENGTH.wrapping_neg() }
+}
+
+pub(super) fn is_trap(ram: &Ram, place: PhysAddr) -> bool {
+    ram.patch_at(place) == Some(OPCODE)
+}
+
+/// Where the kernel's code at `address` is in RAM, even if `cpu` is in a user's address space.
+pub(super) fn place_of(cpu: &mut Cpu, address: VirtAddr) -> Result<PhysAddr, Unfit> {
+    let place = cpu.translate(address).or_else(|| {
+        let kernels = if cpu.is_user() { cpu.paging_without_isolation() } else { None };
+        kernels?.translate(&cpu.ram, address)
+    });
+    match place {
+        Some(place) if cpu.ram.read_raw(place, &mut [0]).is_some() => Ok(place),
+        _ => Err(Unfit::Unmapped),
+    }
+}
+
+/// The trap at `place`, which is written unless it is there. The other vCPUs must be paused.
+fn install<'a>(list: &'a mut List, place: PhysAddr, cpu: &mut Cpu) -> Result<&'a mut Trap, Unfit> {
+    if is_trap(&cpu.ram, place) {
+        return Ok(list.entry(place).or_default());
+    }
+    if list.len() >= MAX_TRAPS && !list.contains_key(&place) {
+        return Err(Unfit::TooMany);
+    }
+    let mut room = [0; 1 + LONGEST];
+    let in_page = usize::try_from(PAGE - place.0 % PAGE).unwrap_or(0).min(room.len());
+    let code = &mut room[..in_page];
+    cpu.ram.read(place, code).ok_or(Unfit::Unmapped)?;
+    let bitness = if cpu.in_long_mode() { 64 } else { cpu.bitness() };
+    let replaces_port = must_replace_port(bitness, code)?;
+    let is_second_byte_of_another = cpu.ram.patch_at(place).is_some();
+    if is_second_byte_of_another || replaces_port && is_trap(&cpu.ram, place + 1) {
+        return Err(Unfit::Encoding);
+    }
+    let trap = list.entry(place).or_default();
+    trap.replaces_port = replaces_port;
+    trap.write(place, &cpu.ram);
+    Ok(trap)
+}
+
+/// Whether a trap on `code` needs its second byte too.
+fn must_replace_port(bitness: u32, code: &[u8]) -> Result<bool, Unfit> {
+    let &[first, port, ..] = code else { return Err(Unfit::EndOfPage) };
+    // In 16-bit code the access is of two bytes, which more of KVM's devices would take.
+    if first == OPCODE || bitness == 16 {
+        return Err(Unfit::Encoding);
+    }
+    if !KVMS_PORTS.contains(&port) {
+        return Ok(false);
+    }
+    let decode = |bytes: &[u8]| Instruction::decode(bitness, bytes, VirtAddr(0));
+    let replaced = [&[OTHER_PORT], &code[2..]].concat();
+    let is_harmless = decode(code).len() > 1 || decode(&code[1..]).means(&decode(&replaced));
+    if is_harmless { Ok(true) } else { Err(Unfit::Encoding) }
 }
 
 impl Trap {
-    /// A trap for the code that is at `address` now.
-    fn over(cpu: &mut Cpu, address: VirtAddr) -> Result<Self, Unfit> {
-        let mut room = [0; SEARCHED];
-        let bitness = if cpu.in_long_mode() { 64 } else { cpu.bitness() };
-        let bytes = cpu.fetch(address, &mut room);
-        let original = *bytes.first_chunk().ok_or(Unfit::Unmapped)?;
-        let first = Instruction::decode(bitness, bytes, address);
-        let covers_two = first.len() < LENGTH;
-        if covers_two && is_second_byte_entered(bitness, bytes, address) {
-            return Err(Unfit::TooShort);
-        }
-        let nop = (first.kind() == Kind::Nop && !covers_two).then_some(first.len());
-        let (is_for_rdpmc, is_for_handler) = (false, false);
-        Ok(Self { original, covers_two, nop, is_for_rdpmc, is_for_handler, state: State::Set })
-    }
-
-    fn add(&mut self, purpose: Purpose) {
-        match purpose {
-            Purpose::Rdpmc => self.is_for_rdpmc = true,
-            Purpose::Handler => self.is_for_handler = true,
-            // The observers are asked at each hit.
-            Purpose::Breakpoint => {}
+    fn write(&self, place: PhysAddr, ram: &Ram) {
+        ram.patch(place, OPCODE);
+        if self.replaces_port {
+            ram.patch(place + 1, OTHER_PORT);
         }
     }
-}
 
-/// Whether anything but the one-byte instruction that `bytes` start with leads to the next one.
-fn is_second_byte_entered(bitness: u32, bytes: &[u8], address: VirtAddr) -> bool {
-    let at =
-        |offset: usize| Instruction::decode(bitness, &bytes[offset..], address + offset as u64);
-    let (first, second) = (at(0), at(1));
-    if first.kind() == Kind::Halt || second.kind() == Kind::Halt {
-        return false;
+    fn remove(&self, place: PhysAddr, ram: &Ram) {
+        ram.unpatch(place);
+        if self.replaces_port {
+            ram.unpatch(place + 1);
+        }
     }
-    if first.flow(0, false) != Flow::Straight {
-        return !matches!(second.kind(), Kind::Nop | Kind::Interrupt(3));
-    }
-    let next = |&offset: &usize| {
-        let length = usize::try_from(at(offset).len()).ok()?;
-        Some(offset + length.max(1)).filter(|&next| next < bytes.len())
-    };
-    std::iter::successors(Some(1), next).any(|offset| at(offset).target() == Some(address + 1))
 }
 
 impl Hit {
-    pub(crate) fn is_for_rdpmc(&self) -> bool {
-        self.trap.is_for_rdpmc
-    }
-
     /// Gets the vCPU past the trap. If that takes a step, the trap stays lifted for it.
     pub(crate) fn pass<'a>(
         self,
         cpu: &mut Cpu,
-        is_asked_for: bool,
         is_stepping: bool,
         shared: &'a Shared,
     ) -> Option<Lifted<'a>> {
-        let is_needed = |trap: &Trap| {
-            let is_any_stepped = shared.traps.steppers.load(SeqCst) > 0;
-            is_asked_for || trap.is_for_rdpmc || trap.is_for_handler && is_any_stepped
-        };
-        if let Some(length) = self.trap.nop.filter(|_| !is_stepping && is_needed(&self.trap)) {
-            cpu.skip(length);
+        let traps = &shared.traps;
+        let is_needed = traps.list().get(&self.place).is_some_and(|trap| traps.is_needed(trap));
+        if is_needed && !is_stepping && emulate::run(cpu).is_some() {
             return None;
         }
         let others = shared.turnstile.pause(&shared.vcpus);
@@ -277,43 +267,30 @@ impl Hit {
         cpu.settle();
         cpu.regs_mut().rip = rip;
 
-        let mut list = shared.traps.list();
-        let trap = list.get_mut(&self.place).filter(|_| is_trap(cpu, self.place))?;
-        cpu.ram.write(self.place, &trap.original);
-        if !is_needed(trap) {
-            trap.state = State::Removed;
+        let list = traps.list();
+        let trap = *list.get(&self.place)?;
+        if !is_trap(&cpu.ram, self.place) {
             return None;
         }
-        Some(Lifted { hit: self, traps: &shared.traps, _others: others })
+        trap.remove(self.place, &cpu.ram);
+        let (place, ram) = (self.place, cpu.ram());
+        traps.is_needed(&trap).then(|| Lifted { place, ram, traps, _others: others })
     }
 }
 
-/// A trap is lifted, and one vCPU alone runs.
+/// A trap is lifted, and one vCPU alone runs, until this is dropped.
 pub(crate) struct Lifted<'a> {
-    hit: Hit,
+    place: PhysAddr,
+    ram: Ram,
     traps: &'a Traps,
     _others: Paused<'a>,
 }
 
-impl Lifted<'_> {
-    /// After the vCPU has moved on `from` an instruction: puts the trap back, unless the vCPU is in
-    /// the middle of it, or `comes_back` there from a handler.
-    pub(super) fn put_back(self, from: VirtAddr, comes_back: bool, cpu: &mut Cpu) -> Option<Self> {
-        let middle = self.hit.address + 1;
-        if from == middle && (comes_back || cpu.ip() == middle) {
-            self.abandon();
-            return None;
+impl Drop for Lifted<'_> {
+    fn drop(&mut self) {
+        if let Some(trap) = self.traps.list().get(&self.place) {
+            trap.write(self.place, &self.ram);
         }
-        if cpu.ip() == middle {
-            return Some(self);
-        }
-        cpu.ram.write(self.hit.place, &INSTRUCTION);
-        None
-    }
-
-    /// Leaves the guest's own bytes there for good, and lets the other vCPUs run on.
-    pub(super) fn abandon(self) {
-        self.traps.list().entry(self.hit.place).and_modify(|trap| trap.state = State::Abandoned);
     }
 }
 
@@ -321,21 +298,14 @@ impl Lifted<'_> {
 mod tests {
     use super::*;
 
-    fn is_entered(bytes: &[u8]) -> bool {
-        is_second_byte_entered(64, bytes, VirtAddr(0x1000))
-    }
-
     #[test]
-    fn a_trap_does_not_cover_the_head_of_a_loop() {
-        // push %rbx; 1: dec %edi; jnz 1b; and then the same with a jump to the push.
-        assert!(is_entered(&[0x53, 0xff, 0xcf, 0x75, 0xfc]));
-        assert!(!is_entered(&[0x53, 0xff, 0xcf, 0x75, 0xfb]));
-    }
-
-    #[test]
-    fn a_trap_on_a_lone_ret_covers_only_padding() {
-        assert!(!is_entered(&[0xc3, 0xcc]));
-        assert!(!is_entered(&[0xc3, 0x0f, 0x1f, 0x00]));
-        assert!(is_entered(&[0xc3, 0x55]));
+    fn a_port_of_kvms_is_replaced_only_where_no_other_instruction_changes() {
+        let replaces = |code: &[u8]| must_replace_port(64, code);
+        assert_eq!(replaces(&[0x53, 0x41, 0x54]), Ok(false)); // push %rbx; push %r12
+        assert_eq!(replaces(&[0x6a, 0x61]), Ok(true)); // push $0x61
+        assert_eq!(replaces(&[0x53, 0x40, 0x84, 0xf6]), Ok(true)); // push %rbx; test %sil,%sil
+        // push %rbx; mov %sil,(%rax,%rcx), which REX.X would turn into (%rax,%r9).
+        assert_eq!(replaces(&[0x53, 0x40, 0x88, 0x34, 0x08]), Err(Unfit::Encoding));
+        assert_eq!(replaces(&[0x53, 0x7e, 0x02]), Err(Unfit::Encoding)); // push %rbx; jle
     }
 }

@@ -5,7 +5,7 @@ use kvm_ioctls::{Cap, Kvm, VcpuFd};
 use tprof_vpmu::cpuid::Leaf;
 
 use super::boot::Entry;
-use super::{cpuid, layout, pmu};
+use super::{cpuid, layout, msr_filter, pmu};
 use crate::error::Doing;
 use crate::pmu::Emulation;
 use crate::sys::ioctl::Vm;
@@ -46,6 +46,7 @@ pub(crate) fn create(
     let leaves = cpuid::for_machine(kvm, &config.pmu, emulation)?;
     let vm = create_vm(kvm, ram)?;
     pmu::set_up(&vm, &config.pmu, &leaves)?;
+    msr_filter::install(&vm, config)?;
     create_vcpus(&vm, config, &leaves, entry).map(|vcpus| (vm, vcpus))
 }
 

@@ -156,7 +156,7 @@ impl EmulatedPmu<'_> {
             access.give(self.model.read_register(register, is_user)?, cpu);
         } else {
             self.model.write_register(register, access.operand(cpu), is_user)?;
-            self.emulation.warn_of_silent_counters(&self.model, to);
+            self.warn_of_silent_counters(to);
         }
         Ok(())
     }

@@ -91,16 +91,13 @@ impl<'a> Stepper<'a> {
         false
     }
 
-    /// Nor can the next instruction have changed since [`Self::before_entry`].
-    pub(crate) fn at_entry(&mut self, _: &mut Cpu) {}
-
     /// Whether the breakpoints are those around a sequence.
     pub(super) fn is_in_sequence(&self) -> bool {
         self.plan.is_some_and(|plan| plan.sequence.is_some())
     }
 
     /// Gets the vCPU past a breakpoint.
-    pub(crate) fn pass(&mut self, _: Hit, _is_asked_for: bool, _wanted: bool, _: &mut Cpu) {
+    pub(crate) fn pass(&mut self, _: Hit, _wanted: bool, _: &mut Cpu) {
         self.is_at_breakpoint = true;
     }
 

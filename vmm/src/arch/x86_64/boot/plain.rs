@@ -12,7 +12,6 @@ use super::{check_segment, put, put_command_line, refuse, refuse_segment};
 use crate::arch::x86_64::layout::{self, PAGE};
 use crate::arch::x86_64::long_mode::{PageTables, Start};
 use crate::arch::x86_64::pmu::rdpmc;
-use crate::arch::x86_64::trap;
 use crate::{Config, Error, Ram};
 
 pub(super) fn load(ram: &Ram, config: &Config, tables: &mut PageTables) -> Result<Start, Error> {
@@ -22,7 +21,7 @@ pub(super) fn load(ram: &Ram, config: &Config, tables: &mut PageTables) -> Resul
     let has_spare_idt = matches!(config.pmu, Choice::Model(_));
     if has_spare_idt {
         put(ram, layout::SPARE_IDT, rdpmc::spare_idt().as_bytes())?;
-        put(ram, layout::SPARE_HANDLER, &trap::INSTRUCTION)?;
+        put(ram, layout::SPARE_HANDLER, &rdpmc::SPARE_CODE)?;
     }
     put_command_line(ram, config, usize::MAX)?;
     Ok(Start { address: loaded.kernel_load.0, argument: layout::COMMAND_LINE.0, has_spare_idt })

@@ -7,8 +7,8 @@
 //! In x2APIC mode the register is an MSR that we may write. In xAPIC mode it can only be written
 //! with the APIC's whole state, and that has two faults:
 //!
-//! - It erases any interrupt that came since the state was read. So the other vCPUs are paused, and
-//!   our devices are held back.
+//! - It erases any interrupt that came since the state was read. So the other vCPUs are paused, our
+//!   devices are held back, and a [`PitWatch`] sends the PIT's tick again.
 //! - It restarts the timer from its current count. An expiry that KVM has noted but not yet turned
 //!   into an interrupt is forgotten, and a spent one-shot timer fires again. So a [`DryRun`] first
 //!   has KVM catch up, and a spent timer is written back as stopped.
@@ -21,6 +21,7 @@ use std::{io, thread};
 use kvm_bindings::{kvm_lapic_state, kvm_msi};
 use zerocopy::IntoBytes;
 
+use super::pit_watch::PitWatch;
 use crate::arch::x86_64::idt;
 use crate::arch::x86_64::layout::LOCAL_APIC;
 use crate::control::Shared;
@@ -112,15 +113,23 @@ impl Lvtpc {
         let before = self.count_before.take().filter(|_| last_kicks.is_only(Kick::LEAVE));
         if self.masks_on_delivery && page.get(LVTPC) & MASKED == 0 {
             let _held = (shared.turnstile.pause(&shared.vcpus), vm.hold_irqs());
+            let pit = PitWatch::start(vm)?;
             let page = Page(cpu.fd.get_lapic()?);
-            if may_hide_an_expiry(&page, before) && self.dry_runs < MAX_DRY_RUNS {
-                self.count_before = Some(page.get(CURRENT_COUNT));
+            let needs_dry_run = may_hide_an_expiry(&page, before) && self.dry_runs < MAX_DRY_RUNS;
+            let count = page.get(CURRENT_COUNT);
+            if !needs_dry_run {
+                mask(page, cpu)?;
+            }
+            if let Some(pit) = pit {
+                pit.finish(vm)?;
+            }
+            if needs_dry_run {
+                self.count_before = Some(count);
                 self.dry_runs += 1;
                 // The host's timer may be overdue. Its timers go off in order, so ours comes after.
                 thread::sleep(Duration::from_micros(1));
                 return Ok(Delivery::NeedsDryRun);
             }
-            mask(page, cpu)?;
         }
         self.dry_runs = 0;
         send(page.get(LVTPC), || page.get(ID) >> 24, cpu, vm)

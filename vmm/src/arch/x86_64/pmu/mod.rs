@@ -4,21 +4,18 @@
 //! [`rdpmc`] and [`lvtpc`].
 
 mod lvtpc;
+mod pit_watch;
 pub(super) mod rdpmc;
 
-use kvm_bindings::{
-    KVM_CAP_PMU_CAPABILITY, KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER,
-    KVM_PMU_CAP_DISABLE,
-};
-use kvm_ioctls::{MsrFilterDefaultAction, MsrFilterRange, MsrFilterRangeFlags};
+use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE};
 use tprof_introspect::memory::{PhysAddr, VirtAddr};
-use tprof_vpmu::{Choice, Event, Pmu, Spec, Vendor, cpuid::Leaf};
+use tprof_vpmu::{Choice, Event, Pmu, Vendor, cpuid::Leaf};
 
 use self::lvtpc::{Delivery, Lvtpc};
 use self::rdpmc::Fault;
 use super::layout;
 use super::step::Stepper;
-use super::trap::{Hit, Purpose, Traps, is_trap};
+use super::trap::{Hit, Purpose, Traps, is_trap, last_out};
 use crate::control::Shared;
 use crate::error::Doing;
 pub(crate) use crate::pmu::EmulatedPmu;
@@ -42,33 +39,13 @@ pub(crate) fn set_up(vm: &Vm, choice: &Choice, leaves: &[Leaf]) -> Result<(), Er
     if spec.family().is_arm() {
         return Err(Error::Pmu("the guest is an x86 one; use --pmu intel, amd or host".to_owned()));
     }
-    vm.let_the_pit_run_free().doing("set up the PIT")?;
-    trap_msrs(vm, spec)
-}
-
-fn trap_msrs(vm: &Vm, spec: &Spec) -> Result<(), Error> {
-    if !vm.has(KVM_CAP_X86_USER_SPACE_MSR) {
-        return Err(Error::Lacks("KVM_CAP_X86_USER_SPACE_MSR"));
-    }
-    vm.enable_if_present(KVM_CAP_X86_USER_SPACE_MSR, KVM_MSR_EXIT_REASON_FILTER.into())
-        .doing("ask for MSR exits")?;
-    let msrs = [spec.msrs(), spec.foreign_msrs()].concat();
-    // KVM reads a bitmap in whole words. A clear bit sends that MSR to us.
-    let bitmaps: Vec<_> = msrs.iter().map(|range| vec![0; range.len().div_ceil(64) * 8]).collect();
-    let ranges = msrs.iter().zip(&bitmaps).map(|(range, bitmap)| MsrFilterRange {
-        flags: MsrFilterRangeFlags::READ | MsrFilterRangeFlags::WRITE,
-        base: range.start,
-        msr_count: range.end - range.start,
-        bitmap,
-    });
-    vm.set_msr_filter(MsrFilterDefaultAction::ALLOW, &ranges.collect::<Vec<_>>())
-        .doing("trap the PMU's MSRs")
+    vm.let_the_pit_run_free().doing("set up the PIT")
 }
 
 /// What must live until the next entry is over.
 pub(crate) type Pending = Option<DryRun>;
 
-/// What became of an exit at the trap port.
+/// What became of an exit at a trap.
 pub(crate) enum Trapped {
     /// It was an RDPMC.
     Done,
@@ -116,23 +93,23 @@ impl EmulatedPmu<'_> {
             Some(value) => self.model.write_msr(msr, value).ok().map(|()| value),
         });
         if value.is_some() {
-            self.emulation.warn_of_silent_counters(&self.model, to);
+            self.warn_of_silent_counters(to);
         }
     }
 
     /// Puts a trap on the guest's current #GP handler.
     pub(crate) fn watch_for_rdpmc(&mut self, cpu: &mut Cpu, shared: &Shared) {
         let Some(handler) = rdpmc::gp_handler(cpu) else { return };
-        if !self.wiring.trap.is_some_and(|(at, place)| at == handler && is_trap(cpu, place)) {
+        if !self.wiring.trap.is_some_and(|(at, place)| at == handler && is_trap(&cpu.ram, place)) {
             let place = Traps::set(cpu, handler, Purpose::Rdpmc, shared).ok();
             self.wiring.trap = Some(handler).zip(place);
         }
     }
 
-    /// Serves an exit at the trap port.
+    /// Serves an exit at a trap, or without a `hit` at the spare handler's port.
     pub(crate) fn trap(&mut self, hit: Option<&Hit>, cpu: &mut Cpu) -> Trapped {
-        let is_spare = Traps::candidates(cpu).iter().any(|it| it.0 == layout::SPARE_HANDLER.0);
-        let is_ours = is_spare || hit.is_some_and(Hit::is_for_rdpmc);
+        let is_spare = hit.is_none() && last_out(cpu).0 == layout::SPARE_HANDLER.0;
+        let is_ours = is_spare || hit.is_some_and(|it| it.is_for_rdpmc);
         let fault = is_ours.then(|| Fault::on_stack(cpu)).flatten();
         if let Some(fault) = &fault
             && let Some(index) = fault.permitted_rdpmc(cpu)

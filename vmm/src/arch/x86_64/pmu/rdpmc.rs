@@ -1,6 +1,6 @@
 //! RDPMC, which KVM never passes to user space.
 //!
-//! With its own PMU off, KVM answers the instruction with #GP. So we put a trap on the first bytes
+//! With its own PMU off, KVM answers the instruction with #GP. So we put a trap on the first byte
 //! of the guest's #GP handler, which the IDT names without any symbol. If the fault was an RDPMC
 //! that hardware would have run, we load the result and take the exception's frame off the stack,
 //! and the guest has seen nothing. That covers user mode and code that is loaded later, too.
@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use crate::Cpu;
 use crate::arch::x86_64::cpu::RFLAGS_RF;
 use crate::arch::x86_64::idt::{GATE_PRESENT, GENERAL_PROTECTION, Idt};
-use crate::arch::x86_64::layout::SPARE_HANDLER;
+use crate::arch::x86_64::layout::{SPARE_HANDLER, port};
 use crate::arch::x86_64::long_mode::CODE_SELECTOR;
 
 const RDPMC: [u8; 2] = [0x0f, 0x33];
@@ -24,6 +24,9 @@ const GP_VECTOR: usize = GENERAL_PROTECTION as usize;
 const INTERRUPT_GATE: u64 = 0xe << 40;
 const CR4_PCE: u64 = 1 << 8;
 const SELECTS_LDT: u16 = 1 << 2;
+
+/// What is at [`SPARE_HANDLER`]: `out %al, $TRAP`.
+pub(crate) const SPARE_CODE: [u8; 2] = [0xe6, port::TRAP.to_le_bytes()[0]];
 
 /// An IDT whose only gate leads #GP to [`SPARE_HANDLER`].
 pub(crate) fn spare_idt() -> [[u64; 2]; GP_VECTOR + 1] {

@@ -1,17 +1,17 @@
 //! Stepping into the guest's handlers.
 //!
 //! The CPU clears the trap flag as it takes a fault or an interrupt, so a handler would run
-//! unseen. While a vCPU is stepped, each handler that its IDT names has a trap on its first bytes.
+//! unseen. While a vCPU is stepped, each handler that its IDT names has a trap on its first byte.
 
 use tprof_introspect::memory::VirtAddr;
 
+use super::super::cpu::CR4_CET;
 use super::super::idt::Idt;
 use super::super::trap::{Purpose, Traps, Unfit};
 use crate::control::Shared;
 use crate::{Cpu, Error};
 
 const CONTROL_PROTECTION: u8 = 21;
-const CR4_CET: u64 = 1 << 23;
 
 /// Whether this CPU can raise `vector`. Linux leaves the other gates pointing into memory that it
 /// has freed, where a trap would do harm.
@@ -61,6 +61,7 @@ impl Handlers {
             match known.map(|handler| Traps::set(cpu, handler, Purpose::Handler, shared)) {
                 None | Some(Ok(_) | Err(Unfit::Unmapped)) => {}
                 Some(Err(why)) => {
+                    let why = why.reason();
                     let why = format!("the handler of vector {vector} cannot have a trap: {why}");
                     return Err(Error::Step(cpu.ip(), why));
                 }

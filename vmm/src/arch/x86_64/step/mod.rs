@@ -7,6 +7,7 @@
 //! The same steps take a vCPU that is not being counted over one of our traps.
 
 mod handlers;
+mod pv_records;
 mod stand_in;
 mod trap_flag;
 
@@ -20,11 +21,12 @@ use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::unwind::Registers;
 
 use self::handlers::Handlers;
+use self::pv_records::PvRecords;
 use self::trap_flag::Loan;
 use super::cpu::RFLAGS_TF;
 use super::has_hardware_virtualization;
 use super::instruction::{Instruction, Kind};
-use super::trap::{Hit, Lifted, Traps};
+use super::trap::{Hit, Lifted};
 use crate::control::Shared;
 use crate::error::Doing;
 use crate::step::{After, Progress, START_UP_POLL, Shutter};
@@ -44,12 +46,27 @@ struct Plan {
     registers: Registers,
     rflags: u64,
     is_user: bool,
+    /// Whether it reads or writes an MSR of the [`PvRecords`].
+    names_pv_record: bool,
     loan: Loan,
     /// Whether we have run it ourselves.
     is_done: bool,
 }
 
 impl Plan {
+    fn at(address: VirtAddr, cpu: &mut Cpu) -> Self {
+        let (instruction, regs) = (Instruction::at(cpu, address), cpu.state().regs);
+        Self {
+            instruction,
+            registers: Registers { ip: address.0, ..cpu.registers() },
+            rflags: regs.rflags,
+            is_user: cpu.is_user(),
+            names_pv_record: instruction.kind() == Kind::Msr && pv_records::is_named_by(regs.rcx),
+            loan: Loan::None,
+            is_done: false,
+        }
+    }
+
     fn address(&self) -> VirtAddr {
         VirtAddr(self.registers.ip)
     }
@@ -80,9 +97,7 @@ pub(crate) struct Stepper<'a> {
     last: Option<Instruction>,
     has_started: bool,
     lifted: Option<Lifted<'a>>,
-    /// [`Traps::double_covers`] at the last entry, and whether it had changed by then.
-    double_covers: u32,
-    may_be_covered: bool,
+    pv_records: PvRecords,
     plan: Option<Plan>,
     handlers: Handlers,
     shutter: Shutter,
@@ -97,8 +112,7 @@ impl<'a> Stepper<'a> {
             last: None,
             has_started: false,
             lifted: None,
-            double_covers: 0,
-            may_be_covered: false,
+            pv_records: PvRecords::default(),
             plan: None,
             handlers: Handlers::new(),
             shutter: Shutter::new(After::Work),
@@ -111,10 +125,10 @@ impl<'a> Stepper<'a> {
     }
 
     /// Gets the vCPU past a trap that it has run into.
-    pub(crate) fn pass(&mut self, hit: Hit, is_asked_for: bool, wanted: bool, cpu: &mut Cpu) {
-        // Under a trap there may be the guest's own use of the port.
+    pub(crate) fn pass(&mut self, hit: Hit, wanted: bool, cpu: &mut Cpu) {
+        // The trap before this one may still be lifted, and its pause must end first.
         self.lifted = None;
-        self.lifted = hit.pass(cpu, is_asked_for, wanted, self.shared);
+        self.lifted = hit.pass(cpu, wanted, self.shared);
     }
 
     /// An overflow's interrupt has been sent to `vector`, and must not be held back.
@@ -125,9 +139,6 @@ impl<'a> Stepper<'a> {
     /// Makes the next entry a step if that is `wanted`, or needed.
     pub(crate) fn before_entry(&mut self, wanted: bool, cpu: &mut Cpu) -> Result<(), Error> {
         self.count(wanted, cpu);
-        if std::mem::take(&mut self.may_be_covered) && self.lifted.is_none() {
-            self.lifted = Traps::lift_around(cpu, self.shared);
-        }
         let last = self.last.take();
         if !wanted && self.lifted.is_none() {
             return if self.control == 0 { Ok(()) } else { self.arm(0, cpu) };
@@ -146,7 +157,11 @@ impl<'a> Stepper<'a> {
             }
         }
         let is_open = self.lifted.is_none() && self.shutter.is_open();
-        self.plan = Some(self.plan(is_open, cpu).map_err(|why| refuse(cpu, why))?);
+        let plan = self.plan(is_open, cpu).map_err(|why| refuse(cpu, why))?;
+        if plan.names_pv_record {
+            self.pv_records.thaw(cpu);
+        }
+        self.plan = Some(plan);
         let step = KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_SINGLESTEP;
         let control = if is_open { step } else { step | KVM_GUESTDBG_BLOCKIRQ };
         // KVM loses the trap flag when it emulates an instruction, which it may for any that names
@@ -155,16 +170,6 @@ impl<'a> Stepper<'a> {
         match keeps_stepping && control == self.control && !cpu.has_changes() {
             true => Ok(()),
             false => self.arm(control, cpu),
-        }
-    }
-
-    /// No trap can be set from now until the exit. If a new one may cover the vCPU's instruction,
-    /// this entry only lets KVM finish the last.
-    pub(crate) fn at_entry(&mut self, cpu: &mut Cpu) {
-        let now = self.shared.traps.double_covers.load(SeqCst);
-        if std::mem::replace(&mut self.double_covers, now) != now {
-            self.may_be_covered = true;
-            cpu.return_at_once();
         }
     }
 
@@ -178,6 +183,7 @@ impl<'a> Stepper<'a> {
             (true, false) => {
                 self.shared.traps.steppers.fetch_sub(1, SeqCst);
                 self.handlers.forget();
+                self.pv_records.thaw(cpu);
             }
             _ => {}
         }
@@ -196,7 +202,7 @@ impl<'a> Stepper<'a> {
     }
 
     fn plan(&self, is_open: bool, cpu: &mut Cpu) -> Result<Plan, &'static str> {
-        let (mut plan, is_hidden) = self.look_at(cpu.ip(), cpu);
+        let mut plan = Plan::at(cpu.ip(), cpu);
         let kind = plan.instruction.kind();
         if self.is_counting && trap_flag::is_wanted_by_guest(kind, cpu) {
             return Err(OWN_TRAP_FLAG);
@@ -209,23 +215,12 @@ impl<'a> Stepper<'a> {
             return Err("it raises a vector that is reserved or has no handler");
         }
         let shutter = is_open.then_some(&self.shutter);
-        plan.is_done = !is_hidden && stand_in::run(&plan.instruction, shutter, cpu)?;
+        plan.is_done = stand_in::run(&plan.instruction, shutter, cpu)?;
         if plan.is_done {
             cpu.return_at_once();
         }
         plan.loan = trap_flag::lend(kind, cpu);
         Ok(plan)
-    }
-
-    /// The instruction at `address`, and whether a trap hides it.
-    fn look_at(&self, address: VirtAddr, cpu: &mut Cpu) -> (Plan, bool) {
-        let (instruction, is_hidden) = self.shared.traps.instruction(cpu, address);
-        let registers = Registers { ip: address.0, ..cpu.registers() };
-        let (rflags, is_user) = (cpu.state().regs.rflags, cpu.is_user());
-        (
-            Plan { instruction, registers, rflags, is_user, loan: Loan::None, is_done: false },
-            is_hidden,
-        )
     }
 
     /// KVM ties the step to the instruction that it knows of, so it gets the registers first.
@@ -248,22 +243,27 @@ impl<'a> Stepper<'a> {
         self.last = Some(plan.instruction).filter(|it| has_stepped && it.is_basic());
         if has_retired && kind == Kind::Halt {
             cpu.halt().doing("halt a vCPU")?;
-            self.lifted.take().into_iter().for_each(Lifted::abandon);
         }
-        if has_retired || cpu.ip() != plan.address() {
-            let has_faulted = !has_stepped && !plan.is_done && cpu.ip() != plan.next();
-            let put_back = |it: Lifted<'a>| it.put_back(plan.address(), has_faulted, cpu);
-            self.lifted = self.lifted.take().and_then(put_back);
+        if has_stepped && self.is_counting && !plan.names_pv_record {
+            self.pv_records.freeze(cpu);
+        }
+        // No interrupt may come right after STI, so the next instruction is stepped too.
+        let is_in_shadow = kind == Kind::Sti && plan.is_done;
+        if (has_retired || cpu.ip() != plan.address()) && !is_in_shadow {
+            self.lifted = None;
         }
         if has_retired {
             self.shutter.retired(match kind {
                 Kind::Halt => After::Halt,
                 Kind::Pause => After::Spin,
-                Kind::Sti if plan.is_done => After::Shadow,
+                _ if is_in_shadow => After::Shadow,
                 _ => After::Work,
             });
         }
         if progress.is_diverted {
+            if self.shutter.is_open() {
+                self.pv_records.report_delay(cpu);
+            }
             let ip = cpu.ip();
             self.shutter.diverted(|vector| self.handlers.of(vector) == Some(ip));
         }
@@ -297,7 +297,7 @@ impl<'a> Stepper<'a> {
         let mut steps = [Some(plan.step(ip)), None];
         let mut last = *plan;
         if plan.has_overshot(ip) && self.is_counting {
-            last = self.look_at(plan.next(), cpu).0;
+            last = Plan::at(plan.next(), cpu);
             if kind != Kind::LoadSs && kind != Kind::Pause || last.has_overshot(ip) {
                 return Err(lost(cpu));
             }

@@ -10,14 +10,15 @@ use zerocopy::IntoBytes;
 use super::super::cpu::{RFLAGS_IF, RFLAGS_RF};
 use super::super::has_hardware_virtualization;
 use super::super::instruction::{Instruction, Kind};
+use super::super::trap::is_trap;
 use crate::Cpu;
 use crate::step::Shutter;
 
 const CANNOT_LEAVE_RING_0: &str =
     "this KVM steps only a 64-bit IRET to ring 0; use --accel emulated";
 
-/// Runs `instruction` if it is one of those, and says whether it did. An interrupt that is due
-/// must come before it, so then it is left to KVM. `shutter` is there if it is open.
+/// Runs `instruction` if it is one of those, and says whether it did. An interrupt that is due, or
+/// a trap on it, must come first, so then it is left to KVM. `shutter` is there if it is open.
 pub(super) fn run(
     instruction: &Instruction,
     shutter: Option<&Shutter>,
@@ -33,6 +34,10 @@ pub(super) fn run(
         _ => false,
     };
     if !is_ours || shutter.is_some_and(|it| it.is_halted() || is_nmi_due(cpu)) {
+        return Ok(false);
+    }
+    let ip = cpu.ip();
+    if cpu.translate(ip).is_some_and(|place| is_trap(&cpu.ram, place)) {
         return Ok(false);
     }
     match kind {
