@@ -1,6 +1,5 @@
 //! The files that a run reads and writes.
 
-use std::env;
 use std::path::{Path, PathBuf};
 
 use tprof_files::{FileSet, Usage};
@@ -51,5 +50,5 @@ fn program(name: impl AsRef<Path>) -> Option<PathBuf> {
     if name.components().count() > 1 {
         return Some(name.into());
     }
-    env::split_paths(&env::var_os("PATH")?).map(|it| it.join(name)).find(|it| it.is_file())
+    which::which(name).ok()
 }
