@@ -1,12 +1,10 @@
 //! Shares and amounts stay true at any rate, and on a busy host.
 
-use std::fs;
 use std::io::{BufRead, BufReader};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::thread;
 
 use libtest_mimic::Trial;
-use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use serde_json::Value;
 
@@ -20,21 +18,6 @@ pub fn tests() -> Vec<Trial> {
     ];
     let on_kvm = trials![Needs::Kvm; time_that_a_vcpu_had_no_core_is_in_no_share];
     [anywhere, on_kvm].into_iter().flatten().collect()
-}
-
-/// What the host's scheduler has given to the threads that run the guest of `process`.
-fn cpu_ns(process: u32) -> f64 {
-    let threads = fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten();
-    let of_thread = |thread: fs::DirEntry| {
-        let read = |name| fs::read_to_string(thread.path().join(name)).unwrap_or_default();
-        let runs_guest =
-            ["vcpu", "cpu "].iter().any(|it| read("comm").to_lowercase().starts_with(it));
-        let own = read("schedstat").split(' ').next().and_then(|it| it.parse().ok());
-        let children = read("children");
-        let children = children.split_whitespace().map(|it| cpu_ns(it.parse().unwrap()));
-        own.filter(|_| runs_guest).unwrap_or(0.0) + children.sum::<f64>()
-    };
-    threads.map(of_thread).sum()
 }
 
 /// Runs `work` while two threads spin on `core`.
@@ -58,30 +41,29 @@ fn under_load<T: Send>(core: usize, work: impl FnOnce() -> T + Send) -> T {
     })
 }
 
-/// The guest's second function runs for twice as long as its first, with a third of a core at best.
-/// Each must get the share of the CPU time that the host has measured.
-fn shares_follow_cpu_time(accel: &str, rates: [u32; 3]) {
+/// The guest's second function has a third of a core at best. Each must get its share of the work.
+fn shares_follow_the_work(accel: &str, rates: [u32; 3]) {
+    const TURNS: usize = 3;
     let allowed = sched_getaffinity(None).unwrap();
     let core = (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core)).unwrap();
     let dir = Scratch::new();
-    dir.bare_metal("phases", "-DFIRST_MS=2500 -DSECOND_MS=5000");
+    dir.bare_metal("phases", &format!("-DTURNS={TURNS}"));
     for rate in rates {
         let words = format!("monitor --kernel phases --accel {accel} --pin {core} -F {rate}");
-        let mut child = dir.vmm(&words, &["-e", "cycles", "--timeout", "100"]).spawn().unwrap();
+        let mut child = dir.vmm(&words, &["--timeout", "100"]).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        let mut next_phase = || lines.next().map(|_| cpu_ns(child.id()));
-        let times = [next_phase(), next_phase(), under_load(core, &mut next_phase)];
-        kill_process(Pid::from_child(&child), Signal::TERM).unwrap();
-        finish(child, b"").expect(128 + 15);
-        let [start, half, end] = times.map(Option::unwrap);
+        let mut turn = || lines.next().unwrap().unwrap().trim().parse::<f64>().unwrap();
+        let turns = [(); TURNS].map(|()| [turn(), under_load(core, &mut turn)]);
+        finish(child, b"").expect(0);
 
         let report = dir.report("");
-        let [first, second] = ["first", "second"].map(|it| report.periods_in(it));
-        let (share, expected) = (first / (first + second), (half - start) / (end - start));
+        let of_first = |[first, second]: [f64; 2]| first / (first + second);
+        let share = of_first(["first", "second"].map(|it| report.periods_in(it)));
+        let expected = of_first([0, 1].map(|side| turns.iter().map(|it| it[side]).sum()));
         let shown = format!("{accel} at {rate} Hz: {share:.3} for {expected:.3}");
         println!("{shown}");
         assert!((share - expected).abs() <= 0.03, "{shown}\n{:#}", report.0);
-        assert!(report.number("sampling_ns") > 0.0 && report.number("waiting_ns") > 2e9);
+        assert!(report.number("sampling_ns") > 0.0 && report.number("waiting_ns") > 4e9);
         assert_amounts_add_up(&dir, &report);
     }
 }
@@ -97,11 +79,11 @@ fn assert_amounts_add_up(dir: &Scratch, report: &Report) {
 }
 
 fn time_that_a_vcpu_had_no_core_is_in_no_share() {
-    shares_follow_cpu_time("kvm", [97, 997, 1_000_000]);
+    shares_follow_the_work("kvm", [97, 997, 1_000_000]);
 }
 
 fn time_that_qemu_had_no_core_is_in_no_share() {
-    shares_follow_cpu_time("emulated", [97, 997, 20_000]);
+    shares_follow_the_work("emulated", [97, 997, 20_000]);
 }
 
 /// A sample of the VMM needs no walk, so it is far cheaper than one of a system call.

@@ -1,31 +1,31 @@
-/* Spins in first() and then in second(), each for so many milliseconds, and says when. */
+/* Does the same work in first() and in second(), in turns, and prints how much after each turn. */
 #include "runtime.h"
 
-static inline __attribute__((always_inline)) void spin(uint64_t milliseconds)
+static inline __attribute__((always_inline)) uint64_t work(uint64_t milliseconds)
 {
-    uint64_t end = read_clock() + milliseconds * clock_khz();
-    while (read_clock() < end) {
+    uint64_t rounds = 0;
+    for (uint64_t end = read_clock() + milliseconds * clock_khz(); read_clock() < end; rounds++) {
+        uint64_t left = 200;
+        __asm__ volatile(".balign 64; 1: dec %0; jnz 1b" : "+r"(left));
     }
+    return rounds;
 }
 
-__attribute__((noipa)) void first(void)
+__attribute__((noipa, aligned(4096))) uint64_t first(void)
 {
-    spin(FIRST_MS);
+    return work(1000);
 }
 
-__attribute__((noipa)) void second(void)
+__attribute__((noipa, aligned(4096))) uint64_t second(void)
 {
-    spin(SECOND_MS);
+    return work(2500);
 }
 
 int main(void)
 {
-    print("1\n");
-    first();
-    print("2\n");
-    second();
-    print("3\n");
-    /* The test reads this process's CPU time, and then ends it. */
-    for (;;) {
+    for (int turn = 0; turn < 2 * TURNS; turn++) {
+        print_u64(turn % 2 ? second() : first());
+        print("\n");
     }
+    return 0;
 }
