@@ -269,10 +269,10 @@ impl Supervisor {
 
     /// Lets the sampler leave out the time in which QEMU had no core.
     fn report_cpu_time(&self, emulator: Option<&Emulator>) {
-        let clock = emulator.filter(|_| self.recorder.is_some()).and_then(Emulator::cpu_clock);
-        let (Some(clock), remote) = (clock, self.remote.clone()) else { return };
+        let (Some(emulator), Some(_)) = (emulator, &self.recorder) else { return };
+        let (Some(clock), remote) = (emulator.cpu_clock(), self.remote.clone()) else { return };
         thread::spawn(move || {
-            while let Some(real_ns) = clock.read().filter(|_| !remote.is_over()) {
+            while !remote.is_over() && let Some(real_ns) = clock.read() {
                 remote.send(&Order::CpuTime(real_ns));
                 thread::sleep(CPU_TIME_PERIOD);
             }

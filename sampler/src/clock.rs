@@ -18,6 +18,7 @@ use std::os::unix::fs::FileExt;
 use tprof_machine::{Alarm, Kick, monotonic_ns, thread_time_ns};
 
 use crate::lane::State;
+use crate::pacer::Spacing;
 use crate::tally::Tally;
 
 /// A vCPU gets this many times as long as its samples take. perf's default limit is the same.
@@ -93,13 +94,13 @@ fn advance(total: &mut u64, now: u64) -> u64 {
     now.saturating_sub(std::mem::replace(total, now))
 }
 
-/// Follows the median of a series, so that a few late wake-ups don't move it.
-struct Median(u64);
+/// Follows the lower quartile of a series of times. A busy host delays most, but not those.
+struct Quartile(u64);
 
-impl Median {
+impl Quartile {
     fn add(&mut self, value: u64) {
-        let step = self.0 / 16 + 1;
-        self.0 = if value > self.0 { self.0 + step } else { self.0.saturating_sub(step) };
+        let step = self.0 / 32 + 1;
+        self.0 = if value > self.0 { self.0 + step } else { self.0.saturating_sub(3 * step) };
     }
 }
 
@@ -121,8 +122,8 @@ pub(crate) struct VcpuClock<'a> {
     /// When the alarm goes off, on the wall clock.
     set_for: Option<u64>,
     pub(crate) times: Times,
-    way_out: Median,
-    handling: Median,
+    way_out: Quartile,
+    handling: Quartile,
     /// Sampling time that the thread's next lap includes.
     unpaid_ns: u64,
 }
@@ -137,8 +138,8 @@ impl<'a> VcpuClock<'a> {
             alarm: Alarm::new(kick)?,
             set_for: None,
             times: Times::default(),
-            way_out: Median(FIRST_GUESS_NS),
-            handling: Median(FIRST_GUESS_NS),
+            way_out: Quartile(FIRST_GUESS_NS),
+            handling: Quartile(FIRST_GUESS_NS),
             unpaid_ns: 0,
         })
     }
@@ -161,6 +162,11 @@ impl<'a> VcpuClock<'a> {
     /// The time that the guest needs for each sample, if sampling is not to crowd it out.
     pub(crate) fn room_ns(&self) -> u64 {
         ROOM * (self.way_out.0 + self.handling.0 + self.way_in_ns())
+    }
+
+    /// Keeps samples `room_ns` apart, and as far apart in real time however much is stolen.
+    pub(crate) fn spacing(&self, room_ns: u64) -> Spacing {
+        Spacing { room: room_ns, slowdown: self.tally.slowdown.get().max(1) }
     }
 
     /// Stops the clock for a kick that has found the vCPU in `state`. Returns the state that it was
@@ -226,9 +232,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn outliers_do_not_move_the_median() {
-        let mut median = Median(10);
-        (0..1000).for_each(|n| median.add(if n % 5 == 0 { 4_000_000 } else { 30_000 }));
-        assert!(median.0.abs_diff(30_000) < 5000);
+    fn delays_to_two_times_in_three_do_not_move_the_quartile() {
+        let mut quartile = Quartile(10);
+        (0..1000).for_each(|n| quartile.add(if n % 3 == 0 { 30_000 } else { 4_000_000 }));
+        assert!(quartile.0.abs_diff(30_000) < 5000);
     }
 }

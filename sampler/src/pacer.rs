@@ -10,6 +10,8 @@ pub(crate) struct Pacer {
     period: u64,
     /// The periods in the present span.
     stride: u64,
+    /// Those of them that are throttled.
+    throttled: u64,
     /// Where that span ends.
     end: u64,
     due: u64,
@@ -24,9 +26,24 @@ pub(crate) struct Weight {
     pub(crate) throttled: u64,
 }
 
+/// What makes a span longer than a period.
+#[derive(Clone, Copy)]
+pub(crate) struct Spacing {
+    /// The least that the guest needs between two samples.
+    pub(crate) room: u64,
+    /// How many periods pass for each that the guest really gets: see [`steal`](crate::steal).
+    pub(crate) slowdown: u64,
+}
+
+impl Spacing {
+    pub(crate) fn of(room: u64) -> Self {
+        Self { room, slowdown: 1 }
+    }
+}
+
 impl Pacer {
     pub(crate) fn new(period: u64, random: fastrand::Rng) -> Self {
-        Self { period, stride: 1, end: 0, due: 0, random }
+        Self { period, stride: 1, throttled: 0, end: 0, due: 0, random }
     }
 
     pub(crate) fn period(&self) -> u64 {
@@ -41,16 +58,17 @@ impl Pacer {
         self.due
     }
 
-    /// Begins at `now`, with spans of at least `least_span`.
-    pub(crate) fn restart(&mut self, now: u64, least_span: u64) {
-        (self.end, self.stride) = (now, least_span.div_ceil(self.period).max(1));
+    /// Begins at `now`.
+    pub(crate) fn restart(&mut self, now: u64, spacing: Spacing) {
+        self.end = now;
+        self.space(spacing);
         self.begin_span();
     }
 
     /// Accounts for the sample that was due and is taken at `now`, and plans the next.
-    pub(crate) fn advance(&mut self, now: u64, least_span: u64) -> Weight {
-        let own = self.stride;
-        self.stride = least_span.div_ceil(self.period).max(1);
+    pub(crate) fn advance(&mut self, now: u64, spacing: Spacing) -> Weight {
+        let (periods, throttled) = (self.stride, self.throttled);
+        self.space(spacing);
         let mut passed = now.saturating_sub(self.end) / self.span();
         self.end += passed * self.span();
         self.begin_span();
@@ -58,8 +76,15 @@ impl Pacer {
             passed += 1;
             self.begin_span();
         }
-        let periods = own + passed * self.stride;
-        Weight { periods, throttled: periods - 1 - passed }
+        Weight {
+            periods: periods + passed * self.stride,
+            throttled: throttled + passed * self.throttled,
+        }
+    }
+
+    fn space(&mut self, Spacing { room, slowdown }: Spacing) {
+        self.stride = room.div_ceil(self.period).max(1) * slowdown;
+        self.throttled = self.stride - slowdown;
     }
 
     fn begin_span(&mut self) {
@@ -75,10 +100,10 @@ mod tests {
     /// Samples 100,000 periods of 1,000. `taken_at` says when a sample that is due gets taken.
     fn run(least_span: impl Fn(u64) -> u64, taken_at: impl Fn(u64) -> u64) -> Vec<(u64, Weight)> {
         let mut pacer = Pacer::new(1000, fastrand::Rng::with_seed(1));
-        pacer.restart(0, least_span(0));
+        pacer.restart(0, Spacing::of(least_span(0)));
         let next = || {
             let due = Some(pacer.due()).filter(|&due| due <= 100_000_000)?;
-            Some((due, pacer.advance(taken_at(due), least_span(due))))
+            Some((due, pacer.advance(taken_at(due), Spacing::of(least_span(due)))))
         };
         std::iter::from_fn(next).collect()
     }

@@ -10,6 +10,8 @@ use tprof_profile::{Sample, Totals};
 
 /// The two clocks are read some milliseconds apart. This much of a surplus is kept against that.
 const MAX_CREDIT_NS: f64 = 10e6;
+/// After one long pause, the next sample must not be put off for as long.
+const MAX_SLOWDOWN: u64 = 8;
 
 /// CPU time since the start.
 #[derive(Clone, Copy)]
@@ -60,6 +62,11 @@ impl StealTime {
         let (real, seeming) = (now[0] - then[0] + self.credit_ns, now[1] - then[1]);
         self.real_part = if seeming > 0.0 { (real / seeming).clamp(0.0, 1.0) } else { 1.0 };
         self.credit_ns = (real - seeming * self.real_part).min(MAX_CREDIT_NS);
+    }
+
+    /// How many times as long as it really ran the emulated host has lately seemed to.
+    pub(crate) fn slowdown(&self) -> u64 {
+        whole(1.0 / self.real_part).min(MAX_SLOWDOWN)
     }
 
     /// Lightens the samples of `event`, which counts CPU time. One that is left with no weight goes.

@@ -14,8 +14,12 @@ impl Total {
         self.0.store(self.get().saturating_add(amount), Relaxed);
     }
 
+    pub(crate) fn set(&self, amount: u64) {
+        self.0.store(amount, Relaxed);
+    }
+
     pub(crate) fn clear(&self) {
-        self.0.store(0, Relaxed);
+        self.set(0);
     }
 
     pub(crate) fn get(&self) -> u64 {
@@ -53,6 +57,8 @@ pub(crate) struct Tally {
     pub(crate) sampling_ns: Total,
     /// The part of that by which single samples took far longer than usual.
     pub(crate) slow_sampling_ns: Total,
+    /// The last [`StealTime::slowdown`](crate::steal::StealTime::slowdown). The drain thread sets it.
+    pub(crate) slowdown: Total,
     pub(crate) events: [EventTally; crate::MAX_EVENTS],
 }
 

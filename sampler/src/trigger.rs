@@ -11,7 +11,7 @@ use tprof_machine::{Kick, PerfEvent, Reading};
 use crate::Event;
 use crate::clock::VcpuClock;
 use crate::event::Measure;
-use crate::pacer::{Pacer, Weight};
+use crate::pacer::{Pacer, Spacing, Weight};
 use crate::tally::EventTally;
 
 /// A counter overflows again after as many events as it was set for, so it is never set for less
@@ -35,7 +35,7 @@ impl Timer {
     }
 
     pub(crate) fn restart(&mut self, clock: &VcpuClock<'_>, room_ns: u64) {
-        self.pacer.restart(self.now(clock), room_ns);
+        self.pacer.restart(self.now(clock), self.spacing(clock, room_ns));
     }
 
     /// The time to its next point.
@@ -45,8 +45,12 @@ impl Timer {
 
     /// `None` if no point has come: the alarm was another timer's, or the clock has stood still.
     pub(crate) fn tick(&mut self, clock: &VcpuClock<'_>, room_ns: u64) -> Option<Weight> {
-        let now = self.now(clock);
-        (self.wait_ns(clock) <= clock.precision_ns()).then(|| self.pacer.advance(now, room_ns))
+        let (now, spacing) = (self.now(clock), self.spacing(clock, room_ns));
+        (self.wait_ns(clock) <= clock.precision_ns()).then(|| self.pacer.advance(now, spacing))
+    }
+
+    fn spacing(&self, clock: &VcpuClock<'_>, room_ns: u64) -> Spacing {
+        if self.is_wall_clock { Spacing::of(room_ns) } else { clock.spacing(room_ns) }
     }
 
     fn now(&self, clock: &VcpuClock<'_>) -> u64 {
@@ -114,7 +118,7 @@ impl HostCounter {
     /// Starts a span. [`Self::arm`] must follow before it is switched on.
     pub(crate) fn restart(&mut self, room_ns: u64) {
         if let Some(pacer) = &mut self.pacer {
-            pacer.restart(self.count, if self.speed.is_none() { room_ns } else { 0 });
+            pacer.restart(self.count, Spacing::of(if self.speed.is_none() { room_ns } else { 0 }));
         }
     }
 
@@ -136,8 +140,11 @@ impl HostCounter {
         let precision = if self.speed.is_none() { clock.precision_ns() } else { 0 };
         let pacer = self.pacer.as_mut().filter(|it| it.due() <= self.count + precision)?;
         let now = [self.count, clock.times.own_ns];
-        let least_span = self.speed.as_mut().map_or(room_ns, |it| it.counts_in(room_ns, now));
-        Some(pacer.advance(self.count, least_span))
+        let spacing = match &mut self.speed {
+            Some(speed) => Spacing::of(speed.counts_in(room_ns, now)),
+            None => clock.spacing(room_ns),
+        };
+        Some(pacer.advance(self.count, spacing))
     }
 
     /// Has it overflow at the next point.
