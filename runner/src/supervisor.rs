@@ -272,7 +272,9 @@ impl Supervisor {
         let (Some(emulator), Some(_)) = (emulator, &self.recorder) else { return };
         let (Some(clock), remote) = (emulator.cpu_clock(), self.remote.clone()) else { return };
         thread::spawn(move || {
-            while !remote.is_over() && let Some(real_ns) = clock.read() {
+            while !remote.is_over()
+                && let Some(real_ns) = clock.read()
+            {
                 remote.send(&Order::CpuTime(real_ns));
                 thread::sleep(CPU_TIME_PERIOD);
             }

@@ -57,7 +57,8 @@ impl<'a> Probe<'a> {
         let mut lanes = lanes.collect::<io::Result<Vec<_>>>()?;
         open_counters(&mut lanes)?;
         let harvester = lanes.iter().any(Lane::has_ring).then(|| Harvester::new(sampler));
-        let needs_census = lanes.iter_mut().any(|lane| !lane.has_ring() && lane.timer().is_none());
+        let can_split = |lane: &mut Lane<'_>| lane.timer().is_some_and(|it| !it.is_wall_clock);
+        let needs_census = lanes.iter_mut().any(|lane| !lane.has_ring() && !can_split(lane));
         let capturer = Capturer::new(&sampler.guest, sampler.call_graph);
         let mut probe = Self {
             sampler,
@@ -161,7 +162,7 @@ impl<'a> Probe<'a> {
         for index in 0..self.lanes.len() {
             let lane = &mut self.lanes[index];
             if let Some(timer) = lane.timer() {
-                let splits = std::mem::take(&mut must_split);
+                let splits = !timer.is_wall_clock && std::mem::take(&mut must_split);
                 let Some(weight) = timer.tick(&self.clock, room_ns) else { continue };
                 let time_ns = weight.periods.saturating_mul(timer.period_ns());
                 if lane.source.wants(state) {
@@ -170,7 +171,8 @@ impl<'a> Probe<'a> {
                 self.on_tick(index, now, state, weight, cpu);
                 self.split_time(state, if splits { time_ns } else { 0 });
             } else if kicks.contains(lane.kick) {
-                self.on_overflow(index, now, state, room_ns, cpu);
+                // A counter overflows only while its thread has a core.
+                self.on_overflow(index, now, found, room_ns, cpu);
             }
         }
         if let Some(weight) = self.census.as_mut().and_then(|it| it.tick(&self.clock, 0)) {

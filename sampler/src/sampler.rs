@@ -327,6 +327,7 @@ impl Sampler {
             if let Some(times) = lock(&self.cpu_times).take() {
                 let slow_ns = self.tallies.iter().map(|it| it.slow_sampling_ns.get()).sum();
                 steal.learn(times, sum.sampling_ns, slow_ns);
+                self.tallies.iter().for_each(|tally| tally.slowdown.set(steal.slowdown()));
             }
             let is_cpu_time = |event: usize| self.sources[event].is_cpu_time();
             for event in (0..events.len()).filter(|&event| is_cpu_time(event)) {

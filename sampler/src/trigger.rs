@@ -22,7 +22,7 @@ const SHORTEST_SETTING: u64 = 16;
 pub(crate) struct Timer {
     pacer: Pacer,
     /// Whether it also runs while the vCPU waits for a core.
-    is_wall_clock: bool,
+    pub(crate) is_wall_clock: bool,
 }
 
 impl Timer {
