@@ -90,15 +90,15 @@ impl ThreadClock {
 }
 
 /// Sets `total` to `now`, and says by how much it has grown.
-fn advance(total: &mut u64, now: u64) -> u64 {
+pub(crate) fn advance(total: &mut u64, now: u64) -> u64 {
     now.saturating_sub(std::mem::replace(total, now))
 }
 
 /// Follows the lower quartile of a series of times. A busy host delays most, but not those.
-struct Quartile(u64);
+pub(crate) struct Quartile(pub(crate) u64);
 
 impl Quartile {
-    fn add(&mut self, value: u64) {
+    pub(crate) fn add(&mut self, value: u64) {
         let step = self.0 / 32 + 1;
         self.0 = if value > self.0 { self.0 + step } else { self.0.saturating_sub(3 * step) };
     }
@@ -172,7 +172,7 @@ impl<'a> VcpuClock<'a> {
     /// Stops the clock for a kick that has found the vCPU in `state`. Returns the state that it was
     /// in when it was kicked.
     pub(crate) fn stop(&mut self, mut state: State) -> State {
-        let lap = self.thread.lap();
+        let lap = self.lap(state);
         let has_waited = lap.waiting_ns > self.way_out.0;
         if matches!(state, State::Running { .. }) {
             let late = self.set_for.and_then(|it| self.thread.wall_ns.checked_sub(it));
@@ -198,8 +198,10 @@ impl<'a> VcpuClock<'a> {
 
     /// Starts it again after [`Self::stop`] has given `state`.
     pub(crate) fn resume(&mut self, state: State) {
-        let lap = self.thread.lap();
-        let handling_ns = lap.on_core_ns + lap.asleep_ns;
+        let lap = self.lap(state);
+        let idle_ns = if state == State::Idle { lap.asleep_ns } else { 0 };
+        self.times.own_ns += idle_ns;
+        let handling_ns = lap.on_core_ns + lap.asleep_ns - idle_ns;
         self.tally.slow_sampling_ns.add(handling_ns.saturating_sub(self.room_ns()));
         self.account(lap.waiting_ns, handling_ns);
         if matches!(state, State::Running { .. }) {
@@ -217,6 +219,15 @@ impl<'a> VcpuClock<'a> {
     pub(crate) fn set_alarm(&mut self, wait_ns: Option<u64>) {
         self.set_for = wait_ns.map(|it| (self.thread.wall_ns + self.unpaid_ns).saturating_add(it));
         self.alarm.set(self.set_for);
+    }
+
+    /// A halted vCPU is woken only for our kick, so its wait for a core is still idle time.
+    fn lap(&mut self, state: State) -> Lap {
+        let mut lap = self.thread.lap();
+        if state == State::Idle {
+            lap.asleep_ns += std::mem::take(&mut lap.waiting_ns);
+        }
+        lap
     }
 
     fn account(&mut self, waiting_ns: u64, sampling_ns: u64) {

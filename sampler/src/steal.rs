@@ -6,10 +6,15 @@
 //! that part of its time, beginning with the heaviest samples, since a pause makes a sample late.
 
 use rustix::time::{ClockId, clock_gettime};
+use tprof_machine::thread_time_ns;
 use tprof_profile::{Sample, Totals};
+
+use crate::clock::{Quartile, advance};
 
 /// The two clocks are read some milliseconds apart. This much of a surplus is kept against that.
 const MAX_CREDIT_NS: f64 = 10e6;
+/// What draining is held to take from one report to the next, until it has been timed.
+const DRAINING_GUESS_NS: u64 = 2_000_000;
 /// After one long pause, the next sample must not be put off for as long.
 const MAX_SLOWDOWN: u64 = 8;
 
@@ -20,13 +25,17 @@ pub(crate) struct CpuTimes {
     real_ns: u64,
     /// Of this process, by the emulated host's clock.
     seeming_ns: u64,
+    /// The part of that in which reports were taken and rings drained.
+    draining_ns: u64,
 }
 
 impl CpuTimes {
+    /// Call it on the thread that takes the reports.
     pub(crate) fn new(real_ns: u64) -> Self {
         let ours = clock_gettime(ClockId::ProcessCPUTime);
         let ours = std::time::Duration::try_from(ours).unwrap_or_default();
-        Self { real_ns, seeming_ns: ours.as_nanos().try_into().unwrap_or(u64::MAX) }
+        let seeming_ns = ours.as_nanos().try_into().unwrap_or(u64::MAX);
+        Self { real_ns, seeming_ns, draining_ns: thread_time_ns() }
     }
 }
 
@@ -35,6 +44,10 @@ pub(crate) struct StealTime {
     /// The real and the seeming time at the last report, both without the time of samples.
     last: Option<[f64; 2]>,
     credit_ns: f64,
+    draining_ns: u64,
+    /// What draining usually takes from one report to the next, and all that it has taken beyond.
+    usual_draining: Quartile,
+    slow_draining_ns: u64,
     /// The part of the time that was real, between the last two reports.
     real_part: f64,
     /// The totals of the last batch, as they came and as they went.
@@ -51,13 +64,33 @@ fn whole(number: f64) -> u64 {
 impl StealTime {
     pub(crate) fn new() -> Self {
         let (totals, remainders) = Default::default();
-        Self { last: None, credit_ns: 0.0, real_part: 1.0, totals, remainders }
+        Self {
+            last: None,
+            credit_ns: 0.0,
+            draining_ns: 0,
+            usual_draining: Quartile(DRAINING_GUESS_NS),
+            slow_draining_ns: 0,
+            real_part: 1.0,
+            totals,
+            remainders,
+        }
     }
 
-    /// Takes a report. Taking samples has its usual cost; what made `slow_ns` of it slow is a pause.
-    pub(crate) fn learn(&mut self, times: CpuTimes, sampling_ns: u64, slow_ns: u64) {
-        let (sampling, slow) = (sampling_ns as f64, slow_ns as f64);
-        let now = [times.real_ns as f64 - (sampling - slow), times.seeming_ns as f64 - sampling];
+    /// Takes a report, on the drain thread. Of `sampling_ns`, `slow_ns` was more than usual.
+    pub(crate) fn learn(&mut self, mut times: CpuTimes, sampling_ns: u64, slow_ns: u64) {
+        times.draining_ns += thread_time_ns();
+        self.compare(times, sampling_ns, slow_ns);
+    }
+
+    /// Sampling and draining come in bursts too short for their share of the pauses. So their usual
+    /// cost is taken for real, and only what is beyond it for a pause.
+    fn compare(&mut self, times: CpuTimes, sampling_ns: u64, slow_ns: u64) {
+        let drained_ns = advance(&mut self.draining_ns, times.draining_ns);
+        self.slow_draining_ns += drained_ns.saturating_sub(2 * self.usual_draining.0);
+        self.usual_draining.add(drained_ns);
+        let ours = (sampling_ns + times.draining_ns) as f64;
+        let paused = (slow_ns + self.slow_draining_ns) as f64;
+        let now = [times.real_ns as f64 - (ours - paused), times.seeming_ns as f64 - ours];
         let Some(then) = self.last.replace(now) else { return };
         let (real, seeming) = (now[0] - then[0] + self.credit_ns, now[1] - then[1]);
         self.real_part = if seeming > 0.0 { (real / seeming).clamp(0.0, 1.0) } else { 1.0 };
@@ -148,11 +181,12 @@ mod tests {
 
     const MS: u64 = 1_000_000;
 
-    /// After 100 ms that the emulated host took for ours, of which `real_ms` were.
+    /// After 100 ms that the emulated host took for the guest's, of which `real_ms` were.
     fn after(real_ms: u64) -> StealTime {
         let mut steal = StealTime::new();
-        steal.learn(CpuTimes { real_ns: 0, seeming_ns: 0 }, 0, 0);
-        steal.learn(CpuTimes { real_ns: real_ms * MS, seeming_ns: 100 * MS }, 0, 0);
+        steal.compare(CpuTimes { real_ns: 0, seeming_ns: 0, draining_ns: 0 }, 0, 0);
+        let (real_ns, seeming_ns) = ((real_ms + 2) * MS, 102 * MS);
+        steal.compare(CpuTimes { real_ns, seeming_ns, draining_ns: 2 * MS }, 0, 0);
         steal
     }
 
