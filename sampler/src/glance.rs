@@ -9,7 +9,7 @@ use crate::{Guest, ring};
 
 /// A batch of its own whose one sample is where `cpu` is now, even if it is halted.
 pub fn glance(guest: &Guest, cpu: &mut Cpu) -> Batch {
-    let (mut writer, mut reader) = ring::new();
+    let (mut writer, mut reader) = ring::for_one_sample();
     Capturer::new(guest, true).capture(cpu, &mut writer);
     writer.send();
     let mut interner = Interner::new(guest);

@@ -188,9 +188,22 @@ impl Draft {
 }
 
 pub(crate) fn new() -> (Writer, Reader) {
-    let samples = RingBuffer::new(SLOTS);
-    let (codes, tables) = (RingBuffer::new(CODES), RingBuffer::new(TABLE_BYTES));
-    let (copier, pages) = pages::new();
+    with_room(SLOTS, CODES, Some(pages::new()))
+}
+
+/// A ring for one sample, without the code around it.
+pub(crate) fn for_one_sample() -> (Writer, Reader) {
+    with_room(HEADER_SLOTS + MOST_FRAMES, MOST_FRAMES, None)
+}
+
+fn with_room(
+    slots: usize,
+    codes: usize,
+    pages: Option<(Copier, Consumer<Page>)>,
+) -> (Writer, Reader) {
+    let (samples, sent) = (RingBuffer::new(slots), vec![None; codes * REMEMBERED / CODES]);
+    let (codes, tables) = (RingBuffer::new(codes), RingBuffer::new(TABLE_BYTES));
+    let (copier, pages) = pages.unzip();
     let drainer = Arc::default();
     let writer = Writer {
         draft: Draft { words: Vec::with_capacity(MOST_FRAMES), ..Draft::default() },
@@ -198,7 +211,7 @@ pub(crate) fn new() -> (Writer, Reader) {
         codes: codes.0,
         tables: tables.0,
         copier,
-        sent: vec![None; REMEMBERED],
+        sent,
         is_spoilt: false,
         drainer: Arc::clone(&drainer),
     };
@@ -211,7 +224,7 @@ pub(crate) struct Writer {
     samples: Producer<Packed>,
     codes: Producer<Introduction>,
     tables: Producer<u8>,
-    copier: Copier,
+    copier: Option<Copier>,
     sent: Vec<Option<CodeId>>,
     /// Whether the draft needs a code that found no room.
     is_spoilt: bool,
@@ -238,8 +251,10 @@ impl Writer {
         let flag = |flag, is_set| if is_set { flag } else { 0 };
         let body = code.as_ref().filter(|_| self.draft.words.is_empty()).and_then(Body::of);
         let id = code.map(|code| self.identify(code, memory));
-        if let Some((id, body)) = id.zip(body).filter(|_| !self.is_spoilt) {
-            self.copier.visit(id, body, frame.address, memory);
+        if !self.is_spoilt
+            && let (Some(copier), Some(id), Some(body)) = (&mut self.copier, id, body)
+        {
+            copier.visit(id, body, frame.address, memory);
         }
         let code = id.map_or(0, |id| id.0 | HAS_CODE);
         let word = code | flag(IS_USER, is_user) | flag(IS_RETURN, frame.is_return);
@@ -286,7 +301,7 @@ impl Writer {
 
     fn identify(&mut self, code: Code, memory: &impl VirtualMemory) -> CodeId {
         let id = CodeId(FxBuildHasher.hash_one(&code) & !FLAGS);
-        let slot = usize::try_from(id.0 >> 40).unwrap_or_default() % REMEMBERED;
+        let slot = usize::try_from(id.0 >> 40).unwrap_or_default() % self.sent.len();
         if self.sent[slot] != Some(id) {
             match self.introduce(id, code, memory) {
                 Some(()) => self.sent[slot] = Some(id),
@@ -344,7 +359,7 @@ pub(crate) struct Reader {
     samples: Consumer<Packed>,
     codes: Consumer<Introduction>,
     tables: Consumer<u8>,
-    pages: Consumer<Page>,
+    pages: Option<Consumer<Page>>,
     drainer: Arc<OnceLock<Thread>>,
 }
 
@@ -358,14 +373,15 @@ impl Reader {
     pub(crate) fn drain(&mut self, cpu: u32, sink: &mut impl Sink) {
         // Looked at first, in this order, so that all that they need has been sent.
         let mut slots_left = self.samples.slots();
-        let pages = self.pages.slots();
+        let pages = self.pages.as_ref().map_or(0, Consumer::slots);
         for _ in 0..self.codes.slots() {
             let Ok(Introduction(id, code, lengths)) = self.codes.pop() else { break };
             let mut tables = lengths.map(|length| vec![0; length]);
             tables.iter_mut().for_each(|table| _ = self.tables.pop_entire_slice(table));
             sink.code(id, code, tables);
         }
-        std::iter::from_fn(|| self.pages.pop().ok()).take(pages).for_each(|it| sink.page(&it));
+        let next_page = || self.pages.as_mut()?.pop().ok();
+        std::iter::from_fn(next_page).take(pages).for_each(|it| sink.page(&it));
         let (mut raw, mut words) = ([Packed::new_zeroed(); HEADER_SLOTS], Vec::new());
         while slots_left > 0 && self.samples.pop_entire_slice(&mut raw).is_ok() {
             let header: Header = transmute!(raw);
