@@ -127,8 +127,8 @@ fn other_files_are_told_apart() {
 
 #[test]
 fn unknown_chunks_and_fields_are_skipped() {
-    let with_field_15 = [closing().to_bytes(), b"\x7a\x02hi".to_vec()].concat();
-    let file = [header(1), chunk(77, b"\xff\xff"), chunk(1, &with_field_15)].concat();
+    let with_field_1000 = [closing().to_bytes(), b"\xc2\x3e\x02hi".to_vec()].concat();
+    let file = [header(1), chunk(77, b"\xff\xff"), chunk(1, &with_field_1000)].concat();
     assert_eq!(read(&file).unwrap(), (vec![closing()], Ending::Complete));
 }
 
