@@ -21,6 +21,16 @@ pub mod target;
 /// CPUID leaf 0x40000010.
 pub const DEMO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/demo"));
 
+/// Two bare-metal ELFs for our own architecture, each with the instructions that its function
+/// `known_loop` runs: one short enough to be stepped, and one long enough for a hardware counter.
+pub const KNOWN_LOOPS: [(&[u8], u64); 2] = [
+    (include_bytes!(concat!(env!("OUT_DIR"), "/short_loop")), 2003),
+    (include_bytes!(concat!(env!("OUT_DIR"), "/long_loop")), 1_000_000_003),
+];
+
+/// The example PMU driver for our own architecture. It needs a model with `clock=exact`.
+pub const EXAMPLE_DRIVER: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/driver"));
+
 /// Where a packed payload has the built-in init: the value for the kernel's `rdinit=`.
 pub const INIT_PATH: &str = "/.tprof/init";
 

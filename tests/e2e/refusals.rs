@@ -4,7 +4,7 @@ use std::fs;
 
 use libtest_mimic::Trial;
 
-use crate::support::{Needs, Scratch, finish, kernel};
+use crate::support::{Needs, Scratch, assert_has, finish, kernel};
 use crate::trials;
 
 pub fn tests() -> Vec<Trial> {
@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Trial> {
         a_command_that_cannot_run_has_the_shells_status,
         wrong_arguments_are_status_125,
         doctor_names_each_lack_with_its_cure,
+        the_self_test_passes_and_fails_on_a_host_that_dies,
     ]
 }
 
@@ -94,6 +95,25 @@ fn wrong_arguments_are_status_125() {
         dir.run(words).expect(125).says("invalid value");
     }
     dir.run("--help").expect(0).prints("Examples");
+}
+
+fn the_self_test_passes_and_fails_on_a_host_that_dies() {
+    let dir = Scratch::new();
+    let report =
+        dir.run("doctor --self-test").expect(0).prints("2003 instructions for 2003").stdout();
+    for check in ["known shares", "exact counts", "overflow interrupts", "flat profiles"] {
+        let passes = |line: &str| line.starts_with("pass") && line.contains(check);
+        assert!(report.lines().any(passes), "{report}");
+    }
+    assert_has(&report, dir.sh("uname -r").trim());
+
+    dir.write("qemu", "#!/bin/sh\necho 'QEMU emulator version 10.0.0'\n");
+    dir.sh("chmod +x qemu");
+    if tprof_runner::why_not_kvm(true).is_some() {
+        let mut broken = dir.vmm("doctor --self-test", &[]);
+        let child = broken.env("TPROF_QEMU", dir.path("qemu")).spawn().unwrap();
+        finish(child, b"").expect(125).prints("FAIL  emulated  exact counts");
+    }
 }
 
 fn doctor_names_each_lack_with_its_cure() {

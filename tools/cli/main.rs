@@ -94,8 +94,13 @@ Examples:
     List(list::Args),
     /// Say what this machine can do, and how to cure what it lacks
     #[command(after_help = "Examples:
-  tprof-vmm doctor || echo 'no Linux guest can run here'")]
-    Doctor,
+  tprof-vmm doctor || echo 'no Linux guest can run here'
+  tprof-vmm doctor --self-test")]
+    Doctor {
+        /// Also run guests whose results are known, and print what a bug report needs
+        #[arg(long)]
+        self_test: bool,
+    },
     /// Print the script that completes our arguments in a shell
     #[command(after_help = "Examples:
   source <(tprof-vmm completions bash)
@@ -172,7 +177,7 @@ fn dispatch() -> anyhow::Result<u8> {
         Some(Command::Annotate(args)) => annotate::run(args).map(|()| 0),
         Some(Command::Count(args)) => count::run(args),
         Some(Command::List(args)) => list::run(args).map(|()| 0),
-        Some(Command::Doctor) => doctor::run(),
+        Some(Command::Doctor { self_test }) => doctor::run(self_test),
         Some(Command::Completions { shell }) => {
             manual::completions(Cli::command(), shell).map(|()| 0)
         }

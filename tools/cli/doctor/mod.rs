@@ -1,5 +1,8 @@
 //! `tprof-vmm doctor`: what this machine can do, and the cure for each lack.
 
+mod facts;
+mod self_test;
+
 use std::io::Write;
 use std::path::Path;
 
@@ -16,8 +19,8 @@ fn describe(host: Result<Host, Lack>) -> Finding {
     Ok(format!("{} with {}", host.qemu().display(), host.kernel().display()))
 }
 
-/// Prints the findings. It fails only if no Linux guest can be run at all.
-pub fn run() -> anyhow::Result<u8> {
+/// Prints the findings. It fails only if no Linux guest can be run at all, or a self-test fails.
+pub fn run(wants_self_test: bool) -> anyhow::Result<u8> {
     let kvm = why_not_kvm(false).map_or(Ok("/dev/kvm works".to_owned()), |why| {
         let cure = match Path::new("/dev/kvm").exists() {
             true => "sudo usermod -aG kvm $USER, then log in again",
@@ -51,6 +54,8 @@ pub fn run() -> anyhow::Result<u8> {
     };
     let runs_linux = linux.is_ok() || emulated.is_ok();
 
+    let (has_kvm, needs_emulation) = (kvm.is_ok(), linux.is_err() && emulated.is_ok());
+
     let mut out = Vec::new();
     let findings = [
         ("KVM", kvm),
@@ -68,5 +73,10 @@ pub fn run() -> anyhow::Result<u8> {
         }
     }
     terminal::print(&out)?;
-    Ok(if runs_linux { 0 } else { status::FAILURE })
+    let mut passes = true;
+    if wants_self_test {
+        terminal::print(facts::describe().as_bytes())?;
+        passes = self_test::run(has_kvm, needs_emulation)?;
+    }
+    Ok(if runs_linux && passes { 0 } else { status::FAILURE })
 }
