@@ -4,6 +4,8 @@
 //! three have to agree with the model, and nothing may be left that promises a register it lacks.
 //! Bits are named as in SDM volume 2A, "CPUID", and APM volume 3, appendix E.
 
+mod caches;
+
 use crate::Vendor;
 
 /// What CPUID returns for one function and index.
@@ -171,8 +173,9 @@ pub(crate) fn cut_short(leaves: &mut Vec<Leaf>) {
     edit(leaves, FEATURES, |leaf| clear(&mut leaf.ecx, &[26, 28]));
 }
 
-/// Sets the vendor, family and model.
+/// Sets the vendor, family and model, and what that vendor's code then expects.
 pub(crate) fn identify(leaves: &mut Vec<Leaf>, shown: Vendor, signature: Signature) {
+    caches::describe(leaves, shown);
     if vendor(leaves) != shown {
         hide_host_vendor(leaves);
     }

@@ -1,6 +1,6 @@
 use tprof_vpmu::cpuid::Leaf;
 
-use crate::hosts::{genoa, kaby_lake, query};
+use crate::hosts::{genoa, genoa_caches, kaby_lake, query, tiger_lake_caches, without};
 use crate::*;
 
 fn shown(model: &str, mut host: Vec<Leaf>) -> Vec<Leaf> {
@@ -124,5 +124,42 @@ fn hypercalls_and_virtualization_go_only_under_the_other_vendors_name() {
         let vmx = query(&leaves, 1)[2] & 1 << 5;
         let svm_and_topoext = query(&leaves, 0x8000_0001)[2] & (1 << 2 | 1 << 22);
         assert_eq!(vmx | svm_and_topoext != 0, kept);
+    }
+}
+
+#[test]
+fn an_intel_hosts_caches_are_where_amds_code_looks() {
+    let leaves = shown("amd-15h", tiger_lake_caches());
+    // Size, ways or their code, lines to a tag, and the line's size.
+    assert_eq!(query(&leaves, 0x8000_0005)[2..], [0x3008_0140, 0x2008_0140]);
+    assert_eq!(query(&leaves, 0x8000_0006)[2..], [1280 << 16 | 0x8140, 16 << 18 | 0x6140]);
+    assert_eq!([2, 4].map(|function| query(&leaves, function)), [[0; 4]; 2]);
+}
+
+#[test]
+fn an_amd_hosts_caches_are_where_intels_code_looks() {
+    let kibs = |host| {
+        let leaves = shown("intel", host);
+        assert_eq!(query(&leaves, 2), [0xff01, 0, 0, 0]);
+        let list = leaves.iter().filter(|leaf| leaf.function == 4);
+        let bytes = |it: &Leaf| ((it.ebx >> 22) + 1) * ((it.ebx & 0xfff) + 1) * (it.ecx + 1);
+        list.map(|it| (it.index, it.eax >> 5 & 7, bytes(it) >> 10)).collect::<Vec<_>>()
+    };
+    let with_l3 = |mib: u32| [(0, 1, 32), (1, 1, 32), (2, 2, 1024), (3, 3, mib << 10)];
+    assert_eq!(kibs(genoa_caches()), with_l3(32));
+    assert_eq!(kibs(without(genoa_caches(), 0x8000_001d)), with_l3(384));
+}
+
+#[test]
+fn caches_that_kvm_leaves_out_are_filled_in_and_the_others_stay() {
+    let (host, leaves) = (genoa_caches(), shown("amd-15h", without(genoa_caches(), 0x8000_0005)));
+    assert_eq!(query(&leaves, 0x8000_0005)[2..], query(&host, 0x8000_0005)[2..]);
+    assert_eq!(query(&leaves, 0x8000_0006), query(&host, 0x8000_0006));
+    // With no word of any cache, there are still ways to divide by.
+    assert_ne!(query(&shown("amd-15h", kaby_lake()), 0x8000_0005)[3] >> 16 & 0xff, 0);
+
+    let (host, leaves) = (tiger_lake_caches(), shown("intel", tiger_lake_caches()));
+    for function in [2, 4, 0x8000_0005, 0x8000_0006] {
+        assert_eq!(query(&leaves, function), query(&host, function));
     }
 }

@@ -37,6 +37,49 @@ pub fn genoa() -> Vec<Leaf> {
     ])
 }
 
+fn with_caches(mut leaves: Vec<Leaf>, function: u32, rows: [[u32; 4]; 4]) -> Vec<Leaf> {
+    let leaf =
+        |(index, [eax, ebx, ecx, edx]): (_, [_; 4])| Leaf { function, index, eax, ebx, ecx, edx };
+    leaves.extend((0..).zip(rows).map(leaf));
+    leaves
+}
+
+/// The caches of an Intel Core i5-1135G7, from the same collection: 48, 32, 1,280 and 8,192 KiB.
+pub fn tiger_lake_caches() -> Vec<Leaf> {
+    let rest = leaves(&[
+        (0, [0x1b, 0x756e_6547, 0x6c65_746e, 0x4965_6e69]),
+        (2, [0x00fe_ff01, 0xf0, 0, 0]),
+        (0x8000_0000, [0x8000_0008, 0, 0, 0]),
+        (0x8000_0005, [0; 4]),
+        (0x8000_0006, [0, 0, 0x0100_7040, 0]),
+    ]);
+    let list = [
+        [0x1c00_4121, 0x02c0_003f, 0x3f, 0],
+        [0x1c00_4122, 0x01c0_003f, 0x3f, 0],
+        [0x1c00_4143, 0x04c0_003f, 0x3ff, 0],
+        [0x1c03_c163, 0x01c0_003f, 0x3fff, 4],
+    ];
+    with_caches(rest, 4, list)
+}
+
+/// Those of an AMD EPYC 9654: 32, 32 and 1,024 KiB, and 384 MiB of which a core reaches 32.
+pub fn genoa_caches() -> Vec<Leaf> {
+    let rest = leaves(&[
+        (0, [0x10, 0x6874_7541, 0x444d_4163, 0x6974_6e65]),
+        (4, [0; 4]),
+        (0x8000_0000, [0x8000_0028, 0x6874_7541, 0x444d_4163, 0x6974_6e65]),
+        (0x8000_0005, [0xff48_ff40, 0xff48_ff40, 0x2008_0140, 0x2008_0140]),
+        (0x8000_0006, [0x5c00_2200, 0x6c00_4200, 0x0400_6140, 0x0c00_9140]),
+    ]);
+    let list = [
+        [0x4121, 0x01c0_003f, 0x3f, 0],
+        [0x4122, 0x01c0_003f, 0x3f, 0],
+        [0x4143, 0x01c0_003f, 0x7ff, 2],
+        [0x0003_c163, 0x03c0_003f, 0x7fff, 1],
+    ];
+    with_caches(rest, 0x8000_001d, list)
+}
+
 pub fn without(mut leaves: Vec<Leaf>, function: u32) -> Vec<Leaf> {
     leaves.retain(|leaf| leaf.function != function);
     leaves
