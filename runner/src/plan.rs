@@ -22,8 +22,9 @@ const MIB: u64 = 1 << 20;
 const MAX_FILE: u64 = 2048 * MIB;
 const DEFAULT_MEMORY: u64 = 512 * MIB;
 
-/// A console, early too; and a panic or a reboot that ends the run at once.
-const X86_DEFAULTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k";
+/// A console, early too; and a panic or a reboot that ends the run at once. And no early scan of
+/// PCI: on AMD's families up to 15h it tries every slot of 256 buses for an AGP bridge, twice.
+const X86_DEFAULTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k pci=noearly";
 /// The same. The device tree tells where the early console is.
 const ARM_DEFAULTS: &str = "console=ttyS0 earlycon panic=-1";
 

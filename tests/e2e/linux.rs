@@ -21,6 +21,7 @@ pub fn tests() -> Vec<Trial> {
         a_command_over_an_initrd_panics_and_leaves_the_evidence,
         an_initrd_runs_its_own_init_on_the_console,
         a_vmlinux_without_kallsyms_still_profiles,
+        amd_15h_boots_with_no_search_for_an_agp_bridge,
     ];
     for name in ["6.1-generic", "6.12-cloud"] {
         let label = format!("names_are_the_guests_own_and_stacks_are_perfs::{name}");
@@ -33,6 +34,14 @@ pub fn tests() -> Vec<Trial> {
 fn named_share(report: &Report) -> f64 {
     let unnamed = report.samples(|row| row["mode"] == "kernel" && row["symbol"] == "[unknown]");
     1.0 - unnamed / report.samples(|row| row["mode"] == "kernel")
+}
+
+/// Only a generic kernel has the driver that would search, at two exits for each of 8,192 slots.
+fn amd_15h_boots_with_no_search_for_an_agp_bridge() {
+    let words = "run --pmu amd-15h --copy-in /bin/busybox";
+    let log = Scratch::new().linux("6.12-generic", words, "busybox dmesg").expect(0).stdout();
+    assert_has(&log, "family: 0x15");
+    assert!(!log.contains("AGP bridge"), "{log}");
 }
 
 fn a_boot_is_profiled_by_name() {

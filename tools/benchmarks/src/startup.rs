@@ -27,7 +27,7 @@ const QEMU_OPTIONS: &str = "-M microvm,x-option-roms=off -accel kvm -cpu host -m
     -bios qboot.rom -nodefaults -no-user-config -no-reboot -nic none -display none -serial stdio \
     -kernel vmlinuz -initrd initrd";
 /// What `tprof-vmm` gives its guest.
-const QEMU_ARGUMENTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k quiet";
+const QEMU_ARGUMENTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k pci=noearly quiet";
 
 pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
     let flags = ["-O2", "-static", "-nostdlib", &format!("-DGREETING={GREETING:?}")];
