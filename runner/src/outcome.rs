@@ -114,7 +114,13 @@ impl Evidence<'_> {
             Stop::Exit(status) => (status, format!("exited with status {status}")),
             Stop::Halted => return crash("every vCPU is halted with interrupts off".into()),
             Stop::TripleFault(cpu) => return crash(format!("vCPU {cpu} triple-faulted")),
-            Stop::Unrunnable(cpu) => return self.unrunnable(cpu, cpus),
+            Stop::Unrunnable(cpu, Some(exit)) if !exit.has_entered() => {
+                return self.kvm_failure(&format!("enter vCPU {cpu}: {exit}"));
+            }
+            Stop::Unrunnable(cpu, exit) => {
+                let why = exit.map(|exit| format!(": {exit}")).unwrap_or_default();
+                return self.unrunnable(cpu, &why, cpus);
+            }
             _ => return stopped(),
         };
         match self.init {
@@ -124,12 +130,15 @@ impl Evidence<'_> {
         }
     }
 
-    fn unrunnable(&self, cpu: u8, cpus: &[Whereabouts]) -> Outcome {
+    fn unrunnable(&self, cpu: u8, why: &str, cpus: &[Whereabouts]) -> Outcome {
         if !cpus.iter().any(|it| it.cpu == cpu && it.snapshot.has_code()) {
             return Outcome::abrupt(status::CRASH, format!("vCPU {cpu} jumped out of RAM"));
         }
+        self.kvm_failure(&format!("run the next instruction of vCPU {cpu}{why}"))
+    }
+
+    fn kvm_failure(&self, action: &str) -> Outcome {
         let cure = if self.accel == Accel::Kvm { "; try --accel emulated" } else { "" };
-        let reason = format!("KVM cannot run the next instruction of vCPU {cpu}{cure}");
-        Outcome::abrupt(status::FAILURE, reason)
+        Outcome::abrupt(status::FAILURE, format!("KVM cannot {action}{cure}"))
     }
 }

@@ -109,6 +109,11 @@ impl Settings {
         Ok(())
     }
 
+    /// Whether the guest may be stepped, or get breakpoints.
+    pub fn instruments_guest(&self) -> bool {
+        self.exact || !self.hooks.is_empty()
+    }
+
     /// Whether breakpoints go into an x86 Linux, which must then exit before its first function.
     pub fn watches_x86_linux(&self) -> bool {
         self.hooks.iter().any(|hook| hook.entry.is_in_x86_linux())

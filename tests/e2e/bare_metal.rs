@@ -12,6 +12,7 @@ pub fn tests() -> Vec<Trial> {
         a_guest_that_halts_for_good_is_a_crash,
         a_triple_fault_is_a_crash,
         a_jump_out_of_ram_is_a_crash,
+        kvms_failure_is_reported_with_its_reason,
         a_timeout_keeps_the_profile_and_says_where_the_guest_was,
         console_input_arrives_whole,
         a_reader_that_stalls_cannot_keep_us_from_ending,
@@ -50,6 +51,13 @@ fn a_triple_fault_is_a_crash() {
 
 fn a_jump_out_of_ram_is_a_crash() {
     ending("jump_out_of_ram", "run").expect(123).says("0xd0000000");
+}
+
+fn kvms_failure_is_reported_with_its_reason() {
+    ending("checksum_a_device", "run")
+        .expect(125)
+        .says("KVM_EXIT_INTERNAL_ERROR, suberror 1 (emulation failed)")
+        .says("vCPU 0 is in checksum_a_device+0x");
 }
 
 fn a_timeout_keeps_the_profile_and_says_where_the_guest_was() {

@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Trial> {
         awkward_instructions_count_once,
         a_fault_counts_only_its_handler,
         ticks_neither_starve_the_guest_nor_are_lost,
+        writes_to_the_deadline_and_the_icr_count_once,
         an_overflow_interrupts_at_its_instruction_or_skid_later,
         an_unstepped_vcpu_gets_past_the_traps,
         kvm_leaves_its_records_alone_between_steps,
@@ -57,6 +58,10 @@ fn ticks_neither_starve_the_guest_nor_are_lost() {
     passes(&Guest::new("exact", "x2apic ticks_wait_for_a_halt a_spin_gets_its_tick"), &["intel"]);
 }
 
+fn writes_to_the_deadline_and_the_icr_count_once() {
+    passes(&Guest::new("exact", "x2apic deadlines_and_ipis"), &["intel", "amd"]);
+}
+
 fn an_overflow_interrupts_at_its_instruction_or_skid_later() {
     passes(&Guest::new("exact", OVERFLOWS), &[INTEL, AMD].concat());
     passes(
@@ -85,7 +90,8 @@ fn what_cannot_be_stepped_is_refused() {
 fn the_emulated_host_counts_exactly_in_both_rings() {
     let steps = format!(
         "known_loop kinds_of_branch awkward_instructions faults_count_only_their_handler \
-         {OVERFLOWS} ticks_wait_for_a_halt rings_are_told_apart kvms_records_can_be_read"
+         {OVERFLOWS} ticks_wait_for_a_halt deadlines_and_ipis rings_are_told_apart \
+         kvms_records_can_be_read"
     );
     passes(&Guest::new("exact", &steps).emulated(), &["intel"]);
 }

@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Trial> {
         awkward_functions_run_on_the_emulated_host,
         a_breakpoint_that_the_guest_overwrites_makes_the_count_partial,
         annotate_shows_the_guests_instruction_under_a_breakpoint,
+        only_a_guest_that_may_get_breakpoints_loses_cpu_features,
         linux_is_traced_on_two_vcpus,
         linux_is_probed_from_its_first_function,
         linux_can_trace_a_function_that_is_probed,
@@ -117,6 +118,20 @@ fn awkward_functions_run_and_are_counted() {
 
 fn awkward_functions_run_on_the_emulated_host() {
     count_awkward_functions("--accel emulated");
+}
+
+/// The emulated host offers nested virtualization, which stands here for all that is hidden.
+fn only_a_guest_that_may_get_breakpoints_loses_cpu_features() {
+    let dir = Scratch::new();
+    dir.bare_metal("nesting", "");
+    for (words, can_nest) in [
+        ("monitor", true),
+        ("count -e probe:main", false),
+        ("count --exact -e instructions", false),
+        ("run --pmu amd", false),
+    ] {
+        dir.run(&format!("{words} --kernel nesting --accel emulated")).expect(can_nest.into());
+    }
 }
 
 fn a_breakpoint_that_the_guest_overwrites_makes_the_count_partial() {

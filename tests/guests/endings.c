@@ -38,6 +38,12 @@ __attribute__((noipa)) void jump_out_of_ram(void)
     ((void (*)(void))0xd0000000)();
 }
 
+/* KVM must emulate an access to a device, and does not know this instruction. */
+__attribute__((noipa)) void checksum_a_device(void)
+{
+    __asm__ volatile("crc32l (%0), %%eax" : : "r"(0xd0000000ul) : "rax");
+}
+
 __attribute__((noipa)) void flood(void)
 {
     for (;;)

@@ -87,6 +87,10 @@ int main(void)
     CHECK(rewritten(0, 0) == 1);
     *(volatile uint16_t *)(uintptr_t)rewritten = 0x026a;
     CHECK(rewritten(0, 0) == 2);
+
+    /* If begin() had a breakpoint, that is gone, and this `out %eax, $0x80; ret` is not one. */
+    *(volatile uint32_t *)(uintptr_t)begin = 0xc380e7;
+    begin();
     if (cpuid(0xa, 0).eax)
         fault();
     return 0;

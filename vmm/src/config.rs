@@ -120,6 +120,9 @@ pub struct Config {
     /// [`Observer`](crate::Observer)'s breakpoints miss none.
     #[serde(default)]
     pub exits_as_linux_starts: bool,
+    /// Whether an [`Observer`](crate::Observer) may ask for steps or breakpoints. An x86 guest
+    /// then gets only the CPU features that those are right under, as it does with a PMU model.
+    pub is_instrumented: bool,
     /// The virtio disks. Being open files, they are left out when this is serialized.
     #[serde(skip)]
     pub disks: Vec<Disk>,
@@ -144,6 +147,7 @@ impl Config {
             journal: Journal::default(),
             confine: false,
             exits_as_linux_starts: false,
+            is_instrumented: true,
             disks,
         }
     }

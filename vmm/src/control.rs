@@ -1,11 +1,14 @@
 //! How a running machine and the outside talk to each other.
 
+mod unhandled;
+
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
+pub use self::unhandled::UnhandledExit;
 use crate::arch::{Devices, Traps};
 use crate::devices::mailbox::Mailbox;
 use crate::error::Doing;
@@ -28,8 +31,8 @@ pub enum Stop {
     Halted,
     /// This vCPU faulted while it was taking a double fault.
     TripleFault(u8),
-    /// KVM could not run this vCPU's next instruction.
-    Unrunnable(u8),
+    /// KVM could not run this vCPU's next instruction, and may have said why.
+    Unrunnable(u8, Option<UnhandledExit>),
 }
 
 /// The other end of the guest's devices. It is called from the machine's threads, and holds the

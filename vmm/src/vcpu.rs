@@ -9,7 +9,7 @@ use crate::arch::{self, Breakpoints, Hit, Stepper};
 use crate::control::{Shared, VcpuStatus};
 use crate::devices::{Effect, Served};
 use crate::error::Doing;
-use crate::sys::ioctl::Vm;
+use crate::sys::{ioctl::Vm, kvm_run};
 use crate::{Client, Cpu, Error, Exit, Kick, Kicks, Observer, PmuUse, Site, Snapshot, Stop};
 
 pub(crate) struct Vcpu<'a> {
@@ -140,6 +140,11 @@ impl<'a> Vcpu<'a> {
                 shared.stop(why);
                 return Ok(());
             }
+            Effect::Unhandled => {
+                let exit = kvm_run::unhandled_exit(cpu.fd.get_kvm_run());
+                shared.stop(Stop::Unrunnable(self.index, Some(exit)));
+                return Ok(());
+            }
             Effect::None | Effect::Stepped => Served::Done,
         };
         let hit = match served {
@@ -192,7 +197,7 @@ impl<'a> Vcpu<'a> {
 
     fn report_liveness(&mut self, site: Site) {
         if self.cpu.is_lost() {
-            self.shared.stop(Stop::Unrunnable(self.index));
+            self.shared.stop(Stop::Unrunnable(self.index, None));
         } else if site == Site::Guest && self.cpu.is_dead() {
             self.status.dead_for.fetch_add(1, SeqCst);
         } else {

@@ -62,6 +62,7 @@ fn run(
     let confine = confinement != Confinement::Off;
     config.confine = confine;
     config.exits_as_linux_starts = sampling.as_ref().is_some_and(Settings::watches_x86_linux);
+    config.is_instrumented = sampling.as_ref().is_some_and(Settings::instruments_guest);
     let (machine, cpus) = (Machine::new(&config)?, config.cpus);
     drop(config);
     let ram = machine.ram().clone();

@@ -92,6 +92,7 @@ void awkward_instructions(void)
     CHECK_EQUAL(INSTRUCTIONS_IN("push %%rbx; xor %%eax, %%eax; cpuid; pop %%rbx"), 4);
     CHECK_EQUAL(INSTRUCTIONS_IN("mov %%ss, %%eax; mov %%eax, %%ss; nop; nop"), 4);
     CHECK_EQUAL(INSTRUCTIONS_IN("mov $3, %%ecx; 1: loop 1b"), 4);
+    CHECK_EQUAL(INSTRUCTIONS_IN("lfence; mfence; sfence; nop; endbr64; endbr32; nop; nop"), 8);
     /* Ports and addresses that the VMM serves, and ones that KVM does. */
     CHECK_EQUAL(INSTRUCTIONS_IN("in $0x71, %%al; out %%al, $0x80; in $0x21, %%al; out %%al, $0x21"), 4);
     CHECK_EQUAL(INSTRUCTIONS_IN("mov $0xd0000000, %%esi; mov (%%rsi), %%eax; mov %%eax, (%%rsi)"), 3);
@@ -131,6 +132,27 @@ void ticks_wait_for_a_halt(void)
     apic_timer_once(TIMER, 50000000);
     CHECK_EQUAL(INSTRUCTIONS_IN("sti; hlt; cli"), 3 + 10);
     CHECK_EQUAL(seen, 1);
+}
+
+/* KVM has a fast path for these two registers. Each write must count once, and take effect. */
+void deadlines_and_ipis(void)
+{
+    enum { DEADLINE_MODE = 2 << 17, HAS_DEADLINE = 1 << 24 };
+    set_gate(TIMER, count_tick);
+    /* Vector 0x30 to APIC 0, three times, which merge. */
+    CHECK_EQUAL(INSTRUCTIONS_IN("mov $0x830, %%ecx; mov $0x30, %%eax; wrmsr; wrmsr; wrmsr\n"
+                                "sti; hlt; cli"),
+                8 + 10);
+    CHECK_EQUAL(seen, 1);
+
+    CHECK(cpuid(1, 0).ecx & HAS_DEADLINE, 0);
+    apic_write(APIC_LVT_TIMER, DEADLINE_MODE | TIMER);
+    value = rdtsc() + 50 * millisecond;
+    CHECK_EQUAL(INSTRUCTIONS_IN("mov $0x6e0, %%ecx; mov value, %%eax; mov value + 4, %%edx\n"
+                                "wrmsr; wrmsr; wrmsr; sti; hlt; cli"),
+                9 + 10);
+    CHECK_EQUAL(seen, 2);
+    CHECK(rdtsc() >= value, value);
 }
 
 void a_spin_gets_its_tick(void)

@@ -25,6 +25,8 @@ pub(crate) enum Effect {
     /// Something that only its architecture knows.
     Cpu(arch::Request),
     Stop(Stop),
+    /// Nothing can be done about it.
+    Unhandled,
 }
 
 /// What became of an [`Effect::Cpu`].

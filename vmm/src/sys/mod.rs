@@ -5,6 +5,7 @@
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod dry_run;
 pub(crate) mod ioctl;
+pub(crate) mod kvm_run;
 pub(crate) mod perf;
 pub(crate) mod signal;
 pub(crate) mod sigsys;

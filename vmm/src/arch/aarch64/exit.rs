@@ -17,7 +17,7 @@ pub(crate) struct Request(Syndrome);
 
 pub(crate) fn decode(
     exit: VcpuExit<'_>,
-    index: u8,
+    _index: u8,
     devices: &Devices,
     client: &dyn Client,
 ) -> Effect {
@@ -30,7 +30,7 @@ pub(crate) fn decode(
         },
         VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_SHUTDOWN, _) => Effect::Stop(Stop::PowerOff),
         VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_RESET, _) => Effect::Stop(Stop::Reset),
-        _ => Effect::Stop(Stop::Unrunnable(index)),
+        _ => Effect::Unhandled,
     }
 }
 

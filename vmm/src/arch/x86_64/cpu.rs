@@ -24,7 +24,6 @@ const KERNEL_GS_BASE: u32 = 0xc000_0102;
 const TSS_BUSY: u8 = 1 << 1;
 const EFER_SCE: u64 = 1;
 const EFER_LMA: u64 = 1 << 10;
-pub(super) const CR4_CET: u64 = 1 << 23;
 pub(super) const RFLAGS_TF: u64 = 1 << 8;
 pub(super) const RFLAGS_IF: u64 = 1 << 9;
 /// The CPU sets it in a fault's frame.

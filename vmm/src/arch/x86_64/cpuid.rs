@@ -1,6 +1,8 @@
 //! The CPU that a guest sees: what KVM can offer, as one socket of single-threaded cores.
 //! Leaves are those of the Intel SDM, volume 2A, and the AMD APM, volume 3, appendix E.
 
+mod features;
+
 use std::sync::LazyLock;
 
 use kvm_bindings::{
@@ -9,9 +11,9 @@ use kvm_bindings::{
 use kvm_ioctls::{Cap, Kvm};
 use tprof_vpmu::{Choice, cpuid::Leaf};
 
-use crate::Error;
 use crate::error::Doing;
 use crate::pmu::Emulation;
+use crate::{Config, Error};
 
 const FEATURES: u32 = 1;
 const INTEL_CACHES: u32 = 4;
@@ -56,7 +58,7 @@ pub fn has_hardware_virtualization() -> bool {
 /// What all vCPUs have in common.
 pub(crate) fn for_machine(
     kvm: &Kvm,
-    pmu: &Choice,
+    config: &Config,
     emulation: Option<&Emulation>,
 ) -> Result<Vec<Leaf>, Error> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).doing("read KVM's CPUID")?;
@@ -69,6 +71,9 @@ pub(crate) fn for_machine(
         edx,
     };
     let mut leaves: Vec<_> = supported.as_slice().iter().map(plain).collect();
+    if config.is_instrumented || emulation.is_some() {
+        features::keep_known(&mut leaves);
+    }
     for leaf in &mut leaves {
         match leaf.function {
             FEATURES if kvm.check_extension(Cap::TscDeadlineTimer) => {
@@ -79,7 +84,7 @@ pub(crate) fn for_machine(
             _ => {}
         }
     }
-    match pmu {
+    match &config.pmu {
         Choice::Host(host) => {
             host.edit_cpuid(&mut leaves).map_err(|it| Error::Pmu(it.to_string()))?
         }

@@ -6,7 +6,6 @@ use iced_x86::{Code, OpKind, Register};
 use kvm_bindings::kvm_regs;
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 
-use super::cpu::CR4_CET;
 use super::instruction::{Instruction, Kind};
 use crate::Cpu;
 
@@ -20,13 +19,12 @@ pub(super) fn run(cpu: &mut Cpu) -> Option<()> {
     let it = instruction.decoded();
     let mut next = it.next_ip();
     match it.code() {
-        _ if instruction.kind() == Kind::Nop => {}
+        _ if matches!(instruction.kind(), Kind::Nop | Kind::Endbr) => {}
         // KVM would skip the trap's `out` if RIP stayed on it.
         _ if it.near_branch_target() == ip.0 => return None,
         Code::Push_r64 => push(operand(it, 0, cpu)?, cpu)?,
         Code::Jmp_rel32_64 => next = it.near_branch_target(),
-        // With CET there may be a shadow stack to push on too.
-        Code::Call_rel32_64 if cpu.state().sregs.cr4 & CR4_CET == 0 => {
+        Code::Call_rel32_64 => {
             push(std::mem::replace(&mut next, it.near_branch_target()), cpu)?;
         }
         Code::Mov_r64_rm64 | Code::Mov_rm64_r64 | Code::Mov_r32_rm32 | Code::Mov_rm32_r32 => {

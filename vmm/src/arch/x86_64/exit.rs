@@ -37,7 +37,7 @@ pub(crate) fn decode(
         VcpuExit::X86Rdmsr(access) => Effect::Cpu(Request::Msr(access.index, None)),
         VcpuExit::X86Wrmsr(access) => Effect::Cpu(Request::Msr(access.index, Some(access.data))),
         VcpuExit::Shutdown => Effect::Stop(Stop::TripleFault(index)),
-        _ => Effect::Stop(Stop::Unrunnable(index)),
+        _ => Effect::Unhandled,
     }
 }
 

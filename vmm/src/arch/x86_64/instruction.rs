@@ -13,6 +13,9 @@ pub(super) const LONGEST: usize = 15;
 pub(super) enum Kind {
     Plain,
     Nop,
+    /// A NOP too, since the guest has no IBT.
+    Endbr,
+    Fence,
     /// Each iteration is a step, and all of them are one instruction.
     Repeated,
     Halt,
@@ -26,8 +29,8 @@ pub(super) enum Kind {
     Iret(u64),
     Syscall,
     Sysret,
-    /// RDMSR or WRMSR.
-    Msr,
+    ReadMsr,
+    WriteMsr,
     /// With its vector.
     Interrupt(u8),
 }
@@ -69,6 +72,8 @@ impl Instruction {
         use Mnemonic::*;
         match it.mnemonic() {
             Nop | Reservednop => Kind::Nop,
+            Endbr32 | Endbr64 => Kind::Endbr,
+            Lfence | Mfence | Sfence => Kind::Fence,
             Hlt => Kind::Halt,
             Pause => Kind::Pause,
             Sti => Kind::Sti,
@@ -80,7 +85,8 @@ impl Instruction {
             Iretq => Kind::Iret(8),
             Syscall => Kind::Syscall,
             Sysret | Sysretq => Kind::Sysret,
-            Rdmsr | Wrmsr | Wrmsrns => Kind::Msr,
+            Rdmsr => Kind::ReadMsr,
+            Wrmsr | Wrmsrns => Kind::WriteMsr,
             Int => Kind::Interrupt(it.immediate8()),
             Int1 => Kind::Interrupt(1),
             Int3 => Kind::Interrupt(3),

@@ -12,6 +12,7 @@ use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use iced_x86::{Mnemonic, OpKind};
 use tprof_introspect::memory::{PhysAddr, PhysicalMemory, VirtAddr};
 
 use super::instruction::{Instruction, LONGEST};
@@ -159,10 +160,13 @@ impl Traps {
         let (here, address) = (cpu.ip(), last_out(cpu));
         let place = cpu.translate(address)?;
         let trap = *self.list().get(&place)?;
-        // Under a trap there may be an `out` of the guest's own.
         let mut next = [0];
         cpu.ram.read_raw(place + 1, &mut next)?;
         if port != next[0] && !(trap.replaces_port && port == OTHER_PORT) {
+            return None;
+        }
+        // A trap that is gone may have gone since the vCPU ran it, or long before.
+        if !is_trap(&cpu.ram, place) && has_own_out(address, port, cpu) {
             return None;
         }
         let regs = cpu.regs_mut();
@@ -174,6 +178,19 @@ impl Traps {
 /// The two-byte `out` that made `cpu` exit. KVM has moved past it only if it interpreted it.
 pub(super) fn last_out(cpu: &mut Cpu) -> VirtAddr {
     if has_hardware_virtualization() { cpu.ip() } else { cpu.ip() + LENGTH.wrapping_neg() }
+}
+
+/// Whether the guest's own code explains a write to `port` that [`last_out`] puts at `address`.
+fn has_own_out(address: VirtAddr, port: u8, cpu: &mut Cpu) -> bool {
+    let dx = cpu.state().regs.rdx & 0xffff;
+    let mut is_out = |at| {
+        let instruction = Instruction::at(cpu, at);
+        let it = instruction.decoded();
+        let target = if it.op0_kind() == OpKind::Immediate8 { it.immediate8().into() } else { dx };
+        matches!(it.mnemonic(), Mnemonic::Out | Mnemonic::Outsd) && target == u64::from(port)
+    };
+    // An `out` to DX has one byte, so if KVM has moved past it, it starts a byte later.
+    is_out(address) || !has_hardware_virtualization() && is_out(address + 1)
 }
 
 pub(super) fn is_trap(ram: &Ram, place: PhysAddr) -> bool {

@@ -43,7 +43,7 @@ pub(crate) fn create(
     emulation: Option<&Emulation>,
     entry: &Entry,
 ) -> Result<(Vm, Vec<VcpuFd>), Error> {
-    let leaves = cpuid::for_machine(kvm, &config.pmu, emulation)?;
+    let leaves = cpuid::for_machine(kvm, config, emulation)?;
     let vm = create_vm(kvm, ram)?;
     pmu::set_up(&vm, &config.pmu, &leaves)?;
     msr_filter::install(&vm, config)?;

@@ -5,19 +5,15 @@
 
 use tprof_introspect::memory::VirtAddr;
 
-use super::super::cpu::CR4_CET;
 use super::super::idt::Idt;
 use super::super::trap::{Purpose, Traps, Unfit};
 use crate::control::Shared;
 use crate::{Cpu, Error};
 
-const CONTROL_PROTECTION: u8 = 21;
-
 /// Whether this CPU can raise `vector`. Linux leaves the other gates pointing into memory that it
 /// has freed, where a trap would do harm.
-fn can_occur(vector: u8, cr4: u64) -> bool {
+fn can_occur(vector: u8) -> bool {
     matches!(vector, 0..=8 | 10..=14 | 16 | 17 | 19 | 32..)
-        || vector == CONTROL_PROTECTION && cr4 & CR4_CET != 0
 }
 
 /// The handlers that one vCPU may go to.
@@ -55,9 +51,8 @@ impl Handlers {
             return Ok(());
         }
         gates.clone_into(&mut self.gates);
-        let cr4 = cpu.state().sregs.cr4;
         for (vector, known) in (0..=u8::MAX).zip(&mut self.by_vector) {
-            *known = idt.handler(cpu, vector).filter(|_| can_occur(vector, cr4));
+            *known = idt.handler(cpu, vector).filter(|_| can_occur(vector));
             match known.map(|handler| Traps::set(cpu, handler, Purpose::Handler, shared)) {
                 None | Some(Ok(_) | Err(Unfit::Unmapped)) => {}
                 Some(Err(why)) => {

@@ -35,8 +35,6 @@ use crate::{Cpu, Error, Flow, Step};
 /// The most instructions that one entry retires.
 pub(crate) const MOST_STEPS: usize = 2;
 
-/// With FRED, events do not go through the IDT.
-const CR4_FRED: u64 = 1 << 32;
 const OWN_TRAP_FLAG: &str = "it sets the trap flag itself; stop its debugger";
 
 /// The instruction that an entry is to run.
@@ -61,7 +59,8 @@ impl Plan {
             registers: Registers { ip: address.0, ..cpu.registers() },
             rflags: regs.rflags,
             is_user: cpu.is_user(),
-            names_pv_record: instruction.kind() == Kind::Msr && pv_records::is_named_by(regs.rcx),
+            names_pv_record: matches!(instruction.kind(), Kind::ReadMsr | Kind::WriteMsr)
+                && pv_records::is_named_by(regs.rcx),
             loan: Loan::None,
             is_done: false,
         }
@@ -192,8 +191,6 @@ impl<'a> Stepper<'a> {
     fn check_cpu(&self, cpu: &mut Cpu) -> Result<(), Error> {
         if cpu.is_user() && !has_hardware_virtualization() {
             Err(refuse(cpu, "this KVM steps only ring 0; use --accel emulated"))
-        } else if cpu.state().sregs.cr4 & CR4_FRED != 0 {
-            Err(refuse(cpu, "it uses FRED; turn that off"))
         } else if self.control == 0 && cpu.state().regs.rflags & RFLAGS_TF != 0 {
             Err(refuse(cpu, OWN_TRAP_FLAG))
         } else {
@@ -298,7 +295,7 @@ impl<'a> Stepper<'a> {
         let mut last = *plan;
         if plan.has_overshot(ip) && self.is_counting {
             last = Plan::at(plan.next(), cpu);
-            if kind != Kind::LoadSs && kind != Kind::Pause || last.has_overshot(ip) {
+            if !may_take_next_along(kind) || last.has_overshot(ip) {
                 return Err(lost(cpu));
             }
             steps[1] = Some(last.step(ip));
@@ -306,6 +303,12 @@ impl<'a> Stepper<'a> {
         trap_flag::wipe_after(last.instruction.kind(), cpu);
         Ok(Progress { steps, is_diverted: false })
     }
+}
+
+/// Whether some host runs the next instruction in the same step. But for a load of SS, these get to
+/// KVM only where [`stand_in`] has made way for an interrupt, and that has not come.
+fn may_take_next_along(kind: Kind) -> bool {
+    matches!(kind, Kind::LoadSs | Kind::Pause | Kind::Endbr | Kind::Fence | Kind::WriteMsr)
 }
 
 fn refuse(cpu: &mut Cpu, why: impl Into<String>) -> Error {
