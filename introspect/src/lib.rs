@@ -11,6 +11,7 @@
 #![forbid(unsafe_code)]
 
 mod allowance;
+mod btf;
 mod bytes;
 mod elf;
 pub mod entry;

@@ -72,7 +72,6 @@ struct Contents {
     kallsyms: Option<Vec<Entry>>,
     section_bounds: Vec<(&'static str, u64)>,
     locator: Option<Locator>,
-    room: Option<Room>,
 }
 
 impl Contents {
@@ -119,7 +118,6 @@ impl Contents {
             kallsyms,
             section_bounds: linux.map(Linux::section_bounds).unwrap_or_default(),
             locator: linux.map(Linux::locator),
-            room: Some(room),
         })
     }
 }
@@ -283,11 +281,6 @@ impl Kernel {
             return self.contents.section_bounds.clone();
         }
         self.symbols().landmarks().iter().map(|symbol| (symbol.name, symbol.start)).collect()
-    }
-
-    /// Whether a table that takes `bytes` of memory is in proportion to the kernel's file.
-    pub(crate) fn has_room_for(&self, bytes: usize) -> bool {
-        self.contents.room.is_some_and(|mut room| room.spend(bytes).is_ok())
     }
 }
 

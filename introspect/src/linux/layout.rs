@@ -15,9 +15,6 @@ use crate::image::Kernel;
 use crate::memory::VirtAddr;
 use crate::symbols::SymbolTable;
 
-/// BTF takes at least this many times its size once it is parsed.
-const BTF_GROWTH: usize = 8;
-
 /// What the symbols tell.
 #[derive(Default)]
 pub(super) struct Addresses {
@@ -85,8 +82,7 @@ impl Layout {
             let enough = |types: &Types| build(types).is_complete(&addresses);
             Types::from_dwarf(|name| section(file, name), enough)
         };
-        let btf = section(image, ".BTF").filter(|it| kernel.has_room_for(BTF_GROWTH * it.len()));
-        let types = (btf.and_then(Types::from_btf))
+        let types = (section(image, ".BTF").and_then(Types::from_btf))
             .or_else(|| debug_elf.and_then(from_dwarf))
             .or_else(|| from_dwarf(image));
 

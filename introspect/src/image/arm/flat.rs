@@ -7,7 +7,8 @@ use std::ops::Range;
 
 use memchr::memmem;
 
-use crate::bytes::{has, u32_at};
+use crate::btf::{self, Btf};
+use crate::bytes::has;
 use crate::elf;
 use crate::image::Arch;
 use crate::kallsyms::{self, Entry};
@@ -16,9 +17,6 @@ use crate::symbols::{LINUX_CODE, Room, TooManySymbols};
 /// The header of a note that holds a SHA-1 build id, which is what the build asks for.
 const BUILD_ID_NOTE: &[u8] = b"\x04\0\0\0\x14\0\0\0\x03\0\0\0GNU\0";
 const BUILD_ID_SIZE: usize = 20;
-/// The magic number, version 1, no flags and the length of the header.
-const BTF: &[u8] = b"\x9f\xeb\x01\0\x18\0\0\0";
-const BTF_HEADER_SIZE: usize = 24;
 const PAGE_SIZE: usize = 4096;
 
 pub(super) struct Flat {
@@ -72,10 +70,8 @@ impl Flat {
 
     /// The kernel's own types. Built-in BPF programs have theirs too, but far fewer.
     pub fn btf(&self) -> Option<Range<u64>> {
-        let blobs = memmem::find_iter(&self.bytes, BTF).filter_map(|at| {
-            let (strings, length) = (u32_at(&self.bytes, at + 16)?, u32_at(&self.bytes, at + 20)?);
-            self.span(at, BTF_HEADER_SIZE + strings as usize + length as usize)
-        });
+        let blobs = memmem::find_iter(&self.bytes, btf::MAGIC)
+            .filter_map(|at| self.span(at, Btf::parse(&self.bytes[at..])?.length));
         blobs.max_by_key(|span| span.end - span.start)
     }
 

@@ -3,7 +3,8 @@
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
-const FUNC: u32 = 12;
+/// No Linux has it yet.
+const FUTURE: u32 = 40;
 
 pub struct Btf {
     words: Vec<u32>,
@@ -44,16 +45,25 @@ impl Btf {
         }
     }
 
-    /// `count` functions that share one name.
-    pub fn functions(&mut self, name: &str, count: u32) {
-        let name = self.string(name);
-        self.words.extend((0..count).flat_map(|_| [name, FUNC << 24, 0]));
-        self.count += count;
+    /// A type of an unknown kind, with one word and then `count` elements of two.
+    pub fn future(&mut self, count: usize) {
+        self.header(FUTURE, "", count, 0);
+        self.words.extend(vec![u32::MAX; 1 + 2 * count]);
     }
 
     pub fn finish(self) -> Vec<u8> {
         let (types, strings) = (narrow(self.words.len() * 4), narrow(self.strings.len()));
         let words = [0x0001_eb9f, 24, 0, types, types, strings].into_iter().chain(self.words);
+        words.flat_map(u32::to_le_bytes).chain(self.strings).collect()
+    }
+
+    /// With the header of Linux 7.1, and a layout that describes [`Self::future`].
+    pub fn finish_with_layout(self) -> Vec<u8> {
+        let layout = (0..FUTURE).map(|_| 0).chain([u32::from_le_bytes([4, 8, 0, 0])]);
+        let (types, strings) = (narrow(self.words.len() * 4), narrow(self.strings.len()));
+        let kinds = 4 * (FUTURE + 1);
+        let header = [0x0001_eb9f, 32, 0, types, types + kinds, strings, types, kinds];
+        let words = header.into_iter().chain(self.words).chain(layout);
         words.flat_map(u32::to_le_bytes).chain(self.strings).collect()
     }
 

@@ -88,8 +88,30 @@ fn btf_that_contains_itself_is_refused() {
 }
 
 #[test]
-fn btf_that_would_expand_to_gigabytes_is_refused() {
+fn an_overlong_name_in_btf_is_not_copied() {
+    let (mut btf, name) = (Btf::new(), "x".repeat(1000));
+    btf.structure("inode", 16, &[(&name, 0), ("i_ino", 8)]);
+    let types = Types::from_btf(&btf.finish()).unwrap();
+    assert_eq!((types.get("inode", &name), types.get("inode", "i_ino")), (None, Some(8)));
+}
+
+fn around_an_unknown_kind() -> Btf {
     let mut btf = Btf::new();
-    btf.functions(&"x".repeat(100_000), 20_000);
-    assert!(Types::from_btf(&btf.finish()).is_none());
+    btf.structure("inode", 16, &[("i_ino", 8)]);
+    // More elements than 16 bits can count.
+    btf.future(70_000);
+    btf.nested("task_struct", 32, &[("pid", 20)]);
+    btf
+}
+
+#[test]
+fn btf_of_an_unknown_kind_is_passed_over_by_its_layout() {
+    let types = Types::from_btf(&around_an_unknown_kind().finish_with_layout()).unwrap();
+    assert_eq!((types.get("inode", "i_ino"), types.get("task_struct", "pid")), (Some(8), Some(20)));
+}
+
+#[test]
+fn without_a_layout_btf_is_read_up_to_an_unknown_kind() {
+    let types = Types::from_btf(&around_an_unknown_kind().finish()).unwrap();
+    assert_eq!((types.get("inode", "i_ino"), types.size("task_struct")), (Some(8), None));
 }

@@ -9,8 +9,11 @@ use super::{BUILD_ID, payload, put, put_words};
 pub const TEXT_64: u64 = 0xffff_8000_8000_0000;
 pub const TEXT_32: u64 = 0xc020_8000;
 pub const SIZE: u64 = 0x10_0000;
-/// A header, with 4 bytes of types and 2 of strings.
-pub const BTF: &[u8] = b"\x9f\xeb\x01\0\x18\0\0\0\0\0\0\0\x04\0\0\0\x04\0\0\0\x02\0\0\0type\0\0";
+/// The header of Linux 7.1, with 4 bytes of types, 2 of strings and then 4 of layout.
+pub const BTF: &[u8] = b"\x9f\xeb\x01\0\x20\0\0\0\0\0\0\0\x04\0\0\0\x04\0\0\0\x02\0\0\0\
+    \x06\0\0\0\x04\0\0\0type\0\0kind";
+/// Earlier kernels' header, with a string section of one byte and nothing else.
+const SMALL_BTF: &[u8] = b"\x9f\xeb\x01\0\x18\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\x01\0\0\0\0";
 const KALLSYMS: usize = 0x6000;
 
 /// `.text` from offset 0x1000 to 0x3000, with a function in each 16 bytes; then a function of the
@@ -40,6 +43,7 @@ fn flat(text: u64) -> Vec<u8> {
     put(&mut bytes, 0x4100, &note(&[7; 20]));
     put(&mut bytes, 0x5000, b"Linux version 6.5.4-arm (nobody@nowhere) #1\n");
     put(&mut bytes, 0x5100, &note(&BUILD_ID));
+    put(&mut bytes, 0x5180, SMALL_BTF);
     put(&mut bytes, 0x5200, BTF);
     bytes.extend(write(&entries(text), (Order::AddressesLast, Encoding::BaseRelative)));
     bytes
