@@ -8,8 +8,9 @@ use std::io;
 use perf_event_open_sys::bindings as perf;
 use tprof_vpmu::{Event, Pmu, Running};
 
+use super::multiplexing::Estimator;
 use super::{Clock, Left};
-use crate::{CoreKind, Counter, Kick, PerfEvent, Reading, arch, has_hardware_virtualization};
+use crate::{CoreKind, Counter, Kick, PerfEvent, arch, has_hardware_virtualization};
 
 /// Events whose generic name means the same on every host.
 const PORTABLE: [(Event, u32); 5] = [
@@ -72,7 +73,7 @@ struct Feed {
     meaning: Meaning,
     event: PerfEvent,
     on: bool,
-    last: Reading,
+    estimator: Estimator,
     latest: u64,
 }
 
@@ -93,7 +94,7 @@ impl Feed {
     fn open(counter: Counter, meaning @ (_, user, kernel): Meaning) -> io::Result<Self> {
         let event = PerfEvent::open(counter, user, kernel)?;
         event.deliver(Kick::PMU)?;
-        Ok(Self { meaning, event, on: false, last: Reading::default(), latest: 0 })
+        Ok(Self { meaning, event, on: false, estimator: Estimator::default(), latest: 0 })
     }
 }
 
@@ -130,8 +131,7 @@ impl Clock for HostClock<'_> {
 
     fn count(&mut self, pmu: &mut Pmu, _: Left) {
         for feed in self.feeds.iter_mut().filter(|feed| feed.on) {
-            let now = feed.event.read().unwrap_or(feed.last);
-            feed.latest = now.since(&std::mem::replace(&mut feed.last, now)).scaled();
+            feed.latest = feed.event.read().map_or(0, |now| feed.estimator.advance(now));
         }
         pmu.advance(|counter| {
             let feed = self.feeds.iter().find(|feed| feed.meaning == meaning(counter));

@@ -3,6 +3,7 @@
 mod emulated;
 mod exact_clock;
 mod host_clock;
+mod multiplexing;
 mod reach;
 mod time_clock;
 
