@@ -7,7 +7,7 @@
 
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::unwind::Frame;
-use tprof_machine::{Backlog, Cpu};
+use tprof_machine::{Backlog, Cpu, monotonic_ns, ring_tells_mode};
 
 use crate::capture::{Capturer, Position};
 use crate::clock::{Lap, ThreadClock};
@@ -29,6 +29,32 @@ pub(crate) struct Harvester<'a> {
     in_guest: u64,
     in_host: u64,
     rates: [Rate; MAX_EVENTS],
+    /// For a host whose ring does not tell a sample's mode.
+    modes: Option<ModeByAddress>,
+}
+
+/// Tells the mode of a 64-bit Linux. Its kernel runs at low addresses only on a CPU's way up.
+#[derive(Default)]
+struct ModeByAddress {
+    /// The earliest time at which the vCPU is known to have been past that.
+    started_ns: Option<u64>,
+}
+
+impl ModeByAddress {
+    fn has_started(&mut self, time_ns: u64) {
+        self.started_ns = Some(self.started_ns.map_or(time_ns, |known| known.min(time_ns)));
+    }
+
+    fn is_user(&mut self, address: VirtAddr, time_ns: u64) -> bool {
+        if is_high(address) {
+            self.has_started(time_ns);
+        }
+        !is_high(address) && self.started_ns.is_some_and(|started| started <= time_ns)
+    }
+}
+
+fn is_high(address: VirtAddr) -> bool {
+    address.0.cast_signed() < 0
 }
 
 /// What the samples in one event's ring stand for.
@@ -65,7 +91,8 @@ impl<'a> Harvester<'a> {
     pub(crate) fn new(sampler: &'a Sampler) -> Self {
         let (clock, rates) =
             (ThreadClock::new(), [Rate { stride: 1, unsampled_ns: 0 }; MAX_EVENTS]);
-        Self { sampler, clock, lap: Lap::default(), in_guest: 0, in_host: 0, rates }
+        let modes = (!ring_tells_mode()).then(ModeByAddress::default);
+        Self { sampler, clock, lap: Lap::default(), in_guest: 0, in_host: 0, rates, modes }
     }
 
     /// Ends the time that the samples in the rings are of, and says for how long the thread had a
@@ -99,7 +126,15 @@ impl<'a> Harvester<'a> {
             counter.event.overflow_in(period.saturating_mul(rate.stride));
         }
         tally.lost.add(backlog.lost);
-        counter.event.drain(backlog, |sample| {
+        if let Some(modes) = &mut self.modes
+            && (cpu.is_user() || is_high(cpu.ip()))
+        {
+            modes.has_started(monotonic_ns());
+        }
+        counter.event.drain(backlog, |mut sample| {
+            if let (Some(modes), Some(address)) = (&mut self.modes, sample.guest_ip) {
+                sample.is_user = modes.is_user(address, sample.time_ns);
+            }
             let periods = periods_left / samples_left.max(1);
             (periods_left, samples_left) = (periods_left - periods, samples_left.saturating_sub(1));
             let (state, seen) = match sample.guest_ip {
@@ -165,6 +200,17 @@ impl<'a> Harvester<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_low_address_is_user_code_once_linux_has_reached_its_own() {
+        let (decompressor, kernel, program) = (0x100_0200, 0xffff_ffff_8100_0000, 0x40_1000);
+        let mut modes = ModeByAddress::default();
+        modes.has_started(50);
+        // The last is from another event's ring.
+        let samples = [(decompressor, 10), (kernel, 20), (program, 30), (decompressor, 15)];
+        let found = samples.map(|(address, time_ns)| modes.is_user(VirtAddr(address), time_ns));
+        assert_eq!(found, [false, false, true, false]);
+    }
 
     #[test]
     fn a_clocks_samples_stand_for_its_time_however_many_the_host_kept() {

@@ -108,6 +108,12 @@ impl Guest {
         self.bias(memory).is_none()
     }
 
+    /// Whether its kernel keeps to the upper half of the addresses once it has started, and user
+    /// code to the lower, as in a 64-bit Linux.
+    pub(crate) fn has_modes_apart(&self) -> bool {
+        self.linux.is_some() && self.text.start.cast_signed() < 0
+    }
+
     pub(crate) fn known_bias(&self) -> Option<u64> {
         self.bias.get().copied()
     }

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use tprof_machine::{Cpu, Kick, Site, Statistic};
+use tprof_machine::{Cpu, Kick, PerfEvent, Site, Statistic};
 
 use crate::clock::VcpuClock;
 use crate::event::Measure;
@@ -150,16 +150,12 @@ pub(crate) fn open_counters(lanes: &mut [Lane<'_>]) -> io::Result<()> {
                 && lane.source.event.counter.is_software() == is_software
         };
         let members: Vec<_> = lanes.iter_mut().filter(is_member).collect();
-        let open = |as_group: bool| {
-            members.iter().try_fold(Vec::new(), |mut counters, lane| {
-                let leader = counters.first().filter(|_| as_group);
-                let period = lane.source.counter_period.unwrap_or_default();
-                counters.push(HostCounter::new(lane.kick, &lane.source.event, period, leader)?);
-                io::Result::Ok(counters)
-            })
-        };
-        let counters = open(true).or_else(|_| open(false))?;
-        members.into_iter().zip(counters).for_each(|(lane, counter)| lane.counter = Some(counter));
+        let events = members.iter().map(|lane| &lane.source.event);
+        let counters: Vec<_> = events.map(|it| (it.counter, it.user, it.kernel)).collect();
+        for (lane, perf) in members.into_iter().zip(PerfEvent::open_all(&counters)?) {
+            let period = lane.source.counter_period.unwrap_or_default();
+            lane.counter = Some(HostCounter::new(perf, lane.kick, &lane.source.event, period)?);
+        }
     }
     Ok(())
 }

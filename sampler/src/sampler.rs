@@ -228,12 +228,14 @@ impl Sampler {
         let (mut sources, mut notices) = (Vec::new(), Vec::new());
         for mut event in settings.recorded_events()? {
             event.check_fit()?;
-            if !(settings.exact && event.retired().is_some()) {
-                event.counter = cores.as_ref().map_or(event.counter, |it| it.aim(event.counter));
+            if let Some(kind) = &cores
+                && !(settings.exact && event.retired().is_some())
+            {
+                event.aim(kind)?;
             }
             let (mut source, mut notice) = Source::choose(event, &settings, clock_hz)?;
             if settings.flat && !settings.call_graph && !settings.counts_only {
-                notice = source.try_ring(cpus);
+                notice = source.try_ring(cpus, &guest);
             }
             sources.push(source);
             notices.extend(notice);

@@ -3,13 +3,15 @@
 use std::io;
 use std::sync::OnceLock;
 
-use tprof_machine::{Counter, PerfEvent, has_hardware_virtualization, statistic_names};
+use tprof_machine::{
+    Counter, PerfEvent, has_hardware_virtualization, ring_tells_mode, statistic_names,
+};
 use tprof_profile as profile;
 
 use crate::event::{Measure, Period, Retired};
 use crate::lane::State;
 use crate::tally::EventTally;
-use crate::{Error, Event, Settings};
+use crate::{Error, Event, Guest, Settings};
 
 const NS_PER_SECOND: u64 = 1_000_000_000;
 /// A period that no run reaches the end of.
@@ -105,13 +107,14 @@ impl Source {
             )));
         }
         self.counter_period = None;
-        let is_curable = error.kind() == io::ErrorKind::PermissionDenied;
-        Ok(is_curable.then(|| format!("{} comes from a timer: {why}", self.event)))
+        // Many hosts simply have no PMU. Any other reason is worth a word.
+        let is_odd = error.kind() == io::ErrorKind::PermissionDenied || error.get_ref().is_some();
+        Ok(is_odd.then(|| format!("{} comes from a timer: {why}", self.event)))
     }
 
     /// Moves to the host's ring if the event can come from there. Returns a notice if it has to
     /// stop the guest after all, or if the host's clock stands in for it.
-    pub(crate) fn try_ring(&mut self, cpus: u8) -> Option<String> {
+    pub(crate) fn try_ring(&mut self, cpus: u8, guest: &Guest) -> Option<String> {
         let by_time = self.timer_period.filter(|_| self.event.measure != Measure::WallClock);
         let (counter, period) = match self.counter_period {
             Some(period) => (self.event.counter, period),
@@ -124,7 +127,14 @@ impl Source {
             Some(format!("the host's ring needs a period of {MIN_RING_PERIOD_NS} ns or more"))
         } else {
             let rings: io::Result<Vec<_>> = (0..cpus).map(open).collect();
-            rings.err().as_ref().map(PerfEvent::explain)
+            match rings {
+                Err(error) => Some(PerfEvent::explain(&error)),
+                Ok(_) if ring_tells_mode() || guest.has_modes_apart() => None,
+                Ok(_) => Some(
+                    "this host's perf cannot tell the guest's modes apart (Linux 6.7 can)"
+                        .to_owned(),
+                ),
+            }
         };
         if let Some(why) = refusal {
             return Some(format!("each sample of {} stops the guest: {why}", self.event));

@@ -93,14 +93,8 @@ pub(crate) struct HostCounter {
 }
 
 impl HostCounter {
-    pub(crate) fn new(
-        kick: Kick,
-        event: &Event,
-        period: u64,
-        leader: Option<&Self>,
-    ) -> io::Result<Self> {
-        let leader = leader.map(|it| &it.event);
-        let perf = PerfEvent::open_in(leader, event.counter, event.user, event.kernel)?;
+    /// `perf` counts `event`.
+    pub(crate) fn new(perf: PerfEvent, kick: Kick, event: &Event, period: u64) -> io::Result<Self> {
         perf.deliver(kick)?;
         Ok(Self::of(perf, event, Some(Pacer::new(period, fastrand::Rng::new()))))
     }

@@ -64,6 +64,11 @@ impl CoreKind {
         Some(Self { name, cpus, pmu: text("type")?.trim().parse().ok()? })
     }
 
+    /// Whether `counter` is a code for this kind's PMU.
+    pub fn owns(&self, counter: Counter) -> bool {
+        counter.kind == self.pmu
+    }
+
     /// `counter` on this kind's PMU.
     pub fn aim(&self, counter: Counter) -> Counter {
         let pmu = u64::from(self.pmu) << PERF_PMU_TYPE_SHIFT;
@@ -141,6 +146,7 @@ mod tests {
         let kind = choose(&HYBRID, 6..12).unwrap();
         assert_eq!((kind.name.as_str(), kind.cpus.count()), ("cpu_atom", 6));
         assert_eq!(kind.aim(Counter::raw(0xc4)), Counter::new(10, 0xc4));
+        assert!(kind.owns(Counter::new(10, 0xc4)) && !kind.owns(Counter::raw(0xc4)));
     }
 
     #[test]

@@ -6,6 +6,7 @@
 //! stopped it. The machine knows nothing of profiles.
 
 mod arch;
+mod calibration;
 mod config;
 mod control;
 mod cores;
@@ -28,7 +29,7 @@ mod vcpu;
 
 #[cfg(all(fuzzing, target_arch = "x86_64"))]
 pub use arch::fuzzing;
-pub use arch::{Cpu, MAX_CPUS, has_hardware_virtualization};
+pub use arch::{Cpu, MAX_CPUS, has_hardware_virtualization, ring_tells_mode};
 pub use config::{Config, Module, Protocol};
 pub use control::{Client, Handle, Stop};
 pub use cores::{CoreKind, parse_cpu_list, pin};

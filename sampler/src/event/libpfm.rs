@@ -77,6 +77,7 @@ struct EncodeArg {
 }
 
 /// The PMU of one model of core.
+#[derive(Default)]
 pub(super) struct Model {
     /// Such as `skl`.
     pub name: String,
@@ -84,7 +85,7 @@ pub(super) struct Model {
     pub title: String,
     pub is_here: bool,
     pub size: c_int,
-    first_event: c_int,
+    pub first_event: c_int,
 }
 
 /// An event or a unit mask.

@@ -21,7 +21,7 @@ use std::num::NonZeroU64;
 
 use serde::{Deserialize, Serialize};
 use tprof_introspect::image::Arch;
-use tprof_machine::Counter;
+use tprof_machine::{CoreKind, Counter};
 
 pub use self::catalog::{Catalog, Listed};
 use self::cpu::Cpu;
@@ -206,6 +206,17 @@ impl Event {
             true => Err(EventError::Foreign { name: self.name.clone(), owner: "Arm".to_owned() }),
             false => Ok(()),
         }
+    }
+
+    /// Moves it to the PMU of the vCPUs' kind of core. Its name is looked up again, since `--pin`
+    /// may have chosen another kind than it was read for.
+    pub(crate) fn aim(&mut self, kind: &CoreKind) -> Result<(), EventError> {
+        if self.measure == Measure::Occurrences {
+            (self.measure, self.counter) =
+                resolve::resolve(&self.name, &self.name, Cpu::of_host())?;
+        }
+        self.counter = kind.aim(self.counter);
+        Ok(())
     }
 
     /// The symbol of `probe:SYMBOL`.

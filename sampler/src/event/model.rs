@@ -2,7 +2,7 @@
 
 use std::sync::MutexGuard;
 
-use tprof_machine::Counter;
+use tprof_machine::{CoreKind, Counter};
 
 use super::libpfm::{Item, Libpfm, Model, Refusal};
 use super::{EventError, Meaning, Measure, generic};
@@ -18,6 +18,9 @@ const CYCLES: [&str; 4] =
 /// `TOPDOWN.BACKEND_BOUND_SLOTS`. What is left would count nothing, or cycles.
 const NO_EVENT_SELECT: [Counter; 2] = [Counter::raw(0), Counter::raw(0x200)];
 
+/// Intel's few architectural events, which all its cores have, are a model of their own.
+const ARCHITECTURAL: &str = "ix86arch";
+
 pub(super) struct ModelNames {
     library: MutexGuard<'static, Libpfm>,
     model: Model,
@@ -28,10 +31,14 @@ impl ModelNames {
     pub fn of_host() -> Result<Self, &'static str> {
         let library =
             Libpfm::get().ok_or("model-specific names need libpfm4: sudo apt install libpfm4")?;
-        // An Intel CPU has the few architectural events as a second, smaller model.
-        let model = library.models().filter(|it| it.is_here).max_by_key(|it| it.size);
-        let model =
-            model.ok_or("this libpfm4 does not know this CPU: use raw codes, or a later one")?;
+        let cores = CoreKind::of_host();
+        // The library finds every kind of core, and a model's codes name the PMU of its own.
+        let suits_cores = |model: &Model| match &cores {
+            Some(kind) => cycles(&library, model).is_some_and(|it| kind.owns(it)),
+            None => true,
+        };
+        let model = choose(library.models(), suits_cores)
+            .ok_or("this libpfm4 does not know this CPU: use raw codes, or a later one")?;
         Ok(Self { library, model })
     }
 
@@ -74,7 +81,7 @@ impl ModelNames {
         let (event, mask) = (parts.next()?, parts.next());
         let owners = self.library.models().filter(|model| self.has(model, event, mask));
         let owners: Vec<_> = owners.collect();
-        if !owners.is_empty() && !owners.iter().any(|model| model.is_here) {
+        if !owners.is_empty() && !owners.iter().any(|model| self.includes(model)) {
             return Some(Err(foreign(some_of(owners.into_iter().rev().map(|it| it.title)))));
         }
         let event = self.event(&self.model, event)?;
@@ -92,8 +99,13 @@ impl ModelNames {
             let why = format!("libpfm4 gives it no event select ({counter}); use its raw code");
             return Err(EventError::Attributes { name: word.to_owned(), why });
         }
-        let cycles = CYCLES.iter().find_map(|name| self.library.encode(&self.model, name).ok());
+        let cycles = cycles(&self.library, &self.model);
         Ok(if cycles == Some(counter) { generic::CYCLES } else { (Measure::Occurrences, counter) })
+    }
+
+    /// Whether the vCPUs' cores have the events of `model`.
+    fn includes(&self, model: &Model) -> bool {
+        model.name == self.model.name || model.is_here && model.name == ARCHITECTURAL
     }
 
     fn event(&self, model: &Model, name: &str) -> Option<Item> {
@@ -108,10 +120,41 @@ impl ModelNames {
     }
 }
 
+/// The fullest of this CPU's `models` that is right for the vCPUs' kind of core.
+fn choose(models: impl Iterator<Item = Model>, suits: impl Fn(&Model) -> bool) -> Option<Model> {
+    let usable = models.filter(|it| it.is_here && (it.name == ARCHITECTURAL || suits(it)));
+    usable.max_by_key(|it| it.size)
+}
+
+fn cycles(library: &Libpfm, model: &Model) -> Option<Counter> {
+    CYCLES.iter().find_map(|name| library.encode(model, name).ok())
+}
+
 fn some_of(mut items: impl Iterator<Item = String>) -> String {
     let shown = items.by_ref().take(SHOWN).collect::<Vec<_>>().join(", ");
     match items.count() {
         0 => shown,
         more => format!("{shown} and {more} more"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_hybrid_cpu_gets_the_table_of_the_vcpus_kind_of_core() {
+        let chosen =
+            |suitable: &[&str]| {
+                let found = [("adl_glc", 3, true), ("adl_grt", 2, true), (ARCHITECTURAL, 1, true)];
+                let models =
+                    found.into_iter().chain([("skl", 4, false)]).map(|(name, size, is_here)| {
+                        Model { name: name.to_owned(), size, is_here, ..Model::default() }
+                    });
+                choose(models, |it| suitable.contains(&it.name.as_str())).unwrap().name
+            };
+        assert_eq!(chosen(&["adl_glc", ARCHITECTURAL, "skl"]), "adl_glc");
+        assert_eq!(chosen(&["adl_grt"]), "adl_grt");
+        assert_eq!(chosen(&[]), ARCHITECTURAL);
     }
 }

@@ -2,6 +2,7 @@ use super::*;
 
 const SKYLAKE: Cpu = Cpu::Intel { slots: false };
 const ZEN3: Cpu = Cpu::Amd { family: 0x19 };
+const ZEN5: Cpu = Cpu::Amd { family: 0x1a };
 
 fn n(value: u64) -> NonZeroU64 {
     value.try_into().unwrap()
@@ -114,6 +115,7 @@ fn a_vendors_name_has_a_code_only_on_its_own_cpus() {
     assert_eq!(on(SKYLAKE, "llc-misses"), Ok(Counter::raw(0x412e)));
     assert_eq!(on(Cpu::Intel { slots: true }, "topdown-slots"), Ok(Counter::raw(0x01a4)));
     assert_eq!(on(ZEN3, "ExRetBrnTkn"), Ok(Counter::raw(0xc4)));
+    assert_eq!(on(ZEN5, "ExRetBrnIndMisp"), Ok(Counter::raw(0xca)));
     assert_eq!(on(Cpu::Arm, "BR_MIS_PRED"), Ok(Counter::raw(0x10)));
     for (cpu, name, owner) in [
         (ZEN3, "llc-misses", "Intel"),

@@ -55,8 +55,8 @@ const TABLES: [Table; 5] = [
         ],
     },
     Table {
-        owner: "AMD families 15h, 17h and 19h",
-        applies: |cpu| matches!(cpu, Cpu::Amd { family: 0x15 | 0x17 | 0x19 }),
+        owner: "AMD families 15h, 17h, 19h and 1Ah",
+        applies: |cpu| matches!(cpu, Cpu::Amd { family: 0x15 | 0x17 | 0x19 | 0x1a }),
         rows: &[
             ("IcCacheFillL2", 0x82, "Instruction cache refills from L2"),
             ("IcCacheFillSys", 0x83, "Instruction cache refills from the system"),

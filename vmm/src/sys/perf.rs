@@ -12,7 +12,7 @@ use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::ring::{Backlog, HostSample, Ring};
-use crate::{Counter, Kick};
+use crate::{Counter, Kick, arch};
 
 // From <asm-generic/fcntl.h>; the libc crate has them only for some targets.
 const F_SETSIG: i32 = 10;
@@ -23,6 +23,8 @@ const F_OWNER_TID: i32 = 0;
 const NEVER: u64 = 1 << 62;
 /// Some Intel CPUs take only periods that are multiples of this.
 const PERIOD_GRAIN: u64 = 128;
+/// An interrupt that was pending is taken within two instructions of being unmasked.
+const UNMASKED_BYTES: u64 = 8;
 
 /// Arm's PMCR.N cannot be read in user mode, and Linux may open an event that no counter can ever
 /// hold. But it refuses a group that cannot fit, and a second `cycles` takes an event counter.
@@ -34,13 +36,28 @@ static HAS_ONLY_CYCLE_COUNTER: LazyLock<bool> = LazyLock::new(|| {
     open(None).is_ok_and(|leader| open(Some(&leader)).is_err_and(is_too_many))
 });
 
+/// AMD's counters leave the host out by a bit of the event select, which KVM's own PMU ignores
+/// (`reserved_bits` in arch/x86/kvm/svm/pmu.c). So a host that is itself a guest may count us too.
+static COUNTS_THE_HOST: LazyLock<bool> =
+    LazyLock::new(|| PerfEvent::counts_this_thread(attributes(Counter::CYCLES, true, false, true)));
+
+/// Why a counter that would open is of no use.
 #[derive(Debug, thiserror::Error)]
-#[error("the host's PMU has only its cycle counter (PMCR.N is 0)")]
-struct NoEventCounters;
+enum Unusable {
+    #[error("the host's PMU has only its cycle counter (PMCR.N is 0)")]
+    NoEventCounters,
+    #[error("the host's PMU is virtual, and cannot count a guest apart from its host")]
+    CountsTheHost,
+}
 
 /// An open [`Counter`].
 #[derive(Debug)]
-pub struct PerfEvent(File, Option<Ring>);
+pub struct PerfEvent {
+    file: File,
+    ring: Option<Ring>,
+    /// Samples that the host took elsewhere are its own, whatever KVM says.
+    guest_interrupt_pc: Option<u64>,
+}
 
 fn check(result: i32) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
@@ -78,8 +95,29 @@ impl PerfEvent {
         Self::open_in(None, counter, user, kernel)
     }
 
-    /// The same, as a member of `leader`'s group. That fails if the group cannot count all at once.
-    pub fn open_in(
+    /// Opens each counter, with whether it counts user and kernel mode. They are one group, which
+    /// counts the same stretches, if the PMU can hold that now. Otherwise the host multiplexes them.
+    pub fn open_all(counters: &[(Counter, bool, bool)]) -> io::Result<Vec<Self>> {
+        let open = |as_group: bool| {
+            counters.iter().try_fold(Vec::new(), |mut events, &(counter, user, kernel)| {
+                let leader = if as_group { events.first() } else { None };
+                events.push(Self::open_in(leader, counter, user, kernel)?);
+                io::Result::Ok(events)
+            })
+        };
+        // The kernel accepts a group that fits an empty PMU. That never runs while a pinned event,
+        // such as the NMI watchdog, holds one of the counters.
+        let runs = |group: &Vec<Self>| match &group[..] {
+            [leader, _, ..] if !counters[0].0.is_software() => {
+                leader.count_during(|| ()).running_ns > 0
+            }
+            _ => true,
+        };
+        open(true).ok().filter(runs).map_or_else(|| open(false), Ok)
+    }
+
+    /// As a member of `leader`'s group, if there is one.
+    fn open_in(
         leader: Option<&Self>,
         counter: Counter,
         user: bool,
@@ -91,44 +129,83 @@ impl PerfEvent {
 
     /// Like [`Self::open`], for an event that keeps a sample of every `period` for [`Self::drain`].
     pub fn open_ring(counter: Counter, user: bool, kernel: bool, period: u64) -> io::Result<Self> {
+        let mut event = Self::open_uncalibrated_ring(counter, user, kernel, period)?;
+        if counter.is_software() {
+            event.guest_interrupt_pc = arch::guest_interrupt_pc()?;
+        }
+        Ok(event)
+    }
+
+    /// The same, but it takes KVM's word for which samples are the guest's.
+    pub(crate) fn open_uncalibrated_ring(
+        counter: Counter,
+        user: bool,
+        kernel: bool,
+        period: u64,
+    ) -> io::Result<Self> {
         Self::check_counter(counter)?;
+        let has_host_pc = cfg!(target_arch = "aarch64") && counter.is_software();
         let mut attr = attributes(counter, user, kernel, true);
         attr.__bindgen_anon_1.sample_period = period.clamp(1, NEVER);
-        (attr.sample_type, attr.clockid) = (ring::SAMPLE_TYPE, libc::CLOCK_MONOTONIC);
-        attr.set_use_clockid(1);
-        let Self(file, _) = Self::ask_kernel(None, attr)?;
-        let ring = Ring::map(&file)?;
-        Ok(Self(file, Some(ring)))
+        Ring::ask_for_fields(&mut attr, has_host_pc);
+        let mut event = Self::ask_kernel(None, attr)?;
+        event.ring = Some(Ring::map(&event.file, has_host_pc)?);
+        Ok(event)
     }
 
     /// What is in its ring, if it has one.
     pub fn backlog(&self) -> Backlog {
-        self.1.as_ref().map(Ring::backlog).unwrap_or_default()
+        self.ring.as_ref().map(Ring::backlog).unwrap_or_default()
     }
 
     /// Takes the samples of the last `backlog` out of its ring, oldest first.
-    pub fn drain(&mut self, backlog: Backlog, visit: impl FnMut(HostSample)) {
-        if let Some(ring) = &mut self.1 {
-            ring.drain(backlog, visit);
-        }
+    pub fn drain(&mut self, backlog: Backlog, mut visit: impl FnMut(HostSample)) {
+        let Some(ring) = &mut self.ring else { return };
+        ring.drain(backlog, |mut sample| {
+            if let (Some(pc), Some(from_guest)) = (sample.host_pc, self.guest_interrupt_pc)
+                && pc.abs_diff(from_guest) > UNMASKED_BYTES
+            {
+                sample.guest_ip = None;
+            }
+            visit(sample);
+        });
     }
 
     fn check_counter(counter: Counter) -> io::Result<()> {
-        let needs_event_counter = !counter.is_software() && !counter.is_arm_cycles();
-        if cfg!(target_arch = "aarch64") && needs_event_counter && *HAS_ONLY_CYCLE_COUNTER {
-            return Err(io::Error::other(NoEventCounters));
+        if counter.is_software() {
+            return Ok(());
         }
-        Ok(())
+        if cfg!(target_arch = "aarch64") && !counter.is_arm_cycles() && *HAS_ONLY_CYCLE_COUNTER {
+            return Err(io::Error::other(Unusable::NoEventCounters));
+        }
+        if *COUNTS_THE_HOST { Err(io::Error::other(Unusable::CountsTheHost)) } else { Ok(()) }
+    }
+
+    /// Whether cycles that are asked for by `attr` include those of a loop outside any guest.
+    fn counts_this_thread(attr: perf::perf_event_attr) -> bool {
+        const TURNS: u64 = 20_000;
+        let spin = || (0..TURNS).for_each(|turn| _ = std::hint::black_box(turn));
+        // No core takes eight turns in a cycle.
+        Self::ask_kernel(None, attr).is_ok_and(|it| it.count_during(spin).count > TURNS / 8)
+    }
+
+    /// Switches a new event on for as long as `work` takes.
+    fn count_during(&self, work: impl FnOnce()) -> Reading {
+        self.switch(true);
+        work();
+        self.switch(false);
+        self.read().unwrap_or_default()
     }
 
     fn ask_kernel(leader: Option<&Self>, mut attr: perf::perf_event_attr) -> io::Result<Self> {
         attr.size = size_of_val(&attr).try_into().map_err(io::Error::other)?;
-        let group = leader.map_or(-1, |leader| leader.0.as_raw_fd());
+        let group = leader.map_or(-1, |leader| leader.file.as_raw_fd());
         let flags = perf::PERF_FLAG_FD_CLOEXEC.into();
         // SAFETY: `attr` is live, and says its own size.
         let fd = check(unsafe { perf_event_open(&raw mut attr, 0, -1, group, flags) })?;
         // SAFETY: the descriptor is new, and nobody else owns it.
-        Ok(Self(unsafe { File::from_raw_fd(fd) }, None))
+        let file = unsafe { File::from_raw_fd(fd) };
+        Ok(Self { file, ring: None, guest_interrupt_pc: None })
     }
 
     /// Puts the failure of [`Self::open`] in words, with the cure if there is one.
@@ -148,7 +225,7 @@ impl PerfEvent {
     /// Makes each overflow send `kick` to the calling thread. One that finds the kick still waiting
     /// is the last until [`Self::overflow_in`] is called again.
     pub fn deliver(&self, kick: Kick) -> io::Result<()> {
-        let fd = self.0.as_raw_fd();
+        let fd = self.file.as_raw_fd();
         let owner = [F_OWNER_TID, rustix::thread::gettid().as_raw_pid()];
         // SAFETY: `owner` is laid out as `struct f_owner_ex`; the other calls take integers.
         unsafe {
@@ -160,7 +237,7 @@ impl PerfEvent {
 
     /// Starts or stops counting.
     pub fn switch(&self, on: bool) {
-        let fd = self.0.as_raw_fd();
+        let fd = self.file.as_raw_fd();
         // SAFETY: these take no pointer, and cannot fail on a perf descriptor.
         unsafe { if on { ioctls::ENABLE(fd, 0) } else { ioctls::DISABLE(fd, 0) } };
     }
@@ -169,7 +246,7 @@ impl PerfEvent {
     pub fn overflow_in(&self, count: u64) {
         let set = |period: u64| {
             // SAFETY: the argument is the address of a live u64, which the kernel only reads.
-            unsafe { ioctls::PERIOD(self.0.as_raw_fd(), &raw const period as u64) == 0 }
+            unsafe { ioctls::PERIOD(self.file.as_raw_fd(), &raw const period as u64) == 0 }
         };
         if !set(count.clamp(1, NEVER)) {
             set(count.clamp(1, NEVER).next_multiple_of(PERIOD_GRAIN));
@@ -179,7 +256,7 @@ impl PerfEvent {
     /// The count so far, unless the host has taken the counter away.
     pub fn read(&self) -> Option<Reading> {
         let mut reading = Reading::default();
-        (&self.0).read_exact(reading.as_mut_bytes()).ok().map(|()| reading)
+        (&self.file).read_exact(reading.as_mut_bytes()).ok().map(|()| reading)
     }
 }
 
@@ -253,6 +330,45 @@ mod tests {
         assert!((45..=50).contains(&samples), "{samples}");
     }
 
+    /// Without `exclude_host`, an event behaves as all do where that is ignored.
+    #[test]
+    #[ignore = "needs a PMU"]
+    fn a_counter_that_counts_the_host_too_is_found_out() {
+        let mut attr = attributes(Counter::CYCLES, true, false, true);
+        assert!(!PerfEvent::counts_this_thread(attr));
+        attr.set_exclude_host(0);
+        assert!(PerfEvent::counts_this_thread(attr));
+    }
+
+    /// The largest group of `INSTRUCTIONS` that the kernel accepts, or 33 of them.
+    fn full_group() -> Vec<PerfEvent> {
+        let leader = PerfEvent::open(INSTRUCTIONS, true, false).unwrap();
+        let join = |_| PerfEvent::open_in(Some(&leader), INSTRUCTIONS, true, false).ok();
+        let members: Vec<_> = (0..32).map_while(join).collect();
+        [leader].into_iter().chain(members).collect()
+    }
+
+    #[test]
+    #[ignore = "needs a PMU"]
+    fn events_that_would_fill_the_pmu_run_while_a_watchdog_holds_a_counter() {
+        if *HAS_ONLY_CYCLE_COUNTER {
+            return assert!(PerfEvent::open_all(&[(INSTRUCTIONS, true, false)]).is_err());
+        }
+        let mut attr = attributes(INSTRUCTIONS, true, false, true);
+        attr.set_pinned(1);
+        let watchdog = PerfEvent::ask_kernel(None, attr).unwrap();
+        watchdog.switch(true);
+        let group = full_group();
+        assert_eq!(group[0].count_during(|| ()).running_ns, 0);
+
+        let events = PerfEvent::open_all(&vec![(INSTRUCTIONS, true, false); group.len()]).unwrap();
+        events.iter().for_each(|event| event.switch(true));
+        let began = signal::thread_time_ns();
+        while events.iter().any(|event| event.read().unwrap().running_ns == 0) {
+            assert!(signal::thread_time_ns() - began < 500_000_000, "an event never runs");
+        }
+    }
+
     /// `PMCR_N` says how many event counters there are, if that is known.
     #[test]
     #[ignore = "needs a PMU"]
@@ -265,12 +381,9 @@ mod tests {
             }
             return assert!(PerfEvent::open(Counter::raw(0x11), true, true).is_ok());
         }
-        let leader = PerfEvent::open(INSTRUCTIONS, true, false).unwrap();
-        let join = |_| PerfEvent::open_in(Some(&leader), INSTRUCTIONS, true, false).ok();
-        let members: Vec<_> = (0..32).map_while(join).collect();
-        assert!(members.len() < 32 && expected.is_none_or(|it| it == 1 + members.len()));
-        leader.switch(true);
+        let group = full_group();
+        assert!(group.len() <= 32 && expected.is_none_or(|it| it == group.len()));
         // A group that is too large is never given the PMU.
-        assert!(leader.read().unwrap().running_ns > 0);
+        assert!(group[0].count_during(|| ()).running_ns > 0);
     }
 }

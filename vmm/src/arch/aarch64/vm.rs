@@ -49,11 +49,7 @@ pub(crate) fn create(
     emulation: Option<&Emulation>,
     entry: &Entry,
 ) -> Result<(Vm, Vec<VcpuFd>), Error> {
-    let fd = match kvm.get_host_ipa_limit() {
-        0 => kvm.create_vm(),
-        limit => kvm.create_vm_with_ipa_size(limit.min(ADDRESS_BITS).cast_unsigned()),
-    };
-    let vm = Vm::new(fd.doing("create a VM")?, ram)?;
+    let vm = create_vm(kvm, ram)?;
     // Otherwise a device access that KVM cannot decode would be our failure, not the guest's.
     vm.enable_if_present(KVM_CAP_ARM_NISV_TO_USER, 0).doing("ask for undecodable accesses")?;
     let gic = Gic::new(&vm, config.cpus).doing("create the interrupt controller")?;
@@ -77,6 +73,14 @@ pub(crate) fn create(
     let tree = tree.ok_or_else(|| boot::refuse("its command line does not fit a device tree"))?;
     boot::put(vm.ram(), entry.device_tree.0, &tree)?;
     Ok((vm, vcpus))
+}
+
+pub(super) fn create_vm(kvm: &Kvm, ram: Ram) -> Result<Vm, Error> {
+    let fd = match kvm.get_host_ipa_limit() {
+        0 => kvm.create_vm(),
+        limit => kvm.create_vm_with_ipa_size(limit.min(ADDRESS_BITS).cast_unsigned()),
+    };
+    Vm::new(fd.doing("create a VM")?, ram)
 }
 
 fn features(vm: &Vm, config: &Config) -> Result<kvm_vcpu_init, Error> {

@@ -15,6 +15,7 @@ mod layout;
 mod long_mode;
 mod msr_filter;
 mod pci;
+mod perf;
 pub(crate) mod pmu;
 mod rtc;
 mod step;
@@ -30,6 +31,8 @@ pub(crate) use exit::{Request, decode, find_trap, serve};
 pub(crate) use layout::ram_banks;
 #[cfg(fuzzing)]
 pub use pci::fuzzing;
+pub(crate) use perf::guest_interrupt_pc;
+pub use perf::ring_tells_mode;
 pub(crate) use step::{MOST_STEPS, Stepper};
 pub use tprof_introspect::unwind::Registers;
 pub(crate) use trap::{Hit, Traps};

@@ -14,10 +14,10 @@ use std::{io, ptr, slice};
 use perf_event_open_sys::bindings::{self as perf, perf_event_mmap_page as Control};
 use tprof_introspect::memory::VirtAddr;
 
-/// The fields that [`Ring::drain`] expects in a sample.
-pub(super) const SAMPLE_TYPE: u64 = (perf::PERF_SAMPLE_IP | perf::PERF_SAMPLE_TIME) as u64;
 /// Room for 5,461 samples. It counts against the user's locked memory.
 const DATA_BYTES: usize = 128 << 10;
+/// `PERF_REG_ARM64_PC`.
+const ARM64_PC: u32 = 32;
 const WORD: usize = size_of::<u64>();
 /// A throttled event starts again at the host's next tick. In any longer pause its thread slept.
 const LONGEST_TICK_NS: u64 = 10_000_000;
@@ -30,8 +30,11 @@ pub struct HostSample {
     pub time_ns: u64,
     /// The guest's instruction pointer, unless the host's own code was running.
     pub guest_ip: Option<VirtAddr>,
-    /// Whether the guest was running unprivileged code.
+    /// Whether the guest was running unprivileged code, if
+    /// [`ring_tells_mode`](crate::ring_tells_mode).
     pub is_user: bool,
+    /// Where the host took the interrupt, if the ring was asked for that.
+    pub(crate) host_pc: Option<u64>,
 }
 
 /// What a ring holds at one moment.
@@ -59,6 +62,8 @@ enum Record {
 pub(super) struct Ring {
     start: *const AtomicU64,
     bytes: usize,
+    data_bytes: usize,
+    has_host_pc: bool,
 }
 
 // SAFETY: the mapping belongs to no thread, and is reached only through atomics.
@@ -67,10 +72,23 @@ unsafe impl Send for Ring {}
 unsafe impl Sync for Ring {}
 
 impl Ring {
-    pub(super) fn map(event: &File) -> io::Result<Self> {
+    /// Asks for the fields that [`Self::drain`] expects in a sample. Only arm64 has a `host_pc`.
+    pub(super) fn ask_for_fields(attr: &mut perf::perf_event_attr, has_host_pc: bool) {
+        attr.sample_type = (perf::PERF_SAMPLE_IP | perf::PERF_SAMPLE_TIME).into();
+        attr.clockid = libc::CLOCK_MONOTONIC;
+        attr.set_use_clockid(1);
+        if has_host_pc {
+            attr.sample_type |= u64::from(perf::PERF_SAMPLE_REGS_INTR);
+            attr.sample_regs_intr = 1 << ARM64_PC;
+        }
+    }
+
+    pub(super) fn map(event: &File, has_host_pc: bool) -> io::Result<Self> {
+        // A sample then has five words, not three.
+        let data_bytes = if has_host_pc { 2 * DATA_BYTES } else { DATA_BYTES };
         // SAFETY: sysconf takes no pointer.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
-        let bytes = usize::try_from(page).map_err(io::Error::other)? + DATA_BYTES;
+        let bytes = usize::try_from(page).map_err(io::Error::other)? + data_bytes;
         let (access, fd) = (libc::PROT_READ | libc::PROT_WRITE, event.as_raw_fd());
         // SAFETY: the kernel chooses the place, so nothing of ours is replaced.
         match unsafe { libc::mmap(ptr::null_mut(), bytes, access, libc::MAP_SHARED, fd, 0) } {
@@ -78,7 +96,7 @@ impl Ring {
                 let error = io::Error::last_os_error();
                 Err(io::Error::other(format!("no memory for a ring ({error}); raise ulimit -l")))
             }
-            start => Ok(Self { start: start.cast(), bytes }),
+            start => Ok(Self { start: start.cast(), bytes, data_bytes, has_host_pc }),
         }
     }
 
@@ -120,11 +138,10 @@ impl Ring {
 
     /// From the tail up to `head`.
     fn records(&self, head: u64) -> impl Iterator<Item = Record> {
-        let data = &self.words()[(self.bytes - DATA_BYTES) / WORD..];
+        let data = &self.words()[(self.bytes - self.data_bytes) / WORD..];
         let mut at = self.control(offset_of!(Control, data_tail)).load(Relaxed);
         std::iter::from_fn(move || {
-            let first =
-                usize::try_from((at < head).then_some(at)? % DATA_BYTES as u64).ok()? / WORD;
+            let first = usize::try_from((at < head).then_some(at)?).ok()? / WORD;
             let word = |index: usize| data[(first + index) % data.len()].load(Relaxed);
             let (kind, misc, size): (u32, u16, u16) = {
                 let [a, b, c, d, e, f, g, h] = word(0).to_ne_bytes();
@@ -138,7 +155,9 @@ impl Ring {
                     let is_user = mode == perf::PERF_RECORD_MISC_GUEST_USER;
                     let in_guest = is_user || mode == perf::PERF_RECORD_MISC_GUEST_KERNEL;
                     let guest_ip = in_guest.then(|| VirtAddr(word(1)));
-                    Record::Sample(HostSample { time_ns: word(2), guest_ip, is_user })
+                    // The registers follow a word that names their ABI.
+                    let host_pc = self.has_host_pc.then(|| word(4));
+                    Record::Sample(HostSample { time_ns: word(2), guest_ip, is_user, host_pc })
                 }
                 perf::PERF_RECORD_LOST => Record::Lost(word(2)),
                 perf::PERF_RECORD_THROTTLE => Record::Throttle(word(1)),

@@ -1,0 +1,97 @@
+//! What perf's samples of an Arm guest are worth.
+//!
+//! KVM tells perf that every interrupt during `KVM_RUN` came from the guest, also while KVM's own
+//! code runs. A hardware counter stands still then, but a clock does not. An interrupt that has
+//! really ended the guest's run stays pending until KVM unmasks interrupts for just that purpose
+//! (`kvm_arch_vcpu_ioctl_run` in arch/arm64/kvm/arm.c). So the host's own PC tells the two apart.
+
+use std::io;
+use std::sync::LazyLock;
+
+use kvm_bindings::kvm_vcpu_init;
+use kvm_ioctls::VcpuFd;
+use tprof_introspect::memory::PhysAddr;
+use zerocopy::IntoBytes;
+
+use super::layout::RAM;
+use super::register::Register;
+use super::vm::{create_vm, open_kvm};
+use crate::calibration::{TURNS, sample_guest};
+use crate::error::Doing;
+use crate::sys::ioctl::Vm;
+use crate::{Error, HostSample, Ram};
+
+const LARGEST_PAGE: u64 = 64 << 10;
+const SAMPLES: usize = 16;
+
+const SPIN: [u32; 5] = [
+    0xd2a0_0009 | (TURNS >> 16) << 5, // 1: mov x9, #TURNS
+    0xf100_0529,                      // 2: subs x9, x9, #1
+    0x54ff_ffe1,                      //    b.ne 2b
+    0xb900_013f,                      //    str wzr, [x9]
+    0x17ff_fffc,                      //    b 1b
+];
+
+/// Whether [`HostSample::is_user`] can be believed. KVM reads it from the vCPU's PSTATE.
+pub fn ring_tells_mode() -> bool {
+    true
+}
+
+/// The host's address at which it takes the interrupts that come while a guest runs.
+pub(crate) fn guest_interrupt_pc() -> io::Result<Option<u64>> {
+    static PC: LazyLock<Result<Option<u64>, Error>> = LazyLock::new(|| {
+        let (_vm, mut vcpu) = guest(&SPIN)?;
+        let inner_loop = RAM + 4..RAM + 12;
+        let spins = |it: &HostSample| it.guest_ip.is_some_and(|ip| inner_loop.contains(&ip.0));
+        let samples = sample_guest(&mut vcpu, SAMPLES, spins)?;
+        let times_seen = |pc: &_| samples.iter().filter(|it| it.host_pc == Some(*pc)).count();
+        Ok(samples.iter().filter_map(|it| it.host_pc).max_by_key(times_seen))
+    });
+    PC.as_ref().copied().map_err(|error| io::Error::other(error.to_string()))
+}
+
+fn guest(code: &[u32]) -> Result<(Vm, VcpuFd), Error> {
+    let vm = create_vm(&open_kvm()?, Ram::new(LARGEST_PAGE)?)?;
+    vm.ram().write(PhysAddr(RAM), code.as_bytes()).expect("the code fits a page");
+    let (vcpu, mut init) = (vm.create_vcpu(0).doing("create a vCPU")?, kvm_vcpu_init::default());
+    vm.get_preferred_target(&mut init).doing("ask for the host's kind of CPU")?;
+    vcpu.vcpu_init(&init).doing("reset a vCPU")?;
+    Register::PC.set(&vcpu, RAM).doing("set a vCPU's registers")?;
+    Ok((vm, vcpu))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::calibration::collect;
+    use crate::{Counter, PerfEvent};
+
+    /// Five instructions of the guest's for each call that KVM answers by itself.
+    const HYPERCALLS: [u32; 7] = [
+        0xd280_2009, // 1: mov x9, #256
+        0xd2b0_0000, // 2: mov x0, #SMCCC_VERSION
+        0xd400_0002, //    hvc #0
+        0xf100_0529, //    subs x9, x9, #1
+        0x54ff_ffa1, //    b.ne 2b
+        0xb900_013f, //    str wzr, [x9]
+        0x17ff_fffa, //    b 1b
+    ];
+
+    fn percent_in_guest(code: &[u32], event: io::Result<PerfEvent>) -> usize {
+        let (_vm, mut vcpu) = guest(code).unwrap();
+        let samples = collect(event.unwrap(), &mut vcpu, 200, |_| true).unwrap();
+        100 * samples.iter().filter(|it| it.guest_ip.is_some()).count() / samples.len()
+    }
+
+    /// The way into the guest has interrupts masked, so that part of a call stays the guest's.
+    #[test]
+    #[ignore = "needs KVM"]
+    fn a_clock_gives_kvms_time_to_the_host() {
+        let (clock, period) = (Counter::CPU_CLOCK, 499_000);
+        let shares = [
+            percent_in_guest(&SPIN, PerfEvent::open_ring(clock, true, true, period)),
+            percent_in_guest(&HYPERCALLS, PerfEvent::open_ring(clock, true, true, period)),
+        ];
+        assert!(shares[0] > 80 && shares[1] < 65, "{shares:?}");
+    }
+}

@@ -1,0 +1,52 @@
+//! Finds out what the host's perf ring says of a guest whose doings are known.
+//!
+//! Hosts differ in that, and distributions backport the cures, so a version does not tell. Each
+//! architecture has a guest that spins and exits by turns, and asks its own question of the samples.
+
+use std::io;
+
+use kvm_ioctls::VcpuFd;
+
+use crate::error::Doing;
+use crate::{Counter, Error, HostSample, PerfEvent};
+
+/// Long enough for a guest on an emulated host to get on between two samples.
+const PERIOD_NS: u64 = 500_000;
+/// The turns of a guest's loop from one exit to the next.
+pub(crate) const TURNS: u32 = 1 << 17;
+/// On the fastest host these last for 50 periods.
+const MAX_EXITS: u32 = 1024;
+
+/// Runs `vcpu` until the host's clock has given `count` samples that are `wanted`.
+pub(crate) fn sample_guest(
+    vcpu: &mut VcpuFd,
+    count: usize,
+    wanted: impl Fn(&HostSample) -> bool,
+) -> Result<Vec<HostSample>, Error> {
+    let event = PerfEvent::open_uncalibrated_ring(Counter::CPU_CLOCK, true, true, PERIOD_NS);
+    collect(event.doing("open a perf ring")?, vcpu, count, wanted)
+}
+
+/// The same, from the ring of `event`.
+pub(crate) fn collect(
+    mut event: PerfEvent,
+    vcpu: &mut VcpuFd,
+    count: usize,
+    wanted: impl Fn(&HostSample) -> bool,
+) -> Result<Vec<HostSample>, Error> {
+    let mut samples = Vec::new();
+    event.switch(true);
+    for _ in 0..MAX_EXITS {
+        if let Err(error) = vcpu.run()
+            && error.errno() != libc::EINTR
+        {
+            return Err(error).doing("run a guest for perf to sample");
+        }
+        event.drain(event.backlog(), |sample| samples.push(sample));
+        samples.retain(&wanted);
+        if samples.len() >= count {
+            return Ok(samples);
+        }
+    }
+    Err(io::Error::other("too few samples came")).doing("sample a guest with perf")
+}
