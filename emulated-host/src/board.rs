@@ -1,15 +1,18 @@
 //! The two machines that QEMU emulates for us, and what each asks of QEMU and of its kernel.
 
-use std::env;
 use std::str::FromStr;
+use std::{env, thread};
 
-use crate::{Lack, sys};
+use crate::{Lack, Version, sys};
 
 /// The environment variable that [`Arm64::from_environment`] reads.
 pub(crate) const VARIABLE: &str = "TPROF_ARM_HOST";
 
-/// QEMU 7.2 does not tell KVM of a guest's XSETBV. Linux notices, warns, and turns XSAVE off.
-const X86_CPU: &str = "EPYC,+svm,+npt,-xsave,-xsaveopt,-xsavec,-xgetbv1,-avx,-avx2,-fma,-f16c";
+const X86_CPU: &str = "EPYC,+svm,+npt";
+const WITHOUT_XSAVE: &str = ",-xsave,-xsaveopt,-xsavec,-xgetbv1,-avx,-avx2,-fma,-f16c";
+/// Linux's number for CMPXCHG16B. Neither the host's kernel nor KVM's guests then see it in CPUID,
+/// but a program that uses it without asking still runs.
+const WITHOUT_CMPXCHG16B: &str = "clearcpuid=141";
 /// The architected cipher of pointer authentication, and the vector extensions' state, are slow.
 const VHE_CPU: &str = "max,pauth-impdef=on,sve=off,sme=off";
 /// An Armv8.0 core, so it has no VHE. Unlike later ones, it runs AArch32 at EL1.
@@ -99,11 +102,23 @@ impl Board {
         }
     }
 
+    /// How many CPUs can each have a thread of QEMU's, and a core for it. Those that count
+    /// instructions share one thread.
+    pub fn most_cpus(self, qemu: Version) -> u32 {
+        if !matches!(self, Self::X86) || qemu.runs_stale_code() {
+            return 1;
+        }
+        let cores = thread::available_parallelism().map_or(1, usize::from);
+        cores.try_into().unwrap_or(u32::MAX)
+    }
+
     /// QEMU's options for the CPU and the machine.
-    pub fn options(self) -> Vec<String> {
+    pub fn options(self, qemu: Version) -> Vec<String> {
         let options = match self {
             Self::X86 => format!(
-                "-accel tcg,thread=multi -cpu {X86_CPU} -machine q35,sata=off,smbus=off,vmport=off"
+                "-accel tcg,thread=multi -cpu {X86_CPU}{hidden} \
+                 -machine q35,sata=off,smbus=off,vmport=off",
+                hidden = if qemu.misses_xsetbv() { WITHOUT_XSAVE } else { "" },
             ),
             Self::Arm64(Arm64 { no_pmu, nvhe, gicv2 }) => format!(
                 "-accel tcg -icount {INSTRUCTION_CLOCK} -cpu {cpu},pmu={pmu} \
@@ -116,13 +131,17 @@ impl Board {
         options.split(' ').map(Into::into).collect()
     }
 
-    pub fn kernel_arguments(self) -> String {
+    pub fn kernel_arguments(self, qemu: Version) -> String {
         match self {
-            // Left to itself, the kernel times the TSC against emulated devices. On a busy machine
-            // that fails, and it then does without a TSC.
             Self::X86 => {
-                let rate = sys::tsc_khz().map(|khz| format!(" tsc_early_khz={khz}"));
-                X86_ARGUMENTS.join(" ") + &rate.unwrap_or_default()
+                let mut arguments = vec![X86_ARGUMENTS.join(" ")];
+                // Left to itself, the kernel times the TSC against emulated devices. On a busy
+                // machine that fails, and it then does without a TSC.
+                arguments.extend(sys::tsc_khz().map(|khz| format!("tsc_early_khz={khz}")));
+                if qemu.corrupts_flags_in_cmpxchg16b() {
+                    arguments.push(WITHOUT_CMPXCHG16B.to_owned());
+                }
+                arguments.join(" ")
             }
             // No device here needs a bounce buffer, or contiguous memory set aside.
             Self::Arm64(_) => "console=ttyAMA0 swiotlb=noforce cma=0 8250.nr_uarts=0".to_owned(),
@@ -136,7 +155,8 @@ mod tests {
 
     #[test]
     fn only_listed_words_reach_qemu() {
-        let options = Board::Arm64("gicv2,no-pmu".parse().unwrap()).options().join(" ");
+        let qemu = Version::parse("QEMU emulator version 10.0.0").unwrap();
+        let options = Board::Arm64("gicv2,no-pmu".parse().unwrap()).options(qemu).join(" ");
         assert!(options.contains(",pmu=off ") && options.ends_with("gic-version=2"), "{options}");
         assert_eq!("".parse::<Arm64>().unwrap(), Arm64::default());
         assert!(matches!("nvhe,pmu=on".parse::<Arm64>(), Err(Lack::Variant(it)) if it == "pmu=on"));

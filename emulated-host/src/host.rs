@@ -9,14 +9,15 @@ use std::{env, io};
 use tprof_guest_images::modules::{Module, Tree};
 
 use crate::board::{self, Board};
+use crate::program::{self, Program};
 use crate::qemu::{self, Machine};
-use crate::{Arm64, Emulator, Error, Launch, boot_files};
+use crate::{Arm64, Emulator, Error, Launch, Version, boot_files};
 
 /// QEMU and a kernel for it to boot.
 #[derive(Debug)]
 pub struct Host {
     board: Board,
-    qemu: PathBuf,
+    qemu: Program,
     kernel: PathBuf,
     tree: Tree,
     modules: Vec<Module>,
@@ -52,6 +53,9 @@ pub enum Lack {
     /// This word describes no arm64 machine.
     #[error("{} has the unknown word {:?}", board::VARIABLE, .0)]
     Variant(String),
+    /// The program that the environment names does not run, or is no QEMU.
+    #[error("{} names {}, which does not answer -version as QEMU does", program::VARIABLE, .0.display())]
+    NamedQemu(PathBuf),
 }
 
 impl Lack {
@@ -71,20 +75,22 @@ impl Lack {
                 ~/.cache/tprof-vmm/kernels/distribution-arm64"
                 .into(),
             Self::Variant(_) => format!("export {}=no-pmu,nvhe,gicv2  # or fewer", board::VARIABLE),
+            Self::NamedQemu(_) => format!("unset {}", program::VARIABLE),
         }
     }
 }
 
 fn get_qemu(package: &str, option: &str) -> String {
     format!(
-        "sudo apt-get install --no-install-recommends --no-remove {package}  \
-         # or tprof-vmm-setup{option} (tools/setup{option} in the source)"
+        "tprof-vmm-setup{option}  # tools/setup{option} in the source; \
+         or sudo apt-get install --no-install-recommends --no-remove {package}"
     )
 }
 
 impl Host {
-    /// Looks for QEMU on `PATH` and then in the user's cache, and for a kernel in that cache and
-    /// then on the machine. The host has this machine's architecture.
+    /// Takes the QEMU that `TPROF_QEMU` names, or else the newer of those on `PATH` and in the
+    /// user's cache. Looks for a kernel in that cache and then on the machine. The host has this
+    /// machine's architecture.
     pub fn find() -> Result<Self, Lack> {
         match cfg!(target_arch = "aarch64") {
             true => Self::find_arm64(Arm64::from_environment()?),
@@ -98,7 +104,7 @@ impl Host {
     }
 
     fn find_for(board: Board, no_qemu: Lack, no_kernel: Lack) -> Result<Self, Lack> {
-        let qemu = emulators(board).next().ok_or(no_qemu)?;
+        let qemu = Program::find(board)?.ok_or(no_qemu)?;
         let mut candidates = cached_kernels(board);
         if board.is_native() {
             candidates.extend(installed_kernels(Path::new("/")));
@@ -117,7 +123,12 @@ impl Host {
 
     /// The emulator's path.
     pub fn qemu(&self) -> &Path {
-        &self.qemu
+        &self.qemu.path
+    }
+
+    /// The emulator's version.
+    pub fn version(&self) -> Version {
+        self.qemu.version
     }
 
     /// The path of the kernel that it boots.
@@ -179,14 +190,6 @@ impl Candidate {
 pub fn cache_folder() -> Option<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
     Some(cache.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("tprof-vmm"))
-}
-
-/// Each QEMU that there is for `board`. The cached one is a script, which `tools/setup` writes to
-/// run it with its own libraries and firmware.
-fn emulators(board: Board) -> impl Iterator<Item = PathBuf> {
-    let program = board.program();
-    let cached = cache_folder().map(|cache| cache.join("qemu").join(program).join(program));
-    [Some(program.into()), cached].into_iter().flatten().filter_map(|it| which::which(it).ok())
 }
 
 fn cached_kernels(board: Board) -> Vec<Candidate> {

@@ -16,8 +16,10 @@ mod emulator;
 mod host;
 pub mod inside;
 mod last_words;
+mod program;
 mod qemu;
 mod sys;
+mod version;
 
 use std::fs::File;
 use std::io;
@@ -27,12 +29,14 @@ pub use cpu_time::CpuClock;
 pub use emulator::Emulator;
 pub use host::{Host, Lack, cache_folder};
 use tprof_guest_images::initramfs::PackError;
+pub use version::Version;
 
 /// What the inner program needs. The emulated host's own needs are added to it.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Launch {
-    /// How many CPUs it can keep busy. It gets as many as QEMU emulates reliably, which is one.
+    /// How many CPUs it can keep busy. It gets no more than the calling thread may use, and only
+    /// one on an arm64 host or an old QEMU.
     pub cpus: u32,
     /// The memory that it will use, not counting the payload.
     pub memory_bytes: u64,

@@ -4,14 +4,13 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Command;
 
 use rustix::fs::{OFlags, fcntl_getfl};
 
 use crate::board::Board;
-use crate::{Launch, boot_files, sys};
+use crate::program::Program;
+use crate::{Launch, Version, boot_files, sys};
 
 pub(crate) const DISK_DRIVER: &str = "virtio_blk";
 /// Port 1 of the first virtio device. Port 0 is reserved for a console.
@@ -22,16 +21,9 @@ pub(crate) const MARKER: &str = "TPROF_EMULATED_HOST";
 const MIB: u64 = 1 << 20;
 /// With under 512 MiB to manage, Linux turns transparent huge pages off. This keeps it above.
 const HOST_MEMORY: u64 = 576 * MIB;
-/// Linux patches its running code by way of a temporary `int3`. With a thread for each CPU, QEMU
-/// 7.2 can still execute that `int3` after it is gone, and the kernel dies. With one thread for
-/// several CPUs, a nested SMP guest does not get through its boot. So vCPUs share one CPU.
-const MOST_CPUS: u32 = 1;
 
 /// Locking is the caller's affair. Left to itself, QEMU would pause when a file system is full.
 const DRIVE: &str = "if=none,format=raw,file.locking=off,werror=report,rerror=report";
-
-/// QEMU's own seccomp filter: it may neither start a program nor change its user.
-const SANDBOX: [&str; 2] = ["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"];
 
 const KERNEL_ARGUMENTS: &[&str] = &[
     // Whatever goes wrong, init's exit included, becomes a reset, which ends QEMU.
@@ -74,18 +66,18 @@ pub(crate) struct Machine {
 
 impl Machine {
     /// The command that runs this machine, with its console on standard output.
-    pub fn command(self, qemu: &Path, launch: &Launch) -> io::Result<Command> {
+    pub fn command(self, qemu: &Program, launch: &Launch) -> io::Result<Command> {
         let memory = memory_mib(launch.memory_bytes, self.initramfs.metadata()?.len());
-        let cpus = launch.cpus.clamp(1, MOST_CPUS);
+        let cpus = launch.cpus.clamp(1, self.board.most_cpus(qemu.version));
         let path_of = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());
 
-        let mut command = Command::new(qemu);
+        let mut command = Command::new(&qemu.path);
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot"])
             .args(["-nic", "none", "-display", "none", "-serial", "stdio"])
             // The threads of its CPUs are found by their names.
             .args(["-name", "tprof-vmm,debug-threads=on"])
-            .args(self.board.options())
+            .args(self.board.options(qemu.version))
             .args(["-smp", &cpus.to_string()])
             .args(["-machine", "memory-backend=ram"])
             // Unreserved, a guest may be larger than this machine while it touches little.
@@ -95,10 +87,8 @@ impl Machine {
             .args(["-device", "virtio-serial-pci,max_ports=2"])
             .args(["-device", "virtserialport,chardev=port,nr=1"])
             .args(["-kernel", &path_of(&self.kernel), "-initrd", &path_of(&self.initramfs)])
-            .args(["-append", &kernel_command_line(self.board)]);
-        if has_sandbox(qemu) {
-            command.args(SANDBOX);
-        }
+            .args(["-append", &kernel_command_line(self.board, qemu.version)])
+            .args(qemu.sandbox);
         let mut files = vec![self.kernel.into(), self.initramfs.into(), self.port.into()];
         for (index, disk) in launch.disks.iter().enumerate() {
             let disk = disk.try_clone()?;
@@ -113,14 +103,6 @@ impl Machine {
     }
 }
 
-/// Without seccomp, in its build or in the kernel, QEMU refuses the option before it comes to the next.
-fn has_sandbox(qemu: &Path) -> bool {
-    let mut probe = Command::new(qemu);
-    probe.args(SANDBOX).arg("-version").stdin(Stdio::null()).process_group(0);
-    sys::die_with_spawning_thread(&mut probe);
-    probe.output().is_ok_and(|it| it.status.success())
-}
-
 fn memory_mib(program: u64, initramfs: u64) -> u64 {
     // Page descriptors take 1/64 of memory, and the two sets of page tables less than that again.
     let bookkeeping = program / 32;
@@ -128,10 +110,10 @@ fn memory_mib(program: u64, initramfs: u64) -> u64 {
     program.saturating_add(HOST_MEMORY + bookkeeping + 2 * initramfs).div_ceil(MIB)
 }
 
-fn kernel_command_line(board: Board) -> String {
+fn kernel_command_line(board: Board, qemu: Version) -> String {
     format!(
         "{} {} initcall_blacklist={} rdinit={} {MARKER}=1",
-        board.kernel_arguments(),
+        board.kernel_arguments(qemu),
         KERNEL_ARGUMENTS.join(" "),
         SKIPPED_INITCALLS.join(","),
         boot_files::INIT,

@@ -43,8 +43,15 @@ pub struct Tree {
 impl Tree {
     /// The tree whose `modules.builtin` is in `folder`.
     pub fn open(folder: &Path) -> io::Result<Self> {
-        let built_in = fs::read_to_string(folder.join(BUILT_IN))
-            .map_err(|cause| io::Error::other(format!("{BUILT_IN}: {cause}")))?;
+        let unreadable = |cause: io::Error| match cause.kind() {
+            io::ErrorKind::NotFound if folder.is_dir() => io::Error::other(format!(
+                "{} lacks {BUILT_IN}, the list of what is built into the kernel; Debian's newer \
+                 kernels have it in their linux-base package",
+                folder.display()
+            )),
+            _ => io::Error::other(format!("{}: {cause}", folder.join(BUILT_IN).display())),
+        };
+        let built_in = fs::read_to_string(folder.join(BUILT_IN)).map_err(unreadable)?;
         let built_in = built_in.lines().filter_map(|line| name_of(Path::new(line))).collect();
         let files = WalkDir::new(folder).sort_by_file_name().into_iter().flatten();
         let files = files.filter_map(|file| Some((name_of(file.path())?, file.into_path())));
@@ -57,9 +64,11 @@ impl Tree {
         fs::read_dir(folder).map_err(|cause| refuse(format!("cannot be read: {cause}")))?;
         let parents = ["", "modules", "lib/modules", "usr/lib/modules"].map(|it| folder.join(it));
         let name = release.unwrap_or("this kernel");
-        let mut places = parents.into_iter().flat_map(|parent| [parent.join(name), parent]);
-        let place = places.find(|place| place.join(BUILT_IN).is_file());
-        let tree = Self::open(&place.ok_or_else(|| refuse(format!("has none for {name}")))?)?;
+        let places: Vec<_> = parents.into_iter().flat_map(|it| [it.join(name), it]).collect();
+        let whole = places.iter().find(|place| place.join(BUILT_IN).is_file());
+        // Modules without that list are refused by `open`, which says what they lack.
+        let place = whole.or_else(|| places.iter().find(|place| place.join("kernel").is_dir()));
+        let tree = Self::open(place.ok_or_else(|| refuse(format!("has none for {name}")))?)?;
         match tree.release().zip(release) {
             Some((theirs, ours)) if theirs != ours => {
                 Err(refuse(format!("is for Linux {}, not {ours}", theirs.escape_debug())))
@@ -237,5 +246,13 @@ mod tests {
             |name| Tree::open(tree.path()).unwrap().resolve(&[name], &[]).unwrap_err().to_string();
         assert!(error("top").ends_with(" has no absent module"));
         assert!(error("cut").contains("cut.ko: "));
+    }
+
+    #[test]
+    fn a_tree_without_its_list_of_built_in_modules_is_told_so() {
+        let root = tempfile::tempdir().unwrap();
+        fs::create_dir_all(root.path().join("usr/lib/modules/7.2/kernel")).unwrap();
+        let error = Tree::find(root.path(), Some("7.2")).unwrap_err().to_string();
+        assert!(error.contains("usr/lib/modules/7.2 lacks modules.builtin"), "{error}");
     }
 }

@@ -110,7 +110,8 @@ impl Venue {
             thread::Builder::new().name("engine".into()).spawn(serve).map_err(|it| failed(&it))?;
             return Ok((ours, None));
         };
-        // The vCPUs all run on QEMU's one thread, so it is QEMU that keeps to the cores.
+        // The vCPUs run on QEMU's threads, so it is QEMU that keeps to the cores. It emulates no
+        // more CPUs than it has cores.
         let cores = std::mem::take(&mut job.machine.pin);
         if !cores.is_empty() {
             tprof_machine::pin(&cores).map_err(|it| failed(&it))?;

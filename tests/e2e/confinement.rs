@@ -7,10 +7,11 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::process::{Child, Command};
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use libtest_mimic::Trial;
 use rustix::process::{Pid, Signal, geteuid, kill_process};
+use tprof_emulated_host::{Arm64, Host};
 
 use crate::support::{Arm, Needs, Scratch, assert_has, finish};
 use crate::trials;
@@ -180,17 +181,16 @@ for word; do
     esac
     words+=("$word") flag=$word
 done
-PATH=${PATH#*:} exec "${0##*/}" "${words[@]}"
+exec "$REAL_QEMU" "${words[@]}"
 "#;
 
-/// Checks both sides of a run on `qemu`, whose guest prints a line and does not end.
-fn check_emulated_host(dir: &Scratch, qemu: &str, words: &str) {
-    let wrapper = format!("bin/{qemu}");
-    dir.write(&wrapper, QEMU_WITH_CENSUS);
-    fs::set_permissions(dir.path(&wrapper), fs::Permissions::from_mode(0o755)).unwrap();
+/// Checks both sides of a run on `host`, whose guest prints a line and does not end.
+fn check_emulated_host(dir: &Scratch, host: &Host, words: &str) {
+    dir.write("qemu", QEMU_WITH_CENSUS);
+    fs::set_permissions(dir.path("qemu"), fs::Permissions::from_mode(0o755)).unwrap();
     dir.sh("echo census | busybox cpio -o -H newc >census.cpio");
     let mut command = dir.vmm(&format!("monitor --timeout 300 {words}"), &[]);
-    command.env("PATH", format!("{}:{}", dir.path("bin").display(), env::var("PATH").unwrap()));
+    command.env("TPROF_QEMU", dir.path("qemu")).env("REAL_QEMU", host.qemu());
     let mut child = start(command);
     let outside = filters_by_thread(&child);
 
@@ -216,12 +216,12 @@ fn check_emulated_host(dir: &Scratch, qemu: &str, words: &str) {
 fn the_engine_is_confined_on_the_emulated_host() {
     let dir = with_spinner();
     dir.program("census", "-static");
-    check_emulated_host(&dir, "qemu-system-x86_64", "--accel emulated --kernel says");
+    check_emulated_host(&dir, &Host::find().unwrap(), "--accel emulated --kernel says");
 }
 
 fn the_engine_is_confined_on_the_arm64_host() {
     let dir = Scratch::new();
     dir.arm_program(Arm::Bits64, "census", "");
     dir.arm_bare_metal(Arm::Bits64, "spinning", "");
-    check_emulated_host(&dir, "qemu-system-aarch64", "--kernel spinning");
+    check_emulated_host(&dir, &Host::find_arm64(Arm64::default()).unwrap(), "--kernel spinning");
 }

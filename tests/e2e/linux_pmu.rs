@@ -1,5 +1,7 @@
 //! Linux's own drivers, and Debian's own perf, on the emulated PMUs.
 
+use std::collections::BTreeMap;
+
 use libtest_mimic::Trial;
 
 use crate::support::{Needs, Scratch, assert_has, perf_record, trial, wants_full_matrix};
@@ -87,7 +89,9 @@ fn the_right_driver_loads_and_counts(kernel: &str, driver: (&str, &str, u32, u32
     let text =
         run.prints(name).prints("rdpmc is right").says(&format!("vCPU {}: ", cpus - 1)).stdout();
     assert_eq!(number_after(&text, "... version:"), f64::from(version));
-    assert_eq!(number_after(&text, "... generic registers:"), f64::from(counters));
+    // Newer kernels say "counters".
+    let text = text.replace("generic registers:", "generic counters:");
+    assert_eq!(number_after(&text, "... generic counters:"), f64::from(counters));
     let (samples, periods) = (number_after(&text, "samples"), number_after(&text, "periods"));
     assert!(periods > 20.0 && (samples / periods - 1.0).abs() < 0.1, "{samples} of {periods}");
     if is_watched {
@@ -103,6 +107,24 @@ fn stat<'a>(csv: &'a str, event: &'a str) -> impl Iterator<Item = (f64, f64)> + 
     lines
         .filter(move |it| it.get(2) == Some(&event))
         .map(|it| (it[0].parse().unwrap(), it[4].parse().unwrap()))
+}
+
+/// The hottest kernel function of `dd`, over the time that the guest's own profiler can see. It
+/// cannot sample its NMI handler, and its clock stands still while its driver exits to the PMU.
+fn hottest_outside_the_pmu_driver(dir: &Scratch) -> String {
+    let is_driver = |frame: &str| frame.contains("exc_nmi") || frame.starts_with("x86_pmu_");
+    let folded = dir.run("analyze --format folded -k --comm dd").expect(0).stdout();
+    let mut weights = BTreeMap::<&str, f64>::new();
+    for (stack, weight) in folded.lines().filter_map(|line| line.rsplit_once(' ')) {
+        if !stack.split(';').any(is_driver) {
+            let function = stack.rsplit(';').next().unwrap().trim_end_matches("_[k]");
+            *weights.entry(function).or_default() += weight.parse::<f64>().unwrap();
+        }
+    }
+    let mut weights = Vec::from_iter(weights);
+    weights.sort_by(|a, b| b.1.total_cmp(&a.1));
+    println!("outside the PMU's driver: {:?}", &weights[..3]);
+    weights[0].0.to_owned()
 }
 
 fn perf_works(kernel: &str, model: &str) {
@@ -152,10 +174,7 @@ fn perf_works(kernel: &str, model: &str) {
     let periods = stat(&dir.read("out/total"), "cycles").next().unwrap().0 / PERIOD;
     println!("{model}: perf record took {samples} samples in {periods:.0} periods");
     assert!((samples / periods - 1.0).abs() < 0.1);
-    // We see the time that an MSR exit takes, which the guest's clock leaves out on purpose.
-    let ours = dir.report("-k --comm dd");
-    let top = ours.rows().iter().find(|row| row["symbol"] != "native_write_msr").unwrap();
-    assert_eq!(top["symbol"], rows[0][4]);
+    assert_eq!(hottest_outside_the_pmu_driver(&dir), rows[0][4], "{report}");
     // The guest's overflow handler is profiled like any other code.
     dir.run("analyze --format folded").expect(0).prints(";perf_event_nmi_handler_[k];");
 }

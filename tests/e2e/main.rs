@@ -15,6 +15,7 @@ mod counting;
 mod damaged;
 mod disk;
 mod drivers;
+mod emulated_host;
 mod endings;
 mod events;
 mod exact;
@@ -50,6 +51,7 @@ fn main() {
         damaged::tests,
         events::tests,
         bare_metal::tests,
+        emulated_host::tests,
         sampling::tests,
         weights::tests,
         counting::tests,

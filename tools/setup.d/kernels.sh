@@ -36,8 +36,8 @@ download_kernel() {
     local arch image parts
     arch=$(architecture_of "$1")
     image=$(image_package "$1") || return
-    # Ubuntu keeps the modules in a package of their own.
-    mapfile -t parts < <(dependencies "$arch" "$image" '^linux-(binary|modules)-[0-9]')
+    # Ubuntu keeps the modules in a package of their own, and Debian's newer kernels are in three.
+    mapfile -t parts < <(dependencies "$arch" "$image" '^linux-(base|binary|modules)-[0-9]')
     say "downloading $image"
     unpack_packages "$arch" "$2" "$image" "${parts[@]}"
 }
@@ -65,11 +65,16 @@ fetch_kernel() {
         fetch_kernel "$(stand_in_for "$name")"
         return
     fi
-    local modules=$work/root/lib/modules
+    local modules=$work/root/lib/modules file
     [[ -d $modules ]] || modules=$work/root/usr/lib/modules
-    mv "$work"/root/boot/vmlinuz-* "$work/kernel/vmlinuz"
-    mv "$work"/root/boot/config-* "$work/kernel/config"
     mv "$modules"/* "$work/kernel/modules"
+    for file in vmlinuz config; do
+        if [[ -f $work/kernel/modules/$file && ! -L $work/kernel/modules/$file ]]; then
+            mv "$work/kernel/modules/$file" "$work/kernel"
+        else
+            mv "$work/root/boot/$file"-* "$work/kernel/$file"
+        fi
+    done
     mv -T "$work/kernel" "$kernels/$name"
 }
 

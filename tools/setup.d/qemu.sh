@@ -1,13 +1,19 @@
 # shellcheck shell=bash
-# QEMU, unpacked into the cache where apt cannot install it. The system is not changed.
+# QEMU 8 or later, unpacked into the cache where apt cannot install one. The system is not changed.
 #
 # Each emulator has a folder, PROGRAM/. It holds Debian's packages in root/, and a script, PROGRAM,
 # that runs the emulator with their libraries and firmware.
 
 qemus=${cache:?}/qemu
+# Older ones compute wrong flags: see docs/emulated-host.md.
+least_qemu=8
 
-# A cached QEMU also uses the system's libraries, so it stops working if one of those is removed.
-has_qemu() { have "$1" || "$qemus/$1/$1" -version &>/dev/null; }
+# Prints the major version of the newest emulator $1 that runs, or 0. A cached QEMU also uses the
+# system's libraries, so it stops working if one of those is removed.
+qemu_version() {
+    { echo 0; "$1" -version || true; "$qemus/$1/$1" -version || true; } 2>/dev/null |
+        sed -nE 's/^(QEMU emulator version )?([0-9]+)([.].*)?$/\2/p' | sort -n | tail -n1
+}
 
 qemu_package() {
     case $1 in
@@ -75,21 +81,40 @@ unpack_qemu() {
     mv -T "$work" "$qemus/$program"
 }
 
-# Backports have the newest QEMU that fits the system's C library.
-fetch_qemu() {
-    local suite
-    read -r _ suite < <(backports) && unpack_qemu "$1" -t "$suite" && return
-    unpack_qemu "$1" || die "could not download $(qemu_package "$1")"
+# Whether the command $2..., an apt-get with its options, would install a new enough emulator $1.
+offers_new_qemu() {
+    local package version
+    package=$(qemu_package "$1")
+    version=$("${@:2}" -s install --reinstall --no-install-recommends --ignore-hold "$package" 2>/dev/null |
+        sed -nE "s/^Inst $package (\[[^]]*\] )?\(([0-9]+:)?([0-9]+).*/\3/p") || true
+    ((${version:-0} >= least_qemu))
 }
 
-# Gets the emulator $1, from apt if that takes nothing away.
-get_qemu() {
+# Gets the emulator $1 of the machine's own release: from apt, if that takes nothing away and
+# replaces no QEMU.
+get_released_qemu() {
     local package
     package=$(qemu_package "$1")
-    if can_install "$package"; then
+    if ! have "$1" && can_install "$package"; then
         install_packages "$package"
     else
-        say "apt cannot install $package without removing or downgrading a package; unpacking it into $qemus"
-        fetch_qemu "$1"
+        say "apt cannot install $package without changing other packages; unpacking it into $qemus"
+        unpack_qemu "$1" || die "could not download $package"
+    fi
+}
+
+# Gets a new enough emulator $1 if there is one, and else any.
+get_qemu() {
+    local suite
+    # A container starts with no lists, which also name the release and its mirror.
+    [[ -n $(apt-get indextargets 'Created-By: Packages') ]] || refresh_lists
+    if offers_new_qemu "$1" apt-get; then
+        get_released_qemu "$1"
+    elif read -r _ suite < <(backports) && offers_new_qemu "$1" apt_with_backports -t "$suite" &&
+        unpack_qemu "$1" -t "$suite"; then
+        say "unpacked $1 from $suite into $qemus"
+    else
+        say "found no $1 of version $least_qemu or later; tprof-vmm works around an older one's faults"
+        (($(qemu_version "$1"))) || get_released_qemu "$1"
     fi
 }

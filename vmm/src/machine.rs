@@ -76,6 +76,13 @@ impl Machine {
         Ok(Self { vm, emulation, vcpus, shared, clock_hz, cores, confine, notice })
     }
 
+    /// Maps the guest's RAM now, so that it takes no nested page fault as it runs. A guest with
+    /// more than 3 GiB is left as it is.
+    #[cfg(target_arch = "x86_64")]
+    pub fn premap_ram(mut self) -> Result<Self, Error> {
+        arch::premap_ram(self.vm.ram(), &mut self.vcpus[0]).map(|()| self)
+    }
+
     /// A way to reach the machine while it runs.
     pub fn handle(&self) -> Handle {
         Handle(Arc::clone(&self.shared))

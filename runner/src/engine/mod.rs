@@ -65,6 +65,9 @@ fn run(
     config.is_instrumented = sampling.as_ref().is_some_and(Settings::instruments_guest);
     let (machine, cpus) = (Machine::new(&config)?, config.cpus);
     drop(config);
+    // QEMU leaves wrong flags when a SETcc to memory meets a nested page fault.
+    #[cfg(target_arch = "x86_64")]
+    let machine = if inside::is_inside() { machine.premap_ram()? } else { machine };
     let ram = machine.ram().clone();
     let insight = Insight::new(briefing, reporter);
     let sampler =

@@ -55,6 +55,15 @@ pub(crate) fn prefer_huge_pages(ram: &Ram) {
     }
 }
 
+/// Backs all of the RAM with writable pages. A host before Linux 5.14 refuses, and is only slower.
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn populate(ram: &Ram) {
+    for bank in ram.mmap().iter() {
+        // SAFETY: the range is one whole mapping, and the advice does not change its content.
+        unsafe { libc::madvise(bank.as_ptr().cast(), bank.size(), libc::MADV_POPULATE_WRITE) };
+    }
+}
+
 /// A VM together with the RAM that KVM was told about.
 #[derive(Debug)]
 pub(crate) struct Vm {

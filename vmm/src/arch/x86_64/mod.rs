@@ -23,7 +23,7 @@ mod trap;
 mod vm;
 
 pub(crate) use board::Devices;
-pub(crate) use boot::load;
+pub(crate) use boot::{load, premap_ram};
 pub(crate) use breakpoints::Breakpoints;
 pub use cpu::Cpu;
 pub use cpuid::has_hardware_virtualization;

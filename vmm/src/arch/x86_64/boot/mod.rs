@@ -9,6 +9,7 @@ mod linux;
 mod mp_table;
 mod multiboot;
 mod plain;
+mod premap;
 mod protected_mode;
 mod pvh;
 
@@ -19,6 +20,7 @@ use kvm_ioctls::VcpuFd;
 use tprof_introspect::memory::PhysAddr;
 use zerocopy::IntoBytes;
 
+pub(crate) use self::premap::premap_ram;
 use super::acpi;
 use super::layout::{self, ROM_AREA};
 use super::long_mode::{self, GDT, PageTables};

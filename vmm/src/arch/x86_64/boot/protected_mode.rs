@@ -23,7 +23,7 @@ pub(super) fn enter(vcpu: &VcpuFd, start: &Start) -> Result<(), kvm_ioctls::Erro
     sregs.cs = kvm_segment { selector: CODE_32_SELECTOR, l: 0, db: 1, ..sregs.cs };
     sregs.tr =
         kvm_segment { limit: 0x67, type_: BUSY_32_BIT_TSS, present: 1, ..Default::default() };
-    sregs.cr0 = CR0_PE | CR0_ET;
+    (sregs.cr0, sregs.cr4, sregs.efer) = (CR0_PE | CR0_ET, 0, 0);
     vcpu.set_sregs(&sregs)?;
     vcpu.set_regs(&kvm_regs {
         rip: start.address.into(),

@@ -1,0 +1,57 @@
+//! Fills KVM's nested page tables before the guest runs, so that it takes no nested page fault.
+//!
+//! KVM maps a page when a vCPU first touches it, and has no call to do so earlier before Linux
+//! 6.11. So the first vCPU runs a loop of ours over all of RAM, and is then put back.
+
+use std::io;
+
+use kvm_ioctls::{VcpuExit, VcpuFd};
+use tprof_introspect::memory::PhysAddr;
+use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
+
+use super::{protected_mode, put};
+use crate::arch::x86_64::layout::{STACK_TOP, port};
+use crate::error::Doing;
+use crate::sys::ioctl::populate;
+use crate::{Error, Ram};
+
+/// 32-bit code that writes to each page from EAX up to EBX, and changes nothing.
+#[rustfmt::skip]
+const LOOP: [u8; 14] = [
+    0x80, 0x08, 0x00,                  // 1: orb $0, (%eax)
+    0x05, 0x00, 0x10, 0x00, 0x00,      //    add $4096, %eax
+    0x39, 0xd8,                        //    cmp %ebx, %eax
+    0x72, 0xf4,                        //    jb 1b
+    0xe6, port::TRAP.to_le_bytes()[0], //    out %al, $TRAP
+];
+/// The boot stack is not yet in use.
+const LOOP_ADDRESS: u64 = STACK_TOP - LOOP.len() as u64;
+
+/// Does nothing for a guest with RAM above 4 GiB: the loop cannot reach that, and mapping takes
+/// time and real memory in proportion.
+pub(crate) fn premap_ram(ram: &Ram, vcpu: &mut VcpuFd) -> Result<(), Error> {
+    let end = ram.mmap().iter().map(|bank| bank.last_addr().0 + 1).max().unwrap_or_default();
+    let (Ok(address), Ok(end)) = (LOOP_ADDRESS.try_into(), end.try_into()) else { return Ok(()) };
+    // The loop reads each page first, and a huge page that is read before it is written is split.
+    populate(ram);
+    put(ram, PhysAddr(LOOP_ADDRESS), &LOOP)?;
+    let start = protected_mode::Start { address, eax: 0, ebx: end };
+    run_and_restore(vcpu, &start).doing("map the guest's RAM")?;
+    put(ram, PhysAddr(LOOP_ADDRESS), &[0; LOOP.len()])
+}
+
+fn run_and_restore(vcpu: &mut VcpuFd, start: &protected_mode::Start) -> io::Result<()> {
+    let (regs, sregs) = (vcpu.get_regs()?, vcpu.get_sregs()?);
+    protected_mode::enter(vcpu, start)?;
+    loop {
+        match vcpu.run() {
+            Ok(VcpuExit::IoOut(port::TRAP, _)) => break,
+            Ok(exit) => return Err(io::Error::other(format!("the vCPU exited with {exit:?}"))),
+            Err(error) if error.errno() == libc::EINTR => {}
+            Err(error) => return Err(error.into()),
+        }
+    }
+    // KVM drops the pending completion of the `out` once RIP has moved.
+    vcpu.set_sregs(&sregs)?;
+    Ok(vcpu.set_regs(&regs)?)
+}
