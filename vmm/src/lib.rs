@@ -31,7 +31,7 @@ mod vcpu;
 pub use arch::fuzzing;
 pub use arch::{Cpu, MAX_CPUS, has_hardware_virtualization, ring_tells_mode};
 pub use config::{Config, Module, Protocol};
-pub use control::{Client, Handle, Stop};
+pub use control::{Client, Handle, Stop, UnhandledExit};
 pub use cores::{CoreKind, parse_cpu_list, pin};
 pub use counter::Counter;
 pub use devices::disk::{Disk, DiskAccess, DiskFailure};

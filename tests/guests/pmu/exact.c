@@ -93,6 +93,7 @@ void awkward_instructions(void)
     CHECK_EQUAL(INSTRUCTIONS_IN("mov %%ss, %%eax; mov %%eax, %%ss; nop; nop"), 4);
     CHECK_EQUAL(INSTRUCTIONS_IN("mov $3, %%ecx; 1: loop 1b"), 4);
     CHECK_EQUAL(INSTRUCTIONS_IN("lfence; mfence; sfence; nop; endbr64; endbr32; nop; nop"), 8);
+    CHECK_EQUAL(INSTRUCTIONS_IN("swapgs; swapgs; lfence; jmp 1f; nop; 1: nop"), 5);
     /* Ports and addresses that the VMM serves, and ones that KVM does. */
     CHECK_EQUAL(INSTRUCTIONS_IN("in $0x71, %%al; out %%al, $0x80; in $0x21, %%al; out %%al, $0x21"), 4);
     CHECK_EQUAL(INSTRUCTIONS_IN("mov $0xd0000000, %%esi; mov (%%rsi), %%eax; mov %%eax, (%%rsi)"), 3);

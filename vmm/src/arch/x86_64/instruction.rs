@@ -15,7 +15,6 @@ pub(super) enum Kind {
     Nop,
     /// A NOP too, since the guest has no IBT.
     Endbr,
-    Fence,
     /// Each iteration is a step, and all of them are one instruction.
     Repeated,
     Halt,
@@ -73,7 +72,6 @@ impl Instruction {
         match it.mnemonic() {
             Nop | Reservednop => Kind::Nop,
             Endbr32 | Endbr64 => Kind::Endbr,
-            Lfence | Mfence | Sfence => Kind::Fence,
             Hlt => Kind::Halt,
             Pause => Kind::Pause,
             Sti => Kind::Sti,

@@ -15,7 +15,8 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
 use kvm_bindings::{
-    KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, kvm_guest_debug,
+    KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, KVM_GUESTDBG_USE_HW_BP,
+    kvm_guest_debug,
 };
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::unwind::Registers;
@@ -35,6 +36,8 @@ use crate::{Cpu, Error, Flow, Step};
 /// The most instructions that one entry retires.
 pub(crate) const MOST_STEPS: usize = 2;
 
+/// Makes DR0 a breakpoint on an instruction.
+const DR7_L0: u64 = 1;
 const OWN_TRAP_FLAG: &str = "it sets the trap flag itself; stop its debugger";
 
 /// The instruction that an entry is to run.
@@ -72,6 +75,14 @@ impl Plan {
 
     fn next(&self) -> VirtAddr {
         self.address() + self.instruction.len()
+    }
+
+    /// Whether a breakpoint on the next instruction must end the step. A KVM that interprets ring 0
+    /// reports none for some of the rarer ones, such as the fences, ENDBR, SWAPGS and RDRAND.
+    fn needs_breakpoint(&self) -> bool {
+        !has_hardware_virtualization()
+            && matches!(self.instruction.kind(), Kind::Plain | Kind::Endbr)
+            && !self.instruction.is_basic()
     }
 
     /// Whether `ip` is further than this instruction alone could have led.
@@ -161,8 +172,13 @@ impl<'a> Stepper<'a> {
             self.pv_records.thaw(cpu);
         }
         self.plan = Some(plan);
-        let step = KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_SINGLESTEP;
-        let control = if is_open { step } else { step | KVM_GUESTDBG_BLOCKIRQ };
+        let mut control = KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_SINGLESTEP;
+        if !is_open {
+            control |= KVM_GUESTDBG_BLOCKIRQ;
+        }
+        if plan.needs_breakpoint() {
+            control |= KVM_GUESTDBG_USE_HW_BP;
+        }
         // KVM loses the trap flag when it emulates an instruction, which it may for any that names
         // memory, and when it takes new registers. One that interprets ring 0 needs no flag.
         let keeps_stepping = was_in_registers || last.is_some() && !has_hardware_virtualization();
@@ -223,7 +239,10 @@ impl<'a> Stepper<'a> {
     /// KVM ties the step to the instruction that it knows of, so it gets the registers first.
     fn arm(&mut self, control: u32, cpu: &mut Cpu) -> Result<(), Error> {
         self.control = control;
-        let debug = kvm_guest_debug { control, ..Default::default() };
+        let mut debug = kvm_guest_debug { control, ..Default::default() };
+        if let Some(plan) = self.plan.filter(Plan::needs_breakpoint) {
+            (debug.arch.debugreg[0], debug.arch.debugreg[7]) = (plan.next().0, DR7_L0);
+        }
         cpu.flush().and_then(|()| cpu.fd.set_guest_debug(&debug)).doing("single-step a vCPU")
     }
 
@@ -308,7 +327,7 @@ impl<'a> Stepper<'a> {
 /// Whether some host runs the next instruction in the same step. But for a load of SS, these get to
 /// KVM only where [`stand_in`] has made way for an interrupt, and that has not come.
 fn may_take_next_along(kind: Kind) -> bool {
-    matches!(kind, Kind::LoadSs | Kind::Pause | Kind::Endbr | Kind::Fence | Kind::WriteMsr)
+    matches!(kind, Kind::LoadSs | Kind::Pause | Kind::WriteMsr)
 }
 
 fn refuse(cpu: &mut Cpu, why: impl Into<String>) -> Error {

@@ -1,8 +1,8 @@
 //! The instructions that we run ourselves, because some host does not step them.
 //!
 //! The emulated host runs the next instruction in the same step as STI or PAUSE. A KVM that
-//! interprets ring 0 does so after IRET, ENDBR and the fences, and after a stepped HLT it halts at
-//! some later moment. Before Linux 6.12, KVM does so after a WRMSR that takes its fast path.
+//! interprets ring 0 does so after IRET, and after a stepped HLT it halts at some later moment.
+//! Before Linux 6.12, KVM does so after a WRMSR that takes its fast path.
 
 use kvm_bindings::{KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SMM};
 use tprof_introspect::memory::VirtualMemory;
@@ -35,8 +35,6 @@ pub(super) fn run(
         Kind::Halt => true,
         Kind::Sti => !takes_interrupts,
         Kind::Iret(_) => !has_hardware_virtualization(),
-        // The atomic stores around each entry order memory as a fence would.
-        Kind::Endbr | Kind::Fence => !is_overflow_due && !has_hardware_virtualization(),
         Kind::WriteMsr => !is_overflow_due && fast_path_msr(cpu).is_some(),
         _ => false,
     };
