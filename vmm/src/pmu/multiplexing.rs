@@ -9,6 +9,8 @@ use crate::Reading;
 const WINDOW_NS: u64 = 20_000_000;
 /// Less counting than this may all have been outside the guest, and gives no rate.
 const LEAST_NS: u64 = 500_000;
+/// Estimates are made in these parts of an event, since an interval may be too short for a whole one.
+const PARTS: u128 = 1 << 32;
 
 /// Follows one event's readings, and fills their gaps at the rate that it lately had.
 #[derive(Default)]
@@ -18,6 +20,8 @@ pub(super) struct Estimator {
     recent_ns: u64,
     /// The time without a counter that nothing has been added for yet.
     missed_ns: u64,
+    /// The parts of an event that are left over from the last estimate.
+    remainder: u128,
 }
 
 impl Estimator {
@@ -30,20 +34,14 @@ impl Estimator {
         if self.recent_ns < LEAST_NS {
             return added.count;
         }
-        let missed = scale(self.missed_ns, self.recent_count, self.recent_ns).unwrap_or(0);
-        // What is too short for one event is kept for the next time.
-        let filled_ns = scale(missed, self.recent_ns, self.recent_count);
-        self.missed_ns -= filled_ns.unwrap_or(self.missed_ns);
+        let rate = PARTS * u128::from(self.recent_count) / u128::from(self.recent_ns);
+        let parts = self.remainder + rate * u128::from(std::mem::take(&mut self.missed_ns));
+        self.remainder = parts % PARTS;
         if self.recent_ns > WINDOW_NS {
             (self.recent_count, self.recent_ns) = (self.recent_count / 2, self.recent_ns / 2);
         }
-        added.count.saturating_add(missed)
+        added.count.saturating_add((parts / PARTS).try_into().unwrap_or(u64::MAX))
     }
-}
-
-fn scale(value: u64, numerator: u64, denominator: u64) -> Option<u64> {
-    let product = u128::from(value) * u128::from(numerator);
-    product.checked_div(denominator.into())?.try_into().ok()
 }
 
 #[cfg(test)]
@@ -73,7 +71,16 @@ mod tests {
 
     #[test]
     fn intervals_without_a_counter_are_filled() {
-        assert_eq!(total(3, |_| 2), 500_000_000);
+        // The rate is rounded, so a millionth may be missing.
+        assert!(total(3, |_| 2).abs_diff(500_000_000) < 500);
+    }
+
+    #[test]
+    fn nothing_is_added_once_a_gap_has_been_filled() {
+        let mut estimator = Estimator::default();
+        let reading = |count, enabled_ns, running_ns| Reading { count, enabled_ns, running_ns };
+        estimator.advance(reading(3_200_000, 2_000_001, 1_000_000));
+        assert_eq!(estimator.advance(reading(3_200_032, 2_000_011, 1_000_010)), 32);
     }
 
     #[test]
