@@ -3,6 +3,7 @@
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
+const FUNC: u32 = 12;
 /// No Linux has it yet.
 const FUTURE: u32 = 40;
 
@@ -43,6 +44,10 @@ impl Btf {
             let name = self.string(name);
             self.words.extend([name, value]);
         }
+    }
+
+    pub fn function(&mut self, name: &str) {
+        self.header(FUNC, name, 0, 0);
     }
 
     /// A type of an unknown kind, with one word and then `count` elements of two.

@@ -65,7 +65,7 @@ impl Era {
         let orc = [("num_orcs", 0), ("orc_unwind_ip", 8), ("orc_unwind", 16)];
         btf.structure("mod_arch_specific", 24, &orc);
         btf.structure("file", 32, &[("f_path", 8), ("f_inode", 24)]);
-        btf.functions("file", 1);
+        btf.function("file");
         btf.structure("file", 8, &[("of_some_driver", 0)]);
         btf.structure("path", 16, &[("mnt", 0), ("dentry", 8)]);
         btf.structure("inode", 16, &[("i_ino", 0), ("i_size", 8)]);
