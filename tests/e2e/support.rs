@@ -53,19 +53,7 @@ pub fn trial(module: &str, name: &str, needs: Needs, test: impl Fn() + Send + 's
     let lack = needs.lack();
     let reason = lack.map(|lack| format!(" ({lack})")).unwrap_or_default();
     let module = module.trim_start_matches("e2e::");
-    // Now and then QEMU corrupts the flags of a nested Linux: see docs/emulated-host.md.
-    let boots_linux =
-        ["linux", "linux_pmu", "stacks", "disk"].contains(&module) || name.contains("linux");
-    let boots_linux = boots_linux && !module.starts_with("arm");
-    let may_be_qemus_fault = boots_linux && tprof_runner::why_not_kvm(true).is_some();
-    let label = name.to_owned();
     let test = move || {
-        if may_be_qemus_fault {
-            if std::panic::catch_unwind(std::panic::AssertUnwindSafe(&test)).is_ok() {
-                return Ok(());
-            }
-            eprintln!("{label} failed on the emulated host; trying once more");
-        }
         test();
         Ok(())
     };
@@ -201,9 +189,18 @@ impl Scratch {
     }
 
     /// `tprof-vmm` with `words` split at spaces, and then `rest` as they are.
+    ///
+    /// `TPROF_TEST_ACCEL` is the `--accel` of each run that names a kernel and no `--accel`.
     pub fn vmm(&self, words: &str, rest: &[&str]) -> Command {
         let mut command = self.command(env!("CARGO_BIN_EXE_tprof-vmm"));
-        command.args(words.split_whitespace()).args(rest);
+        let mut words: Vec<_> = words.split_whitespace().chain(rest.iter().copied()).collect();
+        let accel = env::var("TPROF_TEST_ACCEL");
+        if let (Ok(accel), Some(at)) = (&accel, words.iter().position(|&it| it == "--kernel"))
+            && !words.contains(&"--accel")
+        {
+            words.splice(at..at, ["--accel", accel]);
+        }
+        command.args(words);
         command
     }
 
