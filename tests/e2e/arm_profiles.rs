@@ -125,8 +125,8 @@ fn assert_the_kernel_is_named(dir: &Scratch) {
 fn linux_has_names_stacks_and_tasks() {
     let dir = Scratch::new();
     dir.arm_program(Arm::Bits64, "handled", "-mbranch-protection=standard");
-    let modules = kernel_folder("6.12-cloud-arm64").join("modules/kernel");
-    dir.sh(&format!("xz -dc '{}/lib/raid6/raid6_pq.ko.xz' >raid6_pq.ko", modules.display()));
+    let modules = kernel_folder("6.12-cloud-arm64").join("modules/kernel").display().to_string();
+    dir.sh(&format!("find '{modules}' -name raid6_pq.ko.xz -exec xz -dc {{}} + >raid6_pq.ko"));
     let words = "monitor --cpus 2 --copy-in handled --copy-in raid6_pq.ko";
     let script = "set -e; taskset 2 dd if=/dev/zero of=/dev/null bs=4k count=20000 &
         taskset 1 ./handled; wait; insmod raid6_pq.ko";

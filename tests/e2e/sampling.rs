@@ -9,6 +9,7 @@ use std::{fs, thread, time::Duration};
 use libtest_mimic::Trial;
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
+use serde_json::Value;
 use tprof_machine::Counter;
 use tprof_profile::{Batch, Source};
 use tprof_runner::{Interruption, Options, Recording, Remote, Run, Watcher};
@@ -32,6 +33,7 @@ pub fn tests() -> Vec<Trial> {
         symbols_can_be_added_later_and_never_mislead,
         the_emulated_host_says_so_and_uses_the_timer,
         the_hosts_ring_gives_the_same_shares,
+        a_flat_profile_of_linux_has_the_right_modes,
     ];
     let on_kvm = trials![Needs::Kvm;
         shares_are_right_with_interrupts_off,
@@ -251,6 +253,26 @@ fn the_hosts_ring_gives_the_same_shares() {
         let share = 100.0 * report.periods_in(symbol) / total;
         assert!(share > 0.0 && (share - expected).abs() < 8.0, "{symbol}\n{:#}", report.0);
     }
+}
+
+/// Linux has the upper half of the address space, and its programs the lower.
+fn a_flat_profile_of_linux_has_the_right_modes() {
+    let dir = Scratch::new();
+    dir.program("cycles", "");
+    let words = "monitor --call-graph flat --copy-in cycles";
+    dir.linux("6.12-cloud", words, "./cycles user & ./cycles kernel; wait").expect(0);
+    let report = dir.report("--by address,symbol");
+    let is_upper = |row: &Value| row["address"].as_str().unwrap().starts_with("0xffff");
+    for (mode, belongs_above) in [("kernel", true), ("user", false)] {
+        let all = report.samples(|row| row["mode"] == mode);
+        let wrong = report.samples(|row| row["mode"] == mode && is_upper(row) != belongs_above);
+        assert!(
+            all > 100.0 && wrong == 0.0,
+            "{wrong} of {all} in {mode} mode are in the other half"
+        );
+    }
+    // Only samples that stop the guest have a task.
+    assert_eq!(dir.report("--by comm").samples(|row| row["comm"] == "cycles"), 0.0);
 }
 
 fn the_emulated_host_says_so_and_uses_the_timer() {
