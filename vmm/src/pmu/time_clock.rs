@@ -6,8 +6,8 @@
 //!
 //! A host that is itself a VM may lose its core without knowing, and that would count as running.
 //! So an alarm is always set while a counter runs, and a stay counts only up to that alarm. It is
-//! near after each exit, where one lost time slice would cost an overflow handler whole periods,
-//! and backs off while the guest is left alone.
+//! near after each exit and each overflow, where one lost time slice would cost the overflow handler
+//! whole periods, and backs off while the guest is left alone.
 //!
 //! A change of privilege causes no exit. So while a counter tells user from kernel, the vCPU is
 //! kicked about once a millisecond, and time goes to the mode that the last kick found. Exits say
@@ -139,13 +139,15 @@ impl TimeClock {
         matches!(event, Event::Cycles | Event::RefCycles)
     }
 
+    fn cycles_until_overflow(&self, pmu: &Pmu) -> Option<u64> {
+        pmu.running().filter(|it| self.meter.feeds(it)).filter_map(|it| it.until_interrupt).min()
+    }
+
     /// When the vCPU must next be kicked.
     fn deadline(&mut self, pmu: &Pmu, now: u64) -> Option<u64> {
         let overhead = self.meter.exit.typical();
         let least = if self.meter.halted { LOOK_NS } else { overhead + MIN_ROOM_NS };
-        let cycles =
-            pmu.running().filter(|it| self.meter.feeds(it)).filter_map(|it| it.until_interrupt);
-        let overflow = cycles.min().map(|cycles| {
+        let overflow = self.cycles_until_overflow(pmu).map(|cycles| {
             let ns = scale(cycles, NS_PER_SECOND, self.clock_hz.into());
             now.saturating_add(ns.max(least)).saturating_add(overhead)
         });
@@ -184,12 +186,13 @@ impl Clock for TimeClock {
     }
 
     fn count(&mut self, pmu: &mut Pmu, left: Left) {
-        self.look_ns = match left {
-            Left::Exited => LOOK_NS,
-            _ => LONGEST_LOOK_NS.min(2 * self.look_ns),
-        };
         let ns = self.meter.guest_ns(self.stay_ns, left);
         let cycles = scale(ns, self.clock_hz.into(), NS_PER_SECOND);
+        let overflows = self.cycles_until_overflow(pmu).is_some_and(|until| until <= cycles);
+        self.look_ns = match left == Left::Exited || overflows {
+            true => LOOK_NS,
+            false => LONGEST_LOOK_NS.min(2 * self.look_ns),
+        };
         pmu.advance(|counter| if self.meter.feeds(counter) { cycles } else { 0 });
     }
 }
