@@ -109,22 +109,20 @@ fn stat<'a>(csv: &'a str, event: &'a str) -> impl Iterator<Item = (f64, f64)> + 
         .map(|it| (it[0].parse().unwrap(), it[4].parse().unwrap()))
 }
 
-/// The hottest kernel function of `dd`, over the time that the guest's own profiler can see. It
-/// cannot sample its NMI handler, and its clock stands still while its driver exits to the PMU.
-fn hottest_outside_the_pmu_driver(dir: &Scratch) -> String {
+/// Our share for each kernel function of `dd`, over the time that the guest's own profiler can see.
+/// It cannot sample its NMI handler, and its clock stands still while its driver exits to the PMU.
+fn shares_outside_the_pmu_driver(dir: &Scratch) -> BTreeMap<String, f64> {
     let is_driver = |frame: &str| frame.contains("exc_nmi") || frame.starts_with("x86_pmu_");
     let folded = dir.run("analyze --format folded -k --comm dd").expect(0).stdout();
-    let mut weights = BTreeMap::<&str, f64>::new();
+    let mut weights = BTreeMap::<String, f64>::new();
     for (stack, weight) in folded.lines().filter_map(|line| line.rsplit_once(' ')) {
         if !stack.split(';').any(is_driver) {
             let function = stack.rsplit(';').next().unwrap().trim_end_matches("_[k]");
-            *weights.entry(function).or_default() += weight.parse::<f64>().unwrap();
+            *weights.entry(function.into()).or_default() += weight.parse::<f64>().unwrap();
         }
     }
-    let mut weights = Vec::from_iter(weights);
-    weights.sort_by(|a, b| b.1.total_cmp(&a.1));
-    println!("outside the PMU's driver: {:?}", &weights[..3]);
-    weights[0].0.to_owned()
+    let total: f64 = weights.values().sum();
+    weights.into_iter().map(|(function, weight)| (function, weight / total)).collect()
 }
 
 fn perf_works(kernel: &str, model: &str) {
@@ -174,7 +172,15 @@ fn perf_works(kernel: &str, model: &str) {
     let periods = stat(&dir.read("out/total"), "cycles").next().unwrap().0 / PERIOD;
     println!("{model}: perf record took {samples} samples in {periods:.0} periods");
     assert!((samples / periods - 1.0).abs() < 0.1);
-    assert_eq!(hottest_outside_the_pmu_driver(&dir), rows[0][4], "{report}");
+    let shares = shares_outside_the_pmu_driver(&dir);
+    for row in &rows[..3] {
+        let (function, theirs) = (row[4], row[1].parse::<f64>().unwrap() / samples);
+        let ours = shares.get(function).unwrap_or_else(|| panic!("no {function} in {shares:?}"));
+        println!("{model}: {function} has {theirs:.3} for perf and {ours:.3} for us");
+        // Each side has some hundreds of samples: allow four standard errors, and 10 points at least.
+        let error = (2.0 * theirs * (1.0 - theirs) / samples).sqrt();
+        assert!((ours - theirs).abs() < 4.0 * error.max(0.025));
+    }
     // The guest's overflow handler is profiled like any other code.
     dir.run("analyze --format folded").expect(0).prints(";perf_event_nmi_handler_[k];");
 }
