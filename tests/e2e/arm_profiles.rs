@@ -127,7 +127,8 @@ fn linux_has_names_stacks_and_tasks() {
     dir.arm_program(Arm::Bits64, "handled", "-mbranch-protection=standard");
     let modules = kernel_folder("6.12-cloud-arm64").join("modules/kernel").display().to_string();
     dir.sh(&format!("find '{modules}' -name raid6_pq.ko.xz -exec xz -dc {{}} + >raid6_pq.ko"));
-    let words = "monitor --cpus 2 --copy-in handled --copy-in raid6_pq.ko";
+    // With FEAT_MOPS a newer kernel clears a page in three instructions, too few to be sampled.
+    let words = "monitor --cpus 2 --append arm64.nomops --copy-in handled --copy-in raid6_pq.ko";
     let script = "set -e; taskset 2 dd if=/dev/zero of=/dev/null bs=4k count=20000 &
         taskset 1 ./handled; wait; insmod raid6_pq.ko";
     dir.arm_linux(Arm::Bits64, words, script).expect(0);

@@ -12,7 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { PERIOD = 10000000, PAGE = 4096 };
+enum { PERIOD = 10000000, PERIODS = 128, PAGE = 4096 };
 
 static char buffer[1 << 20];
 
@@ -71,9 +71,12 @@ static int measure_self(void)
         return 1;
     }
     uint64_t before, after;
-    repeat(in_user_mode, 0.5);
-    if (read(fd, &before, sizeof before) < 0)
-        return 1;
+    /* A length of time would hold few periods on a slow or busy host. */
+    do {
+        in_user_mode();
+        if (read(fd, &before, sizeof before) < 0)
+            return 1;
+    } while (before < PERIODS * PERIOD);
     uint64_t direct = read_with_rdpmc(page);
     if (read(fd, &after, sizeof after) < 0)
         return 1;
