@@ -32,10 +32,10 @@ make_bochs_root() {
     done &>"${logs:?}/intel/build.log"
 
     printf '%s\n' "$@" >"$root/tests"
-    copy_with_libraries "$root" "$e2e" "${vmm:?}" /bin/{busybox,sh} /usr/bin/{dd,nproc}
+    copy_with_libraries "$root" "$e2e" "${vmm:?}" /bin/{busybox,sh}
     strip "$root$e2e" "$root$vmm"
     ln -s "$e2e" "$root/bin/e2e"
-    (cd "${kernels:?}" && cp --parents 6.12-{cloud,generic}/vmlinuz "$root/cache/tprof-vmm/kernels")
+    (cd "${kernels:?}" && cp --parents 6.12-cloud/vmlinuz "$root/cache/tprof-vmm/kernels")
     for module in irqbypass kvm kvm-intel; do
         find "$kernels/6.12-cloud/modules" -name "$module.ko.xz" -exec xz -dc {} + >"$root/modules/$module.ko"
     done
