@@ -16,7 +16,8 @@ type Finding = Result<String, (String, String)>;
 
 fn describe(host: Result<Host, Lack>) -> Finding {
     let host = host.map_err(|lack| (lack.to_string(), lack.cure()))?;
-    Ok(format!("{} with {}", host.qemu().display(), host.kernel().display()))
+    let (qemu, kernel) = (host.qemu().display(), host.kernel().display());
+    Ok(format!("{qemu} ({}) with {kernel}", host.version()))
 }
 
 /// Prints the findings. It fails only if no Linux guest can be run at all, or a self-test fails.
