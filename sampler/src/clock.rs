@@ -25,6 +25,8 @@ use crate::tally::Tally;
 const ROOM: u64 = 3;
 /// The two clocks are not read at one instant. A thread whose clocks differ by less kept its core.
 const CLOCK_SKEW_NS: u64 = 5000;
+/// A vCPU that so many kicks in a row have found busy is not taken to have been halted.
+const RECENT_KICKS: u32 = 32;
 /// What the way out, and taking a sample, are held to cost until they have been timed.
 const FIRST_GUESS_NS: u64 = 20_000;
 /// A later kick says nothing of the way out. The host itself had no core: it is QEMU, or a guest.
@@ -126,6 +128,8 @@ pub(crate) struct VcpuClock<'a> {
     handling: Quartile,
     /// Sampling time that the thread's next lap includes.
     unpaid_ns: u64,
+    /// The kicks since one last found the vCPU halted.
+    busy_kicks: u32,
 }
 
 impl<'a> VcpuClock<'a> {
@@ -141,6 +145,7 @@ impl<'a> VcpuClock<'a> {
             way_out: Quartile(FIRST_GUESS_NS),
             handling: Quartile(FIRST_GUESS_NS),
             unpaid_ns: 0,
+            busy_kicks: RECENT_KICKS,
         })
     }
 
@@ -173,10 +178,12 @@ impl<'a> VcpuClock<'a> {
     /// in when it was kicked.
     pub(crate) fn stop(&mut self, mut state: State) -> State {
         let lap = self.lap(state);
+        self.busy_kicks = if state == State::Idle { 0 } else { self.busy_kicks.saturating_add(1) };
+        let has_halted = self.busy_kicks < RECENT_KICKS;
         let has_waited = lap.waiting_ns > self.way_out.0;
         if matches!(state, State::Running { .. }) {
             let late = self.set_for.and_then(|it| self.thread.wall_ns.checked_sub(it));
-            if has_waited && lap.asleep_ns > self.way_out.0 {
+            if has_waited && lap.asleep_ns > self.way_out.0 && has_halted {
                 // The kick has woken the thread, and the guest's interrupt came before a core did.
                 state = State::Idle;
             } else if let Some(late) = late

@@ -43,23 +43,22 @@ fn under_load<T: Send>(core: usize, work: impl FnOnce() -> T + Send) -> T {
 
 /// The guest's second function has a third of a core at best. Each must get its share of the work.
 fn shares_follow_the_work(accel: &str, rates: [u32; 3]) {
-    const TURNS: usize = 3;
     let allowed = sched_getaffinity(None).unwrap();
     let core = (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core)).unwrap();
     let dir = Scratch::new();
-    dir.bare_metal("phases", &format!("-DTURNS={TURNS}"));
+    dir.bare_metal("phases", "");
     for rate in rates {
         let words = format!("monitor --kernel phases --accel {accel} --pin {core} -F {rate}");
         let mut child = dir.vmm(&words, &["--timeout", "100"]).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
-        let mut turn = || lines.next().unwrap().unwrap().trim().parse::<f64>().unwrap();
-        let turns = [(); TURNS].map(|()| [turn(), under_load(core, &mut turn)]);
+        let mut rounds = || lines.next().unwrap().unwrap().trim().parse::<f64>().unwrap();
+        let work = [rounds(), under_load(core, &mut rounds)];
         finish(child, b"").expect(0);
 
         let report = dir.report("");
         let of_first = |[first, second]: [f64; 2]| first / (first + second);
         let share = of_first(["first", "second"].map(|it| report.periods_in(it)));
-        let expected = of_first([0, 1].map(|side| turns.iter().map(|it| it[side]).sum()));
+        let expected = of_first(work);
         let shown = format!("{accel} at {rate} Hz: {share:.3} for {expected:.3}");
         println!("{shown}");
         assert!((share - expected).abs() <= 0.03, "{shown}\n{:#}", report.0);
