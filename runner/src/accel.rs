@@ -6,7 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::thread;
 
 use tprof_emulated_host::{Arm64, Emulator, Host, Lack, Launch};
-use tprof_machine::Protocol;
+use tprof_machine::{Config, Protocol, kvm_answers_rdpmc};
+use tprof_vpmu::Choice;
 
 use crate::arm_build::ArmBuild;
 use crate::link::Job;
@@ -32,6 +33,12 @@ pub fn why_not_kvm(guest_is_linux: bool) -> Option<String> {
     }
 }
 
+/// Says why this machine's KVM would give wrong counts with `pmu`, if it would.
+pub(crate) fn why_no_model(pmu: &Choice) -> Option<String> {
+    let why = "this kernel's KVM answers RDPMC with 0, in place of a PMU model";
+    (matches!(pmu, Choice::Model(_)) && kvm_answers_rdpmc()).then(|| why.to_owned())
+}
+
 fn host_for(guest: Protocol) -> Result<Host, Lack> {
     if !guest.is_arm() {
         return Host::find();
@@ -53,7 +60,8 @@ pub(crate) enum Venue {
 }
 
 impl Venue {
-    pub(crate) fn choose(wanted: Option<Accel>, guest: Protocol) -> Result<Self, Error> {
+    pub(crate) fn choose(wanted: Option<Accel>, machine: &Config) -> Result<Self, Error> {
+        let guest = machine.protocol;
         let is_foreign = !guest.is_native();
         let why = match wanted {
             Some(Accel::Kvm) if is_foreign => {
@@ -66,7 +74,7 @@ impl Venue {
             }
             Some(Accel::Emulated) => None,
             None if is_foreign => Some("the guest is for Arm".to_owned()),
-            None => match why_not_kvm(guest.is_linux()) {
+            None => match why_not_kvm(guest.is_linux()).or_else(|| why_no_model(&machine.pmu)) {
                 None => return Ok(Self::Here),
                 why => why,
             },

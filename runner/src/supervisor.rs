@@ -85,7 +85,7 @@ impl Run {
         let recorder = recording.map(Recorder::new).transpose()?;
         let Plan { job, image } = Plan::new(options)?;
         let disks = OpenDisks::new(&options.disks, &job.machine.disks);
-        let venue = Venue::choose(options.accel, job.machine.protocol)?;
+        let venue = Venue::choose(options.accel, &job.machine)?;
         let copy_out =
             Receiver::new(&options.payload.copy_out, files, began).map_err(copy_out_error)?;
 

@@ -4,7 +4,7 @@ use std::fs;
 
 use libtest_mimic::Trial;
 
-use crate::support::{Finished, Needs, ROOT, Scratch, assert_has};
+use crate::support::{Finished, Needs, ROOT, Scratch, assert_has, finish, kernel, kernel_folder};
 use crate::trials;
 
 pub const INTEL: &[&str] = &["intel-v1", "intel-v2", "intel-v3", "intel-v4", "intel-v5"];
@@ -44,6 +44,7 @@ pub fn tests() -> Vec<Trial> {
     let anywhere = trials![Needs::Nothing;
         rdpmc_works_in_both_rings_on_the_emulated_host,
         overflows_interrupt_on_the_emulated_host,
+        a_host_whose_kvm_answers_rdpmc_is_found_out,
         faults_and_rdpmc_do_not_mix_on_the_emulated_host,
         masking_lvtpc_loses_no_ipi_on_the_emulated_host,
         a_host_with_no_pmu_refuses_what_needs_one,
@@ -307,6 +308,27 @@ fn the_guests_overflow_handler_can_be_profiled() {
 fn rdpmc_works_in_both_rings_on_the_emulated_host() {
     let steps = format!("{RDPMC_READS} catch_faults {RDPMC_READS} {RDPMC_FAULTS} ring_3_needs_pce");
     Guest::with_flags("rdpmc", &steps, "-DNO_IDT").emulated().passes("intel-v4");
+}
+
+/// Debian's 6.1 is such a host, unless it has taken KVM's fix by now.
+fn a_host_whose_kvm_answers_rdpmc_is_found_out() {
+    let Guest { dir, words } = Guest::new("rdpmc", RDPMC_READS);
+    let old = kernel_folder("6.1-cloud");
+    dir.sh(&format!(
+        "mkdir -p tprof-vmm/kernels; ln -s '{0}' tprof-vmm/kernels/6.12-cloud
+         ln -s '{0}/../../qemu' tprof-vmm/qemu",
+        old.display()
+    ));
+    let run = |words: &str| {
+        let mut command = dir.vmm(&format!("run --accel emulated --pmu amd {words}"), &[]);
+        finish(command.env("XDG_CACHE_HOME", dir.path("")).spawn().unwrap(), b"")
+    };
+    let bare_metal = run(&words);
+    let is_told = bare_metal.stderr.contains("answers RDPMC");
+    assert_eq!(bare_metal.status != Some(0), is_told, "{}", bare_metal.stderr);
+    if is_told {
+        run(&format!("--kernel {}", kernel("6.12-cloud"))).expect(125).says("answers RDPMC");
+    }
 }
 
 fn overflows_interrupt_on_the_emulated_host() {

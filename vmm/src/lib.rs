@@ -29,6 +29,7 @@ mod vcpu;
 
 #[cfg(all(fuzzing, target_arch = "x86_64"))]
 pub use arch::fuzzing;
+pub use arch::pmu::kvm_answers_rdpmc;
 pub use arch::{Cpu, MAX_CPUS, has_hardware_virtualization, ring_tells_mode};
 pub use config::{Config, Module, Protocol};
 pub use control::{Client, Handle, Stop, UnhandledExit};

@@ -17,6 +17,7 @@ use tprof_sampler::{Output, Sampler, Settings};
 use self::client::{Client, Reporter};
 use self::insight::Insight;
 use self::watch::Watch;
+use crate::accel::why_no_model;
 use crate::confinement::confined;
 use crate::link::{self, Ending, Init, Job, Report};
 use crate::window::Cue;
@@ -63,6 +64,14 @@ fn run(
     config.confine = confine;
     config.exits_as_linux_starts = sampling.as_ref().is_some_and(Settings::watches_x86_linux);
     config.is_instrumented = sampling.as_ref().is_some_and(Settings::instruments_guest);
+    if let Some(why) = why_no_model(&config.pmu) {
+        let text = format!("{why}; use a newer host kernel, such as the one of tools/setup");
+        // Linux always reads its counters that way. Another guest may use RDMSR alone.
+        if config.protocol.is_linux() {
+            return Err(text.into());
+        }
+        reporter.send(&Report::Notice(text));
+    }
     let (machine, cpus) = (Machine::new(&config)?, config.cpus);
     drop(config);
     // QEMU leaves wrong flags when a SETcc to memory meets a nested page fault.

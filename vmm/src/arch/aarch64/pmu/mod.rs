@@ -35,6 +35,11 @@ pub(crate) fn host_is_intel() -> bool {
     false
 }
 
+/// Whether KVM answers x86's RDPMC itself. Arm has no such instruction.
+pub fn kvm_answers_rdpmc() -> bool {
+    false
+}
+
 /// Refuses a PMU that this host cannot give to this guest.
 pub(super) fn check(vm: &Vm, config: &Config) -> Result<(), Error> {
     match &config.pmu {

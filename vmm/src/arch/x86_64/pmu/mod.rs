@@ -3,6 +3,7 @@
 //! KVM passes the model's MSRs out to us. RDPMC and the overflow interrupt take more: see
 //! [`rdpmc`] and [`lvtpc`].
 
+mod host_rdpmc;
 mod lvtpc;
 mod pit_watch;
 pub(super) mod rdpmc;
@@ -11,6 +12,7 @@ use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE};
 use tprof_introspect::memory::{PhysAddr, VirtAddr};
 use tprof_vpmu::{Choice, Event, Pmu, Vendor, cpuid::Leaf};
 
+pub use self::host_rdpmc::kvm_answers_rdpmc;
 use self::lvtpc::{Delivery, Lvtpc};
 use self::rdpmc::Fault;
 use super::layout;
