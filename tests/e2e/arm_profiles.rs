@@ -196,5 +196,5 @@ fn only_cycles_are_counted_under_a_linux_with_no_event_counters() {
     let words = "run --pmu host,counters=0 --copy-in tests";
     let script = "PMCR_N=0 ./tests --ignored --test-threads 1 sys::perf";
     let run = dir.arm_linux(Arm::Bits64, words, script);
-    run.expect(0).prints("2 passed");
+    run.expect(0).prints("4 passed");
 }

@@ -178,12 +178,12 @@ fn programs_modules_and_bpf_get_their_names(name: &str) {
 
     let stacks = Stacks::of(&dir, "");
     stacks.assert_path(&["bpf;", "__sys_bpf", "_count_down_[k]"]);
-    stacks.assert_path(&["do_init_module", "raid6_sse2"]);
+    stacks.assert_path(&["do_init_module", "_gen_syndrome_[k]"]);
     for row in
         report.rows().iter().filter(|row| row["object"] == "xor" || row["object"] == "raid6_pq")
     {
         let symbol = row["symbol"].as_str().unwrap();
-        let other = if row["object"] == "xor" { "raid6" } else { "xor_sse" };
+        let other = if row["object"] == "xor" { "raid6" } else { "xor_" };
         assert!(symbol != "[unknown]" && !symbol.starts_with(other), "{row}");
     }
     assert!(report.samples(|row| row["object"] == "xor") > 0.0);
