@@ -130,10 +130,12 @@ impl Source {
             match rings {
                 Err(error) => Some(PerfEvent::explain(&error)),
                 Ok(_) if ring_tells_mode() || guest.has_modes_apart() => None,
-                Ok(_) => Some(
-                    "this host's perf cannot tell the guest's modes apart (Linux 6.7 can)"
+                // Finding that out takes the host's clock, which needs more rights than `cycles:u`.
+                Ok(_) => Some(match PerfEvent::open(Counter::CPU_CLOCK, true, true) {
+                    Err(error) => PerfEvent::explain(&error),
+                    Ok(_) => "this host's perf cannot tell the guest's modes apart (Linux 6.7 can)"
                         .to_owned(),
-                ),
+                }),
             }
         };
         if let Some(why) = refusal {

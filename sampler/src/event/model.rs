@@ -32,10 +32,13 @@ impl ModelNames {
         let library =
             Libpfm::get().ok_or("model-specific names need libpfm4: sudo apt install libpfm4")?;
         let cores = CoreKind::of_host();
-        // The library finds every kind of core, and a model's codes name the PMU of its own.
+        // The library finds every kind of core, and on x86 a model's codes name the PMU of its own.
+        // Arm's are all plain raw codes.
         let suits_cores = |model: &Model| match &cores {
-            Some(kind) => cycles(&library, model).is_some_and(|it| kind.owns(it)),
-            None => true,
+            Some(kind) if cfg!(target_arch = "x86_64") => {
+                cycles(&library, model).is_some_and(|it| kind.owns(it))
+            }
+            _ => true,
         };
         let model = choose(library.models(), suits_cores)
             .ok_or("this libpfm4 does not know this CPU: use raw codes, or a later one")?;
