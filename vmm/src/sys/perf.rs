@@ -8,6 +8,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsRawFd, FromRawFd, RawFd};
 use std::sync::LazyLock;
 
+use kvm_ioctls::Kvm;
 use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -186,7 +187,15 @@ impl PerfEvent {
         const TURNS: u64 = 20_000;
         let spin = || (0..TURNS).for_each(|turn| _ = std::hint::black_box(turn));
         // No core takes eight turns in a cycle.
-        Self::ask_kernel(None, attr).is_ok_and(|it| it.count_during(spin).count > TURNS / 8)
+        let counts =
+            || Self::ask_kernel(None, attr).is_ok_and(|it| it.count_during(spin).count > TURNS / 8);
+        if !counts() {
+            return false;
+        }
+        // A real AMD core may count the host too while SVM is off. Before Linux 6.12, KVM turns
+        // that on only while a VM exists.
+        let _vm = Kvm::new().and_then(|kvm| kvm.create_vm());
+        counts()
     }
 
     /// Switches a new event on for as long as `work` takes.
