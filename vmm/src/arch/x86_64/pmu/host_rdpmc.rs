@@ -3,6 +3,8 @@
 //! A model learns of the instruction from the #GP that KVM raises when it has no PMU. On AMD, the
 //! KVM of Linux 6.1 keeps four counters even then, and reads 0 from them.
 
+use std::sync::LazyLock;
+
 use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_regs};
 use kvm_ioctls::VcpuExit;
 use tprof_introspect::memory::PhysAddr;
@@ -28,7 +30,9 @@ const HANDLER: (u64, [u8; 2]) = (13 * 4, 0x104_u16.to_le_bytes());
 
 /// Whether KVM answers RDPMC itself, so that a model's counters would read as 0.
 pub fn kvm_answers_rdpmc() -> bool {
-    !super::host_is_intel() && run_rdpmc().unwrap_or(false)
+    static ANSWER: LazyLock<bool> =
+        LazyLock::new(|| !super::host_is_intel() && run_rdpmc().unwrap_or(false));
+    *ANSWER
 }
 
 fn run_rdpmc() -> Result<bool, Error> {
