@@ -30,7 +30,8 @@ const AMD_TOPOLOGY: u32 = 0x8000_001e;
 const AMD_PERFMON: u32 = 0x8000_0022;
 
 /// Leaves whose other subleaves must read as zero even if only the first is there.
-const WITH_SUBLEAVES: [u32; 10] = [4, 7, 0xf, 0x10, 0x12, 0x14, 0x17, 0x18, 0x1d, AMD_CACHES];
+const WITH_SUBLEAVES: [u32; 12] =
+    [4, 7, 0xf, 0x10, 0x12, 0x14, 0x17, 0x18, 0x1d, 0x1e, 0x24, AMD_CACHES];
 
 const ECX_PDCM: u32 = 1 << 15;
 const ECX_TSC_DEADLINE: u32 = 1 << 24;
