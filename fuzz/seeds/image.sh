@@ -35,6 +35,10 @@ link arm64-bare aarch64-linux-gnu-gcc 0x40000000
 link arm-bare arm-linux-gnueabihf-gcc 0x40000000
 objcopy --compress-debug-sections=zstd dwarf packed-dwarf
 objcopy -O elf32-i386 btf narrowed
+# BTF with the longer header. Its layout gives the size of the first type, whose kind is unknown.
+perl -e 'print pack "v C2 V7 V4 V6 x80 C4 a20", 0xeb9f, 1, 0, 32, 0, 40, 124, 20, 40, 84,
+    0, 20 << 24, 0, 0, 1, 4 << 24 | 1, 8, 13, 0, 0, 4, 0, 0, 0, "\0task_struct\0pid"' >types
+objcopy --add-section .BTF=types dwarf btf-layout
 aarch64-linux-gnu-objcopy -O binary arm64 Image
 printf '\20' | dd of=Image bs=1 seek=17 conv=notrunc status=none
 echo 'void g(void); void f(void) { g(); }' | cc -xc -shared -nostdlib -Wl,-z,noseparate-code -o so -
@@ -46,7 +50,8 @@ seed() { { perl -e "print chr($1), chr(0) x 12"; cat; } >"$corpus/$2-$1"; }
 # payload COMPRESSOR FILE
 payload() { $1 <"$2"; [ "$1" = gzip ] || perl -e 'print pack "V", -s shift' "$2"; }
 
-for file in dwarf btf x86-32 arm64 arm64-bare arm-bare packed-dwarf narrowed Image so flat; do
+for file in dwarf btf btf-layout x86-32 arm64 arm64-bare arm-bare packed-dwarf narrowed \
+    Image so flat; do
     seed 0 "file-$file" <$file
 done
 seed 1 plain <btf
