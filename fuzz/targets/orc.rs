@@ -13,7 +13,9 @@ use tprof_introspect::entry;
 use tprof_introspect::image::Kernel;
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::symbol_file::{Identity, SymbolFile};
-use tprof_introspect::unwind::{Code, Frame, KernelWalker, KprobeSlot, MAX_FRAMES, OrcTables, Rules};
+use tprof_introspect::unwind::{
+    Code, Frame, KernelWalker, KprobeSlot, MAX_FRAMES, OrcTables, Rules,
+};
 
 /// Offsets in the kernel. Each function has 16 bytes and one entry.
 const CODE: usize = 0x100;
