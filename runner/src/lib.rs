@@ -9,55 +9,37 @@
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-mod accel;
-mod arch;
-mod arm_build;
-mod bench;
-mod boot;
-mod checker;
-mod confinement;
-mod console;
-mod cutter;
-mod disk;
+mod backtrace;
 pub mod engine;
 mod error;
-mod files;
-mod header;
 mod image;
-mod lines;
 mod link;
-mod names;
 mod options;
-mod outcome;
 mod plan;
+mod pmu_journal;
 mod recorder;
-mod referee;
 mod remote;
-mod shutdown;
 mod supervisor;
-mod trace;
-mod trouble;
+mod verdict;
 mod watcher;
-mod whereabouts;
-mod window;
 
-pub use accel::{Accel, why_not_kvm};
-pub use arm_build::{UnfitArmBuild, find_arm_build};
-pub use boot::BootModule;
-pub use checker::Strictness;
-pub use confinement::Confinement;
-pub use disk::DiskFile;
+pub use backtrace::Whereabouts;
+pub use engine::confinement::Confinement;
 pub use error::Error;
 pub use link::Stream;
+pub use link::window::When;
 pub use options::{Console, Options, Recording};
-pub use outcome::{Outcome, status};
-pub use referee::Pattern;
+pub use plan::accel::{Accel, why_not_kvm};
+pub use plan::arm_build::{UnfitArmBuild, find_arm_build};
+pub use plan::boot::BootModule;
+pub use plan::disk::DiskFile;
+pub use pmu_journal::checker::Strictness;
 pub use remote::{Interruption, Remote};
 pub use supervisor::Run;
 pub use tprof_introspect::image::Boot;
+pub use verdict::output_matcher::Pattern;
+pub use verdict::{Outcome, status};
 pub use watcher::{Stage, Watcher};
-pub use whereabouts::Whereabouts;
-pub use window::When;
 
 /// The most RAM that a guest may have.
 pub const MAX_MEMORY: u64 = 512 << 30;

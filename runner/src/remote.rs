@@ -6,8 +6,8 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::link::window::Cue;
 use crate::link::{self, Order};
-use crate::window::Cue;
 use crate::{Outcome, lock};
 
 /// For how long a guest that is shutting down may send no file.

@@ -10,10 +10,10 @@ use tprof_guest_images::protocol::{AGAIN, CLOSED, Request};
 use tprof_machine::{Handle, monotonic_ns};
 use tprof_sampler::Sampler;
 
-use super::insight::Insight;
+use super::guest_info::Insight;
+use crate::link::window::{Cue, Window};
 use crate::link::{self, Init, InitProgress, Order, Report, Stream};
 use crate::lock;
-use crate::window::{Cue, Window};
 
 /// The answer to a request that makes no sense.
 const INVALID: i32 = -22;

@@ -1,9 +1,10 @@
 //! The half of a run that needs KVM: the machine and its sampler.
 
 mod client;
-mod insight;
-mod scribe;
-mod watch;
+pub(crate) mod confinement;
+mod guest_info;
+mod observer;
+mod pmu_journal;
 
 use std::fs::File;
 use std::io::{self, BufReader};
@@ -15,13 +16,14 @@ use tprof_machine::{Cpu, Filter, Machine, check_violations};
 use tprof_sampler::{Output, Sampler, Settings};
 
 use self::client::{Client, Reporter};
-use self::insight::Insight;
-use self::watch::Watch;
-use crate::accel::why_no_model;
-use crate::confinement::confined;
+use self::guest_info::Insight;
+use self::observer::Watch;
+use crate::Confinement;
+use crate::engine::confinement::confined;
+use crate::link::window::Cue;
 use crate::link::{self, Ending, Init, Job, Report};
-use crate::window::Cue;
-use crate::{Confinement, disk};
+use crate::plan::accel::why_no_model;
+use crate::plan::disk;
 
 const STALE: &str = "the engine is of another build than tprof-vmm; install the Debian package \
     again, or run tools/setup --arm";

@@ -1,6 +1,8 @@
 //! Writes the profile file, adding the names that its frames need.
 
+pub(crate) mod cutter;
 mod destination;
+pub(crate) mod names;
 
 use std::path::Path;
 
@@ -9,7 +11,7 @@ use tprof_profile::Batch;
 pub(crate) use self::destination::old_name;
 use self::destination::{Destination, Output, VERB};
 use crate::image::Image;
-use crate::names::Namer;
+use crate::recorder::names::Namer;
 use crate::{Error, Recording};
 
 /// The room that is kept for the record of how the run ended.

@@ -4,6 +4,13 @@
 //! it. A command that runs unwatched needs none of them unless it crashes or is stopped, so for
 //! such a run they are left until the engine asks.
 
+pub(crate) mod accel;
+pub(crate) mod arch;
+pub(crate) mod arm_build;
+pub(crate) mod boot;
+pub(crate) mod disk;
+pub(crate) mod files;
+
 use std::path::Path;
 
 use tprof_guest_images::storage::Storage;
@@ -14,9 +21,10 @@ use tprof_sampler::Settings;
 use tprof_vpmu::Journal;
 
 use crate::image::Image;
+use crate::link::window::Window;
 use crate::link::{Init, Job};
-use crate::window::Window;
-use crate::{Accel, Error, Options, Recording, When, arch, bench, boot, disk, why_not_kvm};
+use crate::pmu_journal;
+use crate::{Accel, Error, Options, Recording, When, why_not_kvm};
 
 const MIB: u64 = 1 << 20;
 const MAX_FILE: u64 = 2048 * MIB;
@@ -36,7 +44,7 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn new(options: &Options) -> Result<Self, Error> {
-        let journal = bench::journal(options)?;
+        let journal = pmu_journal::journal(options)?;
         let path = options.kernel.as_deref().unwrap_or(Path::new("demo"));
         let file =
             if options.kernel.is_some() { read("read the kernel", path)? } else { DEMO.into() };

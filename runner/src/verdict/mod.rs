@@ -1,10 +1,14 @@
 //! Judges how a run ended.
 
+pub(crate) mod lines;
+pub(crate) mod output_matcher;
+pub(crate) mod trouble;
+
 use tprof_machine::Stop;
 
-use crate::console::Tail;
 use crate::image::Image;
 use crate::link::{Ending, Init};
+use crate::supervisor::console::Tail;
 use crate::{Accel, Interruption, Whereabouts};
 
 /// The exit statuses that are not the guest's own.

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 
 use tprof_machine::Stop;
 
-use crate::lines::{self, Lines};
 use crate::link::{Ending, Init, Order};
+use crate::verdict::lines::{self, Lines};
 use crate::{Options, Outcome, Remote, status};
 
 /// Each key, and what the kernel prints when it has done that key's work. The first raises the

@@ -3,6 +3,10 @@
 //! When something that the guest writes cannot be passed on, the guest is stopped in good order
 //! and the error waits, so that the samples still on their way reach the profile.
 
+pub(crate) mod console;
+pub(crate) mod header;
+pub(crate) mod shutdown;
+
 use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
 use std::thread;
@@ -14,24 +18,25 @@ use tprof_guest_images::copy_out::Receiver;
 use tprof_machine::check_violations;
 use tprof_profile::{self as profile, Batch, End};
 
-use crate::accel::Venue;
-use crate::bench::Bench;
-use crate::console::{Outlets, Readers, Tail, place_of};
-use crate::disk::OpenDisks;
-use crate::header::header;
 use crate::image::Image;
+use crate::link::window::{Cue, Lookout};
 use crate::link::{self, Ending, Glance, Init, Job, Order, Report, Stream, decode};
-use crate::outcome::{CLOSED_PIPE, Evidence};
 use crate::plan::Plan;
+use crate::plan::accel::Venue;
+use crate::plan::arm_build;
+use crate::plan::disk::OpenDisks;
+use crate::pmu_journal::Bench;
 use crate::recorder::{Recorded, Recorder};
-use crate::referee::Referee;
 use crate::remote::TIME_TO_START;
-use crate::shutdown::Shutdown;
-use crate::trouble::{TroubleWatch, Troubles};
-use crate::window::{Cue, Lookout};
+use crate::supervisor::console::{Outlets, Readers, Tail, place_of};
+use crate::supervisor::header::header;
+use crate::supervisor::shutdown::Shutdown;
+use crate::verdict::lines;
+use crate::verdict::output_matcher::Referee;
+use crate::verdict::trouble::{TroubleWatch, Troubles};
+use crate::verdict::{CLOSED_PIPE, Evidence};
 use crate::{
-    Accel, Error, Interruption, Options, Outcome, Remote, Stage, Watcher, Whereabouts, arm_build,
-    lines, status,
+    Accel, Error, Interruption, Options, Outcome, Remote, Stage, Watcher, Whereabouts, status,
 };
 
 /// The silence after which the emulated arm64 host gets an [`Order::Nudge`].

@@ -12,8 +12,8 @@ use tprof_introspect::symbols::SymbolTable;
 use tprof_introspect::user::Program;
 use tprof_profile::{Batch, Frame, Lines, Mapping, Object, ObjectKind, Symbol};
 
-use crate::cutter::{Cutter, Files};
 use crate::image::Image;
+use crate::recorder::cutter::{Cutter, Files};
 
 /// After this much source, files get no checksum. A kernel's DWARF may name any number of them.
 const MOST_SOURCE_BYTES: usize = 256 << 20;

@@ -8,9 +8,9 @@ use tprof_sampler::{Moment, Probe, glance};
 use tprof_vpmu::Entry;
 
 use super::client::Client;
-use super::scribe::Scribe;
+use super::pmu_journal::Scribe;
+use crate::link::window::Cue;
 use crate::link::{Glance, Report};
-use crate::window::Cue;
 
 pub(super) struct Watch<'a> {
     index: u8,

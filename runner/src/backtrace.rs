@@ -6,7 +6,7 @@ use tprof_machine::Snapshot;
 use tprof_profile::{Batch, Frame, ObjectKind};
 
 use crate::image::Image;
-use crate::names::Namer;
+use crate::recorder::names::Namer;
 
 /// Where a vCPU is. Its strings hold the guest's words: escape them before showing them.
 #[derive(Debug)]

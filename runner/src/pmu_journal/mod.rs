@@ -1,15 +1,18 @@
 //! The supervisor's side of the PMU's journal: it names each entry's address, and hands the entry
 //! to the trace and the checker.
 
+pub(crate) mod checker;
+pub(crate) mod trace;
+
 use std::collections::HashMap;
 
 use tprof_vpmu::{Choice, Entry, Journal, Spec};
 
-use crate::checker::Checker;
+use crate::backtrace::Place;
 use crate::image::Image;
 use crate::link::{self, Note};
-use crate::trace::{Line, Subject, Trace};
-use crate::whereabouts::Place;
+use crate::pmu_journal::checker::Checker;
+use crate::pmu_journal::trace::{Line, Subject, Trace};
 use crate::{Error, Options, Watcher};
 
 /// The journal that `options` need of the PMU.

@@ -3,6 +3,8 @@
 //! A message is its length and its postcard encoding. Both ends are built from the same release, so
 //! the format is free to change. It must not depend on the architecture, since theirs may differ.
 
+pub(crate) mod window;
+
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
@@ -16,7 +18,7 @@ use tprof_profile::Batch;
 use tprof_sampler::{Description, Settings};
 use tprof_vpmu::Entry;
 
-use crate::window::{Cue, Window};
+use crate::link::window::{Cue, Window};
 use crate::{Confinement, Error};
 
 /// Names the format. It is found in every program that speaks it.

@@ -8,8 +8,8 @@ use serde::Serialize;
 use tprof_files::Log;
 use tprof_vpmu::{Description, Finding};
 
-use crate::console::{Readers, place_of};
-use crate::whereabouts::Place;
+use crate::backtrace::Place;
+use crate::supervisor::console::{Readers, place_of};
 use crate::{Console, Error, Stream, Watcher};
 
 const VERB: &str = "write the PMU trace to";

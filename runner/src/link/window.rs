@@ -12,8 +12,8 @@ use regex_lite::Regex;
 use serde::{Deserialize, Serialize};
 
 use crate::Remote;
-use crate::lines::Lines;
 use crate::link::Order;
+use crate::verdict::lines::Lines;
 
 /// A moment in a run.
 #[derive(Clone, Debug)]

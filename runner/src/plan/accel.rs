@@ -9,9 +9,10 @@ use tprof_emulated_host::{Arm64, Emulator, Host, Lack, Launch};
 use tprof_machine::{Config, Protocol, kvm_answers_rdpmc};
 use tprof_vpmu::Choice;
 
-use crate::arm_build::ArmBuild;
 use crate::link::Job;
-use crate::{Error, disk, engine};
+use crate::plan::arm_build::ArmBuild;
+use crate::plan::disk;
+use crate::{Error, engine};
 
 /// A source of KVM.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,8 +2,8 @@
 
 use tprof_introspect::kernel_log::{FinalState, KernelLog, Kind, Trouble};
 
-use crate::lines::{self, Lines};
 use crate::link::Ending;
+use crate::verdict::lines::{self, Lines};
 use crate::{Outcome, Watcher, status};
 
 /// A command's status when SIGKILL has killed it.

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use tprof_vpmu::{Check, Finding};
 
-use crate::whereabouts::Place;
+use crate::backtrace::Place;
 use crate::{Outcome, Watcher, status};
 
 /// On Linux the innermost frames are only the wrappers of the access.

@@ -6,7 +6,7 @@ use tprof_machine::Protocol;
 use tprof_vpmu::{Choice, Family};
 
 use crate::Error;
-use crate::arm_build::ArmBuild;
+use crate::plan::arm_build::ArmBuild;
 
 fn of(guest: Protocol) -> Arch {
     match (guest.is_arm(), guest.is_armv7()) {

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use regex_lite::Regex;
 
-use crate::lines::Lines;
+use crate::verdict::lines::Lines;
 use crate::{Outcome, status};
 
 /// The silence after which an unfinished line is taken for a prompt.
@@ -72,7 +72,7 @@ impl Referee {
         self.verdict.is_none() && !(self.rules.pass.is_empty() && self.rules.fail.is_empty())
     }
 
-    /// Takes the next `bytes` of a [`source`](crate::lines::source). True if they decide the run.
+    /// Takes the next `bytes` of a [`source`](crate::verdict::lines::source). True if they decide the run.
     pub(crate) fn read(&mut self, source: usize, bytes: &[u8]) -> bool {
         if !self.is_waiting() {
             return false;
