@@ -8,9 +8,9 @@ use std::time::SystemTime;
 
 use foldhash::{HashMap, HashSet};
 use tprof_introspect::outline::Outline;
-use tprof_introspect::source::Source;
-use tprof_introspect::symbol_file::{Identity, LoadError, SymbolFiles};
 use tprof_introspect::symbols::SymbolTable;
+use tprof_introspect::symbols::dwarf::Source;
+use tprof_introspect::symbols::file::{Identity, LoadError, SymbolFiles};
 use tprof_introspect::user::Program;
 use tprof_profile::{Batch, InvalidBatch, Lines, Object, ObjectKind, Symbol};
 

@@ -10,8 +10,8 @@ use guest::{check_message, check_table, files};
 use tprof_introspect::entry::Entry;
 use tprof_introspect::image::{Kernel, LoadPlan};
 use tprof_introspect::linux::Layout;
-use tprof_introspect::source::Source;
-use tprof_introspect::symbol_file::SymbolFile;
+use tprof_introspect::symbols::dwarf::Source;
+use tprof_introspect::symbols::file::SymbolFile;
 use tprof_introspect::unwind::Rules;
 use tprof_introspect::user::{Program, Programs};
 

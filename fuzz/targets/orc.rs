@@ -12,7 +12,7 @@ use guest::{BANNER, TEXT, files};
 use tprof_introspect::entry;
 use tprof_introspect::image::Kernel;
 use tprof_introspect::memory::VirtAddr;
-use tprof_introspect::symbol_file::{Identity, SymbolFile};
+use tprof_introspect::symbols::file::{Identity, SymbolFile};
 use tprof_introspect::unwind::{
     Code, Frame, KernelWalker, KprobeSlot, MAX_FRAMES, OrcTables, Rules,
 };

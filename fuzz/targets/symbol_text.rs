@@ -5,8 +5,8 @@
 mod guest;
 
 use guest::{TEXT, check_message, check_table};
-use tprof_introspect::symbol_file::{Identity, SymbolFile};
 use tprof_introspect::symbols::SymbolTable;
+use tprof_introspect::symbols::file::{Identity, SymbolFile};
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // Those are another target's.

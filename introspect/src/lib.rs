@@ -1,7 +1,7 @@
 //! Reads a guest from outside: images, page tables, symbols.
 //!
 //! Naming a sample takes three things. [`image`] opens the kernel file and finds the [`symbols`]
-//! in it, from its ELF symbol table or its [`kallsyms`]; a [`symbol_file`] can add more. All of
+//! in it, from its ELF symbol table or its [`kallsyms`]; a [`symbols::file`] can add more. All of
 //! those have link-time addresses, so [`kaslr`] asks the running guest how far the kernel has
 //! moved. It reads the guest through [`paging`] and the traits of [`memory`], which is why nothing
 //! here needs KVM.
@@ -26,9 +26,6 @@ pub mod mapping;
 pub mod memory;
 pub mod outline;
 pub mod paging;
-pub mod source;
-pub mod source_file;
-pub mod symbol_file;
 pub mod symbols;
 pub mod unwind;
 pub mod user;

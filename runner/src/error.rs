@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use tprof_guest_images::payload::PackError;
 use tprof_introspect::image::ImageError;
-use tprof_introspect::symbol_file::LoadError;
+use tprof_introspect::symbols::file::LoadError;
 
 use crate::{UnfitArmBuild, status};
 

@@ -18,7 +18,7 @@ use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
-use tprof_introspect::symbol_file::{LoadError, SymbolFiles};
+use tprof_introspect::symbols::file::{LoadError, SymbolFiles};
 use tprof_profile::{Frame, Mapping, Symbol};
 
 use self::source_text::Folders;

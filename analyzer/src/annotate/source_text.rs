@@ -10,7 +10,7 @@ use std::io;
 use std::path::{Component, Path, PathBuf};
 use std::time::{Duration, UNIX_EPOCH};
 
-use tprof_introspect::source_file::SourceFile;
+use tprof_introspect::symbols::source_file::SourceFile;
 
 use super::Function;
 use crate::Profile;

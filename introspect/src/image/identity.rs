@@ -3,7 +3,7 @@
 use super::{Arch, Kernel, wrapper};
 use crate::elf::Elf;
 use crate::outline::{InstructionSet, Outline};
-use crate::symbol_file::Identity;
+use crate::symbols::file::Identity;
 use crate::user::function_starts;
 
 impl Kernel {

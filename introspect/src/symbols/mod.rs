@@ -7,7 +7,10 @@
 //! profile that says "unknown" misleads less than one that names a neighbour.
 
 mod definition;
+pub mod dwarf;
+pub mod file;
 mod room;
+pub mod source_file;
 
 use std::collections::HashMap;
 use std::sync::Arc;

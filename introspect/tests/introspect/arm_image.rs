@@ -3,7 +3,7 @@ use proptest::sample::Index;
 use tprof_introspect::image::{Arch, ImageError, Kernel};
 use tprof_introspect::machine_code;
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-use tprof_introspect::symbol_file::SymbolFile;
+use tprof_introspect::symbols::file::SymbolFile;
 
 use crate::build::arm::*;
 use crate::build::{BUILD_ID, put, run};

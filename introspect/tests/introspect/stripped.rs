@@ -6,8 +6,8 @@ use std::process::Command;
 use tempfile::TempDir;
 use tprof_introspect::image::Kernel;
 use tprof_introspect::outline::Outline;
-use tprof_introspect::symbol_file::{SymbolFile, SymbolFileError};
 use tprof_introspect::symbols::SymbolTable;
+use tprof_introspect::symbols::file::{SymbolFile, SymbolFileError};
 
 /// In each build one function has more no-ops. Only a pointer leads to `handler`.
 const SOURCE: &str = r#"

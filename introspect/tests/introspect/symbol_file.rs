@@ -3,10 +3,10 @@ use std::path::Path;
 
 use proptest::prelude::*;
 use tprof_introspect::image::Kernel;
-use tprof_introspect::symbol_file::{
+use tprof_introspect::symbols::SymbolTable;
+use tprof_introspect::symbols::file::{
     Identity, LoadError, SymbolFile, SymbolFileError, SymbolFiles,
 };
-use tprof_introspect::symbols::SymbolTable;
 
 use crate::build::{BUILD_ID, TEXT, bzimage, kallsyms, linux};
 

@@ -1,6 +1,6 @@
 use tprof_introspect::image::Kernel;
-use tprof_introspect::symbol_file::{Identity, SymbolFile, SymbolFileError};
 use tprof_introspect::symbols::SymbolTable;
+use tprof_introspect::symbols::file::{Identity, SymbolFile, SymbolFileError};
 
 use crate::build::run;
 

@@ -6,9 +6,9 @@ use std::time::SystemTime;
 
 use tprof_guest_images::payload::STAGED_ROOT;
 use tprof_introspect::image::Arch;
-use tprof_introspect::source::Source;
-use tprof_introspect::source_file::SourceFile;
 use tprof_introspect::symbols::SymbolTable;
+use tprof_introspect::symbols::dwarf::Source;
+use tprof_introspect::symbols::source_file::SourceFile;
 use tprof_introspect::user::Program;
 use tprof_profile::{Batch, Frame, Lines, Mapping, Object, ObjectKind, Symbol};
 

@@ -5,7 +5,7 @@ use proptest::prelude::*;
 
 use super::{compile, image, shell};
 use crate::image::Kernel;
-use crate::symbol_file::{Identity, LoadError, SymbolFiles};
+use crate::symbols::file::{Identity, LoadError, SymbolFiles};
 use crate::user::Program;
 
 fn paths(programs: &[Program]) -> Vec<&str> {

@@ -8,10 +8,10 @@
 //!
 //! User programs are only gathered here. Which of them the guest runs shows later, by build id.
 
-mod agreement;
 mod folder;
 mod listing;
 mod load;
+mod outline_check;
 
 pub use load::{LoadError, SymbolFiles};
 
@@ -192,7 +192,7 @@ impl SymbolFile {
     fn fit_by_addresses(&self, target: &Identity<'_>) -> Result<SymbolTable, SymbolFileError> {
         let symbols = self.symbols.without_slide(self.slide(target)?);
         if !target.outline.is_empty() {
-            agreement::confine(symbols, &target.outline)
+            outline_check::confine(symbols, &target.outline)
         } else if symbols.len() >= MANY_FUNCTIONS && symbols.may_lack_statics() {
             Err(SymbolFileError::OnlyGlobals)
         } else {
