@@ -55,7 +55,7 @@ fn read(file: &[u8]) -> Result<(Vec<Batch>, Ending), ReadError> {
     Ok((batches.collect::<Result<_, _>>()?, reader.ending()))
 }
 
-/// A chunk as docs/file-format.md lays it out.
+/// A chunk as docs/internals/file-format.md lays it out.
 fn chunk(kind: u32, payload: &[u8]) -> Vec<u8> {
     let head = [kind.to_le_bytes(), u32::try_from(payload.len()).unwrap().to_le_bytes()].concat();
     let checksum = crc32fast::hash(&[&head, payload].concat());

@@ -21,7 +21,7 @@ const fn bug(check: Check, pmu: &'static str, right: &'static str, wrong: &'stat
     Bug { check, pmu, file: "arm/arm.c", right, wrong }
 }
 
-/// The bug of docs/driver-walkthrough.md.
+/// The bug of docs/guides/testing-a-driver.md.
 const ASSUMES_A_COUNTER: Bug = bug(
     Check::NoSuchCounter,
     "armv8,counters=0",

@@ -58,7 +58,7 @@ const BUGS: [Bug; 11] = [
         right: "unmask_lvtpc();",
         wrong: "",
     },
-    // The bug of docs/driver-walkthrough.md.
+    // The bug of docs/guides/testing-a-driver.md.
     Bug {
         check: Check::LvtpcLeftMasked,
         pmu: "intel,quirk=foreign-overflow",

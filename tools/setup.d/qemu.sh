@@ -5,7 +5,7 @@
 # that runs the emulator with their libraries and firmware.
 
 qemus=${cache:?}/qemu
-# Older ones compute wrong flags: see docs/emulated-host.md.
+# Older ones compute wrong flags: see docs/reference/hosts.md.
 least_qemu=8
 
 # Prints the major version of the newest emulator $1 that runs, or 0. A cached QEMU also uses the

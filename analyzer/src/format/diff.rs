@@ -208,7 +208,7 @@ const CSV_TITLES: [&str; 11] = [
     "offset",
 ];
 
-/// Later releases only add keys; docs/diff.md describes them.
+/// Later releases only add keys; docs/reference/formats.md describes them.
 #[derive(Serialize)]
 struct Report<'p> {
     old: Option<String>,

@@ -1,4 +1,4 @@
-//! The report for programs. Later releases only add keys; docs/analyze.md describes them.
+//! The JSON report of docs/reference/formats.md. Later releases only add keys.
 
 use std::io::{self, Write};
 

@@ -36,7 +36,7 @@ static void skip(struct frame *frame)
 {
     frame->pc += 4;
 #ifndef __aarch64__
-    /* QEMU loses the SPSR of an exception that a hypervisor injects: see docs/arm-pmu.md. */
+    /* QEMU loses the SPSR of an injected exception: see docs/reference/pmu.md. */
     enum { SUPERVISOR_WITH_INTERRUPTS_MASKED = 0x93 };
     frame->status = SUPERVISOR_WITH_INTERRUPTS_MASKED;
 #endif

@@ -1,5 +1,5 @@
 //! Measures tprof-vmm side by side with its floors and its peers. `tools/bench` builds and runs it,
-//! and `docs/performance.md` explains each row.
+//! and `docs/internals/performance.md` explains each row.
 
 mod emulated;
 mod exits;

@@ -60,7 +60,7 @@ fn figure(value: f64) -> String {
     format!("{value:.decimals$}")
 }
 
-/// As Markdown, for `docs/performance.md`.
+/// As Markdown, for `docs/internals/performance.md`.
 pub fn print(rows: &[Row]) {
     println!("| what | against | ours | theirs | ratio | quartiles | pairs | target | |");
     println!("|---|---|--:|--:|--:|--:|--:|---|---|");
