@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::time::SystemTime;
 
 use foldhash::{HashMap, HashSet};
-use tprof_introspect::outline::Outline;
+use tprof_introspect::image::outline::Outline;
 use tprof_introspect::symbols::SymbolTable;
 use tprof_introspect::symbols::dwarf::Source;
 use tprof_introspect::symbols::file::{Identity, LoadError, SymbolFiles};

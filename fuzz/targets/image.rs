@@ -7,9 +7,9 @@
 mod guest;
 
 use guest::{check_message, check_table, files};
-use tprof_introspect::entry::Entry;
 use tprof_introspect::image::{Kernel, LoadPlan};
-use tprof_introspect::linux::Layout;
+use tprof_introspect::os::linux::Layout;
+use tprof_introspect::os::linux::entry::Entry;
 use tprof_introspect::symbols::dwarf::Source;
 use tprof_introspect::symbols::file::SymbolFile;
 use tprof_introspect::unwind::Rules;

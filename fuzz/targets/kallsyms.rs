@@ -10,7 +10,7 @@ use arbitrary::Arbitrary;
 use guest::kallsyms::{Encoding, Order, entries, layouts, write};
 use guest::{BANNER, TEXT, check_message, check_table, files};
 use tprof_introspect::image::Kernel;
-use tprof_introspect::kallsyms::Entry;
+use tprof_introspect::os::linux::kallsyms::Entry;
 
 const SYMBOLS: u64 = 260;
 const ARM64_TEXT: u64 = 0xffff_8000_8000_0000;

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use tprof_introspect::kernel_log::{FinalState, KernelLog, MOST_LINES};
+use tprof_introspect::os::linux::log::{FinalState, KernelLog, MOST_LINES};
 
 libfuzzer_sys::fuzz_target!(|input: (Option<u64>, bool, bool, &[u8], &str)| {
     let (taint, has_panicked, has_all_records, records, console) = input;

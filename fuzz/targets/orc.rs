@@ -9,13 +9,12 @@ use std::fmt::Write;
 use arbitrary::Arbitrary;
 use guest::memory::{Damage, Memory, Word};
 use guest::{BANNER, TEXT, files};
-use tprof_introspect::entry;
 use tprof_introspect::image::Kernel;
 use tprof_introspect::memory::VirtAddr;
+use tprof_introspect::os::linux::entry;
 use tprof_introspect::symbols::file::{Identity, SymbolFile};
-use tprof_introspect::unwind::{
-    Code, Frame, KernelWalker, KprobeSlot, MAX_FRAMES, OrcTables, Rules,
-};
+use tprof_introspect::unwind::x86_64::KernelWalker;
+use tprof_introspect::unwind::{Code, Frame, KprobeSlot, MAX_FRAMES, OrcTables, Rules};
 
 /// Offsets in the kernel. Each function has 16 bytes and one entry.
 const CODE: usize = 0x100;

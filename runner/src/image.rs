@@ -4,9 +4,9 @@ use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use tprof_introspect::file;
 use tprof_introspect::image::Kernel;
-use tprof_introspect::linux::Layout;
+use tprof_introspect::image::file;
+use tprof_introspect::os::linux::Layout;
 use tprof_introspect::symbols::SymbolTable;
 use tprof_introspect::symbols::dwarf::Source;
 use tprof_introspect::symbols::file::SymbolFiles;

@@ -10,8 +10,8 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
-use tprof_introspect::entry::{Patch, Patcher};
 use tprof_introspect::memory::VirtAddr;
+use tprof_introspect::os::linux::entry::{Patch, Patcher};
 use tprof_machine::Cpu;
 
 use crate::arch::{self, AddressSpace};

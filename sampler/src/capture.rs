@@ -3,8 +3,8 @@
 //! A module or a mapping may be gone by the time that the drain thread hears of it, so its identity
 //! is copied out here and now. Nothing here allocates or locks.
 
-use tprof_introspect::linux::{Reader, Task};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::os::linux::{Reader, Task};
 use tprof_introspect::unwind::{End, Frame, MAX_FRAMES, Visitor};
 use tprof_introspect::user::UserWalker;
 use tprof_machine::{Cpu, Ram};

@@ -10,7 +10,7 @@ use std::collections::hash_map::Entry;
 use std::hash::{BuildHasher, Hash};
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
-use tprof_introspect::linux::Module;
+use tprof_introspect::os::linux::Module;
 use tprof_introspect::symbols::SymbolTable;
 use tprof_profile::{
     Batch, Frame, Mapping, Mode, Object, ObjectKind, Sample, Stack, Symbol, Task, limits,

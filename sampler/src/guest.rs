@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
-use tprof_introspect::kaslr::Locator;
-use tprof_introspect::linux::Layout;
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::os::linux::Layout;
+use tprof_introspect::os::linux::kaslr::Locator;
 use tprof_introspect::unwind::Rules;
 use tprof_introspect::user::{Program, Programs, UnwindInfo};
 use tprof_profile::{Object, ObjectKind};

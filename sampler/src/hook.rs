@@ -12,8 +12,9 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use tprof_introspect::entry::{Entry, Patcher};
-use tprof_introspect::image::{Arch, Kernel};
+use tprof_introspect::Arch;
+use tprof_introspect::image::Kernel;
+use tprof_introspect::os::linux::entry::{Entry, Patcher};
 use tprof_introspect::symbols::SymbolTable;
 
 use crate::event::{Measure, Trace};

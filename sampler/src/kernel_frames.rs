@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use tprof_introspect::linux::{self, Reader, SavedReturn, SavedReturns, Task};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::os::linux::{self, Reader, SavedReturn, SavedReturns, Task};
 use tprof_introspect::unwind::{self, Frame, Visitor, arm64};
 use tprof_machine::Cpu;
 

@@ -16,8 +16,8 @@ use std::time::Duration;
 
 use rtrb::{Consumer, Producer, RingBuffer};
 use rustc_hash::FxBuildHasher;
-use tprof_introspect::linux::{Bpf, Module, Task};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::os::linux::{Bpf, Module, Task};
 use tprof_introspect::unwind::{Frame, MAX_FRAMES};
 use tprof_introspect::user::Placed;
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};

@@ -1,6 +1,6 @@
 //! The bytes of one function, put together from the profile's stretches of code.
 
-use tprof_introspect::machine_code;
+use tprof_introspect::image::machine_code;
 use tprof_profile::Symbol;
 
 use crate::Profile;

@@ -7,7 +7,8 @@ use std::cell::Cell;
 
 use arbitrary::Arbitrary;
 use tprof_introspect::memory::{PhysAddr, PhysicalMemory, VirtAddr, VirtualMemory};
-use tprof_introspect::unwind::{Registers, arm64};
+use tprof_introspect::unwind::arm64;
+use tprof_introspect::unwind::x86_64::Registers;
 
 /// Every walk has a bound, and none comes near this.
 const MAX_READS: usize = 1 << 20;

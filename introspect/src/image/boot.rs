@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use super::{ImageError, multiboot, wrapper};
 use crate::bytes::{u32_at, u64_at};
-use crate::elf::{self, Elf, Segment};
+use crate::image::elf::{self, Elf, Segment};
 use crate::memory::PhysAddr;
 
 /// Kernels have a handful. Each may name the whole file, so their number bounds the copying.

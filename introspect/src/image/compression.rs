@@ -8,7 +8,7 @@ use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
 use super::ImageError;
 use super::blocks::{Blocks, Lz4, Lzop};
-use crate::allowance::Allowance;
+use crate::image::allowance::Allowance;
 
 /// Enough for the bss and the padding that a small kernel's payload holds as zeros.
 const KERNEL_GRANT_MIB: u32 = 64;

@@ -2,8 +2,8 @@
 
 use super::compression::MAX_WINDOW;
 use super::{Boot, multiboot};
-use crate::allowance::MAX_RATIO;
 use crate::bytes::has;
+use crate::image::allowance::MAX_RATIO;
 use crate::symbols::TooManySymbols;
 
 /// What is wrong with a kernel file. The message reads well after `PATH: `.

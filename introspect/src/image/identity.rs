@@ -1,8 +1,9 @@
 //! What a kernel gives to tell its own symbol files from those of other builds.
 
-use super::{Arch, Kernel, wrapper};
-use crate::elf::Elf;
-use crate::outline::{InstructionSet, Outline};
+use super::{Kernel, wrapper};
+use crate::Arch;
+use crate::image::elf::Elf;
+use crate::image::outline::{InstructionSet, Outline};
 use crate::symbols::file::Identity;
 use crate::user::function_starts;
 

@@ -2,11 +2,11 @@
 
 use memchr::memmem;
 
-use super::Arch;
-use crate::elf::{Elf, Segment};
-use crate::kallsyms::{self, Entry};
-use crate::kaslr::{Anchor, Locator};
+use crate::Arch;
+use crate::image::elf::{Elf, Segment};
 use crate::memory::VirtAddr;
+use crate::os::linux::kallsyms::{self, Entry};
+use crate::os::linux::kaslr::{Anchor, Locator};
 use crate::symbols::{Room, TooManySymbols};
 
 const BANNER: &[u8] = b"Linux version ";

@@ -5,23 +5,26 @@
 //! refused with what it seems to be, since the usual mistake is to give the file next to the right
 //! one.
 
-mod arch;
+pub(crate) mod allowance;
 mod arm;
 mod blocks;
 mod boot;
 mod bzimage;
 mod compression;
+pub(crate) mod elf;
 mod error;
+pub mod file;
 mod identity;
 mod linux;
+pub mod machine_code;
 mod multiboot;
+pub mod outline;
 mod payload;
 mod wrapper;
 
 use std::fmt;
 use std::ops::Range;
 
-pub use arch::Arch;
 pub(crate) use arm::is_arm_image;
 pub use boot::{Boot, LoadPlan, Piece, UnknownBoot};
 pub(crate) use bzimage::is_bzimage;
@@ -29,12 +32,13 @@ pub(crate) use compression::{Compression, Unpacker};
 pub use error::ImageError;
 pub(crate) use wrapper::widen;
 
-use crate::elf::{self, Elf};
-use crate::kallsyms::Entry;
-use crate::kaslr::Locator;
+use crate::Arch;
+use crate::os::linux::kallsyms::Entry;
+use crate::os::linux::kaslr::Locator;
 use crate::symbols::{Definition, Definitions, Room, SymbolTable, TooManySymbols};
 use boot::Ways;
 use bzimage::BzImage;
+use elf::Elf;
 use linux::Linux;
 
 /// The kind of a kernel file, which decides how it is loaded.

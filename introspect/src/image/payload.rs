@@ -8,7 +8,7 @@ use std::io::{self, Read};
 
 use super::ImageError;
 use super::compression::{Compression, Unpacker};
-use crate::elf;
+use crate::image::elf;
 
 pub(super) const MAX_UNPACKED: u32 = 1 << 30;
 /// The most memory that is set aside on the word of a payload.

@@ -24,7 +24,7 @@ use object::{LittleEndian as LE, U16, U32, U64, bytes_of, bytes_of_slice};
 use super::ImageError;
 use super::boot::MAX_SEGMENTS;
 use crate::bytes::u64_at;
-use crate::elf::{is_32_bit, malformed};
+use crate::image::elf::{is_32_bit, malformed};
 use crate::symbols::MAX_SYMBOLS;
 
 /// This much code is plenty to tell its kind.

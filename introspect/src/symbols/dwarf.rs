@@ -14,8 +14,8 @@ use gimli::{
 use object::read::elf::ElfFile64;
 use object::{CompressionFormat, Object, ObjectSection};
 
-use crate::allowance::Allowance;
-use crate::elf::Elf;
+use crate::image::allowance::Allowance;
+use crate::image::elf::Elf;
 use crate::symbols::{MAX_NAME_LENGTH, demangle};
 
 /// The most locations that one address has. Of more, the outermost inlined ones are left out.

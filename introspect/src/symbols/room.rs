@@ -3,7 +3,7 @@
 //! Names may overlap in a string table, be spelt in tokens and grow when demangled, so a small file
 //! can hold gigabytes of them. Beside the fixed limits they therefore have an [`Allowance`].
 
-use crate::allowance::Allowance;
+use crate::image::allowance::Allowance;
 
 /// The most symbols. A distribution's kernel has about 200,000.
 pub(crate) const MAX_SYMBOLS: usize = 4 << 20;

@@ -5,11 +5,11 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::OrcTables;
-use super::orc::{ENTRY_SIZE, IP_SIZE, Layout};
 use super::trampolines::Trampolines;
+use super::x86_64::orc::{ENTRY_SIZE, IP_SIZE, Layout};
 use crate::bytes::slice_at;
-use crate::elf::Elf;
 use crate::image::Kernel;
+use crate::image::elf::Elf;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::symbols::{Symbol, SymbolTable};
 

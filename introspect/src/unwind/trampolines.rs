@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Visitor;
 use super::rules::Spans;
-use crate::linux::SavedReturn;
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::os::linux::SavedReturn;
 use crate::symbols::SymbolTable;
 
 /// The return trampoline of kretprobes, by each name that it has had.

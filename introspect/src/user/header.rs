@@ -13,7 +13,7 @@ use rustc_hash::FxHasher;
 use serde::{Deserialize, Serialize};
 
 use crate::bytes::slice_at;
-use crate::elf::{Elf, MAX_BUILD_ID};
+use crate::image::elf::{Elf, MAX_BUILD_ID};
 use crate::memory::{VirtAddr, VirtualMemory};
 
 type Raw = FileHeader64<LE>;

@@ -10,8 +10,8 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::Program;
-use crate::allowance::Allowance;
-use crate::elf;
+use crate::image::allowance::Allowance;
+use crate::image::elf;
 use crate::image::{Compression, ImageError, Unpacker};
 
 /// Of the unpacked bytes.

@@ -10,6 +10,7 @@ mod cfi;
 mod compare;
 mod header;
 mod initrd;
+pub mod mapping;
 mod place;
 mod plt;
 mod program;

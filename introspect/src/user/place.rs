@@ -16,9 +16,9 @@ use rustc_hash::FxBuildHasher;
 
 use super::compare::{ALL_PAGES, CodeAt, Pages, choose};
 use super::{Header, PAGE, PAGE_SIZE, Programs, page_of};
-use crate::elf::MAX_BUILD_ID;
-use crate::mapping::{FileId, GuestPath, Mapped, Mappings};
+use crate::image::elf::MAX_BUILD_ID;
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::user::mapping::{FileId, GuestPath, Mapped, Mappings};
 
 const CACHED_FILES: usize = 251;
 const CACHED_HINTS: usize = 64;

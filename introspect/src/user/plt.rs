@@ -10,7 +10,7 @@ use object::elf::{Rela64, Sym64};
 
 use super::page_of;
 use crate::bytes::u32_at;
-use crate::elf::{Elf, name_at};
+use crate::image::elf::{Elf, name_at};
 use crate::symbols::{Binding, Definition, Kind};
 
 const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];

@@ -18,7 +18,7 @@ use super::cfi::Section;
 use super::programs::fingerprint;
 use super::{Header, PAGE, PAGE_SIZE, initrd, page_of, plt};
 use crate::bytes::slice_at;
-use crate::elf::{self, Elf};
+use crate::image::elf::{self, Elf};
 use crate::image::{ImageError, Kernel};
 use crate::symbols::SymbolTable;
 

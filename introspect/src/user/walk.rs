@@ -12,9 +12,10 @@ use super::place::Placer;
 use super::programs::Known;
 use super::state::{Isa, State, Value};
 use super::{Placed, Programs};
-use crate::mapping::Mappings;
 use crate::memory::VirtualMemory;
-use crate::unwind::{Frame, lookahead};
+use crate::unwind::Frame;
+use crate::unwind::x86_64::lookahead;
+use crate::user::mapping::Mappings;
 
 /// How long start-up code is taken to be when neither a symbol nor call frame information tells.
 const START_UP_BYTES: u64 = 64;
@@ -89,7 +90,7 @@ impl UserWalker {
     /// `most_frames`. Gives whether the last was the outermost.
     ///
     /// Without `mappings`, files are found by what is in memory alone. Anonymous code has no place.
-    /// `registers` are x86-64's [`Registers`](crate::unwind::Registers) or AArch64's
+    /// `registers` are x86-64's [`Registers`](crate::unwind::x86_64::Registers) or AArch64's
     /// [`Thread`](crate::unwind::arm64::Thread).
     #[expect(private_bounds, reason = "the architectures are ours to list")]
     pub fn walk<A: Isa>(

@@ -7,8 +7,9 @@
 
 use super::state::{Isa, State, Value};
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::unwind::lookahead::leaf_exit;
-use crate::unwind::{Frame, Registers};
+use crate::unwind::Frame;
+use crate::unwind::x86_64::Registers;
+use crate::unwind::x86_64::lookahead::leaf_exit;
 
 /// `mov $15, %rax; syscall`: the `rt_sigreturn` that every C library has its handlers return to.
 const SIGRETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05];

@@ -1,7 +1,8 @@
 use proptest::prelude::*;
 use proptest::sample::Index;
-use tprof_introspect::image::{Arch, ImageError, Kernel};
-use tprof_introspect::machine_code;
+use tprof_introspect::Arch;
+use tprof_introspect::image::machine_code;
+use tprof_introspect::image::{ImageError, Kernel};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::symbols::file::SymbolFile;
 

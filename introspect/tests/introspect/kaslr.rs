@@ -1,6 +1,6 @@
 use tprof_introspect::image::Kernel;
-use tprof_introspect::kaslr::Locator;
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::os::linux::kaslr::Locator;
 
 use crate::build::*;
 

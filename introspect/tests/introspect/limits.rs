@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use tprof_introspect::file;
+use tprof_introspect::image::file;
 use tprof_introspect::image::{ImageError, Kernel};
-use tprof_introspect::linux::Layout;
+use tprof_introspect::os::linux::Layout;
 use tprof_introspect::symbols::dwarf::Source;
 use tprof_introspect::symbols::file::{Identity, SymbolFile};
 use tprof_introspect::user::Program;

@@ -5,7 +5,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 use tprof_introspect::image::Kernel;
-use tprof_introspect::outline::Outline;
+use tprof_introspect::image::outline::Outline;
 use tprof_introspect::symbols::SymbolTable;
 use tprof_introspect::symbols::file::{SymbolFile, SymbolFileError};
 

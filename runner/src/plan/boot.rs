@@ -4,7 +4,8 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use tprof_introspect::image::{Arch, Boot, ImageError, Kernel};
+use tprof_introspect::Arch;
+use tprof_introspect::image::{Boot, ImageError, Kernel};
 use tprof_machine::{Module, Protocol};
 
 use crate::plan::read;

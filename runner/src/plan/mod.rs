@@ -146,7 +146,7 @@ fn window(options: &Options, init: Init) -> Result<Window, Error> {
 }
 
 pub(crate) fn read(verb: &'static str, path: &Path) -> Result<Vec<u8>, Error> {
-    tprof_introspect::file::read(path, MAX_FILE).map_err(Error::file(verb, path))
+    tprof_introspect::image::file::read(path, MAX_FILE).map_err(Error::file(verb, path))
 }
 
 fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {

@@ -7,8 +7,8 @@
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::ops::Range;
 
-use tprof_introspect::image::Arch;
-use tprof_introspect::machine_code;
+use tprof_introspect::Arch;
+use tprof_introspect::image::machine_code;
 use tprof_introspect::symbols::SymbolTable;
 use tprof_profile::{Batch, Code, Frame, Mapping, Symbol, limits};
 

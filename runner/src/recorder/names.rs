@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::SystemTime;
 
 use tprof_guest_images::payload::STAGED_ROOT;
-use tprof_introspect::image::Arch;
+use tprof_introspect::Arch;
 use tprof_introspect::symbols::SymbolTable;
 use tprof_introspect::symbols::dwarf::Source;
 use tprof_introspect::symbols::source_file::SourceFile;

@@ -2,7 +2,7 @@
 
 use std::time::SystemTime;
 
-use tprof_introspect::image::Arch;
+use tprof_introspect::Arch;
 use tprof_profile as profile;
 
 use crate::image::Image;

@@ -1,6 +1,6 @@
 //! Tells the user of the guest kernel's trouble, and lets it bear on the outcome.
 
-use tprof_introspect::kernel_log::{FinalState, KernelLog, Kind, Trouble};
+use tprof_introspect::os::linux::log::{FinalState, KernelLog, Kind, Trouble};
 
 use crate::link::Ending;
 use crate::verdict::lines::{self, Lines};

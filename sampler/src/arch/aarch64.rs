@@ -1,7 +1,7 @@
 //! A probe on arm64.
 
-use tprof_introspect::linux::{Reader, Task};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::os::linux::{Reader, Task};
 pub(crate) use tprof_introspect::paging::arm::AddressSpace;
 use tprof_introspect::paging::arm::Paging;
 use tprof_introspect::unwind::arm64::Register;

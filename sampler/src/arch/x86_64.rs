@@ -1,12 +1,12 @@
 //! A probe on x86-64.
 
-use tprof_introspect::entry;
-use tprof_introspect::linux::{Reader, Task};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::os::linux::entry;
+use tprof_introspect::os::linux::{Reader, Task};
 pub(crate) use tprof_introspect::paging::x86_64::AddressSpace;
 use tprof_introspect::paging::x86_64::Paging;
 use tprof_introspect::unwind::arm64::Register;
-pub(crate) use tprof_introspect::unwind::{KernelWalker, Registers};
+pub(crate) use tprof_introspect::unwind::x86_64::{KernelWalker, Registers};
 use tprof_machine::Cpu;
 
 use crate::Guest;

@@ -20,7 +20,7 @@ use std::fmt;
 use std::num::NonZeroU64;
 
 use serde::{Deserialize, Serialize};
-use tprof_introspect::image::Arch;
+use tprof_introspect::Arch;
 use tprof_machine::{CoreKind, Counter};
 
 pub use self::catalog::{Catalog, Listed};

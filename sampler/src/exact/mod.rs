@@ -13,8 +13,8 @@ mod merge;
 mod scope;
 mod shadow;
 
-use tprof_introspect::entry::Entry;
 use tprof_introspect::memory::VirtAddr;
+use tprof_introspect::os::linux::entry::Entry;
 use tprof_machine::{Cpu, Flow, Step, monotonic_ns};
 use tprof_vpmu::Event;
 

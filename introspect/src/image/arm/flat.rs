@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use memchr::memmem;
 
-use crate::btf::{self, Btf};
+use crate::Arch;
 use crate::bytes::has;
-use crate::elf;
-use crate::image::Arch;
-use crate::kallsyms::{self, Entry};
+use crate::image::elf;
+use crate::os::linux::btf::{self, Btf};
+use crate::os::linux::kallsyms::{self, Entry};
 use crate::symbols::{LINUX_CODE, Room, TooManySymbols};
 
 /// The header of a note that holds a SHA-1 build id, which is what the build asks for.

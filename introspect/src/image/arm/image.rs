@@ -5,11 +5,12 @@
 
 use std::io::{self, Read};
 
+use crate::Arch;
 use crate::bytes::{has, slice_at, u16_at, u32_at, u64_at};
-use crate::elf::{Elf, malformed};
 use crate::image::boot::MAX_SEGMENTS;
+use crate::image::elf::{Elf, malformed};
 use crate::image::payload::MAX_UNPACKED;
-use crate::image::{Arch, Compression, ImageError, Unpacker};
+use crate::image::{Compression, ImageError, Unpacker};
 
 const TEXT_OFFSET: usize = 0x08;
 const IMAGE_SIZE: usize = 0x10;

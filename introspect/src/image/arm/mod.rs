@@ -19,8 +19,9 @@ mod zimage;
 use std::ops::Range;
 
 use super::boot::Ways;
-use super::{Arch, Contents, Format, ImageError, Kernel};
-use crate::elf::Elf;
+use super::{Contents, Format, ImageError, Kernel};
+use crate::Arch;
+use crate::image::elf::Elf;
 use crate::symbols::Room;
 use flat::Flat;
 use image::Image;

@@ -6,7 +6,7 @@ use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
 use object::{LittleEndian as LE, U16, U32, U64, bytes_of, bytes_of_slice};
 
 use super::flat::Flat;
-use crate::image::Arch;
+use crate::Arch;
 use crate::image::wrapper::size;
 
 /// Where the kernel's bytes start in the file, after the headers.

@@ -7,9 +7,10 @@
 use std::io::Read;
 
 use super::flat::Flat;
+use crate::Arch;
 use crate::bytes::u32_at;
 use crate::image::payload::MAX_UNPACKED;
-use crate::image::{Arch, Compression, ImageError, Unpacker};
+use crate::image::{Compression, ImageError, Unpacker};
 use crate::symbols::Room;
 
 const MAGIC: usize = 0x24;

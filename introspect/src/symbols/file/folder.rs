@@ -14,7 +14,7 @@ use walkdir::WalkDir;
 
 use super::load::{HEAD_SIZE, LoadError, MAX_IMAGE_MIB, SymbolFiles};
 use super::{Identity, listing};
-use crate::file::modified;
+use crate::image::file::modified;
 use crate::image::is_bzimage;
 use crate::user::{Header, Program};
 

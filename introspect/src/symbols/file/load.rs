@@ -11,8 +11,8 @@ use std::time::SystemTime;
 
 use super::folder::MAX_ENTRIES;
 use super::{Identity, SymbolFile, SymbolFileError, is_image};
-use crate::elf::Elf;
-use crate::file;
+use crate::image::elf::Elf;
+use crate::image::file;
 use crate::image::widen;
 use crate::symbols::SymbolTable;
 use crate::user::{Header, Program};

@@ -15,9 +15,10 @@ mod outline_check;
 
 pub use load::{LoadError, SymbolFiles};
 
-use crate::elf::{self, Elf};
-use crate::image::{Arch, ImageError, Kernel, is_arm_image, is_bzimage, widen};
-use crate::outline::Outline;
+use crate::Arch;
+use crate::image::elf::{self, Elf};
+use crate::image::outline::Outline;
+use crate::image::{ImageError, Kernel, is_arm_image, is_bzimage, widen};
 use crate::symbols::{Room, SymbolTable};
 use crate::user::Header;
 

@@ -8,7 +8,7 @@
 use std::collections::HashSet;
 
 use super::SymbolFileError;
-use crate::outline::{Mark, Outline};
+use crate::image::outline::{Mark, Outline};
 use crate::symbols::SymbolTable;
 
 /// Of this many functions in the code, one may be unlisted whatever else is wrong.

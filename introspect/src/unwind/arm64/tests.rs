@@ -8,9 +8,9 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::bytes::slice_at;
-use crate::elf::Elf;
-use crate::linux::SavedReturn;
+use crate::image::elf::Elf;
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::os::linux::SavedReturn;
 use crate::unwind::rules::{Places, Spans};
 use crate::unwind::trampolines::Trampolines;
 use crate::unwind::{Code, End, Frame, MAX_FRAMES, Rules, Visitor};

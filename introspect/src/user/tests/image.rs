@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 use proptest::prelude::*;
 
 use crate::bytes::slice_at;
-use crate::elf::Elf;
+use crate::image::elf::Elf;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::unwind::{MAX_FRAMES, Registers};
 use crate::user::{Program, Programs, UserWalker};

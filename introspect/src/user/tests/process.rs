@@ -9,9 +9,9 @@ use std::process::{Child, Command, Stdio};
 use tempfile::TempDir;
 
 use crate::bytes::u64_at;
-use crate::mapping::{FileId, GuestPath, Mapped, Mappings};
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::unwind::{MAX_FRAMES, Registers};
+use crate::user::mapping::{FileId, GuestPath, Mapped, Mappings};
 use crate::user::{PAGE, Program, Programs, UserWalker};
 
 pub struct Process {

@@ -1,6 +1,6 @@
 //! Writers of Arm's kernel files.
 
-use tprof_introspect::kallsyms::Entry;
+use tprof_introspect::os::linux::kallsyms::Entry;
 
 use super::kallsyms::{Encoding, Order, write};
 use super::{BUILD_ID, payload, put, put_words};

@@ -1,6 +1,6 @@
 //! Writes kallsyms arrays in each layout that scripts/kallsyms.c has had.
 
-use tprof_introspect::kallsyms::Entry;
+use tprof_introspect::os::linux::kallsyms::Entry;
 
 use super::{RODATA, TEXT};
 

@@ -10,7 +10,7 @@ use kvm_bindings::{
 use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
 use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use tprof_introspect::paging::x86_64::{AddressSpace, Paging};
-use tprof_introspect::unwind::Registers;
+use tprof_introspect::unwind::x86_64::Registers;
 
 use super::cpuid::HOST_HAS_SVM;
 use super::layout::PAGE;

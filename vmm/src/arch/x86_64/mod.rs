@@ -34,7 +34,7 @@ pub use pci::fuzzing;
 pub(crate) use perf::guest_interrupt_pc;
 pub use perf::ring_tells_mode;
 pub(crate) use step::{MOST_STEPS, Stepper};
-pub use tprof_introspect::unwind::Registers;
+pub use tprof_introspect::unwind::x86_64::Registers;
 pub(crate) use trap::{Hit, Traps};
 pub use vm::MAX_CPUS;
 pub(crate) use vm::{clock_hz, create, open_kvm};

@@ -19,7 +19,7 @@ use kvm_bindings::{
     kvm_guest_debug,
 };
 use tprof_introspect::memory::VirtAddr;
-use tprof_introspect::unwind::Registers;
+use tprof_introspect::unwind::x86_64::Registers;
 
 use self::handlers::Handlers;
 use self::pv_records::PvRecords;

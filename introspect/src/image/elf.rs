@@ -1,0 +1,390 @@
+//! The parts of an ELF file that kernels, programs and symbol files share.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use md5::{Digest, Md5};
+use object::LittleEndian as LE;
+use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
+use object::read::elf::{
+    FileHeader, NoteIterator, ProgramHeader, SectionHeader, SectionTable, Sym,
+};
+
+use crate::Arch;
+use crate::bytes::{has, slice_at, u16_at};
+use crate::image::ImageError;
+use crate::symbols::{
+    Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, Room, SymbolTable, is_mapping_symbol,
+};
+
+pub(crate) const MAGIC: &[u8] = b"\x7fELF";
+const GNU: &[u8] = b"GNU\0";
+/// Notes may overlap, so a hostile file could otherwise have us read it thousands of times.
+const MAX_NOTES: usize = 1024;
+/// Linkers make 8 to 32 bytes.
+pub(crate) const MAX_BUILD_ID: usize = 64;
+/// In `.gnu.version`: not the version that new programs link to.
+const HIDDEN_VERSION: u16 = 0x8000;
+/// Xen's `XEN_ELFNOTE_PHYS32_ENTRY`, the note that offers PVH boot.
+pub(crate) const XEN_PHYS32_ENTRY: elf::NoteType = elf::NoteType(18);
+/// Set in the address of a function of 32-bit Arm whose instructions are Thumb.
+pub(crate) const THUMB_BIT: u64 = 1;
+
+type Header = FileHeader64<LE>;
+
+/// A loadable segment.
+pub(crate) struct Segment<'a> {
+    /// Its virtual addresses, with the part that is zeroed.
+    pub span: Range<u64>,
+    pub physical: Range<u64>,
+    pub executable: bool,
+    pub bytes: &'a [u8],
+}
+
+pub(crate) struct Elf<'a> {
+    file: &'a [u8],
+    header: &'a Header,
+    segments: &'a [ProgramHeader64<LE>],
+    sections: SectionTable<'a, Header>,
+}
+
+impl<'a> Elf<'a> {
+    /// Accepts a linked file with 64-bit tables, which [`crate::image::widen`] gives to others.
+    pub fn parse(file: &'a [u8]) -> Result<Self, ImageError> {
+        let need = |end: u64| match file.len() as u64 {
+            size if size < end => Err(ImageError::Truncated { size, expected: end }),
+            _ => Ok(()),
+        };
+        need(size_of::<Header>() as u64)?;
+        // The class and the machine lie at the same offsets in every kind of ELF.
+        match (u16_at(file, 18), has(file, 4, &[2])) {
+            _ if has(file, 5, &[2]) => return Err(ImageError::BigEndian),
+            (Some(3 | 40 | 62 | 183), true) => {}
+            (Some(3 | 62), _) => return Err(ImageError::Not64Bit),
+            (Some(243), _) => return Err(ImageError::OtherArchitecture("RISC-V")),
+            _ => return Err(ImageError::OtherArchitecture("another architecture")),
+        }
+        let header = Header::parse(file).map_err(malformed)?;
+        if ![elf::ET_EXEC, elf::ET_DYN].contains(&header.e_type(LE)) {
+            return Err(ImageError::NotAKernel("an object file, a module or a core dump"));
+        }
+        let table_end = |start: u64, count: u16, size: u16| {
+            start.saturating_add(u64::from(count) * u64::from(size))
+        };
+        need(table_end(header.e_phoff(LE), header.e_phnum(LE), header.e_phentsize(LE)))?;
+        need(table_end(header.e_shoff(LE), header.e_shnum(LE), header.e_shentsize(LE)))?;
+        for section in header.section_headers(LE, file).map_err(malformed)? {
+            need(section.file_range(LE).map_or(0, |(start, size)| start.saturating_add(size)))?;
+        }
+        let segments = header.program_headers(LE, file).map_err(malformed)?;
+        let sections = header.sections(LE, file).map_err(malformed)?;
+        Ok(Self { file, header, segments, sections })
+    }
+
+    pub fn arch(&self) -> Arch {
+        match self.header.e_machine(LE) {
+            elf::EM_AARCH64 => Arch::Arm64,
+            elf::EM_ARM => Arch::Arm,
+            _ => Arch::X86,
+        }
+    }
+
+    /// Whether this expects an operating system under it: it names a dynamic linker or an ABI, or
+    /// it is a library, which has no entry point.
+    pub fn is_user_program(&self) -> bool {
+        self.segments.iter().any(|segment| segment.p_type(LE) == elf::PT_INTERP)
+            || self.note(GNU, elf::NT_GNU_ABI_TAG).is_some()
+            || self.header.e_type(LE) == elf::ET_DYN && self.header.e_entry(LE) == 0
+    }
+
+    /// The loadable segments that take up memory.
+    pub fn segments(&self) -> Result<Vec<Segment<'a>>, ImageError> {
+        let read = |segment: &ProgramHeader64<LE>| {
+            let (offset, length) = segment.file_range(LE);
+            let (size, expected) = (self.file.len() as u64, offset.saturating_add(length));
+            let bytes = slice_at(self.file, offset, length).or((length == 0).then_some(&[]));
+            let end = |start: u64| {
+                let end = start.checked_add(segment.p_memsz(LE).max(length));
+                end.ok_or_else(|| malformed("a segment passes the end of the address space"))
+            };
+            Ok(Segment {
+                bytes: bytes.ok_or(ImageError::Truncated { size, expected })?,
+                span: segment.p_vaddr(LE)..end(segment.p_vaddr(LE))?,
+                physical: segment.p_paddr(LE)..end(segment.p_paddr(LE))?,
+                executable: segment.p_flags(LE).contains(elf::PF_X),
+            })
+        };
+        let loaded =
+            |it: &&ProgramHeader64<LE>| it.p_type(LE) == elf::PT_LOAD && it.p_memsz(LE) > 0;
+        self.segments.iter().filter(loaded).map(read).collect()
+    }
+
+    /// Where the entry point is loaded. One that lies in no segment is taken to be physical.
+    pub fn physical_entry(&self) -> Option<u64> {
+        let (entry, segments) = (self.header.e_entry(LE), self.segments().ok()?);
+        let segment = segments.iter().find(|segment| segment.span.contains(&entry));
+        Some(segment.map_or(entry, |it| it.physical.start + (entry - it.span.start)))
+    }
+
+    /// The addresses of the section called `name`.
+    pub fn section(&self, name: &str) -> Option<Range<u64>> {
+        self.section_named(name).map(span)
+    }
+
+    /// The address and bytes of the section called `name`, unless it is compressed.
+    pub fn contents(&self, name: &str) -> Option<(u64, &'a [u8])> {
+        let section = self.section_named(name)?;
+        let plain = !section.sh_flags(LE).contains(elf::SHF_COMPRESSED);
+        plain.then_some((section.sh_addr(LE), section.data(LE, self.file).ok()?))
+    }
+
+    /// Linkers put the section table last, so this is the length of an embedded file.
+    pub fn end_of_section_table(&self) -> u64 {
+        let size = self.sections.len() * size_of::<SectionHeader64<LE>>();
+        self.header.e_shoff(LE).saturating_add(size as u64)
+    }
+
+    /// The addresses of each executable section.
+    pub fn code_sections(&self) -> impl Iterator<Item = Range<u64>> {
+        self.sections.iter().filter(|section| is_code(section)).map(span)
+    }
+
+    /// The address and bytes of each executable section, or else segment. A separate debug file has
+    /// none. Sections may overlap, so those past the length of the file in all are left out.
+    pub fn code(&self) -> Vec<(u64, &'a [u8])> {
+        let mut code: Vec<_> = if self.sections.is_empty() {
+            let segments = self.segments().unwrap_or_default().into_iter();
+            segments.filter(|it| it.executable).map(|it| (it.span.start, it.bytes)).collect()
+        } else {
+            let sections = self.sections.iter().filter(|section| is_code(section));
+            sections.filter_map(|it| Some((it.sh_addr(LE), it.data(LE, self.file).ok()?))).collect()
+        };
+        let mut total = 0;
+        code.retain(|(_, bytes)| {
+            total += bytes.len();
+            !bytes.is_empty() && total <= self.file.len()
+        });
+        code
+    }
+
+    /// The MD5 of [`Self::code`]: of each part, the low 4 bytes of its address, which are all that a
+    /// 32-bit wrapper keeps, and then its bytes. Empty if there is no code.
+    pub fn code_digest(&self) -> Vec<u8> {
+        let (code, mut digest) = (self.code(), Md5::new());
+        for (address, bytes) in &code {
+            digest.update(&address.to_le_bytes()[..4]);
+            digest.update(bytes);
+        }
+        if code.is_empty() { Vec::new() } else { digest.finalize().to_vec() }
+    }
+
+    /// Whether there is a section table, without which code cannot be told from constants.
+    pub fn has_sections(&self) -> bool {
+        !self.sections.is_empty()
+    }
+
+    /// Whether this is 32-bit x86 code.
+    pub fn is_i386(&self) -> bool {
+        self.header.e_machine(LE) == elf::EM_386
+    }
+
+    /// The entry point, without the Thumb bit.
+    pub fn entry(&self) -> u64 {
+        match self.arch() {
+            Arch::Arm => self.header.e_entry(LE) & !THUMB_BIT,
+            _ => self.header.e_entry(LE),
+        }
+    }
+
+    /// The offsets in the file of Arm instructions: the executable sections, or else segments, less
+    /// the literal pools that mapping symbols mark.
+    pub fn instructions_in_file(&self) -> Vec<Range<u64>> {
+        let in_file = |(offset, length): (u64, u64)| offset..offset.saturating_add(length);
+        if self.sections.is_empty() {
+            let is_code = |it: &&ProgramHeader64<LE>| {
+                it.p_type(LE) == elf::PT_LOAD && it.p_flags(LE).contains(elf::PF_X)
+            };
+            return self
+                .segments
+                .iter()
+                .filter(is_code)
+                .map(|it| in_file(it.file_range(LE)))
+                .collect();
+        }
+        // From each of these offsets on, whether there are instructions.
+        let mut marks = BTreeMap::new();
+        let code = self.sections.iter().filter(|section| is_code(section));
+        for span in code.filter_map(|it| it.file_range(LE)).map(in_file).filter(|it| !it.is_empty())
+        {
+            marks.insert(span.start, true);
+            marks.entry(span.end).or_insert(false);
+        }
+        marks.extend(self.mapping_symbols().into_iter().flatten());
+        let spans = marks.iter().zip(marks.keys().skip(1));
+        spans.filter(|((_, is_code), _)| **is_code).map(|((&start, _), &end)| start..end).collect()
+    }
+
+    /// The offset of each mapping symbol in code, and whether it announces instructions.
+    fn mapping_symbols(&self) -> Option<impl Iterator<Item = (u64, bool)>> {
+        let table = self.sections.symbols(LE, self.file, elf::SHT_SYMTAB).ok()?;
+        let strings = self.section_bytes(table.string_section().0)?;
+        Some(table.symbols().iter().filter_map(move |symbol| {
+            let name = name_at(strings, symbol.st_name(LE) as usize);
+            let index = object::SectionIndex(symbol.st_shndx(LE).0.into());
+            let section = self.sections.section(index).ok().filter(|it| is_code(it))?;
+            let address = Some(symbol.st_value(LE)).filter(|it| span(section).contains(it))?;
+            let offset = section.file_range(LE)?.0 + (address - section.sh_addr(LE));
+            is_mapping_symbol(name).then_some((offset, !name.starts_with(b"$d")))
+        }))
+    }
+
+    /// Where `symbol` is, without the Thumb bit.
+    fn address_of(&self, symbol: &elf::Sym64<LE>) -> u64 {
+        match (self.arch(), symbol.st_type()) {
+            (Arch::Arm, elf::STT_FUNC) => symbol.st_value(LE) & !THUMB_BIT,
+            _ => symbol.st_value(LE),
+        }
+    }
+
+    /// Empty if the file has none.
+    pub fn build_id(&self) -> &'a [u8] {
+        self.note(GNU, elf::NT_GNU_BUILD_ID).filter(|id| id.len() <= MAX_BUILD_ID).unwrap_or(&[])
+    }
+
+    /// The contents of `.symtab`; empty if the file is stripped.
+    pub fn symbols(&self, room: Room) -> Result<SymbolTable, ImageError> {
+        Ok(self.table(self.definitions(elf::SHT_SYMTAB, room)?))
+    }
+
+    /// The contents of `.symtab`, else of `.dynsym`, and `more`.
+    pub fn program_symbols(
+        &self,
+        mut more: impl Iterator<Item = Definition>,
+    ) -> Result<SymbolTable, ImageError> {
+        let room = Room::for_file(self.file.len());
+        let mut definitions = self.definitions(elf::SHT_SYMTAB, room)?;
+        if definitions.as_slice().is_empty() {
+            definitions = self.definitions(elf::SHT_DYNSYM, room)?;
+        }
+        more.try_for_each(|definition| definitions.push(definition))?;
+        Ok(self.table(definitions))
+    }
+
+    /// The extent of the function at `address` by `.symtab`, without the cost of its names.
+    pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
+        let code = self.code_sections().find(|code| code.contains(&address))?;
+        let table = self.sections.symbols(LE, self.file, elf::SHT_SYMTAB).ok()?;
+        let symbols = table.iter().map(|it| (self.address_of(it), it.st_size(LE)));
+        let symbols = symbols.filter(|(start, _)| code.contains(start));
+        let sized = symbols.clone().find(|&(start, size)| address.wrapping_sub(start) < size);
+        if let Some((start, size)) = sized {
+            return Some(start..start.saturating_add(size));
+        }
+        let starts = symbols.map(|(start, _)| start);
+        let end = starts.clone().filter(|&start| start > address).min().unwrap_or(code.end);
+        starts.into_iter().any(|start| start == address).then_some(address..end)
+    }
+
+    fn table(&self, definitions: Definitions) -> SymbolTable {
+        SymbolTable::new(definitions, self.code_sections().map(|code| code.end).collect())
+    }
+
+    fn definitions(&self, source: elf::SectionType, room: Room) -> Result<Definitions, ImageError> {
+        let table = self.sections.symbols(LE, self.file, source).map_err(malformed)?;
+        let strings = self.section_bytes(table.string_section().0).unwrap_or_default();
+        let is_dynamic = source == elf::SHT_DYNSYM;
+        let versions = self.contents(".gnu.version").filter(|_| is_dynamic).unwrap_or_default().1;
+        let mut definitions = Definitions::new(room);
+        for (index, symbol) in table.enumerate() {
+            let name = name_at(strings, symbol.st_name(LE) as usize);
+            let describes_file = [elf::STT_FILE, elf::STT_SECTION].contains(&symbol.st_type());
+            let (address, size) = (self.address_of(symbol), symbol.st_size(LE));
+            // `.dynsym` lacks most functions, so one without a size would swallow its neighbours.
+            if describes_file
+                || symbol.is_undefined(LE)
+                || name.is_empty()
+                || is_dynamic && size == 0
+            {
+                continue;
+            }
+            let section = table.symbol_section(LE, symbol, index).map_err(malformed)?;
+            let kind = match section.and_then(|index| self.sections.section(index).ok()) {
+                None => Kind::Absolute,
+                Some(_) if symbol.st_type() == elf::STT_TLS => Kind::Absolute,
+                Some(_) if symbol.st_type() == elf::STT_OBJECT => Kind::Data,
+                Some(section) if is_code(section) && span(section).contains(&address) => Kind::Code,
+                Some(_) => Kind::Data,
+            };
+            // `.symtab` spells versions out: `name@@DEFAULT` and `name@OLDER`.
+            let name = String::from_utf8_lossy(name);
+            let (name, version) = name.split_once('@').unwrap_or((&name, "@"));
+            let hidden = u16_at(versions, 2 * index.0).is_some_and(|it| it & HIDDEN_VERSION != 0);
+            let binding = match symbol.st_bind() {
+                _ if hidden || !version.starts_with('@') => Binding::Superseded,
+                elf::STB_LOCAL => Binding::Local,
+                elf::STB_WEAK => Binding::Weak,
+                _ => Binding::Global,
+            };
+            definitions.push(Definition::new(address, size, kind, binding, name))?;
+        }
+        Ok(definitions)
+    }
+
+    /// `object`'s own search reads each name to its end, and thousands may share one of megabytes.
+    pub fn section_index(&self, name: &str) -> Option<object::SectionIndex> {
+        let names = self.section_bytes(self.header.shstrndx(LE, self.file).ok()? as usize)?;
+        let name = [name.as_bytes(), b"\0"].concat();
+        let mut sections = self.sections.iter();
+        sections.position(|it| has(names, it.sh_name(LE) as usize, &name)).map(object::SectionIndex)
+    }
+
+    fn section_named(&self, name: &str) -> Option<&'a SectionHeader64<LE>> {
+        self.sections.section(self.section_index(name)?).ok()
+    }
+
+    fn section_bytes(&self, index: usize) -> Option<&'a [u8]> {
+        self.sections.section(object::SectionIndex(index)).ok()?.data(LE, self.file).ok()
+    }
+
+    /// Looks in segments too, because either kind of header may have been stripped.
+    pub fn note(&self, owner: &[u8], kind: elf::NoteType) -> Option<&'a [u8]> {
+        let in_sections = self.sections.iter().map(|section| section.notes(LE, self.file));
+        let in_segments = self.segments.iter().map(|segment| segment.notes(LE, self.file));
+        let each = |mut notes: NoteIterator<'a, Header>| {
+            std::iter::from_fn(move || notes.next().ok().flatten())
+        };
+        let areas = in_sections.chain(in_segments).filter_map(|notes| notes.ok().flatten());
+        let mut notes = areas.flat_map(each).take(MAX_NOTES);
+        let note = notes.find(|note| note.n_type(LE) == kind && note.name_bytes() == owner)?;
+        Some(note.desc())
+    }
+}
+
+/// Whether `file` is an ELF for x86-64, with 64-bit tables.
+pub(crate) fn is_64_bit(file: &[u8]) -> bool {
+    file.starts_with(MAGIC) && has(file, 4, &[2]) && u16_at(file, 18) == Some(62)
+}
+
+/// Whether `file` is an ELF for 32-bit Arm or either kind of x86, with 32-bit tables.
+pub(crate) fn is_32_bit(file: &[u8]) -> bool {
+    file.starts_with(MAGIC) && has(file, 4, &[1]) && matches!(u16_at(file, 18), Some(3 | 40 | 62))
+}
+
+fn span(section: &SectionHeader64<LE>) -> Range<u64> {
+    section.sh_addr(LE)..section.sh_addr(LE).saturating_add(section.sh_size(LE))
+}
+
+fn is_code(section: &SectionHeader64<LE>) -> bool {
+    section.sh_flags(LE).contains(elf::SHF_EXECINSTR)
+}
+
+/// The C string at `offset`, cut to the longest name.
+pub(crate) fn name_at(strings: &[u8], offset: usize) -> &[u8] {
+    let rest = strings.get(offset..).unwrap_or_default();
+    let rest = rest.get(..MAX_NAME_LENGTH).unwrap_or(rest);
+    rest.split(|&byte| byte == 0).next().unwrap_or_default()
+}
+
+pub(crate) fn malformed(cause: impl ToString) -> ImageError {
+    ImageError::MalformedElf(cause.to_string())
+}

@@ -1,0 +1,146 @@
+//! What is learnt from a kernel's files before it boots.
+
+use serde::{Deserialize, Serialize};
+
+use super::bpf::Programs;
+use super::kprobes::Kprobes;
+use super::module::Modules;
+use super::returns::{GraphStack, ReturnHooks};
+use super::task::Tasks;
+use super::types::Types;
+use super::vma::Vmas;
+use crate::bytes::{has, u64_at};
+use crate::image::Kernel;
+use crate::image::elf::Elf;
+use crate::memory::VirtAddr;
+use crate::symbols::SymbolTable;
+
+/// What the symbols tell.
+#[derive(Default)]
+pub(super) struct Addresses {
+    pub init_task: Option<VirtAddr>,
+    pub init_mm: Option<VirtAddr>,
+    pub current_task: Option<VirtAddr>,
+    pub pcpu_hot: Option<VirtAddr>,
+    pub modules: Option<VirtAddr>,
+    pub bpf_kallsyms: Option<VirtAddr>,
+    pub kprobe_table: Option<VirtAddr>,
+    pub optprobe_template_length: Option<u64>,
+    pub has_graph_tracer: bool,
+    pub is_smp: bool,
+    pub has_canary: bool,
+}
+
+impl Addresses {
+    pub fn new(symbols: &SymbolTable) -> Self {
+        let address = |name| symbols.address_of(name).map(VirtAddr);
+        let template = address("optprobe_template_entry").zip(address("optprobe_template_end"));
+        Self {
+            init_task: address("init_task"),
+            init_mm: address("init_mm"),
+            current_task: address("current_task").or_else(|| address("__entry_task")),
+            pcpu_hot: address("pcpu_hot"),
+            modules: address("modules"),
+            bpf_kallsyms: address("bpf_kallsyms"),
+            kprobe_table: address("kprobe_table"),
+            optprobe_template_length: template.and_then(|(start, end)| end.0.checked_sub(start.0)),
+            has_graph_tracer: address("return_to_handler").is_some(),
+            is_smp: address("__per_cpu_offset").is_some(),
+            has_canary: address("__stack_chk_fail").is_some(),
+        }
+    }
+}
+
+/// Where one build of Linux keeps its records: link-time addresses and offsets.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Layout {
+    /// Some writable data. Page-table isolation may leave text and constants mapped, but not this.
+    pub(super) data: VirtAddr,
+    pub(super) tasks: Option<Tasks>,
+    pub(super) modules: Option<Modules>,
+    pub(super) programs: Option<Programs>,
+    pub(super) vmas: Option<Vmas>,
+    pub(super) kprobes: Option<Kprobes>,
+    pub(super) return_hooks: Option<ReturnHooks>,
+    pub(super) graph_stack: Option<GraphStack>,
+}
+
+impl Layout {
+    /// Learns as much as the files tell, or gives `None` if `kernel` is not a Linux that we can see
+    /// into. `debug_elf` must be a `vmlinux` of the same build.
+    pub fn of(kernel: &Kernel, symbols: &SymbolTable, debug_elf: Option<&[u8]>) -> Option<Self> {
+        if !kernel.is_linux() {
+            return None;
+        }
+        let image = kernel.elf();
+        let addresses = Addresses::new(symbols);
+        let data_section = || Some(VirtAddr(Elf::parse(image).ok()?.section(".data")?.start));
+        let data = addresses.init_task.or_else(data_section)?;
+
+        let build = |types: &Types| Self::from_types(data, &addresses, types);
+        let from_dwarf = |file| {
+            let enough = |types: &Types| build(types).is_complete(&addresses);
+            Types::from_dwarf(|name| section(file, name), enough)
+        };
+        let types = (section(image, ".BTF").and_then(Types::from_btf))
+            .or_else(|| debug_elf.and_then(from_dwarf))
+            .or_else(|| from_dwarf(image));
+
+        let mut layout = build(&types.unwrap_or_default());
+        if layout.tasks.is_none() {
+            layout.tasks = infer_tasks(image, &addresses);
+        }
+        if let Some((vmas, size)) = layout.vmas.as_mut().zip(arm64_page_size(image)) {
+            vmas.page_size = size;
+        }
+        Some(layout)
+    }
+
+    /// Whether [`Reader::mappings`](super::Reader::mappings) gives any.
+    pub fn knows_mappings(&self) -> bool {
+        self.vmas.is_some()
+    }
+
+    pub(super) fn from_types(data: VirtAddr, addresses: &Addresses, types: &Types) -> Self {
+        Self {
+            data,
+            tasks: Tasks::from_types(addresses, types),
+            modules: addresses.modules.and_then(|head| Modules::new(head, types)),
+            programs: addresses.bpf_kallsyms.and_then(|head| Programs::new(head, types)),
+            vmas: Vmas::new(types),
+            kprobes: Kprobes::new(addresses, types),
+            return_hooks: ReturnHooks::new(types),
+            graph_stack: GraphStack::new(types),
+        }
+    }
+
+    /// Whether more types would add nothing.
+    pub(super) fn is_complete(&self, addresses: &Addresses) -> bool {
+        self.tasks.is_some() == addresses.current_task.or(addresses.pcpu_hot).is_some()
+            && self.modules.is_some() == addresses.modules.is_some()
+            && self.programs.is_some() == addresses.bpf_kallsyms.is_some()
+            && self.vmas.is_some()
+            && (addresses.kprobe_table.is_none()
+                || self.kprobes.is_some() && self.return_hooks.is_some())
+            && (!addresses.has_graph_tracer || self.graph_stack.is_some())
+    }
+}
+
+/// From the flags of the header that the image begins with (Documentation/arch/arm64/booting.rst).
+fn arm64_page_size(image: &[u8]) -> Option<u64> {
+    let segments = Elf::parse(image).ok()?.segments().ok()?;
+    let header = segments.iter().find(|segment| has(segment.bytes, 56, b"ARM\x64"))?.bytes;
+    Some(u64_at(header, 24)? >> 1 & 3).filter(|&size| size > 0).map(|size| 1024 << (2 * size))
+}
+
+pub(super) fn infer_tasks(image: &[u8], addresses: &Addresses) -> Option<Tasks> {
+    let init_task = addresses.init_task?.0;
+    let segments = Elf::parse(image).ok()?.segments().ok()?;
+    let segment = segments.iter().find(|segment| segment.span.contains(&init_task))?;
+    let offset = usize::try_from(init_task - segment.span.start).ok()?;
+    Tasks::infer(addresses, segment.bytes.get(offset..)?)
+}
+
+pub(super) fn section<'a>(file: &'a [u8], name: &str) -> Option<&'a [u8]> {
+    Some(Elf::parse(file).ok()?.contents(name)?.1)
+}

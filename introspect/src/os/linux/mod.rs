@@ -1,0 +1,69 @@
+//! Linux's own records: the running task, modules, BPF programs, a process's mappings, and what
+//! tracers have displaced.
+//!
+//! These structs change with every version and configuration, so a [`Layout`] is learnt from the
+//! kernel's own files: from its BTF, else from DWARF, else, for tasks alone, from the values in
+//! `init_task`. Variants are told apart by the members and symbols that exist, never by version,
+//! since distributions backport. Each kind of record is optional by itself.
+//!
+//! A [`Reader`] then follows the layout through guest memory. It cannot take the guest's locks, and
+//! other vCPUs keep running, so any record may be half-written or freed. Every walk therefore has a
+//! bound, and what it finds is checked against the question that was asked.
+
+mod bpf;
+pub(crate) mod btf;
+pub mod entry;
+mod files;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub mod fuzzing;
+mod init_task;
+pub mod kallsyms;
+pub mod kaslr;
+mod kprobes;
+mod layout;
+mod list;
+pub mod log;
+mod module;
+mod module_symbols;
+mod reader;
+mod returns;
+mod task;
+#[cfg(test)]
+mod tests;
+mod types;
+mod vma;
+mod vma_tree;
+
+use arrayvec::ArrayVec;
+pub use bpf::Bpf;
+pub use layout::Layout;
+pub use module::Module;
+pub use reader::{Code, Reader};
+pub use returns::{SavedReturn, SavedReturns};
+pub use task::Task;
+
+use crate::memory::{VirtAddr, VirtualMemory};
+
+/// `address`, if it is in the kernel's half. Null is not, and nor is memory that a process controls.
+fn in_kernel(address: u64) -> Option<VirtAddr> {
+    (address >> 63 == 1).then_some(VirtAddr(address))
+}
+
+/// Reads a pointer to the kernel's memory.
+fn pointer(memory: &impl VirtualMemory, at: VirtAddr) -> Option<VirtAddr> {
+    in_kernel(memory.read_u64(at)?)
+}
+
+/// Reads the string in an array of `char`.
+fn read_name<const N: usize>(memory: &impl VirtualMemory, at: VirtAddr) -> Option<ArrayVec<u8, N>> {
+    let mut bytes = [0; N];
+    memory.read(at, &mut bytes)?;
+    c_string(&bytes, N).try_into().ok()
+}
+
+/// The bytes before the first zero, and at most `limit` of them.
+fn c_string(bytes: &[u8], limit: usize) -> &[u8] {
+    let bytes = bytes.get(..limit).unwrap_or(bytes);
+    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
+}

@@ -1,0 +1,73 @@
+use super::guest::*;
+use crate::memory::VirtAddr;
+use crate::user::mapping::{Mapped, Mappings};
+
+fn find(era: Era, guest: &Guest, address: u64) -> Option<Mapped> {
+    era.reader().mappings(guest, VirtAddr(MM))?.find(VirtAddr(address))
+}
+
+fn path(guest: &Guest) -> String {
+    let file = find(Era::New, guest, 0x1000).unwrap().file.unwrap();
+    let path = Era::New.reader().mappings(guest, VirtAddr(MM)).unwrap().path(&file);
+    String::from_utf8(path.to_vec()).unwrap()
+}
+
+#[test]
+fn either_tree_gives_the_mapping_up_to_its_last_byte() {
+    for era in ERAS {
+        let guest = Guest::new(era);
+        for range in [0x1000..0x3000, 0x3000..0x4000, 0x9000..0xa000] {
+            for address in [range.start, range.end - 1] {
+                assert_eq!(find(era, &guest, address).unwrap().range, range, "{era:?}");
+            }
+        }
+        for gap in [0, 0xfff, 0x4000, 0x8fff, 0xa000, u64::MAX] {
+            assert_eq!(find(era, &guest, gap), None, "{era:?}");
+        }
+    }
+}
+
+#[test]
+fn only_a_file_has_an_offset() {
+    let guest = Guest::new(Era::New);
+    let mapped = find(Era::New, &guest, 0x1000).unwrap();
+    let file = mapped.file.unwrap();
+    assert_eq!((mapped.offset, file.inode, file.size), (2 * 4096, 42, 12_345));
+    let anonymous = Mapped { range: 0x3000..0x4000, offset: 0, file: None };
+    assert_eq!(find(Era::New, &guest, 0x3000), Some(anonymous));
+}
+
+#[test]
+fn a_vma_of_another_process_is_refused() {
+    let mut guest = Guest::new(Era::New);
+    guest.words(VMA[0] + 16, &[MM + 64]);
+    assert_eq!(find(Era::New, &guest, 0x1000), None);
+}
+
+#[test]
+fn a_path_crosses_mount_points() {
+    assert_eq!(path(&Guest::new(Era::New)), "/usr/lib/libc.so.6");
+}
+
+#[test]
+fn a_long_path_keeps_its_end() {
+    let mut guest = Guest::new(Era::New);
+    guest.dentry(DENTRY[3], DENTRY[2], format!("{}z", "a".repeat(254)).as_bytes());
+    assert_eq!(path(&guest), format!("{}z/libc.so.6", "a".repeat(245)));
+}
+
+#[test]
+fn a_file_in_no_folder_has_only_its_name() {
+    let mut guest = Guest::new(Era::New);
+    guest.dentry(DENTRY[4], DENTRY[4], b"memfd:jit");
+    assert_eq!(path(&guest), "memfd:jit");
+}
+
+#[test]
+fn a_path_that_loops_or_breaks_is_relative() {
+    let mut guest = Guest::new(Era::New);
+    guest.dentry(DENTRY[3], DENTRY[4], b"lib");
+    assert!(path(&guest).ends_with("/libc.so.6/lib/libc.so.6"));
+    guest.dentry(DENTRY[3], 0, b"lib");
+    assert_eq!(path(&guest), "libc.so.6");
+}

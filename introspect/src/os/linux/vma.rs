@@ -1,0 +1,70 @@
+//! A process's mappings, which Linux calls virtual memory areas.
+
+use serde::{Deserialize, Serialize};
+
+use super::files::Files;
+use super::types::Types;
+use super::vma_tree::VmaTree;
+use super::{in_kernel, pointer};
+use crate::memory::{VirtAddr, VirtualMemory};
+use crate::user::mapping::{FileId, GuestPath, Mapped, Mappings};
+
+/// Offsets in `vm_area_struct`, and the ways to and from one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Vmas {
+    tree: VmaTree,
+    files: Files,
+    start: u64,
+    end: u64,
+    mm: u64,
+    page_offset: u64,
+    /// The unit of `vm_pgoff`.
+    pub page_size: u64,
+    file: u64,
+}
+
+impl Vmas {
+    pub fn new(types: &Types) -> Option<Self> {
+        let at = |member| types.get("vm_area_struct", member);
+        Some(Self {
+            tree: VmaTree::new(types)?,
+            files: Files::new(types)?,
+            start: at("vm_start")?,
+            end: at("vm_end")?,
+            mm: at("vm_mm")?,
+            page_offset: at("vm_pgoff")?,
+            page_size: 4096,
+            file: at("vm_file")?,
+        })
+    }
+}
+
+/// The mappings of the `mm_struct` at `mm`.
+pub(super) struct Process<'a, M> {
+    pub vmas: &'a Vmas,
+    pub memory: &'a M,
+    pub mm: VirtAddr,
+}
+
+impl<M: VirtualMemory> Mappings for Process<'_, M> {
+    fn find(&self, address: VirtAddr) -> Option<Mapped> {
+        let Self { vmas, memory, mm } = *self;
+        let start_of = |vma| memory.read_u64(vma + vmas.start);
+        let vma = vmas.tree.find(memory, mm, address, start_of)?;
+        let range = start_of(vma)?..memory.read_u64(vma + vmas.end)?;
+        // A VMA that was freed under us may already belong to another process.
+        if !range.contains(&address.0) || pointer(memory, vma + vmas.mm)? != mm {
+            return None;
+        }
+        // Without a file, `vm_pgoff` is not an offset.
+        let Some(file) = in_kernel(memory.read_u64(vma + vmas.file)?) else {
+            return Some(Mapped { range, offset: 0, file: None });
+        };
+        let offset = memory.read_u64(vma + vmas.page_offset)?.checked_mul(vmas.page_size)?;
+        Some(Mapped { range, offset, file: Some(vmas.files.id(memory, file)?) })
+    }
+
+    fn path(&self, file: &FileId) -> GuestPath {
+        self.vmas.files.path(self.memory, file)
+    }
+}

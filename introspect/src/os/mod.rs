@@ -1,0 +1,3 @@
+//! What differs between guest operating systems.
+
+pub mod linux;

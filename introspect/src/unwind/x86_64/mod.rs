@@ -1,0 +1,56 @@
+//! Stacks of x86-64.
+//!
+//! Linux describes nearly every instruction in its ORC tables, entry code and stack switches
+//! included. Kernels without them, and code made at run time, are walked by frame pointers. Where
+//! neither applies, as in the thunks that guard against speculation, a word on the stack is taken
+//! for a return address only if it points just past a call.
+
+mod cursor;
+mod instructions;
+pub(crate) mod lookahead;
+pub(super) mod orc;
+mod saved;
+#[cfg(test)]
+mod tests;
+mod walker;
+
+pub(crate) use instructions::follows_call;
+pub use walker::KernelWalker;
+
+use crate::memory::{VirtAddr, VirtualMemory};
+
+/// Why a walk stopped.
+type End = super::End<Registers>;
+
+/// An x86-64 CPU's general registers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Registers {
+    /// The instruction pointer.
+    pub ip: u64,
+    /// In DWARF's order: rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, then r8 to r15.
+    pub general: [u64; 16],
+}
+
+impl Registers {
+    /// The frame pointer's index in `general`.
+    pub const BP: usize = 6;
+    /// The stack pointer's.
+    pub const SP: usize = 7;
+
+    const AX: usize = 0;
+    const DX: usize = 1;
+    const CX: usize = 2;
+    const SI: usize = 4;
+    const DI: usize = 5;
+
+    /// At a function's entry, its first three arguments in the System V ABI.
+    pub fn arguments(&self) -> [u64; 3] {
+        [Self::DI, Self::SI, Self::DX].map(|index| self.general[index])
+    }
+
+    /// Reads Linux's `struct pt_regs`, if that is what is `at`. Also gives whether it is of user
+    /// code.
+    pub fn from_pt_regs(memory: &impl VirtualMemory, at: VirtAddr) -> Option<(Self, bool)> {
+        saved::Interrupted::from_pt_regs(memory, at.0).map(|it| (it.registers, it.is_user))
+    }
+}
