@@ -122,7 +122,7 @@ impl Shared {
     /// The first reason given is the one that counts.
     pub(crate) fn stop(&self, why: Stop) {
         if self.stop.set(why).is_ok() {
-            self.devices.power.cut();
+            self.devices.stop.set();
             self.kick();
             self.stopped.write(1).expect("one write cannot overflow an eventfd");
         }

@@ -27,8 +27,6 @@ mod step;
 mod sys;
 mod vcpu;
 
-#[cfg(all(fuzzing, target_arch = "x86_64"))]
-pub use arch::fuzzing;
 pub use arch::pmu::kvm_answers_rdpmc;
 pub use arch::{Cpu, MAX_CPUS, has_hardware_virtualization, ring_tells_mode};
 pub use config::{Config, Module, Protocol};
@@ -36,6 +34,8 @@ pub use control::{Client, Handle, Stop, UnhandledExit};
 pub use cores::{CoreKind, parse_cpu_list, pin};
 pub use counter::Counter;
 pub use devices::disk::{Disk, DiskAccess, DiskFailure};
+#[cfg(all(fuzzing, target_arch = "x86_64"))]
+pub use devices::virtio::fuzzing;
 pub use error::Error;
 pub use machine::{Ending, Machine, check_kvm};
 pub use observer::{Exit, Observer, Site};

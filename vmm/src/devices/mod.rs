@@ -1,16 +1,17 @@
-//! The devices that both architectures have. Each one's `board` gives them their addresses.
+//! The devices that KVM does not provide. Each architecture's `board` gives them their addresses.
 
-mod block;
 pub(crate) mod disk;
 pub(crate) mod mailbox;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod pci;
 mod uart;
+pub(crate) mod virtio;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use tprof_introspect::memory::VirtAddr;
 
-pub(crate) use self::block::Block;
 pub(crate) use self::uart::{Role, Uart};
 use crate::{Stop, arch};
 
@@ -39,20 +40,18 @@ pub(crate) enum Served {
     TripleFault,
 }
 
-/// On until the machine stops. A device that a guest can keep busy for long looks at it as it
+/// Set when the machine stops. A device that a guest can keep busy for long looks at it as it
 /// works, since no kick interrupts that.
 #[derive(Clone, Default)]
-pub(crate) struct Power {
-    is_cut: Arc<AtomicBool>,
-}
+pub(crate) struct StopFlag(Arc<AtomicBool>);
 
-impl Power {
-    pub(crate) fn cut(&self) {
-        self.is_cut.store(true, SeqCst);
+impl StopFlag {
+    pub(crate) fn set(&self) {
+        self.0.store(true, SeqCst);
     }
 
-    fn is_on(&self) -> bool {
-        !self.is_cut.load(SeqCst)
+    fn is_set(&self) -> bool {
+        self.0.load(SeqCst)
     }
 }
 

@@ -10,9 +10,9 @@ use vm_superio::rtc_pl031::NoEvents;
 
 use super::gic;
 use super::layout::{self, DEVICE_SIZE, spi};
-use super::virtio::Transport;
 use crate::devices::disk::{Disk, stop_if_failed};
-use crate::devices::{Block, Effect, Power, Role, Uart};
+use crate::devices::virtio::{self, mmio::MmioTransport};
+use crate::devices::{Effect, Role, StopFlag, Uart};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
 use crate::{Client, Config, Error, Stop};
@@ -23,11 +23,12 @@ pub(crate) struct Devices {
     pub(crate) console: Uart,
     /// Only ever interrupts the guest, to make it look in the mailbox.
     pub(crate) bell: Uart,
-    pub(crate) power: Power,
+    pub(crate) stop: StopFlag,
     rtc: Mutex<Rtc<NoEvents>>,
     has_mailbox: bool,
     pub(crate) disks: Vec<Disk>,
-    transports: Vec<Mutex<Transport>>,
+    virtio: Vec<Mutex<MmioTransport>>,
+    vm: Arc<Vm>,
 }
 
 /// The device's address, and the offset from it.
@@ -37,23 +38,17 @@ fn split(address: u64) -> (u64, u16) {
 
 impl Devices {
     pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
-        let power = Power::default();
-        let attach = |(index, disk)| {
-            let (block, line) = (
-                Block::new(disk, index as usize, power.clone())?,
-                gic::line(spi::FIRST_DISK + index),
-            );
-            std::io::Result::Ok(Mutex::new(Transport::new(Arc::clone(vm), line, block)))
-        };
-        let transports: Result<_, _> = (0u32..).zip(&config.disks).map(attach).collect();
+        let stop = StopFlag::default();
+        let devices = virtio::attach(vm.ram(), &config.disks, &stop).doing("attach a disk")?;
         Ok(Self {
             console: Uart::new(vm, gic::line(spi::CONSOLE), Role::console_of(config))?,
             bell: Uart::new(vm, gic::line(spi::BELL), Role::Bell)?,
-            power,
+            stop,
             rtc: Mutex::new(Rtc::new()),
             has_mailbox: config.mailbox.is_some(),
             disks: config.disks.clone(),
-            transports: transports.doing("attach a disk")?,
+            virtio: devices.into_iter().map(|it| MmioTransport::new(it).into()).collect(),
+            vm: Arc::clone(vm),
         })
     }
 
@@ -65,9 +60,10 @@ impl Devices {
         }
     }
 
-    fn disk_at(&self, base: u64) -> Option<&Mutex<Transport>> {
-        self.transports
-            .get(usize::try_from(base.checked_sub(layout::FIRST_DISK)? / DEVICE_SIZE).ok()?)
+    /// The virtio device at `base`, and its interrupt line.
+    fn virtio_at(&self, base: u64) -> Option<(&Mutex<MmioTransport>, u32)> {
+        let index = u32::try_from(base.checked_sub(layout::FIRST_VIRTIO)? / DEVICE_SIZE).ok()?;
+        Some((self.virtio.get(index as usize)?, gic::line(spi::FIRST_VIRTIO + index)))
     }
 
     pub(super) fn read(&self, address: u64, data: &mut [u8], client: &dyn Client) -> Effect {
@@ -75,10 +71,11 @@ impl Devices {
         if let Some(uart) = self.uart_at(base) {
             // Where a PL011 has its flags this reads as "ready", so code for one can print.
             data.fill(0);
-            let register = data.first_mut().filter(|_| offset < UART_REGISTERS);
-            register.into_iter().for_each(|it| *it = uart.read(offset.to_le_bytes()[0], client));
-        } else if let Some(disk) = self.disk_at(base) {
-            disk.lock().unwrap_or_else(PoisonError::into_inner).read(offset, data);
+            if let (..UART_REGISTERS, [first, ..]) = (offset, data) {
+                *first = uart.read(offset.to_le_bytes()[0], client);
+            }
+        } else if let Some((device, _)) = self.virtio_at(base) {
+            device.lock().unwrap_or_else(PoisonError::into_inner).read(offset, data);
         } else if let (layout::RTC, Ok(word)) = (base, <&mut [u8; 4]>::try_from(&mut *data)) {
             self.rtc.lock().unwrap_or_else(PoisonError::into_inner).read(offset, word);
         } else {
@@ -100,10 +97,12 @@ impl Devices {
             if offset < UART_REGISTERS {
                 uart.write(offset.to_le_bytes()[0], byte, client);
             }
-        } else if let Some((disk, word)) = self.disk_at(base).zip(word) {
-            disk.lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .write(offset, u32::from_le_bytes(word));
+        } else if let Some(((device, line), word)) = self.virtio_at(base).zip(word) {
+            let mut device = device.lock().unwrap_or_else(PoisonError::into_inner);
+            if device.write(offset, u32::from_le_bytes(word)) {
+                // The line is one that the GIC has.
+                let _ = self.vm.pulse_irq(line);
+            }
             return stop_if_failed(&self.disks);
         } else if let (layout::RTC, Some(word)) = (base, word) {
             self.rtc.lock().unwrap_or_else(PoisonError::into_inner).write(offset, &word);

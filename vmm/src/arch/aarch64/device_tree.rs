@@ -168,8 +168,8 @@ impl Tree {
             tree.property_string("clock-names", "apb_pclk")
         })?;
         (0..).zip(&config.disks).try_for_each(|(index, _)| {
-            let place = ("virtio", layout::FIRST_DISK + u64::from(index) * DEVICE_SIZE);
-            let irq = Some(spi::FIRST_DISK + index);
+            let place = ("virtio", layout::FIRST_VIRTIO + u64::from(index) * DEVICE_SIZE);
+            let irq = Some(spi::FIRST_VIRTIO + index);
             self.device(place, "virtio,mmio", irq, |tree| tree.property_null("dma-coherent"))
         })
     }

@@ -13,7 +13,7 @@ pub(super) const RTC: u64 = 0x0901_0000;
 pub(super) const BELL: u64 = 0x0904_0000;
 pub(super) const MAILBOX: u64 = 0x0905_0000;
 pub(super) const EXIT: u64 = 0x0906_0000;
-pub(super) const FIRST_DISK: u64 = 0x0a00_0000;
+pub(super) const FIRST_VIRTIO: u64 = 0x0a00_0000;
 
 pub(super) const RAM: u64 = 0x4000_0000;
 
@@ -21,7 +21,7 @@ pub(super) const RAM: u64 = 0x4000_0000;
 pub(super) mod spi {
     pub(crate) const CONSOLE: u32 = 1;
     pub(crate) const BELL: u32 = 2;
-    pub(crate) const FIRST_DISK: u32 = 16;
+    pub(crate) const FIRST_VIRTIO: u32 = 16;
 }
 
 /// Private interrupts, counted from the first, as Arm's Base System Architecture has them.

@@ -14,7 +14,6 @@ mod perf;
 pub(crate) mod pmu;
 mod register;
 mod step;
-mod virtio;
 mod vm;
 
 pub(crate) use board::Devices;

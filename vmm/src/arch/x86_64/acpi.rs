@@ -15,6 +15,7 @@ use super::board::{RESET_CPU, SLEEP_TYPE_OFF};
 use super::layout::{self, irq, port};
 use super::rtc;
 use crate::Config;
+use crate::devices::pci;
 
 const OEM: [u8; 6] = *b"TPROF ";
 const TABLE: [u8; 8] = *b"TPROFVMM";
@@ -91,8 +92,8 @@ fn uart(path: &str, id: u8, base: u16, irq: u32, code: &mut Vec<u8>) {
 
 fn pci_root(code: &mut Vec<u8>) {
     let buses = aml::AddressSpace::new_bus_number(0_u16, 0);
-    let ports = aml::IO::new(port::PCI_ADDRESS, port::PCI_ADDRESS, 1, 8);
-    let (first, last) = (layout::PCI_WINDOW.start, layout::PCI_WINDOW.end - 1);
+    let ports = aml::IO::new(pci::CONFIG_ADDRESS, pci::CONFIG_ADDRESS, 1, 8);
+    let (first, last) = (pci::MEMORY_WINDOW.start, pci::MEMORY_WINDOW.end - 1);
     let uncached = aml::AddressSpaceCacheable::NotCacheable;
     let window = aml::AddressSpace::new_memory(uncached, true, first, last, None);
     device("\\_SB_.PCI0", "PNP0A03", 0, vec![&buses, &ports, &window], code);

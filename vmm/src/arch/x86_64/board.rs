@@ -8,10 +8,11 @@ use tprof_introspect::memory::VirtAddr;
 
 use super::Request;
 use super::layout::{irq, port};
-use super::pci::Bus;
 use super::rtc::Rtc;
 use crate::devices::disk::{Disk, stop_if_failed};
-use crate::devices::{Effect, Power, Role, Uart};
+use crate::devices::pci::Bus;
+use crate::devices::virtio::{self, pci::PciTransport};
+use crate::devices::{Effect, Role, StopFlag, Uart};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
 use crate::{Client, Config, Error, Stop};
@@ -29,30 +30,32 @@ pub(crate) struct Devices {
     pub(crate) console: Uart,
     /// Only ever interrupts the guest, to make it look in the mailbox.
     pub(crate) bell: Uart,
-    pub(crate) power: Power,
+    pub(crate) stop: StopFlag,
     pub(crate) disks: Vec<Disk>,
     rtc: Rtc,
     mailbox: Option<u16>,
-    /// Only with a disk: a bus that is there gets scanned, and that takes time.
+    /// Only with a virtio device: a bus that is there gets scanned, and that takes time.
     pci: Option<Bus>,
 }
 
 impl Devices {
     pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
-        let power = Power::default();
-        let pci = (!config.disks.is_empty()).then(|| {
-            let target = Arc::clone(vm);
+        let stop = StopFlag::default();
+        let devices = virtio::attach(vm.ram(), &config.disks, &stop).doing("attach a disk")?;
+        let pci = (!devices.is_empty()).then(|| {
+            let vm = Arc::clone(vm);
             // Only a message that the guest has addressed to nobody can fail.
-            Bus::new(vm.ram(), &config.disks, &power, Box::new(move |it| _ = target.send_msi(it)))
+            let interrupt = Box::new(move |message| _ = vm.send_msi(message));
+            Bus::new(devices.into_iter().map(PciTransport::new), interrupt)
         });
         Ok(Self {
             console: Uart::new(vm, irq::COM1, Role::console_of(config))?,
             bell: Uart::new(vm, irq::COM2, Role::Bell)?,
-            power,
+            stop,
             disks: config.disks.clone(),
             rtc: Rtc::default(),
             mailbox: config.mailbox,
-            pci: pci.transpose().doing("attach a disk")?,
+            pci,
         })
     }
 
@@ -66,7 +69,7 @@ impl Devices {
     }
 
     fn pci_at(&self, port: u16, size: usize) -> Option<&Bus> {
-        self.pci.as_ref().filter(|_| Bus::decodes(port, size))
+        if Bus::decodes(port, size) { self.pci.as_ref() } else { None }
     }
 
     pub(super) fn port_read(&self, port: u16, data: &mut [u8], client: &dyn Client) -> Effect {
@@ -86,7 +89,9 @@ impl Devices {
 
     pub(super) fn port_write(&self, port: u16, data: &[u8], client: &dyn Client) -> Effect {
         if let Some((uart, register)) = self.uart_at(port) {
-            data.iter().for_each(|&byte| uart.write(register, byte, client));
+            for &byte in data {
+                uart.write(register, byte, client);
+            }
             return Effect::None;
         }
         if let Some(pci) = self.pci_at(port, data.len()) {
@@ -112,12 +117,16 @@ impl Devices {
 
     pub(super) fn mmio_read(&self, address: u64, data: &mut [u8]) -> Effect {
         data.fill(u8::MAX);
-        self.pci.iter().for_each(|pci| pci.mmio_read(address, data));
+        if let Some(pci) = &self.pci {
+            pci.mmio_read(address, data);
+        }
         Effect::None
     }
 
     pub(super) fn mmio_write(&self, address: u64, data: &[u8]) -> Effect {
-        self.pci.iter().for_each(|pci| pci.mmio_write(address, data));
+        if let Some(pci) = &self.pci {
+            pci.mmio_write(address, data);
+        }
         stop_if_failed(&self.disks)
     }
 }

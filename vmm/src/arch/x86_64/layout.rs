@@ -35,8 +35,6 @@ pub(crate) const STACK_TOP: u64 = 0xf_f000;
 
 /// RAM steps around this range, which is for devices.
 pub(crate) const DEVICE_HOLE: Range<u64> = 3 << 30..4 << 30;
-/// Where BARs may lie.
-pub(crate) const PCI_WINDOW: Range<u32> = 0xe000_0000..0xf000_0000;
 pub(crate) const IO_APIC: u32 = 0xfec0_0000;
 pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs to run real-mode code on older Intel CPUs.
@@ -54,9 +52,7 @@ pub(crate) mod port {
     pub(crate) const UART_SIZE: u16 = 8;
     /// ACPI's sleep control and status registers.
     pub(crate) const SLEEP_CONTROL: u16 = 0x500;
-    pub(crate) const PCI_ADDRESS: u16 = 0xcf8;
     pub(crate) const RESET_CONTROL: u16 = 0xcf9;
-    pub(crate) const PCI_DATA: u16 = 0xcfc;
 }
 
 pub(crate) mod irq {

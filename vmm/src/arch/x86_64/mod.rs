@@ -14,7 +14,6 @@ mod instruction;
 mod layout;
 mod long_mode;
 mod msr_filter;
-mod pci;
 mod perf;
 pub(crate) mod pmu;
 mod rtc;
@@ -29,8 +28,6 @@ pub use cpu::Cpu;
 pub use cpuid::has_hardware_virtualization;
 pub(crate) use exit::{Request, decode, find_trap, serve};
 pub(crate) use layout::ram_banks;
-#[cfg(fuzzing)]
-pub use pci::fuzzing;
 pub(crate) use perf::guest_interrupt_pc;
 pub use perf::ring_tells_mode;
 pub(crate) use step::{MOST_STEPS, Stepper};

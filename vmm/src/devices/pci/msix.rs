@@ -1,12 +1,12 @@
-//! MSI-X (PCI Local Bus 3.0, 6.8.2): a table of the messages that a function interrupts with.
+//! MSI-X (6.8.2): a table of the messages that a function interrupts with.
 //!
 //! A raised vector is pending until neither it nor the function is masked.
 
 use kvm_bindings::kvm_msi;
 use zerocopy::IntoBytes;
 
-use super::config_space::HEADER_END;
-use super::{ConfigSpace, read_bytes};
+use super::config_space::{ConfigSpace, HEADER_END};
+use crate::devices::read_bytes;
 
 const CAPABILITY: u8 = 0x11;
 /// Bits of Message Control's high byte.
@@ -19,21 +19,20 @@ const PENDING: u16 = 0x800;
 
 pub(crate) struct Msix {
     /// Address, upper address, data and Vector Control.
-    table: [[u32; 4]; Self::VECTORS as usize],
-    pending: u8,
+    table: Vec<[u32; 4]>,
+    pending: u64,
 }
 
 impl Msix {
-    /// Virtio wants one for changes of configuration, and one for the queue.
-    pub(crate) const VECTORS: u16 = 2;
-
-    pub(crate) fn new() -> Self {
-        Self { table: [[0, 0, 0, MASKED]; _], pending: 0 }
+    /// A table of at most 64 vectors.
+    pub(crate) fn new(vectors: u16) -> Self {
+        Self { table: vec![[0, 0, 0, MASKED]; vectors.into()], pending: 0 }
     }
 
     /// Announces a table at this offset in BAR 0. It must be the first capability.
-    pub(crate) fn announce(config: &mut ConfigSpace, table: u16) {
-        let body = [Self::VECTORS - 1, table, 0, table + PENDING, 0];
+    pub(crate) fn announce(&self, config: &mut ConfigSpace, table: u16) {
+        let last = u16::try_from(self.table.len() - 1).expect("there are at most 64 vectors");
+        let body = [last, table, 0, table + PENDING, 0];
         config.add_capability(CAPABILITY, body.as_bytes(), &[0, ENABLED | FUNCTION_MASKED]);
     }
 
@@ -46,24 +45,24 @@ impl Msix {
     pub(crate) fn read(&self, offset: u16, data: &mut [u8]) {
         match offset.checked_sub(PENDING) {
             None => read_bytes(self.table.as_bytes(), offset.into(), data),
-            Some(offset) => read_bytes(&[self.pending], offset.into(), data),
+            Some(offset) => read_bytes(self.pending.as_bytes(), offset.into(), data),
         }
     }
 
     pub(crate) fn write(&mut self, offset: u16, data: &[u8]) {
-        let bytes = self.table.as_mut_bytes().iter_mut().skip(offset.into());
-        bytes.zip(data).for_each(|(byte, new)| *byte = *new);
+        for (byte, new) in self.table.as_mut_bytes().iter_mut().skip(offset.into()).zip(data) {
+            *byte = *new;
+        }
     }
 
     pub(crate) fn raise(&mut self, vector: u16) {
-        if vector < Self::VECTORS {
+        if usize::from(vector) < self.table.len() {
             self.pending |= 1 << vector;
         }
     }
 
     pub(super) fn send_pending(&mut self, send: impl Fn(kvm_msi)) {
-        for (vector, [address_lo, address_hi, data, control]) in self.table.into_iter().enumerate()
-        {
+        for (vector, &[address_lo, address_hi, data, control]) in self.table.iter().enumerate() {
             if self.pending & 1 << vector != 0 && control & MASKED == 0 {
                 self.pending &= !(1 << vector);
                 send(kvm_msi { address_lo, address_hi, data, ..Default::default() });

@@ -2,7 +2,9 @@
 
 use tprof_introspect::memory::PhysAddr;
 
-use super::{Bus, PCI_WINDOW, Power};
+use super::pci::PciTransport;
+use crate::devices::StopFlag;
+use crate::devices::pci::{Bus, MEMORY_WINDOW};
 use crate::{Disk, Ram};
 
 /// What a guest can reach of a disk.
@@ -13,13 +15,13 @@ pub struct DiskBus {
 
 impl DiskBus {
     /// Where the disk's BAR is at first.
-    pub const BAR: u32 = PCI_WINDOW.start;
+    pub const BAR: u32 = MEMORY_WINDOW.start;
 
     /// `disk` is in slot 1, and RAM has this many `bytes`.
     pub fn new(disk: Disk, bytes: u64) -> Self {
         let ram = Ram::new(bytes).expect("there is memory");
-        let bus = Bus::new(&ram, &[disk], &Power::default(), Box::new(drop));
-        Self { bus: bus.expect("the disk has a size"), ram }
+        let devices = super::attach(&ram, &[disk], &StopFlag::default()).expect("it has a size");
+        Self { bus: Bus::new(devices.into_iter().map(PciTransport::new), Box::new(drop)), ram }
     }
 
     /// The guest's RAM.

@@ -3,16 +3,22 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use fastrand::Rng;
+use virtio_queue::{Reader, Writer};
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::IntoBytes;
 
+use super::device::VirtioDevice;
+use super::mmio::MmioTransport;
+use super::pci::PciTransport;
 use super::*;
+use crate::devices::pci::{Bus, MEMORY_WINDOW};
 
 const SECTORS: usize = 1024;
 const RAM: u64 = 4 << 20;
-const BAR: u64 = PCI_WINDOW.start as u64;
+const BAR: u64 = MEMORY_WINDOW.start as u64;
 const TABLE: u64 = 0x1000;
 const AVAILABLE: u64 = 0x2000;
 const USED: u64 = 0x3000;
@@ -26,7 +32,7 @@ const VECTOR_CONTROL: u64 = BAR + 0x100c;
 struct Driver {
     bus: Bus,
     ram: Ram,
-    power: Power,
+    stop: StopFlag,
     image: File,
     original: Vec<u8>,
     interrupts: Arc<AtomicU32>,
@@ -43,16 +49,17 @@ impl Driver {
         let disk = Disk::new(image.try_clone().unwrap(), scratch);
         let (ram, interrupts) = (Ram::new(RAM).unwrap(), Arc::new(AtomicU32::new(0)));
         let count = Arc::clone(&interrupts);
-        let (power, interrupt) = (Power::default(), move |_| _ = count.fetch_add(1, SeqCst));
-        let bus = Bus::new(&ram, &[disk], &power, Box::new(interrupt)).unwrap();
-        let mut driver = Self { bus, ram, power, image, original, interrupts, sent: 0 };
+        let (stop, interrupt) = (StopFlag::default(), move |_| _ = count.fetch_add(1, SeqCst));
+        let devices = attach(&ram, &[disk], &stop).unwrap();
+        let bus = Bus::new(devices.into_iter().map(PciTransport::new), Box::new(interrupt));
+        let mut driver = Self { bus, ram, stop, image, original, interrupts, sent: 0 };
         driver.start();
         driver
     }
 
     fn start(&mut self) {
         self.configure(0x04, 6);
-        self.configure(0x10, PCI_WINDOW.start);
+        self.configure(0x10, MEMORY_WINDOW.start);
         self.configure(0x40, 1 << 31);
         self.bus.mmio_write(VECTOR_CONTROL, &[0; 4]);
         // Reset; VERSION_1; the queue's vector, rings and switch; DRIVER_OK.
@@ -189,7 +196,7 @@ fn a_chain_with_no_end_is_returned_unserved() {
 #[test]
 fn a_stopped_machine_takes_no_more_requests() {
     let mut driver = Driver::new(true);
-    driver.power.cut();
+    driver.stop.set();
     assert_eq!(driver.request(WRITE, 0, 512), 0xff);
 }
 
@@ -229,4 +236,85 @@ fn after_any_nonsense_the_image_is_whole_and_a_reset_device_works() {
         assert_eq!(driver.request(READ, 0, 512), 0);
     }
     assert!(driver.image() == driver.original);
+}
+
+/// Has three queues, and answers a request with the index of its queue.
+struct QueueEcho;
+
+impl VirtioDevice for QueueEcho {
+    fn id(&self) -> u32 {
+        26
+    }
+
+    fn features(&self) -> u64 {
+        0
+    }
+
+    fn queues(&self) -> u16 {
+        3
+    }
+
+    fn config(&self) -> Vec<u8> {
+        b"tag".to_vec()
+    }
+
+    fn serve(&mut self, queue: u16, _: Reader, mut reply: Writer) -> Option<usize> {
+        reply.write_obj(queue).ok().map(|()| 2)
+    }
+}
+
+/// The device, and its RAM with one request waiting.
+fn queue_echo() -> (DeviceState, Ram) {
+    let ram = Ram::new(RAM).unwrap();
+    ram.mmap().write_obj([DATA, 2 | 2 << 32], GuestAddress(TABLE)).unwrap();
+    ram.mmap().write_obj([0_u16, 1, 0], GuestAddress(AVAILABLE)).unwrap();
+    (DeviceState::new(Box::new(QueueEcho), ram.clone(), StopFlag::default()), ram)
+}
+
+#[test]
+fn each_queue_has_its_own_rings_and_vector_on_pci() {
+    let ((device, ram), sent) = (queue_echo(), Arc::new(AtomicU32::new(0)));
+    let data = Arc::clone(&sent);
+    let bus =
+        Bus::new([PciTransport::new(device)], Box::new(move |it| data.store(it.data, SeqCst)));
+    bus.port_write(0xcf8, (1_u32 << 31 | 1 << 11 | 0x40).as_bytes());
+    bus.port_write(0xcfc, (1_u32 << 31).as_bytes());
+    bus.mmio_write(BAR + 0x1000 + 3 * 16 + 8, [0x77_u32, 0].as_bytes());
+    let before = [(8, 1, 4), (12, 1, 4), (20, 11, 1), (22, 2, 2), (26, 3, 2)];
+    let rings = [(32, TABLE, 8), (40, AVAILABLE, 8), (48, USED, 8), (28, 1, 2), (20, 15, 1)];
+    for (offset, value, size) in [before, rings].concat() {
+        bus.mmio_write(BAR + offset, &value.to_le_bytes()[..size]);
+    }
+    for (queue, vector, answer) in [(0_u16, 0, 0_u16), (3, 0, 0), (2, 0x77, 2)] {
+        bus.mmio_write(BAR + 0x100, queue.as_bytes());
+        assert_eq!(sent.load(SeqCst), vector);
+        assert_eq!(ram.mmap().read_obj::<u16>(GuestAddress(DATA)).unwrap(), answer);
+    }
+}
+
+#[test]
+fn mmio_negotiates_serves_a_queue_and_resets() {
+    let (device, ram) = queue_echo();
+    let mut device = MmioTransport::new(device);
+    let read = |device: &MmioTransport, offset| {
+        let mut value = 0_u32;
+        device.read(offset, value.as_mut_bytes());
+        value
+    };
+    assert_eq!([0, 4, 8, 0x100].map(|it| read(&device, it)), [0x7472_6976, 2, 26, 0x67_6174]);
+    // FEATURES_OK does not stay without VERSION_1.
+    device.write(0x70, 11);
+    assert_eq!(read(&device, 0x70), 3);
+    let rings = [(0x80, 0x1000), (0x90, 0x2000), (0xa0, 0x3000), (0x44, 1), (0x70, 15)];
+    for (offset, value) in
+        [[(0x24, 1), (0x20, 1), (0x70, 11), (0x30, 2), (0x38, 8)], rings].concat()
+    {
+        device.write(offset, value);
+    }
+    assert_eq!([0, 3, 2].map(|queue| device.write(0x50, queue)), [false, false, true]);
+    assert_eq!(ram.mmap().read_obj::<u16>(GuestAddress(DATA)).unwrap(), 2);
+    assert_eq!([0x60, 0x70].map(|it| read(&device, it)), [1, 15]);
+    device.write(0x70, 0);
+    device.write(0x30, 2);
+    assert_eq!([0x44, 0x60, 0x70].map(|it| read(&device, it)), [0; 3]);
 }

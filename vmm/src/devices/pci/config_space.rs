@@ -1,9 +1,9 @@
-//! A function's configuration space, with a type 0 header (PCI Local Bus 3.0, 6.1).
+//! A function's configuration space, with a type 0 header (6.1).
 //!
 //! It is bytes, and a mask of the bits that the guest may change. That is all it takes to size a
 //! BAR: the guest writes all ones, and sees which of them stay.
 
-use super::read_bytes;
+use crate::devices::read_bytes;
 
 /// The size of the only BAR.
 pub(crate) const BAR_SIZE: u16 = 0x2000;
@@ -54,7 +54,7 @@ impl ConfigSpace {
     }
 
     /// Makes BAR 0 a 32-bit memory range at `address`.
-    pub(crate) fn add_bar(&mut self, address: u32) {
+    pub(super) fn add_bar(&mut self, address: u32) {
         self.define(BAR0, &address.to_le_bytes(), &(!u32::from(BAR_SIZE - 1)).to_le_bytes());
         self.define(COMMAND, &[COMMAND_MEMORY], &[COMMAND_MEMORY | COMMAND_BUS_MASTER]);
     }

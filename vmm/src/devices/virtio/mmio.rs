@@ -1,0 +1,73 @@
+//! The memory-mapped transport (4.2.2).
+
+use virtio_bindings::virtio_mmio::*;
+
+use super::device::{DeviceState, QUEUE_SIZE, Register};
+use crate::devices::read_bytes;
+
+pub(crate) struct MmioTransport {
+    device: DeviceState,
+    interrupt_status: u32,
+}
+
+impl MmioTransport {
+    pub(crate) fn new(device: DeviceState) -> Self {
+        Self { device, interrupt_status: 0 }
+    }
+
+    pub(crate) fn read(&self, offset: u16, data: &mut [u8]) {
+        let value = match u32::from(offset) {
+            offset @ VIRTIO_MMIO_CONFIG.. => {
+                return self.device.read_config((offset - VIRTIO_MMIO_CONFIG) as usize, data);
+            }
+            VIRTIO_MMIO_MAGIC_VALUE => u32::from_le_bytes(*b"virt"),
+            VIRTIO_MMIO_VERSION => 2,
+            VIRTIO_MMIO_DEVICE_ID => self.device.id(),
+            VIRTIO_MMIO_QUEUE_NUM_MAX if self.device.selected_queue().is_some() => {
+                QUEUE_SIZE.into()
+            }
+            VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt_status,
+            offset => register_at(offset).map_or(0, |it| self.device.read(it)),
+        };
+        read_bytes(&value.to_le_bytes(), 0, data);
+    }
+
+    /// Says whether the driver is to be interrupted.
+    pub(crate) fn write(&mut self, offset: u16, value: u32) -> bool {
+        match (u32::from(offset), value) {
+            (VIRTIO_MMIO_QUEUE_NOTIFY, _)
+                if value.try_into().is_ok_and(|it| self.device.notify(it)) =>
+            {
+                self.interrupt_status |= VIRTIO_MMIO_INT_VRING;
+                return true;
+            }
+            (VIRTIO_MMIO_INTERRUPT_ACK, _) => self.interrupt_status &= !value,
+            (VIRTIO_MMIO_STATUS, 0) => self.interrupt_status = 0,
+            _ => {}
+        }
+        if let Some(register) = register_at(offset.into()) {
+            self.device.write(register, value);
+        }
+        false
+    }
+}
+
+fn register_at(offset: u32) -> Option<Register> {
+    Some(match offset {
+        VIRTIO_MMIO_DEVICE_FEATURES_SEL => Register::DeviceFeatureSelect,
+        VIRTIO_MMIO_DEVICE_FEATURES => Register::DeviceFeature,
+        VIRTIO_MMIO_DRIVER_FEATURES_SEL => Register::DriverFeatureSelect,
+        VIRTIO_MMIO_DRIVER_FEATURES => Register::DriverFeature,
+        VIRTIO_MMIO_STATUS => Register::Status,
+        VIRTIO_MMIO_QUEUE_SEL => Register::QueueSelect,
+        VIRTIO_MMIO_QUEUE_NUM => Register::QueueSize,
+        VIRTIO_MMIO_QUEUE_READY => Register::QueueReady,
+        VIRTIO_MMIO_QUEUE_DESC_LOW => Register::QueueAddress(0),
+        VIRTIO_MMIO_QUEUE_DESC_HIGH => Register::QueueAddress(1),
+        VIRTIO_MMIO_QUEUE_AVAIL_LOW => Register::QueueAddress(2),
+        VIRTIO_MMIO_QUEUE_AVAIL_HIGH => Register::QueueAddress(3),
+        VIRTIO_MMIO_QUEUE_USED_LOW => Register::QueueAddress(4),
+        VIRTIO_MMIO_QUEUE_USED_HIGH => Register::QueueAddress(5),
+        _ => return None,
+    })
+}
