@@ -13,9 +13,10 @@ use tprof_guest_images::DEMO;
 use tprof_introspect::image::Kernel;
 use tprof_introspect::user::Program;
 use tprof_machine::{
-    Client, Config, Cpu, Exit, Handle, Kicks, Machine, Observer, Protocol, Site, check_kvm,
+    Client, Config, Cpu, Exit, Handle, Machine, Observer, Protocol, Site, check_kvm,
 };
 use tprof_sampler::{Description, Event, Guest, Output, Probe, Sampler, Settings, glance};
+use tprof_sys::Kicks;
 
 /// The guest is stopped after this many.
 const KICKS: u32 = 500;

@@ -15,7 +15,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use tprof_machine::{Alarm, Kick, monotonic_ns, thread_time_ns};
+use tprof_sys::{Alarm, Kick, monotonic_ns, thread_time_ns};
 
 use crate::lane::State;
 use crate::pacer::Spacing;

@@ -7,7 +7,8 @@
 
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::unwind::Frame;
-use tprof_machine::{Backlog, Cpu, monotonic_ns, ring_tells_mode};
+use tprof_machine::{Cpu, ring_tells_mode};
+use tprof_sys::{Backlog, monotonic_ns};
 
 use crate::capture::{Capturer, Position};
 use crate::clock::{Lap, ThreadClock};
@@ -133,7 +134,7 @@ impl<'a> Harvester<'a> {
         }
         counter.event.drain(backlog, |mut sample| {
             if let (Some(modes), Some(address)) = (&mut self.modes, sample.guest_ip) {
-                sample.is_user = modes.is_user(address, sample.time_ns);
+                sample.is_user = modes.is_user(VirtAddr(address), sample.time_ns);
             }
             let periods = periods_left / samples_left.max(1);
             (periods_left, samples_left) = (periods_left - periods, samples_left.saturating_sub(1));
@@ -148,7 +149,7 @@ impl<'a> Harvester<'a> {
             ring.begin(sample.time_ns.saturating_sub(self.sampler.epoch_ns), index);
             ring.draft.periods = Some(periods);
             if let Some(address) = sample.guest_ip {
-                self.identify(address, sample.is_user, cpu, capturer, ring);
+                self.identify(VirtAddr(address), sample.is_user, cpu, capturer, ring);
             }
             tally.lost.add((!ring.send()).into());
             tally.throttled.add(stride - 1);

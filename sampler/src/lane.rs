@@ -2,7 +2,8 @@
 
 use std::io;
 
-use tprof_machine::{Cpu, Kick, PerfEvent, Site, Statistic};
+use tprof_machine::{Cpu, Site, Statistic};
+use tprof_sys::{Kick, PerfEvent};
 
 use crate::clock::VcpuClock;
 use crate::event::Measure;

@@ -4,7 +4,8 @@ use std::io;
 
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::unwind::Frame;
-use tprof_machine::{Cpu, Exit, Kick, Kicks, Observer, Site, Step, monotonic_ns};
+use tprof_machine::{Cpu, Exit, Observer, Site, Step};
+use tprof_sys::{Kick, Kicks, monotonic_ns};
 
 use crate::arch::{self, Registers};
 use crate::breakpoints::Breakpoints;

@@ -7,8 +7,9 @@ use std::time::Duration;
 use std::{io, thread};
 
 use serde::{Deserialize, Serialize};
-use tprof_machine::{CoreKind, Cpu, monotonic_ns};
+use tprof_machine::Cpu;
 use tprof_profile::{Batch, Totals};
+use tprof_sys::{CoreKind, monotonic_ns};
 
 use crate::breakpoints::Hooks;
 use crate::drain::Interner;

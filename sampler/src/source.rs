@@ -4,9 +4,10 @@ use std::io;
 use std::sync::OnceLock;
 
 use tprof_machine::{
-    Counter, PerfEvent, has_hardware_virtualization, ring_tells_mode, statistic_names,
+    has_hardware_virtualization, open_guest_ring, ring_tells_mode, statistic_names,
 };
 use tprof_profile as profile;
+use tprof_sys::{Counter, PerfEvent};
 
 use crate::event::{Measure, Period, Retired};
 use crate::lane::State;
@@ -120,7 +121,7 @@ impl Source {
             Some(period) => (self.event.counter, period),
             None => (Counter::CPU_CLOCK, by_time?),
         };
-        let open = |_| PerfEvent::open_ring(counter, self.event.user, self.event.kernel, period);
+        let open = |_| open_guest_ring(counter, self.event.user, self.event.kernel, period);
         let refusal = if !has_hardware_virtualization() {
             Some("without vmx or svm, perf cannot see into a guest".to_owned())
         } else if counter.is_software() && period < MIN_RING_PERIOD_NS {

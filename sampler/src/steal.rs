@@ -5,9 +5,8 @@
 //! times a second. Whatever we have used beyond it by our own clock was stolen. Each batch loses
 //! that part of its time, beginning with the heaviest samples, since a pause makes a sample late.
 
-use rustix::time::{ClockId, clock_gettime};
-use tprof_machine::thread_time_ns;
 use tprof_profile::{Sample, Totals};
+use tprof_sys::{process_time_ns, thread_time_ns};
 
 use crate::clock::{Quartile, advance};
 
@@ -32,10 +31,7 @@ pub(crate) struct CpuTimes {
 impl CpuTimes {
     /// Call it on the thread that takes the reports.
     pub(crate) fn new(real_ns: u64) -> Self {
-        let ours = clock_gettime(ClockId::ProcessCPUTime);
-        let ours = std::time::Duration::try_from(ours).unwrap_or_default();
-        let seeming_ns = ours.as_nanos().try_into().unwrap_or(u64::MAX);
-        Self { real_ns, seeming_ns, draining_ns: thread_time_ns() }
+        Self { real_ns, seeming_ns: process_time_ns(), draining_ns: thread_time_ns() }
     }
 }
 

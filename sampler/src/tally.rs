@@ -2,8 +2,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use tprof_machine::Reading;
 use tprof_profile::{EventTotals, Totals};
+use tprof_sys::Reading;
 
 /// A total with one writer.
 #[derive(Default)]

@@ -6,7 +6,8 @@
 
 use std::io;
 
-use tprof_machine::{Kick, PerfEvent, Reading};
+use tprof_machine::open_guest_ring;
+use tprof_sys::{Kick, PerfEvent, Reading};
 
 use crate::Event;
 use crate::clock::VcpuClock;
@@ -95,12 +96,12 @@ pub(crate) struct HostCounter {
 impl HostCounter {
     /// `perf` counts `event`.
     pub(crate) fn new(perf: PerfEvent, kick: Kick, event: &Event, period: u64) -> io::Result<Self> {
-        perf.deliver(kick)?;
+        perf.kick_on_overflow(kick)?;
         Ok(Self::of(perf, event, Some(Pacer::new(period, fastrand::Rng::new()))))
     }
 
     pub(crate) fn with_ring(event: &Event, period: u64) -> io::Result<Self> {
-        let perf = PerfEvent::open_ring(event.counter, event.user, event.kernel, period)?;
+        let perf = open_guest_ring(event.counter, event.user, event.kernel, period)?;
         Ok(Self::of(perf, event, None))
     }
 

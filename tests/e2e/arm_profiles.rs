@@ -187,14 +187,15 @@ fn linux_on_32_bits_is_profiled_by_name() {
 /// The guest is a host with PMCR.N=0, in which the tests of our perf events run.
 fn only_cycles_are_counted_under_a_linux_with_no_event_counters() {
     let dir = Scratch::new();
-    let build = "test --locked -p tprof-machine -p tprof-sampler -p tprof-runner --lib --no-run";
+    let build = "test --locked -p tprof-sys -p tprof-machine -p tprof-sampler -p tprof-runner \
+                 --lib --no-run";
     let built = dir.sh(&format!("'{ROOT}/tools/cross' {build} --message-format json"));
     let tests = built.lines().filter_map(|line| serde_json::from_str(line).ok());
-    let mut tests = tests.filter(|it: &Value| it["target"]["name"] == "tprof_machine");
+    let mut tests = tests.filter(|it: &Value| it["target"]["name"] == "tprof_sys");
     let tests = tests.find_map(|it| it["executable"].as_str().map(str::to_owned)).unwrap();
     std::fs::copy(tests, dir.path("tests")).unwrap();
     let words = "run --pmu host,counters=0 --copy-in tests";
-    let script = "PMCR_N=0 ./tests --ignored --test-threads 1 sys::perf";
+    let script = "PMCR_N=0 ./tests --ignored --test-threads 1 perf::tests";
     let run = dir.arm_linux(Arm::Bits64, words, script);
     run.expect(0).prints("4 passed");
 }

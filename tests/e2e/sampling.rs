@@ -10,10 +10,10 @@ use libtest_mimic::Trial;
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::Value;
-use tprof_machine::Counter;
 use tprof_profile::{Batch, Source};
 use tprof_runner::{Interruption, Options, Recording, Remote, Run, Watcher};
 use tprof_sampler::{Event, Settings};
+use tprof_sys::Counter;
 
 use crate::support::{Needs, Scratch, assert_has, finish};
 use crate::trials;

@@ -146,7 +146,7 @@ impl Args {
         options.append = (!self.append.is_empty()).then(|| self.append.join(" "));
         options.cpus = self.cpus;
         if let Some(list) = self.pin {
-            let cores = tprof_machine::parse_cpu_list(&list).filter(|it| !it.is_empty());
+            let cores = tprof_sys::parse_cpu_list(&list).filter(|it| !it.is_empty());
             options.pin = cores.context("--pin takes a list of cores, such as 2-5 or 0,2")?;
         }
         options.memory = self.memory;

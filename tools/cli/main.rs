@@ -147,7 +147,7 @@ fn dispatch() -> anyhow::Result<u8> {
     if engine::is_wanted() {
         return Ok(engine::main().map(|()| 0)?);
     }
-    tprof_machine::reset_inherited_signals();
+    tprof_sys::reset_inherited_signals();
     terminal::survive_file_size_limit()?;
     let matches = match Cli::command().try_get_matches() {
         Ok(matches) => matches,

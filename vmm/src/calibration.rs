@@ -6,9 +6,10 @@
 use std::io;
 
 use kvm_ioctls::VcpuFd;
+use tprof_sys::{Counter, HostSample, PerfEvent};
 
 use crate::error::Doing;
-use crate::{Counter, Error, HostSample, PerfEvent};
+use crate::{Error, arch};
 
 /// Long enough for a guest on an emulated host to get on between two samples.
 const PERIOD_NS: u64 = 500_000;
@@ -17,13 +18,27 @@ pub(crate) const TURNS: u32 = 1 << 17;
 /// On the fastest host these last for 50 periods.
 const MAX_EXITS: u32 = 1024;
 
+/// [`PerfEvent::open_ring`], with the samples of KVM's own code attributed to the host.
+pub fn open_guest_ring(
+    counter: Counter,
+    user: bool,
+    kernel: bool,
+    period: u64,
+) -> io::Result<PerfEvent> {
+    let mut event = PerfEvent::open_ring(counter, user, kernel, period)?;
+    if counter.is_software() {
+        event.set_guest_interrupt_pc(arch::guest_interrupt_pc()?);
+    }
+    Ok(event)
+}
+
 /// Runs `vcpu` until the host's clock has given `count` samples that are `wanted`.
 pub(crate) fn sample_guest(
     vcpu: &mut VcpuFd,
     count: usize,
     wanted: impl Fn(&HostSample) -> bool,
 ) -> Result<Vec<HostSample>, Error> {
-    let event = PerfEvent::open_uncalibrated_ring(Counter::CPU_CLOCK, true, true, PERIOD_NS);
+    let event = PerfEvent::open_ring(Counter::CPU_CLOCK, true, true, PERIOD_NS);
     collect(event.doing("open a perf ring")?, vcpu, count, wanted)
 }
 

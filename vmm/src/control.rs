@@ -6,14 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
+use tprof_sys::Kick;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
 pub use self::unhandled::UnhandledExit;
+use crate::Error;
 use crate::arch::{Devices, Traps};
 use crate::devices::mailbox::Mailbox;
 use crate::error::Doing;
 use crate::pause::Turnstile;
-use crate::{Error, Kick};
 
 /// Why a machine stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

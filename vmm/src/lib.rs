@@ -2,15 +2,13 @@
 //!
 //! A [`Machine`] is built from a [`Config`] and runs once. It opens no file but `/dev/kvm`: what
 //! the guest says goes to a [`Client`], and what it is told comes through a [`Handle`]. An
-//! [`Observer`] lives on each vCPU's thread and may look at the [`Cpu`] whenever a [`Kick`] has
+//! [`Observer`] lives on each vCPU's thread and may look at the [`Cpu`] whenever a kick has
 //! stopped it. The machine knows nothing of profiles.
 
 mod arch;
 mod calibration;
 mod config;
 mod control;
-mod cores;
-mod counter;
 mod devices;
 mod error;
 mod event_loop;
@@ -29,10 +27,9 @@ mod vcpu;
 
 pub use arch::pmu::kvm_answers_rdpmc;
 pub use arch::{Cpu, MAX_CPUS, has_hardware_virtualization, ring_tells_mode};
+pub use calibration::open_guest_ring;
 pub use config::{Config, Module, Protocol};
 pub use control::{Client, Handle, Stop, UnhandledExit};
-pub use cores::{CoreKind, parse_cpu_list, pin};
-pub use counter::Counter;
 pub use devices::disk::{Disk, DiskAccess, DiskFailure};
 #[cfg(all(fuzzing, target_arch = "x86_64"))]
 pub use devices::virtio::fuzzing;
@@ -45,6 +42,3 @@ pub use seccomp::{Filter, check_seccomp, check_violations};
 pub use snapshot::Snapshot;
 pub use statistics::{Statistic, statistic_names};
 pub use step::{Flow, Step};
-pub use sys::perf::ring::{Backlog, HostSample};
-pub use sys::perf::{PerfEvent, Reading};
-pub use sys::signal::{Alarm, Kick, Kicks, monotonic_ns, reset_inherited_signals, thread_time_ns};

@@ -5,17 +5,18 @@ use std::{io, panic, thread};
 
 use kvm_bindings::KVM_CAP_HALT_POLL;
 use kvm_ioctls::VcpuFd;
+use tprof_sys::{CoreKind, Kick, pin};
 use tprof_vpmu::Choice;
 
 use crate::arch::{Devices, pmu::EmulatedPmu};
 use crate::control::Shared;
 use crate::error::Doing;
 use crate::pmu::{Emulation, PmuUse};
-use crate::sys::{ioctl::Vm, signal};
+use crate::sys::ioctl::Vm;
 use crate::vcpu::Vcpu;
 use crate::{
-    Client, Config, CoreKind, Cpu, DiskFailure, Error, Filter, Handle, Observer, Ram, Snapshot,
-    Stop, arch, event_loop, pin,
+    Client, Config, Cpu, DiskFailure, Error, Filter, Handle, Observer, Ram, Snapshot, Stop, arch,
+    event_loop,
 };
 
 /// Says why this machine's KVM cannot be used, if it cannot.
@@ -53,8 +54,8 @@ pub struct Ending {
 impl Machine {
     /// Creates the VM and loads its kernel.
     pub fn new(config: &Config) -> Result<Self, Error> {
-        signal::install().doing("install signal handlers")?;
-        crate::cores::prefer(&config.pin).doing("pin the vCPUs")?;
+        Kick::install().doing("install signal handlers")?;
+        CoreKind::prefer(&config.pin).doing("pin the vCPUs")?;
         let kvm = arch::open_kvm()?;
         let ram = Ram::new(config.memory)?;
         let entry = arch::load(&ram, config)?;

@@ -4,9 +4,10 @@ use std::fmt;
 
 use kvm_ioctls::VcpuExit;
 use tprof_introspect::memory::VirtAddr;
+use tprof_sys::Kicks;
 use tprof_vpmu::Entry;
 
-use crate::{Cpu, Kicks, Step};
+use crate::{Cpu, Step};
 
 /// What a vCPU's thread was doing when it was kicked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

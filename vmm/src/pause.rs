@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::thread;
 
-use crate::Kick;
+use tprof_sys::Kick;
+
 use crate::control::VcpuStatus;
 
 #[derive(Default)]

@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use kvm_ioctls::VcpuFd;
+use tprof_sys::{Kick, Kicks};
 
 use crate::arch::pmu::{EmulatedPmu, Pending};
 use crate::arch::{self, Breakpoints, Hit, Stepper};
@@ -10,7 +11,7 @@ use crate::control::{Shared, VcpuStatus};
 use crate::devices::{Effect, Served};
 use crate::error::Doing;
 use crate::sys::{ioctl::Vm, kvm_run};
-use crate::{Client, Cpu, Error, Exit, Kick, Kicks, Observer, PmuUse, Site, Snapshot, Stop};
+use crate::{Client, Cpu, Error, Exit, Observer, PmuUse, Site, Snapshot, Stop};
 
 pub(crate) struct Vcpu<'a> {
     index: u8,

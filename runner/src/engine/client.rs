@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 
 use tprof_guest_images::protocol::{AGAIN, CLOSED, Request};
-use tprof_machine::{Handle, monotonic_ns};
+use tprof_machine::Handle;
 use tprof_sampler::Sampler;
+use tprof_sys::monotonic_ns;
 
 use super::guest_info::Insight;
 use crate::link::window::{Cue, Window};

@@ -3,8 +3,9 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use tprof_introspect::memory::VirtAddr;
-use tprof_machine::{Cpu, Exit, Kick, Kicks, Observer, Site, Step};
+use tprof_machine::{Cpu, Exit, Observer, Site, Step};
 use tprof_sampler::{Moment, Probe, glance};
+use tprof_sys::{Kick, Kicks};
 use tprof_vpmu::Entry;
 
 use super::client::Client;

@@ -7,8 +7,9 @@
 use std::collections::{HashMap, HashSet};
 
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-use tprof_machine::{Cpu, monotonic_ns};
+use tprof_machine::Cpu;
 use tprof_sampler::glance;
+use tprof_sys::monotonic_ns;
 use tprof_vpmu::{Check, Entry};
 
 use super::client::Client;

@@ -123,7 +123,7 @@ impl Venue {
         // more CPUs than it has cores.
         let cores = std::mem::take(&mut job.machine.pin);
         if !cores.is_empty() {
-            tprof_machine::pin(&cores).map_err(|it| failed(&it))?;
+            tprof_sys::pin(&cores).map_err(|it| failed(&it))?;
         }
         let disks = &job.machine.disks;
         let has_scratch: Vec<_> = disks.iter().map(|disk| disk.scratch.is_some()).collect();

@@ -4,7 +4,7 @@
 //! `PERF_TYPE_HW_CACHE` in perf_event_open(2).
 
 use perf_event_open_sys::bindings::PERF_TYPE_HW_CACHE;
-use tprof_machine::Counter;
+use tprof_sys::Counter;
 
 type Spellings = &'static [&'static str];
 

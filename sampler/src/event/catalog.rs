@@ -1,7 +1,7 @@
 //! The names that this host knows, and what would count each.
 
-use tprof_machine::{CoreKind, Counter, PerfEvent};
 use tprof_profile::Source;
+use tprof_sys::{CoreKind, Counter, PerfEvent};
 
 use super::cpu::Cpu;
 use super::generic::{self, Generic};

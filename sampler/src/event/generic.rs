@@ -1,7 +1,7 @@
 //! Names that mean the same on every CPU: perf's generic events, and our software ones.
 
 use perf_event_open_sys::bindings::*;
-use tprof_machine::Counter;
+use tprof_sys::Counter;
 
 use super::{Meaning, Measure, Retired, Trace};
 

@@ -11,7 +11,7 @@ use std::{iter, ptr};
 
 use libloading::Library;
 use perf_event_open_sys::bindings::perf_event_attr;
-use tprof_machine::Counter;
+use tprof_sys::Counter;
 
 const OS_NONE: c_int = 0;
 const OS_PERF_EVENT: c_int = 1;

@@ -21,7 +21,7 @@ use std::num::NonZeroU64;
 
 use serde::{Deserialize, Serialize};
 use tprof_introspect::Arch;
-use tprof_machine::{CoreKind, Counter};
+use tprof_sys::{CoreKind, Counter};
 
 pub use self::catalog::{Catalog, Listed};
 use self::cpu::Cpu;

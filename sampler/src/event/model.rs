@@ -2,7 +2,7 @@
 
 use std::sync::MutexGuard;
 
-use tprof_machine::{CoreKind, Counter};
+use tprof_sys::{CoreKind, Counter};
 
 use super::libpfm::{Item, Libpfm, Model, Refusal};
 use super::{EventError, Meaning, Measure, generic};

@@ -5,7 +5,7 @@
 //! of `LLC-load-misses`. A code means different things to different CPUs, so a name is only ever
 //! turned into one for a CPU that has that name.
 
-use tprof_machine::Counter;
+use tprof_sys::Counter;
 
 use super::cpu::Cpu;
 use super::model::ModelNames;

@@ -4,7 +4,7 @@
 //! BKDG or PPR) and Arm's common ones. Events that
 //! come and go with the model are left to libpfm4.
 
-use tprof_machine::Counter;
+use tprof_sys::Counter;
 
 use super::arm;
 use super::cpu::Cpu;

@@ -15,7 +15,8 @@ mod shadow;
 
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::os::linux::entry::Entry;
-use tprof_machine::{Cpu, Flow, Step, monotonic_ns};
+use tprof_machine::{Cpu, Flow, Step};
+use tprof_sys::monotonic_ns;
 use tprof_vpmu::Event;
 
 pub(crate) use self::functions::Functions;

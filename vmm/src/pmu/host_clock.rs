@@ -6,11 +6,12 @@
 use std::io;
 
 use perf_event_open_sys::bindings as perf;
+use tprof_sys::{CoreKind, Counter, Kick, PerfEvent};
 use tprof_vpmu::{Event, Pmu, Running};
 
 use super::multiplexing::Estimator;
 use super::{Clock, Left};
-use crate::{CoreKind, Counter, Kick, PerfEvent, arch, has_hardware_virtualization};
+use crate::{arch, has_hardware_virtualization};
 
 /// Events whose generic name means the same on every host.
 const PORTABLE: [(Event, u32); 5] = [
@@ -93,7 +94,7 @@ impl<'a> HostClock<'a> {
 impl Feed {
     fn open(counter: Counter, meaning @ (_, user, kernel): Meaning) -> io::Result<Self> {
         let event = PerfEvent::open(counter, user, kernel)?;
-        event.deliver(Kick::PMU)?;
+        event.kick_on_overflow(Kick::PMU)?;
         Ok(Self { meaning, event, on: false, estimator: Estimator::default(), latest: 0 })
     }
 }
@@ -142,11 +143,10 @@ impl Clock for HostClock<'_> {
 
 #[cfg(test)]
 mod tests {
+    use tprof_sys::{Kicks, thread_time_ns};
     use tprof_vpmu::Choice;
 
     use super::*;
-    use crate::Kicks;
-    use crate::sys::signal;
 
     #[test]
     fn an_event_that_the_host_refuses_is_named() {
@@ -167,16 +167,16 @@ mod tests {
         const PERIOD: u64 = 5_000_000;
         let (select, counter, cycles_with_interrupt) = (0xc001_0200, 0xc001_0201, 0x53_0076);
         let host = HostEvents { counters: vec![(Event::Cycles, Counter::CPU_CLOCK)], cores: None };
-        signal::install().unwrap();
+        Kick::install().unwrap();
         let Ok(Choice::Model(spec)) = "amd".parse() else { panic!() };
         let (mut pmu, mut clock) = (Pmu::new(&spec), HostClock::new(&host).unwrap());
         pmu.write_msr(counter, (1 << 48) - PERIOD).unwrap();
         pmu.write_msr(select, cycles_with_interrupt).unwrap();
 
-        let began = signal::thread_time_ns();
+        let began = thread_time_ns();
         clock.start(&pmu);
         while !Kicks::take().contains(Kick::PMU) {
-            assert!(signal::thread_time_ns() - began < 1000 * PERIOD, "no kick");
+            assert!(thread_time_ns() - began < 1000 * PERIOD, "no kick");
         }
         clock.count(&mut pmu, Left::Exited);
         assert!(pmu.take_interrupt());

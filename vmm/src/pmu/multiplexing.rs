@@ -3,7 +3,7 @@
 //! The host takes turns of milliseconds, and a guest may read its counters every few microseconds.
 //! Most intervals then have a counter either throughout or not at all, so none can be scaled alone.
 
-use crate::Reading;
+use tprof_sys::Reading;
 
 /// The rate is that of about this much counting: several of the host's turns.
 const WINDOW_NS: u64 = 20_000_000;

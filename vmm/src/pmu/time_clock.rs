@@ -15,11 +15,10 @@
 
 use std::io;
 
+use tprof_sys::{Alarm, Kick, monotonic_ns, thread_time_ns};
 use tprof_vpmu::{Event, Pmu, Running};
 
 use super::{Clock, Left};
-use crate::sys::signal::thread_time_ns;
-use crate::{Alarm, Kick, monotonic_ns};
 
 const NS_PER_SECOND: u128 = 1_000_000_000;
 /// The mean time between two looks at the mode, and at a halted vCPU.

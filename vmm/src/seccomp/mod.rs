@@ -20,10 +20,11 @@ use std::io;
 use std::sync::OnceLock;
 
 use syscalls::Sysno;
+use tprof_sys::monotonic_ns;
 
+use crate::Error;
 use crate::error::Doing;
 use crate::sys::sigsys::{self, Violation};
-use crate::{Error, monotonic_ns};
 
 /// What a thread, or the process, has left to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -6,6 +6,4 @@
 pub(crate) mod dry_run;
 pub(crate) mod ioctl;
 pub(crate) mod kvm_run;
-pub(crate) mod perf;
-pub(crate) mod signal;
 pub(crate) mod sigsys;

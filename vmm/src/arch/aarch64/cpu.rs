@@ -7,10 +7,10 @@ use kvm_bindings::{KVM_MP_STATE_STOPPED, kvm_guest_debug};
 use kvm_ioctls::{VcpuExit, VcpuFd};
 use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use tprof_introspect::paging::arm::{AddressSpace, Paging};
+use tprof_sys::Kickable;
 
 use super::Registers;
 use super::register::{Register, pstate};
-use crate::sys::signal::Kickable;
 use crate::{Ram, Snapshot};
 
 pub(super) const WFI: u32 = 0xd503_207f;

@@ -11,6 +11,7 @@ use std::sync::LazyLock;
 use kvm_bindings::kvm_vcpu_init;
 use kvm_ioctls::VcpuFd;
 use tprof_introspect::memory::PhysAddr;
+use tprof_sys::HostSample;
 use zerocopy::IntoBytes;
 
 use super::layout::RAM;
@@ -19,7 +20,7 @@ use super::vm::{create_vm, open_kvm};
 use crate::calibration::{TURNS, sample_guest};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
-use crate::{Error, HostSample, Ram};
+use crate::{Error, Ram};
 
 const LARGEST_PAGE: u64 = 64 << 10;
 const SAMPLES: usize = 16;
@@ -42,7 +43,7 @@ pub(crate) fn guest_interrupt_pc() -> io::Result<Option<u64>> {
     static PC: LazyLock<Result<Option<u64>, Error>> = LazyLock::new(|| {
         let (_vm, mut vcpu) = guest(&SPIN)?;
         let inner_loop = RAM + 4..RAM + 12;
-        let spins = |it: &HostSample| it.guest_ip.is_some_and(|ip| inner_loop.contains(&ip.0));
+        let spins = |it: &HostSample| it.guest_ip.is_some_and(|ip| inner_loop.contains(&ip));
         let samples = sample_guest(&mut vcpu, SAMPLES, spins)?;
         let times_seen = |pc: &_| samples.iter().filter(|it| it.host_pc == Some(*pc)).count();
         Ok(samples.iter().filter_map(|it| it.host_pc).max_by_key(times_seen))
@@ -62,9 +63,10 @@ fn guest(code: &[u32]) -> Result<(Vm, VcpuFd), Error> {
 
 #[cfg(test)]
 mod tests {
+    use tprof_sys::{Counter, PerfEvent};
+
     use super::*;
-    use crate::calibration::collect;
-    use crate::{Counter, PerfEvent};
+    use crate::calibration::{collect, open_guest_ring};
 
     /// Five instructions of the guest's for each call that KVM answers by itself.
     const HYPERCALLS: [u32; 7] = [
@@ -89,8 +91,8 @@ mod tests {
     fn a_clock_gives_kvms_time_to_the_host() {
         let (clock, period) = (Counter::CPU_CLOCK, 499_000);
         let shares = [
-            percent_in_guest(&SPIN, PerfEvent::open_ring(clock, true, true, period)),
-            percent_in_guest(&HYPERCALLS, PerfEvent::open_ring(clock, true, true, period)),
+            percent_in_guest(&SPIN, open_guest_ring(clock, true, true, period)),
+            percent_in_guest(&HYPERCALLS, open_guest_ring(clock, true, true, period)),
         ];
         assert!(shares[0] > 80 && shares[1] < 65, "{shares:?}");
     }

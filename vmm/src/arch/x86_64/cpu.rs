@@ -11,11 +11,11 @@ use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
 use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use tprof_introspect::paging::x86_64::{AddressSpace, Paging};
 use tprof_introspect::unwind::x86_64::Registers;
+use tprof_sys::Kickable;
 
 use super::cpuid::HOST_HAS_SVM;
 use super::layout::PAGE;
 use super::long_mode::CR0_PE;
-use crate::sys::signal::Kickable;
 use crate::{Ram, Snapshot};
 
 const RESET_VECTOR: VirtAddr = VirtAddr(0xffff_fff0);

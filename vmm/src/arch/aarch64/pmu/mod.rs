@@ -12,6 +12,7 @@ use kvm_bindings::{
     KVM_ARM_IRQ_TYPE_PPI, KVM_ARM_IRQ_TYPE_SHIFT, KVM_ARM_IRQ_VCPU_SHIFT, KVM_GUESTDBG_USE_SW_BP,
 };
 use kvm_ioctls::VcpuFd;
+use tprof_sys::Kicks;
 use tprof_vpmu::arm::Undefined;
 use tprof_vpmu::{Choice, Clock, Event, Family, Pmu, Spec};
 
@@ -26,7 +27,7 @@ use crate::error::Doing;
 pub(crate) use crate::pmu::EmulatedPmu;
 use crate::pmu::{Emulation, Left};
 use crate::sys::ioctl::Vm;
-use crate::{Client, Config, Cpu, Error, Kicks, Protocol, Step};
+use crate::{Client, Config, Cpu, Error, Protocol, Step};
 
 /// The interrupt's number in the GIC, where private ones start at 16.
 const INTERRUPT: u32 = 16 + ppi::PMU;

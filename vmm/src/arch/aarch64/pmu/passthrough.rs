@@ -10,13 +10,14 @@ use kvm_bindings::{
     kvm_device_attr, kvm_pmu_event_filter,
 };
 use kvm_ioctls::VcpuFd;
+use tprof_sys::CoreKind;
 use tprof_vpmu::{Passthrough, PassthroughError};
 
 use super::super::register::Register;
 use super::{INTERRUPT, refuse};
+use crate::Error;
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
-use crate::{CoreKind, Error};
 
 const PMCR: Register = Register::system(3, 3, 9, 12, 0);
 /// PMCR.N, the number of event counters.

@@ -19,14 +19,15 @@ use std::time::Duration;
 use std::{io, thread};
 
 use kvm_bindings::{kvm_lapic_state, kvm_msi};
+use tprof_sys::{Kick, Kicks};
 use zerocopy::IntoBytes;
 
 use super::pit_watch::PitWatch;
+use crate::Cpu;
 use crate::arch::x86_64::idt;
 use crate::arch::x86_64::layout::LOCAL_APIC;
 use crate::control::Shared;
 use crate::sys::ioctl::Vm;
-use crate::{Cpu, Kick, Kicks};
 
 const APIC_BASE_X2APIC: u64 = 1 << 10;
 const APIC_BASE_ENABLED: u64 = 1 << 11;

@@ -10,6 +10,7 @@ pub(super) mod rdpmc;
 
 use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE};
 use tprof_introspect::memory::{PhysAddr, VirtAddr};
+use tprof_sys::{Kick, Kicks};
 use tprof_vpmu::{Choice, Event, Pmu, Vendor, cpuid::Leaf};
 
 pub use self::host_rdpmc::kvm_answers_rdpmc;
@@ -23,7 +24,7 @@ use crate::error::Doing;
 pub(crate) use crate::pmu::EmulatedPmu;
 use crate::pmu::Left;
 use crate::sys::{dry_run::DryRun, ioctl::Vm};
-use crate::{Client, Cpu, Error, Flow, Kick, Kicks, Step};
+use crate::{Client, Cpu, Error, Flow, Step};
 
 pub(crate) fn host_is_intel() -> bool {
     raw_cpuid::CpuId::new().get_vendor_info().is_some_and(|it| it.as_str() == "GenuineIntel")

@@ -30,18 +30,29 @@ impl CoreKind {
         Self::choose(Path::new(PMU_FOLDER), &sched_getaffinity(None).ok()?)
     }
 
+    /// Makes [`Self::of_host`] choose the kind that the vCPUs are to be pinned to.
+    pub fn prefer(cores: &[usize]) -> io::Result<()> {
+        if cores.is_empty() || Self::of_host().is_none() {
+            return Ok(());
+        }
+        pin(cores)?;
+        match Self::of_host().is_none_or(|kind| cores.iter().all(|&core| kind.cpus.is_set(core))) {
+            true => Ok(()),
+            false => Err(io::Error::other("the cores of --pin are of several kinds")),
+        }
+    }
+
     /// Keeps the calling thread to this kind.
     pub fn confine(&self) -> io::Result<()> {
         Ok(sched_setaffinity(None, &self.cpus)?)
     }
 
     /// The number by which perf and KVM know its PMU.
-    #[cfg(target_arch = "aarch64")]
-    pub(crate) fn pmu(&self) -> u32 {
+    pub fn pmu(&self) -> u32 {
         self.pmu
     }
 
-    /// What the user must be told of that.
+    /// The notice that tells the user of the choice.
     pub fn notice(&self) -> String {
         format!("this host has several kinds of core; the vCPUs keep to {}", self.name)
     }
@@ -49,8 +60,10 @@ impl CoreKind {
     fn choose(pmu_folder: &Path, allowed: &CpuSet) -> Option<Self> {
         let entries = fs::read_dir(pmu_folder).ok()?.flatten();
         let kinds: Vec<_> = entries.filter_map(|it| Self::read(&it.path(), allowed)).collect();
-        let several = kinds.len() > 1;
-        let usable = kinds.into_iter().filter(|kind| several && kind.cpus.count() > 0);
+        if kinds.len() < 2 {
+            return None;
+        }
+        let usable = kinds.into_iter().filter(|kind| kind.cpus.count() > 0);
         usable.max_by_key(|kind| (kind.name == "cpu_core", kind.cpus.count(), kind.pmu))
     }
 
@@ -59,7 +72,9 @@ impl CoreKind {
         let text = |name: &str| fs::read_to_string(folder.join(name)).ok();
         let mut cpus = CpuSet::new();
         let listed = parse_cpu_list(&text("cpus")?)?;
-        listed.into_iter().filter(|&cpu| allowed.is_set(cpu)).for_each(|cpu| cpus.set(cpu));
+        for cpu in listed.into_iter().filter(|&cpu| allowed.is_set(cpu)) {
+            cpus.set(cpu);
+        }
         let name = folder.file_name()?.to_string_lossy().into_owned();
         Some(Self { name, cpus, pmu: text("type")?.trim().parse().ok()? })
     }
@@ -85,20 +100,10 @@ impl CoreKind {
 /// Keeps the calling thread, and those that it starts, to these cores.
 pub fn pin(cores: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
-    cores.iter().filter(|&&core| core < CpuSet::MAX_CPU).for_each(|&core| set.set(core));
+    for &core in cores.iter().filter(|&&core| core < CpuSet::MAX_CPU) {
+        set.set(core);
+    }
     Ok(sched_setaffinity(None, &set)?)
-}
-
-/// Makes [`CoreKind::of_host`] choose the kind that the vCPUs are to be pinned to.
-pub(crate) fn prefer(cores: &[usize]) -> io::Result<()> {
-    if cores.is_empty() || CoreKind::of_host().is_none() {
-        return Ok(());
-    }
-    pin(cores)?;
-    match CoreKind::of_host().is_none_or(|kind| cores.iter().all(|&core| kind.cpus.is_set(core))) {
-        true => Ok(()),
-        false => Err(io::Error::other("the cores of --pin are of several kinds")),
-    }
 }
 
 /// Reads a list such as `0-3,8`.

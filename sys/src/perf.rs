@@ -5,7 +5,7 @@ pub(crate) mod ring;
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd, RawFd};
+use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::LazyLock;
 
 use kvm_ioctls::Kvm;
@@ -13,17 +13,16 @@ use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::ring::{Backlog, HostSample, Ring};
-use crate::{Counter, Kick, arch};
+use crate::counter::NEVER;
+use crate::{Counter, Kick};
 
 // From <asm-generic/fcntl.h>; the libc crate has them only for some targets.
 const F_SETSIG: i32 = 10;
 const F_SETOWN_EX: i32 = 15;
 const F_OWNER_TID: i32 = 0;
 
-/// A period that never ends. The kernel refuses one with the top bit set.
-const NEVER: u64 = 1 << 62;
 /// Some Intel CPUs take only periods that are multiples of this.
-const PERIOD_GRAIN: u64 = 128;
+const PERIOD_MULTIPLE: u64 = 128;
 /// An interrupt that was pending is taken within two instructions of being unmasked.
 const UNMASKED_BYTES: u64 = 8;
 
@@ -31,7 +30,10 @@ const UNMASKED_BYTES: u64 = 8;
 /// hold. But it refuses a group that cannot fit, and a second `cycles` takes an event counter.
 static HAS_ONLY_CYCLE_COUNTER: LazyLock<bool> = LazyLock::new(|| {
     let open = |leader: Option<&_>| {
-        PerfEvent::ask_kernel(leader, attributes(Counter::CYCLES, true, false, leader.is_none()))
+        PerfEvent::from_attributes(
+            leader,
+            attributes(Counter::CYCLES, true, false, leader.is_none()),
+        )
     };
     let is_too_many = |error: io::Error| error.raw_os_error() == Some(libc::EINVAL);
     open(None).is_ok_and(|leader| open(Some(&leader)).is_err_and(is_too_many))
@@ -96,8 +98,8 @@ impl PerfEvent {
         Self::open_in(None, counter, user, kernel)
     }
 
-    /// Opens each counter, with whether it counts user and kernel mode. They are one group, which
-    /// counts the same stretches, if the PMU can hold that now. Otherwise the host multiplexes them.
+    /// Opens each counter, with whether it counts user and kernel mode. They form one group,
+    /// and so count over the same intervals, if the PMU has room. Otherwise they are multiplexed.
     pub fn open_all(counters: &[(Counter, bool, bool)]) -> io::Result<Vec<Self>> {
         let open = |as_group: bool| {
             counters.iter().try_fold(Vec::new(), |mut events, &(counter, user, kernel)| {
@@ -125,33 +127,24 @@ impl PerfEvent {
         kernel: bool,
     ) -> io::Result<Self> {
         Self::check_counter(counter)?;
-        Self::ask_kernel(leader, attributes(counter, user, kernel, leader.is_none()))
+        Self::from_attributes(leader, attributes(counter, user, kernel, leader.is_none()))
     }
 
     /// Like [`Self::open`], for an event that keeps a sample of every `period` for [`Self::drain`].
     pub fn open_ring(counter: Counter, user: bool, kernel: bool, period: u64) -> io::Result<Self> {
-        let mut event = Self::open_uncalibrated_ring(counter, user, kernel, period)?;
-        if counter.is_software() {
-            event.guest_interrupt_pc = arch::guest_interrupt_pc()?;
-        }
-        Ok(event)
-    }
-
-    /// The same, but it takes KVM's word for which samples are the guest's.
-    pub(crate) fn open_uncalibrated_ring(
-        counter: Counter,
-        user: bool,
-        kernel: bool,
-        period: u64,
-    ) -> io::Result<Self> {
         Self::check_counter(counter)?;
         let has_host_pc = cfg!(target_arch = "aarch64") && counter.is_software();
         let mut attr = attributes(counter, user, kernel, true);
         attr.__bindgen_anon_1.sample_period = period.clamp(1, NEVER);
         Ring::ask_for_fields(&mut attr, has_host_pc);
-        let mut event = Self::ask_kernel(None, attr)?;
+        let mut event = Self::from_attributes(None, attr)?;
         event.ring = Some(Ring::map(&event.file, has_host_pc)?);
         Ok(event)
+    }
+
+    /// Makes [`Self::drain`] attribute to the host every sample that it did not take at `pc`.
+    pub fn set_guest_interrupt_pc(&mut self, pc: Option<u64>) {
+        self.guest_interrupt_pc = pc;
     }
 
     /// What is in its ring, if it has one.
@@ -187,8 +180,10 @@ impl PerfEvent {
         const TURNS: u64 = 20_000;
         let spin = || (0..TURNS).for_each(|turn| _ = std::hint::black_box(turn));
         // No core takes eight turns in a cycle.
-        let counts =
-            || Self::ask_kernel(None, attr).is_ok_and(|it| it.count_during(spin).count > TURNS / 8);
+        let counts = || {
+            Self::from_attributes(None, attr)
+                .is_ok_and(|it| it.count_during(spin).count > TURNS / 8)
+        };
         if !counts() {
             return false;
         }
@@ -206,7 +201,7 @@ impl PerfEvent {
         self.read().unwrap_or_default()
     }
 
-    fn ask_kernel(leader: Option<&Self>, mut attr: perf::perf_event_attr) -> io::Result<Self> {
+    fn from_attributes(leader: Option<&Self>, mut attr: perf::perf_event_attr) -> io::Result<Self> {
         attr.size = size_of_val(&attr).try_into().map_err(io::Error::other)?;
         let group = leader.map_or(-1, |leader| leader.file.as_raw_fd());
         let flags = perf::PERF_FLAG_FD_CLOEXEC.into();
@@ -217,7 +212,7 @@ impl PerfEvent {
         Ok(Self { file, ring: None, guest_interrupt_pc: None })
     }
 
-    /// Puts the failure of [`Self::open`] in words, with the cure if there is one.
+    /// Describes a failure of [`Self::open`], with the remedy if there is one.
     pub fn explain(error: &io::Error) -> String {
         match error.raw_os_error() {
             Some(libc::EACCES | libc::EPERM) => {
@@ -233,7 +228,7 @@ impl PerfEvent {
 
     /// Makes each overflow send `kick` to the calling thread. One that finds the kick still waiting
     /// is the last until [`Self::overflow_in`] is called again.
-    pub fn deliver(&self, kick: Kick) -> io::Result<()> {
+    pub fn kick_on_overflow(&self, kick: Kick) -> io::Result<()> {
         let fd = self.file.as_raw_fd();
         let owner = [F_OWNER_TID, rustix::thread::gettid().as_raw_pid()];
         // SAFETY: `owner` is laid out as `struct f_owner_ex`; the other calls take integers.
@@ -258,7 +253,7 @@ impl PerfEvent {
             unsafe { ioctls::PERIOD(self.file.as_raw_fd(), &raw const period as u64) == 0 }
         };
         if !set(count.clamp(1, NEVER)) {
-            set(count.clamp(1, NEVER).next_multiple_of(PERIOD_GRAIN));
+            set(count.clamp(1, NEVER).next_multiple_of(PERIOD_MULTIPLE));
         }
     }
 
@@ -266,18 +261,6 @@ impl PerfEvent {
     pub fn read(&self) -> Option<Reading> {
         let mut reading = Reading::default();
         (&self.file).read_exact(reading.as_mut_bytes()).ok().map(|()| reading)
-    }
-}
-
-/// Puts off the next overflow of the event `fd` for good. A signal handler may call this.
-pub(super) fn hold_back(fd: RawFd) {
-    let never = NEVER;
-    // SAFETY: errno is this thread's own, and the kernel only reads the live u64. The request's
-    // number is perf's alone, so a descriptor that has been closed or reused just refuses it.
-    unsafe {
-        let errno = libc::__errno_location().read();
-        ioctls::PERIOD(fd, &raw const never as u64);
-        libc::__errno_location().write(errno);
     }
 }
 
@@ -314,8 +297,7 @@ impl Reading {
 #[cfg(all(test, target_arch = "aarch64"))]
 mod tests {
     use super::*;
-    use crate::Kicks;
-    use crate::sys::signal;
+    use crate::{Kicks, thread_time_ns};
 
     const INSTRUCTIONS: Counter = Counter::hardware(perf::PERF_COUNT_HW_INSTRUCTIONS);
 
@@ -326,9 +308,9 @@ mod tests {
         const PERIOD: u64 = 1_000_000;
         let mut attr = attributes(Counter::CYCLES, true, false, true);
         attr.set_exclude_host(0);
-        let (event, kick) = (PerfEvent::ask_kernel(None, attr).unwrap(), Kick::PMU);
-        signal::install().unwrap();
-        event.deliver(kick).unwrap();
+        let (event, kick) = (PerfEvent::from_attributes(None, attr).unwrap(), Kick::PMU);
+        Kick::install().unwrap();
+        event.kick_on_overflow(kick).unwrap();
         event.overflow_in(PERIOD);
         event.switch(true);
         let mut samples = 0;
@@ -365,16 +347,18 @@ mod tests {
         }
         let mut attr = attributes(INSTRUCTIONS, true, false, true);
         attr.set_pinned(1);
-        let watchdog = PerfEvent::ask_kernel(None, attr).unwrap();
+        let watchdog = PerfEvent::from_attributes(None, attr).unwrap();
         watchdog.switch(true);
         let group = full_group();
         assert_eq!(group[0].count_during(|| ()).running_ns, 0);
 
         let events = PerfEvent::open_all(&vec![(INSTRUCTIONS, true, false); group.len()]).unwrap();
-        events.iter().for_each(|event| event.switch(true));
-        let began = signal::thread_time_ns();
+        for event in &events {
+            event.switch(true);
+        }
+        let began = thread_time_ns();
         while events.iter().any(|event| event.read().unwrap().running_ns == 0) {
-            assert!(signal::thread_time_ns() - began < 500_000_000, "an event never runs");
+            assert!(thread_time_ns() - began < 500_000_000, "an event never runs");
         }
     }
 

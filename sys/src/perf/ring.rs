@@ -12,7 +12,6 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::{io, ptr, slice};
 
 use perf_event_open_sys::bindings::{self as perf, perf_event_mmap_page as Control};
-use tprof_introspect::memory::VirtAddr;
 
 /// Room for 5,461 samples. It counts against the user's locked memory.
 const DATA_BYTES: usize = 128 << 10;
@@ -29,12 +28,11 @@ pub struct HostSample {
     /// When, on [`monotonic_ns`](crate::monotonic_ns).
     pub time_ns: u64,
     /// The guest's instruction pointer, unless the host's own code was running.
-    pub guest_ip: Option<VirtAddr>,
-    /// Whether the guest was running unprivileged code, if
-    /// [`ring_tells_mode`](crate::ring_tells_mode).
+    pub guest_ip: Option<u64>,
+    /// Whether the guest was running unprivileged code. On x86 it may be stale before Linux 6.7.
     pub is_user: bool,
     /// Where the host took the interrupt, if the ring was asked for that.
-    pub(crate) host_pc: Option<u64>,
+    pub host_pc: Option<u64>,
 }
 
 /// What a ring holds at one moment.
@@ -154,7 +152,7 @@ impl Ring {
                     let mode = u32::from(misc) & perf::PERF_RECORD_MISC_CPUMODE_MASK;
                     let is_user = mode == perf::PERF_RECORD_MISC_GUEST_USER;
                     let in_guest = is_user || mode == perf::PERF_RECORD_MISC_GUEST_KERNEL;
-                    let guest_ip = in_guest.then(|| VirtAddr(word(1)));
+                    let guest_ip = in_guest.then(|| word(1));
                     // The registers follow a word that names their ABI.
                     let host_pc = self.has_host_pc.then(|| word(4));
                     Record::Sample(HostSample { time_ns: word(2), guest_ip, is_user, host_pc })

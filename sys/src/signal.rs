@@ -10,16 +10,16 @@
 //! full. So an overflow that finds its kick still waiting holds the event back.
 
 use std::ffi::c_void;
+use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::SeqCst};
 use std::{io, mem, ptr};
 
 use kvm_ioctls::VcpuFd;
-use rustix::time::{ClockId, clock_gettime};
+use perf_event_open_sys::ioctls;
 use vmm_sys_util::signal::{SIGRTMIN, register_signal_handler};
 
-use super::perf;
+use crate::counter::NEVER;
 
-const NS_PER_SECOND: u64 = 1_000_000_000;
 /// The `si_code` of a perf event's overflow.
 const POLL_IN: i32 = 1;
 
@@ -34,14 +34,20 @@ thread_local! {
 pub struct Kick(u8);
 
 impl Kick {
-    /// Shared state has changed: see [`Handle::kick`](crate::Handle::kick).
+    /// Shared state has changed.
     pub const CONTROL: Self = Self(0);
     /// An emulated counter needs attention.
-    pub(crate) const PMU: Self = Self(1);
+    pub const PMU: Self = Self(1);
     /// Only leave the guest.
-    pub(crate) const LEAVE: Self = Self(2);
+    pub const LEAVE: Self = Self(2);
     const FIRST_SPARE: u8 = 4;
     const COUNT: u8 = 28;
+
+    /// Installs the signal handlers. Call it before any kick is sent.
+    pub fn install() -> io::Result<()> {
+        register_signal_handler(libc::SIGIO, on_full_queue)?;
+        (0..Self::COUNT).try_for_each(|n| Ok(register_signal_handler(Self(n).signal(), on_kick)?))
+    }
 
     /// The kicks that an observer may use for its own timers and counters.
     pub fn spare() -> impl ExactSizeIterator<Item = Self> {
@@ -49,13 +55,13 @@ impl Kick {
     }
 
     /// The signal that delivers this kick.
-    pub fn signal(self) -> i32 {
+    pub(crate) fn signal(self) -> i32 {
         SIGRTMIN() + i32::from(self.0)
     }
 
     /// Sends it to a thread of this process, if that still runs.
-    pub(crate) fn send(self, thread: i32) {
-        // SAFETY: tgkill takes no pointer, and every thread here can bear this signal.
+    pub fn send(self, thread: i32) {
+        // SAFETY: tgkill takes no pointer, and every thread here has a handler for this signal.
         unsafe { libc::syscall(libc::SYS_tgkill, libc::getpid(), thread, self.signal()) };
     }
 }
@@ -70,17 +76,18 @@ impl Kicks {
         self.0 & (1 << kick.0) != 0
     }
 
-    pub(crate) fn is_empty(self) -> bool {
+    /// Whether there are none.
+    pub fn is_empty(self) -> bool {
         self.0 == 0
     }
 
-    #[cfg(target_arch = "x86_64")]
-    pub(crate) fn is_only(self, kick: Kick) -> bool {
+    /// Whether `kick` is the only one.
+    pub fn is_only(self, kick: Kick) -> bool {
         self.0 == 1 << kick.0
     }
 
     /// Takes the calling thread's kicks, and lets its vCPU run again.
-    pub(crate) fn take() -> Self {
+    pub fn take() -> Self {
         set_immediate_exit(false);
         Self(PENDING.with(|pending| pending.swap(0, SeqCst)))
     }
@@ -111,18 +118,24 @@ extern "C" fn on_kick(signal: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel passes a whole `siginfo_t`, which is larger, and any bits are valid here.
     let info = unsafe { &*info.cast::<PollInfo>() };
     if was_waiting && info.code == POLL_IN {
-        perf::hold_back(info.fd);
+        hold_back(info.fd);
     }
 }
 
-/// SIGIO stands in for an overflow's kick if the user's queue is full. The next overflow makes up.
-extern "C" fn on_full_queue(_: i32, _: *mut libc::siginfo_t, _: *mut c_void) {}
-
-/// Installs the handlers, before any kick is sent.
-pub(crate) fn install() -> io::Result<()> {
-    register_signal_handler(libc::SIGIO, on_full_queue)?;
-    (0..Kick::COUNT).try_for_each(|n| Ok(register_signal_handler(Kick(n).signal(), on_kick)?))
+/// Puts off the next overflow of the event `fd` for good. A signal handler may call this.
+fn hold_back(fd: RawFd) {
+    let never = NEVER;
+    // SAFETY: errno is this thread's own, and the kernel only reads the live u64. The request's
+    // number is perf's alone, so a descriptor that has been closed or reused just refuses it.
+    unsafe {
+        let errno = libc::__errno_location().read();
+        ioctls::PERIOD(fd, &raw const never as u64);
+        libc::__errno_location().write(errno);
+    }
 }
+
+/// SIGIO stands in for an overflow's kick if the user's queue is full. The next overflow kicks.
+extern "C" fn on_full_queue(_: i32, _: *mut libc::siginfo_t, _: *mut c_void) {}
 
 /// Undoes what a parent can leave behind across `exec`: blocked signals, which would hold back
 /// every kick, and an ignored SIGCHLD, under which no child can be waited for (wait(2)). Threads
@@ -140,14 +153,15 @@ pub fn reset_inherited_signals() {
 
 /// A vCPU that kicks to the calling thread interrupt.
 #[derive(Debug)]
-pub(crate) struct Kickable {
+pub struct Kickable {
     fd: VcpuFd,
     /// Keeps the value on the thread whose handler points into it.
     _thread: std::marker::PhantomData<*mut u8>,
 }
 
 impl Kickable {
-    pub(crate) fn new(mut fd: VcpuFd) -> Self {
+    /// Call it on the thread that is to run `fd`.
+    pub fn new(mut fd: VcpuFd) -> Self {
         IMMEDIATE_EXIT.with(|flag| flag.store(&raw mut fd.get_kvm_run().immediate_exit, SeqCst));
         Self { fd, _thread: std::marker::PhantomData }
     }
@@ -173,69 +187,10 @@ impl Drop for Kickable {
     }
 }
 
-/// The time on the clock that [`Alarm`]s follow.
-pub fn monotonic_ns() -> u64 {
-    clock_ns(ClockId::Monotonic)
-}
-
-/// For how long the calling thread has had a core.
-pub fn thread_time_ns() -> u64 {
-    clock_ns(ClockId::ThreadCPUTime)
-}
-
-fn clock_ns(clock: ClockId) -> u64 {
-    let now = clock_gettime(clock);
-    now.tv_sec.cast_unsigned() * NS_PER_SECOND + now.tv_nsec.cast_unsigned()
-}
-
-/// A high-resolution one-shot timer that kicks the thread that made it.
-#[derive(Debug)]
-pub struct Alarm(libc::timer_t);
-
-impl Alarm {
-    /// An alarm that is not set.
-    pub fn new(kick: Kick) -> io::Result<Self> {
-        // SAFETY: sigevent is plain data, for which zero is valid.
-        let mut event: libc::sigevent = unsafe { mem::zeroed() };
-        event.sigev_notify = libc::SIGEV_THREAD_ID;
-        event.sigev_signo = kick.signal();
-        event.sigev_notify_thread_id = rustix::thread::gettid().as_raw_pid();
-        let mut timer = ptr::null_mut();
-        // SAFETY: both pointers are to live locals.
-        match unsafe { libc::timer_create(libc::CLOCK_MONOTONIC, &raw mut event, &raw mut timer) } {
-            0 => Ok(Self(timer)),
-            _ => Err(io::Error::last_os_error()),
-        }
-    }
-
-    /// Makes it go off at `deadline` on [`monotonic_ns`], or never.
-    pub fn set(&self, deadline: Option<u64>) {
-        let timespec = |ns: u64| libc::timespec {
-            tv_sec: (ns / NS_PER_SECOND).cast_signed(),
-            tv_nsec: (ns % NS_PER_SECOND).cast_signed(),
-        };
-        let when = libc::itimerspec {
-            it_interval: timespec(0),
-            it_value: timespec(deadline.unwrap_or(0)),
-        };
-        // SAFETY: the timer is ours and `when` is a live, valid time, so this cannot fail either.
-        unsafe {
-            libc::timer_settime(self.0, libc::TIMER_ABSTIME, &raw const when, ptr::null_mut())
-        };
-    }
-}
-
-impl Drop for Alarm {
-    fn drop(&mut self) {
-        // SAFETY: the timer is ours, and is not used again.
-        unsafe { libc::timer_delete(self.0) };
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Counter, PerfEvent};
+    use crate::{Counter, PerfEvent, thread_time_ns};
 
     #[test]
     #[ignore = "needs perf events; tools/test runs it where they are allowed"]
@@ -245,9 +200,9 @@ mod tests {
             while thread_time_ns() - began < 100 * 200_000 {}
             Kicks::take().contains(Kick::PMU)
         };
-        install().unwrap();
+        Kick::install().unwrap();
         let event = PerfEvent::open(Counter::CPU_CLOCK, true, true).unwrap();
-        event.deliver(Kick::PMU).unwrap();
+        event.kick_on_overflow(Kick::PMU).unwrap();
         event.switch(true);
         for _ in 0..2 {
             event.overflow_in(200_000);

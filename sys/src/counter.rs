@@ -5,6 +5,9 @@ use std::fmt;
 use perf_event_open_sys::bindings as perf;
 use serde::{Deserialize, Serialize};
 
+/// A period that never ends. The kernel refuses one with the top bit set.
+pub(crate) const NEVER: u64 = 1 << 62;
+
 /// The host's name for something that it can count: the fields of `perf_event_attr`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counter {
