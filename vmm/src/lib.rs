@@ -12,6 +12,7 @@ mod control;
 mod devices;
 mod error;
 mod event_loop;
+mod exact;
 mod machine;
 mod observer;
 #[cfg_attr(target_arch = "aarch64", expect(dead_code, reason = "only x86 changes code as it runs"))]
@@ -21,7 +22,6 @@ mod ram;
 mod seccomp;
 mod snapshot;
 mod statistics;
-mod step;
 mod sys;
 mod vcpu;
 
@@ -34,6 +34,7 @@ pub use devices::disk::{Disk, DiskAccess, DiskFailure};
 #[cfg(all(fuzzing, target_arch = "x86_64"))]
 pub use devices::virtio::fuzzing;
 pub use error::Error;
+pub use exact::{Flow, Step};
 pub use machine::{Ending, Machine, check_kvm};
 pub use observer::{Exit, Observer, Site};
 pub use pmu::{PmuUse, countable_events};
@@ -41,4 +42,3 @@ pub use ram::Ram;
 pub use seccomp::{Filter, check_seccomp, check_violations};
 pub use snapshot::Snapshot;
 pub use statistics::{Statistic, statistic_names};
-pub use step::{Flow, Step};

@@ -22,7 +22,7 @@ use super::debug::{Hit, with_breakpoints};
 use super::register::{Register, pstate};
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::step::{After, Progress, START_UP_POLL, Shutter};
+use crate::exact::{After, Progress, START_UP_POLL, Shutter};
 use crate::{Cpu, Error, Flow, Step};
 
 /// The most instructions that one entry retires.

@@ -30,7 +30,7 @@ use super::instruction::{Instruction, Kind};
 use super::trap::{Hit, Lifted};
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::step::{After, Progress, START_UP_POLL, Shutter};
+use crate::exact::{After, Progress, START_UP_POLL, Shutter};
 use crate::{Cpu, Error, Flow, Step};
 
 /// The most instructions that one entry retires.

@@ -13,7 +13,7 @@ use super::super::has_hardware_virtualization;
 use super::super::instruction::{Instruction, Kind};
 use super::super::trap::is_trap;
 use crate::Cpu;
-use crate::step::Shutter;
+use crate::exact::Shutter;
 
 const CANNOT_LEAVE_RING_0: &str =
     "this KVM steps only a 64-bit IRET to ring 0; use --accel emulated";

@@ -1,14 +1,14 @@
 //! What single-stepping tells of a guest, on any architecture.
 
 #[cfg_attr(target_arch = "aarch64", expect(dead_code, reason = "halts and shadows are x86's"))]
-mod shutter;
+mod interrupt_gate;
 
 use std::time::Duration;
 
 use tprof_introspect::memory::VirtAddr;
 use tprof_vpmu::Event;
 
-pub(crate) use self::shutter::{After, Shutter};
+pub(crate) use self::interrupt_gate::{After, Shutter};
 use crate::arch::{MOST_STEPS, Registers};
 
 /// How often a vCPU that waits to be started is looked at. KVM would start it unseen.
