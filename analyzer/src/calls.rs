@@ -69,7 +69,7 @@ impl<F: Copy + Eq + Hash> CallTree<F> {
         let mut number = |routine| functions.number(identify(routine));
         let inlining = profile.can_show_inlining();
         let mut frames = Vec::with_capacity(profile.frames.len());
-        for (frame, place) in profile.places().into_iter().enumerate() {
+        for (frame, place) in profile.places().enumerate() {
             let routine = |name| Routine { name, object: place.object, mode: Some(place.mode) };
             let real = number(routine(place.function.name()));
             let inlined = profile.inlined_names(frame).filter(|_| inlining);

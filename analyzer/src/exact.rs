@@ -78,7 +78,7 @@ pub fn costs<'p>(profile: &'p Profile, view: &View) -> Option<Vec<(Row<'p>, Cost
 
     let mut rows = Numbering::new();
     let of_frame: Vec<_> =
-        profile.places().into_iter().map(|place| rows.number(Row::of_function(place))).collect();
+        profile.places().map(|place| rows.number(Row::of_function(place))).collect();
     let mut costs = vec![Cost::default(); rows.values.len()];
     // The instructions of each stack, and then also of the stacks that it called.
     let mut below = vec![0; profile.stacks.len()];

@@ -38,6 +38,7 @@ mod profile;
 mod reach;
 mod rows;
 mod symbol_files;
+mod symbol_index;
 mod text;
 mod timeline;
 mod trees;

@@ -14,7 +14,7 @@ use crate::count::Count;
 use crate::exact::is_stepped;
 use crate::format::numbers::{counted, duration, grouped};
 use crate::format::{heading, source_name};
-use crate::names::{Function, ObjectName, Place};
+use crate::names::{Function, ObjectName};
 use crate::rows::hottest;
 use crate::text::shorten;
 use crate::{Profile, printable};
@@ -132,8 +132,7 @@ impl Live {
     pub fn snapshot(&self, lens: Lens, width: usize, rows: usize) -> Snapshot {
         let interval = self.last.as_ref().unwrap_or(&self.current);
         let window = if lens.accumulate { &self.total } else { interval };
-        let places = self.profile.places();
-        let table = |event| self.table(window, event, &places, lens, rows).lines(width);
+        let table = |event| self.table(window, event, lens, rows).lines(width);
         let tables = (0..self.profile.events.len()).map(table).collect();
         Snapshot { heading: self.heading(window, lens), tables }
     }
@@ -194,18 +193,11 @@ impl Live {
         lines.iter().map(|line| printable(line).into_owned()).collect()
     }
 
-    fn table(
-        &self,
-        window: &Window,
-        event: usize,
-        places: &[Place],
-        lens: Lens,
-        limit: usize,
-    ) -> Table {
+    fn table(&self, window: &Window, event: usize, lens: Lens, limit: usize) -> Table {
         let mut sums: HashMap<(Function, Option<ObjectName>), Count> = HashMap::default();
         let mut by_cpu: HashMap<_, u64> = HashMap::default();
         for (site, &count) in window.counts.iter().filter(|(site, _)| site.event == event) {
-            let place = places[site.frame];
+            let place = self.profile.place(site.frame);
             if !lens.kernel_only || place.mode == Mode::Kernel {
                 *sums.entry((place.function, place.object)).or_default() += count;
                 *by_cpu.entry(((place.function, place.object), site.cpu)).or_default() +=

@@ -1,11 +1,10 @@
 //! Finds the symbol, object and source line of every frame.
 
-use std::ptr;
-
 use foldhash::{HashMap, HashSet};
 use tprof_profile::{Frame, Location, Mode, ObjectKind, Symbol};
 
 use crate::Profile;
+use crate::symbol_index::{FrameSymbols, Position, SymbolIndex};
 
 /// The name of code that has none.
 pub const UNKNOWN: &str = "[unknown]";
@@ -66,9 +65,6 @@ impl<'p> Function<'p> {
     }
 }
 
-/// An object's number and a link-time address in it.
-pub type Position = (u32, u64);
-
 impl Profile {
     /// What the image that was booted goes by.
     pub(crate) fn kernel_name(&self) -> Option<ObjectName<'_>> {
@@ -76,10 +72,36 @@ impl Profile {
         Some(ObjectName { full: &kernel.name, is_path: false })
     }
 
+    /// The mode, object and function of the frame with this `number`.
+    pub(crate) fn place(&self, number: usize) -> Place<'_> {
+        let (frame, symbols) = (&self.frames[number], self.frame_symbols());
+        let mode = frame.mode();
+        let mut place = Place { mode, object: None, function: Function::Unknown, offset: None };
+        let mapping = frame.mapping.map(|number| self.mappings[number as usize]);
+        if mode == Mode::Vmm {
+            // A label says what the VMM was asked to do: `[exit: out 0x3f8]`.
+            let object = mapping.map(|mapping| &self.objects[mapping.object as usize]);
+            let label = object.filter(|object| object.kind() == ObjectKind::Label);
+            place.function = Function::Label(label.map_or(VMM, |label| &label.name));
+        } else if let Some(mapping) = mapping {
+            let object = &self.objects[mapping.object as usize];
+            place.object =
+                Some(ObjectName { full: &object.name, is_path: object.kind() == ObjectKind::User });
+            if object.kind() == ObjectKind::Label {
+                place.function = Function::Label(&object.name);
+            } else if let Some(symbol) = symbols.by_frame[number] {
+                let Symbol { name, start, .. } = &self.symbols[symbol];
+                let is_ambiguous = symbols.is_ambiguous[symbol];
+                place.function = Function::Symbol { name, start: is_ambiguous.then_some(*start) };
+                place.offset = Some(frame.address.wrapping_sub(mapping.bias).wrapping_sub(*start));
+            }
+        }
+        place
+    }
+
     /// The place of each frame, in the frames' order.
-    pub(crate) fn places(&self) -> Vec<Place<'_>> {
-        let names = Names::new(self);
-        self.frames.iter().map(|frame| names.place(frame)).collect()
+    pub(crate) fn places(&self) -> impl Iterator<Item = Place<'_>> {
+        (0..self.frames.len()).map(|frame| self.place(frame))
     }
 
     /// The file and line of a frame's innermost function.
@@ -102,111 +124,45 @@ impl Profile {
         Some(self.strings[number? as usize].as_str()).filter(|string| !string.is_empty())
     }
 
-    /// The names of object and symbol, wherever one object has two symbols of one name. Any other
-    /// name is one function, even if each load of its object has it at a different place.
-    fn namesakes(&self) -> HashSet<(&str, &str)> {
-        let mut starts = HashMap::default();
-        (self.symbols.iter())
-            .filter(|it| *starts.entry((it.object, &it.name)).or_insert(it.start) != it.start)
-            .map(|it| (self.objects[it.object as usize].name.as_str(), it.name.as_str()))
-            .collect()
-    }
-
     pub(crate) fn position(&self, frame: &Frame) -> Option<Position> {
         let mapping = self.mappings[frame.mapping? as usize];
         Some((mapping.object, frame.lookup_address(mapping.bias)))
     }
 
-    /// The symbol that holds each frame.
-    pub(crate) fn frame_symbols(&self) -> Vec<Option<&Symbol>> {
-        let names = Names::new(self);
-        self.frames.iter().map(|frame| names.symbol(frame)).collect()
-    }
-}
-
-/// Each address at which a symbol starts or ends, in order, and the symbol from there on.
-type Spans<'p> = Vec<(u64, Option<&'p Symbol>)>;
-
-/// Looks up the frames of a profile.
-pub struct Names<'p> {
-    profile: &'p Profile,
-    /// By object.
-    spans: Vec<Spans<'p>>,
-    namesakes: HashSet<(&'p str, &'p str)>,
-}
-
-impl<'p> Names<'p> {
-    pub fn new(profile: &'p Profile) -> Self {
-        let mut symbols = vec![Vec::new(); profile.objects.len()];
-        profile.symbols.iter().for_each(|symbol| symbols[symbol.object as usize].push(symbol));
-        let spans = symbols.into_iter().map(spans).collect();
-        Self { profile, spans, namesakes: profile.namesakes() }
+    /// The symbol that holds a frame.
+    pub(crate) fn symbol(&self, frame: usize) -> Option<&Symbol> {
+        Some(&self.symbols[self.frame_symbols().by_frame[frame]?])
     }
 
     /// For each frame, the first one with the same mode, mapping and symbol. Their places differ
     /// only in their offsets.
-    pub fn first_peers(&self) -> Vec<usize> {
+    pub(crate) fn first_equivalent_frames(&self) -> Vec<usize> {
         let mut firsts = HashMap::default();
-        let first = |(number, frame): (usize, &Frame)| {
-            let symbol = self.symbol(frame).map(ptr::from_ref);
+        let first = |(number, (frame, symbol)): (usize, (&Frame, _))| {
             *firsts.entry((frame.mode, frame.mapping, symbol)).or_insert(number)
         };
-        self.profile.frames.iter().enumerate().map(first).collect()
+        self.frames.iter().zip(&self.frame_symbols().by_frame).enumerate().map(first).collect()
     }
 
-    pub fn place(&self, frame: &Frame) -> Place<'p> {
-        let Profile { mappings, objects, .. } = self.profile;
-        let mode = frame.mode();
-        let mut place = Place { mode, object: None, function: Function::Unknown, offset: None };
-        let mapping = frame.mapping.map(|number| mappings[number as usize]);
-        if mode == Mode::Vmm {
-            // A label says what the VMM was asked to do: `[exit: out 0x3f8]`.
-            let object = mapping.map(|mapping| &objects[mapping.object as usize]);
-            let label = object.filter(|object| object.kind() == ObjectKind::Label);
-            place.function = Function::Label(label.map_or(VMM, |label| &label.name));
-        } else if let Some(mapping) = mapping {
-            let object = &objects[mapping.object as usize];
-            place.object =
-                Some(ObjectName { full: &object.name, is_path: object.kind() == ObjectKind::User });
-            if object.kind() == ObjectKind::Label {
-                place.function = Function::Label(&object.name);
-            } else if let Some(Symbol { name, start, .. }) = self.symbol(frame) {
-                let has_namesake = self.namesakes.contains(&(object.name.as_str(), name.as_str()));
-                place.function = Function::Symbol { name, start: has_namesake.then_some(*start) };
-                place.offset = Some(frame.address.wrapping_sub(mapping.bias).wrapping_sub(*start));
-            }
-        }
-        place
+    fn frame_symbols(&self) -> &FrameSymbols {
+        self.frame_symbols.get_or_init(|| {
+            let index = SymbolIndex::new(&self.symbols);
+            let by_frame = self.frames.iter().map(|frame| index.lookup(self.position(frame)?));
+            FrameSymbols { by_frame: by_frame.collect(), is_ambiguous: self.ambiguous_symbols() }
+        })
     }
 
-    pub fn symbol(&self, frame: &Frame) -> Option<&'p Symbol> {
-        let (object, address) = self.profile.position(frame)?;
-        let spans = &self.spans[object as usize];
-        spans[..spans.partition_point(|&(start, _)| start <= address)].last()?.1
+    /// For each symbol, whether some load of its object has two symbols of its name. Any other
+    /// name is one function, even if each load has it at a different place.
+    fn ambiguous_symbols(&self) -> Vec<bool> {
+        let object_name = |symbol: &Symbol| &self.objects[symbol.object as usize].name;
+        let mut starts = HashMap::default();
+        let ambiguous: HashSet<_> = (self.symbols.iter())
+            .filter(|it| *starts.entry((it.object, &it.name)).or_insert(it.start) != it.start)
+            .map(|it| (object_name(it), &it.name))
+            .collect();
+        self.symbols.iter().map(|it| ambiguous.contains(&(object_name(it), &it.name))).collect()
     }
-}
-
-/// Where symbols overlap, the one that starts last wins.
-///
-/// The points are swept in order. A symbol goes on a stack at its start and comes off when a point
-/// lies past its end, so no nesting makes the sweep slow.
-fn spans(mut symbols: Vec<&Symbol>) -> Spans<'_> {
-    symbols.sort_by_key(|symbol| symbol.start);
-    let ends = symbols.iter().filter_map(|symbol| symbol.start.checked_add(symbol.size));
-    let mut points: Vec<_> = symbols.iter().map(|symbol| symbol.start).chain(ends).collect();
-    points.sort();
-    points.dedup();
-
-    let mut ahead = symbols.into_iter().peekable();
-    let mut begun = Vec::new();
-    let span = |address| {
-        while let Some(symbol) = ahead.next_if(|symbol| symbol.start <= address) {
-            begun.push(symbol);
-        }
-        while begun.pop_if(|symbol| address - symbol.start >= symbol.size).is_some() {}
-        (address, begun.last().copied())
-    };
-    points.into_iter().map(span).collect()
 }
 
 #[cfg(test)]
@@ -234,7 +190,8 @@ mod tests {
             }
             let mut profile = Profile::default();
             profile.add(batch).unwrap();
-            for (frame, found) in profile.frames.iter().zip(profile.frame_symbols()) {
+            for (number, frame) in profile.frames.iter().enumerate() {
+                let found = profile.symbol(number);
                 let holders = profile.symbols.iter().filter(|symbol| {
                     let offset = frame.address.checked_sub(symbol.start);
                     frame.mapping == Some(symbol.object)

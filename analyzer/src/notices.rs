@@ -4,7 +4,7 @@ use std::fmt;
 
 use tprof_profile::{Ending, Mode};
 
-use crate::names::{Function, Names};
+use crate::names::Function;
 use crate::{Key, Profile, View};
 
 /// A shortcoming of a profile. It displays as one line.
@@ -112,11 +112,11 @@ pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
 /// Labelled code counts for neither side: no symbol file would name it.
 fn is_mostly_unnamed(profile: &Profile) -> bool {
     let mut counts = vec![0; profile.frames.len()];
-    profile.counts.periods().for_each(|(bucket, count)| counts[profile.leaf(bucket)] += count);
-    let names = Names::new(profile);
+    for (bucket, count) in profile.counts.periods() {
+        counts[profile.leaf(bucket)] += count;
+    }
     let (mut named, mut unnamed) = (0_u64, 0);
-    for (frame, count) in profile.frames.iter().zip(counts).filter(|&(_, count)| count != 0) {
-        let place = names.place(frame);
+    for (place, count) in profile.places().zip(counts) {
         match (place.mode, place.function) {
             (Mode::Kernel, Function::Symbol { .. }) => named += count,
             (Mode::Kernel, Function::Unknown) => unnamed += count,

@@ -1,6 +1,7 @@
 //! A profile in memory: its records as they came, and its samples as counts.
 
 use std::io::{self, BufReader, Read};
+use std::sync::OnceLock;
 
 use foldhash::{HashMap, HashSet};
 use tprof_profile::{
@@ -11,6 +12,7 @@ use tprof_profile::{
 
 use crate::buckets::{Bucket, Buckets, Sorter};
 use crate::count::Count;
+use crate::symbol_index::FrameSymbols;
 use crate::text::shorten;
 use crate::window::{TimeRange, Window};
 
@@ -33,6 +35,8 @@ pub struct Profile {
     pub(crate) symbols: Vec<Symbol>,
     pub(crate) tasks: Vec<Task>,
     pub(crate) frames: Vec<Frame>,
+    /// Made when first needed, and dropped when frames or symbols are added.
+    pub(crate) frame_symbols: OnceLock<FrameSymbols>,
     pub(crate) stacks: Vec<Stack>,
     pub(crate) strings: Vec<String>,
     pub(crate) code: Vec<Code>,
@@ -133,6 +137,9 @@ impl Profile {
         self.run = batch.run.or(self.run.take());
         if !batch.events.is_empty() {
             self.events = batch.events;
+        }
+        if !(batch.frames.is_empty() && batch.symbols.is_empty()) {
+            self.frame_symbols.take();
         }
         self.objects.extend(batch.objects);
         self.mappings.extend(batch.mappings);

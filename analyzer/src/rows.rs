@@ -8,7 +8,7 @@ use tprof_profile::{Event, Mode};
 
 use crate::buckets::Bucket;
 use crate::count::Count;
-use crate::names::{Function, Names, ObjectName, Place};
+use crate::names::{Function, ObjectName, Place};
 use crate::profile::Profile;
 use crate::{Key, View};
 
@@ -44,7 +44,8 @@ pub struct Row<'p> {
 }
 
 impl<'p> Row<'p> {
-    fn new(profile: &'p Profile, view: &View, bucket: Bucket, place: Place<'p>) -> Self {
+    fn new(profile: &'p Profile, view: &View, bucket: Bucket) -> Self {
+        let place = profile.place(profile.leaf(bucket));
         let address = profile.frames[profile.leaf(bucket)].address;
         let task_if = |key| profile.task(bucket).filter(|_| view.keeps(key));
         let line = view.keeps(Key::Line).then(|| profile.line(profile.leaf(bucket))).flatten();
@@ -72,12 +73,15 @@ impl<'p> Row<'p> {
 
 /// A ranking for each event that the view shows.
 pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
-    let names = Names::new(profile);
     let mut tallies = vec![(Count::default(), HashMap::default()); profile.events.len()];
     // A row has names to hash. So buckets that must share one are first merged by their numbers.
     let mut alike = HashMap::default();
     let by_frame = view.keeps(Key::Address) || view.keeps(Key::Line);
-    let peers = if by_frame { (0..profile.frames.len()).collect() } else { names.first_peers() };
+    let frames = if by_frame {
+        (0..profile.frames.len()).collect()
+    } else {
+        profile.first_equivalent_frames()
+    };
     let by_cpu = view.keeps(Key::Cpu);
     let by_task = [Key::Pid, Key::Tid, Key::Comm].into_iter().any(|key| view.keeps(key));
     let by_data = view.keeps(Key::Data);
@@ -86,13 +90,12 @@ pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
         if view.filter.keeps(profile, bucket) {
             let (cpu, task) = (by_cpu.then_some(bucket.cpu), bucket.task.filter(|_| by_task));
             let data = bucket.data_address.filter(|_| by_data);
-            let numbers = (bucket.event, peers[profile.leaf(bucket)], cpu, task, data);
+            let numbers = (bucket.event, frames[profile.leaf(bucket)], cpu, task, data);
             alike.entry(numbers).or_insert((bucket, Count::default())).1 += count;
         }
     }
     for (bucket, count) in alike.into_values() {
-        let place = names.place(&profile.frames[profile.leaf(bucket)]);
-        let row = Row::new(profile, view, bucket, place);
+        let row = Row::new(profile, view, bucket);
         *tallies[bucket.event as usize].1.entry(row).or_default() += count;
     }
     let ranking = |number: usize| {

@@ -10,7 +10,7 @@ use guest::{check_message, check_table, files};
 use tprof_introspect::image::{Kernel, LoadPlan};
 use tprof_introspect::os::linux::Layout;
 use tprof_introspect::os::linux::entry::Entry;
-use tprof_introspect::symbols::dwarf::Source;
+use tprof_introspect::symbols::dwarf::DebugInfo;
 use tprof_introspect::symbols::file::SymbolFile;
 use tprof_introspect::unwind::Rules;
 use tprof_introspect::user::{Program, Programs};
@@ -52,7 +52,7 @@ fn kernel(kernel: &Kernel) {
     Rules::of(kernel, symbols);
     Layout::of(kernel, symbols, None);
     Program::vdso(kernel);
-    let source = Source::new(kernel.elf());
+    let source = DebugInfo::new(kernel.elf());
     for symbol in symbols.iter().take(4) {
         Entry::all(kernel, symbols, symbol.name);
         source.as_ref().map(|source| (source.locate(symbol.start), source.md5(symbol.start, "")));

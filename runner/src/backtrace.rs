@@ -2,11 +2,11 @@
 
 use std::fmt;
 
+use tprof_introspect::symbols::Symbolizer;
 use tprof_machine::Snapshot;
 use tprof_profile::{Batch, Frame, ObjectKind};
 
 use crate::image::Image;
-use crate::recorder::names::Namer;
 
 /// Where a vCPU is. Its strings hold the guest's words: escape them before showing them.
 #[derive(Debug)]
@@ -52,13 +52,23 @@ pub(crate) struct Place {
 impl Place {
     /// The frames of the one sample in `batch`, innermost first.
     pub(crate) fn stack(batch: &mut Batch, image: &Image) -> Vec<Self> {
-        Namer::names_only().complete(batch, image);
+        let files = image.object_files();
+        let tables: Vec<_> = batch.objects.iter().map(|it| files.symbol_table(it)).collect();
+        let mut symbolizer = Symbolizer::default();
+        for frame in batch.frames.clone() {
+            if let Some(&mapping) = frame.mapping.and_then(|it| batch.mappings.get(it as usize))
+                && let Some(table) = tables.get(mapping.object as usize)
+            {
+                let position = (mapping.object, frame.lookup_address(mapping.bias));
+                symbolizer.add_symbol(batch, table, position);
+            }
+        }
         // The one stack's frames were added from its root on.
         let frames = batch.stacks.iter().rev().filter_map(|it| batch.frames.get(it.frame as usize));
-        frames.map(|frame| Self::of(frame, batch)).collect()
+        frames.map(|frame| Self::of(frame, batch, image)).collect()
     }
 
-    fn of(frame: &Frame, batch: &Batch) -> Self {
+    fn of(frame: &Frame, batch: &Batch, image: &Image) -> Self {
         let address = frame.address;
         let mapping = frame.mapping.and_then(|number| batch.mappings.get(number as usize));
         let object = mapping.and_then(|it| batch.objects.get(it.object as usize));
@@ -72,7 +82,8 @@ impl Place {
         Self {
             address,
             symbol: symbol.map(|it| (it.name.clone(), offset(it.start))),
-            object: (object.kind() != ObjectKind::Kernel).then(|| object.name.clone()),
+            object: (object.kind() != ObjectKind::Kernel)
+                .then(|| image.object_name(object).to_owned()),
         }
     }
 

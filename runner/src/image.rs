@@ -1,18 +1,18 @@
 //! The kernel and the programs that the supervisor knows, with their names.
 
-use std::cell::OnceCell;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
+use tprof_guest_images::payload::STAGED_ROOT;
 use tprof_introspect::image::Kernel;
 use tprof_introspect::image::file;
 use tprof_introspect::os::linux::Layout;
-use tprof_introspect::symbols::SymbolTable;
-use tprof_introspect::symbols::dwarf::Source;
 use tprof_introspect::symbols::file::SymbolFiles;
+use tprof_introspect::symbols::{ObjectFiles, SymbolTable};
 use tprof_introspect::unwind::Rules;
 use tprof_introspect::user::Program;
-use tprof_profile::Object;
+use tprof_profile::{Object, ObjectKind};
 use tprof_sampler::{Description, Linux};
 
 use crate::Error;
@@ -30,15 +30,14 @@ pub(crate) struct Image {
     pub(crate) name: String,
     pub(crate) kernel: Kernel,
     /// The kernel's own symbols, and those of `--symbols`.
-    pub(crate) symbols: SymbolTable,
+    pub(crate) symbols: Arc<SymbolTable>,
     /// A file of the kernel's build that has DWARF.
     debug_elf: Option<Vec<u8>>,
     /// When that was written, or else the kernel's file.
-    pub(crate) built: Option<SystemTime>,
+    built: Option<SystemTime>,
     programs: Vec<Program>,
     /// How many of the programs, the last ones, come from `--symbols`.
     given: usize,
-    source: OnceCell<Option<Source>>,
     unread: Option<Unread>,
 }
 
@@ -53,11 +52,9 @@ impl Image {
             true => Program::vdso(&kernel),
             false => Program::parse(&name, kernel.elf().to_vec()),
         };
-        let (symbols, programs) = (kernel.symbols().clone(), own.into_iter().collect());
-        let (built, (debug_elf, given, source, unread)) =
-            (file::modified(path), Default::default());
-        let mut image =
-            Self { name, kernel, symbols, debug_elf, built, programs, given, source, unread };
+        let (symbols, programs) = (Arc::new(kernel.symbols().clone()), own.into_iter().collect());
+        let (built, (debug_elf, given, unread)) = (file::modified(path), Default::default());
+        let mut image = Self { name, kernel, symbols, debug_elf, built, programs, given, unread };
         if symbol_files.is_empty() {
             return Ok(image);
         }
@@ -68,7 +65,7 @@ impl Image {
             )));
         }
         let files = SymbolFiles::load(symbol_files, &image.kernel.identity())?;
-        image.symbols.add(&files.kernel);
+        Arc::make_mut(&mut image.symbols).add(&files.kernel);
         if files.kernel_elf.is_some() {
             (image.debug_elf, image.built) = (files.kernel_elf, files.kernel_elf_modified);
         }
@@ -115,23 +112,26 @@ impl Image {
         Description::new(self.kernel.text(), linux, &self.programs)
     }
 
-    /// The kernel's source lines, if it has any.
-    pub(crate) fn source(&self) -> Option<&Source> {
-        let elf = self.debug_elf.as_deref().unwrap_or(self.kernel.elf());
-        self.source.get_or_init(|| Source::new(elf)).as_ref()
+    /// Where the names, source lines and code of the guest's objects come from.
+    pub(crate) fn object_files(&self) -> ObjectFiles<'_> {
+        let (guest_programs, given_programs) =
+            self.programs.split_at(self.programs.len() - self.given);
+        ObjectFiles {
+            kernel: Some((&self.kernel, self.built)),
+            kernel_symbols: self.symbols.clone(),
+            kernel_debug_file: self.debug_elf.as_deref().map(|elf| (elf, self.built)),
+            guest_programs,
+            given_programs,
+        }
     }
 
-    /// The files that are builds of `object`, a user program. Without a build id, those are the one
-    /// that the guest was seen to run, and any of `--symbols` with the same code.
-    pub(crate) fn programs_of(&self, object: &Object) -> impl Iterator<Item = &Program> {
-        let has_id = !object.build_id.is_empty();
-        let is_build = move |it: &&Program| match has_id {
-            true => it.build_id() == object.build_id,
-            false => !object.code_digest.is_empty() && it.code_digest() == object.code_digest,
-        };
-        let is_own = move |it: &&Program| has_id || it.path() == object.name;
-        let given = &self.programs[self.programs.len() - self.given..];
-        let others = given.iter().filter(move |it| !is_own(it));
-        self.programs.iter().filter(is_own).chain(others).filter(is_build)
+    /// The name to show for one of the engine's objects.
+    pub(crate) fn object_name<'a>(&'a self, object: &'a Object) -> &'a str {
+        match object.kind() {
+            ObjectKind::Kernel if !self.kernel.is_linux() => &self.name,
+            // The built-in init has moved what we packed to the root.
+            ObjectKind::User => object.name.trim_start_matches(STAGED_ROOT),
+            _ => &object.name,
+        }
     }
 }

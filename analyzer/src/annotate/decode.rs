@@ -4,7 +4,6 @@
 //! hold data or have been patched since it was copied. But a sample is proof of a start. So an
 //! instruction that would cover a sample is shown as bytes, and decoding starts again at the sample.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use tprof_profile::{Arch, Frame, Mapping, ObjectKind, Symbol};
@@ -13,7 +12,7 @@ use super::Function;
 use super::arm::{A64, Words};
 use super::text::Text;
 use super::x86::X86;
-use crate::names::Position;
+use crate::symbol_index::SymbolIndex;
 use crate::{Profile, printable};
 
 pub trait InstructionSet {
@@ -42,11 +41,12 @@ pub struct Row {
 
 pub struct Disassembler<'p> {
     set: Box<dyn InstructionSet>,
-    names: Names<'p>,
+    names: TargetNames<'p>,
 }
 
-struct Names<'p> {
-    symbols: BTreeMap<Position, &'p Symbol>,
+struct TargetNames<'p> {
+    symbols: Vec<&'p Symbol>,
+    index: SymbolIndex,
     profile: &'p Profile,
     /// The places of the kernel's image, which modules and BPF programs call into.
     images: Vec<Mapping>,
@@ -60,12 +60,13 @@ impl<'p> Disassembler<'p> {
             _ => Box::new(Words),
         };
         let targets = profile.code.iter().flat_map(|code| &code.targets);
-        let symbols = targets.chain(&profile.symbols).map(|it| ((it.object, it.start), it));
+        let symbols: Vec<_> = targets.chain(&profile.symbols).collect();
+        let index = SymbolIndex::new(symbols.iter().copied());
         let is_image =
             |it: &&Mapping| profile.objects[it.object as usize].kind() == ObjectKind::Kernel;
         // Linux has two: one while it starts, and one for good.
         let images = profile.mappings.iter().filter(is_image).take(2).copied().collect();
-        Self { set, names: Names { symbols: symbols.collect(), profile, images } }
+        Self { set, names: TargetNames { symbols, index, profile, images } }
     }
 
     pub fn rows(&mut self, function: &Function, text: &Text) -> Vec<Row> {
@@ -104,7 +105,7 @@ impl<'p> Disassembler<'p> {
     }
 }
 
-impl Names<'_> {
+impl TargetNames<'_> {
     /// What the link-time address `target` is called, seen from `function`.
     fn of(&self, function: &Function, target: u64) -> Option<String> {
         let Mapping { object, bias, .. } = function.mapping;
@@ -112,8 +113,8 @@ impl Names<'_> {
         let in_image = |it: &Mapping| (it.object, target.wrapping_add(bias).wrapping_sub(it.bias));
         let elsewhere = self.images.iter().filter(|_| !is_user).map(in_image);
         let (symbol, offset) = [(object, target)].into_iter().chain(elsewhere).find_map(|at| {
-            let (_, symbol) = self.symbols.range((at.0, 0)..=at).next_back()?;
-            Some((symbol, at.1 - symbol.start)).filter(|(_, offset)| *offset < symbol.size)
+            let symbol = self.symbols[self.index.lookup(at)?];
+            Some((symbol, at.1 - symbol.start))
         })?;
         let name = printable(&symbol.name);
         Some(if offset == 0 { name.into() } else { format!("{name}+{offset:#x}") })

@@ -18,14 +18,14 @@ use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use tprof_introspect::symbols::ObjectFiles;
 use tprof_introspect::symbols::file::{LoadError, SymbolFiles};
 use tprof_profile::{Frame, Mapping, Symbol};
 
 use self::source_text::Folders;
 use self::text::Text;
 use crate::count::Count;
-use crate::names::{Names, ObjectName};
-use crate::symbol_files::Build;
+use crate::names::ObjectName;
 use crate::{Direction, Focus, Profile, UnknownSymbol, printable};
 
 /// Of more functions with one name, only the hottest are listed.
@@ -137,17 +137,9 @@ impl<'p> Annotation<'p> {
             return Ok(());
         }
         let files = SymbolFiles::load(paths, &self.profile.kernel_identity())?;
+        let files = ObjectFiles::from(&files);
         for (function, text) in &mut self.functions {
-            let Some(build) = Build::of(&self.profile.objects[function.symbol.object as usize])
-            else {
-                continue;
-            };
-            if let (Build::Kernel, Some(elf)) = (build, &files.kernel_elf) {
-                text.fill_from(elf);
-            }
-            for file in files.programs.iter().filter(|it| Build::of_file(it) == Some(build)) {
-                text.fill_from(file.bytes());
-            }
+            text.fill_from(&files, &self.profile.objects[function.symbol.object as usize]);
         }
         Ok(())
     }
@@ -155,11 +147,10 @@ impl<'p> Annotation<'p> {
 
 /// The loads of one module, or of one program, share their functions.
 fn sampled_functions<'p>(profile: &'p Profile, name: &str) -> Vec<Function<'p>> {
-    let names = Names::new(profile);
     let locate = |number: usize| {
         let frame = &profile.frames[number];
-        let symbol = names.symbol(frame).filter(|symbol| symbol.name == name)?;
-        let place = names.place(frame);
+        let symbol = profile.symbol(number).filter(|symbol| symbol.name == name)?;
+        let place = profile.place(number);
         let (object, mapping) = (place.object?, profile.mappings[frame.mapping? as usize]);
         let record = &profile.objects[symbol.object as usize];
         let build = (&record.build_id, &record.code_digest);

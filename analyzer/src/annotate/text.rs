@@ -1,7 +1,7 @@
 //! The bytes of one function, put together from the profile's stretches of code.
 
-use tprof_introspect::image::machine_code;
-use tprof_profile::Symbol;
+use tprof_introspect::symbols::ObjectFiles;
+use tprof_profile::{Object, Symbol};
 
 use crate::Profile;
 
@@ -46,9 +46,9 @@ impl Text {
         Some(())
     }
 
-    /// Takes the missing bytes from an ELF file of the function's object.
-    pub fn fill_from(&mut self, elf: &[u8]) {
-        let theirs = machine_code::in_file(elf, self.start, self.bytes.len() as u64);
+    /// Takes the missing bytes from the files of the function's `object`.
+    pub fn fill_from(&mut self, files: &ObjectFiles, object: &Object) {
+        let theirs = files.code(object, self.start, self.bytes.len() as u64);
         let ours = self.bytes.iter_mut().zip(&mut self.origins);
         for ((byte, origin), &new) in ours.zip(theirs.unwrap_or_default()) {
             if *origin == Origin::Nowhere {

@@ -76,7 +76,6 @@ impl Tally {
             || io::Error::other("too many samples for gmon.out; use --time or a filter");
         // Sampled stacks say where time went, not how often a call was made: they give no arcs.
         let calls = profile.call_events(view).map(|events| events.calls);
-        let symbols = profile.frame_symbols();
         let in_kernel = |stack: u32| {
             let frame = profile.stacks[stack as usize].frame as usize;
             let (object, address) = profile.position(&profile.frames[frame])?;
@@ -90,7 +89,7 @@ impl Tally {
         {
             let Some(address) = in_kernel(bucket.stack) else { continue };
             if bucket.event as usize == event {
-                let address = binned(address, symbols[profile.leaf(bucket)]);
+                let address = binned(address, profile.symbol(profile.leaf(bucket)));
                 let offset = address % RANGE_BYTES;
                 let bins = tally.ranges.entry(address - offset).or_insert([0; BINS]);
                 bins[(offset / BIN_BYTES) as usize] += count;

@@ -44,7 +44,7 @@ const NEEDED: [SectionId; 10] = [
 type Section = EndianArcSlice<LittleEndian>;
 
 /// The DWARF of one file.
-pub struct Source {
+pub struct DebugInfo {
     context: addr2line::Context<Section>,
 }
 
@@ -60,7 +60,7 @@ pub struct Location {
     pub line: Option<u32>,
 }
 
-impl Source {
+impl DebugInfo {
     /// Copies the DWARF out of a linked 64-bit ELF file. `None` if it has none that can be read.
     pub fn new(elf: &[u8]) -> Option<Self> {
         let file = ElfFile64::<object::LittleEndian>::parse(elf).ok()?;

@@ -5,7 +5,7 @@ use std::path::Path;
 use tprof_introspect::image::file;
 use tprof_introspect::image::{ImageError, Kernel};
 use tprof_introspect::os::linux::Layout;
-use tprof_introspect::symbols::dwarf::Source;
+use tprof_introspect::symbols::dwarf::DebugInfo;
 use tprof_introspect::symbols::file::{Identity, SymbolFile};
 use tprof_introspect::user::Program;
 
@@ -105,7 +105,7 @@ fn sections_that_share_one_huge_name_are_searched_in_passing() {
     let kernel = Kernel::parse(&file).unwrap();
     let symbols = SymbolFile::parse(b"1000 T main\n2000 D init_task").unwrap();
     let symbols = symbols.fit(&Identity::new(&[], Vec::new())).unwrap();
-    assert!(Source::new(&file).is_none());
+    assert!(DebugInfo::new(&file).is_none());
     assert!(!Layout::of(&kernel, &symbols, None).unwrap().knows_mappings());
 }
 

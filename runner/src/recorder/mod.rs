@@ -1,17 +1,17 @@
 //! Writes the profile file, adding the names that its frames need.
 
-pub(crate) mod cutter;
+pub(crate) mod code_extractor;
+mod completer;
 mod destination;
-pub(crate) mod names;
 
 use std::path::Path;
 
 use tprof_profile::Batch;
 
+use self::completer::BatchCompleter;
 pub(crate) use self::destination::old_name;
 use self::destination::{Destination, Output, VERB};
 use crate::image::Image;
-use crate::recorder::names::Namer;
 use crate::{Error, Recording};
 
 /// The room that is kept for the record of how the run ended.
@@ -20,7 +20,7 @@ const END_BYTES: u64 = 512;
 const FRAMING_BYTES: u64 = 64;
 
 pub(crate) struct Recorder {
-    namer: Namer,
+    completer: BatchCompleter,
     /// Until the guest starts.
     destination: Option<Destination>,
     output: Option<Output>,
@@ -42,7 +42,13 @@ impl Recorder {
     pub(crate) fn new(recording: &Recording) -> Result<Self, Error> {
         let destination = recording.path.as_deref().map(Destination::check).transpose()?;
         let max_size = recording.max_size.unwrap_or(u64::MAX);
-        Ok(Self { namer: Namer::default(), destination, output: None, max_size, is_full: false })
+        Ok(Self {
+            completer: BatchCompleter::new(),
+            destination,
+            output: None,
+            max_size,
+            is_full: false,
+        })
     }
 
     /// The profile's file, once it has been begun.
@@ -63,7 +69,7 @@ impl Recorder {
             return Ok(Recorded::No);
         }
         batch.end.iter_mut().for_each(|end| end.reached_max_size = self.is_full);
-        self.namer.complete(batch, image);
+        self.completer.complete(batch, image);
         if let Some(destination) = self.destination.take() {
             self.output = Some(destination.create(batch)?);
             return Ok(Recorded::Yes);

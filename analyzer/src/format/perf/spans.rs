@@ -34,7 +34,6 @@ pub struct Site {
 
 /// The site of each frame, and the spans that they refer to.
 pub fn cut(profile: &Profile) -> (Vec<Site>, Vec<Span<'_>>) {
-    let places = profile.places();
     let mut frames: Vec<_> = (profile.frames.iter().enumerate())
         .map(|(number, frame)| match frame.lookup_address(0) {
             CONTEXT_MAX.. => (frame.mode(), None, 0, number),
@@ -47,7 +46,7 @@ pub fn cut(profile: &Profile) -> (Vec<Site>, Vec<Span<'_>>) {
     let mut spans = Vec::<Span>::new();
     let mut previous = None;
     for (mode, mapping, address, number) in frames {
-        let place = places[number];
+        let place = profile.place(number);
         let is_named = mapping.is_some() && place.function != Function::Unknown;
         let name = is_named.then(|| place.function.name());
         let entry = place.offset.filter(|_| is_named);

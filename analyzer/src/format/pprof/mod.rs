@@ -15,7 +15,7 @@ use self::messages::{Function, Label, Line, Location, Mapping, Sample, Text, Val
 use super::export::{check_frames, event_name, is_time, outwards};
 use super::mode_name;
 use crate::buckets::Bucket;
-use crate::names::{Place, UNKNOWN};
+use crate::names::UNKNOWN;
 use crate::text::printable;
 use crate::{Profile, View};
 
@@ -45,7 +45,6 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
 /// All that the samples so far refer to.
 struct Tables<'p> {
     profile: &'p Profile,
-    places: Vec<Place<'p>>,
     message: messages::Profile,
     texts: HashMap<String, Text>,
     /// By name and file.
@@ -60,7 +59,6 @@ impl<'p> Tables<'p> {
     fn new(profile: &'p Profile) -> Self {
         let mut tables = Self {
             profile,
-            places: profile.places(),
             message: messages::Profile::default(),
             texts: HashMap::default(),
             functions: HashMap::default(),
@@ -88,7 +86,7 @@ impl<'p> Tables<'p> {
         let task = profile.task(bucket);
         let labels = [
             ("cpu", Some(bucket.cpu.to_string())),
-            ("mode", Some(mode_name(self.places[profile.leaf(bucket)].mode).to_owned())),
+            ("mode", Some(mode_name(profile.place(profile.leaf(bucket)).mode).to_owned())),
             ("pid", task.map(|task| task.pid.to_string())),
             ("tid", task.map(|task| task.tid.to_string())),
             ("comm", profile.comm(bucket).map(str::to_owned)),
@@ -121,7 +119,7 @@ impl<'p> Tables<'p> {
 
     fn lines(&mut self, frame: usize) -> Vec<Line> {
         let profile = self.profile;
-        let real = self.places[frame].function.name();
+        let real = profile.place(frame).function.name();
         let (outermost, inlined) = profile.frame_locations(frame).split_last().unzip();
         let inlined = (inlined.into_iter().flatten())
             .map(|source| (profile.string(source.function).unwrap_or(UNKNOWN), Some(source)));

@@ -60,7 +60,7 @@ fn lines_and_inlining_agree_with_binutils() {
     for flags in ["-gdwarf-4", "-gdwarf-5", "-g -gz=zlib", "-g -Wl,--compress-debug-sections=zstd"]
     {
         let (folder, elf) = compile(PROGRAM, flags);
-        let source = Source::new(&elf).unwrap();
+        let source = DebugInfo::new(&elf).unwrap();
         let addresses: String = work(&elf).map(|address| format!(" {address:#x}")).collect();
         let spell = |Location { function, file, line }| {
             format!("{}\n{}:{}\n", function.unwrap(), file.unwrap(), line.unwrap())
@@ -74,8 +74,8 @@ fn lines_and_inlining_agree_with_binutils() {
 
 #[test]
 fn a_file_without_dwarf_is_no_source() {
-    assert!(Source::new(&compile(PROGRAM, "-g0").1).is_none());
-    assert!(Source::new(b"not an ELF").is_none());
+    assert!(DebugInfo::new(&compile(PROGRAM, "-g0").1).is_none());
+    assert!(DebugInfo::new(b"not an ELF").is_none());
 }
 
 #[test]
@@ -88,10 +88,10 @@ fn deep_inlining_is_shortened_and_absurd_nesting_refused() {
         compile(&format!("{head}INLINE void f0(void) {{ sink = 1; }}\n{calls}{work}"), "-g").1
     };
     let elf = nested(100);
-    let locations = Source::new(&elf).unwrap().locate(work(&elf).end - 2);
+    let locations = DebugInfo::new(&elf).unwrap().locate(work(&elf).end - 2);
     let names: Vec<_> = locations.iter().map(|it| it.function.as_deref().unwrap()).collect();
     assert_eq!((names.len(), names[0], names[62], names[63]), (64, "f0", "f62", "work"));
-    assert!(Source::new(&nested(300)).is_none());
+    assert!(DebugInfo::new(&nested(300)).is_none());
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn damaged_dwarf_gives_bounded_answers() {
     let check = |changes: Vec<(usize, u8)>| {
         let mut damaged = elf.clone();
         changes.into_iter().for_each(|(at, byte)| damaged[at] = byte);
-        if let Some(source) = Source::new(&damaged) {
+        if let Some(source) = DebugInfo::new(&damaged) {
             prop_assert!(work(&elf).all(|it| source.locate(it).len() <= MAX_LOCATIONS));
         }
         Ok(())
@@ -127,7 +127,7 @@ fn the_compilers_md5_of_a_file_is_found() {
     fs::write(folder.path().join("a.s"), format!("{files}\n{code}")).unwrap();
     run(&folder, "as --gdwarf-5 a.s -o a.o");
     run(&folder, "ld -Ttext=0x1000 a.o");
-    let source = Source::new(&fs::read(folder.path().join("a.out")).unwrap()).unwrap();
+    let source = DebugInfo::new(&fs::read(folder.path().join("a.out")).unwrap()).unwrap();
     assert_eq!(source.locate(0x1000)[0].file.as_deref(), Some("/src/inc/b.h"));
     assert_eq!(source.md5(0x1000, "/src/inc/b.h"), Some([0xbb; 16]));
     assert_eq!(source.md5(0x1000, "/src/b.h"), None);

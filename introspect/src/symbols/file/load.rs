@@ -7,6 +7,7 @@ use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use super::folder::MAX_ENTRIES;
@@ -56,7 +57,7 @@ pub enum LoadError {
 #[non_exhaustive]
 pub struct SymbolFiles {
     /// The kernel's names. On a conflict the earlier file wins.
-    pub kernel: SymbolTable,
+    pub kernel: Arc<SymbolTable>,
     /// The first ELF that fits the kernel and has DWARF.
     pub kernel_elf: Option<Vec<u8>>,
     /// When that was last written.
@@ -100,7 +101,8 @@ impl SymbolFiles {
             }
             return Ok(Some(index));
         }
-        self.kernel.add(&SymbolFile::parse(&bytes).and_then(|it| it.fit(kernel)).map_err(unfit)?);
+        let symbols = SymbolFile::parse(&bytes).and_then(|it| it.fit(kernel)).map_err(unfit)?;
+        Arc::make_mut(&mut self.kernel).add(&symbols);
         let widened = match widen(&bytes) {
             Ok(Cow::Owned(widened)) => widened,
             _ => bytes,

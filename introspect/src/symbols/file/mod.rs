@@ -15,6 +15,8 @@ mod outline_check;
 
 pub use load::{LoadError, SymbolFiles};
 
+use tprof_profile::{Object, Symbol};
+
 use crate::Arch;
 use crate::image::elf::{self, Elf};
 use crate::image::outline::Outline;
@@ -97,7 +99,7 @@ pub enum SymbolFileError {
 }
 
 /// What tells one build of a kernel from another.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Identity<'a> {
     /// The GNU build id; empty if there is none.
@@ -114,6 +116,25 @@ impl<'a> Identity<'a> {
     /// With neither a build id nor landmarks, every file fits.
     pub fn new(build_id: &'a [u8], landmarks: Vec<(&'a str, u64)>) -> Self {
         Self { build_id, landmarks, code_digest: Vec::new(), outline: Outline::default() }
+    }
+
+    /// The identity that a profile's record of the kernel holds.
+    pub fn from_object(object: &'a Object) -> Self {
+        Self {
+            build_id: &object.build_id,
+            landmarks: object.landmarks.iter().map(|it| (it.name.as_str(), it.start)).collect(),
+            code_digest: object.code_digest.clone(),
+            outline: Outline::from_numbers(&object.outline),
+        }
+    }
+
+    /// Stores it in the profile's record of the kernel, which is object `number`.
+    pub fn store_in(self, object: &mut Object, number: u32) {
+        let landmark = |(name, address)| Symbol::new(number, address, 0, name);
+        object.build_id = self.build_id.to_vec();
+        object.landmarks = self.landmarks.into_iter().map(landmark).collect();
+        object.code_digest = self.code_digest;
+        object.outline = self.outline.to_numbers();
     }
 
     /// Which 64-bit Linux this is, if any, by where it is linked.

@@ -1,4 +1,4 @@
-//! Cuts the sampled functions out of the pages of code that the engine sends.
+//! Extracts the sampled functions from the pages of code that the engine sends.
 //!
 //! The pages stay here and never reach the file. A function is stored in pieces, one for each page
 //! that it lies in, when it first has a sample of its own. A piece that no vCPU has seen is taken
@@ -14,26 +14,26 @@ use tprof_profile::{Batch, Code, Frame, Mapping, Symbol, limits};
 
 const PAGE: u64 = 4096;
 /// 64 MiB. The oldest page makes room for a new one.
-const KEPT_PAGES: usize = 1 << 14;
+const MAX_PAGES: usize = 1 << 14;
 /// How far from a sample code is stored: a symbol that has no size can span megabytes.
-const REACH: u64 = 32 << 10;
-/// Of one piece. With names of 4 KiB, its record still fits in a chunk.
-const MOST_TARGETS: usize = 512;
+const MAX_DISTANCE: u64 = 32 << 10;
+/// The branch targets of one piece. With names of 4 KiB, its record still fits in a chunk.
+const MAX_TARGETS: usize = 512;
 
 /// An object's number and a link-time address in it.
 type Position = (u32, u64);
 
-/// What the supervisor has of the objects that have files.
-pub(crate) trait Files {
-    /// The ELF files that are builds of `object`.
-    fn builds(&self, object: u32) -> Vec<&[u8]>;
+/// What the objects' files hold.
+pub(super) trait CodeSource {
+    /// The `length` bytes at the link-time address `start`.
+    fn code(&self, object: u32, start: u64, length: u64) -> Option<&[u8]>;
     fn symbols(&self, object: u32) -> Option<&SymbolTable>;
     fn arch(&self) -> Arch;
 }
 
-/// Follows the batches of one profile.
+/// Extracts the code for the batches of one profile, in order.
 #[derive(Default)]
-pub(crate) struct Cutter {
+pub(super) struct CodeExtractor {
     mappings: Vec<Mapping>,
     frames: Vec<Frame>,
     /// The innermost frame of each stack.
@@ -41,42 +41,43 @@ pub(crate) struct Cutter {
     /// The end of each function, by its start.
     functions: BTreeMap<Position, u64>,
     pages: HashMap<Position, Vec<u8>>,
-    arrivals: VecDeque<Position>,
+    /// The keys of `pages`, oldest first.
+    page_order: VecDeque<Position>,
     /// The pieces that have been dealt with, and whether they came from the guest's memory.
     pieces: HashMap<Position, bool>,
-    /// The frames whose functions need no new look until more pages or symbols come.
-    settled: HashSet<u32>,
+    /// The frames whose functions need not be looked at again until more pages or symbols come.
+    checked_frames: HashSet<u32>,
     targets: HashSet<Position>,
     records: usize,
     bytes: usize,
 }
 
-impl Cutter {
+impl CodeExtractor {
     /// Replaces the pages in `batch`, whose frames have their symbols, with the code to be stored.
-    pub(crate) fn cut(&mut self, batch: &mut Batch, files: &impl Files) {
+    pub(super) fn extract(&mut self, batch: &mut Batch, files: &impl CodeSource) {
         self.mappings.extend(&batch.mappings);
         self.frames.extend(&batch.frames);
         self.leaves.extend(batch.stacks.iter().map(|stack| stack.frame));
         let bounds = |it: &Symbol| ((it.object, it.start), it.start.saturating_add(it.size));
         self.functions.extend(batch.symbols.iter().map(bounds));
         if !(batch.code.is_empty() && batch.symbols.is_empty()) {
-            self.settled.clear();
+            self.checked_frames.clear();
         }
         for page in std::mem::take(&mut batch.code) {
-            self.keep(page);
+            self.keep_page(page);
         }
         for sample in &batch.samples {
             self.store_function(sample.stack, files, &mut batch.code);
         }
     }
 
-    fn keep(&mut self, page: Code) -> Option<()> {
+    fn keep_page(&mut self, page: Code) -> Option<()> {
         let position = (self.mappings.get(page.mapping as usize)?.object, page.start);
         if self.pages.insert(position, page.bytes).is_none() {
-            self.arrivals.push_back(position);
+            self.page_order.push_back(position);
         }
-        if self.arrivals.len() > KEPT_PAGES {
-            self.pages.remove(&self.arrivals.pop_front()?);
+        if self.page_order.len() > MAX_PAGES {
+            self.pages.remove(&self.page_order.pop_front()?);
         }
         Some(())
     }
@@ -84,10 +85,11 @@ impl Cutter {
     fn store_function(
         &mut self,
         stack: u32,
-        files: &impl Files,
+        files: &impl CodeSource,
         out: &mut Vec<Code>,
     ) -> Option<()> {
-        let leaf = *self.leaves.get(stack as usize).filter(|&&leaf| self.settled.insert(leaf))?;
+        let leaf =
+            *self.leaves.get(stack as usize).filter(|&&leaf| self.checked_frames.insert(leaf))?;
         let frame = *self.frames.get(leaf as usize)?;
         let mapping = frame.mapping?;
         let &Mapping { object, bias, .. } = self.mappings.get(mapping as usize)?;
@@ -97,9 +99,9 @@ impl Cutter {
 
         // Pages begin at round run-time addresses, which need not be round at link time.
         let into_page = |address: u64| address.wrapping_add(bias) % PAGE;
-        let near = address.saturating_sub(REACH);
+        let near = address.saturating_sub(MAX_DISTANCE);
         let mut at = start.max(near.saturating_sub(into_page(near)));
-        while at < end.min(address.saturating_add(REACH)) {
+        while at < end.min(address.saturating_add(MAX_DISTANCE)) {
             let next = end.min(at.saturating_add(PAGE - into_page(at)));
             if let Some(mut code) = self.piece(object, at..next, into_page(at), files) {
                 code.mapping = mapping;
@@ -116,7 +118,7 @@ impl Cutter {
         object: u32,
         range: Range<u64>,
         into_page: u64,
-        files: &impl Files,
+        files: &impl CodeSource,
     ) -> Option<Code> {
         let (position, length) = ((object, range.start), range.end - range.start);
         let page = self.pages.get(&(object, range.start.wrapping_sub(into_page)));
@@ -127,8 +129,7 @@ impl Cutter {
         self.pieces.insert(position, page.is_some());
         let bytes = match page {
             Some(page) => page.get(into_page.try_into().ok()?..)?.get(..length.try_into().ok()?),
-            None => (files.builds(object).into_iter())
-                .find_map(|elf| machine_code::in_file(elf, range.start, length)),
+            None => files.code(object, range.start, length),
         };
         let mut code = Code::new(0, range.start, bytes?.to_vec());
         code.is_from_file = page.is_none();
@@ -136,7 +137,7 @@ impl Cutter {
     }
 
     /// A profile that is full gets no more code.
-    fn store(&mut self, mut code: Code, object: u32, files: &impl Files, out: &mut Vec<Code>) {
+    fn store(&mut self, mut code: Code, object: u32, files: &impl CodeSource, out: &mut Vec<Code>) {
         let bytes = self.bytes + code.bytes.len();
         if self.records == limits::CODE_RECORDS || bytes > limits::CODE_BYTES {
             return;
@@ -149,7 +150,7 @@ impl Cutter {
             .filter(|it| {
                 self.targets.len() < limits::TARGETS && self.targets.insert((object, it.start))
             })
-            .take(MOST_TARGETS)
+            .take(MAX_TARGETS)
             .map(|it| Symbol::new(object, it.start, it.size, it.name))
             .collect();
         out.push(code);
@@ -165,9 +166,9 @@ mod tests {
 
     struct OneFile(Vec<u8>);
 
-    impl Files for OneFile {
-        fn builds(&self, _: u32) -> Vec<&[u8]> {
-            vec![&self.0]
+    impl CodeSource for OneFile {
+        fn code(&self, _: u32, start: u64, length: u64) -> Option<&[u8]> {
+            machine_code::in_file(&self.0, start, length)
         }
 
         fn symbols(&self, _: u32) -> Option<&SymbolTable> {
@@ -190,14 +191,14 @@ mod tests {
         batch.frames.push(Frame::new(start, Some(0), Mode::User));
         batch.stacks.push(Stack::new(0, None));
         batch.samples = vec![Sample::new(0, 0, 0, 0, None); 2];
-        let mut cutter = Cutter::default();
-        cutter.cut(&mut batch, &file);
+        let mut extractor = CodeExtractor::default();
+        extractor.extract(&mut batch, &file);
         assert!(matches!(&batch.code[..], [it] if it.is_from_file && it.start == start));
 
         let mut later = Batch::default();
         later.samples = batch.samples;
         later.code.push(Code::new(0, start - start % PAGE, vec![0xcc; 4096]));
-        cutter.cut(&mut later, &file);
+        extractor.extract(&mut later, &file);
         assert_eq!(later.code, [Code::new(0, start, vec![0xcc])]);
     }
 
@@ -212,14 +213,14 @@ mod tests {
         batch.stacks = vec![Stack::new(0, None), Stack::new(1, Some(0))];
         batch.samples = vec![Sample::new(0, 0, 0, 1, None); 2];
         batch.code.push(page(0xff0_u64.wrapping_neg(), 1));
-        let mut cutter = Cutter::default();
-        cutter.cut(&mut batch, &OneFile(Vec::new()));
+        let mut extractor = CodeExtractor::default();
+        extractor.extract(&mut batch, &OneFile(Vec::new()));
         assert_eq!(batch.code, [Code::new(0, 0, vec![1; 0x10])]);
 
         let mut later = Batch::default();
         later.samples = batch.samples;
         later.code.push(page(0x10, 2));
-        cutter.cut(&mut later, &OneFile(Vec::new()));
+        extractor.extract(&mut later, &OneFile(Vec::new()));
         assert_eq!(later.code, [Code::new(0, 0x10, vec![2; 0x20])]);
     }
 }
