@@ -3,7 +3,7 @@
 use std::str::FromStr;
 use std::{env, thread};
 
-use crate::{Lack, Version, sys};
+use crate::{FindError, Version, sys};
 
 /// The environment variable that [`Arm64::from_environment`] reads.
 pub(crate) const VARIABLE: &str = "TPROF_ARM_HOST";
@@ -46,22 +46,22 @@ pub struct Arm64 {
 
 impl Arm64 {
     /// The machine that `TPROF_ARM_HOST` describes, with any of `no-pmu`, `nvhe` and `gicv2`.
-    pub fn from_environment() -> Result<Self, Lack> {
+    pub fn from_environment() -> Result<Self, FindError> {
         env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().parse()
     }
 }
 
 impl FromStr for Arm64 {
-    type Err = Lack;
+    type Err = FindError;
 
-    fn from_str(list: &str) -> Result<Self, Lack> {
+    fn from_str(list: &str) -> Result<Self, FindError> {
         let mut machine = Self::default();
         for word in list.split(',').filter(|word| !word.is_empty()) {
             match word {
                 "no-pmu" => machine.no_pmu = true,
                 "nvhe" => machine.nvhe = true,
                 "gicv2" => machine.gicv2 = true,
-                _ => return Err(Lack::Variant(word.to_owned())),
+                _ => return Err(FindError::Variant(word.to_owned())),
             }
         }
         Ok(machine)
@@ -159,6 +159,8 @@ mod tests {
         let options = Board::Arm64("gicv2,no-pmu".parse().unwrap()).options(qemu).join(" ");
         assert!(options.contains(",pmu=off ") && options.ends_with("gic-version=2"), "{options}");
         assert_eq!("".parse::<Arm64>().unwrap(), Arm64::default());
-        assert!(matches!("nvhe,pmu=on".parse::<Arm64>(), Err(Lack::Variant(it)) if it == "pmu=on"));
+        assert!(
+            matches!("nvhe,pmu=on".parse::<Arm64>(), Err(FindError::Variant(it)) if it == "pmu=on")
+        );
     }
 }

@@ -26,7 +26,7 @@ pub struct Host {
 /// What this machine lacks for an emulated host.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-pub enum Lack {
+pub enum FindError {
     /// QEMU is not installed.
     #[error("{} is not on PATH, nor in tprof-vmm's cache", Board::X86.program())]
     Qemu,
@@ -58,7 +58,7 @@ pub enum Lack {
     NamedQemu(PathBuf),
 }
 
-impl Lack {
+impl FindError {
     /// The shell command that cures the lack, on Debian.
     pub fn cure(&self) -> String {
         match self {
@@ -91,19 +91,19 @@ impl Host {
     /// Takes the QEMU that `TPROF_QEMU` names, or else the newer of those on `PATH` and in the
     /// user's cache. Looks for a kernel in that cache and then on the machine. The host has this
     /// machine's architecture.
-    pub fn find() -> Result<Self, Lack> {
+    pub fn find() -> Result<Self, FindError> {
         match cfg!(target_arch = "aarch64") {
             true => Self::find_arm64(Arm64::from_environment()?),
-            false => Self::find_for(Board::X86, Lack::Qemu, Lack::Kernel),
+            false => Self::find_for(Board::X86, FindError::Qemu, FindError::Kernel),
         }
     }
 
     /// Likewise for an arm64 host, whatever this machine is.
-    pub fn find_arm64(variant: Arm64) -> Result<Self, Lack> {
-        Self::find_for(Board::Arm64(variant), Lack::Arm64Qemu, Lack::Arm64Kernel)
+    pub fn find_arm64(variant: Arm64) -> Result<Self, FindError> {
+        Self::find_for(Board::Arm64(variant), FindError::Arm64Qemu, FindError::Arm64Kernel)
     }
 
-    fn find_for(board: Board, no_qemu: Lack, no_kernel: Lack) -> Result<Self, Lack> {
+    fn find_for(board: Board, no_qemu: FindError, no_kernel: FindError) -> Result<Self, FindError> {
         let qemu = Program::find(board)?.ok_or(no_qemu)?;
         let mut candidates = cached_kernels(board);
         if board.is_native() {
@@ -174,10 +174,10 @@ impl Candidate {
         Some(Self { image, module_tree })
     }
 
-    fn load_modules(&self, board: Board) -> Result<(Tree, Vec<Module>), Lack> {
-        let unfit = |cause| Lack::Unfit { kernel: self.image.clone(), cause };
+    fn load_modules(&self, board: Board) -> Result<(Tree, Vec<Module>), FindError> {
+        let unfit = |cause| FindError::Unfit { kernel: self.image.clone(), cause };
         File::open(&self.image).map_err(|cause| match cause.kind() {
-            io::ErrorKind::PermissionDenied => Lack::Permission(self.image.clone()),
+            io::ErrorKind::PermissionDenied => FindError::Permission(self.image.clone()),
             _ => unfit(cause),
         })?;
         let tree = Tree::open(&self.module_tree).map_err(unfit)?;

@@ -27,7 +27,7 @@ use std::io;
 pub use board::Arm64;
 pub use cpu_time::CpuClock;
 pub use emulator::Emulator;
-pub use host::{Host, Lack, cache_folder};
+pub use host::{FindError, Host, cache_folder};
 use tprof_guest_images::initramfs::PackError;
 pub use version::Version;
 

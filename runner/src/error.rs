@@ -1,4 +1,4 @@
-//! Why a run could not be made. What a guest does wrong is an [`Outcome`](crate::Outcome).
+//! Why a run failed on our side. What a guest does wrong is an [`Outcome`](crate::Outcome).
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -7,7 +7,7 @@ use tprof_guest_images::payload::PackError;
 use tprof_introspect::image::ImageError;
 use tprof_introspect::symbols::file::LoadError;
 
-use crate::{UnfitArmBuild, status};
+use crate::{ArmBuildError, status};
 
 /// A failure that is ours or the user's. It displays as one line.
 #[derive(Debug, thiserror::Error)]
@@ -20,13 +20,13 @@ pub enum Error {
         verb: &'static str,
         /// The file.
         path: PathBuf,
-        /// The system's answer.
+        /// The system's error.
         cause: io::Error,
     },
-    /// The kernel is none.
+    /// The file is not a kernel that can be booted.
     #[error("{path}: {1}", path = .0.display())]
     Image(PathBuf, ImageError),
-    /// `--symbols` does not fit.
+    /// A file of `--symbols` cannot be used.
     #[error(transparent)]
     Symbols(#[from] LoadError),
     /// The command or its files cannot be brought into the guest.
@@ -35,12 +35,12 @@ pub enum Error {
     /// The machine cannot be built.
     #[error(transparent)]
     Machine(#[from] tprof_machine::Error),
-    /// The events, or the functions to watch, cannot be had.
+    /// The events, or the functions to watch, are not available.
     #[error(transparent)]
     Sampling(#[from] tprof_sampler::Error),
-    /// An Arm guest needs what is not there.
-    #[error("{0}; {cure}", cure = UnfitArmBuild::CURE)]
-    ArmBuild(#[from] UnfitArmBuild),
+    /// An Arm guest needs the aarch64 build.
+    #[error("{0}; {cure}", cure = ArmBuildError::CURE)]
+    ArmBuild(#[from] ArmBuildError),
     /// The options don't go together, or this host cannot serve them.
     #[error("{0}")]
     Refused(String),
@@ -75,4 +75,21 @@ impl Error {
         let path = path.to_owned();
         move |cause| Self::File { verb, path, cause }
     }
+}
+
+/// Whether a write to `path` failed because its reader has left, as `head` does. Any other failure
+/// is an error.
+pub(crate) fn is_broken_pipe(
+    written: io::Result<()>,
+    verb: &'static str,
+    path: &Path,
+) -> Result<bool, Error> {
+    match written {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(true),
+        other => other.map(|()| false).map_err(Error::file(verb, path)),
+    }
+}
+
+pub(crate) fn decode_batch(bytes: &[u8]) -> Result<tprof_profile::Batch, Error> {
+    tprof_profile::Batch::from_bytes(bytes).map_err(|it| Error::Engine(it.to_string()))
 }

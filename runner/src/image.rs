@@ -1,4 +1,4 @@
-//! The kernel and the programs that the supervisor knows, with their names.
+//! The guest's kernel and programs: the source of every name in a profile or a backtrace.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,14 +16,6 @@ use tprof_profile::{Object, ObjectKind};
 use tprof_sampler::{Description, Linux};
 
 use crate::Error;
-use crate::link::Briefing;
-
-/// The files of an [`Image`] that has not been studied yet.
-struct Unread {
-    /// The kernel's path and file, if only its header has been read.
-    kernel: Option<(PathBuf, Vec<u8>)>,
-    initrd: Vec<u8>,
-}
 
 pub(crate) struct Image {
     /// The name of the kernel's file.
@@ -38,7 +30,6 @@ pub(crate) struct Image {
     programs: Vec<Program>,
     /// How many of the programs, the last ones, come from `--symbols`.
     given: usize,
-    unread: Option<Unread>,
 }
 
 impl Image {
@@ -53,8 +44,8 @@ impl Image {
             false => Program::parse(&name, kernel.elf().to_vec()),
         };
         let (symbols, programs) = (Arc::new(kernel.symbols().clone()), own.into_iter().collect());
-        let (built, (debug_elf, given, unread)) = (file::modified(path), Default::default());
-        let mut image = Self { name, kernel, symbols, debug_elf, built, programs, given, unread };
+        let (built, (debug_elf, given)) = (file::modified(path), Default::default());
+        let mut image = Self { name, kernel, symbols, debug_elf, built, programs, given };
         if symbol_files.is_empty() {
             return Ok(image);
         }
@@ -74,7 +65,7 @@ impl Image {
         Ok(image)
     }
 
-    /// Learns the programs in `initrd`. They go before those of `--symbols`, whose paths are not
+    /// Adds the programs in `initrd`. They go before those of `--symbols`, whose paths are not
     /// the guest's and which may be debug files that have no unwind tables.
     pub(crate) fn add_initrd(&mut self, initrd: &[u8]) -> Result<(), Error> {
         let refuse = |cause| Error::Refused(format!("cannot use the initrd: {cause}"));
@@ -82,28 +73,8 @@ impl Image {
         Ok(())
     }
 
-    /// Leaves `initrd`, and the file of a `kernel` that was only skimmed, to [`Self::briefing`].
-    pub(crate) fn postpone(&mut self, kernel: Option<(PathBuf, Vec<u8>)>, initrd: Vec<u8>) {
-        self.unread = Some(Unread { kernel, initrd });
-    }
-
-    /// What the engine must know to look into the guest.
-    pub(crate) fn briefing(&mut self) -> Result<Briefing, Error> {
-        if let Some(Unread { kernel, initrd }) = self.unread.take() {
-            if let Some((path, file)) = kernel {
-                let kernel = Kernel::parse(&file).map_err(|it| Error::Image(path.clone(), it))?;
-                *self = Self::new(&path, kernel, &[])?;
-            }
-            // The guest is running by now, so it is too late to refuse its initrd.
-            self.add_initrd(&initrd).ok();
-        }
-        let variable =
-            |name| if self.kernel.is_linux() { self.symbols.address_of(name) } else { None };
-        let (panic_cpu, tainted_mask) = (variable("panic_cpu"), variable("tainted_mask"));
-        Ok(Briefing { guest: self.describe(), panic_cpu, tainted_mask })
-    }
-
-    fn describe(&self) -> Description {
+    /// What the sampler needs to know of the guest.
+    pub(crate) fn describe(&self) -> Description {
         let linux = self.kernel.is_linux().then(|| Linux {
             locator: self.kernel.locator(),
             rules: Rules::of(&self.kernel, &self.symbols),

@@ -21,10 +21,10 @@ pub enum Stage {
 
 /// Follows a run as it goes.
 pub trait Watcher {
-    /// Something that the user should know.
+    /// A message for the user.
     fn notice(&mut self, text: &str);
 
-    /// The run has come to this stage.
+    /// The run has reached this stage.
     fn stage(&mut self, _: Stage) {}
 
     /// The guest has written to the console that the user sees, or the command to one of its
@@ -36,14 +36,14 @@ pub trait Watcher {
         }
     }
 
-    /// Where a vCPU is, in answer to [`Remote::ask_for_stacks`](crate::Remote::ask_for_stacks).
+    /// Where a vCPU is, in answer to [`RunHandle::ask_for_stacks`](crate::RunHandle::ask_for_stacks).
     fn whereabouts(&mut self, _: &Whereabouts) {}
 
-    /// [`Remote::ask_for_counters`](crate::Remote::ask_for_counters) was called.
+    /// [`RunHandle::ask_for_counters`](crate::RunHandle::ask_for_counters) was called.
     fn counters_wanted(&mut self) {}
 
     /// The profile goes to this file, because another run is writing the one that was asked for.
-    fn diverted_to(&mut self, _: &Path) {}
+    fn profile_redirected(&mut self, _: &Path) {}
 
     /// The next part of the profile, as it was written.
     fn recorded(&mut self, batch: &Batch);

@@ -11,7 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::Value;
 use tprof_profile::{Batch, Source};
-use tprof_runner::{Interruption, Options, Recording, Remote, Run, Watcher};
+use tprof_runner::{Interruption, Options, Recording, Run, RunHandle, Watcher};
 use tprof_sampler::{Event, Settings};
 use tprof_sys::Counter;
 
@@ -78,7 +78,7 @@ fn cycles_come_from_the_hosts_pmu() {
 fn a_counter_that_never_fires_gives_way_to_the_timer() {
     #[derive(Default)]
     struct Log {
-        remote: Remote,
+        handle: RunHandle,
         notices: String,
         sources: Vec<Source>,
         samples: usize,
@@ -92,7 +92,7 @@ fn a_counter_that_never_fires_gives_way_to_the_timer() {
             let before = self.samples;
             self.samples += batch.samples.len();
             if before <= 100 && self.samples > 100 {
-                self.remote.interrupt(Interruption::Quit);
+                self.handle.interrupt(Interruption::Quit);
             }
         }
     }
@@ -107,7 +107,7 @@ fn a_counter_that_never_fires_gives_way_to_the_timer() {
     let recording = options.recording.insert(Recording::new(Settings::new(events, 997).unwrap()));
     recording.path = Some(dir.path("tprof.out"));
     let run = Run::prepare(&options).unwrap();
-    let mut log = Log { remote: run.remote(), ..Log::default() };
+    let mut log = Log { handle: run.handle(), ..Log::default() };
     assert_eq!(run.execute(&mut log).unwrap().status, 0);
     assert_has(&log.notices, "never fires; using a timer");
     assert_eq!(log.sources.last(), Some(&Source::Timer));

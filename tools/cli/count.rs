@@ -79,7 +79,7 @@ pub fn run(args: Args) -> Result<u8> {
     };
     // So is the guest's console no part of a report that a program will read.
     if format != Format::Table && args.output.is_none() && options.payload.command.is_empty() {
-        options.console.get_or_insert(tprof_runner::Console::Stderr);
+        options.console.get_or_insert(tprof_runner::LogTarget::Stderr);
     }
     // The intervals of the present run that have been written.
     let (mut written, mut failure) = (0, None);

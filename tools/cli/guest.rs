@@ -13,8 +13,8 @@ use tprof_guest_images::payload::{CopyIn, CopyOut};
 use tprof_machine::MAX_CPUS;
 use tprof_profile::Batch;
 use tprof_runner::{
-    Accel, Boot, BootModule, Confinement, Console, DiskFile, MAX_MEMORY, Options, Outcome, Pattern,
-    Run, Strictness, Watcher, Whereabouts,
+    Accel, Boot, BootModule, Confinement, DiskFile, LogTarget, MAX_MEMORY, Options, Outcome,
+    Pattern, Run, Strictness, Watcher, Whereabouts,
 };
 
 use crate::status::Status;
@@ -130,8 +130,8 @@ enum CheckArg {
     Deny,
 }
 
-fn file_or_stderr(path: PathBuf) -> Console {
-    if path.as_os_str() == "-" { Console::Stderr } else { Console::File(path) }
+fn file_or_stderr(path: PathBuf) -> LogTarget {
+    if path.as_os_str() == "-" { LogTarget::Stderr } else { LogTarget::File(path) }
 }
 
 impl Args {
@@ -223,7 +223,7 @@ impl<F: FnMut(&Batch, &mut Counts)> Watcher for Counting<F> {
         _ = self.counts.write_progress(&mut stderr());
     }
 
-    fn diverted_to(&mut self, path: &Path) {
+    fn profile_redirected(&mut self, path: &Path) {
         self.diverted = Some(path.to_owned());
     }
 
@@ -237,13 +237,13 @@ impl<F: FnMut(&Batch, &mut Counts)> Watcher for Counting<F> {
 pub fn run(options: &Options, watcher: &mut dyn Watcher) -> Result<u8> {
     let status = Status::start();
     let run = Run::prepare(options)?;
-    terminal::forward_signals(run.remote())?;
+    terminal::forward_signals(run.handle())?;
     let has_input = terminal::claim_input();
     let keyboard = if has_input && run.is_interactive() && terminal::has_keyboard() {
         status.stop();
-        Some(terminal::forward_keys(run.remote())?)
+        Some(terminal::forward_keys(run.handle())?)
     } else {
-        terminal::forward_stream(run.remote(), has_input && !terminal::is_background(io::stdin()))?;
+        terminal::forward_stream(run.handle(), has_input && !terminal::is_background(io::stdin()))?;
         None
     };
     let outcome = run.execute(&mut status.around(watcher));

@@ -176,8 +176,8 @@ impl Watcher for Around<'_> {
         self.aside(|inner, _| inner.whereabouts(cpu));
     }
 
-    fn diverted_to(&mut self, path: &Path) {
-        self.inner.diverted_to(path);
+    fn profile_redirected(&mut self, path: &Path) {
+        self.inner.profile_redirected(path);
     }
 
     fn counters_wanted(&mut self) {

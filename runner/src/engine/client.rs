@@ -1,45 +1,30 @@
-//! Joins the guest's console and the built-in init to the supervisor.
+//! Connects the guest's console and the built-in init to the supervisor.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::mem;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::sync::{Arc, Mutex};
 
+use parking_lot::Mutex;
 use tprof_guest_images::protocol::{AGAIN, CLOSED, Request};
 use tprof_machine::Handle;
 use tprof_sampler::Sampler;
 use tprof_sys::monotonic_ns;
 
-use super::guest_info::Insight;
-use crate::link::window::{Cue, Window};
-use crate::link::{self, Init, InitProgress, Order, Report, Stream};
-use crate::lock;
+use super::guest_info::LazyGuestInfo;
+use super::reporter::Reporter;
+use crate::link::window::{Window, WindowEvent};
+use crate::link::{Init, InitProgress, Order, Report, Stream};
 
-/// The answer to a request that makes no sense.
+/// `-EINVAL`, for a malformed request.
 const INVALID: i32 = -22;
 
 const STILL_BUSY: &str = "the guest's kernel is still busy 10 s after its boot, so the profile \
     has that work too; `analyze --by comm` tells it from the command's";
 
-/// The sending side of the link. It blocks while the supervisor is behind, so a guest that floods
-/// its console is slowed down and fills no queue.
-pub(super) struct Reporter(Mutex<File>);
-
-impl Reporter {
-    pub(super) fn new(link: File) -> Self {
-        Self(Mutex::new(link))
-    }
-
-    /// If the supervisor is gone, the thread that reads its orders stops the machine.
-    pub(super) fn send(&self, report: &Report) {
-        let _ = link::send(&*lock(&self.0), report);
-    }
-}
-
 pub(super) struct Client {
     pub(super) sampler: Option<Sampler>,
-    pub(super) insight: Insight,
+    pub(super) guest_info: LazyGuestInfo,
     pub(super) reporter: Arc<Reporter>,
     /// How often the vCPUs have been asked for their stacks.
     pub(super) stack_requests: AtomicU32,
@@ -64,14 +49,14 @@ impl Client {
         init: Init,
         window: Window,
         machine: Handle,
-        insight: Insight,
+        guest_info: LazyGuestInfo,
         sampler: Option<Sampler>,
         reporter: &Arc<Reporter>,
     ) -> Self {
         let (stack_requests, command) = Default::default();
         Self {
             sampler,
-            insight,
+            guest_info,
             reporter: Arc::clone(reporter),
             stack_requests,
             started_ns: monotonic_ns(),
@@ -83,18 +68,18 @@ impl Client {
     }
 
     pub(super) fn progress(&self) -> InitProgress {
-        lock(&self.command).progress.clone()
+        self.command.lock().progress.clone()
     }
 
-    pub(super) fn obey(&self, order: Order) {
+    pub(super) fn handle(&self, order: Order) {
         match order {
             Order::Stop => self.machine.stop(),
             Order::EndCommand => self.end_command(),
             Order::SysRq(key) => {
-                self.cue(Cue::Stop);
+                self.update_window(WindowEvent::Stop);
                 self.machine.console_break(key);
             }
-            Order::Cue(cue) => self.cue(cue),
+            Order::Window(event) => self.update_window(event),
             Order::Counters => self.reporter.send(&Report::CountersWanted),
             Order::Glance => {
                 self.stack_requests.fetch_add(1, SeqCst);
@@ -102,14 +87,14 @@ impl Client {
             }
             Order::Input(bytes) if self.init == Init::Own => self.machine.console_input(&bytes),
             Order::Input(bytes) => {
-                let mut command = lock(&self.command);
+                let mut command = self.command.lock();
                 command.input_ended |= bytes.is_empty();
                 command.input.extend(bytes.as_slice());
                 self.machine.ring_bell();
             }
-            Order::Close(stream) => lock(&self.command).closed.push(stream),
-            Order::Briefing(briefing) => self.insight.learn(*briefing),
-            Order::Nudge => self.machine.kick(),
+            Order::Close(stream) => self.command.lock().closed.push(stream),
+            Order::GuestInfo(info) => self.guest_info.set(*info),
+            Order::Kick => self.machine.kick(),
             Order::CpuTime(real_ns) => {
                 if let Some(sampler) = &self.sampler {
                     sampler.report_cpu_time(real_ns);
@@ -118,28 +103,28 @@ impl Client {
         }
     }
 
-    pub(super) fn cue(&self, cue: Cue) {
+    pub(super) fn update_window(&self, event: WindowEvent) {
         let Some(sampler) = &self.sampler else { return };
-        let mut window = lock(&self.window);
-        let on = window.follow(cue);
+        let mut window = self.window.lock();
+        let on = window.apply(event);
         sampler.switch(on);
         drop(window);
         self.machine.kick();
-        if cue == Cue::Toggle {
+        if event == WindowEvent::Toggle {
             let state = if on { "on" } else { "off" };
             self.reporter.send(&Report::Notice(format!("sampling is {state}")));
         }
     }
 
     fn end_command(&self) {
-        self.cue(Cue::Stop);
-        let progress = &mut lock(&self.command).progress;
+        self.update_window(WindowEvent::Stop);
+        let progress = &mut self.command.lock().progress;
         progress.has_ended_command = progress.status.is_none();
         if progress.started { self.machine.ring_bell() } else { self.machine.stop() }
     }
 
     fn read_input(&self, most: usize) -> Result<Vec<u8>, i32> {
-        let mut command = lock(&self.command);
+        let mut command = self.command.lock();
         if command.input.is_empty() {
             return if command.input_ended { Ok(Vec::new()) } else { Err(AGAIN) };
         }
@@ -154,7 +139,7 @@ impl Client {
     }
 
     fn write_output(&self, stream: Stream, bytes: &[u8]) -> Result<(), i32> {
-        if lock(&self.command).closed.contains(&stream) {
+        if self.command.lock().closed.contains(&stream) {
             return Err(CLOSED);
         }
         self.reporter.send(&Report::Output(stream, bytes.to_vec().into()));
@@ -181,32 +166,36 @@ impl tprof_machine::Client for Client {
             Request::Stdout(bytes) => self.write_output(Stream::Stdout, bytes)?,
             Request::Stderr(bytes) => self.write_output(Stream::Stderr, bytes)?,
             Request::CopyOut(piece) => self.reporter.send(&Report::CopyOut(piece.to_vec().into())),
-            Request::Loaded if self.sampler.is_some() && lock(&self.window).excludes_boot() => {
+            Request::Loaded if self.sampler.is_some() && self.window.lock().excludes_boot() => {
                 return Ok(vec![1]);
             }
-            Request::ShouldEnd if lock(&self.command).progress.has_ended_command => {
+            Request::ShouldEnd if self.command.lock().progress.has_ended_command => {
                 return Ok(vec![1]);
             }
             Request::Loaded | Request::ShouldEnd => {}
             Request::Log(bytes) => self.reporter.send(&Report::KernelLog(bytes.to_vec().into())),
-            Request::Taint(flags) => lock(&self.command).progress.taint = Some(flags),
+            Request::Taint(flags) => self.command.lock().progress.taint = Some(flags),
             Request::Started { is_busy } => {
-                let is_repeat = mem::replace(&mut lock(&self.command).progress.started, true);
+                let is_repeat = mem::replace(&mut self.command.lock().progress.started, true);
                 if is_busy && !is_repeat && self.init == Init::Command {
                     self.notice(STILL_BUSY);
                 }
-                self.cue(if self.init == Init::PowerOff { Cue::Stop } else { Cue::InitStarted });
+                self.update_window(if self.init == Init::PowerOff {
+                    WindowEvent::Stop
+                } else {
+                    WindowEvent::InitStarted
+                });
                 self.reporter.send(&Report::InitStarted);
             }
             Request::Exited(status) => {
-                self.cue(Cue::Stop);
-                lock(&self.command).progress.status = Some(status);
+                self.update_window(WindowEvent::Stop);
+                self.command.lock().progress.status = Some(status);
             }
             Request::Failed(text) => {
-                lock(&self.command).progress.failure = Some(String::from_utf8_lossy(text).into());
+                self.command.lock().progress.failure = Some(String::from_utf8_lossy(text).into());
             }
             Request::Finished => {
-                lock(&self.command).progress.finished = true;
+                self.command.lock().progress.finished = true;
                 self.machine.stop();
             }
         }

@@ -1,4 +1,4 @@
-//! What lets the engine look into the guest. It comes with the job, or else when first needed.
+//! The engine's copy of the [`GuestInfo`]. It comes with the job, or is fetched when first needed.
 
 use std::sync::{Arc, Once, OnceLock};
 
@@ -6,13 +6,13 @@ use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_machine::{Ram, Snapshot};
 use tprof_sampler::{Description, Guest};
 
-use super::client::Reporter;
-use crate::link::{Briefing, Report};
+use super::reporter::Reporter;
+use crate::link::{GuestInfo, Report};
 
 /// `panic_cpu` while no CPU has panicked.
 const PANIC_CPU_INVALID: u32 = u32::MAX;
 
-pub(super) struct Insight {
+pub(super) struct LazyGuestInfo {
     reporter: Arc<Reporter>,
     asked: Once,
     known: OnceLock<Known>,
@@ -24,16 +24,18 @@ struct Known {
     tainted_mask: Option<u64>,
 }
 
-impl Insight {
-    pub(super) fn new(briefing: Option<Briefing>, reporter: &Arc<Reporter>) -> Self {
-        let insight =
+impl LazyGuestInfo {
+    pub(super) fn new(info: Option<GuestInfo>, reporter: &Arc<Reporter>) -> Self {
+        let lazy =
             Self { reporter: Arc::clone(reporter), asked: Once::new(), known: OnceLock::new() };
-        briefing.into_iter().for_each(|it| insight.learn(it));
-        insight
+        if let Some(info) = info {
+            lazy.set(info);
+        }
+        lazy
     }
 
-    /// Only the first briefing counts.
-    pub(super) fn learn(&self, Briefing { guest, panic_cpu, tainted_mask }: Briefing) {
+    /// Only the first call counts.
+    pub(super) fn set(&self, GuestInfo { guest, panic_cpu, tainted_mask }: GuestInfo) {
         self.known.get_or_init(|| Known {
             guest: Arc::new(Guest::new(guest)),
             panic_cpu,
@@ -41,16 +43,16 @@ impl Insight {
         });
     }
 
-    /// The supervisor is gone, so nobody may wait for its answer.
-    pub(super) fn give_up(&self) {
-        self.learn(Briefing {
+    /// Wakes the threads that wait for a supervisor which has gone.
+    pub(super) fn cancel(&self) {
+        self.set(GuestInfo {
             guest: Description::new(0..0, None, &[]),
             panic_cpu: None,
             tainted_mask: None,
         });
     }
 
-    /// May wait for the supervisor, so it is not for the thread that reads its orders.
+    /// May wait for the supervisor, so the thread that reads orders must not call it.
     pub(super) fn guest(&self) -> &Arc<Guest> {
         &self.known().guest
     }
@@ -77,7 +79,7 @@ impl Insight {
 
     fn known(&self) -> &Known {
         self.known.get().unwrap_or_else(|| {
-            self.asked.call_once(|| self.reporter.send(&Report::WantBriefing));
+            self.asked.call_once(|| self.reporter.send(&Report::WantGuestInfo));
             self.known.wait()
         })
     }

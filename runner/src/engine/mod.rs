@@ -1,10 +1,10 @@
 //! The half of a run that needs KVM: the machine and its sampler.
 
 mod client;
-pub(crate) mod confinement;
 mod guest_info;
 mod observer;
 mod pmu_journal;
+mod reporter;
 
 use std::fs::File;
 use std::io::{self, BufReader};
@@ -15,15 +15,15 @@ use tprof_emulated_host::inside;
 use tprof_machine::{Cpu, Filter, Machine, check_violations};
 use tprof_sampler::{Output, Sampler, Settings};
 
-use self::client::{Client, Reporter};
-use self::guest_info::Insight;
-use self::observer::Watch;
+use self::client::Client;
+use self::guest_info::LazyGuestInfo;
+use self::observer::VcpuObserver;
+use self::reporter::Reporter;
 use crate::Confinement;
-use crate::engine::confinement::confined;
-use crate::link::window::Cue;
+use crate::confinement::confined;
+use crate::host::why_no_pmu_model;
+use crate::link::window::WindowEvent;
 use crate::link::{self, Ending, Init, Job, Report};
-use crate::plan::accel::why_no_model;
-use crate::plan::disk;
 
 const STALE: &str = "the engine is of another build than tprof-vmm; install the Debian package \
     again, or run tools/setup --arm";
@@ -39,9 +39,9 @@ pub fn main() -> io::Result<()> {
     let stale = |_| io::Error::other(format!("{STALE} {}", link::RELEASE));
     let (mut parsed, has_scratch): (Job, Vec<bool>) = postcard::from_bytes(&job).map_err(stale)?;
     drop(job);
-    parsed.machine.disks = disk::assemble(&has_scratch, inside::open_disk)?;
+    parsed.machine.disks = link::disks::from_files(&has_scratch, inside::open_disk)?;
     serve(parsed, port)?;
-    // The supervisor ends the host once it has read all; going first could lose the last words.
+    // The supervisor ends the host once it has read all; exiting first could lose reports.
     loop {
         thread::park();
     }
@@ -60,13 +60,15 @@ fn run(
     orders: File,
     reporter: &Arc<Reporter>,
 ) -> Result<Ending, Box<dyn std::error::Error>> {
-    let Job { machine: mut config, init, briefing, sampling, window, mut confinement } = job;
-    confinement.adapt_to_host().into_iter().for_each(|text| reporter.send(&Report::Notice(text)));
+    let Job { machine: mut config, init, guest_info, sampling, window, mut confinement } = job;
+    if let Some(text) = confinement.adapt_to_host() {
+        reporter.send(&Report::Notice(text));
+    }
     let confine = confinement != Confinement::Off;
     config.confine = confine;
     config.exits_as_linux_starts = sampling.as_ref().is_some_and(Settings::watches_x86_linux);
     config.is_instrumented = sampling.as_ref().is_some_and(Settings::instruments_guest);
-    if let Some(why) = why_no_model(&config.pmu) {
+    if let Some(why) = why_no_pmu_model(&config.pmu) {
         let text = format!("{why}; use a newer host kernel, such as the one of tools/setup");
         // Linux always reads its counters that way. Another guest may use RDMSR alone.
         if config.protocol.is_linux() {
@@ -80,14 +82,14 @@ fn run(
     #[cfg(target_arch = "x86_64")]
     let machine = if inside::is_inside() { machine.premap_ram()? } else { machine };
     let ram = machine.ram().clone();
-    let insight = Insight::new(briefing, reporter);
-    let sampler =
-        sampling.map(|it| Sampler::new(it, Arc::clone(insight.guest()), cpus, machine.clock_hz()));
+    let guest_info = LazyGuestInfo::new(guest_info, reporter);
+    let sampler = sampling
+        .map(|it| Sampler::new(it, Arc::clone(guest_info.guest()), cpus, machine.clock_hz()));
     let client = Arc::new(Client::new(
         init,
         window,
         machine.handle(),
-        insight,
+        guest_info,
         sampler.transpose()?,
         reporter,
     ));
@@ -96,10 +98,10 @@ fn run(
     let (listen, listening) = confined(confine.then_some(Filter::Devices), move || {
         let mut orders = BufReader::new(orders);
         while let Ok(order) = link::receive(&mut orders) {
-            listener.obey(order);
+            listener.handle(order);
         }
-        listener.insight.give_up();
-        listener.obey(link::Order::Stop);
+        listener.guest_info.cancel();
+        listener.handle(link::Order::Stop);
     });
     thread::Builder::new().name("orders".into()).spawn(listen)?;
     listening.recv()??;
@@ -108,18 +110,18 @@ fn run(
     if init != Init::PowerOff {
         reporter.send(&Report::WantInput);
     }
-    let watch = |index, cpu: &Cpu| Watch::new(index, cpu, &client);
+    let observe = |index, cpu: &Cpu| VcpuObserver::new(index, cpu, &client);
     let end = match &client.sampler {
-        None => machine.run(&*client, watch)?,
+        None => machine.run(&*client, observe)?,
         Some(sampler) => thread::scope(|scope| {
             let (running, done) = mpsc::channel();
             let drain = move || sampler.drain(&done, |output| reporter.send(&report(output)));
             let (drain, draining) = confined(confine.then_some(Filter::Worker), drain);
             let drain = thread::Builder::new().name("drain".into()).spawn_scoped(scope, drain)?;
             draining.recv()??;
-            client.cue(Cue::GuestStarted);
-            let end = machine.run(&*client, watch);
-            client.cue(Cue::Stop);
+            client.update_window(WindowEvent::GuestStarted);
+            let end = machine.run(&*client, observe);
+            client.update_window(WindowEvent::Stop);
             drop(running);
             drain.thread().unpark();
             end.map_err(Box::<dyn std::error::Error>::from)
@@ -131,8 +133,9 @@ fn run(
     }
 
     let init = client.progress();
-    let panicked = if init.finished { None } else { client.insight.has_panicked(&end.cpus, &ram) };
-    let taint = if init.finished { init.taint } else { client.insight.taint(&end.cpus, &ram) };
+    let panicked =
+        if init.finished { None } else { client.guest_info.has_panicked(&end.cpus, &ram) };
+    let taint = if init.finished { init.taint } else { client.guest_info.taint(&end.cpus, &ram) };
     check_violations()?;
     let pmu_accesses = end.pmu.iter().map(|used| used.accesses).sum();
     Ok(Ending {

@@ -1,4 +1,4 @@
-//! The engine's observer of a vCPU: its probe, its scribe, and a look at its stack on demand.
+//! Passes a vCPU's exits to its sampler and its PMU journal, and takes backtraces on request.
 
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -9,37 +9,45 @@ use tprof_sys::{Kick, Kicks};
 use tprof_vpmu::Entry;
 
 use super::client::Client;
-use super::pmu_journal::Scribe;
-use crate::link::window::Cue;
+use super::pmu_journal::PmuJournalSender;
+use crate::link::window::WindowEvent;
 use crate::link::{Glance, Report};
 
-pub(super) struct Watch<'a> {
+pub(super) struct VcpuObserver<'a> {
     index: u8,
     client: &'a Client,
     probe: Option<Probe<'a>>,
-    scribe: Scribe<'a>,
+    journal: PmuJournalSender<'a>,
     /// How many requests for the stack it has answered.
     answered: u32,
 }
 
-impl<'a> Watch<'a> {
+impl<'a> VcpuObserver<'a> {
     /// Call it on the vCPU's thread.
     pub(super) fn new(index: u8, cpu: &Cpu, client: &'a Client) -> std::io::Result<Self> {
         let probe = client.sampler.as_ref().map(|sampler| sampler.probe(index, cpu)).transpose()?;
-        Ok(Self { index, client, probe, scribe: Scribe::new(index, client), answered: 0 })
+        Ok(Self {
+            index,
+            client,
+            probe,
+            journal: PmuJournalSender::new(index, client),
+            answered: 0,
+        })
     }
 
     fn look(&self, cpu: &mut Cpu) -> Glance {
-        let batch = glance(self.client.insight.guest(), cpu).to_bytes().into();
+        let batch = glance(self.client.guest_info.guest(), cpu).to_bytes().into();
         Glance { cpu: self.index, snapshot: cpu.snapshot(), batch }
     }
 }
 
-impl Observer for Watch<'_> {
+impl Observer for VcpuObserver<'_> {
     fn kicked(&mut self, kicks: Kicks, site: Site, cpu: &mut Cpu) {
-        self.probe.iter_mut().for_each(|probe| probe.kicked(kicks, site, cpu));
+        if let Some(probe) = &mut self.probe {
+            probe.kicked(kicks, site, cpu);
+        }
         if kicks.contains(Kick::CONTROL) {
-            self.scribe.flush();
+            self.journal.flush();
         }
         let asked = self.client.stack_requests.load(SeqCst);
         if std::mem::replace(&mut self.answered, asked) != asked {
@@ -48,7 +56,9 @@ impl Observer for Watch<'_> {
     }
 
     fn exited(&mut self, exit: Exit, cpu: &mut Cpu) {
-        self.probe.iter_mut().for_each(|probe| probe.exited(exit, cpu));
+        if let Some(probe) = &mut self.probe {
+            probe.exited(exit, cpu);
+        }
     }
 
     fn wants_steps(&self) -> bool {
@@ -56,11 +66,15 @@ impl Observer for Watch<'_> {
     }
 
     fn stepped(&mut self, step: &Step, cpu: &mut Cpu) {
-        self.probe.iter_mut().for_each(|probe| probe.stepped(step, cpu));
+        if let Some(probe) = &mut self.probe {
+            probe.stepped(step, cpu);
+        }
     }
 
     fn diverted(&mut self, cpu: &mut Cpu) {
-        self.probe.iter_mut().for_each(|probe| probe.diverted(cpu));
+        if let Some(probe) = &mut self.probe {
+            probe.diverted(cpu);
+        }
     }
 
     fn breakpoints(&mut self, cpu: &mut Cpu) -> &[VirtAddr] {
@@ -71,9 +85,10 @@ impl Observer for Watch<'_> {
         let Some(probe) = &mut self.probe else { return };
         probe.reached(address, cpu);
         while let Some(moment) = probe.take_moment() {
-            let cue = if moment == Moment::Start { Cue::Start } else { Cue::Stop };
-            self.client.cue(cue);
-            self.client.reporter.send(&Report::Reached(cue));
+            let event =
+                if moment == Moment::Start { WindowEvent::Start } else { WindowEvent::Stop };
+            self.client.update_window(event);
+            self.client.reporter.send(&Report::Reached(event));
         }
     }
 
@@ -84,12 +99,14 @@ impl Observer for Watch<'_> {
     }
 
     fn pmu_entry(&mut self, entry: &Entry, cpu: &mut Cpu) {
-        self.scribe.note(entry, cpu);
+        self.journal.record(entry, cpu);
     }
 
     fn stopped(&mut self, cpu: &mut Cpu) {
-        self.scribe.flush();
-        self.probe.iter_mut().for_each(|probe| probe.stopped(cpu));
+        self.journal.flush();
+        if let Some(probe) = &mut self.probe {
+            probe.stopped(cpu);
+        }
         if !self.client.progress().finished {
             self.client.reporter.send(&Report::LastGlance(self.look(cpu)));
         }

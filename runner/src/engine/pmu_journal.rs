@@ -1,8 +1,8 @@
 //! Sends one vCPU's PMU journal to the supervisor, with what it needs to name each address.
 //!
-//! A driver touches its PMU from a few places, again and again. So the vCPU is glanced at once for
-//! each place, and later entries give only that place's slot. Entries wait for company; a full
-//! batch is sent from the vCPU's own thread, so the guest waits for a slow reader and none is lost.
+//! A driver touches its PMU from only a few places. So one backtrace is taken for each place, and
+//! later entries give only that place's slot. Entries are sent in batches, from the vCPU's own
+//! thread, so the guest waits for a slow reader and none is lost.
 
 use std::collections::{HashMap, HashSet};
 
@@ -13,30 +13,30 @@ use tprof_sys::monotonic_ns;
 use tprof_vpmu::{Check, Entry};
 
 use super::client::Client;
-use crate::link::{Note, Report};
+use crate::link::{JournalRecord, Report};
 
-const BATCH: usize = 256;
+const BATCH_LEN: usize = 256;
 /// When this many places are known, all are forgotten.
-const SLOTS: usize = 1 << 14;
+const MAX_SLOTS: usize = 1 << 14;
 
 /// An address and the code there, since another module or process may come to use the address.
 type Key = (VirtAddr, Option<u64>);
 
-pub(super) struct Scribe<'a> {
+pub(super) struct PmuJournalSender<'a> {
     index: u8,
     client: &'a Client,
     slots: HashMap<Key, usize>,
     reported: HashSet<Check>,
-    waiting: Vec<Note>,
+    pending: Vec<JournalRecord>,
 }
 
-impl<'a> Scribe<'a> {
+impl<'a> PmuJournalSender<'a> {
     pub(super) fn new(index: u8, client: &'a Client) -> Self {
-        let (slots, reported, waiting) = Default::default();
-        Self { index, client, slots, reported, waiting }
+        let (slots, reported, pending) = Default::default();
+        Self { index, client, slots, reported, pending }
     }
 
-    pub(super) fn note(&mut self, entry: &Entry, cpu: &mut Cpu) {
+    pub(super) fn record(&mut self, entry: &Entry, cpu: &mut Cpu) {
         let time_ns = monotonic_ns() - self.client.started_ns;
         let is_finding = match entry {
             Entry::Finding(finding) if !self.reported.insert(finding.check()) => return,
@@ -44,24 +44,24 @@ impl<'a> Scribe<'a> {
         };
         let address = cpu.ip();
         let key = (address, cpu.memory().read_u64(address));
-        if self.slots.len() == SLOTS {
+        if self.slots.len() == MAX_SLOTS {
             self.slots.clear();
         }
         let free = self.slots.len();
         let slot = *self.slots.entry(key).or_insert(free);
         // A finding needs its callers, which may not be those of the last visit.
         let is_new = slot == free || is_finding;
-        let glance = is_new.then(|| glance(self.client.insight.guest(), cpu).to_bytes().into());
-        self.waiting.push(Note { time_ns, entry: *entry, slot, glance });
-        if is_finding || self.waiting.len() == BATCH {
+        let glance = is_new.then(|| glance(self.client.guest_info.guest(), cpu).to_bytes().into());
+        self.pending.push(JournalRecord { time_ns, entry: *entry, slot, glance });
+        if is_finding || self.pending.len() == BATCH_LEN {
             self.flush();
         }
     }
 
     pub(super) fn flush(&mut self) {
-        if !self.waiting.is_empty() {
-            let notes = std::mem::take(&mut self.waiting);
-            self.client.reporter.send(&Report::Journal { cpu: self.index, notes });
+        if !self.pending.is_empty() {
+            let records = std::mem::take(&mut self.pending);
+            self.client.reporter.send(&Report::Journal { cpu: self.index, records });
         }
     }
 }

@@ -1,12 +1,14 @@
-//! What the supervisor and the engine say to each other.
+//! The messages between the supervisor and the engine.
 //!
 //! A message is its length and its postcard encoding. Both ends are built from the same release, so
 //! the format is free to change. It must not depend on the architecture, since theirs may differ.
 
+pub(crate) mod disks;
 pub(crate) mod window;
 
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -14,14 +16,13 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tprof_machine::{Config, DiskFailure, Snapshot, Stop};
-use tprof_profile::Batch;
 use tprof_sampler::{Description, Settings};
 use tprof_vpmu::Entry;
 
-use crate::link::window::{Cue, Window};
-use crate::{Confinement, Error};
+use self::window::{Window, WindowEvent};
+use crate::Confinement;
 
-/// Names the format. It is found in every program that speaks it.
+/// Identifies the format. Every program that uses the link contains this string.
 pub(crate) const RELEASE: &str = concat!("(link of tprof-vmm ", env!("CARGO_PKG_VERSION"), ")");
 
 const MAX_MESSAGE: usize = 256 << 20;
@@ -31,16 +32,16 @@ const MAX_MESSAGE: usize = 256 << 20;
 pub(crate) struct Job {
     pub(crate) machine: Config,
     pub(crate) init: Init,
-    /// Left out if the run may well end without a look into the guest. The engine then asks for it.
-    pub(crate) briefing: Option<Briefing>,
+    /// Left out if the run is unlikely to need it. The engine then asks for it on demand.
+    pub(crate) guest_info: Option<GuestInfo>,
     pub(crate) sampling: Option<Settings>,
     pub(crate) window: Window,
     pub(crate) confinement: Confinement,
 }
 
-/// What it takes to look into the guest.
+/// What the engine needs to read the guest's tasks, stacks and variables.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Briefing {
+pub(crate) struct GuestInfo {
     pub(crate) guest: Description,
     /// The link-time address of Linux's `panic_cpu`.
     pub(crate) panic_cpu: Option<u64>,
@@ -48,10 +49,11 @@ pub(crate) struct Briefing {
     pub(crate) tainted_mask: Option<u64>,
 }
 
-/// Who is the guest's first program.
+/// Which program the guest runs first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Init {
-    /// The guest's own, from its initrd or disk. The whole run is profiled, and the console is the user's.
+    /// The guest's own, from its initrd or disk. The whole run is profiled, and the user gets the
+    /// console.
     Own,
     /// The built-in init, which powers off. The boot is profiled.
     PowerOff,
@@ -68,6 +70,16 @@ pub enum Stream {
     Stderr,
 }
 
+impl Stream {
+    /// Stands in for a path in error messages.
+    pub(crate) fn name(self) -> &'static Path {
+        Path::new(match self {
+            Self::Stdout => "standard output",
+            Self::Stderr => "standard error",
+        })
+    }
+}
+
 /// From the supervisor to the engine.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Order {
@@ -76,7 +88,7 @@ pub(crate) enum Order {
     EndCommand,
     /// Presses this SysRq key on the console.
     SysRq(u8),
-    Cue(Cue),
+    Window(WindowEvent),
     /// Answered by [`Report::CountersWanted`], which wakes the supervisor.
     Counters,
     /// Each vCPU is to send a [`Report::Glance`].
@@ -85,11 +97,11 @@ pub(crate) enum Order {
     Input(ByteBuf),
     /// Nobody reads this any more.
     Close(Stream),
-    /// The answer to [`Report::WantBriefing`].
-    Briefing(Box<Briefing>),
-    /// Has the engine look at its vCPUs: the emulated Arm host's clock stands still while a guest
-    /// completes no instruction.
-    Nudge,
+    /// The answer to [`Report::WantGuestInfo`].
+    GuestInfo(Box<GuestInfo>),
+    /// Kicks the vCPUs out of the guest: the emulated Arm host's clock stands still while a
+    /// guest completes no instruction.
+    Kick,
     /// For how many nanoseconds the emulated host's CPUs have really run.
     CpuTime(u64),
 }
@@ -99,10 +111,10 @@ pub(crate) enum Order {
 pub(crate) enum Report {
     /// The guest is about to run its first instruction.
     Started,
-    /// The built-in init has come to its work.
+    /// The built-in init has finished setting up.
     InitStarted,
-    /// A vCPU has entered the function that gives this cue.
-    Reached(Cue),
+    /// A vCPU has entered the function of `--start-on` or `--stop-on`.
+    Reached(WindowEvent),
     CountersWanted,
     Notice(String),
     Console(ByteBuf),
@@ -113,13 +125,13 @@ pub(crate) enum Report {
     /// The last input has been taken.
     WantInput,
     /// The job had none, and a vCPU waits for it.
-    WantBriefing,
+    WantGuestInfo,
     /// An encoded profile batch.
     Batch(ByteBuf),
     /// The next entries in the journal of a vCPU's PMU.
     Journal {
         cpu: u8,
-        notes: Vec<Note>,
+        records: Vec<JournalRecord>,
     },
     Glance(Glance),
     /// A vCPU as the machine stopped, unless init had finished.
@@ -139,7 +151,7 @@ pub(crate) struct Glance {
 
 /// An entry in a PMU's journal, with its time and place.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Note {
+pub(crate) struct JournalRecord {
     pub(crate) time_ns: u64,
     pub(crate) entry: Entry,
     /// Stands for the place of this vCPU's last `glance` with the same slot.
@@ -174,10 +186,6 @@ pub(crate) struct InitProgress {
     pub(crate) finished: bool,
 }
 
-pub(crate) fn decode(batch: &[u8]) -> Result<Batch, Error> {
-    Batch::from_bytes(batch).map_err(|it| Error::Engine(it.to_string()))
-}
-
 pub(crate) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {
     let mut bytes = postcard::to_extend(message, vec![0; 4]).map_err(io::Error::other)?;
     let length = u32::try_from(bytes.len() - 4).map_err(io::Error::other)?;
@@ -186,7 +194,7 @@ pub(crate) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<(
 }
 
 /// Waits for a message to begin, and says whether `deadline` came first.
-pub(crate) fn is_silent_until(link: &BufReader<UnixStream>, deadline: Instant) -> bool {
+pub(crate) fn is_idle_until(link: &BufReader<UnixStream>, deadline: Instant) -> bool {
     let wait = || {
         let time = deadline.saturating_duration_since(Instant::now()).try_into().ok();
         poll(&mut [PollFd::new(link.get_ref(), PollFlags::IN)], time.as_ref())

@@ -1,4 +1,4 @@
-//! What must be of the guest's architecture: its programs and its PMU.
+//! Matches the built-in init and the PMU model to the guest's architecture.
 
 use tprof_emulated_host::cache_folder;
 use tprof_guest_images::target::{Arch, Target};
@@ -6,7 +6,7 @@ use tprof_machine::Protocol;
 use tprof_vpmu::{Choice, Family};
 
 use crate::Error;
-use crate::plan::arm_build::ArmBuild;
+use crate::arm_build::ArmBuild;
 
 fn of(guest: Protocol) -> Arch {
     match (guest.is_arm(), guest.is_armv7()) {

@@ -1,42 +1,16 @@
-//! The way into a kernel, and the modules that a Multiboot or PVH kernel is handed.
-
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+//! Chooses the boot protocol, and loads the modules of a Multiboot or PVH kernel.
 
 use tprof_introspect::Arch;
 use tprof_introspect::image::{Boot, ImageError, Kernel};
 use tprof_machine::{Module, Protocol};
 
-use crate::plan::read;
-use crate::{Error, Options};
+use super::read;
+use crate::{BootModule, Error, Options};
 
-/// A file that the loader puts in memory beside the kernel.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct BootModule {
-    /// The file.
-    pub path: PathBuf,
-    /// What follows the file's name in the module's string.
-    pub arguments: String,
-}
-
-impl BootModule {
-    /// Reads `FILE [ARGS]`. FILE may have spaces: it is as many words as name something.
-    pub fn parse(text: &OsStr) -> Self {
-        let bytes = text.as_bytes();
-        let ends = (0..=bytes.len()).filter(|&end| bytes.get(end).is_none_or(|&it| it == b' '));
-        let path = |end: usize| Path::new(OsStr::from_bytes(&bytes[..end]));
-        let end = ends.rev().find(|&end| path(end).exists()).unwrap_or(bytes.len());
-        let arguments = String::from_utf8_lossy(&bytes[end..]).trim().to_owned();
-        Self { path: path(end).into(), arguments }
-    }
-
-    fn load(&self) -> Result<Module, Error> {
-        let name = self.path.file_name().unwrap_or_default().to_string_lossy();
-        let string = format!("{} {}", one_word(&name), self.arguments);
-        Ok(Module::new(string.trim_end().into(), read("read the boot module", &self.path)?))
-    }
+fn load_module(module: &BootModule) -> Result<Module, Error> {
+    let name = module.path.file_name().unwrap_or_default().to_string_lossy();
+    let string = format!("{} {}", one_word(&name), module.arguments);
+    Ok(Module::new(string.trim_end().into(), read("read the boot module", &module.path)?))
 }
 
 /// Kernels take a string's first word for the file's name, and the rest for arguments.
@@ -44,7 +18,7 @@ pub(crate) fn one_word(file_name: &str) -> String {
     file_name.replace(char::is_whitespace, "_")
 }
 
-/// The way in that was `asked` for, or else the kernel's first.
+/// The protocol that was `asked` for, or else the kernel's first.
 pub(crate) fn protocol(kernel: &Kernel, asked: Option<Boot>) -> Result<Protocol, ImageError> {
     Ok(match (kernel.arch(), kernel.boot(asked)?, kernel.is_linux()) {
         (Arch::Arm64, _, true) if kernel.loadable().is_some() => Protocol::Arm64Image,
@@ -73,7 +47,7 @@ pub(crate) fn modules(options: &Options, protocol: Protocol) -> Result<Vec<Modul
         return if is_unasked { Ok(Vec::new()) } else { Err(Error::Refused(refusal.to_owned())) };
     }
     let initrd = options.initrd.clone().map(|path| BootModule { path, arguments: String::new() });
-    initrd.iter().chain(&options.boot_modules).map(BootModule::load).collect()
+    initrd.iter().chain(&options.boot_modules).map(load_module).collect()
 }
 
 #[cfg(test)]
@@ -85,7 +59,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("my"), "wrong").unwrap();
         std::fs::write(folder.path().join("my init"), "right").unwrap();
-        let load = |text| BootModule::parse(folder.path().join(text).as_os_str()).load();
+        let load = |text| load_module(&BootModule::parse(folder.path().join(text).as_os_str()));
         for (text, string) in [("my init", "my_init"), ("my init  -v x=1", "my_init -v x=1")] {
             let module = load(text).unwrap();
             assert_eq!((module.name.as_str(), module.bytes.as_slice()), (string, &b"right"[..]));

@@ -1,15 +1,10 @@
 //! Turns options into a job, finding every fault that can be found without a boot.
-//!
-//! To unpack a kernel and recover its names, types and unwind rules can take longer than to boot
-//! it. A command that runs unwatched needs none of them unless it crashes or is stopped, so for
-//! such a run they are left until the engine asks.
 
-pub(crate) mod accel;
-pub(crate) mod arch;
-pub(crate) mod arm_build;
-pub(crate) mod boot;
-pub(crate) mod disk;
-pub(crate) mod files;
+mod arch;
+mod boot;
+mod disk;
+mod guest_info;
+mod storage;
 
 use std::path::Path;
 
@@ -20,6 +15,8 @@ use tprof_machine::{Config, Protocol};
 use tprof_sampler::Settings;
 use tprof_vpmu::Journal;
 
+pub(crate) use self::disk::OpenDisks;
+pub(crate) use self::guest_info::{DeferredFiles, guest_info};
 use crate::image::Image;
 use crate::link::window::Window;
 use crate::link::{Init, Job};
@@ -40,6 +37,8 @@ const ARM_DEFAULTS: &str = "console=ttyS0 earlycon panic=-1";
 pub(crate) struct Plan {
     pub(crate) job: Job,
     pub(crate) image: Image,
+    /// Present if the job has no guest info.
+    pub(crate) deferred: Option<DeferredFiles>,
 }
 
 impl Plan {
@@ -48,20 +47,20 @@ impl Plan {
         let path = options.kernel.as_deref().unwrap_or(Path::new("demo"));
         let file =
             if options.kernel.is_some() { read("read the kernel", path)? } else { DEMO.into() };
-        let unfit = |cause| Error::Image(path.into(), cause);
-        let is_unwatched = options.recording.is_none()
+        let image_error = |cause| Error::Image(path.into(), cause);
+        let is_unprofiled = options.recording.is_none()
             && journal == Journal::default()
             && !options.payload.command.is_empty();
-        let skimmed = (is_unwatched && may_skim(options)).then(|| Kernel::skim(&file));
-        let skimmed = skimmed.transpose().map_err(unfit)?.flatten();
+        let skimmed = (is_unprofiled && may_skim(options)).then(|| Kernel::skim(&file));
+        let skimmed = skimmed.transpose().map_err(image_error)?.flatten();
         let unread = skimmed.is_some().then(|| (path.to_owned(), file.clone()));
-        let kernel = skimmed.map_or_else(|| Kernel::parse(&file), Ok).map_err(unfit)?;
-        let protocol = boot::protocol(&kernel, options.boot).map_err(unfit)?;
+        let kernel = skimmed.map_or_else(|| Kernel::parse(&file), Ok).map_err(image_error)?;
+        let protocol = boot::protocol(&kernel, options.boot).map_err(image_error)?;
         arch::check(protocol, &options.pmu)?;
         let init = choose_init(options, protocol)?;
         let disks = disk::open(&options.disks)?;
         let storage = match protocol.is_linux() {
-            true => disk::storage(options, &kernel, protocol, &disks)?,
+            true => storage::plan(options, &kernel, protocol, &disks)?,
             false => Storage::default(),
         };
         // Given a root on disk and no command, the built-in init hands over to the disk's.
@@ -90,21 +89,21 @@ impl Plan {
         machine.check()?;
         let window = window(options, init)?;
 
-        let briefing = if is_unwatched {
-            image.postpone(unread, machine.initrd.clone());
-            None
+        let (guest_info, deferred) = if is_unprofiled {
+            (None, Some(DeferredFiles { kernel: unread, initrd: machine.initrd.clone() }))
         } else {
             image.add_initrd(&machine.initrd)?;
-            Some(image.briefing()?)
+            (Some(guest_info(&image)), None)
         };
         let job =
-            Job { machine, init, briefing, window, sampling, confinement: options.confinement };
-        Ok(Self { job, image })
+            Job { machine, init, guest_info, window, sampling, confinement: options.confinement };
+        Ok(Self { job, image, deferred })
     }
 }
 
-/// Whether the kernel's header will do for now. Symbol files and disk drivers are checked against
-/// its symbols. And only on a fast KVM does the guest trip over a corrupt payload as soon as we would.
+/// Whether it is enough to read the kernel's header for now. Symbol files and disk drivers are
+/// checked against its symbols. And on the emulated host, the guest would take long to find that
+/// its payload is corrupt.
 fn may_skim(options: &Options) -> bool {
     let needs_symbols =
         !options.symbols.is_empty() || !options.disks.is_empty() || options.modules.is_some();
@@ -145,7 +144,7 @@ fn window(options: &Options, init: Init) -> Result<Window, Error> {
     }
 }
 
-pub(crate) fn read(verb: &'static str, path: &Path) -> Result<Vec<u8>, Error> {
+fn read(verb: &'static str, path: &Path) -> Result<Vec<u8>, Error> {
     tprof_introspect::image::file::read(path, MAX_FILE).map_err(Error::file(verb, path))
 }
 
@@ -165,13 +164,15 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
         ("--modules", options.modules.is_some()),
     ];
     let first = |flags: &[(&'static str, bool)]| flags.iter().find(|it| it.1).map(|it| it.0);
-    if let Some(flag) = first(&for_linux).filter(|_| !protocol.is_linux()) {
+    if !protocol.is_linux()
+        && let Some(flag) = first(&for_linux)
+    {
         let guest = options.kernel.as_deref().unwrap_or(Path::new("the demo guest")).display();
         return Err(Error::Refused(format!(
             "{flag} needs a Linux kernel, and {guest} is none; name one with --kernel"
         )));
     }
-    if let Some(flag) = first(&for_command).filter(|_| !has_command) {
+    if !has_command && let Some(flag) = first(&for_command) {
         return Err(Error::Refused(format!("{flag} is for a command; give one after --")));
     }
     Ok(match has_command {
@@ -209,8 +210,8 @@ fn arguments(
     init: Init,
     packs_init: bool,
 ) -> String {
-    let moments = options.recording.iter().flat_map(|it| [&it.start_on, &it.stop_on]);
-    let reads_console = moments.flatten().any(|it| matches!(it, When::Console(_)))
+    let triggers = options.recording.iter().flat_map(|it| [&it.start_on, &it.stop_on]);
+    let reads_console = triggers.flatten().any(|it| matches!(it, When::Console(_)))
         || !(options.pass_on.is_empty() && options.fail_on.is_empty());
     let kernel_name = boot::one_word(kernel_name);
     let rdinit = format!("rdinit={INIT_PATH}");

@@ -1,24 +1,14 @@
-//! `--pmu-check`: tells of a driver's mistakes, and draws the verdict from them.
+//! `--pmu-check`: reports a driver's mistakes, and can fail the run for them.
 
 use std::collections::HashSet;
 
 use tprof_vpmu::{Check, Finding};
 
 use crate::backtrace::Place;
-use crate::{Outcome, Watcher, status};
+use crate::{Outcome, Strictness, Watcher, status};
 
 /// On Linux the innermost frames are only the wrappers of the access.
 const CALLERS: usize = 4;
-
-/// What a mistake of the guest's PMU driver leads to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Strictness {
-    /// It is reported.
-    Warn,
-    /// It also fails the run, and so does a guest that never uses its PMU.
-    Deny,
-}
 
 pub(crate) struct Checker {
     strictness: Strictness,
@@ -30,7 +20,7 @@ impl Checker {
         Self { strictness, found: HashSet::new() }
     }
 
-    /// Tells of `finding`, unless its check has tripped before. `stack` starts at its instruction.
+    /// Reports `finding`, unless its check has tripped before. `stack` starts at its instruction.
     pub(crate) fn report(
         &mut self,
         finding: &Finding,
@@ -47,8 +37,8 @@ impl Checker {
         }
     }
 
-    /// Sums up a run with so many `accesses` to the PMU, and fails it if that was asked for.
-    pub(crate) fn overrule(
+    /// Sums up a run with this many `accesses` to the PMU, and fails it if that was asked for.
+    pub(crate) fn amend(
         &self,
         outcome: Outcome,
         accesses: u64,

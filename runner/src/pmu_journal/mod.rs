@@ -1,18 +1,19 @@
 //! The supervisor's side of the PMU's journal: it names each entry's address, and hands the entry
 //! to the trace and the checker.
 
-pub(crate) mod checker;
-pub(crate) mod trace;
+mod checker;
+mod trace;
 
 use std::collections::HashMap;
 
 use tprof_vpmu::{Choice, Entry, Journal, Spec};
 
+use self::checker::Checker;
+use self::trace::{Line, Subject, Trace};
 use crate::backtrace::Place;
+use crate::error::decode_batch;
 use crate::image::Image;
-use crate::link::{self, Note};
-use crate::pmu_journal::checker::Checker;
-use crate::pmu_journal::trace::{Line, Subject, Trace};
+use crate::link::JournalRecord;
 use crate::{Error, Options, Watcher};
 
 /// The journal that `options` need of the PMU.
@@ -26,7 +27,7 @@ pub(crate) fn journal(options: &Options) -> Result<Journal, Error> {
     Err(Error::Refused(format!("{flag} needs an emulated PMU, such as --pmu intel, amd or armv8")))
 }
 
-pub(crate) struct Bench {
+pub(crate) struct PmuJournalReader {
     spec: Spec,
     trace: Option<Trace>,
     checker: Option<Checker>,
@@ -34,8 +35,8 @@ pub(crate) struct Bench {
     places: HashMap<(u8, usize), Place>,
 }
 
-impl Bench {
-    /// Creates the trace's file. There is no bench without an emulated PMU.
+impl PmuJournalReader {
+    /// Creates the trace's file. Returns `None` without an emulated PMU.
     pub(crate) fn new(options: &Options) -> Result<Option<Self>, Error> {
         let Choice::Model(spec) = options.pmu.clone() else { return Ok(None) };
         let trace = options.pmu_trace.as_ref().map(Trace::create).transpose()?;
@@ -51,16 +52,16 @@ impl Bench {
     pub(crate) fn read(
         &mut self,
         cpu: u8,
-        notes: Vec<Note>,
+        records: Vec<JournalRecord>,
         image: &Image,
         watcher: &mut dyn Watcher,
     ) -> Result<(), Error> {
         let mut findings = Vec::new();
-        for Note { time_ns, entry, slot, glance } in notes {
+        for JournalRecord { time_ns, entry, slot, glance } in records {
             let place = self.places.entry((cpu, slot)).or_default();
             let mut stack = Vec::new();
             if let Some(batch) = glance {
-                stack = Place::stack(&mut link::decode(&batch)?, image);
+                stack = Place::stack(&mut decode_batch(&batch)?, image);
                 *place = stack.first().cloned().unwrap_or_default();
             }
             let subject = match entry {
@@ -72,11 +73,17 @@ impl Bench {
                 _ => continue,
             };
             let line = Line { time_ns, cpu, place, subject };
-            self.trace.iter_mut().try_for_each(|trace| trace.add(&line))?;
+            if let Some(trace) = &mut self.trace {
+                trace.add(&line)?;
+            }
         }
-        self.trace.iter_mut().try_for_each(|trace| trace.flush(watcher))?;
-        for (finding, stack) in findings {
-            self.checker.iter_mut().for_each(|it| it.report(&finding, cpu, &stack, watcher));
+        if let Some(trace) = &mut self.trace {
+            trace.flush(watcher)?;
+        }
+        if let Some(checker) = &mut self.checker {
+            for (finding, stack) in findings {
+                checker.report(&finding, cpu, &stack, watcher);
+            }
         }
         Ok(())
     }

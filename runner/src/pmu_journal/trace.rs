@@ -9,8 +9,8 @@ use tprof_files::Log;
 use tprof_vpmu::{Description, Finding};
 
 use crate::backtrace::Place;
-use crate::supervisor::console::{Readers, place_of};
-use crate::{Console, Error, Stream, Watcher};
+use crate::error::is_broken_pipe;
+use crate::{Error, LogTarget, Stream, Watcher};
 
 const VERB: &str = "write the PMU trace to";
 const NS_PER_SECOND: u64 = 1_000_000_000;
@@ -86,7 +86,7 @@ impl Line<'_> {
             object: place.object.as_deref(),
             ..about
         };
-        // JSON lets through controls that a terminal obeys, and none of them is plain ASCII.
+        // JSON leaves some terminal control characters as they are, so escape all but ASCII.
         for unit in serde_json::to_string(&object)?.encode_utf16() {
             match u8::try_from(unit) {
                 Ok(byte @ b' '..=b'~') => out.write_all(&[byte])?,
@@ -107,10 +107,10 @@ pub(crate) struct Trace {
 }
 
 impl Trace {
-    pub(crate) fn create(to: &Console) -> Result<Self, Error> {
+    pub(crate) fn create(to: &LogTarget) -> Result<Self, Error> {
         let (file, path) = match to {
-            Console::Stderr => (None, place_of(Stream::Stderr).into()),
-            Console::File(path) => {
+            LogTarget::Stderr => (None, Stream::Stderr.name().into()),
+            LogTarget::File(path) => {
                 (Some(Log::open(path).map_err(Error::file(VERB, path))?), path.clone())
             }
         };
@@ -136,6 +136,6 @@ impl Trace {
             None => watcher.output(Stream::Stderr, &self.pending),
         };
         self.pending.clear();
-        Readers::after(written, VERB, &self.path).map(drop)
+        is_broken_pipe(written, VERB, &self.path).map(drop)
     }
 }

@@ -1,7 +1,7 @@
-//! Gives a new profile its name, at the cost of no other.
+//! Creates the profile without overwriting another run's file.
 //!
 //! A profile is begun as a draft, with no name. Only once that has worked does the last one become
-//! `NAME.old`, so a full disk displaces nothing. A run holds a lock on its profile from before the
+//! `NAME.old`, so a full disk loses nothing. A run holds a lock on its profile from before the
 //! file has its name until the run ends, however it ends. Another run that finds `NAME` locked
 //! leaves it alone, and goes on to `NAME.2`, `NAME.3` and so on.
 
@@ -17,18 +17,18 @@ use tprof_profile::{Batch, Writer};
 
 use crate::Error;
 
-pub(super) const VERB: &str = "write the profile";
+const VERB: &str = "write the profile";
 const OLD: &str = "old";
 /// How many runs can ask for one name at a time.
-const MAX_RIVALS: u32 = 1000;
-/// A profile holds the command line and the guest's code, so it is its owner's alone, as perf's is.
+const MAX_CONCURRENT_RUNS: u32 = 1000;
+/// A profile holds the command line and the guest's code, so only its owner may read it, as with perf.
 const MODE: u32 = 0o600;
 
 /// A place where a profile can be written. Nothing there has been touched yet.
 pub(super) struct Destination {
     /// As the user wrote it.
     asked: PathBuf,
-    /// It is the file behind a link that gets replaced.
+    /// With links followed: this is the file that gets replaced.
     real: PathBuf,
     /// Whether that is a pipe or a device, which is written as it is.
     is_stream: bool,
@@ -37,9 +37,15 @@ pub(super) struct Destination {
 /// A profile that has been begun.
 pub(super) struct Output {
     pub(super) path: PathBuf,
-    /// Whether `path` stands in for one that another run has.
-    pub(super) is_diverted: bool,
+    /// Whether `path` was chosen because another run is writing the one that was asked for.
+    pub(super) is_redirected: bool,
     pub(super) writer: Writer<File>,
+}
+
+impl Output {
+    pub(super) fn write(&mut self, batch: &Batch) -> Result<(), Error> {
+        self.writer.write(batch).map_err(|cause| Error::file(VERB, &self.path)(cause))
+    }
 }
 
 impl Destination {
@@ -74,28 +80,30 @@ impl Destination {
         let failed = || Error::file(VERB, &self.asked);
         if self.is_stream {
             let writer = File::create(&self.asked).and_then(begin).map_err(failed())?;
-            return Ok(Output { path: self.asked, is_diverted: false, writer });
+            return Ok(Output { path: self.asked, is_redirected: false, writer });
         }
         let mut draft = locked_draft(&self.real).map_err(failed())?;
         let writer = draft.file().try_clone().and_then(begin).map_err(failed())?;
-        for turn in 1..=MAX_RIVALS {
-            let is_diverted = turn > 1;
-            let extension = if is_diverted { turn.to_string() } else { String::new() };
+        for number in 1..=MAX_CONCURRENT_RUNS {
+            let is_redirected = number > 1;
+            let extension = if is_redirected { number.to_string() } else { String::new() };
             let path = self.real.with_added_extension(extension);
-            if !vacate(&path)? {
+            if !move_to_old(&path)? {
                 continue;
             }
             match draft.publish_new(path.file_name().unwrap_or_default()) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 named => {
                     named.map_err(failed())?;
-                    let path = if is_diverted { path } else { self.asked };
-                    return Ok(Output { path, is_diverted, writer });
+                    let path = if is_redirected { path } else { self.asked };
+                    return Ok(Output { path, is_redirected, writer });
                 }
             }
         }
         let path = self.asked.display();
-        Err(Error::Refused(format!("{MAX_RIVALS} runs are writing {path}; give -o another name")))
+        Err(Error::Refused(format!(
+            "{MAX_CONCURRENT_RUNS} runs are writing {path}; give -o another name"
+        )))
     }
 }
 
@@ -112,7 +120,7 @@ fn locked_draft(beside: &Path) -> io::Result<Draft> {
 }
 
 /// Keeps any profile at `path` as `NAME.old`. False if another run is writing it, or moving it.
-fn vacate(path: &Path) -> Result<bool, Error> {
+fn move_to_old(path: &Path) -> Result<bool, Error> {
     // NFS locks only a file that is open for writing.
     let last = match File::options().read(true).write(true).open(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(true),
@@ -168,7 +176,7 @@ mod tests {
         let at = |name| folder.path().join(name);
         std::os::unix::fs::symlink("real", at("link")).unwrap();
         for _ in 0..2 {
-            assert!(!begin(&at("link")).is_diverted);
+            assert!(!begin(&at("link")).is_redirected);
             assert!(at("link").is_symlink() && at("real").is_file());
         }
         assert!(at("real.old").is_file());

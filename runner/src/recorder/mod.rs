@@ -1,18 +1,22 @@
-//! Writes the profile file, adding the names that its frames need.
+//! Writes a profile: a header, then batches of samples with the names that they need, then an end.
+//!
+//! It does not know where the samples come from, or how the guest was started.
 
 pub(crate) mod code_extractor;
 mod completer;
 mod destination;
+mod header;
 
 use std::path::Path;
 
-use tprof_profile::Batch;
+use tprof_profile::{Batch, End, Run, Trouble};
 
 use self::completer::BatchCompleter;
 pub(crate) use self::destination::old_name;
-use self::destination::{Destination, Output, VERB};
+use self::destination::{Destination, Output};
+pub(crate) use self::header::header;
+use crate::Error;
 use crate::image::Image;
-use crate::{Error, Recording};
 
 /// The room that is kept for the record of how the run ended.
 const END_BYTES: u64 = 512;
@@ -21,27 +25,26 @@ const FRAMING_BYTES: u64 = 64;
 
 pub(crate) struct Recorder {
     completer: BatchCompleter,
-    /// Until the guest starts.
+    /// Until the file is created.
     destination: Option<Destination>,
     output: Option<Output>,
-    max_size: u64,
+    max_size: Option<u64>,
     is_full: bool,
 }
 
-/// What became of a batch.
-#[derive(PartialEq, Eq)]
+/// What [`Recorder::record`] did with a batch.
 pub(crate) enum Recorded {
-    Yes,
+    Written,
     /// It is the first one that the file has no room for.
-    Full,
-    No,
+    ReachedMaxSize,
+    Dropped,
 }
 
 impl Recorder {
-    /// Checks that the file can be written, and leaves it alone until the first batch.
-    pub(crate) fn new(recording: &Recording) -> Result<Self, Error> {
-        let destination = recording.path.as_deref().map(Destination::check).transpose()?;
-        let max_size = recording.max_size.unwrap_or(u64::MAX);
+    /// Checks that `path` can be written, without touching it. With no path, batches are only
+    /// given their names.
+    pub(crate) fn new(path: Option<&Path>, max_size: Option<u64>) -> Result<Self, Error> {
+        let destination = path.map(Destination::check).transpose()?;
         Ok(Self {
             completer: BatchCompleter::new(),
             destination,
@@ -51,39 +54,59 @@ impl Recorder {
         })
     }
 
-    /// The profile's file, once it has been begun.
+    /// The profile's file, once it has been created.
     pub(crate) fn path(&self) -> Option<&Path> {
         self.output.as_ref().map(|it| it.path.as_path())
     }
 
-    /// The same, if another run had the file that was asked for.
-    pub(crate) fn diversion(&self) -> Option<&Path> {
-        self.path().filter(|_| self.output.as_ref().is_some_and(|it| it.is_diverted))
+    /// The same, if it is not the one that was asked for, because another run is writing that.
+    pub(crate) fn redirected_path(&self) -> Option<&Path> {
+        self.output.as_ref().filter(|it| it.is_redirected).map(|it| it.path.as_path())
     }
 
-    /// Completes `batch` and writes it. A full file still takes the first and the last one.
+    /// Creates the file, and returns the first batch.
+    pub(crate) fn begin(&mut self, header: Run) -> Result<Batch, Error> {
+        let mut first = Batch::default();
+        first.run = Some(header);
+        self.output = self.destination.take().map(|it| it.create(&first)).transpose()?;
+        Ok(first)
+    }
+
+    /// Adds the names, lines and code that `batch` needs from `image`, and writes it.
     pub(crate) fn record(&mut self, batch: &mut Batch, image: &Image) -> Result<Recorded, Error> {
-        let is_needed = batch.run.is_some() || batch.end.is_some();
-        let never_started = self.destination.is_some() && batch.run.is_none();
-        if never_started || self.is_full && !is_needed {
-            return Ok(Recorded::No);
+        if self.is_full || self.destination.is_some() {
+            return Ok(Recorded::Dropped);
         }
-        batch.end.iter_mut().for_each(|end| end.reached_max_size = self.is_full);
         self.completer.complete(batch, image);
-        if let Some(destination) = self.destination.take() {
-            self.output = Some(destination.create(batch)?);
-            return Ok(Recorded::Yes);
-        }
-        let Some(Output { path, writer, .. }) = &mut self.output else { return Ok(Recorded::Yes) };
-        let is_limited = self.max_size != u64::MAX && !is_needed;
-        if is_limited && writer.len() + batch.to_bytes().len() as u64 + END_BYTES > self.max_size {
+        let Some(output) = &mut self.output else { return Ok(Recorded::Written) };
+        let size_with_end = || output.writer.len() + batch.to_bytes().len() as u64 + END_BYTES;
+        if self.max_size.is_some_and(|max| size_with_end() > max) {
             self.is_full = true;
-            return Ok(Recorded::Full);
+            return Ok(Recorded::ReachedMaxSize);
         }
-        if batch.end.is_some() {
-            trim_troubles(batch, self.max_size.saturating_sub(writer.len() + FRAMING_BYTES));
+        output.write(batch).map(|()| Recorded::Written)
+    }
+
+    /// Writes the last batch, even to a full file, and returns it. Does nothing if the file was
+    /// never created.
+    pub(crate) fn finish(
+        &mut self,
+        mut end: End,
+        troubles: Vec<Trouble>,
+    ) -> Result<Option<Batch>, Error> {
+        if self.destination.is_some() {
+            return Ok(None);
         }
-        writer.write(batch).map(|()| Recorded::Yes).map_err(Error::file(VERB, path))
+        end.reached_max_size = self.is_full;
+        let mut last = Batch::default();
+        (last.end, last.troubles) = (Some(end), troubles);
+        if let Some(output) = &mut self.output {
+            if let Some(max) = self.max_size {
+                trim_troubles(&mut last, max.saturating_sub(output.writer.len() + FRAMING_BYTES));
+            }
+            output.write(&last)?;
+        }
+        Ok(Some(last))
     }
 }
 
@@ -98,8 +121,6 @@ fn trim_troubles(batch: &mut Batch, room: u64) {
 
 #[cfg(test)]
 mod tests {
-    use tprof_profile::Trouble;
-
     use super::*;
 
     #[test]

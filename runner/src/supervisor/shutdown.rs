@@ -7,9 +7,9 @@ use std::path::PathBuf;
 
 use tprof_machine::Stop;
 
+use crate::lines::{self, Lines};
 use crate::link::{Ending, Init, Order};
-use crate::verdict::lines::{self, Lines};
-use crate::{Options, Outcome, Remote, status};
+use crate::{Options, Outcome, RunHandle, status};
 
 /// Each key, and what the kernel prints when it has done that key's work. The first raises the
 /// console's level, so that a quiet kernel prints the other two. Sync only starts the writes, and
@@ -44,7 +44,7 @@ impl Shutdown {
         }
     }
 
-    /// The order that begins it, if the guest may have anything to save.
+    /// The order that starts the shutdown, if the guest may have anything to save.
     pub(crate) fn first_order(&self) -> Option<Order> {
         let order =
             if self.init == Init::Own { Order::SysRq(KEYS[0].0) } else { Order::EndCommand };
@@ -52,36 +52,36 @@ impl Shutdown {
     }
 
     /// Sends each key when the one before it has been answered.
-    pub(crate) fn read_console(&mut self, bytes: &[u8], remote: &Remote) {
-        if self.init != Init::Own || !remote.is_shutting_down() {
+    pub(crate) fn read_console(&mut self, bytes: &[u8], handle: &RunHandle) {
+        if self.init != Init::Own || !handle.is_shutting_down() {
             return;
         }
-        self.console.read(lines::source(None), bytes, |line| {
+        self.console.read(lines::CONSOLE, bytes, |line| {
             let Some((_, answer)) = KEYS.get(self.answered) else { return };
             let is_refused = line.contains(DISABLED);
             if line.contains(answer) || is_refused && self.answered == 0 {
                 self.answered += 1;
-                remote.send(&KEYS.get(self.answered).map_or(Order::Stop, |it| Order::SysRq(it.0)));
+                handle.send(&KEYS.get(self.answered).map_or(Order::Stop, |it| Order::SysRq(it.0)));
             } else if is_refused {
-                remote.send(&Order::Stop);
+                handle.send(&Order::Stop);
             }
         });
     }
 
     /// For a run that was ended from outside: fails it if a disk may lack writes.
-    pub(crate) fn overrule(&self, outcome: Outcome, ending: Option<&Ending>) -> Outcome {
+    pub(crate) fn amend(&self, outcome: Outcome, ending: Option<&Ending>) -> Outcome {
         if self.disks.is_empty() || self.has_synced(ending) {
             return outcome;
         }
         let disks: Vec<_> = self.disks.iter().map(|it| it.display().to_string()).collect();
-        let cure = match self.init {
+        let hint = match self.init {
             Init::Own => "; have its init power off, or let its kernel obey SysRq",
             _ => "",
         };
         Outcome {
             status: if outcome.status == 0 { status::FAILURE } else { outcome.status },
             reason: format!(
-                "{}, but the guest did not sync, so {} may lack its last writes{cure}",
+                "{}, but the guest did not sync, so {} may lack its last writes{hint}",
                 outcome.reason,
                 disks.join(" and ")
             ),

@@ -1,81 +1,25 @@
-//! Judges how a run ended.
+//! Decides the outcome of a run: from how the guest stopped, its output and its kernel's log.
 
-pub(crate) mod lines;
-pub(crate) mod output_matcher;
-pub(crate) mod trouble;
+mod console_tail;
+mod output_matcher;
+mod trouble;
 
 use tprof_machine::Stop;
 
-use crate::image::Image;
+pub(crate) use self::console_tail::ConsoleTail;
+pub(crate) use self::output_matcher::OutputMatcher;
+pub(crate) use self::trouble::{KernelLogReader, Troubles};
 use crate::link::{Ending, Init};
-use crate::supervisor::console::Tail;
-use crate::{Accel, Interruption, Whereabouts};
+use crate::{Accel, Interruption, Outcome, Whereabouts, status};
 
-/// The exit statuses that are not the guest's own.
-pub mod status {
-    /// The guest crashed, hung or failed a test, or its command never reported.
-    pub const CRASH: u8 = 123;
-    /// The timeout ran out.
-    pub const TIMEOUT: u8 = 124;
-    /// The arguments were wrong, or we failed.
-    pub const FAILURE: u8 = 125;
-}
-
-pub(crate) const CLOSED_PIPE: &str = "stopped because the output's pipe was closed";
-
-/// How a run ended. Its strings hold the guest's words: escape them before showing them.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct Outcome {
-    /// The exit status.
-    pub status: u8,
-    /// The reason, in words.
-    pub reason: String,
-    /// Whether the guest ended in good order, by itself. If so the reason is not news.
-    pub is_orderly: bool,
-    /// After a crash or a timeout, the last lines of a console that the user has not seen.
-    pub console: Vec<String>,
-    /// After a crash or a timeout, each vCPU.
-    pub cpus: Vec<Whereabouts>,
-}
-
-/// All that bears on the verdict.
+/// What the supervisor knows of a run, besides the engine's [`Ending`].
 pub(crate) struct Evidence<'a> {
     pub(crate) init: Init,
     pub(crate) accel: Accel,
-    pub(crate) image: &'a Image,
+    pub(crate) is_linux: bool,
     pub(crate) interruption: Option<Interruption>,
-    pub(crate) console: &'a Tail,
+    pub(crate) console: &'a ConsoleTail,
     pub(crate) console_was_shown: bool,
-}
-
-impl Outcome {
-    pub(crate) fn orderly(status: u8, reason: impl Into<String>) -> Self {
-        Self { is_orderly: true, ..Self::abrupt(status, reason) }
-    }
-
-    pub(crate) fn abrupt(status: u8, reason: impl Into<String>) -> Self {
-        let (console, cpus) = Default::default();
-        Self { status, reason: reason.into(), is_orderly: false, console, cpus }
-    }
-
-    pub(crate) fn interrupted(why: Interruption) -> Self {
-        match why {
-            Interruption::Quit => Self::orderly(0, "the user quit"),
-            Interruption::ClosedPipe => Self::orderly(0, CLOSED_PIPE),
-            Interruption::Signal(n) => Self::abrupt(128 + n, format!("stopped by {}", signal(n))),
-            Interruption::Timeout => Self::abrupt(status::TIMEOUT, "the timeout ran out"),
-        }
-    }
-}
-
-fn signal(number: u8) -> String {
-    match number {
-        1 => "SIGHUP".to_owned(),
-        2 => "SIGINT".to_owned(),
-        15 => "SIGTERM".to_owned(),
-        _ => format!("signal {number}"),
-    }
 }
 
 impl Evidence<'_> {
@@ -94,7 +38,7 @@ impl Evidence<'_> {
     fn verdict(&self, ending: &Ending, cpus: &[Whereabouts]) -> Outcome {
         let crash = |reason: String| Outcome::abrupt(status::CRASH, reason);
         let init = &ending.init;
-        let panic = self.console.panic_message().filter(|_| self.image.kernel.is_linux());
+        let panic = if self.is_linux { self.console.panic_message() } else { None };
         if let Some(text) = &init.failure {
             return Outcome::abrupt(status::FAILURE, format!("the built-in init failed: {text}"));
         }
@@ -107,7 +51,7 @@ impl Evidence<'_> {
                 None => Outcome::orderly(0, "the kernel booted"),
             };
         }
-        // Anything may print the words of a panic, so the kernel's own variable comes first.
+        // Any program may print a panic message, so the kernel's own variable comes first.
         if ending.panicked.unwrap_or(panic.is_some() && ending.stop != Stop::PowerOff) {
             let message = panic.map(|text| format!(": {text}")).unwrap_or_default();
             return crash(format!("the guest's kernel panicked{message}"));

@@ -1,23 +1,23 @@
-//! Tells the user of the guest kernel's trouble, and lets it bear on the outcome.
+//! Reports the oopses, warnings and stalls in a Linux guest's log, and amends the outcome.
 
 use tprof_introspect::os::linux::log::{FinalState, KernelLog, Kind, Trouble};
 
+use crate::lines::{self, Lines};
 use crate::link::Ending;
-use crate::verdict::lines::{self, Lines};
 use crate::{Outcome, Watcher, status};
 
 /// A command's status when SIGKILL has killed it.
-const DIED_OF_SIGKILL: u8 = 128 + 9;
+const SIGKILL_STATUS: u8 = 128 + 9;
 
 /// Follows the log of a Linux guest.
-pub(crate) struct TroubleWatch {
+pub(crate) struct KernelLogReader {
     log: KernelLog,
     console: Lines,
     /// The guest's RAM, in bytes.
     memory: u64,
 }
 
-impl TroubleWatch {
+impl KernelLogReader {
     pub(crate) fn new(memory: u64) -> Self {
         Self { log: KernelLog::default(), console: Lines::default(), memory }
     }
@@ -27,7 +27,7 @@ impl TroubleWatch {
     }
 
     pub(crate) fn read_console(&mut self, bytes: &[u8]) {
-        self.console.read(lines::source(None), bytes, |line| self.log.read_console(line));
+        self.console.read(lines::CONSOLE, bytes, |line| self.log.read_console(line));
     }
 
     /// `ending` is missing if the engine was not waited for.
@@ -41,7 +41,7 @@ impl TroubleWatch {
     }
 }
 
-/// All the trouble of a run.
+/// The problems that the guest's kernel reported during a run.
 #[derive(Default)]
 pub(crate) struct Troubles {
     list: Vec<Trouble>,
@@ -49,7 +49,7 @@ pub(crate) struct Troubles {
 }
 
 impl Troubles {
-    pub(crate) fn tell(&self, watcher: &mut dyn Watcher) {
+    pub(crate) fn report(&self, watcher: &mut dyn Watcher) {
         for trouble in &self.list {
             let what = match trouble.kind {
                 Kind::Oops => "oopsed",
@@ -62,8 +62,8 @@ impl Troubles {
             };
             let times =
                 if trouble.count > 1 { format!(" {} times", trouble.count) } else { String::new() };
-            let cure = if trouble.needs_more_memory() { self.cure() } else { String::new() };
-            watcher.notice(&format!("the guest's kernel {what}{times}{cure}:"));
+            let hint = if trouble.needs_more_memory() { self.memory_hint() } else { String::new() };
+            watcher.notice(&format!("the guest's kernel {what}{times}{hint}:"));
             for line in &trouble.lines {
                 watcher.notice(&format!("  {line}"));
             }
@@ -71,15 +71,15 @@ impl Troubles {
     }
 
     /// The outcome of a run that would otherwise have had `outcome`.
-    pub(crate) fn overrule(&self, outcome: Outcome) -> Outcome {
+    pub(crate) fn amend(&self, outcome: Outcome) -> Outcome {
         if !outcome.is_orderly {
             outcome
         } else if self.list.iter().any(|it| it.kind == Kind::Oops) {
             Outcome::abrupt(status::CRASH, format!("{}, but the kernel had oopsed", outcome.reason))
-        } else if outcome.status == DIED_OF_SIGKILL
+        } else if outcome.status == SIGKILL_STATUS
             && self.list.iter().any(Trouble::needs_more_memory)
         {
-            let reason = format!("the command was killed for lack of memory{}", self.cure());
+            let reason = format!("the command was killed for lack of memory{}", self.memory_hint());
             Outcome::abrupt(outcome.status, reason)
         } else {
             outcome
@@ -92,7 +92,7 @@ impl Troubles {
         self.list.iter().map(record).collect()
     }
 
-    fn cure(&self) -> String {
+    fn memory_hint(&self) -> String {
         format!("; raise --memory above {}M", self.memory >> 20)
     }
 }

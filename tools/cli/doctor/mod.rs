@@ -6,15 +6,15 @@ mod self_test;
 use std::io::Write;
 use std::path::Path;
 
-use tprof_emulated_host::{Arm64, Host, Lack};
-use tprof_runner::{UnfitArmBuild, find_arm_build, status, why_not_kvm};
+use tprof_emulated_host::{Arm64, FindError, Host};
+use tprof_runner::{ArmBuildError, find_arm_build, status, why_not_kvm};
 
 use crate::terminal;
 
 /// What there is, or else what is lacking and the cure.
 type Finding = Result<String, (String, String)>;
 
-fn describe(host: Result<Host, Lack>) -> Finding {
+fn describe(host: Result<Host, FindError>) -> Finding {
     let host = host.map_err(|lack| (lack.to_string(), lack.cure()))?;
     let (qemu, kernel) = (host.qemu().display(), host.kernel().display());
     Ok(format!("{qemu} ({}) with {kernel}", host.version()))
@@ -38,7 +38,7 @@ pub fn run(wants_self_test: bool) -> anyhow::Result<u8> {
     let emulated = describe(Host::find());
     let arm_host = describe(Arm64::from_environment().and_then(Host::find_arm64));
     let arm_build = find_arm_build().map(|folder| folder.display().to_string());
-    let arm_build = arm_build.map_err(|unfit| (unfit.to_string(), UnfitArmBuild::CURE.to_owned()));
+    let arm_build = arm_build.map_err(|unfit| (unfit.to_string(), ArmBuildError::CURE.to_owned()));
     let pmu = match tprof_sampler::check_host_pmu() {
         Ok(()) => Ok("cycles come from a hardware counter".to_owned()),
         Err(why) => Err((

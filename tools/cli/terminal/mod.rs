@@ -13,7 +13,7 @@ use rustix::io::Errno;
 use rustix::termios::{self, OptionalActions, Termios};
 use tprof_analyzer::printable;
 use tprof_files::{stderr, stdin, stdout};
-use tprof_runner::{Interruption, Remote, Stream};
+use tprof_runner::{Interruption, RunHandle, Stream};
 
 pub use self::signals::{
     before_leaving, forward_signals, interruption, status_of, stop_for, survive_file_size_limit,
@@ -134,23 +134,23 @@ pub fn has_keyboard() -> bool {
 }
 
 /// Makes the terminal the guest's console, which gets the keys as they come.
-pub fn forward_keys(remote: Remote) -> io::Result<RawMode> {
+pub fn forward_keys(handle: RunHandle) -> io::Result<RawMode> {
     say("this terminal is the guest's console; Ctrl-A x quits");
     let raw = RawMode::enter()?;
-    thread::Builder::new().name("input".into()).spawn(move || pass_keys(&remote)).map(|_| raw)
+    thread::Builder::new().name("input".into()).spawn(move || pass_keys(&handle)).map(|_| raw)
 }
 
 /// Passes standard input to the guest. Unless we `may_read` it, the guest's input is empty.
-pub fn forward_stream(remote: Remote, may_read: bool) -> io::Result<()> {
+pub fn forward_stream(handle: RunHandle, may_read: bool) -> io::Result<()> {
     let input: Box<dyn Read + Send> =
         if may_read { Box::new(stdin()) } else { Box::new(io::empty()) };
-    thread::Builder::new().name("input".into()).spawn(move || pass_stream(input, &remote)).map(drop)
+    thread::Builder::new().name("input".into()).spawn(move || pass_stream(input, &handle)).map(drop)
 }
 
 /// Reads no faster than the guest does.
-fn pass_stream(mut input: impl Read, remote: &Remote) {
+fn pass_stream(mut input: impl Read, handle: &RunHandle) {
     let mut buffer = vec![0; 64 << 10];
-    while remote.wait_until_input_is_wanted() {
+    while handle.wait_until_input_is_wanted() {
         let length = input.read(&mut buffer).unwrap_or_else(|error| {
             // nohup(1) leaves an input that cannot be read, and a terminal may go away or be taken.
             let has_none = Errno::from_io_error(&error) == Some(Errno::BADF)
@@ -160,7 +160,7 @@ fn pass_stream(mut input: impl Read, remote: &Remote) {
             }
             0
         });
-        remote.input(&buffer[..length]);
+        handle.input(&buffer[..length]);
         if length == 0 {
             return;
         }
@@ -173,13 +173,13 @@ pub fn check_input() -> anyhow::Result<()> {
 }
 
 /// Never waits for the guest, so that a hung one can still be left.
-fn pass_keys(remote: &Remote) {
+fn pass_keys(handle: &RunHandle) {
     let mut keys = BufReader::new(stdin()).bytes().map_while(Result::ok);
     while let Some(key) = keys.next() {
         match (key, (key == CTRL_A).then(|| keys.next()).flatten()) {
-            (_, Some(b'x')) => remote.interrupt(Interruption::Quit),
-            (_, None | Some(CTRL_A)) => remote.input(&[key]),
-            (_, Some(other)) => remote.input(&[key, other]),
+            (_, Some(b'x')) => handle.interrupt(Interruption::Quit),
+            (_, None | Some(CTRL_A)) => handle.input(&[key]),
+            (_, Some(other)) => handle.input(&[key, other]),
         }
     }
 }

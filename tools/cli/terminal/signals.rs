@@ -10,7 +10,7 @@ use std::{fs, io, process, thread};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 use signal_hook::iterator::Signals;
-use tprof_runner::{Interruption, Remote};
+use tprof_runner::{Interruption, RunHandle};
 
 use super::{is_hang_up, say};
 
@@ -21,7 +21,7 @@ const PARTING_PATIENCE: Duration = Duration::from_secs(1);
 
 struct Target {
     /// The run that gets our signals.
-    remote: Option<Remote>,
+    handle: Option<RunHandle>,
     /// It must end any later run too.
     interruption: Option<Interruption>,
     restore_terminal: Option<Box<dyn FnOnce() + Send>>,
@@ -29,7 +29,7 @@ struct Target {
 
 fn target() -> MutexGuard<'static, Target> {
     static TARGET: Mutex<Target> =
-        Mutex::new(Target { remote: None, interruption: None, restore_terminal: None });
+        Mutex::new(Target { handle: None, interruption: None, restore_terminal: None });
     TARGET.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -50,11 +50,11 @@ pub fn survive_file_size_limit() -> io::Result<()> {
 
 /// Makes the signals that would end us end the run instead, so that the profile is kept.
 /// SIGQUIT only asks for the stacks and SIGUSR1 for the counters; SIGUSR2 stops or starts sampling.
-pub fn forward_signals(remote: Remote) -> io::Result<()> {
-    let is_first = target().remote.replace(remote.clone()).is_none();
+pub fn forward_signals(handle: RunHandle) -> io::Result<()> {
+    let is_first = target().handle.replace(handle.clone()).is_none();
     let earlier = target().interruption;
-    earlier.into_iter().for_each(|why| remote.interrupt(why));
-    let give_up = move || remote.wait_until_over().map(|it| leave(&it.reason, it.status));
+    earlier.into_iter().for_each(|why| handle.interrupt(why));
+    let give_up = move || handle.wait_until_over().map(|it| leave(&it.reason, it.status));
     thread::Builder::new().name("last resort".into()).spawn(give_up)?;
     if !is_first {
         return Ok(());
@@ -76,13 +76,13 @@ fn is_under_nohup() -> bool {
 }
 
 fn obey(signal: i32) {
-    let Some(remote) = target().remote.clone() else { return };
+    let Some(handle) = target().handle.clone() else { return };
     match signal {
-        SIGQUIT => remote.ask_for_stacks(),
-        SIGUSR1 => remote.ask_for_counters(),
-        SIGUSR2 => remote.toggle_sampling(),
+        SIGQUIT => handle.ask_for_stacks(),
+        SIGUSR1 => handle.ask_for_counters(),
+        SIGUSR2 => handle.toggle_sampling(),
         _ => {
-            let was_over = remote.is_over();
+            let was_over = handle.is_over();
             interrupt(interruption(signal));
             if was_over {
                 thread::sleep(REPORT_PATIENCE);
@@ -95,9 +95,9 @@ fn obey(signal: i32) {
 fn interrupt(why: Interruption) {
     let mut target = target();
     target.interruption = Some(why);
-    let remote = target.remote.clone();
+    let handle = target.handle.clone();
     drop(target);
-    remote.into_iter().for_each(|remote| remote.interrupt(why));
+    handle.into_iter().for_each(|handle| handle.interrupt(why));
 }
 
 /// Ends the run, and any later one, because a write of what it shows has met `error`.

@@ -105,14 +105,14 @@ pub fn run(args: Args) -> Result<u8> {
 
     let status = Status::start();
     let run = Run::prepare(&options)?;
-    terminal::forward_signals(run.remote())?;
-    terminal::forward_stream(run.remote(), !io::stdin().is_terminal())?;
+    terminal::forward_signals(run.handle())?;
+    terminal::forward_stream(run.handle(), !io::stdin().is_terminal())?;
     // A command's redirected output is its alone.
     let is_commands = !options.payload.command.is_empty() && !io::stdout().is_terminal();
     let stream = if is_commands { Stream::Stderr } else { Stream::Stdout };
     let outcome = if terminal::is_screen(stream) && !terminal::output_is_piped() {
         drop(status);
-        let mut screen = screen::Screen::open(board, stream, run.remote())?;
+        let mut screen = screen::Screen::open(board, stream, run.handle())?;
         run.execute(&mut screen)
     } else {
         let mut plain = plain::Plain::new(board, stream);

@@ -17,7 +17,7 @@ use ratatui::widgets::{Block, Borders, Paragraph};
 use ratatui::{Frame, Terminal, TerminalOptions, Viewport};
 use signal_hook::consts::{SIGHUP, SIGINT};
 use tprof_profile::Batch;
-use tprof_runner::{Interruption, Remote, Stage, Stream, Watcher, Whereabouts};
+use tprof_runner::{Interruption, RunHandle, Stage, Stream, Watcher, Whereabouts};
 
 use super::Board;
 use super::backlog::Backlog;
@@ -48,7 +48,7 @@ struct Scene {
 }
 
 impl Screen {
-    pub fn open(board: Board, stream: Stream, remote: Remote) -> io::Result<Self> {
+    pub fn open(board: Board, stream: Stream, handle: RunHandle) -> io::Result<Self> {
         let tty = Tty::take(stream)?;
         let backlog = Backlog::default();
         let scene = Scene { board, backlog, stage: None, has_changed: true, is_over: false };
@@ -56,8 +56,8 @@ impl Screen {
         let painter = thread::Builder::new().name("screen".into()).spawn({
             let (tty, scene) = (tty.clone(), scene.clone());
             move || {
-                if attend(&tty, &scene, &remote).is_err() {
-                    remote.interrupt(terminal::interruption(SIGHUP));
+                if attend(&tty, &scene, &handle).is_err() {
+                    handle.interrupt(terminal::interruption(SIGHUP));
                 }
             }
         })?;
@@ -136,7 +136,7 @@ fn lock(scene: &Mutex<Scene>) -> MutexGuard<'_, Scene> {
 }
 
 /// Draws and obeys keys until the run is over, or the terminal is gone.
-fn attend(tty: &Tty, scene: &Mutex<Scene>, remote: &Remote) -> io::Result<()> {
+fn attend(tty: &Tty, scene: &Mutex<Scene>, handle: &RunHandle) -> io::Result<()> {
     let backend = CrosstermBackend::new(BufWriter::new(tty.screen()));
     let mut area = Rect::ZERO;
     let options = TerminalOptions { viewport: Viewport::Fixed(area) };
@@ -153,8 +153,8 @@ fn attend(tty: &Tty, scene: &Mutex<Scene>, remote: &Remote) -> io::Result<()> {
         }
         for key in tty.keys(TICK)? {
             match key {
-                b'q' => remote.interrupt(Interruption::Quit),
-                CTRL_C => remote.interrupt(terminal::interruption(SIGINT)),
+                b'q' => handle.interrupt(Interruption::Quit),
+                CTRL_C => handle.interrupt(terminal::interruption(SIGINT)),
                 CTRL_L => area = Rect::ZERO,
                 _ => lock(scene).press(key),
             }

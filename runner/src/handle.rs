@@ -1,48 +1,36 @@
-//! Reaches a run from other threads: the keyboard's, the signal handler's, the timeout's.
+//! Controls a run from other threads: the keyboard's, the signal handler's, the timeout's.
 
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use crate::link::window::Cue;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::link::window::WindowEvent;
 use crate::link::{self, Order};
-use crate::{Outcome, lock};
+use crate::{Interruption, Outcome};
 
-/// For how long a guest that is shutting down may send no file.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(30);
-/// For how long an engine that was told to stop is waited for.
-const GRACE: Duration = Duration::from_secs(20);
-/// For how long after that the supervisor is.
-const LAST_WORDS: Duration = Duration::from_secs(5);
+/// How long a guest that is shutting down may go without copying out data.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long an interrupted engine gets to stop.
+const ENGINE_STOP_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long the supervisor then gets to finish.
+const SUPERVISOR_STOP_TIMEOUT: Duration = Duration::from_secs(5);
 /// A timeout gives the guest at least this long to start, which may take an emulated host's boot.
-pub(crate) const TIME_TO_START: Duration = Duration::from_secs(60);
-/// A second interruption within this time is the first one again: a shell passes a hang-up on, and
+pub(crate) const START_TIMEOUT: Duration = Duration::from_secs(60);
+/// A second interruption within this time is ignored: a shell passes a hang-up on, and
 /// timeout(1) signals both its child and its group.
-const ECHO: Duration = Duration::from_secs(1);
-
-/// Why a run was ended from outside.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Interruption {
-    /// The user left the console.
-    Quit,
-    /// We got this signal.
-    Signal(u8),
-    /// The time ran out.
-    Timeout,
-    /// The program that read the output has left, as `head` does.
-    ClosedPipe,
-}
+const DEBOUNCE: Duration = Duration::from_secs(1);
 
 /// A handle on a run. It may be used before the run starts, and does nothing after it has ended.
 #[derive(Clone, Default)]
-pub struct Remote(Arc<Shared>);
+pub struct RunHandle(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
-    /// Keeps orders whole.
+    /// Keeps the orders of several threads from interleaving.
     sending: Mutex<()>,
     state: Mutex<State>,
     changed: Condvar,
@@ -52,37 +40,37 @@ struct Shared {
 struct State {
     /// From the start of the run to its end.
     link: Option<Arc<UnixStream>>,
-    has_hung_up: bool,
+    is_disconnected: bool,
     is_over: bool,
     started: bool,
     wants_input: bool,
     interruption: Option<Interruption>,
     interrupted_at: Option<Instant>,
-    /// What asks the guest to save its work, if it may have any. It is sent once.
+    /// The order that asks the guest to save its work, if it may have any. It is sent once.
     shutdown_order: Option<Order>,
     /// When a guest that has been asked will be stopped.
     shutdown_deadline: Option<Instant>,
 }
 
-impl Remote {
+impl RunHandle {
     pub(crate) fn new(shutdown_order: Option<Order>) -> Self {
-        let remote = Self::default();
-        remote.state().shutdown_order = shutdown_order;
-        remote
+        let handle = Self::default();
+        handle.state().shutdown_order = shutdown_order;
+        handle
     }
 
-    /// Ends the run in good order: unless the time has run out, the guest first saves its work. A
+    /// Ends the run cleanly: unless the time has run out, the guest first saves its work. A
     /// call before the guest runs, or the user's second one a second or more later, does not wait.
     pub fn interrupt(&self, why: Interruption) {
         let mut state = self.state();
         let is_first = state.interruption.is_none();
         state.interruption.get_or_insert(why);
-        let is_late = state.interrupted_at.get_or_insert_with(Instant::now).elapsed() >= ECHO;
-        let is_users = matches!(why, Interruption::Quit | Interruption::Signal(_));
-        let is_hasty = is_late && is_users || !state.started;
+        let is_late = state.interrupted_at.get_or_insert_with(Instant::now).elapsed() >= DEBOUNCE;
+        let is_from_user = matches!(why, Interruption::Quit | Interruption::Signal(_));
+        let is_immediate = is_late && is_from_user || !state.started;
         drop(state);
-        if is_hasty {
-            self.hang_up();
+        if is_immediate {
+            self.disconnect();
         } else if why == Interruption::Timeout {
             self.stop();
         } else if is_first {
@@ -100,16 +88,16 @@ impl Remote {
             drop(state);
             return self.stop();
         };
-        state.shutdown_deadline = Some(Instant::now() + SHUTDOWN_PATIENCE);
+        state.shutdown_deadline = Some(Instant::now() + SHUTDOWN_TIMEOUT);
         drop(state);
-        let remote = self.clone();
+        let handle = self.clone();
         thread::spawn(move || {
             let time_left =
-                || remote.state().shutdown_deadline?.checked_duration_since(Instant::now());
+                || handle.state().shutdown_deadline?.checked_duration_since(Instant::now());
             while let Some(time) = time_left() {
                 thread::sleep(time);
             }
-            remote.stop();
+            handle.stop();
         });
         self.send(&order);
     }
@@ -118,20 +106,20 @@ impl Remote {
         self.state().shutdown_deadline.is_some()
     }
 
-    /// The guest has made progress.
+    /// Restarts the shutdown timeout, because the guest has made progress.
     pub(crate) fn extend_shutdown(&self) {
         if let Some(deadline) = &mut self.state().shutdown_deadline {
-            *deadline = Instant::now() + SHUTDOWN_PATIENCE;
+            *deadline = Instant::now() + SHUTDOWN_TIMEOUT;
         }
     }
 
-    /// Stops the machine. After an interruption, the engine is not waited for without end.
+    /// Stops the machine. After an interruption, the wait for the engine is bounded.
     fn stop(&self) {
         if self.interruption().is_some() {
-            let remote = self.clone();
+            let handle = self.clone();
             thread::spawn(move || {
-                thread::sleep(GRACE);
-                remote.hang_up();
+                thread::sleep(ENGINE_STOP_TIMEOUT);
+                handle.disconnect();
             });
         }
         self.send(&Order::Stop);
@@ -144,7 +132,7 @@ impl Remote {
 
     /// Stops sampling if it is on, and else starts it.
     pub fn toggle_sampling(&self) {
-        self.send(&Order::Cue(Cue::Toggle));
+        self.send(&Order::Window(WindowEvent::Toggle));
     }
 
     /// Has [`Watcher::counters_wanted`](crate::Watcher::counters_wanted) called.
@@ -166,14 +154,13 @@ impl Remote {
     /// Blocks until the run is over. If it is interrupted and then cannot end, because nobody reads
     /// what it is writing, this gives up and returns the outcome that it would have had.
     pub fn wait_until_over(&self) -> Option<Outcome> {
-        let is_cut_off = |state: &State| state.has_hung_up && state.interruption.is_some();
-        let state = self.wait_until(|state| state.is_over || is_cut_off(state));
-        let waited = self.0.changed.wait_timeout_while(state, LAST_WORDS, |state| !state.is_over);
-        let (state, _) = waited.unwrap_or_else(PoisonError::into_inner);
-        state.interruption.filter(|_| !state.is_over).map(Outcome::interrupted)
+        let is_cut_off = |state: &State| state.is_disconnected && state.interruption.is_some();
+        let mut state = self.wait_until(|state| state.is_over || is_cut_off(state));
+        self.0.changed.wait_while_for(&mut state, |it| !it.is_over, SUPERVISOR_STOP_TIMEOUT);
+        if state.is_over { None } else { state.interruption.map(Outcome::interrupted) }
     }
 
-    /// Gives input to the command, or else to the console. None at all is the end of input.
+    /// Gives input to the command, or else to the console. An empty slice is the end of input.
     pub fn input(&self, bytes: &[u8]) {
         self.send(&Order::Input(bytes.to_vec().into()));
     }
@@ -181,7 +168,7 @@ impl Remote {
     pub(crate) fn connect(&self, link: UnixStream) {
         self.state().link = Some(Arc::new(link));
         if self.interruption().is_some() {
-            self.hang_up();
+            self.disconnect();
         }
     }
 
@@ -196,14 +183,13 @@ impl Remote {
 
     /// Ends the run `timeout` after the guest has started, or if it has not within `time_to_start`.
     pub(crate) fn set_timeout(&self, timeout: Duration, time_to_start: Duration) {
-        let remote = self.clone();
+        let handle = self.clone();
         thread::spawn(move || {
-            let changed = &remote.0.changed;
-            drop(changed.wait_timeout_while(remote.state(), time_to_start, |it| !it.started));
-            if remote.has_started() {
+            handle.0.changed.wait_while_for(&mut handle.state(), |it| !it.started, time_to_start);
+            if handle.has_started() {
                 thread::sleep(timeout);
             }
-            remote.interrupt(Interruption::Timeout);
+            handle.interrupt(Interruption::Timeout);
         });
     }
 
@@ -218,15 +204,19 @@ impl Remote {
 
     /// If the engine is gone, the supervisor finds out by reading.
     pub(crate) fn send(&self, order: &Order) {
-        let _turn = lock(&self.0.sending);
+        let _sending = self.0.sending.lock();
         let link = self.state().link.clone();
-        let _ = link.map(|link| link::send(&*link, order));
+        if let Some(link) = link {
+            _ = link::send(&*link, order);
+        }
     }
 
-    pub(crate) fn hang_up(&self) {
+    pub(crate) fn disconnect(&self) {
         let mut state = self.state();
-        let _ = state.link.take().map(|link| link.shutdown(Shutdown::Both));
-        state.has_hung_up = true;
+        if let Some(link) = state.link.take() {
+            _ = link.shutdown(Shutdown::Both);
+        }
+        state.is_disconnected = true;
         self.0.changed.notify_all();
     }
 
@@ -235,13 +225,14 @@ impl Remote {
         self.0.changed.notify_all();
     }
 
-    fn wait_until(&self, is_so: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
-        let waited = self.0.changed.wait_while(self.state(), |state| !is_so(state));
-        waited.unwrap_or_else(PoisonError::into_inner)
+    fn wait_until(&self, condition: impl Fn(&State) -> bool) -> MutexGuard<'_, State> {
+        let mut state = self.state();
+        self.0.changed.wait_while(&mut state, |state| !condition(state));
+        state
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.0.state)
+        self.0.state.lock()
     }
 }
 
@@ -253,11 +244,11 @@ mod tests {
 
     #[test]
     fn a_timeout_hangs_up_on_an_engine_that_never_starts() {
-        let (remote, (mut link, _silent)) = (Remote::default(), UnixStream::pair().unwrap());
+        let (handle, (mut link, _silent)) = (RunHandle::default(), UnixStream::pair().unwrap());
         link.set_read_timeout(Some(Duration::from_secs(100))).unwrap();
-        remote.connect(link.try_clone().unwrap());
-        remote.set_timeout(Duration::from_secs(1000), Duration::from_millis(1));
+        handle.connect(link.try_clone().unwrap());
+        handle.set_timeout(Duration::from_secs(1000), Duration::from_millis(1));
         assert_eq!(link.read(&mut [0]).unwrap(), 0);
-        assert_eq!(remote.interruption(), Some(Interruption::Timeout));
+        assert_eq!(handle.interruption(), Some(Interruption::Timeout));
     }
 }

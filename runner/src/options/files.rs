@@ -6,7 +6,7 @@ use tprof_files::{FileSet, Usage};
 use tprof_guest_images::payload::CopyIn;
 
 use crate::recorder::old_name;
-use crate::{Console, Options};
+use crate::{LogTarget, Options};
 
 impl Options {
     /// Every file that these options name.
@@ -37,14 +37,14 @@ impl Options {
     }
 }
 
-fn file(log: Option<&Console>) -> Option<&Path> {
+fn file(log: Option<&LogTarget>) -> Option<&Path> {
     match log? {
-        Console::File(path) => Some(path),
-        Console::Stderr => None,
+        LogTarget::File(path) => Some(path),
+        LogTarget::Stderr => None,
     }
 }
 
-/// The host's file that a command's first word stands for.
+/// The host's file that a command's first word resolves to.
 fn program(name: impl AsRef<Path>) -> Option<PathBuf> {
     let name = name.as_ref();
     if name.components().count() > 1 {

@@ -1,5 +1,8 @@
 //! What the user asks for.
 
+mod files;
+mod values;
+
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -7,7 +10,8 @@ use tprof_guest_images::payload::Payload;
 use tprof_sampler::Settings;
 use tprof_vpmu::Choice;
 
-use crate::{Accel, Boot, BootModule, Confinement, DiskFile, Pattern, Strictness, When};
+pub use self::values::{Accel, BootModule, DiskFile, LogTarget, Pattern, Strictness, When};
+use crate::{Boot, Confinement};
 
 /// One run. The default boots the demo guest and records nothing.
 #[derive(Debug, Default)]
@@ -15,7 +19,7 @@ use crate::{Accel, Boot, BootModule, Confinement, DiskFile, Pattern, Strictness,
 pub struct Options {
     /// The kernel; none for the demo guest.
     pub kernel: Option<PathBuf>,
-    /// The way into the kernel; its first if left out.
+    /// The boot protocol; the kernel's first if left out.
     pub boot: Option<Boot>,
     /// The user's own initrd, or the first module of a kernel that takes `boot_modules`.
     pub initrd: Option<PathBuf>,
@@ -25,7 +29,7 @@ pub struct Options {
     pub append: Option<String>,
     /// The number of vCPUs; one if left out.
     pub cpus: Option<u8>,
-    /// The host cores that the vCPUs keep to, in turn; any if empty.
+    /// The host cores that the vCPUs are pinned to, in turn; any if empty.
     pub pin: Vec<usize>,
     /// The guest's RAM in bytes; enough if left out.
     pub memory: Option<u64>,
@@ -36,14 +40,14 @@ pub struct Options {
     /// The command for the built-in init, and its files.
     pub payload: Payload,
     /// Where else the kernel's console goes.
-    pub console: Option<Console>,
+    pub console: Option<LogTarget>,
     /// Files and folders with more names.
     pub symbols: Vec<PathBuf>,
     /// The PMU that the guest sees.
     pub pmu: Choice,
     /// Where the guest's use of an emulated PMU is logged: as JSON lines in a file that ends in
     /// `.json` or `.jsonl`, and otherwise as text.
-    pub pmu_trace: Option<Console>,
+    pub pmu_trace: Option<LogTarget>,
     /// Whether that use is checked, and what a mistake leads to.
     pub pmu_check: Option<Strictness>,
     /// A line of the console or of the command's output that matches one of these ends the run
@@ -63,15 +67,6 @@ pub struct Options {
     pub report: Option<PathBuf>,
 }
 
-/// A place for the kernel's console, or for the PMU's trace.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Console {
-    /// Standard error.
-    Stderr,
-    /// A file.
-    File(PathBuf),
-}
-
 /// A profile to take.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -89,7 +84,7 @@ pub struct Recording {
 }
 
 impl Recording {
-    /// All of the run, to no file.
+    /// Samples the whole run, and writes no file.
     pub fn new(settings: Settings) -> Self {
         Self { settings, path: None, max_size: None, start_on: None, stop_on: None }
     }

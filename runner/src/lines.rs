@@ -1,4 +1,4 @@
-//! Cuts what the guest writes into lines, to be searched.
+//! Splits the guest's output into lines, for matching.
 
 use crate::Stream;
 
@@ -11,9 +11,12 @@ const OVERLAP: usize = 4 << 10;
 #[derive(Default)]
 pub(crate) struct Lines([Vec<u8>; 3]);
 
-/// The index of the command's `stream`, or of the console if there is none.
-pub(crate) fn source(stream: Option<Stream>) -> usize {
-    stream.map_or(0, |it| 1 + it as usize)
+/// The console's source number.
+pub(crate) const CONSOLE: usize = 0;
+
+/// The source number of the command's `stream`.
+pub(crate) fn source(stream: Stream) -> usize {
+    1 + stream as usize
 }
 
 impl Lines {

@@ -32,7 +32,7 @@ impl Confinement {
         }
     }
 
-    /// Turns itself off where there is no seccomp, and then returns what the user must be told.
+    /// Turns itself off where there is no seccomp, and then returns a notice for the user.
     pub fn adapt_to_host(&mut self) -> Option<String> {
         let Error::NoSeccomp(cause) = (*self != Self::Off).then(check_seccomp)?.err()? else {
             return None;
@@ -51,13 +51,13 @@ pub(crate) fn confined(
     filter: Option<Filter>,
     work: impl FnOnce(),
 ) -> (impl FnOnce(), Receiver<Result<(), Error>>) {
-    let (tell, told) = mpsc::channel();
+    let (sender, receiver) = mpsc::channel();
     let body = move || {
         let applied = filter.map_or(Ok(()), Filter::apply);
         let may_work = applied.is_ok();
-        if tell.send(applied).is_ok() && may_work {
+        if sender.send(applied).is_ok() && may_work {
             work();
         }
     };
-    (body, told)
+    (body, receiver)
 }
