@@ -1,7 +1,7 @@
 //! The samples of a profile, as a count for each distinct kind.
 //!
 //! Looking up each sample of a long profile in a hash table costs mostly cache misses. Sorting
-//! works through memory in order. So samples wait as single words, which are sorted and merged
+//! works through memory in order. So samples are packed into single words, which are sorted and merged
 //! into a sorted list of counts. That also lists buckets by stack, which suits the reports' own
 //! look-ups.
 
@@ -12,7 +12,7 @@ use tprof_profile::Sample;
 
 use crate::count::Count;
 
-/// The widths of a [`Brief`]'s stack, task, vCPU and event, from the top down.
+/// The widths of a [`PackedBucket`]'s stack, task, vCPU and event, from the top down.
 const BITS: [u32; 4] = [25, 23, 12, 4];
 
 /// The samples that differ only in their time.
@@ -33,9 +33,9 @@ impl Bucket {
 
 /// A bucket in one word.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-struct Brief(u64);
+struct PackedBucket(u64);
 
-impl Brief {
+impl PackedBucket {
     /// `None` if it does not fit.
     fn of(Bucket { event, cpu, stack, task, data_address }: Bucket) -> Option<Self> {
         let task = task.map_or(Some(0), |task| task.checked_add(1))?;
@@ -59,9 +59,9 @@ impl Brief {
 #[derive(Debug, Default)]
 pub struct Buckets {
     /// Samples of one period each, which need only be counted.
-    plain: Vec<(Brief, u64)>,
-    weighted: Vec<(Brief, Count)>,
-    /// Those that fit in no word, and those that came singly.
+    plain: Vec<(PackedBucket, u64)>,
+    weighted: Vec<(PackedBucket, Count)>,
+    /// Those that cannot be packed, and those that were counted one at a time.
     others: BTreeMap<Bucket, Count>,
 }
 
@@ -71,10 +71,10 @@ impl Buckets {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Bucket, Count)> {
-        let plain = self.plain.iter().map(|&(brief, samples)| (brief, Count::plain(samples)));
-        let briefs = plain.chain(self.weighted.iter().copied());
+        let plain = self.plain.iter().map(|&(packed, samples)| (packed, Count::plain(samples)));
+        let all_packed = plain.chain(self.weighted.iter().copied());
         let others = self.others.iter().map(|(&bucket, &count)| (bucket, count));
-        briefs.map(|(brief, count)| (brief.bucket(), count)).chain(others)
+        all_packed.map(|(packed, count)| (packed.bucket(), count)).chain(others)
     }
 
     /// For a report that has room for only one figure.
@@ -89,24 +89,24 @@ impl Buckets {
 
 /// Counts a whole profile's samples, much faster than [`Buckets::count`] would.
 #[derive(Default)]
-pub struct Sorter {
+pub struct BucketSorter {
     buckets: Buckets,
-    /// How many briefs were left by the last merge.
+    /// How many packed buckets were left by the last merge.
     merged: usize,
     /// One sample of one period each.
-    waiting: Vec<Brief>,
+    pending: Vec<PackedBucket>,
 }
 
-impl Sorter {
+impl BucketSorter {
     pub fn add(&mut self, samples: &[Sample]) {
         for sample in samples {
-            match (Brief::of(Bucket::of(sample)), sample.weight.or(sample.periods)) {
-                (Some(brief), None) => self.waiting.push(brief),
-                (Some(brief), Some(_)) => self.buckets.weighted.push((brief, Count::of(sample))),
+            match (PackedBucket::of(Bucket::of(sample)), sample.weight.or(sample.periods)) {
+                (Some(packed), None) => self.pending.push(packed),
+                (Some(packed), Some(_)) => self.buckets.weighted.push((packed, Count::of(sample))),
                 (None, _) => self.buckets.count(Bucket::of(sample), Count::of(sample)),
             }
         }
-        // A merge goes through all earlier buckets, so it waits until that is the lesser work.
+        // A merge goes through all earlier buckets, so it is put off until the new ones outnumber them.
         if self.len() >= 4 * self.merged {
             self.merge();
         }
@@ -118,29 +118,29 @@ impl Sorter {
     }
 
     fn len(&self) -> usize {
-        self.waiting.len() + self.buckets.plain.len() + self.buckets.weighted.len()
+        self.pending.len() + self.buckets.plain.len() + self.buckets.weighted.len()
     }
 
     fn merge(&mut self) {
         let Buckets { plain, weighted, .. } = &mut self.buckets;
-        self.waiting.sort_unstable();
-        plain.extend(self.waiting.chunk_by(Brief::eq).map(|run| (run[0], run.len() as u64)));
-        self.waiting.clear();
+        self.pending.sort_unstable();
+        plain.extend(self.pending.chunk_by(PackedBucket::eq).map(|run| (run[0], run.len() as u64)));
+        self.pending.clear();
         add_up(plain);
         add_up(weighted);
         self.merged = self.len();
     }
 }
 
-/// Sorts `counts`, and leaves one for each brief.
-fn add_up<T: AddAssign + Copy>(counts: &mut Vec<(Brief, T)>) {
+/// Sorts `counts`, and leaves one for each bucket.
+fn add_up<T: AddAssign + Copy>(counts: &mut Vec<(PackedBucket, T)>) {
     // The stable sort finds the parts that are in order, and only merges them.
-    counts.sort_by_key(|&(brief, _)| brief);
-    counts.dedup_by(|(brief, count), (kept, total)| {
-        if brief == kept {
+    counts.sort_by_key(|&(packed, _)| packed);
+    counts.dedup_by(|(packed, count), (kept, total)| {
+        if packed == kept {
             *total += *count;
         }
-        brief == kept
+        packed == kept
     });
 }
 
@@ -169,7 +169,7 @@ mod tests {
             *samples += sample.weight.unwrap_or(1);
         }
         let (read, added) = samples.split_at(8000);
-        let mut sorter = Sorter::default();
+        let mut sorter = BucketSorter::default();
         read.chunks(100).for_each(|samples| sorter.add(samples));
         let mut buckets = sorter.finish();
         added.iter().for_each(|sample| buckets.count(Bucket::of(sample), Count::of(sample)));

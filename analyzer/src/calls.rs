@@ -1,4 +1,4 @@
-//! The stacks as a reader thinks of them: a tree of calls between functions.
+//! The stacks as a tree of calls between functions.
 //!
 //! A profile's stacks are of addresses. Here each frame becomes its function followed by those
 //! inlined into it, a cut stack gains a `[cut]` root, and calls that a report does not tell apart
@@ -67,12 +67,12 @@ impl<F: Copy + Eq + Hash> CallTree<F> {
     ) -> Self {
         let mut functions = Numbering::new();
         let mut number = |routine| functions.number(identify(routine));
-        let inlining = profile.can_show_inlining();
+        let max_inlined = if profile.can_show_inlining() { usize::MAX } else { 0 };
         let mut frames = Vec::with_capacity(profile.frames.len());
         for (frame, place) in profile.places().enumerate() {
             let routine = |name| Routine { name, object: place.object, mode: Some(place.mode) };
             let real = number(routine(place.function.name()));
-            let inlined = profile.inlined_names(frame).filter(|_| inlining);
+            let inlined = profile.inlined_names(frame).take(max_inlined);
             frames.push((real, inlined.map(routine).map(&mut number).collect::<Box<_>>()));
         }
 

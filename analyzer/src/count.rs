@@ -3,7 +3,7 @@
 use std::iter::Sum;
 use std::ops::{Add, AddAssign, Sub};
 
-use tprof_profile::Sample;
+use tprof_profile::{EventTotals, Sample};
 
 use crate::format::numbers::percent;
 
@@ -19,7 +19,7 @@ pub struct Count {
 }
 
 impl Count {
-    /// So many `samples` of one period each.
+    /// This many `samples` of one period each.
     pub fn plain(samples: u64) -> Self {
         Self { periods: samples, samples, squares: samples }
     }
@@ -40,6 +40,19 @@ impl Count {
 
     pub fn percent_of(self, whole: Self) -> f64 {
         percent(self.periods, whole.periods.max(1))
+    }
+}
+
+/// Leaves in each of `totals` only its growth since `before`.
+pub fn subtract_totals(totals: &mut [EventTotals], before: &[EventTotals]) {
+    for (now, before) in totals.iter_mut().zip(before) {
+        now.count = now.count.saturating_sub(before.count);
+        now.idle = now.idle.saturating_sub(before.idle);
+        now.lost = now.lost.saturating_sub(before.lost);
+        now.throttled = now.throttled.saturating_sub(before.throttled);
+        for (count, before) in now.per_cpu.iter_mut().zip(&before.per_cpu) {
+            *count = count.saturating_sub(*before);
+        }
     }
 }
 

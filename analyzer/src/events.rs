@@ -12,13 +12,13 @@ pub struct UnknownEvent {
 
 impl Profile {
     /// The numbers of the events that `name` stands for.
-    pub(crate) fn events_called(&self, name: &str) -> impl Iterator<Item = usize> {
-        (0..self.events.len()).filter(move |&it| stands_for(name, &self.events[it].name))
+    pub(crate) fn events_named(&self, name: &str) -> impl Iterator<Item = usize> {
+        (0..self.events.len()).filter(move |&it| name_matches(name, &self.events[it].name))
     }
 
     /// Checks that the profile has an event for each of `names`.
     pub fn check_events(&self, names: &[String]) -> Result<(), UnknownEvent> {
-        match names.iter().find(|name| self.events_called(name).next().is_none()) {
+        match names.iter().find(|name| self.events_named(name).next().is_none()) {
             Some(name) => Err(UnknownEvent { name: name.clone(), known: self.event_names() }),
             None => Ok(()),
         }
@@ -41,7 +41,7 @@ impl Profile {
 }
 
 /// Whether a user's `name` means `event`: in any letter case, and `cycles` means `cycles:k` too.
-pub fn stands_for(name: &str, event: &str) -> bool {
+pub fn name_matches(name: &str, event: &str) -> bool {
     let without_mode = event.strip_suffix(":u").or(event.strip_suffix(":k"));
     without_mode.into_iter().chain([event]).any(|it| it.eq_ignore_ascii_case(name))
 }

@@ -11,12 +11,12 @@ use std::ops::AddAssign;
 use tprof_profile::{Accel, Event, Source, Stack};
 
 use crate::calls::Numbering;
-use crate::events::stands_for;
+use crate::events::name_matches;
 use crate::rows::Row;
 use crate::{Key, Profile, View};
 
 /// Whether `event`'s samples are all of its occurrences, found by stepping.
-pub fn is_census(event: &Event) -> bool {
+pub fn counts_every_event(event: &Event) -> bool {
     event.source() == Source::Exact && event.period == 1
 }
 
@@ -48,8 +48,9 @@ impl Profile {
     pub(crate) fn call_events(&self, view: &View) -> Option<CallEvents> {
         let shown = view.filter.shown_events(self);
         let find = |name| {
-            let is_it = |event: &Event| is_census(event) && stands_for(name, &event.name);
-            shown.iter().copied().find(|&number| is_it(&self.events[number]))
+            let is_wanted =
+                |event: &Event| counts_every_event(event) && name_matches(name, &event.name);
+            shown.iter().copied().find(|&number| is_wanted(&self.events[number]))
         };
         Some(CallEvents { calls: find("calls")?, instructions: find("instructions")? })
     }
@@ -74,7 +75,10 @@ impl Profile {
 pub fn costs<'p>(profile: &'p Profile, view: &View) -> Option<Vec<(Row<'p>, Cost)>> {
     let by_function = view.keeps(Key::Symbol)
         && view.by.iter().all(|key| [Key::Symbol, Key::Object].contains(key));
-    let events = profile.call_events(view).filter(|_| by_function)?;
+    if !by_function {
+        return None;
+    }
+    let events = profile.call_events(view)?;
 
     let mut rows = Numbering::new();
     let of_frame: Vec<_> =

@@ -1,4 +1,4 @@
-//! The boxes of a flame graph: the stacks of one profile, or of two laid over each other, merged by
+//! The boxes of a flame graph: the stacks of one profile, or of two together, merged by
 //! name.
 //!
 //! inferno draws from folded lines, each of which spells out a whole path, so a small profile could
@@ -38,7 +38,7 @@ pub struct Caption<'p> {
 impl Caption<'_> {
     /// Its name in a folded line. inferno hides these four suffixes. With one on every name, no
     /// name can pass for another mode's, or sort between another's own line and its callees.
-    pub fn spelled(self) -> String {
+    pub fn folded_name(self) -> String {
         folded_frame(self.name)
             + match self.mode {
                 Some(Mode::Kernel) => "_[k]",
@@ -125,7 +125,7 @@ impl<'p, const N: usize> Flame<'p, N> {
 
     /// The path and the own samples of each box that is drawn and has some.
     pub fn lines(&self) -> Vec<(String, [u64; N])> {
-        let names: Vec<_> = self.captions().map(Caption::spelled).collect();
+        let names: Vec<_> = self.captions().map(Caption::folded_name).collect();
         let nodes = &self.nodes.values;
         let is_drawn = self.choose(&names);
         let (mut own, mut other) = (self.own.clone(), [0; N]);
@@ -133,8 +133,10 @@ impl<'p, const N: usize> Flame<'p, N> {
         for (number, node) in nodes.iter().enumerate().rev() {
             let samples = own[number];
             if !is_drawn[number] {
-                let heir = node.caller.map_or(&mut other, |caller| &mut own[caller]);
-                heir.iter_mut().zip(samples).for_each(|(sum, part)| *sum += part);
+                let caller = node.caller.map_or(&mut other, |caller| &mut own[caller]);
+                for (sum, part) in caller.iter_mut().zip(samples) {
+                    *sum += part;
+                }
             } else if samples != [0; N] {
                 let outwards = successors(Some(node), |it| Some(&nodes[it.caller?]));
                 let mut path: Vec<_> = outwards.map(|it| names[it.caption].as_str()).collect();
@@ -142,7 +144,7 @@ impl<'p, const N: usize> Flame<'p, N> {
                 lines.push((path.join(";"), samples));
             }
         }
-        lines.extend((other != [0; N]).then(|| (OTHER.spelled(), other)));
+        lines.extend((other != [0; N]).then(|| (OTHER.folded_name(), other)));
         lines
     }
 

@@ -1,4 +1,4 @@
-//! The function that a tree is about, and help for one who misspells it.
+//! The function that a tree is about, and suggestions for a misspelt one.
 
 use crate::calls::{CallTree, Recursion};
 use crate::{Profile, printable};

@@ -1,7 +1,7 @@
 //! Turns a tprof-vmm profile into tables, call graphs and exports.
 //!
 //! ```text
-//! batches -> Profile -> names for its frames -> rows or a call tree, by a View -> a Format
+//! batches -> Profile -> names of its frames -> rows or a call tree, by a View -> a Format
 //! ```
 //!
 //! A [`Profile`] keeps a count for each distinct stack, not the samples. Frames are named only when
@@ -24,6 +24,7 @@ mod annotate;
 mod buckets;
 mod calls;
 mod count;
+mod cut_stacks;
 mod diff;
 mod events;
 mod exact;
@@ -35,26 +36,25 @@ mod names;
 mod netbsd;
 mod notices;
 mod profile;
-mod reach;
 mod rows;
 mod symbol_files;
 mod symbol_index;
 mod text;
+mod time_range;
 mod timeline;
 mod trees;
 mod view;
-mod window;
 
 pub use annotate::{AnnotateError, Annotation};
 pub use diff::Comparison;
 pub use events::UnknownEvent;
 pub use focus::{Direction, Focus, UnknownSymbol};
 pub use format::{Counts, Format};
-pub use live::{Lens, Live, Snapshot};
+pub use live::{LiveProfile, LiveView, Snapshot};
 pub use netbsd::NetbsdError;
 pub use notices::{Notice, notices};
 pub use profile::Profile;
 pub use symbol_files::SymbolsError;
 pub use text::printable;
+pub use time_range::{BadTimeRange, TimeRange};
 pub use view::{Filter, Key, Merge, View};
-pub use window::{BadTimeRange, TimeRange};

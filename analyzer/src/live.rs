@@ -2,49 +2,47 @@
 //!
 //! Samples are counted twice: in the current interval, and in a total since the last clearing. So
 //! a viewer can switch between the two and lose nothing. Only a count for each event, vCPU and
-//! address is kept, so memory follows the code that ran and not for how long it ran.
+//! address is kept, so memory grows with the code that ran, not with time.
 
 use std::mem;
 
 use foldhash::HashMap;
-use tprof_profile::{Accel, Batch, EventTotals, InvalidBatch, Mode, Source, Totals};
-use unicode_width::UnicodeWidthStr;
+use tprof_profile::{Batch, InvalidBatch, Mode, Totals};
 
-use crate::count::Count;
-use crate::exact::is_stepped;
+use crate::count::{Count, subtract_totals};
+use crate::format::grid::{Grid, WIDEST_COLUMN};
+use crate::format::heading::{self, Zeros};
 use crate::format::numbers::{counted, duration, grouped};
-use crate::format::{heading, source_name};
 use crate::names::{Function, ObjectName};
 use crate::rows::hottest;
 use crate::text::shorten;
 use crate::{Profile, printable};
 
-/// The most characters of a symbol, and of an object, that a row shows.
-const SYMBOL_CHARS: usize = 47;
+/// The most characters of a symbol, and of an object, that a row shows before an ellipsis.
+const SYMBOL_CHARS: usize = WIDEST_COLUMN - 1;
 const OBJECT_CHARS: usize = 19;
-const GAP: &str = "  ";
 
-/// Follows a run's batches.
+/// The samples of a run so far, by interval.
 #[derive(Debug, Default)]
-pub struct Live {
+pub struct LiveProfile {
     /// Has everything but the samples.
     profile: Profile,
-    current: Window,
+    current: Interval,
     /// The last interval that is over.
-    last: Option<Window>,
-    total: Window,
+    last: Option<Interval>,
+    total: Interval,
 }
 
 /// The samples of a stretch of the run, and the running totals at its ends.
 #[derive(Debug, Default)]
-struct Window {
-    counts: HashMap<Site, Count>,
+struct Interval {
+    counts: HashMap<SampleKey, Count>,
     start: Totals,
     end: Totals,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-struct Site {
+struct SampleKey {
     event: usize,
     cpu: usize,
     frame: usize,
@@ -53,7 +51,7 @@ struct Site {
 /// What a [`Snapshot`] shows. The default is the last interval's samples of all modes.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
-pub struct Lens {
+pub struct LiveView {
     /// Everything since the last clearing.
     pub accumulate: bool,
     /// How far each counter has advanced, too.
@@ -72,34 +70,28 @@ pub struct Snapshot {
     pub tables: Vec<Vec<String>>,
 }
 
-impl Window {
+impl Interval {
     fn starting_at(totals: &Totals) -> Self {
         Self { counts: HashMap::default(), start: totals.clone(), end: totals.clone() }
     }
 
-    /// By how much one of an event's totals has grown.
-    fn growth(&self, event: usize, total: impl Fn(&EventTotals) -> u64) -> u64 {
-        let at = |totals: &Totals| totals.events.get(event).map_or(0, &total);
-        at(&self.end).saturating_sub(at(&self.start))
-    }
-
     fn count(&self, event: usize) -> Count {
-        self.counts.iter().filter(|(site, _)| site.event == event).map(|(_, &count)| count).sum()
+        self.counts.iter().filter(|(key, _)| key.event == event).map(|(_, &count)| count).sum()
     }
 }
 
-impl Live {
+impl LiveProfile {
     /// Adds the run's next batch.
     pub fn add(&mut self, batch: Batch) -> Result<(), InvalidBatch> {
         let samples = self.profile.add_records(batch)?;
-        for window in [&mut self.current, &mut self.total] {
+        for interval in [&mut self.current, &mut self.total] {
             for sample in samples.iter().filter(|sample| sample.weight() != 0) {
                 let stack = self.profile.stacks[sample.stack as usize];
                 let (event, cpu) = (sample.event as usize, sample.cpu as usize);
-                let site = Site { event, cpu, frame: stack.frame as usize };
-                *window.counts.entry(site).or_default() += Count::of(sample);
+                let key = SampleKey { event, cpu, frame: stack.frame as usize };
+                *interval.counts.entry(key).or_default() += Count::of(sample);
             }
-            window.end = self.profile.totals.clone().unwrap_or_default();
+            interval.end = self.profile.totals.clone().unwrap_or_default();
         }
         Ok(())
     }
@@ -110,124 +102,115 @@ impl Live {
     }
 
     /// Whether the current interval has a sample.
-    pub fn has_news(&self) -> bool {
+    pub fn has_new_samples(&self) -> bool {
         !self.current.counts.is_empty()
     }
 
     /// Ends the current interval, which becomes the one that is shown.
-    pub fn turn(&mut self) {
-        let next = Window::starting_at(&self.current.end);
+    pub fn end_interval(&mut self) {
+        let next = Interval::starting_at(&self.current.end);
         self.last = Some(mem::replace(&mut self.current, next));
     }
 
     /// Forgets every sample so far.
     pub fn clear(&mut self) {
-        self.current = Window::starting_at(&self.current.end);
-        self.total = Window::starting_at(&self.current.end);
+        self.current = Interval::starting_at(&self.current.end);
+        self.total = Interval::starting_at(&self.current.end);
         self.last = None;
     }
 
     /// Up to `rows` symbols of each event, with a column for as many vCPUs as fit in `width`.
-    /// Until an interval is over, the part of it that has passed stands for it.
-    pub fn snapshot(&self, lens: Lens, width: usize, rows: usize) -> Snapshot {
-        let interval = self.last.as_ref().unwrap_or(&self.current);
-        let window = if lens.accumulate { &self.total } else { interval };
-        let table = |event| self.table(window, event, lens, rows).lines(width);
+    /// Until an interval is over, the part of it that has passed is shown.
+    pub fn snapshot(&self, view: LiveView, width: usize, rows: usize) -> Snapshot {
+        let latest = self.last.as_ref().unwrap_or(&self.current);
+        let interval = if view.accumulate { &self.total } else { latest };
+        let table = |event| self.table(interval, event, view, width, rows);
         let tables = (0..self.profile.events.len()).map(table).collect();
-        Snapshot { heading: self.heading(window, lens), tables }
+        Snapshot { heading: self.heading(interval, view), tables }
     }
 
-    fn cpus(&self) -> usize {
-        self.profile.run.as_ref().map_or(0, |run| run.cpus as usize)
-    }
-
-    fn heading(&self, window: &Window, lens: Lens) -> Vec<String> {
+    fn heading(&self, interval: &Interval, view: LiveView) -> Vec<String> {
         let Some(run) = &self.profile.run else { return Vec::new() };
         let mut lines = vec![format!(
-            "{} on {}: {} {} of {}{}",
-            run.kernel,
-            counted(run.cpus.into(), "vCPU"),
-            if lens.accumulate { "accumulated over" } else { "an interval of" },
-            duration(window.end.duration_ns.saturating_sub(window.start.duration_ns)),
-            duration(window.end.duration_ns),
-            if lens.kernel_only { ", kernel only" } else { "" },
+            "{}: {} {} of {}{}",
+            heading::machine(run),
+            if view.accumulate { "accumulated over" } else { "an interval of" },
+            duration(interval.end.duration_ns.saturating_sub(interval.start.duration_ns)),
+            duration(interval.end.duration_ns),
+            if view.kernel_only { ", kernel only" } else { "" },
         )];
-        if run.accel() == Accel::Emulated && !is_stepped(&self.profile.events) {
-            lines.push("emulated host: times are those of an emulated CPU".to_owned());
+        if self.profile.has_emulated_times() {
+            lines.push(heading::EMULATED_HOST.to_owned());
         }
-        for (number, event) in self.profile.events.iter().enumerate() {
-            let amount = |count, noun| match event.unit.as_str() {
-                "ns" => duration(count),
-                _ => counted(count, noun),
-            };
-            let totals = window.end.events.get(number);
-            let shared = totals.and_then(|it| it.multiplexed).map_or("", |_| ", multiplexed");
-            let partial = if self.profile.is_partial(number) { ", partial" } else { "" };
-            // Stepping counts nothing on a halted vCPU.
-            let idle = match event.source() {
-                Source::Exact => String::new(),
-                _ => format!(", {} idle", grouped(window.growth(number, |it| it.idle))),
-            };
-            let count = window.count(number);
-            let throttled =
-                heading::throttled(event, count, window.growth(number, |it| it.throttled));
-            lines.push(format!(
-                "{} ({}{shared}{partial}, every {}): {}{idle}, {} lost, {throttled}",
-                event.name,
-                source_name(event.source()),
-                amount(event.period, "event"),
-                counted(count.samples, "sample"),
-                grouped(window.growth(number, |it| it.lost)),
-            ));
-            if lens.counters {
-                let of_cpu = |cpu| {
-                    let count = |it: &EventTotals| it.per_cpu.get(cpu).copied().unwrap_or(0);
-                    format!(", cpu{cpu} +{}", amount(window.growth(number, count), "event"))
+        let mut growth = interval.end.events.clone();
+        subtract_totals(&mut growth, &interval.start.events);
+        growth.resize_with(self.profile.events.len(), Default::default);
+        for (number, (event, totals)) in self.profile.events.iter().zip(&growth).enumerate() {
+            let count = interval.count(number);
+            lines.push(heading::event(&self.profile, number, count, Some(totals), Zeros::Show));
+            if view.counters {
+                let amount = |count| match event.unit.as_str() {
+                    "ns" => duration(count),
+                    _ => counted(count, "event"),
                 };
-                let cpus = totals.map_or(0, |it| it.per_cpu.len());
-                let each: String = (0..cpus).filter(|_| cpus > 1).map(of_cpu).collect();
-                let all = amount(window.growth(number, |it| it.count), "event");
-                lines.push(format!("  counter +{all}{each}"));
+                let mut line = format!("  counter +{}", amount(totals.count));
+                if totals.per_cpu.len() > 1 {
+                    for (cpu, &count) in totals.per_cpu.iter().enumerate() {
+                        line += &format!(", cpu{cpu} +{}", amount(count));
+                    }
+                }
+                lines.push(line);
             }
         }
         lines.iter().map(|line| printable(line).into_owned()).collect()
     }
 
-    fn table(&self, window: &Window, event: usize, lens: Lens, limit: usize) -> Table {
+    fn table(
+        &self,
+        interval: &Interval,
+        event: usize,
+        view: LiveView,
+        width: usize,
+        limit: usize,
+    ) -> Vec<String> {
         let mut sums: HashMap<(Function, Option<ObjectName>), Count> = HashMap::default();
         let mut by_cpu: HashMap<_, u64> = HashMap::default();
-        for (site, &count) in window.counts.iter().filter(|(site, _)| site.event == event) {
-            let place = self.profile.place(site.frame);
-            if !lens.kernel_only || place.mode == Mode::Kernel {
-                *sums.entry((place.function, place.object)).or_default() += count;
-                *by_cpu.entry(((place.function, place.object), site.cpu)).or_default() +=
-                    count.samples;
+        for (key, &count) in interval.counts.iter().filter(|(key, _)| key.event == event) {
+            let place = self.profile.place(key.frame);
+            if !view.kernel_only || place.mode == Mode::Kernel {
+                let row = (place.function, place.object);
+                *sums.entry(row).or_default() += count;
+                *by_cpu.entry((row, key.cpu)).or_default() += count.samples;
             }
         }
-        let (rows, all) = (hottest(sums, Some(limit)), window.count(event));
-        let count_title = match self.profile.events.as_slice() {
+        // The only vCPU's column would repeat the samples.
+        let cpus = self.profile.run.as_ref().map_or(0, |run| run.cpus as usize);
+        let cpus = if cpus > 1 { 0..cpus } else { 0..0 };
+        let samples = match self.profile.events.as_slice() {
             [_] => "samples".to_owned(),
             events => cell(&events[event].name, SYMBOL_CHARS),
         };
-        let shares = rows.iter().map(|(_, count)| format!("{:.2}%", count.percent_of(all)));
-        let symbols = rows.iter().map(|((function, _), _)| cell(function.name(), SYMBOL_CHARS));
-        let objects = (rows.iter())
-            .map(|((_, object), _)| cell(object.map_or("-", ObjectName::short), OBJECT_CHARS));
-        let of_cpu = |cpu| {
-            let count = |(key, _): &(_, _)| by_cpu.get(&(*key, cpu)).copied();
-            let cells = rows.iter().map(|row| count(row).map_or("-".to_owned(), grouped));
-            Column::numbers(&format!("cpu{cpu}"), cells)
-        };
-        Table {
-            fixed: [
-                Column::numbers("  share", shares),
-                Column::numbers(&count_title, rows.iter().map(|(_, count)| grouped(count.samples))),
-                Column::names("symbol", symbols),
-                Column::names("object", objects),
-            ],
-            // The only vCPU's column would repeat the samples.
-            cpus: (0..self.cpus()).filter(|_| self.cpus() > 1).map(of_cpu).collect(),
+        let titles = ["  share", &samples, "symbol", "object"].map(String::from);
+        let mut is_number = vec![true, true, false, false];
+        let required = is_number.len();
+        is_number.resize(required + cpus.len(), true);
+
+        let cpu_titles = cpus.clone().map(|cpu| format!("cpu{cpu}"));
+        let mut lines: Vec<Vec<_>> = vec![titles.into_iter().chain(cpu_titles).collect()];
+        let all = interval.count(event);
+        for (row @ (function, object), count) in hottest(sums, Some(limit)) {
+            let cells = [
+                format!("{:.2}%", count.percent_of(all)),
+                grouped(count.samples),
+                cell(function.name(), SYMBOL_CHARS),
+                cell(object.map_or("-", ObjectName::short), OBJECT_CHARS),
+            ];
+            let of_cpu = |cpu| by_cpu.get(&(row, cpu)).map_or("-".to_owned(), |&it| grouped(it));
+            lines.push(cells.into_iter().chain(cpus.clone().map(of_cpu)).collect());
         }
+        let mut grid = Grid::measure(&is_number, lines.iter());
+        grid.truncate(width, required);
+        lines.iter().map(|cells| grid.line(cells)).collect()
     }
 }
 
@@ -235,54 +218,4 @@ fn cell(name: &str, chars: usize) -> String {
     let mut cell = printable(name).into_owned();
     shorten(&mut cell, chars);
     cell
-}
-
-struct Table {
-    fixed: [Column; 4],
-    cpus: Vec<Column>,
-}
-
-impl Table {
-    fn lines(&self, width: usize) -> Vec<String> {
-        let mut lines: Vec<_> = self.fixed[0].cells.clone();
-        let mut used = self.fixed[0].width;
-        for (number, column) in self.fixed.iter().chain(&self.cpus).enumerate().skip(1) {
-            used += GAP.len() + column.width;
-            if used > width && number >= self.fixed.len() {
-                break;
-            }
-            lines.iter_mut().zip(&column.cells).for_each(|(line, cell)| line.extend([GAP, cell]));
-        }
-        lines.iter().map(|line| line.trim_end().to_owned()).collect()
-    }
-}
-
-/// A title and cells, padded to one width.
-struct Column {
-    cells: Vec<String>,
-    width: usize,
-}
-
-impl Column {
-    fn numbers(title: &str, cells: impl Iterator<Item = String>) -> Self {
-        Self::new(title, cells, |cell, padding| padding + &cell)
-    }
-
-    fn names(title: &str, cells: impl Iterator<Item = String>) -> Self {
-        Self::new(title, cells, |cell, padding| cell + &padding)
-    }
-
-    fn new(
-        title: &str,
-        cells: impl Iterator<Item = String>,
-        join: fn(String, String) -> String,
-    ) -> Self {
-        let cells: Vec<_> = [title.to_owned()].into_iter().chain(cells).collect();
-        let width = cells.iter().map(|cell| cell.width()).max().unwrap_or(0);
-        let pad = |cell: String| {
-            let padding = " ".repeat(width - cell.width());
-            join(cell, padding)
-        };
-        Self { cells: cells.into_iter().map(pad).collect(), width }
-    }
 }

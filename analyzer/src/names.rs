@@ -10,9 +10,9 @@ use crate::symbol_index::{FrameSymbols, Position, SymbolIndex};
 pub const UNKNOWN: &str = "[unknown]";
 const VMM: &str = "[vmm]";
 
-/// Where a frame lies.
+/// A frame's mode, object and function.
 #[derive(Clone, Copy)]
-pub struct Place<'p> {
+pub struct ResolvedFrame<'p> {
     pub mode: Mode,
     pub object: Option<ObjectName<'p>>,
     pub function: Function<'p>,
@@ -20,7 +20,7 @@ pub struct Place<'p> {
     pub offset: Option<u64>,
 }
 
-/// What an object goes by. Objects of one name are one to a reader: a module's init and core text,
+/// An object's name. Reports merge the objects of one name: a module's init and core text,
 /// or a module that was loaded twice.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectName<'p> {
@@ -43,7 +43,7 @@ impl<'p> ObjectName<'p> {
     }
 }
 
-/// What a frame's code goes by.
+/// The name of a frame's code.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Function<'p> {
     /// `start` keeps two static functions of one name apart. It is `None` if there is only one.
@@ -66,17 +66,18 @@ impl<'p> Function<'p> {
 }
 
 impl Profile {
-    /// What the image that was booted goes by.
+    /// The name of the image that was booted.
     pub(crate) fn kernel_name(&self) -> Option<ObjectName<'_>> {
         let kernel = self.objects.iter().find(|object| object.kind() == ObjectKind::Kernel)?;
         Some(ObjectName { full: &kernel.name, is_path: false })
     }
 
     /// The mode, object and function of the frame with this `number`.
-    pub(crate) fn place(&self, number: usize) -> Place<'_> {
+    pub(crate) fn place(&self, number: usize) -> ResolvedFrame<'_> {
         let (frame, symbols) = (&self.frames[number], self.frame_symbols());
         let mode = frame.mode();
-        let mut place = Place { mode, object: None, function: Function::Unknown, offset: None };
+        let mut place =
+            ResolvedFrame { mode, object: None, function: Function::Unknown, offset: None };
         let mapping = frame.mapping.map(|number| self.mappings[number as usize]);
         if mode == Mode::Vmm {
             // A label says what the VMM was asked to do: `[exit: out 0x3f8]`.
@@ -100,7 +101,7 @@ impl Profile {
     }
 
     /// The place of each frame, in the frames' order.
-    pub(crate) fn places(&self) -> impl Iterator<Item = Place<'_>> {
+    pub(crate) fn places(&self) -> impl Iterator<Item = ResolvedFrame<'_>> {
         (0..self.frames.len()).map(|frame| self.place(frame))
     }
 

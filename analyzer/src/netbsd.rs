@@ -112,8 +112,10 @@ impl Profile {
 }
 
 fn within(what: &'static str, number: usize, limit: usize) -> Result<u32, InvalidBatch> {
-    let number = u32::try_from(number).ok().filter(|_| number < limit);
-    number.ok_or(InvalidBatch::TooMany { what, limit })
+    match u32::try_from(number) {
+        Ok(narrow) if number < limit => Ok(narrow),
+        _ => Err(InvalidBatch::TooMany { what, limit }),
+    }
 }
 
 /// The records that the samples refer to. Each place is a frame, and a stack of the same number.

@@ -7,7 +7,7 @@ use tprof_profile::{Ending, Mode};
 use crate::names::Function;
 use crate::{Key, Profile, View};
 
-/// A shortcoming of a profile. It displays as one line.
+/// A limitation of a profile. It displays as one line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Notice {

@@ -10,11 +10,11 @@ use tprof_profile::{
     Validator,
 };
 
-use crate::buckets::{Bucket, Buckets, Sorter};
+use crate::buckets::{Bucket, BucketSorter, Buckets};
 use crate::count::Count;
 use crate::symbol_index::FrameSymbols;
 use crate::text::shorten;
-use crate::window::{TimeRange, Window};
+use crate::time_range::{TimeFilter, TimeRange};
 
 /// Longer names are shortened, because a name is compared and written once for each row it is in.
 /// Linux's own limit, `KSYM_NAME_LEN`, is 512.
@@ -23,7 +23,7 @@ pub const NAME_CHARS: usize = 1024;
 const BUILD_ID_BYTES: usize = 1024;
 const TIMELINE_TOO_LONG: &str = "its samples do not fit in memory; keep fewer with --time";
 
-/// What the batches of one run add up to. Its size follows the distinct stacks, not the samples.
+/// What the batches of one run add up to. It grows with the distinct stacks, not the samples.
 #[derive(Debug, Default)]
 pub struct Profile {
     /// Has passed every batch, so an index that one record holds of another is in range.
@@ -42,16 +42,16 @@ pub struct Profile {
     pub(crate) code: Vec<Code>,
     pub(crate) sources: Vec<SourceVersion>,
     /// The source files that the user's own symbol files name.
-    pub(crate) own_sources: HashSet<String>,
+    pub(crate) trusted_sources: HashSet<String>,
     /// By frame, innermost first.
     pub(crate) lines: HashMap<usize, Box<[Location]>>,
     /// How many locations the batches have held, which counts towards a limit.
     pub(crate) locations: usize,
-    /// None is 0, and the validator has bounded their sum.
+    /// No count is 0, and the validator has bounded their sum.
     pub(crate) counts: Buckets,
     /// `None` unless they were asked for.
     pub(crate) samples: Option<Vec<Sample>>,
-    pub(crate) window: Window,
+    pub(crate) time_filter: TimeFilter,
     pub(crate) totals: Option<Totals>,
     pub(crate) end: Option<End>,
     pub(crate) troubles: Vec<Trouble>,
@@ -75,25 +75,28 @@ impl Profile {
     /// Reads a profile file as if it had no samples outside `range`. Its totals stay those of the
     /// whole run.
     pub fn read_within(input: impl Read, range: TimeRange) -> Result<Self, ReadError> {
-        Self::read_into(Self { window: Window::new(range), ..Self::default() }, input)
+        Self::read_into(Self { time_filter: TimeFilter::new(range), ..Self::default() }, input)
     }
 
     /// Like [`Self::read_within`], and keeps each sample with its time, for a format that
     /// [needs them](crate::Format::needs_timeline). Memory then grows with the run's length.
     pub fn read_timeline(input: impl Read, range: TimeRange) -> Result<Self, ReadError> {
         let samples = Some(Vec::new());
-        Self::read_into(Self { samples, window: Window::new(range), ..Self::default() }, input)
+        Self::read_into(
+            Self { samples, time_filter: TimeFilter::new(range), ..Self::default() },
+            input,
+        )
     }
 
     fn read_into(mut profile: Self, input: impl Read) -> Result<Self, ReadError> {
         let mut reader = Reader::new(BufReader::new(input))?;
-        let mut sorter = Sorter::default();
+        let mut sorter = BucketSorter::default();
         while let Some(batch) = reader.next_batch()? {
             if let Some(samples) = &mut profile.samples {
                 (samples.try_reserve(batch.samples.len()))
                     .map_err(|_| io::Error::new(io::ErrorKind::OutOfMemory, TIMELINE_TOO_LONG))?;
             }
-            sorter.add(&profile.absorb(batch));
+            sorter.add(&profile.store(batch));
         }
         profile.counts = sorter.finish();
         profile.ending = Some(reader.ending());
@@ -104,7 +107,7 @@ impl Profile {
     /// Adds the run's next batch. One that is refused changes nothing.
     pub fn add(&mut self, batch: Batch) -> Result<(), InvalidBatch> {
         self.validator.check(&batch)?;
-        for sample in self.absorb(batch) {
+        for sample in self.store(batch) {
             self.counts.count(Bucket::of(&sample), Count::of(&sample));
         }
         Ok(())
@@ -114,26 +117,28 @@ impl Profile {
     pub(crate) fn add_records(&mut self, mut batch: Batch) -> Result<Vec<Sample>, InvalidBatch> {
         self.validator.check(&batch)?;
         let samples = std::mem::take(&mut batch.samples);
-        self.absorb(batch);
+        self.store(batch);
         Ok(samples)
     }
 
-    /// Gives the samples that are to be counted.
-    fn absorb(&mut self, mut batch: Batch) -> Vec<Sample> {
+    /// Stores the batch's records, and returns the samples that are to be counted.
+    fn store(&mut self, mut batch: Batch) -> Vec<Sample> {
         let names = (batch.events.iter_mut().flat_map(|event| [&mut event.name, &mut event.unit]))
             .chain(batch.objects.iter_mut().map(|object| &mut object.name))
             .chain(batch.symbols.iter_mut().map(|symbol| &mut symbol.name))
             .chain(batch.code.iter_mut().flat_map(|code| &mut code.targets).map(|it| &mut it.name))
             .chain(&mut batch.strings)
             .chain(batch.tasks.iter_mut().map(|task| &mut task.comm));
-        names.for_each(|name| shorten(name, NAME_CHARS));
+        for name in names {
+            shorten(name, NAME_CHARS);
+        }
         for object in &mut batch.objects {
             object.build_id.truncate(BUILD_ID_BYTES);
             object.code_digest.truncate(BUILD_ID_BYTES);
         }
 
         batch.samples.retain(|sample| sample.weight() != 0 && sample.span() != 0);
-        self.window.trim(&mut batch.samples);
+        self.time_filter.trim(&mut batch.samples);
         self.run = batch.run.or(self.run.take());
         if !batch.events.is_empty() {
             self.events = batch.events;

@@ -8,7 +8,7 @@ use tprof_profile::{Event, Mode};
 
 use crate::buckets::Bucket;
 use crate::count::Count;
-use crate::names::{Function, ObjectName, Place};
+use crate::names::{Function, ObjectName, ResolvedFrame};
 use crate::profile::Profile;
 use crate::{Key, View};
 
@@ -45,28 +45,32 @@ pub struct Row<'p> {
 
 impl<'p> Row<'p> {
     fn new(profile: &'p Profile, view: &View, bucket: Bucket) -> Self {
-        let place = profile.place(profile.leaf(bucket));
-        let address = profile.frames[profile.leaf(bucket)].address;
-        let task_if = |key| profile.task(bucket).filter(|_| view.keeps(key));
-        let line = view.keeps(Key::Line).then(|| profile.line(profile.leaf(bucket))).flatten();
-        Self {
-            function: view.keeps(Key::Symbol).then_some(place.function),
-            file: line.map(|(file, _)| file),
-            line: line.and_then(|(_, line)| line),
-            object: place.object.filter(|_| view.keeps(Key::Object)),
-            mode: view.keeps(Key::Object).then_some(place.mode),
-            address: (view.keeps(Key::Address) && place.mode != Mode::Vmm).then_some(address),
-            offset: place.offset.filter(|_| view.keeps(Key::Address)),
-            cpu: view.keeps(Key::Cpu).then_some(bucket.cpu),
-            pid: task_if(Key::Pid).map(|task| task.pid),
-            tid: task_if(Key::Tid).map(|task| task.tid),
-            comm: profile.comm(bucket).filter(|_| view.keeps(Key::Comm)),
-            data: bucket.data_address.filter(|_| view.keeps(Key::Data)),
+        let (frame, task) = (profile.leaf(bucket), profile.task(bucket));
+        let (place, mut row) = (profile.place(frame), Self::default());
+        if view.keeps(Key::Symbol) {
+            row.function = Some(place.function);
         }
+        if view.keeps(Key::Line)
+            && let Some((file, line)) = profile.line(frame)
+        {
+            (row.file, row.line) = (Some(file), line);
+        }
+        if view.keeps(Key::Object) {
+            (row.object, row.mode) = (place.object, Some(place.mode));
+        }
+        if view.keeps(Key::Address) && place.mode != Mode::Vmm {
+            (row.address, row.offset) = (Some(profile.frames[frame].address), place.offset);
+        }
+        row.cpu = view.keeps(Key::Cpu).then_some(bucket.cpu);
+        row.pid = if view.keeps(Key::Pid) { task.map(|task| task.pid) } else { None };
+        row.tid = if view.keeps(Key::Tid) { task.map(|task| task.tid) } else { None };
+        row.comm = if view.keeps(Key::Comm) { profile.comm(bucket) } else { None };
+        row.data = if view.keeps(Key::Data) { bucket.data_address } else { None };
+        row
     }
 
     /// The row that the default view has for `place`.
-    pub fn of_function(Place { function, object, mode, .. }: Place<'p>) -> Self {
+    pub fn of_function(ResolvedFrame { function, object, mode, .. }: ResolvedFrame<'p>) -> Self {
         Self { function: Some(function), object, mode: Some(mode), ..Self::default() }
     }
 }
@@ -74,8 +78,8 @@ impl<'p> Row<'p> {
 /// A ranking for each event that the view shows.
 pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
     let mut tallies = vec![(Count::default(), HashMap::default()); profile.events.len()];
-    // A row has names to hash. So buckets that must share one are first merged by their numbers.
-    let mut alike = HashMap::default();
+    // Hashing a row's names is slow, so buckets that must share one are first merged by number.
+    let mut merged = HashMap::default();
     let by_frame = view.keeps(Key::Address) || view.keeps(Key::Line);
     let frames = if by_frame {
         (0..profile.frames.len()).collect()
@@ -88,13 +92,13 @@ pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
     for (bucket, count) in profile.counts.iter() {
         tallies[bucket.event as usize].0 += count;
         if view.filter.keeps(profile, bucket) {
-            let (cpu, task) = (by_cpu.then_some(bucket.cpu), bucket.task.filter(|_| by_task));
-            let data = bucket.data_address.filter(|_| by_data);
+            let (cpu, task) = (by_cpu.then_some(bucket.cpu), by_task.then_some(bucket.task));
+            let data = by_data.then_some(bucket.data_address);
             let numbers = (bucket.event, frames[profile.leaf(bucket)], cpu, task, data);
-            alike.entry(numbers).or_insert((bucket, Count::default())).1 += count;
+            merged.entry(numbers).or_insert((bucket, Count::default())).1 += count;
         }
     }
-    for (bucket, count) in alike.into_values() {
+    for (bucket, count) in merged.into_values() {
         let row = Row::new(profile, view, bucket);
         *tallies[bucket.event as usize].1.entry(row).or_default() += count;
     }

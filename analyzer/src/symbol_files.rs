@@ -13,6 +13,9 @@ use tprof_profile::{Batch, InvalidBatch, Object};
 use crate::symbol_index::Position;
 use crate::{Profile, printable};
 
+/// Frames by number, with their positions.
+type Frames = Vec<(u32, Position)>;
+
 /// Why symbol files gave a profile no names.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -66,7 +69,7 @@ impl Profile {
             }
         }
         self.add(batch)?;
-        self.own_sources.extend(sources);
+        self.trusted_sources.extend(sources);
         Ok(())
     }
 
@@ -97,7 +100,7 @@ impl Profile {
     }
 
     /// For each build, one of its objects and the frames of all of them.
-    fn frames_by_build(&self) -> BTreeMap<Build<'_>, (&Object, Vec<(u32, Position)>)> {
+    fn frames_by_build(&self) -> BTreeMap<Build<'_>, (&Object, Frames)> {
         let mut builds = BTreeMap::new();
         for (number, frame) in (0..).zip(&self.frames) {
             let Some(position) = self.position(frame) else { continue };

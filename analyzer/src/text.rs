@@ -1,4 +1,4 @@
-//! Keeps the guest's text harmless.
+//! Escapes the guest's text for each kind of output.
 //!
 //! Symbols and task names are chosen by the guest, and every string in a profile by whoever wrote
 //! the file. None of them may move a terminal's cursor, reorder a line, or start a new record.
@@ -6,7 +6,7 @@
 use std::borrow::Cow;
 
 /// Whether `c` acts on the text around it, or hides in it.
-pub fn is_active(c: char) -> bool {
+pub fn needs_escape(c: char) -> bool {
     let bidi = matches!(c, '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}');
     let bidi_isolate = matches!(c, '\u{2066}'..='\u{2069}');
     let line_break = matches!(c, '\u{2028}' | '\u{2029}');
@@ -18,12 +18,12 @@ pub fn is_active(c: char) -> bool {
 /// `text` as one line that is safe on a terminal: controls become escapes such as `\n` and
 /// `\u{1b}`.
 pub fn printable(text: &str) -> Cow<'_, str> {
-    if !text.contains(is_active) {
+    if !text.contains(needs_escape) {
         return text.into();
     }
     let mut safe = String::new();
     for c in text.chars() {
-        if is_active(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
+        if needs_escape(c) { safe.extend(c.escape_default()) } else { safe.push(c) }
     }
     safe.into()
 }
@@ -45,11 +45,11 @@ pub fn folded_frame(name: &str) -> String {
 /// `text` as a cell that no spreadsheet takes for a formula. Some trim a cell first, and some split
 /// records at `;`, where a new cell could then start.
 pub fn spreadsheet_cell(text: &str) -> String {
-    let defuse = |part: &str| {
+    let quote = |part: &str| {
         let start = part.trim_start_matches(|c: char| c.is_whitespace() || c == '"');
         if start.starts_with(['=', '+', '-', '@']) { format!("'{part}") } else { part.to_owned() }
     };
-    printable(text).split(';').map(defuse).collect::<Vec<_>>().join(";")
+    printable(text).split(';').map(quote).collect::<Vec<_>>().join(";")
 }
 
 /// Replaces all after the first `chars` characters with an ellipsis.

@@ -73,7 +73,7 @@ impl Weight {
 type Members = Vec<(usize, Weight)>;
 
 /// A tree for each event, in the events' order.
-pub fn grow<'p>(profile: &'p Profile, view: &View, focus: &Focus) -> Vec<Tree<'p>> {
+pub fn build<'p>(profile: &'p Profile, view: &View, focus: &Focus) -> Vec<Tree<'p>> {
     let graph = Graph::new(profile, focus);
     let tree = |(number, event): (u32, _)| {
         let mut weights = vec![Weight::default(); graph.tree.calls.len()];
@@ -184,8 +184,8 @@ impl<'p> Graph<'p> {
         let first = routines.next()?;
         // Several objects may have a function of this name.
         let common = routines.fold(first, |common, other| Routine {
-            object: common.object.filter(|_| common.object == other.object),
-            mode: common.mode.filter(|_| common.mode == other.mode),
+            object: if common.object == other.object { common.object } else { None },
+            mode: if common.mode == other.mode { common.mode } else { None },
             ..common
         });
         Some(Branch::new(common, 0, members))
@@ -194,21 +194,22 @@ impl<'p> Graph<'p> {
     /// The calls one step on from `members`, by function.
     fn step(&self, members: Members, weights: &[Weight]) -> BTreeMap<usize, Members> {
         let mut next = BTreeMap::<_, Members>::new();
-        let mut reach = |call: usize, weight| {
+        let mut add = |call: usize, weight| {
             next.entry(self.tree.calls[call].function).or_default().push((call, weight));
         };
         for (call, weight) in members {
             match self.direction {
                 Direction::Callers => {
-                    let weight = Weight { recursive_calls: 0, ..weight };
-                    self.tree.calls[call].caller.into_iter().for_each(|it| reach(it, weight));
+                    if let Some(caller) = self.tree.calls[call].caller {
+                        add(caller, Weight { recursive_calls: 0, ..weight });
+                    }
                 }
                 Direction::Callees => {
                     let later = &self.edges[self.edges.partition_point(|edge| edge.0 < call)..];
                     let callees = later.iter().take_while(|edge| edge.0 == call).map(|edge| edge.1);
-                    callees
-                        .filter(|&it| !weights[it].total.is_empty())
-                        .for_each(|it| reach(it, weights[it]));
+                    for callee in callees.filter(|&it| !weights[it].total.is_empty()) {
+                        add(callee, weights[callee]);
+                    }
                 }
             }
         }
@@ -251,7 +252,9 @@ fn list<'p>(branches: &[Branch<'p>], branch: &Branch<'p>, lines: &mut Vec<Line<'
     let children = branch.children.iter().map(|&child| &branches[child]);
     let (mut shown, folded): (Vec<_>, Vec<_>) = children.partition(|child| child.is_shown);
     shown.sort_unstable_by_key(|child| (Reverse(child.weight.total), child.routine));
-    shown.into_iter().for_each(|child| list(branches, child, lines));
+    for child in shown {
+        list(branches, child, lines);
+    }
     if let Some(weight) = folded.iter().map(|child| child.weight).reduce(Weight::plus) {
         lines.push(Line { depth: depth + 1, label: Label::Folded(folded.len() as u64), weight });
     }

@@ -5,7 +5,7 @@ use tprof_profile::Mode;
 
 use crate::Focus;
 use crate::buckets::Bucket;
-use crate::events::stands_for;
+use crate::events::name_matches;
 use crate::profile::Profile;
 
 /// What to show of a profile. The default is a row for each symbol, of all samples.
@@ -148,7 +148,7 @@ impl Filter {
             return (0..profile.events.len()).collect();
         }
         let mut seen = HashSet::default();
-        let named = self.events.iter().flat_map(|name| profile.events_called(name));
+        let named = self.events.iter().flat_map(|name| profile.events_named(name));
         named.filter(|&event| seen.insert(event)).collect()
     }
 
@@ -156,7 +156,7 @@ impl Filter {
         let task = profile.task(bucket);
         let event = &profile.events[bucket.event as usize].name;
         (!self.kernel_only || profile.frames[profile.leaf(bucket)].mode() == Mode::Kernel)
-            && (self.events.is_empty() || self.events.iter().any(|name| stands_for(name, event)))
+            && (self.events.is_empty() || self.events.iter().any(|name| name_matches(name, event)))
             && self.cpu.is_none_or(|cpu| cpu == bucket.cpu)
             && self.pid.is_none_or(|pid| task.is_some_and(|task| task.pid == pid))
             && self.comm.as_deref().is_none_or(|comm| profile.comm(bucket) == Some(comm))

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 use tprof_analyzer::{
-    BadTimeRange, Comparison, Direction, Focus, Format, Key, Lens, Live, Profile, TimeRange, View,
+    BadTimeRange, Comparison, Direction, Focus, Format, Key, LiveProfile, LiveView, Profile,
+    TimeRange, View,
 };
 use tprof_profile::*;
 
@@ -321,9 +322,9 @@ fn every_report_gives_a_throttled_sample_the_weight_of_its_interval() {
     let tree = report(Format::Table, &profile, focus);
     assert!(tree.contains("50.00%  50.00%       10  vmlinux    dear"), "{tree}");
 
-    let mut live = Live::default();
+    let mut live = LiveProfile::default();
     live.add(throttled()).unwrap();
-    let table = live.snapshot(Lens::default(), 80, 5).tables.concat().join("\n");
+    let table = live.snapshot(LiveView::default(), 80, 5).tables.concat().join("\n");
     assert!(table.contains("50.00%       10  dear"), "{table}");
 }
 

@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 use tprof_analyzer::{
-    Comparison, Counts, Direction, Focus, Format, Key, Lens, Live, Profile, TimeRange, View,
+    Comparison, Counts, Direction, Focus, Format, Key, LiveProfile, LiveView, Profile, TimeRange,
+    View,
 };
 use tprof_profile::*;
 
@@ -95,9 +96,9 @@ fn a_weight_is_as_good_as_that_many_samples() {
         assert!(weighted == plain, "{format:?}");
     }
     let [shown, expected] = [&weighted, &plain].map(|batch| {
-        let mut live = Live::default();
+        let mut live = LiveProfile::default();
         live.add(batch.clone()).unwrap();
-        live.snapshot(Lens::default(), 80, 10).tables
+        live.snapshot(LiveView::default(), 80, 10).tables
     });
     assert_eq!(shown, expected);
 

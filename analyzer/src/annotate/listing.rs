@@ -6,16 +6,17 @@ use anstyle::{AnsiColor, Style};
 use tprof_profile::Source;
 use unicode_width::UnicodeWidthStr;
 
+use super::code::{FunctionCode, Origin};
 use super::decode::{Disassembler, Row};
 use super::source_text::SourceText;
-use super::text::{Origin, Text};
 use super::{Annotation, Function};
 use crate::count::Count;
 use crate::format::grid::WIDEST_COLUMN;
+use crate::format::heading::write_lines;
 use crate::format::numbers::counted;
 use crate::{Profile, View, notices, printable};
 
-/// From what share of the function's samples on a line has which style, hottest first.
+/// A line's style, by the least percentage of the function's samples that it needs.
 const HEAT: [(f64, Style); 2] =
     [(5.0, AnsiColor::Red.on_default().bold()), (0.5, AnsiColor::Green.on_default())];
 /// Source lines start after this much room for the instruction.
@@ -27,18 +28,16 @@ pub fn write(annotation: &Annotation, colour: bool, out: &mut impl Write) -> io:
     let totals: Vec<_> = (0..profile.events.len()).map(|event| profile.count_of(event)).collect();
     let notes = notices(profile, &View::default());
     let mut disassembler = Disassembler::new(profile);
-    for (number, (function, text)) in annotation.functions.iter().enumerate() {
+    for (number, (function, code)) in annotation.functions.iter().enumerate() {
         if number > 0 {
             writeln!(out)?;
         }
-        let mut lines = heading(profile, function, text, &totals);
+        let mut lines = heading(profile, function, code, &totals);
         lines.extend(notes.iter().map(|notice| ("note", notice.to_string())));
         let source = SourceText::read(profile, function, &annotation.folders);
         lines.extend(source.notes.iter().map(|note| ("note", note.clone())));
-        lines
-            .iter()
-            .try_for_each(|(label, text)| writeln!(out, "{label:8}  {}", printable(text)))?;
-        write_rows(profile, function, &disassembler.rows(function, text), &source, colour, out)?;
+        write_lines(&lines, out)?;
+        write_rows(profile, function, &disassembler.rows(function, code), &source, colour, out)?;
     }
     if annotation.left_out > 0 {
         writeln!(
@@ -53,7 +52,7 @@ pub fn write(annotation: &Annotation, colour: bool, out: &mut impl Write) -> io:
 fn heading(
     profile: &Profile,
     function: &Function,
-    text: &Text,
+    code: &FunctionCode,
     totals: &[Count],
 ) -> Vec<(&'static str, String)> {
     let (symbol, size) = (function.symbol, counted(function.symbol.size, "byte"));
@@ -71,19 +70,19 @@ fn heading(
         };
         lines.push(("event", format!("{}{source}: {samples}, {share:.1}% of all", event.name)));
     }
-    lines.push(("code", provenance(text)));
+    lines.push(("code", code_origin(code)));
     if profile.has_emulated_times() {
         lines.push(("host", EMULATED.to_owned()));
     }
     lines
 }
 
-fn provenance(text: &Text) -> String {
+fn code_origin(code: &FunctionCode) -> String {
     const FILE: &str = "from the file, without the guest's patches and relocations";
-    let from_file: Vec<_> = (text.runs(|origin| origin == Origin::File))
+    let from_file: Vec<_> = (code.runs(|origin| origin == Origin::File))
         .map(|(at, length)| format!("{at:#x}..{:#x}", at + length))
         .collect();
-    match (text.runs(|origin| origin == Origin::Guest).next(), from_file.is_empty()) {
+    match (code.runs(|origin| origin == Origin::Guest).next(), from_file.is_empty()) {
         (Some(_), true) => "as it ran".to_owned(),
         (Some(_), false) => format!("as it ran, but {} {FILE}", from_file.join(", ")),
         (None, false) => FILE.to_owned(),
@@ -128,9 +127,7 @@ fn write_rows(
             let file = printable(path.rsplit('/').next().unwrap_or(path));
             line += &format!("  {file}{}", number.map(|it| format!(":{it}")).unwrap_or_default());
             let is_new = last_place.replace(place) != Some(place);
-            if let Some(text) =
-                number.filter(|_| is_new).and_then(|it| source.lines.get(&(path, it)))
-            {
+            if is_new && let Some(text) = number.and_then(|it| source.lines.get(&(path, it))) {
                 line += &format!("  {text}");
             }
         }

@@ -1,17 +1,15 @@
 //! A function's instructions, each with its share of the function's samples.
 //!
 //! ```text
-//! samples -> each function of the name -> its bytes (text) -> rows (decode) -> a listing
+//! samples -> each function of the name -> its bytes (code) -> rows (decode) -> a listing
 //! ```
 
-mod arm;
+mod code;
 mod decode;
 mod listing;
 mod source_text;
 #[cfg(test)]
 mod tests;
-mod text;
-mod x86;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -22,17 +20,17 @@ use tprof_introspect::symbols::ObjectFiles;
 use tprof_introspect::symbols::file::{LoadError, SymbolFiles};
 use tprof_profile::{Frame, Mapping, Symbol};
 
-use self::source_text::Folders;
-use self::text::Text;
+use self::code::FunctionCode;
+use self::source_text::SourceFolders;
 use crate::count::Count;
 use crate::names::ObjectName;
 use crate::{Direction, Focus, Profile, UnknownSymbol, printable};
 
 /// Of more functions with one name, only the hottest are listed.
-const MOST_FUNCTIONS: usize = 64;
-/// And none after those that have this much code. Symbols may overlap, so each of them could
+const MAX_FUNCTIONS: usize = 64;
+/// No more are listed once this much code has been. Symbols may overlap, so each of them could
 /// otherwise list the same bytes again.
-const ENOUGH_BYTES: usize = 1 << 18;
+const MAX_TOTAL_BYTES: usize = 1 << 18;
 
 /// Why there is nothing to list.
 #[derive(Debug, thiserror::Error)]
@@ -62,9 +60,9 @@ pub enum AnnotateError {
 pub struct Annotation<'p> {
     profile: &'p Profile,
     /// Hottest first.
-    functions: Vec<(Function<'p>, Text)>,
+    functions: Vec<(Function<'p>, FunctionCode)>,
     left_out: usize,
-    folders: Folders,
+    folders: SourceFolders,
 }
 
 /// A function that has samples of its own.
@@ -88,7 +86,7 @@ impl Function<'_> {
 }
 
 impl<'p> Annotation<'p> {
-    /// Finds the functions called `name`. Code that `profile` lacks is sought in `symbol_files`.
+    /// Finds the functions called `name`. Code that `profile` lacks is looked for in `symbol_files`.
     pub fn new(
         profile: &'p Profile,
         name: &str,
@@ -103,17 +101,18 @@ impl<'p> Annotation<'p> {
             Reverse(it.samples.values().flatten().copied().sum::<Count>())
         });
         let (found, mut bytes) = (functions.len(), 0);
-        let with_text = |it: Function<'p>| {
-            let text = (bytes < ENOUGH_BYTES).then(|| Text::stored(profile, it.symbol))?;
-            bytes += text.stretches().map(|(_, code)| code.len()).sum::<usize>();
-            Some((it, text))
+        let with_code = |it: Function<'p>| {
+            let code =
+                (bytes < MAX_TOTAL_BYTES).then(|| FunctionCode::stored(profile, it.symbol))?;
+            bytes += code.stretches().map(|(_, bytes)| bytes.len()).sum::<usize>();
+            Some((it, code))
         };
         let functions: Vec<_> =
-            functions.into_iter().take(MOST_FUNCTIONS).map_while(with_text).collect();
+            functions.into_iter().take(MAX_FUNCTIONS).map_while(with_code).collect();
         let left_out = found - functions.len();
-        let mut annotation = Self { profile, functions, left_out, folders: Folders::new() };
+        let mut annotation = Self { profile, functions, left_out, folders: SourceFolders::new() };
         annotation.fill_from(symbol_files)?;
-        match annotation.functions.iter().all(|(_, text)| text.is_empty()) {
+        match annotation.functions.iter().all(|(_, code)| code.is_empty()) {
             true => Err(AnnotateError::NoCode(printable(name).into())),
             false => Ok(annotation),
         }
@@ -133,13 +132,13 @@ impl<'p> Annotation<'p> {
     }
 
     fn fill_from(&mut self, paths: &[PathBuf]) -> Result<(), LoadError> {
-        if paths.is_empty() || self.functions.iter().all(|(_, text)| text.is_whole()) {
+        if paths.is_empty() || self.functions.iter().all(|(_, code)| code.is_whole()) {
             return Ok(());
         }
         let files = SymbolFiles::load(paths, &self.profile.kernel_identity())?;
         let files = ObjectFiles::from(&files);
-        for (function, text) in &mut self.functions {
-            text.fill_from(&files, &self.profile.objects[function.symbol.object as usize]);
+        for (function, code) in &mut self.functions {
+            code.fill_from(&files, &self.profile.objects[function.symbol.object as usize]);
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 //! The paths come from the profile, which anyone may have written. So a file is read only if it
 //! really lies in a folder that the user chose, or if the user's own symbol file names it too.
 //!
-//! Text that has changed since the build would be as plausible as the right one, so it is not shown.
+//! FunctionCode that has changed since the build would be as plausible as the right one, so it is not shown.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -17,18 +17,18 @@ use crate::Profile;
 use crate::format::numbers::counted;
 use crate::text::{printable, shorten};
 
-const MOST_FILES: usize = 64;
+const MAX_FILES: usize = 64;
 const LINE_CHARS: usize = 100;
 /// Of a path, how many of its last components are sought in a tree that has moved.
-const MOST_COMPONENTS: usize = 32;
+const MAX_COMPONENTS: usize = 32;
 
 /// Where source may be read. No path here has a link in it.
-pub struct Folders {
+pub struct SourceFolders {
     working: Option<PathBuf>,
     given: Vec<PathBuf>,
 }
 
-impl Folders {
+impl SourceFolders {
     pub fn new() -> Self {
         Self { working: Path::new(".").canonicalize().ok(), given: Vec::new() }
     }
@@ -46,7 +46,7 @@ impl Folders {
             path.canonicalize().is_ok_and(|real| folders.any(|folder| real.starts_with(folder)))
         };
         let parts: Vec<_> = path.components().filter(|it| *it != Component::RootDir).collect();
-        let firsts = parts.len().saturating_sub(MOST_COMPONENTS)..parts.len();
+        let firsts = parts.len().saturating_sub(MAX_COMPONENTS)..parts.len();
         let tails: Vec<PathBuf> = firsts.map(|first| parts[first..].iter().collect()).collect();
         let moved =
             tails.into_iter().flat_map(|tail| self.given.iter().map(move |it| it.join(&tail)));
@@ -72,7 +72,7 @@ pub struct SourceText<'p> {
 }
 
 impl<'p> SourceText<'p> {
-    pub fn read(profile: &'p Profile, function: &Function, folders: &Folders) -> Self {
+    pub fn read(profile: &'p Profile, function: &Function, folders: &SourceFolders) -> Self {
         let mut files = BTreeMap::<_, BTreeSet<_>>::new();
         for &frame in function.frames.values() {
             if let Some((path, Some(line))) = profile.line(frame)
@@ -82,7 +82,7 @@ impl<'p> SourceText<'p> {
             }
         }
         let (mut text, mut not_found) = (Self::default(), Vec::new());
-        for ((path, file), lines) in files.into_iter().take(MOST_FILES) {
+        for ((path, file), lines) in files.into_iter().take(MAX_FILES) {
             let change = match find(profile, function.symbol.object, file, path, folders) {
                 Ok(source) => {
                     text.add(path, &lines, &source);
@@ -125,9 +125,9 @@ fn find(
     object: u32,
     file: u32,
     path: &str,
-    folders: &Folders,
+    folders: &SourceFolders,
 ) -> Result<SourceFile, Missing> {
-    let candidates = folders.candidates(Path::new(path), profile.own_sources.contains(path));
+    let candidates = folders.candidates(Path::new(path), profile.trusted_sources.contains(path));
     let mut found = candidates.filter_map(|path| SourceFile::read(&path)).peekable();
     found.peek().ok_or(Missing::NotFound)?;
     let version = profile.sources.iter().rfind(|it| (it.object, it.file) == (object, file));

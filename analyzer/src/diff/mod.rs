@@ -16,7 +16,7 @@ use foldhash::HashMap;
 pub use clones::original;
 
 use crate::count::Count;
-use crate::exact::is_census;
+use crate::exact::counts_every_event;
 use crate::names::{Function, ObjectName};
 use crate::rows::{self, Ranking, Row};
 use crate::{Key, Profile, View};
@@ -25,7 +25,7 @@ use crate::{Key, Profile, View};
 /// unchanged program would stand out; at three, one in 370.
 pub const NOISE_DEVIATIONS: f64 = 3.0;
 
-/// Two profiles, and a view of both. It has no use for [`View::focus`].
+/// Two profiles, and a view of both. It ignores [`View::focus`].
 pub struct Comparison<'p> {
     /// The old one and the new one, as in every pair here.
     pub(crate) profiles: [&'p Profile; 2],
@@ -33,7 +33,7 @@ pub struct Comparison<'p> {
     pub(crate) events: Vec<EventChanges<'p>>,
 }
 
-/// An event of the old profile, set against one of the new.
+/// An event of the old profile, paired with one of the new.
 pub struct EventChanges<'p> {
     pub rankings: [Ranking<'p>; 2],
     /// What amounts are in. It is `samples` if the two have no other measure in common.
@@ -51,7 +51,7 @@ pub struct Change {
     /// The amount that one period stands for.
     pub weights: [f64; 2],
     /// Whether the samples are all the events, and so no estimate.
-    pub is_census: [bool; 2],
+    pub counts_every_event: [bool; 2],
 }
 
 impl Change {
@@ -71,7 +71,7 @@ impl Change {
 
     /// The greatest change that counts as noise.
     pub fn noise(&self) -> f64 {
-        let variance = |side: usize| match self.is_census[side] {
+        let variance = |side: usize| match self.counts_every_event[side] {
             true => 0.0,
             false => self.counts[side].squares as f64 * self.weights[side].powi(2),
         };
@@ -84,7 +84,7 @@ impl Change {
 }
 
 impl<'p> Comparison<'p> {
-    /// Sets each event of `new` against the one of its name in `old`. If they share no name, their
+    /// Pairs each event of `new` with the one of its name in `old`. If they share no name, their
     /// first events are compared.
     pub fn new(old: &'p Profile, new: &'p Profile, view: &'p View) -> Self {
         let profiles = [old, new];
@@ -116,15 +116,15 @@ impl<'p> EventChanges<'p> {
         let mut counts = HashMap::<_, [Count; 2]>::default();
         for (side, ranking) in rankings.iter().enumerate() {
             for &(mut row, samples) in &ranking.rows {
-                // A kernel other than Linux goes by its file's name, which two builds don't share.
+                // A kernel other than Linux is named after its file, which two builds don't share.
                 if row.object.is_some() && row.object == kernels[side] {
                     row.object = kernels[1].or(row.object);
                 }
-                counts.entry(portable(row, view)).or_default()[side] += samples;
+                counts.entry(comparable(row, view)).or_default()[side] += samples;
             }
         }
-        let is_census = [old, new].map(is_census);
-        let change = |counts| Change { counts, weights, is_census };
+        let counts_every_event = [old, new].map(counts_every_event);
+        let change = |counts| Change { counts, weights, counts_every_event };
         let mut rows: Vec<_> = counts.into_iter().map(|(row, it)| (row, change(it))).collect();
         rows.sort_unstable_by(|(a_row, a), (b_row, b)| {
             b.growth().abs().total_cmp(&a.growth().abs()).then(a_row.cmp(b_row))
@@ -150,7 +150,7 @@ fn samples_per_period(ranking: &Ranking) -> f64 {
 }
 
 /// `row` without what differs between two builds or boots of the same code.
-fn portable<'p>(mut row: Row<'p>, view: &View) -> Row<'p> {
+fn comparable<'p>(mut row: Row<'p>, view: &View) -> Row<'p> {
     if let Some(Function::Symbol { name, .. }) = row.function {
         // An offset counts from the start of the clone.
         let name = if view.keeps(Key::Address) { name } else { original(name) };

@@ -1,4 +1,4 @@
-//! What makes two profiles a poor pair.
+//! Warnings that two profiles may not be comparable.
 
 use tprof_profile::{Event, Run};
 
@@ -8,7 +8,7 @@ use crate::format::numbers::counted;
 use crate::format::{accel_name, source_name};
 use crate::{Profile, notices, printable};
 
-/// A setting's name, and how to tell it from a record.
+/// A setting's name, and how to read it from a record.
 type Setting<T> = (&'static str, fn(&T) -> String);
 
 const RUN_SETTINGS: [Setting<Run>; 4] = [
@@ -31,16 +31,16 @@ impl Comparison<'_> {
         for event in &self.events {
             let events = event.rankings.each_ref().map(|ranking| ranking.event);
             let name = &events[1].name;
-            for (setting, tell) in EVENT_SETTINGS {
-                warnings.extend(difference(&format!("{setting} of {name}"), events.map(tell)));
+            for (setting, read) in EVENT_SETTINGS {
+                warnings.extend(difference(&format!("{setting} of {name}"), events.map(read)));
             }
             if event.unit == "samples" {
                 warnings.push(format!("{name} has no unit in common; amounts are bare samples"));
             }
         }
         if let [Some(old), Some(new)] = self.profiles.map(|profile| profile.run.as_ref()) {
-            for (setting, tell) in RUN_SETTINGS {
-                warnings.extend(difference(setting, [old, new].map(tell)));
+            for (setting, read) in RUN_SETTINGS {
+                warnings.extend(difference(setting, [old, new].map(read)));
             }
             // Long commands are shown cut.
             if old.command != new.command && command(&old.command) == command(&new.command) {
@@ -51,7 +51,7 @@ impl Comparison<'_> {
             }
         }
         for (side, label) in ["old", "new"].into_iter().enumerate() {
-            warnings.extend(self.shortcomings(side).iter().map(|it| format!("{label}: {it}")));
+            warnings.extend(self.caveats(side).iter().map(|it| format!("{label}: {it}")));
         }
         warnings.iter().map(|warning| printable(warning).into_owned()).collect()
     }
@@ -65,7 +65,7 @@ impl Comparison<'_> {
     }
 
     /// What makes one side's amounts too small, or estimates.
-    fn shortcomings(&self, side: usize) -> Vec<String> {
+    fn caveats(&self, side: usize) -> Vec<String> {
         let profile = self.profiles[side];
         let mut lines: Vec<_> =
             notices(profile, self.view).iter().map(|it| it.to_string()).collect();
@@ -76,9 +76,10 @@ impl Comparison<'_> {
             let name = &ranking.event.name;
             let totals = profile.event_totals(ranking.number);
             // Format 1 has throttled periods that no sample stands for.
-            let unweighted =
-                totals.filter(|_| !ranking.all.is_weighted()).map_or(0, |it| it.throttled);
-            let missed = totals.map_or(0, |it| it.lost.saturating_add(unweighted));
+            let missed = totals.map_or(0, |it| match ranking.all.is_weighted() {
+                true => it.lost,
+                false => it.lost.saturating_add(it.throttled),
+            });
             if missed != 0 {
                 lines.push(format!("{} of {name} lost or throttled", counted(missed, "sample")));
             }

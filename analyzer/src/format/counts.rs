@@ -5,9 +5,10 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 use tprof_profile::{Accel, Batch, Event, EventTotals, Run, Totals, Trouble};
 
-use super::numbers::{duration, grouped, percent};
-use super::task_counts::{Owner, TaskCounts};
+use super::numbers::{duration, grouped, percent, spread};
+use super::task_counts::{TaskCounts, TaskKey};
 use super::{Format, grid, heading, json, source_name};
+use crate::count::subtract_totals;
 use crate::exact::is_stepped;
 use crate::text::spreadsheet_cell;
 use crate::{Key, printable};
@@ -15,30 +16,21 @@ use crate::{Key, printable};
 const CSV_COLUMNS: &str = "kind,run,time_ns,event,source,unit,cpu,count,multiplexed";
 const CSV_TASK_COLUMNS: &str = ",pid,tid,comm";
 
-/// The counters of runs that differ in nothing but their luck.
+/// The counters of one run, or of repeats of it.
 #[derive(Debug, Default)]
 pub struct Counts {
     run: Run,
     events: Vec<Event>,
     /// The latest totals of each run.
     runs: Vec<Totals>,
-    /// The present run's totals at the end of its last interval.
-    mark: Totals,
+    /// The current run's totals at the end of its last interval.
+    interval_start: Totals,
     /// For JSON, which is one object and so has to wait for the end.
     intervals: Vec<Value>,
     /// Those of all runs.
     troubles: Vec<Trouble>,
-    has_written: bool,
+    has_csv_header: bool,
     tasks: Option<TaskCounts>,
-}
-
-/// The least, the median and the greatest of `values`.
-pub fn spread(values: impl Iterator<Item = u64>) -> [u64; 3] {
-    let mut values: Vec<_> = values.collect();
-    values.sort_unstable();
-    let at = |index: usize| values.get(index).copied().unwrap_or(0);
-    let last = values.len().saturating_sub(1);
-    [at(0), at(last / 2).midpoint(at(last.div_ceil(2))), at(last)]
 }
 
 impl Counts {
@@ -56,7 +48,7 @@ impl Counts {
     /// Takes a run's next batch. One that describes a run begins the next.
     pub fn add(&mut self, batch: &Batch) {
         if let Some(run) = &batch.run {
-            (self.run, self.mark) = (run.clone(), Totals::default());
+            (self.run, self.interval_start) = (run.clone(), Totals::default());
             self.runs.push(Totals::default());
         }
         if !batch.events.is_empty() {
@@ -76,7 +68,7 @@ impl Counts {
         self.events.is_empty()
     }
 
-    /// For how long the present run has counted.
+    /// For how long the current run has counted.
     pub fn elapsed_ns(&self) -> u64 {
         self.runs.last().map_or(0, |totals| totals.duration_ns)
     }
@@ -84,15 +76,11 @@ impl Counts {
     /// Writes what was counted since the last interval.
     pub fn write_interval(&mut self, format: Format, out: &mut dyn Write) -> io::Result<()> {
         let now = self.runs.last().cloned().unwrap_or_default();
-        if now == self.mark {
+        if now == self.interval_start {
             return Ok(());
         }
-        let (mut delta, before) = (now.clone(), std::mem::replace(&mut self.mark, now));
-        for (event, before) in delta.events.iter_mut().zip(before.events) {
-            event.count = event.count.saturating_sub(before.count);
-            let cpus = event.per_cpu.iter_mut().zip(before.per_cpu);
-            cpus.for_each(|(count, before)| *count = count.saturating_sub(before));
-        }
+        let (mut delta, before) = (now.clone(), std::mem::replace(&mut self.interval_start, now));
+        subtract_totals(&mut delta.events, &before.events);
         let run = self.runs.len();
         match format {
             Format::Json => {
@@ -110,7 +98,7 @@ impl Counts {
         }
     }
 
-    /// Writes the present run's totals so far, as a table.
+    /// Writes the current run's totals so far, as a table.
     pub fn write_progress(&self, out: &mut dyn Write) -> io::Result<()> {
         writeln!(out, "after {}", duration(self.elapsed_ns()))?;
         self.runs.last().map_or(Ok(()), |totals| self.write_grid(totals, None, out))
@@ -138,7 +126,7 @@ impl Counts {
                     "troubles": self.troubles.iter().map(json::Trouble::new).collect::<Vec<_>>(),
                     "tasks": self.tasks.as_ref().map(|tasks| tasks.json(&self.events)),
                 });
-                writeln!(out, "{}", json::defused(&format!("{report:#}")))
+                writeln!(out, "{}", json::escape_controls(&format!("{report:#}")))
             }
             Format::Csv => {
                 for (index, totals) in self.runs.clone().iter().enumerate() {
@@ -146,8 +134,12 @@ impl Counts {
                     self.write_task_csv(index, totals, out)?;
                 }
                 let ranks = [("median", &median), ("min", &least), ("max", &greatest)];
-                let mut ranks = ranks.into_iter().filter(|_| bounds.is_some());
-                ranks.try_for_each(|(kind, totals)| self.write_csv(kind, None, totals, out))
+                if bounds.is_some() {
+                    for (kind, totals) in ranks {
+                        self.write_csv(kind, None, totals, out)?;
+                    }
+                }
+                Ok(())
             }
             _ => {
                 heading::write_lines(&self.heading(&median), &mut out)?;
@@ -244,7 +236,7 @@ impl Counts {
         totals: &Totals,
         out: &mut dyn Write,
     ) -> io::Result<()> {
-        if !std::mem::replace(&mut self.has_written, true) {
+        if !std::mem::replace(&mut self.has_csv_header, true) {
             let more = if self.tasks.is_some() { CSV_TASK_COLUMNS } else { "" };
             writeln!(out, "{CSV_COLUMNS}{more}")?;
         }
@@ -268,7 +260,7 @@ impl Counts {
     fn write_task_csv(&self, index: usize, totals: &Totals, out: &mut dyn Write) -> io::Result<()> {
         let Some(tasks) = &self.tasks else { return Ok(()) };
         let mut csv = ::csv::WriterBuilder::new().has_headers(false).from_writer(out);
-        for (Owner { pid, tid, comm }, counts) in tasks.shares(|it| it == index, &self.events) {
+        for (TaskKey { pid, tid, comm }, counts) in tasks.shares(|it| it == index, &self.events) {
             let owner = (pid, tid, comm.as_deref().map(spreadsheet_cell));
             for (event, count) in self.events.iter().zip(counts) {
                 let what =
@@ -286,16 +278,5 @@ impl Counts {
             }
         }
         csv.flush()
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::spread;
-
-    #[test]
-    fn the_median_of_an_even_number_lies_between_the_middle_two() {
-        assert_eq!(spread([40, 10, 30].into_iter()), [10, 30, 40]);
-        assert_eq!(spread([40, 10, 30, 20].into_iter()), [10, 25, 40]);
     }
 }

@@ -42,11 +42,11 @@ impl Comparison<'_> {
             let facts: Vec<_> = self.kernel(side).into_iter().chain(time).collect();
             lines.push((label, facts.join(", ") + svg::host(&[profile])));
         }
-        lines.extend(self.profiles[1].window.describe().map(|range| ("range", range)));
+        lines.extend(self.profiles[1].time_filter.describe().map(|range| ("range", range)));
         lines.extend(self.warnings().into_iter().map(|warning| ("warning", warning)));
         heading::write_lines(&lines, out)?;
         self.events.iter().try_for_each(|event| self.write_changes(event, out))?;
-        if self.events.iter().all(|event| event.total.is_census == [true; 2]) {
+        if self.events.iter().all(|event| event.total.counts_every_event == [true; 2]) {
             return Ok(());
         }
         writeln!(out, "\n~ is within sampling noise: {NOISE_DEVIATIONS} standard deviations.")
@@ -150,7 +150,7 @@ impl Comparison<'_> {
         let measure = heading::measure(event.rankings[1].event);
         let title = format!("{measure}: {change}, {percent}{}", svg::host(&self.profiles));
         let mut facts = vec!["widths are the new profile's; red grew, blue shrank".to_owned()];
-        facts.extend(self.profiles[1].window.describe());
+        facts.extend(self.profiles[1].time_filter.describe());
         facts.extend(self.warnings());
         svg::draw(svg::options(&title, &facts.join("; ")), event.total.counts[1], lines, out)
     }
@@ -167,7 +167,7 @@ fn offset(row: &rows::Row) -> Option<String> {
 
 /// The change, its percentage, and the old and new amounts.
 fn cells(change: &Change, unit: &str) -> [String; 4] {
-    let mark = if change.is_noise() && change.is_census != [true; 2] { "~" } else { "" };
+    let mark = if change.is_noise() && change.counts_every_event != [true; 2] { "~" } else { "" };
     let percent = match change.percent() {
         Some(percent) => format!("{percent:+.1}%"),
         None if change.counts[1].is_empty() => "-".to_owned(),

@@ -47,7 +47,7 @@ pub fn write_gzip(profile: &Profile, view: &View, out: &mut impl Write) -> io::R
 
 /// Whose samples a track shows.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Owner {
+enum TrackOwner {
     Cpu(u32),
     Thread { pid: u32, tid: u32 },
 }
@@ -66,7 +66,7 @@ struct Document<'p> {
     /// By event and pid. The vCPUs are the threads of a process with no pid.
     processes: HashMap<(u32, Option<u32>), fx::ProcessHandle>,
     /// By event and owner.
-    tracks: HashMap<(u32, Owner), Track>,
+    tracks: HashMap<(u32, TrackOwner), Track>,
     /// By track and call.
     stacks: HashMap<(fx::ThreadHandle, usize), fx::StackHandle>,
     bytes: usize,
@@ -120,7 +120,7 @@ impl<'p> Document<'p> {
         }
     }
 
-    /// The track of `task`, or else of the sample's vCPU. It goes by the last name that it had:
+    /// The track of `task`, or else of the sample's vCPU. It gets the last name that it had:
     /// the first is often that of the shell that forked it.
     fn thread(
         &mut self,
@@ -129,8 +129,10 @@ impl<'p> Document<'p> {
         now: fx::Timestamp,
     ) -> fx::ThreadHandle {
         let known = task.map(|task| &self.profile.tasks[task as usize]);
-        let owner =
-            known.map_or(Owner::Cpu(sample.cpu), |it| Owner::Thread { pid: it.pid, tid: it.tid });
+        let owner = known.map_or(TrackOwner::Cpu(sample.cpu), |it| TrackOwner::Thread {
+            pid: it.pid,
+            tid: it.tid,
+        });
         let track = self.tracks.get(&(sample.event, owner));
         if let Some(track) = track.filter(|track| track.task == task) {
             return track.thread;

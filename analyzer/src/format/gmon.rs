@@ -31,7 +31,7 @@ const MAX_BIN: u64 = i32::MAX as u64;
 const NS_PER_SECOND: u64 = 1_000_000_000;
 
 #[derive(Default)]
-struct Tally {
+struct Histogram {
     /// By the first address of their range.
     ranges: BTreeMap<u64, [u64; BINS]>,
     /// By an address in the caller and one in the callee.
@@ -43,14 +43,14 @@ struct Tally {
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     let no_events = || io::Error::other("the profile has no events, and a gmon.out needs one");
     let event = profile.main_event(view).ok_or_else(no_events)?;
-    let tally = Tally::new(profile, view, event)?;
+    let histogram = Histogram::new(profile, view, event)?;
     let is_elf32 = profile.run.as_ref().is_some_and(|run| run.kernel_is_elf32);
     let is_elf32 = is_elf32 || profile.arch() == Arch::Arm;
     let address = |address: u64| address.to_le_bytes()[..if is_elf32 { 4 } else { 8 }].to_vec();
 
     out.write_all(HEADER)?;
-    let scale = scale(&profile.events[event], tally.stride);
-    for (&start, bins) in &tally.ranges {
+    let scale = scale(&profile.events[event], histogram.stride);
+    for (&start, bins) in &histogram.ranges {
         let bounds = [start, start.wrapping_add(RANGE_BYTES)].map(address).concat();
         let head = [&[TAG_HISTOGRAM], &*bounds, &(BINS as u64).to_le_bytes()[..4], &scale].concat();
         for layer in 0..layers(bins) {
@@ -60,7 +60,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
             out.write_all(bins.map(u16::to_le_bytes).as_flattened())?;
         }
     }
-    for (&(caller, callee), &count) in &tally.arcs {
+    for (&(caller, callee), &count) in &histogram.arcs {
         let ends = [caller, callee].map(address).concat();
         for written in (0..count).step_by(u32::MAX as usize) {
             let part = u32::try_from(count - written).unwrap_or(u32::MAX);
@@ -70,7 +70,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     Ok(())
 }
 
-impl Tally {
+impl Histogram {
     fn new(profile: &Profile, view: &View, event: usize) -> io::Result<Self> {
         let too_large =
             || io::Error::other("too many samples for gmon.out; use --time or a filter");
@@ -82,7 +82,7 @@ impl Tally {
             (profile.objects[object as usize].kind() == ObjectKind::Kernel).then_some(address)
         };
         let all = profile.count_of(event);
-        let mut tally =
+        let mut histogram =
             Self { stride: (all.periods / all.samples.max(1)).max(1), ..Self::default() };
         for (bucket, count) in
             profile.counts.periods().filter(|it| view.filter.keeps(profile, it.0))
@@ -91,33 +91,33 @@ impl Tally {
             if bucket.event as usize == event {
                 let address = binned(address, profile.symbol(profile.leaf(bucket)));
                 let offset = address % RANGE_BYTES;
-                let bins = tally.ranges.entry(address - offset).or_insert([0; BINS]);
+                let bins = histogram.ranges.entry(address - offset).or_insert([0; BINS]);
                 bins[(offset / BIN_BYTES) as usize] += count;
             }
             if Some(bucket.event as usize) == calls
                 && let Some(caller) = profile.stacks[bucket.stack as usize].caller
                 && let Some(caller) = in_kernel(caller)
             {
-                *tally.arcs.entry((caller, address)).or_default() += count;
+                *histogram.arcs.entry((caller, address)).or_default() += count;
             }
-            if tally.ranges.len() as u64 > MAX_RANGES {
+            if histogram.ranges.len() as u64 > MAX_RANGES {
                 return Err(too_large());
             }
         }
-        let mut remainder = tally.stride / 2;
-        for bin in tally.ranges.values_mut().flatten() {
+        let mut remainder = histogram.stride / 2;
+        for bin in histogram.ranges.values_mut().flatten() {
             let periods = *bin + remainder;
-            (*bin, remainder) = (periods / tally.stride, periods % tally.stride);
+            (*bin, remainder) = (periods / histogram.stride, periods % histogram.stride);
         }
-        if tally.ranges.is_empty() {
+        if histogram.ranges.is_empty() {
             return Err(io::Error::other(
                 "gmon.out holds only the kernel's samples, and it has none",
             ));
         }
-        let arcs = tally.arcs.values().map(|count| count.div_ceil(u32::MAX.into()));
-        let records: u64 = tally.ranges.values().map(layers).chain(arcs).sum();
-        let fits = tally.ranges.values().flatten().all(|&count| count <= MAX_BIN);
-        if fits && records <= MAX_RECORDS { Ok(tally) } else { Err(too_large()) }
+        let arcs = histogram.arcs.values().map(|count| count.div_ceil(u32::MAX.into()));
+        let records: u64 = histogram.ranges.values().map(layers).chain(arcs).sum();
+        let fits = histogram.ranges.values().flatten().all(|&count| count <= MAX_BIN);
+        if fits && records <= MAX_RECORDS { Ok(histogram) } else { Err(too_large()) }
     }
 }
 

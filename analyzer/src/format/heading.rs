@@ -1,20 +1,22 @@
-//! The lines above a table, which say what was measured.
+//! The lines above a table, in a report or in `top`, which say what was measured.
 
 use std::io::{self, Write};
 
-use tprof_profile::{Accel, Event, Mode, Run, Totals, Trouble};
+use tprof_profile::{Accel, Event, EventTotals, Mode, Run, Source, Totals, Trouble};
 
 use super::numbers::{counted, duration, grouped, percent};
 use super::{mode_name, source_name};
 use crate::count::Count;
-use crate::exact::{is_census, is_stepped};
+use crate::exact::{counts_every_event, is_stepped};
 use crate::rows::Ranking;
 use crate::text::{printable, shorten};
 use crate::{Notice, Profile};
 
 const EMULATED: &str = "emulated: times are those of an emulated CPU";
+/// The same, where lines have no labels.
+pub const EMULATED_HOST: &str = "emulated host: times are those of an emulated CPU";
 
-/// A command can be a whole script; its start is enough to know it by.
+/// A command can be a whole script; its start identifies it.
 const COMMAND_CHARS: usize = 160;
 const TROUBLE_LINES: usize = 4;
 /// A trouble's kind is a label, and the longest label sets every line's indentation.
@@ -37,17 +39,21 @@ pub fn write(
     if let Some(totals) = timed(profile) {
         lines.push((if booted(profile) { "time to init" } else { "time" }, time(totals)));
     }
-    if let Some(range) = profile.window.describe() {
-        let outside = counted(profile.window.left_out, "sample");
+    if let Some(range) = profile.time_filter.describe() {
+        let outside = counted(profile.time_filter.left_out, "sample");
         lines.push(("range", format!("{range}, which leaves out {outside}")));
     }
-    lines.extend(rankings.iter().map(|ranking| ("event", event(profile, ranking))));
+    for &Ranking { number, all, .. } in rankings {
+        let totals = profile.event_totals(number);
+        lines.push(("event", event(profile, number, all, totals, Zeros::Hide)));
+    }
     lines.extend(stacks(profile).map(|text| ("stacks", text)));
     lines.extend(troubles(&profile.troubles));
     if let Some(end) = profile.end.as_ref().filter(|end| end.status != 0) {
         let status = format!("status {}", end.status);
-        let is_said = end.reason.ends_with(&status);
-        let text = if is_said { end.reason.clone() } else { format!("{} ({status})", end.reason) };
+        let has_status = end.reason.ends_with(&status);
+        let text =
+            if has_status { end.reason.clone() } else { format!("{} ({status})", end.reason) };
         lines.push(("ended", text));
     }
     lines.extend(notices.iter().map(|notice| ("note", notice.to_string())));
@@ -78,7 +84,7 @@ pub fn host(run: &Run, events: &[Event]) -> Option<(&'static str, String)> {
 
 /// The totals, if their times say anything about the guest.
 pub fn timed(profile: &Profile) -> Option<&Totals> {
-    profile.totals.as_ref().filter(|_| !is_stepped(&profile.events))
+    if is_stepped(&profile.events) { None } else { profile.totals.as_ref() }
 }
 
 /// Writes each text after its label.
@@ -90,13 +96,13 @@ pub fn write_lines(lines: &[(&str, String)], out: &mut impl Write) -> io::Result
 /// The share of each mode's stacks that are whole.
 fn stacks(profile: &Profile) -> Option<String> {
     let share = |mode| {
-        let reach = profile.reach(mode).filter(|reach| reach.stacks != 0)?;
-        if reach.cut == 0 && profile.events.iter().all(is_census) {
+        let counts = profile.stack_counts(mode).filter(|counts| counts.stacks != 0)?;
+        if counts.cut == 0 && profile.events.iter().all(counts_every_event) {
             return None;
         }
         // Rounded down, so that 100.0% means every one.
-        let tenths = (reach.stacks - reach.cut) * 1000 / reach.stacks;
-        let (all, mode) = (grouped(reach.stacks), mode_name(mode));
+        let tenths = (counts.stacks - counts.cut) * 1000 / counts.stacks;
+        let (all, mode) = (grouped(counts.stacks), mode_name(mode));
         Some(format!("{}.{}% of {all} {mode}", tenths / 10, tenths % 10))
     };
     let shares: Vec<_> = [Mode::Kernel, Mode::User].into_iter().filter_map(share).collect();
@@ -154,7 +160,7 @@ pub fn measure(event: &Event) -> String {
 pub fn period(event: &Event) -> String {
     match event.period {
         0 => "period unknown".to_owned(),
-        _ if is_census(event) => "every event".to_owned(),
+        _ if counts_every_event(event) => "every event".to_owned(),
         period => every(event, period),
     }
 }
@@ -167,8 +173,8 @@ fn every(event: &Event, period: u64) -> String {
     }
 }
 
-/// Tells of so many throttled `periods`, and of the rate that they have left to `count`.
-pub fn throttled(event: &Event, count: Count, periods: u64) -> String {
+/// The number of throttled `periods`, and the mean rate at which `count` was sampled.
+fn throttled(event: &Event, count: Count, periods: u64) -> String {
     let text = format!("{} throttled", grouped(periods));
     if periods == 0 || !count.is_weighted() {
         return text;
@@ -182,26 +188,47 @@ pub fn multiplexing(profile: &Profile, event: usize) -> Option<String> {
     Some(format!("multiplexed: sampled {:.1}% of the time", 100.0 * part))
 }
 
-/// What was measured, and what became of its periods.
-fn event(profile: &Profile, ranking: &Ranking) -> String {
-    let mut line = match is_census(ranking.event) {
-        true => format!("{} (exact): {}", ranking.event.name, grouped(ranking.all.samples)),
-        false => format!("{}: {}", measure(ranking.event), counted(ranking.all.samples, "sample")),
+/// Whether an event's line lists the kinds of missed period of which there were none.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Zeros {
+    Hide,
+    /// So that a line which is redrawn keeps its shape.
+    Show,
+}
+
+/// What event `number` measured, its `count` of samples, and the periods in `totals` that have none.
+pub fn event(
+    profile: &Profile,
+    number: usize,
+    count: Count,
+    totals: Option<&EventTotals>,
+    zeros: Zeros,
+) -> String {
+    let event = &profile.events[number];
+    let mut line = match counts_every_event(event) {
+        true => format!("{} (exact): {}", event.name, grouped(count.samples)),
+        false => format!("{}: {}", measure(event), counted(count.samples, "sample")),
     };
-    let fates = profile.event_totals(ranking.number).into_iter().flat_map(|it| {
-        [
-            (it.idle, format!("{} idle", grouped(it.idle))),
-            (it.lost, format!("{} lost", grouped(it.lost))),
-            (it.throttled, throttled(ranking.event, ranking.all, it.throttled)),
-        ]
-    });
-    let fates: Vec<_> = fates.filter(|(count, _)| *count != 0).map(|(_, text)| text).collect();
-    if !fates.is_empty() {
-        let scope = if profile.window.left_out == 0 { ", " } else { "; in the whole run " };
-        line += &format!("{scope}{}", fates.join(", "));
+    let mut missed = Vec::new();
+    if let Some(&EventTotals { idle, lost, throttled: periods, .. }) = totals {
+        let show_zeros = zeros == Zeros::Show;
+        // Stepping counts nothing on a halted vCPU.
+        if idle != 0 || show_zeros && event.source() != Source::Exact {
+            missed.push(format!("{} idle", grouped(idle)));
+        }
+        if lost != 0 || show_zeros {
+            missed.push(format!("{} lost", grouped(lost)));
+        }
+        if periods != 0 || show_zeros {
+            missed.push(throttled(event, count, periods));
+        }
     }
-    line.extend(multiplexing(profile, ranking.number).map(|text| format!("; {text}")));
-    if profile.is_partial(ranking.number) {
+    if !missed.is_empty() {
+        let scope = if profile.time_filter.left_out == 0 { ", " } else { "; in the whole run " };
+        line += &format!("{scope}{}", missed.join(", "));
+    }
+    line.extend(multiplexing(profile, number).map(|text| format!("; {text}")));
+    if profile.is_partial(number) {
         line += "; partial: some entries may have been missed";
     }
     line

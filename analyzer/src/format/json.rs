@@ -10,7 +10,7 @@ use super::{accel_name, mode_name, source_name};
 use crate::exact::{self, Cost};
 use crate::names::Function;
 use crate::rows::{self, Ranking};
-use crate::text::is_active;
+use crate::text::needs_escape;
 use crate::trees::{self, Label};
 use crate::{Focus, Profile, View};
 
@@ -156,7 +156,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         let shown = rankings.iter().filter_map(|ranking| profile.event_totals(ranking.number));
         totals.map(|_| shown.map(field).fold(0, u64::saturating_add))
     };
-    let (kernel, user) = (profile.reach(Mode::Kernel), profile.reach(Mode::User));
+    let (kernel, user) = (profile.stack_counts(Mode::Kernel), profile.stack_counts(Mode::User));
     let report = Report {
         samples: rankings.iter().map(|ranking| ranking.all.samples).sum(),
         idle: sum(|event| event.idle),
@@ -171,10 +171,10 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         accel: profile.run.as_ref().map(|run| accel_name(run.accel())),
         complete: profile.ending == Some(Ending::Complete),
         troubles: profile.troubles.iter().map(Trouble::new).collect(),
-        kernel_stacks: kernel.map(|reach| reach.stacks),
-        kernel_stacks_cut: kernel.map(|reach| reach.cut),
-        user_stacks: user.map(|reach| reach.stacks),
-        user_stacks_cut: user.map(|reach| reach.cut),
+        kernel_stacks: kernel.map(|counts| counts.stacks),
+        kernel_stacks_cut: kernel.map(|counts| counts.cut),
+        user_stacks: user.map(|counts| counts.stacks),
+        user_stacks_cut: user.map(|counts| counts.cut),
         events: rankings.iter().map(|ranking| Event::new(profile, ranking)).collect(),
         rows: rankings.iter().flat_map(rows_of).collect(),
         tree: view.focus.as_ref().map(|focus| tree(profile, view, focus)),
@@ -224,7 +224,7 @@ impl<'p> Keys<'p> {
 
 fn tree<'p>(profile: &'p Profile, view: &View, focus: &'p Focus) -> Tree<'p> {
     let mut rows = Vec::new();
-    let trees = trees::grow(profile, view, focus);
+    let trees = trees::build(profile, view, focus);
     for tree in view.filter.shown_events(profile).into_iter().map(|event| &trees[event]) {
         rows.extend(tree.lines.iter().map(|line| {
             let (routine, folded) = match line.label {
@@ -251,10 +251,10 @@ fn tree<'p>(profile: &'p Profile, view: &View, focus: &'p Focus) -> Tree<'p> {
 }
 
 /// JSON `text`, with `\u` escapes also for the controls that JSON lets through.
-pub fn defused(text: &str) -> String {
+pub fn escape_controls(text: &str) -> String {
     let mut safe = String::new();
     for c in text.chars() {
-        match is_active(c) && c != '\n' {
+        match needs_escape(c) && c != '\n' {
             true => safe.extend(c.encode_utf16(&mut [0; 2]).iter().map(|u| format!("\\u{u:04x}"))),
             false => safe.push(c),
         }
@@ -262,7 +262,7 @@ pub fn defused(text: &str) -> String {
     safe
 }
 
-/// A row to a line, and strings [`defused`]. A parser gets the guest's own text back.
+/// A row to a line, and strings [`escape_controls`]. A parser gets the guest's own text back.
 struct TerminalSafe;
 
 impl Formatter for TerminalSafe {
@@ -275,6 +275,6 @@ impl Formatter for TerminalSafe {
         out: &mut W,
         fragment: &str,
     ) -> io::Result<()> {
-        out.write_all(defused(fragment).as_bytes())
+        out.write_all(escape_controls(fragment).as_bytes())
     }
 }

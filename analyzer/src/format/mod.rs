@@ -35,10 +35,10 @@ pub enum Format {
     Table,
     /// For programs: one object with the totals and the rows.
     Json,
-    /// For flame graph tools: a line for each stack. It has no use for [`View::by`] or
+    /// For flame graph tools: a line for each stack. It ignores [`View::by`] or
     /// [`View::focus`].
     Folded,
-    /// For spreadsheets: a record for each row. It has no use for [`View::focus`].
+    /// For spreadsheets: a record for each row. It ignores [`View::focus`].
     Csv,
     /// For browsers: a flame graph of the first event that the view shows. Of the view, only the
     /// filter counts.

@@ -31,12 +31,12 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
 
     let mut palette = PaletteMap::default();
     for caption in flame.captions().chain([OTHER]) {
-        palette.insert(caption.spelled(), colour(caption));
+        palette.insert(caption.folded_name(), colour(caption));
     }
     // The root has no name, and would get a random colour.
     palette.insert("", colour(OTHER));
     let mut facts = vec!["kernel orange, user blue".to_owned()];
-    facts.extend(profile.window.describe());
+    facts.extend(profile.time_filter.describe());
     facts.extend(heading::multiplexing(profile, event));
     facts.extend(profile.run.iter().flat_map(|run| {
         let command = (!run.command.is_empty()).then(|| heading::command(&run.command));

@@ -10,7 +10,7 @@ use foldhash::HashMap;
 use super::numbers::{counted, grouped, percent};
 use super::{grid, heading, mode_name, tree};
 use crate::count::Count;
-use crate::exact::{self, Cost, is_census, is_stepped};
+use crate::exact::{self, Cost, counts_every_event, is_stepped};
 use crate::rows::{self, Ranking, Row};
 use crate::{Focus, Key, Profile, View, notices, printable, trees};
 
@@ -35,7 +35,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         return writeln!(out, "\nNo samples: {}.", why_empty(profile));
     }
     // Any further event needs the general form.
-    let call_events = profile.call_events(view).filter(|_| rankings.len() == 2);
+    let call_events = if rankings.len() == 2 { profile.call_events(view) } else { None };
     let instructions =
         call_events.and_then(|events| rankings.iter().find(|it| it.number == events.instructions));
     if let Some(focus) = &view.focus {
@@ -50,7 +50,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
 
 fn why_empty(profile: &Profile) -> &'static str {
     let events = profile.totals.as_ref().map_or(&[][..], |totals| &totals.events);
-    if profile.window.left_out != 0 {
+    if profile.time_filter.left_out != 0 {
         "none lie in that range of time"
     } else if profile.end.as_ref().is_some_and(|end| end.reached_max_size) {
         "the first ones did not fit; raise --max-size"
@@ -72,7 +72,7 @@ fn write_trees(
     rankings: &[Ranking],
     out: &mut impl Write,
 ) -> io::Result<()> {
-    let trees = trees::grow(profile, view, focus);
+    let trees = trees::build(profile, view, focus);
     for ranking in rankings {
         writeln!(out)?;
         if rankings.len() > 1 {
@@ -116,7 +116,7 @@ fn write_rows(rankings: &[Ranking], view: &View, out: &mut impl Write) -> io::Re
     let (shown, hidden) = rows.split_at(rows.len().min(view.limit.unwrap_or(usize::MAX)));
     let titles = rankings.iter().flat_map(|ranking| {
         let share = if rankings.len() == 1 { "share" } else { &ranking.event.name };
-        let count = if is_census(ranking.event) { "count" } else { "samples" };
+        let count = if counts_every_event(ranking.event) { "count" } else { "samples" };
         [printable(share).into_owned(), count.to_owned()]
     });
     let lines = || {

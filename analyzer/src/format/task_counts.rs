@@ -10,29 +10,28 @@ use std::io::{self, Write};
 use serde_json::{Value, json};
 use tprof_profile::{Batch, Event, Task};
 
-use super::counts::spread;
 use super::grid;
-use super::numbers::grouped;
+use super::numbers::{grouped, spread};
 use crate::{Key, View, printable};
 
 /// What the tasks of a row have in common: `None` where unknown or merged away.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Owner {
+pub struct TaskKey {
     pub pid: Option<u32>,
     pub tid: Option<u32>,
     pub comm: Option<String>,
 }
 
 /// An owner, and its count of each event.
-pub type Share<'a> = (&'a Owner, Vec<u64>);
+pub type Share<'a> = (&'a TaskKey, Vec<u64>);
 
 #[derive(Debug)]
 pub struct TaskCounts {
     view: View,
-    /// The owner of each task of the present run.
-    owners: Vec<Owner>,
+    /// The owner of each task of the current run.
+    owners: Vec<TaskKey>,
     /// By run, owner and event.
-    runs: Vec<BTreeMap<Owner, BTreeMap<u32, u64>>>,
+    runs: Vec<BTreeMap<TaskKey, BTreeMap<u32, u64>>>,
 }
 
 impl TaskCounts {
@@ -47,7 +46,7 @@ impl TaskCounts {
             self.runs.push(BTreeMap::new());
         }
         let keeps = |key| self.view.keeps(key);
-        self.owners.extend(batch.tasks.iter().map(|Task { pid, tid, comm, .. }| Owner {
+        self.owners.extend(batch.tasks.iter().map(|Task { pid, tid, comm, .. }| TaskKey {
             pid: keeps(Key::Pid).then_some(*pid),
             tid: keeps(Key::Tid).then_some(*tid),
             comm: (keeps(Key::Comm) && !comm.is_empty()).then(|| comm.clone()),
@@ -101,7 +100,7 @@ impl TaskCounts {
     /// An object for each owner and event.
     pub fn json(&self, events: &[Event]) -> Vec<Value> {
         let mut rows = Vec::new();
-        for (Owner { pid, tid, comm }, counts) in self.shares(|_| true, events) {
+        for (TaskKey { pid, tid, comm }, counts) in self.shares(|_| true, events) {
             rows.extend(events.iter().zip(counts).map(|(event, count)| {
                 json!({"event": event.name, "count": count, "pid": pid, "tid": tid, "comm": comm})
             }));

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use super::grid;
 use super::numbers::grouped;
 use crate::count::Count;
-use crate::exact::is_census;
+use crate::exact::counts_every_event;
 use crate::trees::{Label, Line, Tree};
 use crate::{Focus, printable};
 
@@ -17,7 +17,8 @@ pub fn write(tree: &Tree, focus: &Focus, out: &mut impl Write) -> io::Result<()>
             printable(&focus.symbol)
         );
     }
-    let count = if is_census(tree.event) { printable(&tree.event.name) } else { "samples".into() };
+    let count =
+        if counts_every_event(tree.event) { printable(&tree.event.name) } else { "samples".into() };
     let titles = ["calls", "total", "own", &count, "object", focus.direction.name()];
     let first = usize::from(!tree.has_calls);
     let lines = || {

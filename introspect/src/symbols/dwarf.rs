@@ -27,7 +27,7 @@ const MAX_UNITS: usize = 1 << 18;
 /// The largest unpacked section. A distribution kernel's `.debug_info` has a few hundred MiB.
 const MAX_SECTION_BYTES: u64 = 2 << 30;
 
-/// The sections that lines and functions need. Location lists, macros and types are large and idle.
+/// The sections that lines and functions need. Location lists, macros and types are large, and skipped.
 const NEEDED: [SectionId; 10] = [
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,
@@ -68,7 +68,7 @@ impl DebugInfo {
         let linked = Elf::parse(elf).ok()?;
         let mut allowance = Allowance::new(0).earn(elf.len());
         let mut dwarf = Dwarf::load(|id| {
-            let index = linked.section_index(id.name()).filter(|_| NEEDED.contains(&id));
+            let index = if NEEDED.contains(&id) { linked.section_index(id.name()) } else { None };
             let bytes = match index.and_then(|index| file.section_by_index(index).ok()) {
                 Some(section) => unpack(&section, &mut allowance).ok_or(())?,
                 None => Arc::default(),

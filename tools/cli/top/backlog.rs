@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use tprof_analyzer::printable;
 
 /// A guest can write without end, so only this much is kept.
-const MOST_BYTES: usize = 1 << 20;
+const MAX_BYTES: usize = 1 << 20;
 /// More than a pane can show.
 const TAIL_BYTES: usize = 4 << 10;
 
@@ -19,7 +19,7 @@ pub struct Backlog {
 impl Backlog {
     pub fn push(&mut self, bytes: &[u8]) {
         self.bytes.extend(bytes);
-        let excess = self.bytes.len().saturating_sub(MOST_BYTES);
+        let excess = self.bytes.len().saturating_sub(MAX_BYTES);
         self.bytes.drain(..excess);
         self.dropped += excess;
     }
@@ -31,7 +31,7 @@ impl Backlog {
         }
     }
 
-    /// Up to `count` of the last lines, as harmless text.
+    /// Up to `count` of the last lines, with control characters escaped.
     pub fn last_lines(&self, count: usize) -> Vec<String> {
         let start = self.bytes.len().saturating_sub(TAIL_BYTES);
         let tail: Vec<_> = self.bytes.range(start..).copied().collect();
@@ -71,7 +71,7 @@ mod tests {
     #[test]
     fn endless_output_keeps_its_end_and_says_so() {
         let (mut backlog, mut out) = (Backlog::default(), Vec::new());
-        backlog.push(&vec![b'x'; MOST_BYTES]);
+        backlog.push(&vec![b'x'; MAX_BYTES]);
         backlog.push(b"end\n");
         backlog.replay(&mut out).unwrap();
         assert!(out.starts_with(b"tprof-vmm: 4 bytes are left out") && out.ends_with(b"xend\n"));

@@ -12,7 +12,7 @@ use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tprof_analyzer::{Lens, Live};
+use tprof_analyzer::{LiveProfile, LiveView};
 use tprof_profile::Batch;
 use tprof_runner::{Run, Stream};
 
@@ -48,43 +48,43 @@ pub struct Args {
 }
 
 /// The samples so far, and how the user wants to see them.
-struct Board {
-    live: Live,
-    lens: Lens,
+struct Dashboard {
+    live: LiveProfile,
+    view: LiveView,
     interval: Duration,
     /// When the current interval began. The first begins with the sampling.
-    since: Option<Instant>,
+    interval_start: Option<Instant>,
 }
 
-impl Board {
+impl Dashboard {
     /// Adds a batch, and says whether it has ended an interval.
     fn add(&mut self, batch: &Batch) -> Result<bool> {
         self.live.add(batch.clone())?;
         if !self.live.has_begun() {
             return Ok(false);
         }
-        let since = self.since.get_or_insert_with(Instant::now);
-        // The view that stays on the screen is not to be an empty one.
-        let is_bare_end = batch.end.is_some() && !self.live.has_news();
-        let is_over = since.elapsed() >= self.interval && !is_bare_end;
+        let since = self.interval_start.get_or_insert_with(Instant::now);
+        // The last view stays on the screen, so it should not be an empty one.
+        let is_empty_end = batch.end.is_some() && !self.live.has_new_samples();
+        let is_over = since.elapsed() >= self.interval && !is_empty_end;
         if is_over {
-            // Intervals keep their beat, unless we have fallen a whole one behind.
+            // Intervals do not drift, unless we have fallen a whole one behind.
             let is_on_time =
                 since.elapsed().checked_sub(self.interval).map(|it| it < self.interval);
             *since = if is_on_time == Some(true) { *since + self.interval } else { Instant::now() };
-            self.live.turn();
+            self.live.end_interval();
         }
         Ok(is_over)
     }
 
     fn clear(&mut self) {
         self.live.clear();
-        self.since = None;
+        self.interval_start = None;
     }
 
     /// The view as plain lines.
     fn text(&self, width: usize, rows: usize) -> String {
-        let snapshot = self.live.snapshot(self.lens, width, rows);
+        let snapshot = self.live.snapshot(self.view, width, rows);
         let blocks = [snapshot.heading].into_iter().chain(snapshot.tables);
         blocks.map(|lines| lines.join("\n") + "\n\n").collect()
     }
@@ -94,28 +94,33 @@ impl Board {
 pub fn run(args: Args) -> Result<u8> {
     let mut options = args.guest.into_options()?;
     let mut recording = args.sampling.recording()?;
-    // No caller is shown, so none is worth stopping the guest for.
+    // No callers are shown, so no stacks are walked.
     recording.settings.call_graph = false;
     options.recording = Some(recording);
-    let mut lens = Lens::default();
-    lens.accumulate = args.accumulate;
-    lens.counters = args.counters;
-    lens.kernel_only = args.kernel_only;
-    let board = Board { live: Live::default(), lens, interval: args.interval, since: None };
+    let mut view = LiveView::default();
+    view.accumulate = args.accumulate;
+    view.counters = args.counters;
+    view.kernel_only = args.kernel_only;
+    let dashboard = Dashboard {
+        live: LiveProfile::default(),
+        view,
+        interval: args.interval,
+        interval_start: None,
+    };
 
     let status = Status::start();
     let run = Run::prepare(&options)?;
     terminal::forward_signals(run.handle())?;
     terminal::forward_stream(run.handle(), !io::stdin().is_terminal())?;
-    // A command's redirected output is its alone.
-    let is_commands = !options.payload.command.is_empty() && !io::stdout().is_terminal();
-    let stream = if is_commands { Stream::Stderr } else { Stream::Stdout };
+    // The view must not mix with a command's redirected output.
+    let stdout_is_taken = !options.payload.command.is_empty() && !io::stdout().is_terminal();
+    let stream = if stdout_is_taken { Stream::Stderr } else { Stream::Stdout };
     let outcome = if terminal::is_screen(stream) && !terminal::output_is_piped() {
         drop(status);
-        let mut screen = screen::Screen::open(board, stream, run.handle())?;
+        let mut screen = screen::Screen::open(dashboard, stream, run.handle())?;
         run.execute(&mut screen)
     } else {
-        let mut plain = plain::Plain::new(board, stream);
+        let mut plain = plain::Plain::new(dashboard, stream);
         let outcome = run.execute(&mut status.around(&mut plain));
         plain.finish()?;
         outcome

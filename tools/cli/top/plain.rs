@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use tprof_profile::Batch;
 use tprof_runner::{Stream, Watcher, Whereabouts};
 
-use super::Board;
+use super::Dashboard;
 use crate::guest::Notices;
 use crate::terminal;
 
@@ -14,7 +14,7 @@ use crate::terminal;
 const ROWS: usize = 20;
 
 pub struct Plain {
-    board: Board,
+    dashboard: Dashboard,
     stream: Stream,
     /// Whether the guest has left a line on `stream` unfinished.
     is_mid_line: bool,
@@ -22,8 +22,8 @@ pub struct Plain {
 }
 
 impl Plain {
-    pub fn new(board: Board, stream: Stream) -> Self {
-        Self { board, stream, is_mid_line: false, failure: None }
+    pub fn new(dashboard: Dashboard, stream: Stream) -> Self {
+        Self { dashboard, stream, is_mid_line: false, failure: None }
     }
 
     pub fn finish(self) -> Result<()> {
@@ -32,10 +32,10 @@ impl Plain {
 
     fn show(&mut self) {
         let start = if self.is_mid_line { "\n" } else { "" };
-        self.write(format!("{start}{}", self.board.text(usize::MAX, ROWS)).as_bytes());
+        self.write(format!("{start}{}", self.dashboard.text(usize::MAX, ROWS)).as_bytes());
     }
 
-    /// Ends the run once nobody can see it.
+    /// Ends the run if the write fails.
     fn write(&mut self, bytes: &[u8]) {
         self.is_mid_line = bytes.last().map_or(self.is_mid_line, |&last| last != b'\n');
         if self.failure.is_none()
@@ -65,11 +65,11 @@ impl Watcher for Plain {
     }
 
     fn recorded(&mut self, batch: &Batch) {
-        match self.board.add(batch) {
+        match self.dashboard.add(batch) {
             Ok(true) => self.show(),
             // The run's end cuts an interval short, and every sample belongs in some snapshot.
-            Ok(false) if batch.end.is_some() && self.board.live.has_news() => {
-                self.board.live.turn();
+            Ok(false) if batch.end.is_some() && self.dashboard.live.has_new_samples() => {
+                self.dashboard.live.end_interval();
                 self.show();
             }
             Ok(false) => {}

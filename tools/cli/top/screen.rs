@@ -1,14 +1,15 @@
 //! The view on a whole terminal.
 //!
-//! The supervisor's thread adds to the [`Scene`], and a thread of its own draws it and reads the
+//! The supervisor's thread adds to the [`ScreenState`], and a thread of its own draws it and reads the
 //! keys, so those work while the guest is silent. Nothing else may write to the terminal meanwhile:
 //! it goes to the [`Backlog`], whose end shows in a pane and which is written out afterwards.
 
 use std::io::{self, BufWriter, IsTerminal, Write};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
+use parking_lot::{Mutex, MutexGuard};
 use ratatui::backend::CrosstermBackend;
 use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::Style;
@@ -19,7 +20,7 @@ use signal_hook::consts::{SIGHUP, SIGINT};
 use tprof_profile::Batch;
 use tprof_runner::{Interruption, RunHandle, Stage, Stream, Watcher, Whereabouts};
 
-use super::Board;
+use super::Dashboard;
 use super::backlog::Backlog;
 use super::tty::Tty;
 use crate::guest::{self, Notices};
@@ -32,15 +33,15 @@ const CTRL_C: u8 = 0x03;
 const CTRL_L: u8 = 0x0c;
 const KEYS: &str = "a accumulate   c counters   z clear   q quit";
 
-/// Has the terminal until it is dropped, and then leaves the output and the last view on it.
+/// Owns the terminal until it is dropped, and then leaves the output and the last view on it.
 pub struct Screen {
     tty: Arc<Tty>,
-    scene: Arc<Mutex<Scene>>,
-    painter: Option<JoinHandle<()>>,
+    state: Arc<Mutex<ScreenState>>,
+    ui_thread: Option<JoinHandle<()>>,
 }
 
-struct Scene {
-    board: Board,
+struct ScreenState {
+    dashboard: Dashboard,
     backlog: Backlog,
     stage: Option<Stage>,
     has_changed: bool,
@@ -48,32 +49,34 @@ struct Scene {
 }
 
 impl Screen {
-    pub fn open(board: Board, stream: Stream, handle: RunHandle) -> io::Result<Self> {
+    pub fn open(dashboard: Dashboard, stream: Stream, handle: RunHandle) -> io::Result<Self> {
         let tty = Tty::take(stream)?;
         let backlog = Backlog::default();
-        let scene = Scene { board, backlog, stage: None, has_changed: true, is_over: false };
-        let scene = Arc::new(Mutex::new(scene));
-        let painter = thread::Builder::new().name("screen".into()).spawn({
-            let (tty, scene) = (tty.clone(), scene.clone());
+        let state =
+            ScreenState { dashboard, backlog, stage: None, has_changed: true, is_over: false };
+        let state = Arc::new(Mutex::new(state));
+        let ui_thread = thread::Builder::new().name("screen".into()).spawn({
+            let (tty, state) = (tty.clone(), state.clone());
             move || {
-                if attend(&tty, &scene, &handle).is_err() {
+                if ui_loop(&tty, &state, &handle).is_err() {
                     handle.interrupt(terminal::interruption(SIGHUP));
                 }
             }
         })?;
-        Ok(Self { tty, scene, painter: Some(painter) })
+        Ok(Self { tty, state, ui_thread: Some(ui_thread) })
     }
 
-    fn change(&self) -> MutexGuard<'_, Scene> {
-        let mut scene = lock(&self.scene);
-        scene.has_changed = true;
-        scene
+    /// Locks the state, and has it drawn again.
+    fn lock_to_update(&self) -> MutexGuard<'_, ScreenState> {
+        let mut state = self.state.lock();
+        state.has_changed = true;
+        state
     }
 
-    /// Our own words, for standard error.
-    fn say(&mut self, lines: &[u8]) {
+    /// Writes lines of our own to standard error.
+    fn write_message(&mut self, lines: &[u8]) {
         if io::stderr().is_terminal() {
-            self.change().backlog.end_line();
+            self.lock_to_update().backlog.end_line();
         }
         _ = self.output(Stream::Stderr, lines);
     }
@@ -81,82 +84,78 @@ impl Screen {
 
 impl Drop for Screen {
     fn drop(&mut self) {
-        self.change().is_over = true;
-        self.painter.take().map(JoinHandle::join);
+        self.lock_to_update().is_over = true;
+        self.ui_thread.take().map(JoinHandle::join);
         self.tty.restore();
-        let (mut scene, mut out) = (lock(&self.scene), self.tty.screen());
-        _ = scene.backlog.replay(&mut out);
-        if scene.board.live.has_begun() {
+        let (mut state, mut out) = (self.state.lock(), self.tty.screen());
+        _ = state.backlog.replay(&mut out);
+        if state.dashboard.live.has_begun() {
             let (columns, rows) = self.tty.size();
             // The rest of the screen is for the output's end, and the prompt.
-            let rows = rows_that_fit(&scene.board, rows - rows / 3);
-            _ = out.write_all(scene.board.text(columns.into(), rows).as_bytes());
+            let rows = rows_that_fit(&state.dashboard, rows - rows / 3);
+            _ = out.write_all(state.dashboard.text(columns.into(), rows).as_bytes());
         }
     }
 }
 
 impl Watcher for Screen {
     fn notice(&mut self, text: &str) {
-        self.say(terminal::message(text).as_bytes());
+        self.write_message(terminal::message(text).as_bytes());
     }
 
     fn stage(&mut self, stage: Stage) {
-        self.change().stage = Some(stage);
+        self.lock_to_update().stage = Some(stage);
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         if !terminal::is_terminal(stream) {
             return terminal::unless_hung_up(Notices.output(stream, bytes));
         }
-        self.change().backlog.push(bytes);
+        self.lock_to_update().backlog.push(bytes);
         Ok(())
     }
 
     fn whereabouts(&mut self, cpu: &Whereabouts) {
         let mut lines = Vec::new();
         _ = guest::write_stack(cpu, &mut lines);
-        self.say(&lines);
+        self.write_message(&lines);
     }
 
     fn recorded(&mut self, batch: &Batch) {
-        let mut scene = lock(&self.scene);
-        let had_begun = scene.board.live.has_begun();
-        match scene.board.add(batch) {
-            Ok(is_over) => scene.has_changed |= is_over || !had_begun,
+        let mut state = self.state.lock();
+        let had_begun = state.dashboard.live.has_begun();
+        match state.dashboard.add(batch) {
+            Ok(has_ended) => state.has_changed |= has_ended || !had_begun,
             Err(error) => {
-                drop(scene);
+                drop(state);
                 self.notice(&error.to_string());
             }
         }
     }
 }
 
-fn lock(scene: &Mutex<Scene>) -> MutexGuard<'_, Scene> {
-    scene.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Draws and obeys keys until the run is over, or the terminal is gone.
-fn attend(tty: &Tty, scene: &Mutex<Scene>, handle: &RunHandle) -> io::Result<()> {
+/// Draws and handles keys until the run is over, or the terminal is gone.
+fn ui_loop(tty: &Tty, state: &Mutex<ScreenState>, handle: &RunHandle) -> io::Result<()> {
     let backend = CrosstermBackend::new(BufWriter::new(tty.screen()));
     let mut area = Rect::ZERO;
     let options = TerminalOptions { viewport: Viewport::Fixed(area) };
     let mut terminal = Terminal::with_options(backend, options)?;
-    while !lock(scene).is_over && !tty.is_restored() {
+    while !state.lock().is_over && !tty.is_restored() {
         let (columns, rows) = tty.size();
         if area != Rect::new(0, 0, columns, rows) {
             area = Rect::new(0, 0, columns, rows);
             terminal.resize(area)?;
-            lock(scene).has_changed = true;
+            state.lock().has_changed = true;
         }
-        if std::mem::take(&mut lock(scene).has_changed) {
-            terminal.draw(|frame| lock(scene).draw(frame))?;
+        if std::mem::take(&mut state.lock().has_changed) {
+            terminal.draw(|frame| state.lock().draw(frame))?;
         }
         for key in tty.keys(TICK)? {
             match key {
                 b'q' => handle.interrupt(Interruption::Quit),
                 CTRL_C => handle.interrupt(terminal::interruption(SIGINT)),
                 CTRL_L => area = Rect::ZERO,
-                _ => lock(scene).press(key),
+                _ => state.lock().handle_key(key),
             }
         }
     }
@@ -164,19 +163,19 @@ fn attend(tty: &Tty, scene: &Mutex<Scene>, handle: &RunHandle) -> io::Result<()>
 }
 
 /// The rows that each event can have, if the view is to take at most `height` lines.
-fn rows_that_fit(board: &Board, height: u16) -> usize {
-    let bare = board.live.snapshot(board.lens, 0, 0);
-    let each = usize::from(height).saturating_sub(bare.heading.len()) / bare.tables.len().max(1);
+fn rows_that_fit(dashboard: &Dashboard, height: u16) -> usize {
+    let empty = dashboard.live.snapshot(dashboard.view, 0, 0);
+    let each = usize::from(height).saturating_sub(empty.heading.len()) / empty.tables.len().max(1);
     // A table has an empty line and its titles above it.
     each.saturating_sub(2).max(1)
 }
 
-impl Scene {
-    fn press(&mut self, key: u8) {
+impl ScreenState {
+    fn handle_key(&mut self, key: u8) {
         match key {
-            b'a' => self.board.lens.accumulate ^= true,
-            b'c' => self.board.lens.counters ^= true,
-            b'z' => self.board.clear(),
+            b'a' => self.dashboard.view.accumulate ^= true,
+            b'c' => self.dashboard.view.counters ^= true,
+            b'z' => self.dashboard.clear(),
             _ => return,
         }
         self.has_changed = true;
@@ -189,16 +188,16 @@ impl Scene {
         let pane_height = if output.is_empty() { 0 } else { output.len() + 1 };
         let pane_height = Constraint::Length(pane_height.try_into().unwrap_or(0));
         let heights = [Constraint::Fill(1), pane_height, Constraint::Length(1)];
-        let [view, pane, footer] = Layout::vertical(heights).areas(area);
+        let [tables, pane, footer] = Layout::vertical(heights).areas(area);
 
-        let rows = rows_that_fit(&self.board, view.height);
-        let snapshot = self.board.live.snapshot(self.board.lens, view.width.into(), rows);
+        let rows = rows_that_fit(&self.dashboard, tables.height);
+        let snapshot = self.dashboard.live.snapshot(self.dashboard.view, tables.width.into(), rows);
         let mut text = Text::from_iter(snapshot.heading);
         for mut table in snapshot.tables.into_iter().map(Vec::into_iter) {
             let titles = table.next().map(|titles| Line::styled(titles, Style::new().reversed()));
             text.extend([Line::default()].into_iter().chain(titles).chain(table.map(Line::from)));
         }
-        frame.render_widget(text, view);
+        frame.render_widget(text, tables);
         let border = Block::new().borders(Borders::TOP).title("output ");
         frame.render_widget(Paragraph::new(Text::from_iter(output)).block(border), pane);
         let stage = status::describe(self.stage);

@@ -1,6 +1,6 @@
 //! Takes the terminal over, and gives it back whatever happens.
 //!
-//! The signals that would end us end the run instead, so they lead to the drop as an error does. A
+//! Fatal signals end the run instead of the process, so the [`Tty`] is dropped as after an error. A
 //! panic gives the terminal back before its message is printed, or that would vanish with the
 //! alternate screen.
 
@@ -26,7 +26,7 @@ pub struct Tty {
     screen: File,
     /// Standard input may be the command's.
     keyboard: File,
-    before: Termios,
+    saved_modes: Termios,
     restored: Once,
 }
 
@@ -38,16 +38,21 @@ impl Tty {
             Stream::Stderr => io::stderr().as_fd().try_clone_to_owned(),
         }?);
         let keyboard = File::open("/dev/tty").or_else(|_| screen.try_clone())?;
-        let before = termios::tcgetattr(&keyboard)?;
-        let mut raw = before.clone();
+        let saved_modes = termios::tcgetattr(&keyboard)?;
+        let mut raw = saved_modes.clone();
         raw.make_raw();
-        let tty = Arc::new(Self { screen, keyboard, before, restored: Once::new() });
+        let tty = Arc::new(Self { screen, keyboard, saved_modes, restored: Once::new() });
 
-        let ours = Arc::downgrade(&tty);
-        terminal::before_leaving(move || ours.upgrade().iter().for_each(|tty| tty.restore()));
-        let (ours, report) = (Arc::downgrade(&tty), panic::take_hook());
+        let weak = Arc::downgrade(&tty);
+        let restore = move || {
+            if let Some(tty) = weak.upgrade() {
+                tty.restore();
+            }
+        };
+        terminal::before_leaving(restore.clone());
+        let report = panic::take_hook();
         panic::set_hook(Box::new(move |panic| {
-            ours.upgrade().inspect(|tty| tty.restore());
+            restore();
             report(panic);
         }));
         termios::tcsetattr(&tty.keyboard, OptionalActions::Now, &raw)?;
@@ -62,7 +67,7 @@ impl Tty {
     pub fn restore(&self) {
         self.restored.call_once(|| {
             // The modes come first, since a write can block.
-            _ = termios::tcsetattr(&self.keyboard, OptionalActions::Now, &self.before);
+            _ = termios::tcsetattr(&self.keyboard, OptionalActions::Now, &self.saved_modes);
             _ = execute!(self.screen(), LeaveAlternateScreen, cursor::Show);
         });
     }
@@ -77,11 +82,11 @@ impl Tty {
         size.ok().filter(|&(columns, rows)| columns != 0 && rows != 0).unwrap_or((80, 24))
     }
 
-    /// The keys that come within `patience`, but for escape sequences. It fails once the terminal
+    /// The keys that come within `timeout`, but for escape sequences. It fails once the terminal
     /// has hung up, where crossterm's reader would never return.
-    pub fn keys(&self, patience: Duration) -> io::Result<Vec<u8>> {
-        let patience = Timespec::try_from(patience).map_err(io::Error::other)?;
-        match poll(&mut [PollFd::new(&self.keyboard, PollFlags::IN)], Some(&patience)) {
+    pub fn keys(&self, timeout: Duration) -> io::Result<Vec<u8>> {
+        let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
+        match poll(&mut [PollFd::new(&self.keyboard, PollFlags::IN)], Some(&timeout)) {
             Ok(0) | Err(rustix::io::Errno::INTR) => return Ok(Vec::new()),
             ready => ready?,
         };

@@ -16,8 +16,8 @@ use std::io::{self, Write};
 use foldhash::HashMap;
 use tprof_profile::{Mode, Sample};
 
-use self::records::{Extras, Thread};
-use self::spans::{Site, Space, Span};
+use self::records::{OptionalFields, Thread};
+use self::spans::{AddressSpace, PerfFrame, Span};
 use super::export::{check_frames, outwards};
 use crate::names::UNKNOWN;
 use crate::{Profile, View};
@@ -30,7 +30,7 @@ const NO_THREAD: Thread = Thread { pid: u32::MAX, tid: u32::MAX };
 const PAST_ANY_FILE: u64 = 1 << 60;
 /// 8 GiB of call chains.
 const MAX_FRAMES: u64 = 1 << 30;
-/// Code that takes turns at one address is named anew each time, so up to once for each frame.
+/// Code that shares an address with other code may be named again for every frame.
 const MAX_NAME_BYTES: usize = 1 << 29;
 const TOO_MANY_NAMES: &str = "the names would take over 512 MiB; use --time or a filter";
 
@@ -40,15 +40,15 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     }
     let samples = profile.timeline(view)?;
     check_frames(profile, samples.iter().map(|sample| sample.stack), MAX_FRAMES)?;
-    let (sites, spans) = spans::cut(profile);
+    let (frames, spans) = spans::build(profile);
     let data_addresses = samples.iter().any(|sample| sample.data_address.is_some());
-    let extras = Extras { chains: profile.has_call_graph(), data_addresses };
+    let optional = OptionalFields { chains: profile.has_call_graph(), data_addresses };
     let write_data = |out: &mut dyn Write| {
         let (kernel, processes, threads) = Default::default();
-        let (sites, spans) = (&sites[..], &spans[..]);
-        let mut data = Data {
+        let (frames, spans) = (&frames[..], &spans[..]);
+        let mut writer = RecordWriter {
             profile,
-            sites,
+            frames,
             spans,
             kernel,
             processes,
@@ -57,27 +57,28 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
             bytes: 0,
             name_bytes: 0,
         };
-        samples.iter().try_for_each(|sample| data.sample(sample, extras))?;
+        samples.iter().try_for_each(|sample| writer.sample(sample, optional))?;
         // perf takes a file without any record for one that was never finished.
-        data.put(&records::finished_round()).map(|()| data.bytes)
+        writer.put(&records::finished_round()).map(|()| writer.bytes)
     };
 
     // The header holds the size of the records, and `out` cannot seek: a dry run measures them.
     let data_bytes = write_data(&mut io::sink())?;
     let cpus = profile.run.as_ref().map_or(1, |run| run.cpus);
-    let [head, tail] = records::envelope(&profile.events, profile.arch(), cpus, extras, data_bytes);
+    let [head, tail] =
+        records::header_and_features(&profile.events, profile.arch(), cpus, optional, data_bytes);
     out.write_all(&head)?;
     write_data(out)?;
     out.write_all(&tail)
 }
 
-/// Writes records, and follows what perf will have learned from them.
-struct Data<'a> {
+/// Writes records, and tracks what perf will have learned from them.
+struct RecordWriter<'a> {
     profile: &'a Profile,
-    sites: &'a [Site],
+    frames: &'a [PerfFrame],
     spans: &'a [Span<'a>],
-    kernel: Space,
-    processes: HashMap<u32, Space>,
+    kernel: AddressSpace,
+    processes: HashMap<u32, AddressSpace>,
     /// By tid.
     threads: HashMap<u32, KnownThread<'a>>,
     out: &'a mut dyn Write,
@@ -92,24 +93,24 @@ struct KnownThread<'a> {
     comm: Option<&'a str>,
 }
 
-impl Data<'_> {
-    fn sample(&mut self, sample: &Sample, extras: Extras) -> io::Result<()> {
-        let (profile, sites) = (self.profile, self.sites);
+impl RecordWriter<'_> {
+    fn sample(&mut self, sample: &Sample, optional: OptionalFields) -> io::Result<()> {
+        let (profile, frames) = (self.profile, self.frames);
         let (thread, process) = self.announce_thread(sample)?;
         let mut chain = Vec::new();
         let mut mode = None;
-        for site in outwards(profile, sample.stack).map(|stack| sites[stack.frame as usize]) {
-            match site.mode {
-                Mode::Kernel => self.announce_kernel(site.span)?,
-                Mode::User => self.announce_user(site.span, thread, process)?,
+        for frame in outwards(profile, sample.stack).map(|stack| frames[stack.frame as usize]) {
+            match frame.mode {
+                Mode::Kernel => self.announce_kernel(frame.span)?,
+                Mode::User => self.announce_user(frame.span, thread, process)?,
                 _ => {}
             }
-            if mode.replace(site.mode) != Some(site.mode) {
-                chain.push(records::context(site.mode));
+            if mode.replace(frame.mode) != Some(frame.mode) {
+                chain.push(records::context(frame.mode));
             }
-            chain.push(site.address);
+            chain.push(frame.address);
         }
-        let leaf = sites[profile.stacks[sample.stack as usize].frame as usize];
+        let leaf = frames[profile.stacks[sample.stack as usize].frame as usize];
         let period = profile.events[sample.event as usize].period.saturating_mul(sample.span());
         self.put(&records::sample(
             sample,
@@ -117,7 +118,7 @@ impl Data<'_> {
             (leaf.mode, leaf.address),
             period,
             &chain,
-            extras,
+            optional,
         ))
     }
 

@@ -72,17 +72,17 @@ pub struct Thread {
 
 /// The fields that either all of a file's samples have, or none.
 #[derive(Clone, Copy)]
-pub struct Extras {
+pub struct OptionalFields {
     pub chains: bool,
     pub data_addresses: bool,
 }
 
 /// All that comes before the records, and all that comes after `data_bytes` of them.
-pub fn envelope(
+pub fn header_and_features(
     events: &[Event],
     arch: Arch,
     cpus: u32,
-    extras: Extras,
+    optional: OptionalFields,
     data_bytes: u64,
 ) -> [Vec<u8>; 2] {
     let count = events.len() as u64;
@@ -95,18 +95,18 @@ pub fn envelope(
         // The sections: attributes, data, and one that is obsolete.
         .u64s(&[HEADER_BYTES, count * entry_bytes, data_at, data_bytes, 0, 0])
         .u64s(&[1 << FEATURE_ARCH | 1 << FEATURE_NRCPUS | 1 << FEATURE_EVENT_DESC, 0, 0, 0]);
-    let mut names = Bytes::default().u32s(&[small(count), ATTRIBUTE_BYTES.into()]);
+    let mut names = Bytes::default().u32s(&[to_u32(count), ATTRIBUTE_BYTES.into()]);
     let mut ids = Bytes::default();
     for (number, event) in (0..).zip(events) {
-        let attribute = attribute(event, extras);
+        let attribute = attribute(event, optional);
         let name = Bytes::default().text(&event_name(event)).0;
         head = head.raw(&attribute).u64s(&[ids_at + 8 * u64::from(number), 8]);
         ids = ids.u64s(&[id(number)]);
-        names = names.raw(&attribute).u32s(&[1, small(name.len() as u64)]);
+        names = names.raw(&attribute).u32s(&[1, to_u32(name.len() as u64)]);
         names = names.raw(&name).u64s(&[id(number)]);
     }
     let machine = Bytes::default().text(machine(arch)).0;
-    let machine = Bytes::default().u32s(&[small(machine.len() as u64)]).raw(&machine);
+    let machine = Bytes::default().u32s(&[to_u32(machine.len() as u64)]).raw(&machine);
     // In the order of their numbers.
     let features = [machine.0, Bytes::default().u32s(&[cpus, cpus]).0, names.0];
     let mut at = data_at + data_bytes + features.len() as u64 * SECTION_BYTES;
@@ -129,13 +129,13 @@ fn machine(arch: Arch) -> &'static str {
 
 /// The profile does not keep an event's encoding. A time is `cpu-clock`, and all else is raw
 /// event 0: perf goes by the name.
-fn attribute(event: &Event, extras: Extras) -> Vec<u8> {
+fn attribute(event: &Event, optional: OptionalFields) -> Vec<u8> {
     let kind = if is_time(event) { TYPE_SOFTWARE } else { TYPE_RAW };
     let always =
         SAMPLE_IDENTIFIER | SAMPLE_IP | SAMPLE_TID | SAMPLE_TIME | SAMPLE_CPU | SAMPLE_PERIOD;
     let fields = always
-        | if extras.chains { SAMPLE_CALLCHAIN } else { 0 }
-        | if extras.data_addresses { SAMPLE_ADDR } else { 0 };
+        | if optional.chains { SAMPLE_CALLCHAIN } else { 0 }
+        | if optional.data_addresses { SAMPLE_ADDR } else { 0 };
     let start = Bytes::default().u32s(&[kind, ATTRIBUTE_BYTES.into()]);
     let mut bytes = start.u64s(&[0, event.period, fields]).0;
     bytes.resize(ATTRIBUTE_BYTES.into(), 0);
@@ -153,16 +153,16 @@ pub fn sample(
     (mode, address): (Mode, u64),
     period: u64,
     chain: &[u64],
-    extras: Extras,
+    optional: OptionalFields,
 ) -> Vec<u8> {
     let mut body = Bytes::default()
         .u64s(&[id(sample.event), address])
         .u32s(&[thread.pid, thread.tid])
         .u64s(&[sample.time_ns])
-        .u64s(extras.data_addresses.then(|| sample.data_address.unwrap_or(0)).as_slice())
+        .u64s(optional.data_addresses.then(|| sample.data_address.unwrap_or(0)).as_slice())
         .u32s(&[sample.cpu, 0])
         .u64s(&[period]);
-    if extras.chains {
+    if optional.chains {
         body = body.u64s(&[chain.len() as u64]).u64s(chain);
     }
     let misc = match mode {
@@ -182,7 +182,7 @@ pub fn ksymbol(range: &Range<u64>, name: Option<&str>) -> Vec<u8> {
     let flags = if name.is_some() { 0 } else { KSYMBOL_UNREGISTER };
     Bytes::default()
         .u64s(&[range.start])
-        .u32s(&[small(range.end - range.start)])
+        .u32s(&[to_u32(range.end - range.start)])
         .u16s(&[KSYMBOL_TYPE_OOL, flags])
         .text(name.unwrap_or_default())
         .record(RECORD_KSYMBOL, 0)
@@ -211,7 +211,7 @@ pub fn finished_round() -> Vec<u8> {
     Bytes::default().record(RECORD_FINISHED_ROUND, 0)
 }
 
-fn small(size: u64) -> u32 {
+fn to_u32(size: u64) -> u32 {
     size.try_into().expect("counts, names and spans are bounded")
 }
 

@@ -1,7 +1,7 @@
 //! The ranges of addresses that perf is told about.
 //!
 //! perf wants ranges that don't overlap. A profile's symbols may nest, and its mappings have no
-//! extent at all. So the ranges are cut to fit the frames: a span is a run of neighbouring frames
+//! extent at all. So the ranges are cut to fit the sorted: a span is a run of neighbouring frames
 //! of one mapping that share a symbol, or share the lack of one.
 
 use std::collections::BTreeMap;
@@ -24,7 +24,7 @@ pub struct Span<'p> {
 
 /// A frame as perf gets it.
 #[derive(Clone, Copy)]
-pub struct Site {
+pub struct PerfFrame {
     pub mode: Mode,
     /// Of a caller, the last byte of its call: perf looks addresses up as they are, and the one
     /// after a function's last call lies in the next function.
@@ -32,25 +32,26 @@ pub struct Site {
     pub span: usize,
 }
 
-/// The site of each frame, and the spans that they refer to.
-pub fn cut(profile: &Profile) -> (Vec<Site>, Vec<Span<'_>>) {
-    let mut frames: Vec<_> = (profile.frames.iter().enumerate())
+/// Each frame as perf gets it, and the spans that they refer to.
+pub fn build(profile: &Profile) -> (Vec<PerfFrame>, Vec<Span<'_>>) {
+    let mut sorted: Vec<_> = (profile.frames.iter().enumerate())
         .map(|(number, frame)| match frame.lookup_address(0) {
             CONTEXT_MAX.. => (frame.mode(), None, 0, number),
             address => (frame.mode(), frame.mapping, address, number),
         })
         .collect();
-    frames.sort_unstable();
+    sorted.sort_unstable();
 
-    let mut sites = vec![Site { mode: Mode::Vmm, address: 0, span: 0 }; frames.len()];
+    let mut frames = vec![PerfFrame { mode: Mode::Vmm, address: 0, span: 0 }; sorted.len()];
     let mut spans = Vec::<Span>::new();
     let mut previous = None;
-    for (mode, mapping, address, number) in frames {
+    for (mode, mapping, address, number) in sorted {
         let place = profile.place(number);
-        let is_named = mapping.is_some() && place.function != Function::Unknown;
-        let name = is_named.then(|| place.function.name());
-        let entry = place.offset.filter(|_| is_named);
-        let entry = entry.map(|offset| profile.frames[number].address.wrapping_sub(offset));
+        let (mut name, mut entry) = (None, None);
+        if mapping.is_some() && place.function != Function::Unknown {
+            name = Some(place.function.name());
+            entry = place.offset.map(|it| profile.frames[number].address.wrapping_sub(it));
+        }
         // Other code may lie between two frames of no known mapping.
         let region = (mode, mapping, if mapping.is_some() { address / BLOCK } else { address });
         match (previous.replace((region, (name, entry))), spans.last_mut()) {
@@ -58,23 +59,25 @@ pub fn cut(profile: &Profile) -> (Vec<Site>, Vec<Span<'_>>) {
                 last.range.end = address + 1;
             }
             (before, last) => {
-                let neighbour = last.filter(|_| before.is_some_and(|it| it.0 == region));
-                let floor = neighbour.map_or(address - address % BLOCK, |it| it.range.end);
+                let floor = match (before, last) {
+                    (Some(before), Some(last)) if before.0 == region => last.range.end,
+                    _ => address - address % BLOCK,
+                };
                 let start = entry.unwrap_or(address).max(floor).min(address);
                 spans.push(Span { range: start..address + 1, mapping, name });
             }
         }
-        sites[number] = Site { mode, address, span: spans.len() - 1 };
+        frames[number] = PerfFrame { mode, address, span: spans.len() - 1 };
     }
-    (sites, spans)
+    (frames, spans)
 }
 
 /// The spans that perf now has in one address space, by their start.
 #[derive(Default)]
-pub struct Space(BTreeMap<u64, usize>);
+pub struct AddressSpace(BTreeMap<u64, usize>);
 
-impl Space {
-    /// Puts a span in. Unless it was there already, returns those that had to make way.
+impl AddressSpace {
+    /// Puts a span in. Unless it was there already, returns those that it displaced.
     pub fn insert(&mut self, spans: &[Span], span: usize) -> Option<Vec<usize>> {
         let Range { start, end } = spans[span].range;
         if self.0.get(&start) == Some(&span) {

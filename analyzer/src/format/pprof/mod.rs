@@ -13,7 +13,7 @@ use prost::Message;
 
 use self::messages::{Function, Label, Line, Location, Mapping, Sample, Text, ValueType};
 use super::export::{check_frames, event_name, is_time, outwards};
-use super::mode_name;
+use super::{heading, mode_name};
 use crate::buckets::Bucket;
 use crate::names::UNKNOWN;
 use crate::text::printable;
@@ -199,11 +199,11 @@ impl<'p> Tables<'p> {
             let missed = profile.event_totals(number).map(|it| {
                 format!("; {} idle, {} lost, {} throttled", it.idle, it.lost, it.throttled)
             });
-            let period = super::heading::period(event);
+            let period = heading::period(event);
             self.comment(&format!("{title}: {period}{}", missed.unwrap_or_default()));
         }
         if profile.has_emulated_times() {
-            self.comment("emulated host: times are those of an emulated CPU");
+            self.comment(heading::EMULATED_HOST);
         }
         self.message.time_nanos = profile.run.as_ref().map_or(0, |run| run.started_ns);
         self.message.duration_nanos = profile.totals.as_ref().map_or(0, |it| it.duration_ns);

@@ -1,7 +1,7 @@
 //! Names from a file other than the kernel: an ELF, a bzImage, or a listing.
 //!
 //! The symbols of another build look just as plausible as the right ones, and name every sample
-//! wrongly. So a file gives up its names only after it has been fitted to the kernel's
+//! wrongly. So a file's names are used only after it has been checked against the kernel's
 //! [`Identity`]. Build ids decide if both sides have one. Otherwise the file must agree with the
 //! kernel's landmarks, but for the slide that a saved /proc/kallsyms has from KASLR. A
 //! bare-metal kernel is also known by a digest of its code, and a stripped one by its [`Outline`].
@@ -222,7 +222,7 @@ impl SymbolFile {
         }
     }
 
-    /// Decimal and octal addresses pass for hexadecimal ones. Read rightly, they meet the kernel's.
+    /// Decimal and octal addresses pass for hexadecimal ones. In their own radix they match.
     fn fits_in_other_radix(&self, target: &Identity<'_>) -> bool {
         let is_known = |address: &u64| {
             target.landmarks.iter().any(|(_, it)| it == address)

@@ -13,7 +13,7 @@ use crate::symbols::SymbolTable;
 
 /// Of this many functions in the code, one may be unlisted whatever else is wrong.
 const STARTS_PER_UNLISTED: usize = 100;
-/// This many unlisted functions in a row are no accident.
+/// This many unlisted functions in a row mean another build.
 const RUN: usize = 3;
 
 /// What `outline` leaves of the functions in `symbols`, unless it shows that they are not its own.

@@ -6,38 +6,38 @@ use tprof_profile::{Object, Symbol};
 use crate::Profile;
 
 /// Of a longer function, the rest is listed without its code.
-const MOST_BYTES: u64 = 1 << 18;
+const MAX_BYTES: u64 = 1 << 18;
 
 /// Where a byte comes from.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Origin {
     Guest,
     File,
-    Nowhere,
+    Missing,
 }
 
-pub struct Text {
+pub struct FunctionCode {
     start: u64,
     bytes: Vec<u8>,
     origins: Vec<Origin>,
 }
 
-impl Text {
+impl FunctionCode {
     pub fn stored(profile: &Profile, symbol: &Symbol) -> Self {
-        let length = usize::try_from(symbol.size.min(MOST_BYTES)).unwrap_or_default();
-        let (bytes, origins) = (vec![0; length], vec![Origin::Nowhere; length]);
-        let mut text = Self { start: symbol.start, bytes, origins };
+        let length = usize::try_from(symbol.size.min(MAX_BYTES)).unwrap_or_default();
+        let (bytes, origins) = (vec![0; length], vec![Origin::Missing; length]);
+        let mut function = Self { start: symbol.start, bytes, origins };
         for code in &profile.code {
             if profile.mappings[code.mapping as usize].object == symbol.object {
                 let origin = if code.is_from_file { Origin::File } else { Origin::Guest };
-                text.lay(code.start, &code.bytes, origin);
+                function.overlay(code.start, &code.bytes, origin);
             }
         }
-        text
+        function
     }
 
-    /// Lays `bytes`, which are at `start`, over the part of the function that they overlap.
-    fn lay(&mut self, start: u64, bytes: &[u8], origin: Origin) -> Option<()> {
+    /// Copies `bytes`, which are at `start`, over the part of the function that they overlap.
+    fn overlay(&mut self, start: u64, bytes: &[u8], origin: Origin) -> Option<()> {
         let from = bytes.get(self.start.saturating_sub(start).try_into().ok()?..)?;
         let at = usize::try_from(start.saturating_sub(self.start)).ok()?;
         let length = from.len().min(self.bytes.len().checked_sub(at)?);
@@ -51,23 +51,23 @@ impl Text {
         let theirs = files.code(object, self.start, self.bytes.len() as u64);
         let ours = self.bytes.iter_mut().zip(&mut self.origins);
         for ((byte, origin), &new) in ours.zip(theirs.unwrap_or_default()) {
-            if *origin == Origin::Nowhere {
+            if *origin == Origin::Missing {
                 (*byte, *origin) = (new, Origin::File);
             }
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.origins.iter().all(|&origin| origin == Origin::Nowhere)
+        self.origins.iter().all(|&origin| origin == Origin::Missing)
     }
 
     pub fn is_whole(&self) -> bool {
-        !self.origins.contains(&Origin::Nowhere)
+        !self.origins.contains(&Origin::Missing)
     }
 
     /// The stretches of known bytes, each with its offset.
     pub fn stretches(&self) -> impl Iterator<Item = (u64, &[u8])> {
-        let runs = self.runs(|origin| origin != Origin::Nowhere);
+        let runs = self.runs(|origin| origin != Origin::Missing);
         runs.map(|(at, length)| (at as u64, &self.bytes[at..][..length]))
     }
 

@@ -4,20 +4,23 @@
 //! hold data or have been patched since it was copied. But a sample is proof of a start. So an
 //! instruction that would cover a sample is shown as bytes, and decoding starts again at the sample.
 
+mod arm;
+mod x86;
+
 use std::ops::Range;
 
 use tprof_profile::{Arch, Frame, Mapping, ObjectKind, Symbol};
 
+use self::arm::{A64, Words};
+use self::x86::X86;
 use super::Function;
-use super::arm::{A64, Words};
-use super::text::Text;
-use super::x86::X86;
+use super::code::FunctionCode;
 use crate::symbol_index::SymbolIndex;
 use crate::{Profile, printable};
 
 pub trait InstructionSet {
     /// Decodes from now on in the mode in which `frame` was sampled.
-    fn follow(&mut self, _frame: &Frame) {}
+    fn set_mode(&mut self, _frame: &Frame) {}
 
     /// The instruction that `bytes` start with, if any. `name` tells what an address is called.
     fn decode(
@@ -64,14 +67,14 @@ impl<'p> Disassembler<'p> {
         let index = SymbolIndex::new(symbols.iter().copied());
         let is_image =
             |it: &&Mapping| profile.objects[it.object as usize].kind() == ObjectKind::Kernel;
-        // Linux has two: one while it starts, and one for good.
+        // Linux has two: one while it starts, and the final one.
         let images = profile.mappings.iter().filter(is_image).take(2).copied().collect();
         Self { set, names: TargetNames { symbols, index, profile, images } }
     }
 
-    pub fn rows(&mut self, function: &Function, text: &Text) -> Vec<Row> {
+    pub fn rows(&mut self, function: &Function, code: &FunctionCode) -> Vec<Row> {
         let (mut rows, mut at) = (Vec::new(), 0);
-        for (start, mut bytes) in text.stretches() {
+        for (start, mut bytes) in code.stretches() {
             add_gap(function, at..start, &mut rows);
             at = start;
             while !bytes.is_empty() {
@@ -90,7 +93,7 @@ impl<'p> Disassembler<'p> {
         // A function that changes the mode is decoded by the sample before, or else by its first.
         let before = function.leaves.range(..=offset).next_back();
         if let Some((_, frame)) = before.or(function.leaves.first_key_value()) {
-            self.set.follow(frame);
+            self.set.set_mode(frame);
         }
         let decoded = self.set.decode(bytes, ip, &|target| self.names.of(function, target));
         let next_sample = function.samples.range(offset + 1..).next();
@@ -111,7 +114,7 @@ impl TargetNames<'_> {
         let Mapping { object, bias, .. } = function.mapping;
         let is_user = self.profile.objects[object as usize].kind() == ObjectKind::User;
         let in_image = |it: &Mapping| (it.object, target.wrapping_add(bias).wrapping_sub(it.bias));
-        let elsewhere = self.images.iter().filter(|_| !is_user).map(in_image);
+        let elsewhere = if is_user { &[][..] } else { &self.images }.iter().map(in_image);
         let (symbol, offset) = [(object, target)].into_iter().chain(elsewhere).find_map(|at| {
             let symbol = self.symbols[self.index.lookup(at)?];
             Some((symbol, at.1 - symbol.start))

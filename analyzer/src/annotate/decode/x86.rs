@@ -3,7 +3,7 @@
 use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter, OpKind, Register};
 use tprof_profile::Frame;
 
-use super::decode::{Decoded, InstructionSet};
+use super::{Decoded, InstructionSet};
 
 /// Where operands start, as in objdump.
 const OPERAND_COLUMN: u32 = 7;
@@ -28,7 +28,7 @@ impl X86 {
 }
 
 impl InstructionSet for X86 {
-    fn follow(&mut self, frame: &Frame) {
+    fn set_mode(&mut self, frame: &Frame) {
         self.bitness = frame.x86_bits.filter(|bits| matches!(bits, 16 | 32)).unwrap_or(64);
     }
 

@@ -38,8 +38,10 @@ impl FromStr for TimeRange {
             time.map(Some).ok_or(BadTimeRange::Syntax)
         };
         // `1...5` could end at 5 or at .5.
-        let ends = text.split_once("..").filter(|_| !text.contains("..."));
-        let (start, end) = ends.ok_or(BadTimeRange::Syntax)?;
+        if text.contains("...") {
+            return Err(BadTimeRange::Syntax);
+        }
+        let (start, end) = text.split_once("..").ok_or(BadTimeRange::Syntax)?;
         let (start, end) = (bound(start)?.unwrap_or_default(), bound(end)?);
         match end {
             Some(end) if end <= start => Err(BadTimeRange::Empty),
@@ -48,9 +50,9 @@ impl FromStr for TimeRange {
     }
 }
 
-/// A range, laid over one profile.
+/// Applies a range to one profile's samples.
 #[derive(Debug, Default)]
-pub struct Window {
+pub struct TimeFilter {
     range: TimeRange,
     /// The time of the first sample.
     origin_ns: Option<u64>,
@@ -58,7 +60,7 @@ pub struct Window {
     pub left_out: u64,
 }
 
-impl Window {
+impl TimeFilter {
     pub fn new(range: TimeRange) -> Self {
         Self { range, ..Self::default() }
     }
@@ -69,13 +71,13 @@ impl Window {
         if self.range == TimeRange::default() {
             return;
         }
-        let outside = samples.extract_if(.., |sample| !self.holds(sample.time_ns));
+        let outside = samples.extract_if(.., |sample| !self.contains(sample.time_ns));
         self.left_out += outside.map(|sample| sample.weight()).sum::<u64>();
     }
 
     /// Each vCPU's samples are in order, but a later batch may start a little before the first
     /// one did. Such a sample counts as at the origin.
-    pub fn holds(&self, time_ns: u64) -> bool {
+    pub fn contains(&self, time_ns: u64) -> bool {
         let time = Duration::from_nanos(time_ns.saturating_sub(self.origin_ns.unwrap_or(0)));
         self.range.start <= time && self.range.end.is_none_or(|end| time < end)
     }

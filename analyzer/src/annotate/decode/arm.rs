@@ -3,7 +3,7 @@
 use yaxpeax_arch::{Decoder, U8Reader};
 use yaxpeax_arm::armv8::a64::{InstDecoder, Opcode, Operand};
 
-use super::decode::{Decoded, InstructionSet};
+use super::{Decoded, InstructionSet};
 
 const WORD: usize = 4;
 /// ADRP counts from the start of its own page.

@@ -6,7 +6,7 @@ use crate::Profile;
 
 /// The stacks of the samples that interrupted one mode.
 #[derive(Clone, Copy, Default)]
-pub struct Reach {
+pub struct StackCounts {
     pub stacks: u64,
     /// Those that break off in that mode. A kernel stack that is cut only among the user frames
     /// that called it has reached its entry point.
@@ -15,7 +15,7 @@ pub struct Reach {
 
 impl Profile {
     /// Of all samples, whatever the filter. `None` if stacks were not recorded.
-    pub(crate) fn reach(&self, mode: Mode) -> Option<Reach> {
+    pub(crate) fn stack_counts(&self, mode: Mode) -> Option<StackCounts> {
         if !self.has_call_graph() {
             return None;
         }
@@ -27,13 +27,13 @@ impl Profile {
                 None => stack.is_cut && mode_of(stack.frame as usize) == mode,
             });
         }
-        let mut reach = Reach::default();
+        let mut counts = StackCounts::default();
         for (bucket, count) in self.counts.iter().filter(|&(it, _)| mode_of(self.leaf(it)) == mode)
         {
-            reach.stacks += count.samples;
-            reach.cut += if is_cut[bucket.stack as usize] { count.samples } else { 0 };
+            counts.stacks += count.samples;
+            counts.cut += if is_cut[bucket.stack as usize] { count.samples } else { 0 };
         }
-        Some(reach)
+        Some(counts)
     }
 
     pub(crate) fn has_call_graph(&self) -> bool {
