@@ -1,9 +1,9 @@
 //! The samples of a profile, as a count for each distinct kind.
 //!
 //! Looking up each sample of a long profile in a hash table costs mostly cache misses. Sorting
-//! works through memory in order. So samples are packed into single words, which are sorted and merged
-//! into a sorted list of counts. That also lists buckets by stack, which suits the reports' own
-//! look-ups.
+//! works through memory in order. So samples are packed into single words, which are sorted and
+//! merged into a sorted list of counts. That also lists buckets by stack, which suits the reports'
+//! own look-ups.
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
@@ -106,7 +106,8 @@ impl BucketSorter {
                 (None, _) => self.buckets.count(Bucket::of(sample), Count::of(sample)),
             }
         }
-        // A merge goes through all earlier buckets, so it is put off until the new ones outnumber them.
+        // A merge goes through all earlier buckets, so it is put off until the new ones outnumber
+        // them.
         if self.len() >= 4 * self.merged {
             self.merge();
         }

@@ -1,8 +1,8 @@
 //! Reads the raw file that NetBSD's `tprof monitor` writes.
 //!
 //! It has no header, only records: `tprof_sample_t` of NetBSD's `sys/dev/tprof/tprof_types.h`, as a
-//! 64-bit little-endian kernel lays it out. So nothing is known of the events' names, their periods,
-//! the run or its duration, and the profile is left without them.
+//! 64-bit little-endian kernel lays it out. So nothing is known of the events' names, their
+//! periods, the run or its duration, and the profile is left without them.
 
 use std::io::{self, BufReader, Read};
 

@@ -86,7 +86,8 @@ impl Function<'_> {
 }
 
 impl<'p> Annotation<'p> {
-    /// Finds the functions called `name`. Code that `profile` lacks is looked for in `symbol_files`.
+    /// Finds the functions called `name`. Code that `profile` lacks is looked for in
+    /// `symbol_files`.
     pub fn new(
         profile: &'p Profile,
         name: &str,

@@ -3,7 +3,8 @@
 //! The paths come from the profile, which anyone may have written. So a file is read only if it
 //! really lies in a folder that the user chose, or if the user's own symbol file names it too.
 //!
-//! FunctionCode that has changed since the build would be as plausible as the right one, so it is not shown.
+//! FunctionCode that has changed since the build would be as plausible as the right one, so it is
+//! not shown.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;

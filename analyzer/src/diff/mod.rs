@@ -5,8 +5,8 @@
 //! does.
 //!
 //! A row's samples are taken to be a Poisson process, so the variance of their sum is the sum of
-//! their squares. That of a change is the sum of both sides'. A side on which stepping counted every
-//! event adds nothing to it.
+//! their squares. That of a change is the sum of both sides'. A side on which stepping counted
+//! every event adds nothing to it.
 
 mod clones;
 mod warnings;

@@ -116,7 +116,10 @@ impl Counts {
                 {
                     (event["min"], event["max"]) = (least.count.into(), greatest.count.into());
                 }
-                let run = |it: &Totals| json!({"duration_ns": it.duration_ns, "events": self.json_events(it)});
+                let run = |it: &Totals| {
+                    let events = self.json_events(it);
+                    json!({"duration_ns": it.duration_ns, "events": events})
+                };
                 let report = json!({
                     "accel": if self.run.accel() == Accel::Kvm { "kvm" } else { "emulated" },
                     "duration_ns": median.duration_ns,

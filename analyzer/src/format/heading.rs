@@ -196,7 +196,8 @@ pub enum Zeros {
     Show,
 }
 
-/// What event `number` measured, its `count` of samples, and the periods in `totals` that have none.
+/// What event `number` measured, its `count` of samples, and the periods in `totals` that have
+/// none.
 pub fn event(
     profile: &Profile,
     number: usize,

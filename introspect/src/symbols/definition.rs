@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::{MAX_NAME_LENGTH, Room, TooManySymbols};
 
-/// Linux's sections of code, with the symbols at their two ends. Every kernel has the first two, and
-/// the rest are arm64's (arch/arm64/kernel/vmlinux.lds.S). Each holds its own alternatives.
+/// Linux's sections of code, with the symbols at their two ends. Every kernel has the first two,
+/// and the rest are arm64's (arch/arm64/kernel/vmlinux.lds.S). Each holds its own alternatives.
 pub(crate) const LINUX_CODE: [(&str, &str, &str); 6] = [
     (".text", "_stext", "_etext"),
     (".init.text", "_sinittext", "_einittext"),
@@ -143,8 +143,9 @@ impl Definitions {
     }
 }
 
-/// Whether `name` only says what follows it in Arm code: `$x`, `$a` or `$t` for instructions of each
-/// kind, and `$d` for data. Linux puts a prefix before those of its hypervisor and start-up code.
+/// Whether `name` only says what follows it in Arm code: `$x`, `$a` or `$t` for instructions of
+/// each kind, and `$d` for data. Linux puts a prefix before those of its hypervisor and start-up
+/// code.
 pub(crate) fn is_mapping_symbol(name: &[u8]) -> bool {
     let prefixes: [&[u8]; 3] = [b"__kvm_nvhe_", b"__pi_", b"__efistub_"];
     let name = prefixes.iter().find_map(|prefix| name.strip_prefix(*prefix)).unwrap_or(name);

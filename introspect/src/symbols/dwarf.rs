@@ -27,7 +27,8 @@ const MAX_UNITS: usize = 1 << 18;
 /// The largest unpacked section. A distribution kernel's `.debug_info` has a few hundred MiB.
 const MAX_SECTION_BYTES: u64 = 2 << 30;
 
-/// The sections that lines and functions need. Location lists, macros and types are large, and skipped.
+/// The sections that lines and functions need. Location lists, macros and types are large, and
+/// skipped.
 const NEEDED: [SectionId; 10] = [
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,

@@ -6,8 +6,8 @@
 //!     -> Symbolizer -> a profile's records
 //! ```
 //!
-//! The recorder, backtraces and `analyze --symbols` all go through [`ObjectFiles`], so that is where
-//! a new source of names belongs.
+//! The recorder, backtraces and `analyze --symbols` all go through [`ObjectFiles`], so that is
+//! where a new source of names belongs.
 
 mod definition;
 pub mod dwarf;

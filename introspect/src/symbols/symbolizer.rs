@@ -44,7 +44,8 @@ impl Symbolizer {
         }
     }
 
-    /// Adds the source lines of `frame`, which is at this position. Returns the innermost one's file.
+    /// Adds the source lines of `frame`, which is at this position. Returns the innermost one's
+    /// file.
     pub fn add_lines(
         &mut self,
         batch: &mut Batch,

@@ -95,8 +95,8 @@ impl SymbolTable {
         (function.start <= address).then(|| function.symbol())
     }
 
-    /// The address of any symbol, be it data or an alias. A global one hides local ones of its name.
-    /// This searches the whole table, so keep the answer.
+    /// The address of any symbol, be it data or an alias. A global one hides local ones of its
+    /// name. This searches the whole table, so keep the answer.
     pub fn address_of(&self, name: &str) -> Option<u64> {
         let matching = self.definitions.iter().filter(|definition| &*definition.name == name);
         matching.min_by_key(|it| it.binding == Binding::Local).map(|it| it.address)

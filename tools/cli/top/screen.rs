@@ -1,8 +1,9 @@
 //! The view on a whole terminal.
 //!
-//! The supervisor's thread adds to the [`ScreenState`], and a thread of its own draws it and reads the
-//! keys, so those work while the guest is silent. Nothing else may write to the terminal meanwhile:
-//! it goes to the [`Backlog`], whose end shows in a pane and which is written out afterwards.
+//! The supervisor's thread adds to the [`ScreenState`], and a thread of its own draws it and reads
+//! the keys, so those work while the guest is silent. Nothing else may write to the terminal
+//! meanwhile: it goes to the [`Backlog`], whose end shows in a pane and which is written out
+//! afterwards.
 
 use std::io::{self, BufWriter, IsTerminal, Write};
 use std::sync::Arc;

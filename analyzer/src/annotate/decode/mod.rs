@@ -2,7 +2,8 @@
 //!
 //! x86 code cannot be decoded without knowing where its instructions start, and a function may
 //! hold data or have been patched since it was copied. But a sample is proof of a start. So an
-//! instruction that would cover a sample is shown as bytes, and decoding starts again at the sample.
+//! instruction that would cover a sample is shown as bytes, and decoding starts again at the
+//! sample.
 
 mod arm;
 mod x86;

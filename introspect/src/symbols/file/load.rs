@@ -45,10 +45,16 @@ pub enum LoadError {
         cause: SymbolFileError,
     },
     /// No file in this folder fits.
-    #[error("{}: no file here is a program or has this kernel's symbols; name one to see why not", .0.display())]
+    #[error(
+        "{}: no file here is a program or has this kernel's symbols; name one to see why not",
+        .0.display()
+    )]
     NoneFits(PathBuf),
     /// This folder is too large to search.
-    #[error("{}: it holds over {MAX_ENTRIES} files; name the folders in it that matter", .0.display())]
+    #[error(
+        "{}: it holds over {MAX_ENTRIES} files; name the folders in it that matter",
+        .0.display()
+    )]
     TooManyFiles(PathBuf),
 }
 

@@ -1,9 +1,9 @@
 //! Checks a listing against the code of a stripped kernel.
 //!
-//! In another build some function has grown or shrunk, and those behind it have moved. Then the code
-//! has functions that the listing lacks, and the listing has functions where the code has none. A
-//! true listing can show a little of either, for a subroutine with no symbol or for data among the
-//! code. That costs only the names around it.
+//! In another build some function has grown or shrunk, and those behind it have moved. Then the
+//! code has functions that the listing lacks, and the listing has functions where the code has
+//! none. A true listing can show a little of either, for a subroutine with no symbol or for data
+//! among the code. That costs only the names around it.
 
 use std::collections::HashSet;
 
