@@ -1,12 +1,9 @@
-//! The two machines that QEMU emulates for us, and what each asks of QEMU and of its kernel.
+//! The two machines that QEMU emulates for us, and their QEMU options and kernel arguments.
 
 use std::str::FromStr;
 use std::{env, thread};
 
-use crate::{FindError, Version, sys};
-
-/// The environment variable that [`Arm64::from_environment`] reads.
-pub(crate) const VARIABLE: &str = "TPROF_ARM_HOST";
+use crate::{ARM_HOST_VARIABLE, FindError, Version, sys};
 
 const X86_CPU: &str = "EPYC,+svm,+npt";
 const WITHOUT_XSAVE: &str = ",-xsave,-xsaveopt,-xsavec,-xgetbv1,-avx,-avx2,-fma,-f16c";
@@ -47,7 +44,7 @@ pub struct Arm64 {
 impl Arm64 {
     /// The machine that `TPROF_ARM_HOST` describes, with any of `no-pmu`, `nvhe` and `gicv2`.
     pub fn from_environment() -> Result<Self, FindError> {
-        env::var_os(VARIABLE).unwrap_or_default().to_string_lossy().parse()
+        env::var_os(ARM_HOST_VARIABLE).unwrap_or_default().to_string_lossy().parse()
     }
 }
 
@@ -61,7 +58,7 @@ impl FromStr for Arm64 {
                 "no-pmu" => machine.no_pmu = true,
                 "nvhe" => machine.nvhe = true,
                 "gicv2" => machine.gicv2 = true,
-                _ => return Err(FindError::Variant(word.to_owned())),
+                _ => return Err(FindError::UnknownVariant(word.to_owned())),
             }
         }
         Ok(machine)
@@ -104,7 +101,7 @@ impl Board {
 
     /// How many CPUs can each have a thread of QEMU's, and a core for it. Those that count
     /// instructions share one thread.
-    pub fn most_cpus(self, qemu: Version) -> u32 {
+    pub fn max_cpus(self, qemu: Version) -> u32 {
         if !matches!(self, Self::X86) || qemu.runs_stale_code() {
             return 1;
         }
@@ -160,7 +157,7 @@ mod tests {
         assert!(options.contains(",pmu=off ") && options.ends_with("gic-version=2"), "{options}");
         assert_eq!("".parse::<Arm64>().unwrap(), Arm64::default());
         assert!(
-            matches!("nvhe,pmu=on".parse::<Arm64>(), Err(FindError::Variant(it)) if it == "pmu=on")
+            matches!("nvhe,pmu=on".parse::<Arm64>(), Err(FindError::UnknownVariant(it)) if it == "pmu=on")
         );
     }
 }

@@ -18,13 +18,13 @@ pub(crate) const MODULES: &str = "/.emulated-host/modules";
 
 /// QEMU loads an initramfs below 4 GiB, where a large q35 machine has only 2 GiB of memory. The
 /// kernel and the program need room there too.
-pub(crate) const MOST_PAYLOAD_BYTES: usize = 1536 << 20;
+pub(crate) const MAX_PAYLOAD_BYTES: usize = 1536 << 20;
 
 /// Packs the initramfs into a file that has no name. It is not compressed: copying is the
 /// cheapest thing that the emulated CPU can do with it.
 pub(crate) fn initramfs(modules: &[Module], launch: &Launch) -> Result<File, Error> {
     let payload = launch.payload.as_slice();
-    if payload.len() > MOST_PAYLOAD_BYTES {
+    if payload.len() > MAX_PAYLOAD_BYTES {
         return Err(Error::PayloadTooLarge(payload.len()));
     }
     let mut archive = Archive::new();
@@ -40,8 +40,8 @@ pub(crate) fn initramfs(modules: &[Module], launch: &Launch) -> Result<File, Err
     }
     // The kernel opens this for init's standard streams, before anything is mounted.
     archive.char_device("/dev/console", 5, 1);
-    for (turn, Module { name, elf, .. }) in modules.iter().enumerate() {
-        archive.file(format!("{MODULES}/{turn:03}-{name}"), 0o400, elf.as_slice());
+    for (index, Module { name, elf, .. }) in modules.iter().enumerate() {
+        archive.file(format!("{MODULES}/{index:03}-{name}"), 0o400, elf.as_slice());
     }
     archive.file(PAYLOAD, 0o400, payload);
     in_memory(&archive.finish()).map_err(Error::trying_to("store the initramfs"))

@@ -11,35 +11,35 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread;
 use std::time::Duration;
 
-use crate::{CpuClock, last_words, sys};
+use crate::{CpuClock, output_summary, sys};
 
 /// How long after the stream's end QEMU may take to exit.
-const EXIT_PATIENCE: Duration = Duration::from_secs(5);
+const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A running emulated host. Dropping it ends it.
 #[derive(Debug)]
 pub struct Emulator {
     qemu: Child,
     /// Sent when QEMU's output ends.
-    pending_words: Receiver<String>,
-    last_words: Option<String>,
+    pending_summary: Receiver<String>,
+    summary: Option<String>,
 }
 
 impl Emulator {
     pub(crate) fn spawn(command: Command) -> io::Result<Self> {
         let (send_child, child) = mpsc::channel();
-        let (send_words, pending_words) = mpsc::channel();
-        // A send fails only when nobody is left to care.
-        let keep = move || match spawn_from_this_thread(command) {
+        let (send_summary, pending_summary) = mpsc::channel();
+        // A send fails only if the `Emulator` has been dropped.
+        let supervise = move || match spawn_from_this_thread(command) {
             Ok((qemu, output)) => {
                 let _ = send_child.send(Ok(qemu));
-                let _ = send_words.send(last_words::read(output));
+                let _ = send_summary.send(output_summary::read(output));
             }
             Err(error) => drop(send_child.send(Err(error))),
         };
-        thread::Builder::new().name("emulated-host".into()).spawn(keep)?;
+        thread::Builder::new().name("emulated-host".into()).spawn(supervise)?;
         let qemu = child.recv().map_err(io::Error::other)??;
-        Ok(Self { qemu, pending_words, last_words: None })
+        Ok(Self { qemu, pending_summary, summary: None })
     }
 
     /// QEMU's process id.
@@ -53,18 +53,18 @@ impl Emulator {
         CpuClock::open(self.id())
     }
 
-    /// Says in one line why the stream ended. If QEMU is not on its way out, this ends it.
+    /// Says in one line why the stream ended. Kills QEMU if it does not exit by itself.
     pub fn diagnose(&mut self) -> String {
-        let words = self.last_words.get_or_insert_with(|| {
-            self.pending_words.recv_timeout(EXIT_PATIENCE).unwrap_or_else(|_| {
+        let summary = self.summary.get_or_insert_with(|| {
+            self.pending_summary.recv_timeout(EXIT_TIMEOUT).unwrap_or_else(|_| {
                 let _ = self.qemu.kill();
-                self.pending_words.recv_timeout(EXIT_PATIENCE).unwrap_or_default()
+                self.pending_summary.recv_timeout(EXIT_TIMEOUT).unwrap_or_default()
             })
         });
         let status = self.qemu.wait().map_or_else(|error| error.to_string(), |end| end.to_string());
-        match words.as_str() {
+        match summary.as_str() {
             "" => format!("QEMU ended ({status}) without a message"),
-            words => format!("QEMU ended ({status}) after: {words}"),
+            text => format!("QEMU ended ({status}) after: {text}"),
         }
     }
 }
@@ -82,7 +82,7 @@ impl Drop for Emulator {
 fn spawn_from_this_thread(mut command: Command) -> io::Result<(Child, PipeReader)> {
     let (output, sink) = io::pipe()?;
     sys::die_with_spawning_thread(&mut command);
-    // In a group of its own, QEMU is spared the terminal's Ctrl-C, and so can still send results.
+    // In a group of its own, QEMU does not get the terminal's Ctrl-C, and can still send results.
     command.process_group(0).stdin(Stdio::null()).stdout(sink.try_clone()?).stderr(sink);
     Ok((command.spawn()?, output))
 }

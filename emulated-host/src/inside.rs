@@ -14,7 +14,7 @@ use crate::boot_files::{MODULES, PAYLOAD};
 use crate::qemu::{MARKER, PORT};
 
 /// The port takes milliseconds to appear. This allows for a machine that is very busy.
-const PORT_PATIENCE: Duration = Duration::from_secs(60);
+const PORT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Whether this process was started by [`Host::start`](crate::Host::start).
 pub fn is_inside() -> bool {
@@ -67,8 +67,8 @@ fn load_modules() -> io::Result<()> {
 /// handles in the background. Between the two, a read would report the end of the stream. The port
 /// is opened only once, because closing it discards what has arrived.
 fn open_port() -> io::Result<File> {
-    let port = patiently(|| File::options().read(true).write(true).open(PORT))?;
-    patiently(|| {
+    let port = retry_until_timeout(|| File::options().read(true).write(true).open(PORT))?;
+    retry_until_timeout(|| {
         let mut state = [PollFd::new(&port, PollFlags::empty())];
         poll(&mut state, Some(&Timespec::default()))?;
         let hung_up = state[0].revents().contains(PollFlags::HUP);
@@ -77,8 +77,8 @@ fn open_port() -> io::Result<File> {
     Ok(port)
 }
 
-fn patiently<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
-    let deadline = Instant::now() + PORT_PATIENCE;
+fn retry_until_timeout<T>(attempt: impl Fn() -> io::Result<T>) -> io::Result<T> {
+    let deadline = Instant::now() + PORT_TIMEOUT;
     loop {
         match attempt() {
             Err(_) if Instant::now() < deadline => thread::sleep(Duration::from_millis(5)),

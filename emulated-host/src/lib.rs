@@ -1,9 +1,9 @@
-//! Runs this very program on an emulated machine whose KVM works.
+//! Runs this program on an emulated machine whose KVM works.
 //!
 //! Many machines have no KVM that can run a stock kernel, but QEMU can emulate a CPU with AMD's or
 //! Arm's virtualization extensions anywhere. [`Host::start`] boots a Linux with KVM on such a CPU,
 //! with the running executable, or a build for that CPU, as its init. That second copy learns where
-//! it is from [`inside::is_inside`], and takes up its end with [`inside::enter`].
+//! it is from [`inside::is_inside`], and connects with [`inside::enter`].
 //!
 //! The two copies share a payload, handed over once at boot, and one byte stream. The emulated
 //! machine has no network, and sees no file but the disks that it is given. QEMU gets only
@@ -13,23 +13,38 @@ mod board;
 mod boot_files;
 mod cpu_time;
 mod emulator;
+mod find_error;
 mod host;
 pub mod inside;
-mod last_words;
+mod kernels;
+mod output_summary;
 mod program;
 mod qemu;
 mod sys;
 mod version;
 
 use std::fs::File;
-use std::io;
+use std::path::PathBuf;
+use std::{env, io};
 
 pub use board::Arm64;
 pub use cpu_time::CpuClock;
 pub use emulator::Emulator;
-pub use host::{FindError, Host, cache_folder};
+pub use find_error::FindError;
+pub use host::Host;
 use tprof_guest_images::initramfs::PackError;
 pub use version::Version;
+
+/// The environment variable that names the QEMU to use.
+const QEMU_VARIABLE: &str = "TPROF_QEMU";
+/// The one that [`Arm64::from_environment`] reads.
+const ARM_HOST_VARIABLE: &str = "TPROF_ARM_HOST";
+
+/// Where `tools/setup` keeps what it fetches and builds.
+pub fn cache_folder() -> Option<PathBuf> {
+    let cache = env::var_os("XDG_CACHE_HOME").filter(|path| !path.is_empty()).map(PathBuf::from);
+    Some(cache.or_else(|| Some(env::home_dir()?.join(".cache")))?.join("tprof-vmm"))
+}
 
 /// What the inner program needs. The emulated host's own needs are added to it.
 #[derive(Debug)]
@@ -40,7 +55,7 @@ pub struct Launch {
     pub cpus: u32,
     /// The memory that it will use, not counting the payload.
     pub memory_bytes: u64,
-    /// What [`inside::enter`] will return. This way in is faster than the stream.
+    /// What [`inside::enter`] will return. It is faster than the stream.
     pub payload: Vec<u8>,
     /// What [`inside::open_disk`] will reach. Each is writable if it was opened so.
     pub disks: Vec<File>,
@@ -62,7 +77,7 @@ pub enum Error {
     /// The payload would not fit where the kernel looks for its initramfs.
     #[error(
         "the emulated host takes at most {} MiB of files, not {} MiB: give the guest less",
-        boot_files::MOST_PAYLOAD_BYTES >> 20,
+        boot_files::MAX_PAYLOAD_BYTES >> 20,
         .0.div_ceil(1 << 20)
     )]
     PayloadTooLarge(usize),
@@ -74,7 +89,7 @@ pub enum Error {
     System {
         /// What was being done.
         action: &'static str,
-        /// The system's answer.
+        /// The system's error.
         cause: io::Error,
     },
 }

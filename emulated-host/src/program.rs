@@ -6,10 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use crate::board::Board;
-use crate::{FindError, Version, cache_folder, sys};
-
-/// The environment variable that names the program to use.
-pub(crate) const VARIABLE: &str = "TPROF_QEMU";
+use crate::{FindError, QEMU_VARIABLE, Version, cache_folder, sys};
 
 /// QEMU's own seccomp filter: it may neither start a program nor change its user.
 const SANDBOX: &[&str] = &["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"];
@@ -27,9 +24,9 @@ impl Program {
     /// The one that the environment names for `board`, or else the newest, if there is any.
     pub fn find(board: Board) -> Result<Option<Self>, FindError> {
         let name = board.program();
-        let named = env::var_os(VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
+        let named = env::var_os(QEMU_VARIABLE).filter(|path| !path.is_empty()).map(PathBuf::from);
         if let Some(path) = named.filter(|path| !is_for_another_board(path, name)) {
-            return Self::probe(&path).map(Some).ok_or(FindError::NamedQemu(path));
+            return Self::probe(&path).map(Some).ok_or(FindError::BadQemu(path));
         }
         // The cached one is a script, which runs QEMU with its own libraries and firmware.
         let cached = cache_folder().map(|cache| cache.join("qemu").join(name).join(name));

@@ -22,7 +22,7 @@ const MIB: u64 = 1 << 20;
 /// With under 512 MiB to manage, Linux turns transparent huge pages off. This keeps it above.
 const HOST_MEMORY: u64 = 576 * MIB;
 
-/// Locking is the caller's affair. Left to itself, QEMU would pause when a file system is full.
+/// The caller locks the files. By default, QEMU would pause when a file system is full.
 const DRIVE: &str = "if=none,format=raw,file.locking=off,werror=report,rerror=report";
 
 const KERNEL_ARGUMENTS: &[&str] = &[
@@ -30,9 +30,9 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     "quiet printk.time=0 oops=panic panic=-1",
     // A stall shows only how busy this machine is.
     "nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
-    // A nested page fault is dear, so a guest's memory should take few.
+    // A nested page fault is expensive, so a guest's memory should take few.
     "transparent_hugepage=always",
-    // Unlike tmpfs, ramfs has no size limit for a large payload to meet.
+    // Unlike tmpfs, ramfs has no size limit that a large payload could hit.
     "rootfstype=ramfs",
     // The host holds nothing but the program and its guest, and QEMU is the boundary.
     "mitigations=off nokaslr init_on_alloc=0 randomize_kstack_offset=0 audit=0 lsm=capability",
@@ -68,7 +68,7 @@ impl Machine {
     /// The command that runs this machine, with its console on standard output.
     pub fn command(self, qemu: &Program, launch: &Launch) -> io::Result<Command> {
         let memory = memory_mib(launch.memory_bytes, self.initramfs.metadata()?.len());
-        let cpus = launch.cpus.clamp(1, self.board.most_cpus(qemu.version));
+        let cpus = launch.cpus.clamp(1, self.board.max_cpus(qemu.version));
         let path_of = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());
 
         let mut command = Command::new(&qemu.path);

@@ -1,4 +1,4 @@
-//! What safe Rust cannot say: steps between `fork` and `exec`, and reading the TSC.
+//! This crate's `unsafe`: steps between `fork` and `exec`, and reading the TSC.
 
 #![allow(unsafe_code)]
 
@@ -40,7 +40,7 @@ pub(crate) fn tsc_khz() -> Option<u128> {
         let tsc = unsafe { std::arch::x86_64::_rdtsc() };
         (before.elapsed(), before, tsc)
     };
-    // Of several tries, the one that was interrupted least has both at one moment.
+    // Of several tries, the one that was interrupted least reads both at nearly the same time.
     let clock_and_tsc = || (0..8).map(read).min();
     let (_, start, first) = clock_and_tsc()?;
     std::thread::sleep(Duration::from_millis(10));

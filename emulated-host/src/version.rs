@@ -1,4 +1,4 @@
-//! QEMU's version, and the faults of its x86 emulation that follow from it.
+//! QEMU's version, and the bugs that its x86 emulation has in each.
 
 use std::fmt;
 

@@ -76,7 +76,7 @@ impl Draft {
             Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
             published => return published,
         }
-        // Some file systems find only now that they have no room.
+        // Some file systems report a full disk only on a sync.
         self.file.sync_data()?;
         let hidden = match self.hidden_name.take() {
             Some(hidden) => hidden,

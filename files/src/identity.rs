@@ -10,7 +10,7 @@ use rustix::fs::{FileType, Mode, OFlags, Stat};
 /// How many symbolic links Linux follows (path_resolution(7)).
 const MAX_LINKS: usize = 40;
 
-/// A file that keeps what is written to it, or the place where one would be made.
+/// A regular file or block device, or the place where a file would be created.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Identity {
     File { device: u64, inode: u64 },
@@ -43,7 +43,7 @@ impl Identity {
         Self::File { device: status.st_dev, inode: status.st_ino }
     }
 
-    /// `levels` bounds the climb through missing folders, which links can make a circle of.
+    /// `levels` bounds the recursion through missing folders, since links can form a loop.
     fn of_absent(path: &Path, levels: usize) -> Option<Self> {
         let path = follow_links(path);
         let name = path.file_name()?.to_owned();
@@ -62,7 +62,7 @@ pub(crate) fn standard_stream_at(path: &Path) -> Option<BorrowedFd<'static>> {
     streams.into_iter().find(|stream| Identity::of_open(stream).as_ref() == Some(&identity))
 }
 
-/// The path that `path` stands for if it is a symbolic link. That need not exist.
+/// The final target of `path` if it is a symbolic link. The target need not exist.
 pub fn follow_links(path: &Path) -> PathBuf {
     let links = iter::successors(Some(path.to_owned()), |link| {
         Some(link.with_file_name(fs::read_link(link).ok()?))

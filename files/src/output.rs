@@ -20,7 +20,7 @@ use crate::identity::{Identity, follow_links, open_folder, open_parent, standard
 const NEW_FILE_MODE: u32 = 0o666;
 const PRIVATE_MODE: u32 = 0o600;
 
-/// A file that can be read as it grows. What it held stays until it is begun.
+/// A file that can be read as it grows. Its old content stays until [`Log::begin`].
 #[derive(Debug)]
 pub struct Log {
     file: File,
@@ -91,7 +91,7 @@ enum State {
 }
 
 impl Replacement {
-    /// Checks that `path` can be written. It is the file behind a link that gets replaced.
+    /// Checks that `path` can be written. If it is a link, its target gets replaced.
     pub fn open(path: &Path) -> io::Result<Self> {
         let old = match Log::open_with(path, false) {
             Ok(stream) if !stream.has_old_content => return Ok(Self(State::Direct(stream))),

@@ -1,4 +1,4 @@
-//! All that one command reads and writes.
+//! The files that one command reads and writes, checked for conflicts.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -80,7 +80,7 @@ impl Entry {
         }
     }
 
-    /// Whether this output loses nothing of `other`, if both are one file.
+    /// Whether this output and `other` can be the same file without losing data.
     fn may_share_with(&self, other: &Self) -> bool {
         let Some(path) = self.path() else {
             // Between two outputs, the one with a path decides.

@@ -2,21 +2,21 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use tprof_analyzer::{Direction, Focus, Format, Key, Notice, Profile, View, notices, printable};
-use tprof_files::{FileSet, Replacement, Usage, stdout};
+use tprof_analyzer::{Direction, Focus, Format, Key, Profile, View, notices};
 use tprof_profile::ReadError;
 
-use crate::terminal::{self, unless_unread};
+use crate::report::{check_output, printable_path, with_damage, write_report};
+use crate::terminal::{self, ignore_broken_pipe};
+use crate::values::one_of;
 use crate::view::ViewArgs;
 
 /// The rows shown after a recording: with the heading, about one screen.
 const TOP_ROWS: usize = 20;
 /// How much of a foreign file is read to see whether it is NetBSD's.
-const GLANCE_BYTES: u64 = 4096;
+const SNIFF_BYTES: u64 = 4096;
 /// The arguments that choose rows, which a tree does not have.
 const ROW_CHOICES: [&str; 5] =
     ["by", "merge_cpus", "merge_threads", "merge_processes", "merge_addresses"];
@@ -80,7 +80,7 @@ pub fn run(args: Args) -> Result<()> {
 
     // The output is not touched until every input has proved good.
     let mut profile =
-        args.open(format).with_context(|| format!("cannot read {}", shown(&args.file)))?;
+        args.open(format).with_context(|| format!("cannot read {}", printable_path(&args.file)))?;
     let mut view = args.view.view();
     view.focus = args.tree.focus();
     let damage = profile.damage();
@@ -90,9 +90,9 @@ pub fn run(args: Args) -> Result<()> {
         if let Some(focus) = &view.focus {
             focus.check(&profile)?;
         }
-        deliver(args.output.as_deref(), |out| format.write(&profile, &view, out))
+        write_report(args.output.as_deref(), |out| format.write(&profile, &view, out))
     };
-    mention(damage, report())?;
+    with_damage(damage, report())?;
     if format != Format::Table {
         for notice in notices(&profile, &view) {
             terminal::say(&notice.to_string());
@@ -105,7 +105,7 @@ pub fn run(args: Args) -> Result<()> {
 pub fn print_top(profile: &Profile, out: &mut dyn Write) -> Result<()> {
     let mut view = View::default();
     view.limit = Some(TOP_ROWS);
-    unless_unread(Format::Table.write(profile, &view, out)).context("cannot write the report")
+    ignore_broken_pipe(Format::Table.write(profile, &view, out)).context("cannot write the report")
 }
 
 impl Args {
@@ -123,7 +123,7 @@ impl Args {
         let profile = read(&file, self.view.time().unwrap_or_default());
         let is_netbsds = matches!(profile, Err(ReadError::NotAProfile))
             && file.rewind().is_ok()
-            && Profile::read_netbsd(file.take(GLANCE_BYTES)).is_ok();
+            && Profile::read_netbsd(file.take(SNIFF_BYTES)).is_ok();
         ensure!(
             !is_netbsds,
             "this is not a tprof-vmm profile; if it is from NetBSD's tprof, as it seems, add \
@@ -140,7 +140,7 @@ impl Args {
             (Some(format), _) => Ok(format),
             (None, None) => Ok(Format::Table),
             (None, Some(path)) => Format::of_file(path).with_context(|| {
-                let path = shown(path);
+                let path = printable_path(path);
                 format!(
                     "no format ends like {path}; use one such as .json or .svg, or give --format"
                 )
@@ -181,49 +181,4 @@ impl TreeArgs {
             |direction, symbol: &Option<String>| Some(Focus::new(direction, symbol.as_ref()?));
         focus(Direction::Callers, &self.callers).or(focus(Direction::Callees, &self.callees))
     }
-}
-
-/// What a command does not find in a profile may have been in its lost part, so a failure tells of
-/// the `damage` too.
-pub fn mention<T>(damage: Option<Notice>, result: Result<T>) -> Result<T> {
-    match damage {
-        Some(damage) => result.context(damage),
-        None => result,
-    }
-}
-
-/// Refuses to write over an input.
-pub fn check_output(output: Option<&Path>, profiles: &[&Path], symbols: &[PathBuf]) -> Result<()> {
-    let mut files = FileSet::default();
-    files.add(Usage::Input, "the profile", profiles).add(Usage::Input, "--symbols", symbols);
-    Ok(files.add(Usage::Report, "-o", output).check()?)
-}
-
-/// Writes a report to the file `output`, or else to standard output.
-pub fn deliver(
-    output: Option<&Path>,
-    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> Result<()> {
-    let Some(path) = output else {
-        return unless_unread(write(&mut stdout())).context("cannot write the report");
-    };
-    let written = Replacement::open(path).and_then(|mut file| {
-        write(&mut file)?;
-        file.commit()
-    });
-    unless_unread(written).with_context(|| format!("cannot write {}", shown(path)))
-}
-
-pub fn shown(path: &Path) -> String {
-    printable(&path.to_string_lossy()).into_owned()
-}
-
-/// Parses one of `values` by its `name`, and lists the names in help and errors.
-pub fn one_of<T: Copy + Send + Sync>(
-    values: &'static [T],
-    name: fn(T) -> &'static str,
-) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(values.iter().map(|&value| name(value))).try_map(move |given| {
-        values.iter().copied().find(|&value| name(value) == given).ok_or("not a possible value")
-    })
 }

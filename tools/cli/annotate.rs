@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use tprof_analyzer::{Annotation, Profile};
 use tprof_runner::Stream;
 
-use crate::analyze::{deliver, mention, shown};
+use crate::report::{printable_path, with_damage, write_report};
 use crate::terminal::wants_colour;
 
 const EXAMPLES: &str = "\
@@ -35,18 +35,18 @@ pub struct Args {
 
 /// Lists the function that `args` ask for.
 pub fn run(args: Args) -> Result<()> {
-    let context = || format!("cannot read {}", shown(&args.file));
+    let context = || format!("cannot read {}", printable_path(&args.file));
     let file = File::open(&args.file).with_context(context)?;
     let mut profile = Profile::read(file).with_context(context)?;
-    mention(profile.damage(), list(&mut profile, &args))
+    with_damage(profile.damage(), list(&mut profile, &args))
 }
 
 fn list(profile: &mut Profile, args: &Args) -> Result<()> {
     profile.add_symbols(&args.symbols)?;
     let mut annotation = Annotation::new(profile, &args.symbol, &args.symbols)?;
     for folder in &args.source_dir {
-        let context = || format!("cannot read source in {}", shown(folder));
+        let context = || format!("cannot read source in {}", printable_path(folder));
         annotation.add_source_folder(folder).with_context(context)?;
     }
-    deliver(None, |out| annotation.write(wants_colour(Stream::Stdout), out))
+    write_report(None, |out| annotation.write(wants_colour(Stream::Stdout), out))
 }

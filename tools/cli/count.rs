@@ -10,12 +10,12 @@ use tprof_files::{Replacement, stderr, stdout};
 use tprof_runner::Confinement;
 use tprof_sampler::DEFAULT_RATE;
 
-use crate::guest::Counting;
-use crate::monitor::WindowArgs;
-use crate::{analyze, guest, terminal, values};
+use crate::guest::CountingWatcher;
+use crate::sampling::WindowArgs;
+use crate::{guest, report, terminal, values};
 
 /// The engine sends its totals this often.
-const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
+const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 #[group(id = "count")]
@@ -26,7 +26,7 @@ pub struct Args {
     events: Vec<String>,
     /// Also split the counts by these properties of a Linux guest's tasks
     #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
-    #[arg(value_parser = analyze::one_of(Counts::KEYS, Key::name))]
+    #[arg(value_parser = values::one_of(Counts::KEYS, Key::name))]
     by: Vec<Key>,
     /// Also print what was counted in each stretch of this length
     #[arg(short, long, value_name = "SECONDS", value_parser = values::seconds)]
@@ -36,7 +36,7 @@ pub struct Args {
     #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000))]
     repeat: u32,
     /// The form of the report [default: by OUT's ending, else table]
-    #[arg(long, value_parser = analyze::one_of(Counts::FORMATS, Format::name))]
+    #[arg(long, value_parser = values::one_of(Counts::FORMATS, Format::name))]
     format: Option<Format>,
     /// Write the report to this file
     #[arg(short, long, value_name = "OUT")]
@@ -55,7 +55,7 @@ pub fn run(args: Args) -> Result<u8> {
     let by_ending = args.output.as_deref().map_or(Some(Format::Table), Format::of_file);
     let format = args.format.or(by_ending).filter(|it| Counts::FORMATS.contains(it));
     let format = format.context("counts are written as .txt, .json or .csv; or give --format")?;
-    ensure!(args.interval.is_none_or(|it| it >= SHORTEST_INTERVAL), "-i must be at least 0.1");
+    ensure!(args.interval.is_none_or(|it| it >= MIN_INTERVAL), "-i must be at least 0.1");
 
     let mut options = args.guest.into_options()?;
     if args.repeat > 1 && options.confinement == Confinement::Process {
@@ -68,7 +68,7 @@ pub fn run(args: Args) -> Result<u8> {
     options.report.clone_from(&args.output);
     options.files().check()?;
     let cannot_write = || match &args.output {
-        Some(path) => format!("cannot write {}", analyze::shown(path)),
+        Some(path) => format!("cannot write {}", report::printable_path(path)),
         None => "cannot write the counts".to_owned(),
     };
     let mut out = match &args.output {
@@ -77,13 +77,13 @@ pub fn run(args: Args) -> Result<u8> {
         None if !options.payload.command.is_empty() => Sink::Stream(Box::new(stderr())),
         None => Sink::Stream(Box::new(stdout())),
     };
-    // So is the guest's console no part of a report that a program will read.
+    // Keep the guest's console out of a report that a program will read.
     if format != Format::Table && args.output.is_none() && options.payload.command.is_empty() {
         options.console.get_or_insert(tprof_runner::LogTarget::Stderr);
     }
     // The intervals of the present run that have been written.
     let (mut written, mut failure) = (0, None);
-    let mut counter = Counting::new(Counts::by(&args.by), |batch, counts| {
+    let mut counter = CountingWatcher::new(Counts::by(&args.by), |batch, counts| {
         let Some(interval) = args.interval else { return };
         let intervals = u128::from(counts.elapsed_ns()) / interval.as_nanos();
         if (intervals > std::mem::replace(&mut written, intervals) || batch.end.is_some())
@@ -102,7 +102,7 @@ pub fn run(args: Args) -> Result<u8> {
         None if counts.is_empty() => Ok(()),
         None => out.write(|out| counts.write(format, out)),
     };
-    terminal::unless_unread(written).with_context(cannot_write)?;
+    terminal::ignore_broken_pipe(written).with_context(cannot_write)?;
     Ok(status)
 }
 

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use tprof_analyzer::{Comparison, Format, Profile};
 
-use crate::analyze::{check_output, deliver, mention, one_of, shown};
+use crate::report::{check_output, printable_path, with_damage, write_report};
 use crate::terminal;
+use crate::values::one_of;
 use crate::view::ViewArgs;
 
 /// The arguments of `diff`.
@@ -36,7 +37,7 @@ pub fn run(args: Args) -> Result<()> {
 
     let (old, new, view) = (args.open(&args.old)?, args.open(&args.new)?, args.view.view());
     let comparison = Comparison::new(&old, &new, &view);
-    deliver(output, |out| comparison.write(format, out))?;
+    write_report(output, |out| comparison.write(format, out))?;
     if format != Format::Table {
         comparison.warnings().iter().for_each(|warning| terminal::say(warning));
     }
@@ -49,18 +50,19 @@ impl Args {
             return Ok(self.format.unwrap_or(Format::Table));
         };
         Format::of_file(path).filter(|it| Comparison::FORMATS.contains(it)).with_context(|| {
-            let path = shown(path);
+            let path = printable_path(path);
             format!("no format of diff ends like {path}; use .txt, .json, .csv or .svg")
         })
     }
 
     fn open(&self, path: &Path) -> Result<Profile> {
-        let context = || format!("cannot read {}", shown(path));
+        let context = || format!("cannot read {}", printable_path(path));
         let file = File::open(path).with_context(context)?;
         let range = self.view.time().unwrap_or_default();
         let profile = Profile::read_within(file, range).with_context(context)?;
         let has_events = profile.check_events(&self.view.view().filter.events);
-        mention(profile.damage(), has_events.map_err(Into::into)).with_context(|| shown(path))?;
+        with_damage(profile.damage(), has_events.map_err(Into::into))
+            .with_context(|| printable_path(path))?;
         Ok(profile)
     }
 }

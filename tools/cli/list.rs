@@ -35,16 +35,16 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     match args.pmu.as_deref().map(str::parse).transpose().context("--pmu")? {
         Some(Choice::Model(spec)) => model(&mut out, &spec, &args.events)?,
         _ if args.events.is_empty() => host(&mut out)?,
-        _ => named(&mut out, &args.events)?,
+        _ => named_events(&mut out, &args.events)?,
     }
     Ok(crate::terminal::print(out.as_bytes())?)
 }
 
-fn word(source: Source) -> String {
+fn source_name(source: Source) -> String {
     format!("{source:?}").to_lowercase()
 }
 
-fn named(out: &mut String, lists: &[String]) -> anyhow::Result<()> {
+fn named_events(out: &mut String, lists: &[String]) -> anyhow::Result<()> {
     let events: Result<Vec<_>, _> = lists.iter().map(|it| Event::parse_list(it)).collect();
     let events = events?.concat();
     let width = events.iter().map(|it| it.to_string().len()).max().unwrap_or(0);
@@ -53,9 +53,11 @@ fn named(out: &mut String, lists: &[String]) -> anyhow::Result<()> {
         let mut source = event.source();
         if let Some(statistic) = name.strip_prefix("kvm:") {
             let known = tprof_machine::statistic_names()?.iter().any(|it| it == statistic);
-            source = source.ok().filter(|_| known).ok_or("KVM has no such statistic".to_owned());
+            if !known || source.is_err() {
+                source = Err("KVM has no such statistic".to_owned());
+            }
         }
-        let source = source.map_or_else(|why| format!("no: {why}"), word);
+        let source = source.map_or_else(|why| format!("no: {why}"), source_name);
         let code = if event.counter.is_software() { "-".into() } else { event.counter.to_string() };
         writeln!(out, "{:width$}  {code:21}  {source}", printable(&name))?;
     }
@@ -80,7 +82,7 @@ fn host(out: &mut String) -> anyhow::Result<()> {
     section(out, "Software events", &catalog.software)?;
     writeln!(out, "\nKVM's statistics (software, for count only)")?;
     match tprof_machine::statistic_names() {
-        Ok(names) => flow(out, "  ", names.iter().map(|name| format!("kvm:{name}")))?,
+        Ok(names) => wrap_words(out, "  ", names.iter().map(|name| format!("kvm:{name}")))?,
         Err(error) => writeln!(out, "  None here: {error}")?,
     }
     match &catalog.model {
@@ -88,7 +90,7 @@ fn host(out: &mut String) -> anyhow::Result<()> {
         Err(why) => writeln!(out, "\nThis CPU's own events\n  None: {why}")?,
     }
     writeln!(out, "\nA raw code is written rHEX, as in r01c4.")?;
-    Ok(bench(out, Quirk::all(), Check::all().map(|it| (it, it.rule())))?)
+    Ok(quirks_and_checks(out, Quirk::all(), Check::all().map(|it| (it, it.rule())))?)
 }
 
 /// A line for each event that can be counted. The others are only named, under their reasons.
@@ -98,7 +100,7 @@ fn section(out: &mut String, title: &str, events: &[Listed]) -> std::fmt::Result
     let width = countable.clone().map(|(it, _)| it.name.len()).max().unwrap_or(0);
     for (Listed { name, about, .. }, source) in countable {
         let sentence = about.split(". ").next().unwrap_or_default().trim_end_matches('.');
-        let line = format!("  {name:width$}  {:8}  {}", word(source), printable(sentence));
+        let line = format!("  {name:width$}  {:8}  {}", source_name(source), printable(sentence));
         writeln!(out, "{}", line.trim_end())?;
     }
     let mut reasons: Vec<_> = events.iter().filter_map(|it| it.source.as_ref().err()).collect();
@@ -109,7 +111,7 @@ fn section(out: &mut String, title: &str, events: &[Listed]) -> std::fmt::Result
         let mut names: Vec<_> = refused.map(|it| without_unit_mask(&it.name)).collect();
         names.dedup();
         writeln!(out, "  Not here, because {why}:")?;
-        flow(out, "    ", names)?;
+        wrap_words(out, "    ", names)?;
     }
     Ok(())
 }
@@ -118,7 +120,7 @@ fn without_unit_mask(name: &str) -> String {
     name.split_once('.').map_or(name.to_owned(), |(event, _)| format!("{event}.*"))
 }
 
-fn flow(
+fn wrap_words(
     out: &mut String,
     indent: &str,
     words: impl IntoIterator<Item = String>,
@@ -136,13 +138,13 @@ fn model(out: &mut String, spec: &Spec, only: &[String]) -> anyhow::Result<()> {
     if let Some(name) = only.iter().find(|name| !names.contains(name)) {
         bail!("{spec} has no event {name:?}; it has {}", names.join(", "));
     }
-    // A model of another architecture never meets this host's counters.
+    // A model of another architecture cannot use this host's counters.
     let is_native = spec.family().is_arm() == cfg!(target_arch = "aarch64");
-    let reach = is_native.then(|| tprof_machine::countable_events(spec)).transpose()?;
+    let on_host = is_native.then(|| tprof_machine::countable_events(spec)).transpose()?;
     let (general, fixed, width) = (inventory.general, inventory.fixed.len(), inventory.width);
     writeln!(out, "{spec}: {general} general and {fixed} fixed counters, {width} bits wide\n")?;
     let column = names.iter().map(String::len).fold(16, usize::max);
-    let heading = reach.as_ref().map(|(clock, _)| format!("  with clock={clock} on this host"));
+    let heading = on_host.as_ref().map(|(clock, _)| format!("  with clock={clock} on this host"));
     writeln!(
         out,
         "{:column$}  {:5}  {:5}{}",
@@ -155,7 +157,7 @@ fn model(out: &mut String, spec: &Spec, only: &[String]) -> anyhow::Result<()> {
         if only.is_empty() || only.contains(name) {
             let fixed = inventory.fixed.iter().position(|it| it == event);
             let fixed = fixed.map_or("-".to_owned(), |index| index.to_string());
-            let verdict = reach.as_ref().map_or("", |(_, countable)| {
+            let verdict = on_host.as_ref().map_or("", |(_, countable)| {
                 if countable.contains(event) { "counts" } else { "reads 0" }
             });
             let row = format!("{name:column$}  r{code:04x}  {fixed:5}  {verdict}");
@@ -170,7 +172,7 @@ fn model(out: &mut String, spec: &Spec, only: &[String]) -> anyhow::Result<()> {
         if spec.clock().is_none() && spec.family() != Family::Armv7 {
             exact_events(out, &format!("{spec},clock=exact").parse()?)?;
         }
-        bench(out, Quirk::all().filter(|&quirk| spec.can_have(quirk)), spec.checks())?;
+        quirks_and_checks(out, Quirk::all().filter(|&quirk| spec.can_have(quirk)), spec.checks())?;
     }
     Ok(())
 }
@@ -178,13 +180,12 @@ fn model(out: &mut String, spec: &Spec, only: &[String]) -> anyhow::Result<()> {
 fn exact_events(out: &mut String, spec: &Spec) -> std::fmt::Result {
     writeln!(out, "\nWith clock=exact")?;
     match tprof_machine::countable_events(spec) {
-        Ok((_, events)) => flow(out, "  ", events.iter().map(ToString::to_string)),
+        Ok((_, events)) => wrap_words(out, "  ", events.iter().map(ToString::to_string)),
         Err(why) => writeln!(out, "  None here: {why}"),
     }
 }
 
-/// What a driver can be tried against, and what it is judged by.
-fn bench(
+fn quirks_and_checks(
     out: &mut String,
     quirks: impl Iterator<Item = Quirk>,
     checks: impl Iterator<Item = (Check, &'static str)>,

@@ -9,6 +9,8 @@ mod guest;
 mod list;
 mod manual;
 mod monitor;
+mod report;
+mod sampling;
 mod status;
 mod terminal;
 mod top;
@@ -137,7 +139,7 @@ fn fail(error: &dyn std::fmt::Display, status: u8) -> u8 {
     status
 }
 
-/// The help, or a complaint about the arguments, as it should appear on `stream`.
+/// The help, or an error in the arguments, as it should appear on `stream`.
 fn styled(message: &clap::Error, stream: Stream) -> String {
     let text = message.render();
     if terminal::wants_colour(stream) { text.ansi().to_string() } else { text.to_string() }
@@ -151,8 +153,8 @@ fn dispatch() -> anyhow::Result<u8> {
     terminal::survive_file_size_limit()?;
     let matches = match Cli::command().try_get_matches() {
         Ok(matches) => matches,
-        Err(mistake) if mistake.use_stderr() => {
-            _ = stderr().write_all(styled(&mistake, Stream::Stderr).as_bytes());
+        Err(error) if error.use_stderr() => {
+            _ = stderr().write_all(styled(&error, Stream::Stderr).as_bytes());
             return Ok(FAILURE);
         }
         Err(help) => {
@@ -171,7 +173,9 @@ fn dispatch() -> anyhow::Result<u8> {
         None => monitor::run(cli.monitor, monitor::Report::Top),
         Some(Command::Monitor(args)) => monitor::run(args, monitor::Report::Summary),
         Some(Command::Top(args)) => top::run(args),
-        Some(Command::Run { guest, .. }) => guest::run(&guest.into_options()?, &mut guest::Notices),
+        Some(Command::Run { guest, .. }) => {
+            guest::run(&guest.into_options()?, &mut guest::StderrWatcher)
+        }
         Some(Command::Analyze(args)) => analyze::run(args).map(|()| 0),
         Some(Command::Diff(args)) => diff::run(args).map(|()| 0),
         Some(Command::Annotate(args)) => annotate::run(args).map(|()| 0),

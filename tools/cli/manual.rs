@@ -8,7 +8,7 @@ use clap::Command;
 use clap_complete::Shell;
 use clap_mangen::Man;
 
-use crate::{analyze, terminal};
+use crate::{report, terminal};
 
 /// Prints the script that completes `command` in `shell`.
 pub fn completions(mut command: Command, shell: Shell) -> Result<()> {
@@ -31,7 +31,7 @@ pub fn pages(command: Command, folder: &Path) -> Result<()> {
     command.build();
     for command in command.get_subcommands().chain([&command]) {
         let page = Man::new(command.clone());
-        analyze::deliver(Some(&folder.join(page.get_filename())), |out| page.render(out))?;
+        report::write_report(Some(&folder.join(page.get_filename())), |out| page.render(out))?;
     }
     Ok(())
 }

@@ -1,17 +1,17 @@
 //! The status line: what a run is doing, on the last line of a terminal.
 //!
-//! The line shares the terminal with the guest, so it gives way. It is erased before anything else
-//! is written, and stays away for as long as the guest's last line is unfinished. There is none
-//! when standard output is a pipe, because the program at the other end writes to the terminal at
-//! times that we cannot know.
+//! The line shares the terminal with the guest. It is erased before anything else is written, and
+//! is not drawn while the guest's last line is unfinished. There is none when standard output is a
+//! pipe, because the program at the other end may write to the terminal at any time.
 
 use std::io::{self, IsTerminal, Write};
 use std::path::Path;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use tprof_files::stderr;
 use tprof_profile::{Batch, Sample};
 use tprof_runner::{Stage, Stream, Watcher, Whereabouts};
@@ -72,9 +72,10 @@ impl Status {
         if is_on {
             let line = Arc::downgrade(&line);
             thread::spawn(move || {
-                thread::sleep(TICK);
-                while line.upgrade().map(|line| lock(&line).draw()).is_some() {
+                loop {
                     thread::sleep(TICK);
+                    let Some(line) = line.upgrade() else { return };
+                    line.lock().draw();
                 }
             });
         }
@@ -83,14 +84,14 @@ impl Status {
 
     /// Erases the line, and draws it no more.
     pub fn stop(&self) {
-        let mut line = lock(&self.0);
+        let mut line = self.0.lock();
         line.erase();
         line.is_on = false;
     }
 
-    /// A watcher that feeds the line, and keeps it out of the way of what `inner` prints.
-    pub fn around(self, inner: &mut dyn Watcher) -> impl Watcher {
-        Around { status: self, inner }
+    /// A watcher that feeds the line, and erases it while `inner` prints.
+    pub fn wrap(self, inner: &mut dyn Watcher) -> impl Watcher {
+        StatusWatcher { status: self, inner }
     }
 }
 
@@ -98,10 +99,6 @@ impl Drop for Status {
     fn drop(&mut self) {
         self.stop();
     }
-}
-
-fn lock(line: &Mutex<Line>) -> MutexGuard<'_, Line> {
-    line.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Line {
@@ -130,15 +127,14 @@ impl Line {
     }
 }
 
-struct Around<'a> {
+struct StatusWatcher<'a> {
     status: Status,
     inner: &'a mut dyn Watcher,
 }
 
-impl Around<'_> {
-    /// Runs `print` with the line out of the way.
-    fn aside<T>(&mut self, print: impl FnOnce(&mut dyn Watcher, &mut Line) -> T) -> T {
-        let mut line = lock(&self.status.0);
+impl StatusWatcher<'_> {
+    fn with_line_erased<T>(&mut self, print: impl FnOnce(&mut dyn Watcher, &mut Line) -> T) -> T {
+        let mut line = self.status.0.lock();
         let was_drawn = line.is_drawn;
         line.erase();
         let result = print(self.inner, &mut line);
@@ -149,13 +145,13 @@ impl Around<'_> {
     }
 }
 
-impl Watcher for Around<'_> {
+impl Watcher for StatusWatcher<'_> {
     fn notice(&mut self, text: &str) {
-        self.aside(|inner, _| inner.notice(text));
+        self.with_line_erased(|inner, _| inner.notice(text));
     }
 
     fn stage(&mut self, stage: Stage) {
-        self.aside(|inner, line| {
+        self.with_line_erased(|inner, line| {
             line.stage = Some(stage);
             inner.stage(stage);
         });
@@ -163,17 +159,17 @@ impl Watcher for Around<'_> {
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         let is_terminal = stream == Stream::Stderr || io::stdout().is_terminal();
-        terminal::unless_hung_up(match bytes.last().filter(|_| is_terminal) {
-            None => self.inner.output(stream, bytes),
-            Some(&last) => self.aside(|inner, line| {
+        terminal::stop_on_hang_up(match bytes.last() {
+            Some(&last) if is_terminal => self.with_line_erased(|inner, line| {
                 line.guest_is_mid_line = last != b'\n';
                 inner.output(stream, bytes)
             }),
+            _ => self.inner.output(stream, bytes),
         })
     }
 
     fn whereabouts(&mut self, cpu: &Whereabouts) {
-        self.aside(|inner, _| inner.whereabouts(cpu));
+        self.with_line_erased(|inner, _| inner.whereabouts(cpu));
     }
 
     fn profile_redirected(&mut self, path: &Path) {
@@ -181,11 +177,11 @@ impl Watcher for Around<'_> {
     }
 
     fn counters_wanted(&mut self) {
-        self.aside(|inner, _| inner.counters_wanted());
+        self.with_line_erased(|inner, _| inner.counters_wanted());
     }
 
     fn recorded(&mut self, batch: &Batch) {
-        self.aside(|inner, line| {
+        self.with_line_erased(|inner, line| {
             line.samples += batch.samples.iter().map(Sample::weight).sum::<u64>();
             if let Some(totals) = &batch.totals {
                 line.lost = totals.events.iter().map(|event| event.lost).sum();

@@ -1,6 +1,8 @@
-//! Sizes and times, as people type them.
+//! Parsers for sizes, times and names on the command line.
 
 use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 
 /// Reads `512M`, `2G`, `1.5GiB` or a bare number of MiB. All units are powers of 1024.
 pub fn size(text: &str) -> Result<u64, String> {
@@ -24,6 +26,16 @@ pub fn seconds(text: &str) -> Result<Duration, String> {
     let number = text.trim().trim_end_matches('s').parse().ok();
     let time = number.and_then(|it| Duration::try_from_secs_f64(it).ok());
     time.filter(|it| !it.is_zero()).ok_or_else(|| "write a number of seconds above zero".into())
+}
+
+/// Parses one of `values` by its `name`, and lists the names in help and errors.
+pub fn one_of<T: Copy + Send + Sync>(
+    values: &'static [T],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(values.iter().map(|&value| name(value))).try_map(move |given| {
+        values.iter().copied().find(|&value| name(value) == given).ok_or("not a possible value")
+    })
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use tprof_analyzer::{Format, Key, Merge, TimeRange, View};
 
-use crate::analyze::one_of;
+use crate::values::one_of;
 
 /// The arguments that make a [`View`].
 #[derive(clap::Args)]

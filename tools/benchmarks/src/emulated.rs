@@ -12,14 +12,14 @@ use tprof_emulated_host::{Host, Launch, inside};
 use tprof_guest_images::initramfs::Archive;
 
 use crate::row::Row;
-use crate::workshop::{Workshop, output};
+use crate::work_dir::{WorkDir, output};
 
 /// Where the part finds `tprof-vmm`, and a static BusyBox.
 pub const VMM: &str = "/bench/tprof-vmm";
 pub const BUSYBOX: &str = "/bench/busybox";
 const MEMORY: u64 = 3 << 30;
 
-/// It works in `/bench`, and may tell of its progress.
+/// It works in `/bench`, and may report its progress.
 pub type Part = fn(say: &mut dyn FnMut(String)) -> Result<Vec<Row>>;
 
 #[derive(Serialize, Deserialize)]
@@ -29,9 +29,9 @@ enum Report {
 }
 
 /// Runs the part called `name`, with `files` unpacked.
-pub fn run(workshop: &Workshop, name: &str, mut files: Archive) -> Result<Vec<Row>> {
-    files.program(&workshop.vmm)?;
-    files.symlink(VMM, &workshop.vmm);
+pub fn run(dir: &WorkDir, name: &str, mut files: Archive) -> Result<Vec<Row>> {
+    files.program(&dir.vmm)?;
+    files.symlink(VMM, &dir.vmm);
     let busybox = output(Command::new("sh").args(["-c", "command -v busybox"]))?;
     let busybox = fs::read(busybox.trim())?;
     let mut launch = Launch::new(1, MEMORY);

@@ -7,12 +7,12 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::floor;
-use crate::row::{Row, Target, in_turns, median};
-use crate::workshop::{Workshop, output};
+use crate::row::{Row, Target, alternate, median};
+use crate::work_dir::{WorkDir, output};
 
 const PAIRS: usize = 41;
 
-pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
+pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     let sample = format!("monitor -q --call-graph none -F {}", floor::RATE);
     let comparisons = [
         (
@@ -38,12 +38,12 @@ pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
         ),
     ];
     let compare = |(what, against, function, words, most): (_, _, &str, &str, _)| {
-        let guest = workshop.bare_metal("exits", function, &[&format!("-DMEASURE={function}")])?;
-        let mut ours = workshop.vmm(words);
+        let guest = dir.bare_metal("exits", function, &[&format!("-DMEASURE={function}")])?;
+        let mut ours = dir.vmm(words);
         ours.args(["--accel", "kvm", "--kernel"]).arg(&guest);
         let mut theirs = Command::new(env::current_exe()?);
         theirs.arg(floor::COMMAND).arg(&guest);
-        let pairs = in_turns(PAIRS, || ticks(&mut ours), || ticks(&mut theirs))?;
+        let pairs = alternate(PAIRS, || ticks(&mut ours), || ticks(&mut theirs))?;
         Ok(Row::new(what, against, "TSC ticks", Target::AtMost(most), pairs))
     };
     comparisons.into_iter().map(compare).collect()

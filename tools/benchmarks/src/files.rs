@@ -1,4 +1,4 @@
-//! What becomes of samples once they are taken: how fast they reach the file, how large that is,
+//! The path of samples after capture: how fast they reach the file, how large that is,
 //! and what it costs to read. The samples are synthetic, so that there can be millions.
 
 mod long_run;
@@ -16,7 +16,7 @@ use tprof_sampler::{DEFAULT_RATE, Feed};
 pub use self::long_run::long_run;
 use self::workload::Workload;
 use crate::row::{Pair, Row, Target};
-use crate::workshop::{Workshop, output};
+use crate::work_dir::{WorkDir, output};
 
 const PAIRS: usize = 5;
 const COMM: [u8; 16] = *b"worker\0\0\0\0\0\0\0\0\0\0";
@@ -28,13 +28,13 @@ const RATES: (f64, f64) = (4_000_000.0, 0.8);
 const TRIAL: Duration = Duration::from_secs(1);
 /// Of the profiles that are analyzed.
 const CPUS: u8 = 4;
-/// `analyze` prints a flat table by symbol, so perf is spared its call graph and its other keys.
+/// `analyze` prints a flat table by symbol, so perf gets no call graph and no other keys.
 const PERF_REPORT: &str = "report --stdio --no-children -g none --sort symbol -i";
 
-pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
+pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     let workload = Workload::new();
-    let mut rows = vec![throughput(&workload, &workshop.path("fast.out"))?];
-    rows.extend(analysis(&workload, workshop)?);
+    let mut rows = vec![throughput(&workload, &dir.path("fast.out"))?];
+    rows.extend(analysis(&workload, dir)?);
     Ok(rows)
 }
 
@@ -42,7 +42,7 @@ fn throughput(workload: &Workload, path: &Path) -> Result<Row> {
     let highest_rate = |_| {
         let rates = iter::successors(Some(RATES.0), |rate| Some(rate * RATES.1));
         let mut trials =
-            rates.take_while(|&it| it >= NETBSD_RATE).map(|it| offer(workload, path, it));
+            rates.take_while(|&it| it >= NETBSD_RATE).map(|it| try_rate(workload, path, it));
         let rate = trials.find_map(Result::transpose).unwrap_or(Ok(0.0))?;
         Ok([rate, NETBSD_RATE].map(|it| it / 1e3))
     };
@@ -53,14 +53,14 @@ fn throughput(workload: &Workload, path: &Path) -> Result<Row> {
 
 /// Sends one ring `rate` samples a second, and like a vCPU never waits for room. Unless one is
 /// lost, gives the rate at which they reached the file.
-fn offer(workload: &Workload, path: &Path, rate: f64) -> Result<Option<f64>> {
+fn try_rate(workload: &Workload, path: &Path, rate: f64) -> Result<Option<f64>> {
     let period = Duration::from_secs_f64(1.0 / rate);
     let started = Instant::now();
     let (sent, written) = pipeline::record(path, 1, |feeds| {
         let (start, mut due, mut sent) = (Instant::now(), Duration::ZERO, 0_u32);
         for stack in workload.samples() {
             let mut now = start.elapsed();
-            // A vCPU that has had no core owes no samples for that time.
+            // A vCPU takes no samples while it is descheduled.
             due = due.max(now.saturating_sub(Duration::from_micros(100))) + period;
             while now < due {
                 hint::spin_loop();
@@ -103,8 +103,8 @@ struct Cost {
 }
 
 /// Runs a report. GNU time gives its peak memory: a child of ours would inherit our own.
-fn cost(workshop: &Workshop, program: &Path, words: &str, file: &Path) -> Result<Cost> {
-    let peak = workshop.path("peak");
+fn cost(dir: &WorkDir, program: &Path, words: &str, file: &Path) -> Result<Cost> {
+    let peak = dir.path("peak");
     let mut command = Command::new("time");
     command.args(["-f", "%M", "-o"]).arg(&peak).arg(program).args(words.split(' ')).arg(file);
     let started = Instant::now();
@@ -114,15 +114,15 @@ fn cost(workshop: &Workshop, program: &Path, words: &str, file: &Path) -> Result
     Ok(Cost { milliseconds, peak_mib: fs::read_to_string(peak)?.trim().parse::<f64>()? / 1024.0 })
 }
 
-fn analysis(workload: &Workload, workshop: &Workshop) -> Result<[Row; 5]> {
-    let [small, large, export] = ["1m.out", "10m.out", "perf.data"].map(|it| workshop.path(it));
+fn analysis(workload: &Workload, dir: &WorkDir) -> Result<[Row; 5]> {
+    let [small, large, export] = ["1m.out", "10m.out", "perf.data"].map(|it| dir.path(it));
     record(workload, &small, 1_000_000)?;
     record(workload, &large, 10_000_000)?;
-    output(&mut workshop.vmm("analyze 1m.out -o perf.data"))?;
+    output(&mut dir.vmm("analyze 1m.out -o perf.data"))?;
 
     // The run that both others are compared with lies between them, and they swap places.
-    let analyze = |file| cost(workshop, &workshop.vmm, "analyze", file);
-    let perf = || cost(workshop, Path::new("perf"), PERF_REPORT, &export);
+    let analyze = |file| cost(dir, &dir.vmm, "analyze", file);
+    let perf = || cost(dir, Path::new("perf"), PERF_REPORT, &export);
     let round = |turn: usize| match turn % 2 {
         0 => Ok([perf()?, analyze(&small)?, analyze(&large)?]),
         _ => Ok([analyze(&large)?, analyze(&small)?, perf()?]).map(|[a, b, c]| [c, b, a]),

@@ -1,4 +1,4 @@
-//! The floors: the least VMM that runs `guests/exits.c`, and does nothing with any exit.
+//! The floors: a minimal VMM that runs `guests/exits.c`, and does nothing with any exit.
 //!
 //! It shares no code with ours. It answers an MSR exit with 0, single-steps between the writes
 //! that start and stop a counter, and is interrupted at [`RATE`] once the guest asks for that.
@@ -38,7 +38,7 @@ pub fn run(guest: &Path) -> Result<()> {
     let kvm = Kvm::new()?;
     let memory = Box::leak(Box::new(GuestMemoryMmap::from_ranges(&[(GuestAddress(0), 2 << 20)])?));
     let vm = kvm.create_vm()?;
-    sys::give_memory(&vm, memory)?;
+    sys::register_memory(&vm, memory)?;
     vm.create_irq_chip()?;
     trap_msrs(&vm)?;
     let mut vcpu = vm.create_vcpu(0)?;

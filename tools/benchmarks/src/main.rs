@@ -9,7 +9,7 @@ mod row;
 mod sampling;
 mod startup;
 mod sys;
-mod workshop;
+mod work_dir;
 
 use std::env;
 use std::time::Instant;
@@ -17,14 +17,14 @@ use std::time::Instant;
 use anyhow::{Result, bail};
 
 use crate::row::Row;
-use crate::workshop::Workshop;
+use crate::work_dir::WorkDir;
 
 /// Some rows that are measured together.
 struct Suite {
     name: &'static str,
     /// Whether it runs when none is named.
     is_default: bool,
-    run: fn(&Workshop) -> Result<Vec<Row>>,
+    run: fn(&WorkDir) -> Result<Vec<Row>>,
 }
 
 const SUITES: [Suite; 5] = [
@@ -51,12 +51,12 @@ fn main() -> Result<()> {
         bail!("no suite is called {word:?}; there are {}", SUITES.map(|it| it.name).join(", "));
     }
 
-    let (workshop, started, mut rows) = (Workshop::new()?, Instant::now(), Vec::new());
+    let (dir, started, mut rows) = (WorkDir::new()?, Instant::now(), Vec::new());
     let is_wanted =
         |it: &&Suite| words.iter().any(|word| word == it.name) || words.is_empty() && it.is_default;
     for suite in SUITES.iter().filter(is_wanted) {
         eprintln!("bench: {} s: {}", started.elapsed().as_secs(), suite.name);
-        rows.extend((suite.run)(&workshop)?);
+        rows.extend((suite.run)(&dir)?);
     }
     row::print(&rows);
     eprintln!("bench: done in {} s", started.elapsed().as_secs());

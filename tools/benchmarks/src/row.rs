@@ -23,7 +23,7 @@ pub struct Row {
 }
 
 /// Runs both sides `count` times. They take turns, also at going first.
-pub fn in_turns(
+pub fn alternate(
     count: usize,
     mut ours: impl FnMut() -> Result<f64>,
     mut theirs: impl FnMut() -> Result<f64>,
@@ -55,7 +55,7 @@ impl Row {
 }
 
 /// Three significant digits.
-fn figure(value: f64) -> String {
+fn format_figure(value: f64) -> String {
     let decimals = [100.0, 10.0, 1.0].iter().take_while(|&&least| value.abs() < least).count();
     format!("{value:.decimals$}")
 }
@@ -65,13 +65,14 @@ pub fn print(rows: &[Row]) {
     println!("| what | against | ours | theirs | ratio | quartiles | pairs | target | |");
     println!("|---|---|--:|--:|--:|--:|--:|---|---|");
     for Row { what, against, unit, target, pairs } in rows {
-        let [ours, theirs] = [0, 1].map(|side| figure(median(pairs.iter().map(|pair| pair[side]))));
+        let [ours, theirs] =
+            [0, 1].map(|side| format_figure(median(pairs.iter().map(|pair| pair[side]))));
         let ratios = quartiles(pairs.iter().map(|[ours, theirs]| ours / theirs));
         let (bound, is_met) = match *target {
             Target::AtMost(most) => (format!("≤ {most}"), ratios[1] <= most),
             Target::AtLeast(least) => (format!("≥ {least}"), ratios[1] >= least),
         };
-        let ([low, ratio, high], count) = (ratios.map(figure), pairs.len());
+        let ([low, ratio, high], count) = (ratios.map(format_figure), pairs.len());
         let verdict = if is_met { "met" } else { "**missed**" };
         println!(
             "| {what} | {against} | {ours} {unit} | {theirs} {unit} | {ratio} | {low}–{high} \

@@ -12,8 +12,8 @@ use anyhow::{Context, Result, ensure};
 use tprof_guest_images::initramfs::Archive;
 
 use crate::emulated::{self, VMM};
-use crate::row::{Row, Target, in_turns};
-use crate::workshop::{Workshop, kernel};
+use crate::row::{Row, Target, alternate};
+use crate::work_dir::{WorkDir, kernel};
 
 const PAIRS: usize = 3;
 const GREETING: &str = "the command runs";
@@ -29,9 +29,9 @@ const QEMU_OPTIONS: &str = "-M microvm,x-option-roms=off -accel kvm -cpu host -m
 /// What `tprof-vmm` gives its guest.
 const QEMU_ARGUMENTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k pci=noearly quiet";
 
-pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
+pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     let flags = ["-O2", "-static", "-nostdlib", &format!("-DGREETING={GREETING:?}")];
-    let program = fs::read(workshop.compile("startup", "greet", &flags)?)?;
+    let program = fs::read(dir.compile("startup", "greet", &flags)?)?;
     let mut initrd = Archive::new();
     initrd.file("/init", 0o755, program.clone());
 
@@ -43,7 +43,7 @@ pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
     files.file("/bench/qboot.rom", 0o644, read(QEMU_FIRMWARE.as_ref())?);
     files.file(QEMU_MODULE, 0o644, read(QEMU_MODULE.as_ref())?);
     files.program(QEMU)?;
-    emulated::run(workshop, "startup", files)
+    emulated::run(dir, "startup", files)
 }
 
 pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
@@ -51,7 +51,7 @@ pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
     ours.args("run --accel kvm --memory 512M --kernel vmlinuz -- ./greet".split_whitespace());
     let mut theirs = Command::new(QEMU);
     theirs.args(QEMU_OPTIONS.split_whitespace()).args(["-append", QEMU_ARGUMENTS]);
-    let pairs = in_turns(PAIRS, || seconds(&mut ours), || seconds(&mut theirs))?;
+    let pairs = alternate(PAIRS, || seconds(&mut ours), || seconds(&mut theirs))?;
     say(format!("seconds, ours and QEMU's: {pairs:.2?}"));
     let what = "Start to the guest's command";
     Ok(vec![Row::new(what, "QEMU's `microvm`", "s", Target::AtMost(0.8), pairs)])

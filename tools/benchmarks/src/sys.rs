@@ -8,7 +8,7 @@ use kvm_bindings::kvm_userspace_memory_region;
 use kvm_ioctls::VmFd;
 use vm_memory::{GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion};
 
-pub fn give_memory(vm: &VmFd, memory: &'static GuestMemoryMmap) -> io::Result<()> {
+pub fn register_memory(vm: &VmFd, memory: &'static GuestMemoryMmap) -> io::Result<()> {
     for (slot, bank) in (0..).zip(memory.iter()) {
         let region = kvm_userspace_memory_region {
             slot,

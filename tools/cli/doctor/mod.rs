@@ -1,4 +1,4 @@
-//! `tprof-vmm doctor`: what this machine can do, and the cure for each lack.
+//! `tprof-vmm doctor`: what this machine can do, and how to get what it lacks.
 
 mod facts;
 mod self_test;
@@ -15,7 +15,7 @@ use crate::terminal;
 type Finding = Result<String, (String, String)>;
 
 fn describe(host: Result<Host, FindError>) -> Finding {
-    let host = host.map_err(|lack| (lack.to_string(), lack.cure()))?;
+    let host = host.map_err(|error| (error.to_string(), error.cure()))?;
     let (qemu, kernel) = (host.qemu().display(), host.kernel().display());
     Ok(format!("{qemu} ({}) with {kernel}", host.version()))
 }
@@ -38,7 +38,7 @@ pub fn run(wants_self_test: bool) -> anyhow::Result<u8> {
     let emulated = describe(Host::find());
     let arm_host = describe(Arm64::from_environment().and_then(Host::find_arm64));
     let arm_build = find_arm_build().map(|folder| folder.display().to_string());
-    let arm_build = arm_build.map_err(|unfit| (unfit.to_string(), ArmBuildError::CURE.to_owned()));
+    let arm_build = arm_build.map_err(|error| (error.to_string(), ArmBuildError::CURE.to_owned()));
     let pmu = match tprof_sampler::check_host_pmu() {
         Ok(()) => Ok("cycles come from a hardware counter".to_owned()),
         Err(why) => Err((

@@ -21,7 +21,7 @@ const DEMO_SHARES: [(&str, f64); 4] = [
     ("update_counters", 5.0),
 ];
 /// With fewer samples than this, the shares tell nothing.
-const FEWEST_SAMPLES: f64 = 100.0;
+const MIN_SAMPLES: f64 = 100.0;
 /// A hardware counter also sees the guest's start, and miscounts a little around each exit.
 const COUNTER_ERROR: f64 = 0.01;
 const MODELS: &[&str] = if cfg!(target_arch = "aarch64") { &["armv8"] } else { &["intel", "amd"] };
@@ -83,26 +83,26 @@ impl Host {
         Ok(Self { accel, folder })
     }
 
-    /// The standard output and error of this program with `words`, which must succeed.
-    fn command(&self, words: &str) -> Result<[String; 2]> {
+    /// The standard output and error of this program with `args`, which must succeed.
+    fn command(&self, args: &str) -> Result<[String; 2]> {
         let mut command = Command::new(env::current_exe()?);
-        command.args(words.split(' ')).current_dir(&self.folder).stdin(Stdio::null());
+        command.args(args.split(' ')).current_dir(&self.folder).stdin(Stdio::null());
         let ended = command.output().context("cannot run tprof-vmm")?;
         let [out, errors] =
             [ended.stdout, ended.stderr].map(|it| String::from_utf8_lossy(&it).into_owned());
-        let last_words: Vec<_> =
+        let messages: Vec<_> =
             out.lines().last().into_iter().chain(errors.lines().take(8)).collect();
-        ensure!(ended.status.success(), "`{words}`, {}: {}", ended.status, last_words.join("; "));
+        ensure!(ended.status.success(), "`{args}`, {}: {}", ended.status, messages.join("; "));
         Ok([out, errors])
     }
 
-    fn guest(&self, words: &str) -> Result<[String; 2]> {
-        self.command(&format!("{words} --accel {} --timeout {TIMEOUT}", self.accel))
+    fn guest(&self, args: &str) -> Result<[String; 2]> {
+        self.command(&format!("{args} --accel {} --timeout {TIMEOUT}", self.accel))
     }
 
-    /// The instructions that `count` finds with these `words`, and what counted them.
-    fn instructions(&self, words: &str) -> Result<(u64, String)> {
-        let [json, _] = self.guest(&format!("count -e instructions --format json {words}"))?;
+    /// The instructions that `count` finds with these `args`, and what counted them.
+    fn instructions(&self, args: &str) -> Result<(u64, String)> {
+        let [json, _] = self.guest(&format!("count -e instructions --format json {args}"))?;
         let event = &serde_json::from_str::<Value>(&json)?["events"][0];
         let count = event["count"].as_u64().context("nothing was counted")?;
         Ok((count, event["source"].as_str().unwrap_or_default().to_owned()))
@@ -119,7 +119,7 @@ impl Host {
         };
         let (periods, samples) = (of("periods"), of("samples").iter().sum::<f64>());
         let (own, all) = (periods.iter().sum::<f64>(), report["events"][0]["periods"].as_f64());
-        ensure!(samples >= FEWEST_SAMPLES, "only {samples} samples are in the guest's functions");
+        ensure!(samples >= MIN_SAMPLES, "only {samples} samples are in the guest's functions");
         ensure!(all.is_some_and(|all| own > all / 2.0), "most of the profile is in other code");
         let shares = periods.map(|it| 100.0 * it / own);
         let shown = format!(

@@ -16,7 +16,7 @@ use tprof_files::{stderr, stdin, stdout};
 use tprof_runner::{Interruption, RunHandle, Stream};
 
 pub use self::signals::{
-    before_leaving, forward_signals, interruption, status_of, stop_for, survive_file_size_limit,
+    before_forced_exit, forward_signals, interruption, status_of, stop_for, survive_file_size_limit,
 };
 
 const CTRL_A: u8 = 1;
@@ -36,11 +36,11 @@ pub fn message(text: &str) -> String {
 
 /// Writes to standard output.
 pub fn print(text: &[u8]) -> io::Result<()> {
-    unless_unread(stdout().write_all(text))
+    ignore_broken_pipe(stdout().write_all(text))
 }
 
-/// A reader that leaves early, as `head` does, has what it came for.
-pub fn unless_unread(written: io::Result<()>) -> io::Result<()> {
+/// A reader that leaves early, as `head` does, is not an error.
+pub fn ignore_broken_pipe(written: io::Result<()>) -> io::Result<()> {
     match written {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         result => result,
@@ -83,14 +83,14 @@ fn kind_of(stream: impl AsFd) -> Option<FileType> {
     rustix::fs::fstat(stream).ok().map(|it| FileType::from_raw_mode(it.st_mode))
 }
 
-/// Whether `error` comes of a terminal that has gone away, of which every use gives EIO.
+/// Whether `error` comes from a terminal that has gone away, of which every use gives EIO.
 pub fn is_hang_up(error: &io::Error) -> bool {
     let answers = [termios::tcgetattr(io::stdout()).err(), termios::tcgetattr(io::stderr()).err()];
     Errno::from_io_error(error) == Some(Errno::IO) && answers.contains(&Some(Errno::IO))
 }
 
-/// A write can meet a terminal's end before its SIGHUP comes. That ends the run in the same way.
-pub fn unless_hung_up(written: io::Result<()>) -> io::Result<()> {
+/// A write can fail on a closed terminal before SIGHUP arrives. That ends the run in the same way.
+pub fn stop_on_hang_up(written: io::Result<()>) -> io::Result<()> {
     match written {
         Err(error) if is_hang_up(&error) => {
             stop_for(&error);
@@ -100,7 +100,7 @@ pub fn unless_hung_up(written: io::Result<()>) -> io::Result<()> {
     }
 }
 
-/// True only once: the thread that reads standard input for one run cannot be called back.
+/// True only once: the thread that reads standard input for one run cannot be cancelled.
 pub fn claim_input() -> bool {
     static IS_FREE: AtomicBool = AtomicBool::new(true);
     IS_FREE.swap(false, Ordering::Relaxed)
@@ -115,8 +115,10 @@ impl RawMode {
         let mut raw = before.clone();
         raw.make_raw();
         raw.output_modes = before.output_modes;
-        let spare = before.clone();
-        before_leaving(move || _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &spare));
+        let saved = before.clone();
+        before_forced_exit(move || {
+            _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &saved)
+        });
         termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
         Ok(Self(before))
     }
@@ -172,7 +174,7 @@ pub fn check_input() -> anyhow::Result<()> {
     INPUT_FAILURE.get().map_or(Ok(()), |error| anyhow::bail!("cannot read standard input: {error}"))
 }
 
-/// Never waits for the guest, so that a hung one can still be left.
+/// Never waits for the guest, so that the user can still quit a hung one.
 fn pass_keys(handle: &RunHandle) {
     let mut keys = BufReader::new(stdin()).bytes().map_while(Result::ok);
     while let Some(key) = keys.next() {

@@ -2,12 +2,13 @@
 //!
 //! A signal that would end us ends the run instead, so that the profile is closed and the terminal
 //! given back. That needs the main thread, which may be stuck in a write that nobody reads. So
-//! other threads wait a while for it, and then [`leave`] without it.
+//! other threads wait a while for it, and then call [`exit_now`].
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{fs, io, process, thread};
 
+use parking_lot::Mutex;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use tprof_runner::{Interruption, RunHandle};
@@ -15,9 +16,9 @@ use tprof_runner::{Interruption, RunHandle};
 use super::{is_hang_up, say};
 
 /// How long a report may take after a signal that came when the run was over.
-const REPORT_PATIENCE: Duration = Duration::from_secs(5);
-/// How long [`leave`] tries to write.
-const PARTING_PATIENCE: Duration = Duration::from_secs(1);
+const REPORT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long [`exit_now`] tries to write.
+const EXIT_MESSAGE_TIMEOUT: Duration = Duration::from_secs(1);
 
 struct Target {
     /// The run that gets our signals.
@@ -27,11 +28,8 @@ struct Target {
     restore_terminal: Option<Box<dyn FnOnce() + Send>>,
 }
 
-fn target() -> MutexGuard<'static, Target> {
-    static TARGET: Mutex<Target> =
-        Mutex::new(Target { handle: None, interruption: None, restore_terminal: None });
-    TARGET.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static TARGET: Mutex<Target> =
+    Mutex::new(Target { handle: None, interruption: None, restore_terminal: None });
 
 /// How `signal` ends a run.
 pub fn interruption(signal: i32) -> Interruption {
@@ -51,18 +49,20 @@ pub fn survive_file_size_limit() -> io::Result<()> {
 /// Makes the signals that would end us end the run instead, so that the profile is kept.
 /// SIGQUIT only asks for the stacks and SIGUSR1 for the counters; SIGUSR2 stops or starts sampling.
 pub fn forward_signals(handle: RunHandle) -> io::Result<()> {
-    let is_first = target().handle.replace(handle.clone()).is_none();
-    let earlier = target().interruption;
-    earlier.into_iter().for_each(|why| handle.interrupt(why));
-    let give_up = move || handle.wait_until_over().map(|it| leave(&it.reason, it.status));
-    thread::Builder::new().name("last resort".into()).spawn(give_up)?;
+    let is_first = TARGET.lock().handle.replace(handle.clone()).is_none();
+    let earlier = TARGET.lock().interruption;
+    if let Some(why) = earlier {
+        handle.interrupt(why);
+    }
+    let watchdog = move || handle.wait_until_over().map(|it| exit_now(&it.reason, it.status));
+    thread::Builder::new().name("watchdog".into()).spawn(watchdog)?;
     if !is_first {
         return Ok(());
     }
     let hang_up = (!is_under_nohup()).then_some(SIGHUP);
     let others = [SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
     let mut signals = Signals::new(others.into_iter().chain(hang_up))?;
-    let forward = move || signals.forever().for_each(obey);
+    let forward = move || signals.forever().for_each(handle_signal);
     thread::Builder::new().name("signals".into()).spawn(forward).map(drop)
 }
 
@@ -75,8 +75,8 @@ fn is_under_nohup() -> bool {
     mask.is_some_and(|it| it >> (SIGHUP - 1) & 1 != 0)
 }
 
-fn obey(signal: i32) {
-    let Some(handle) = target().handle.clone() else { return };
+fn handle_signal(signal: i32) {
+    let Some(handle) = TARGET.lock().handle.clone() else { return };
     match signal {
         SIGQUIT => handle.ask_for_stacks(),
         SIGUSR1 => handle.ask_for_counters(),
@@ -85,22 +85,24 @@ fn obey(signal: i32) {
             let was_over = handle.is_over();
             interrupt(interruption(signal));
             if was_over {
-                thread::sleep(REPORT_PATIENCE);
-                leave("stopped by a signal", status_of(signal));
+                thread::sleep(REPORT_TIMEOUT);
+                exit_now("stopped by a signal", status_of(signal));
             }
         }
     }
 }
 
 fn interrupt(why: Interruption) {
-    let mut target = target();
+    let mut target = TARGET.lock();
     target.interruption = Some(why);
     let handle = target.handle.clone();
     drop(target);
-    handle.into_iter().for_each(|handle| handle.interrupt(why));
+    if let Some(handle) = handle {
+        handle.interrupt(why);
+    }
 }
 
-/// Ends the run, and any later one, because a write of what it shows has met `error`.
+/// Ends the run, and any later one, because writing its output failed with `error`.
 pub fn stop_for(error: &io::Error) {
     interrupt(match error.kind() {
         io::ErrorKind::BrokenPipe => Interruption::ClosedPipe,
@@ -110,20 +112,22 @@ pub fn stop_for(error: &io::Error) {
 }
 
 /// Has `restore` called if we must exit with no destructor run. It may be called late.
-pub fn before_leaving(restore: impl FnOnce() + Send + 'static) {
-    target().restore_terminal = Some(Box::new(restore));
+pub fn before_forced_exit(restore: impl FnOnce() + Send + 'static) {
+    TARGET.lock().restore_terminal = Some(Box::new(restore));
 }
 
 /// Exits without the main thread. Our own last writes may be as stuck as it is.
-fn leave(reason: &str, status: u8) {
-    let words = format!("{reason}; gave up on output that nobody is reading");
+fn exit_now(reason: &str, status: u8) {
+    let message = format!("{reason}; gave up on output that nobody is reading");
     let (finished, waiting) = mpsc::channel::<()>();
-    let restore = target().restore_terminal.take();
+    let restore = TARGET.lock().restore_terminal.take();
     _ = thread::Builder::new().spawn(move || {
-        restore.into_iter().for_each(|restore| restore());
-        say(&words);
+        if let Some(restore) = restore {
+            restore();
+        }
+        say(&message);
         drop(finished);
     });
-    _ = waiting.recv_timeout(PARTING_PATIENCE);
+    _ = waiting.recv_timeout(EXIT_MESSAGE_TIMEOUT);
     process::exit(status.into());
 }

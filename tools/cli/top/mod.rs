@@ -16,7 +16,7 @@ use tprof_analyzer::{LiveProfile, LiveView};
 use tprof_profile::Batch;
 use tprof_runner::{Run, Stream};
 
-use crate::monitor::SamplingArgs;
+use crate::sampling::SamplingArgs;
 use crate::status::Status;
 use crate::{guest, terminal, values};
 
@@ -121,9 +121,9 @@ pub fn run(args: Args) -> Result<u8> {
         run.execute(&mut screen)
     } else {
         let mut plain = plain::Plain::new(dashboard, stream);
-        let outcome = run.execute(&mut status.around(&mut plain));
+        let outcome = run.execute(&mut status.wrap(&mut plain));
         plain.finish()?;
         outcome
     };
-    Ok(guest::conclude(&outcome?))
+    Ok(guest::report_outcome(&outcome?))
 }

@@ -7,7 +7,7 @@ use tprof_profile::Batch;
 use tprof_runner::{Stream, Watcher, Whereabouts};
 
 use super::Dashboard;
-use crate::guest::Notices;
+use crate::guest::StderrWatcher;
 use crate::terminal;
 
 /// The rows of each event.
@@ -27,7 +27,8 @@ impl Plain {
     }
 
     pub fn finish(self) -> Result<()> {
-        terminal::unless_unread(self.failure.map_or(Ok(()), Err)).context("cannot write the view")
+        terminal::ignore_broken_pipe(self.failure.map_or(Ok(()), Err))
+            .context("cannot write the view")
     }
 
     fn show(&mut self) {
@@ -39,7 +40,7 @@ impl Plain {
     fn write(&mut self, bytes: &[u8]) {
         self.is_mid_line = bytes.last().map_or(self.is_mid_line, |&last| last != b'\n');
         if self.failure.is_none()
-            && let Err(error) = Notices.output(self.stream, bytes)
+            && let Err(error) = StderrWatcher.output(self.stream, bytes)
         {
             terminal::stop_for(&error);
             self.failure = Some(error);
@@ -49,19 +50,19 @@ impl Plain {
 
 impl Watcher for Plain {
     fn notice(&mut self, text: &str) {
-        Notices.notice(text);
+        StderrWatcher.notice(text);
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         if stream != self.stream {
-            return Notices.output(stream, bytes);
+            return StderrWatcher.output(stream, bytes);
         }
         self.write(bytes);
         Ok(())
     }
 
     fn whereabouts(&mut self, cpu: &Whereabouts) {
-        Notices.whereabouts(cpu);
+        StderrWatcher.whereabouts(cpu);
     }
 
     fn recorded(&mut self, batch: &Batch) {

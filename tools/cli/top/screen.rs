@@ -24,7 +24,7 @@ use tprof_runner::{Interruption, RunHandle, Stage, Stream, Watcher, Whereabouts}
 use super::Dashboard;
 use super::backlog::Backlog;
 use super::tty::Tty;
-use crate::guest::{self, Notices};
+use crate::guest::{self, StderrWatcher};
 use crate::{status, terminal};
 
 /// How soon a change or a resize shows.
@@ -110,7 +110,7 @@ impl Watcher for Screen {
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         if !terminal::is_terminal(stream) {
-            return terminal::unless_hung_up(Notices.output(stream, bytes));
+            return terminal::stop_on_hang_up(StderrWatcher.output(stream, bytes));
         }
         self.lock_to_update().backlog.push(bytes);
         Ok(())

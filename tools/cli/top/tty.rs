@@ -49,7 +49,7 @@ impl Tty {
                 tty.restore();
             }
         };
-        terminal::before_leaving(restore.clone());
+        terminal::before_forced_exit(restore.clone());
         let report = panic::take_hook();
         panic::set_hook(Box::new(move |panic| {
             restore();

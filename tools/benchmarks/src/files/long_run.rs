@@ -8,18 +8,18 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
 use crate::row::{Row, Target};
-use crate::workshop::Workshop;
+use crate::work_dir::WorkDir;
 
 const MINUTES: usize = 10;
 
-pub fn long_run(workshop: &Workshop) -> Result<Vec<Row>> {
-    let guest = workshop.bare_metal("bursts", "bursts", &[])?;
-    let mut command = workshop.vmm("monitor --accel kvm -F 10000 -o long.out --kernel");
+pub fn long_run(dir: &WorkDir) -> Result<Vec<Row>> {
+    let guest = dir.bare_metal("bursts", "bursts", &[])?;
+    let mut command = dir.vmm("monitor --accel kvm -F 10000 -o long.out --kernel");
     let mut monitor = command.arg(guest).stdin(Stdio::null()).stdout(Stdio::null()).spawn()?;
     let after_a_minute = |minute| {
         thread::sleep(Duration::from_secs(60));
         let resident = resident_mib(monitor.id())?;
-        let written = fs::metadata(workshop.path("long.out"))?.len();
+        let written = fs::metadata(dir.path("long.out"))?.len();
         eprintln!("bench: minute {minute}: {resident:.2} MiB resident, {written} bytes written");
         Ok(resident)
     };

@@ -11,10 +11,10 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{KERNEL, TURNS};
 use crate::emulated::VMM;
-use crate::workshop::output;
+use crate::work_dir::output;
 
 /// Nothing answers a signal, so each switch of a profiler is given this long to take effect.
-pub const SETTLING: Duration = Duration::from_millis(20);
+pub const SETTLE_TIME: Duration = Duration::from_millis(20);
 const ERRORS: &str = "guest.errors";
 
 pub struct Guest {
@@ -24,7 +24,7 @@ pub struct Guest {
     sampled_for: Duration,
 }
 
-/// What a guest leaves behind.
+/// The results of a guest that has ended.
 pub struct Ended {
     /// Our samples for each second of the turns that were sampled.
     pub rate: f64,
@@ -79,7 +79,7 @@ impl Guest {
 
     fn toggle_sampling(&self) -> Result<()> {
         kill_process(Pid::from_child(&self.vmm), Signal::USR2)?;
-        thread::sleep(SETTLING);
+        thread::sleep(SETTLE_TIME);
         Ok(())
     }
 

@@ -14,10 +14,10 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result, ensure};
 use tprof_guest_images::initramfs::Archive;
 
-use self::guest::{Guest, SETTLING};
+use self::guest::{Guest, SETTLE_TIME};
 use self::perf::{PERF, PerfKvm};
-use crate::row::{Pair, Row, Target, in_turns};
-use crate::workshop::{self, Workshop, output};
+use crate::row::{Pair, Row, Target, alternate};
+use crate::work_dir::{self, WorkDir, output};
 use crate::{emulated, floor};
 
 const KERNEL: &str = "/bench/vmlinuz";
@@ -27,18 +27,18 @@ const PAIRS: usize = 21;
 /// In TSC ticks, and at least a whole period at 1 kHz. In a longer gap the emulator had no core.
 const LONGEST_GAP: f64 = 4e6;
 
-pub fn run(workshop: &Workshop) -> Result<Vec<Row>> {
+pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     // A signal costs a quarter of a millisecond there, or more: faster ones would stall the floor.
     ensure!(floor::RATE <= 1000, "floor::RATE is too high for the emulated host; make it 1000");
     // perf finds user code's callers only by frame pointers.
     let flags = ["-O1", "-fno-inline", "-fno-omit-frame-pointer"];
     let mut files = Archive::new();
     files.program(PERF)?;
-    files.file(KERNEL, 0o644, fs::read(workshop::kernel("6.12-cloud")?)?);
-    files.file(TURNS, 0o755, fs::read(workshop.compile("turns", "turns", &flags)?)?);
-    let gaps = workshop.bare_metal("gaps", "every-gap", &[])?;
+    files.file(KERNEL, 0o644, fs::read(work_dir::kernel("6.12-cloud")?)?);
+    files.file(TURNS, 0o755, fs::read(dir.compile("turns", "turns", &flags)?)?);
+    let gaps = dir.bare_metal("gaps", "every-gap", &[])?;
     files.file(FLOOR_GUEST, 0o644, fs::read(gaps)?);
-    emulated::run(workshop, "sampling", files)
+    emulated::run(dir, "sampling", files)
 }
 
 pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
@@ -60,7 +60,7 @@ fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
     // perf answers once it has started up.
     guest.ask("disable")?;
     say("time lost per sample");
-    let gaps = in_turns(PAIRS, || typical_gap(&guest.sampled(|it| it.ask("gaps"))?), floor_gap)?;
+    let gaps = alternate(PAIRS, || typical_gap(&guest.sampled(|it| it.ask("gaps"))?), floor_gap)?;
     say("slowdown with stacks");
     let slowdowns = Slowdowns::measure(&mut guest, |guest, order| guest.ask(order).map(drop))?;
     say("ending the guest");
@@ -102,8 +102,8 @@ fn typical_gap(figures: &str) -> Result<f64> {
 fn flat(rate: u32) -> Result<Row> {
     let mut guest = Guest::boot(&format!("-F {rate} --call-graph flat"), "")?;
     let mut peer = PerfKvm::attach(guest.pid(), rate)?;
-    peer.tell("disable")?;
-    let slowdowns = Slowdowns::measure(&mut guest, |_, order| peer.tell(order))?;
+    peer.send("disable")?;
+    let slowdowns = Slowdowns::measure(&mut guest, |_, order| peer.send(order))?;
     let their_samples = peer.end()?;
     let what = format!("Guest slowdown at {} kHz, flat", rate / 1000);
     Ok(slowdowns.row(&what, "`perf kvm --guest record`", guest.end()?.rate, their_samples))
@@ -121,14 +121,14 @@ impl Slowdowns {
     /// The turn without a profiler lies between the other two, which swap places.
     fn measure(
         guest: &mut Guest,
-        mut tell_peer: impl FnMut(&mut Guest, &str) -> Result<()>,
+        mut send_to_peer: impl FnMut(&mut Guest, &str) -> Result<()>,
     ) -> Result<Self> {
         let mut all = Self::default();
         let mut under_peer = |guest: &mut Guest| -> Result<f64> {
-            tell_peer(guest, "enable")?;
+            send_to_peer(guest, "enable")?;
             let time = guest.work()?;
-            tell_peer(guest, "disable")?;
-            thread::sleep(SETTLING);
+            send_to_peer(guest, "disable")?;
+            thread::sleep(SETTLE_TIME);
             Ok(time)
         };
         for turn in 0..PAIRS {

@@ -12,7 +12,7 @@ pub fn record(rate: u32) -> String {
     format!("record -e cpu-clock -F {rate} -D -1 --control fd:0,1 -N --no-bpf-event -o perf.data")
 }
 
-/// The count in perf's last words: `[ perf record: Captured and wrote ... (N samples) ]`.
+/// The count in the last line of perf: `[ perf record: Captured and wrote ... (N samples) ]`.
 pub fn samples(errors: &str) -> Result<f64> {
     let count = errors.rsplit_once(" samples)").and_then(|(before, _)| before.rsplit_once('('));
     count.and_then(|(_, it)| it.parse().ok()).with_context(|| format!("no samples: {errors}"))
@@ -32,7 +32,7 @@ impl PerfKvm {
     }
 
     /// Returns once perf has done it.
-    pub fn tell(&mut self, order: &str) -> Result<()> {
+    pub fn send(&mut self, order: &str) -> Result<()> {
         let (orders, answers) =
             self.0.stdin.as_mut().zip(self.0.stdout.as_mut()).context("no pipes")?;
         orders.write_all(format!("{order}\n").as_bytes())?;
@@ -41,7 +41,7 @@ impl PerfKvm {
 
     /// Gives the number of its samples.
     pub fn end(mut self) -> Result<f64> {
-        self.tell("stop")?;
+        self.send("stop")?;
         samples(&String::from_utf8_lossy(&self.0.wait_with_output()?.stderr))
     }
 }

@@ -1,15 +1,15 @@
-//! Boils QEMU's messages and the host's console down to the few lines that explain its end.
+//! Reduces QEMU's messages and the host's console to the few lines that explain why it ended.
 
 use std::collections::VecDeque;
 use std::io::{self, BufRead, BufReader, Read};
 
-const MOST_LINES: usize = 4;
-const MOST_LINE_BYTES: u64 = 240;
+const MAX_LINES: usize = 4;
+const MAX_LINE_BYTES: u64 = 240;
 
 /// Lines that say nothing about a failure.
 const NOISE: [&str; 2] = ["TCG doesn't support requested feature", "RUST_BACKTRACE"];
 /// Lines that name a cause. Only registers and stacks follow, which would push it out.
-const VERDICTS: [&str; 4] = ["Kernel panic", "BUG: ", "Oops: ", "invoked oom-killer"];
+const CAUSES: [&str; 4] = ["Kernel panic", "BUG: ", "Oops: ", "invoked oom-killer"];
 
 /// Reads `output` to its end, in bounded memory, and returns one line of plain text.
 pub(crate) fn read(output: impl Read) -> String {
@@ -19,12 +19,12 @@ pub(crate) fn read(output: impl Read) -> String {
         if line.is_empty() || NOISE.iter().any(|noise| line.contains(noise)) {
             continue;
         }
-        let is_verdict = VERDICTS.iter().any(|verdict| line.contains(verdict));
-        if lines.len() == MOST_LINES {
+        let is_cause = CAUSES.iter().any(|cause| line.contains(cause));
+        if lines.len() == MAX_LINES {
             lines.pop_front();
         }
         lines.push_back(line);
-        if is_verdict {
+        if is_cause {
             break;
         }
     }
@@ -35,7 +35,7 @@ pub(crate) fn read(output: impl Read) -> String {
 
 fn next_line(output: &mut impl BufRead) -> Option<String> {
     let mut line = Vec::new();
-    output.take(MOST_LINE_BYTES).read_until(b'\n', &mut line).ok()?;
+    output.take(MAX_LINE_BYTES).read_until(b'\n', &mut line).ok()?;
     if *line.last()? != b'\n' {
         output.skip_until(b'\n').ok()?;
     }

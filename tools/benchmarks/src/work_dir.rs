@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 
-pub struct Workshop {
+pub struct WorkDir {
     folder: tempfile::TempDir,
     /// The `tprof-vmm` beside this program.
     pub vmm: PathBuf,
@@ -28,7 +28,7 @@ pub fn kernel(name: &str) -> Result<PathBuf> {
     Ok(cache.join("kernels").join(name).join("vmlinuz"))
 }
 
-impl Workshop {
+impl WorkDir {
     pub fn new() -> Result<Self> {
         Ok(Self {
             folder: tempfile::tempdir()?,

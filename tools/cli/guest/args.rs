@@ -1,23 +1,18 @@
-//! The arguments that describe a guest, and running one at a terminal.
+//! The arguments that describe a guest.
 
 use std::ffi::OsString;
-use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use tprof_analyzer::{Counts, printable};
-use tprof_files::stderr;
 use tprof_guest_images::payload::{CopyIn, CopyOut};
 use tprof_machine::MAX_CPUS;
-use tprof_profile::Batch;
 use tprof_runner::{
-    Accel, Boot, BootModule, Confinement, DiskFile, LogTarget, MAX_MEMORY, Options, Outcome,
-    Pattern, Run, Strictness, Watcher, Whereabouts,
+    Accel, Boot, BootModule, Confinement, DiskFile, LogTarget, MAX_MEMORY, Options, Pattern,
+    Strictness,
 };
 
-use crate::status::Status;
 use crate::{terminal, values};
 
 #[derive(clap::Args)]
@@ -168,7 +163,9 @@ impl Args {
         (options.pass_on, options.fail_on) = (self.pass_on, self.fail_on);
         options.timeout = self.timeout;
         options.confinement = if self.no_seccomp { Confinement::Off } else { Confinement::Process };
-        options.confinement.adapt_to_host().iter().for_each(|text| terminal::say(text));
+        if let Some(notice) = options.confinement.adapt_to_host() {
+            terminal::say(&notice);
+        }
         let (payload, args) = (&mut options.payload, self.command);
         payload.copy_in =
             args.copy_in.iter().map(|it| CopyIn::parse(it)).collect::<Result<_, _>>()?;
@@ -179,109 +176,4 @@ impl Args {
         payload.command = args.command;
         Ok(options)
     }
-}
-
-/// Shows notices, and has no use for a profile.
-pub struct Notices;
-
-impl Watcher for Notices {
-    fn notice(&mut self, text: &str) {
-        terminal::say(text);
-    }
-
-    fn whereabouts(&mut self, cpu: &Whereabouts) {
-        _ = write_stack(cpu, &mut stderr());
-    }
-
-    fn recorded(&mut self, _: &Batch) {}
-}
-
-/// Shows notices, keeps the totals, and lets a closure see each part of the profile.
-pub struct Counting<F> {
-    pub counts: Counts,
-    /// Where the profile went, if not where it was asked to.
-    pub diverted: Option<PathBuf>,
-    on_batch: F,
-}
-
-impl<F: FnMut(&Batch, &mut Counts)> Counting<F> {
-    pub fn new(counts: Counts, on_batch: F) -> Self {
-        Self { counts, diverted: None, on_batch }
-    }
-}
-
-impl<F: FnMut(&Batch, &mut Counts)> Watcher for Counting<F> {
-    fn notice(&mut self, text: &str) {
-        Notices.notice(text);
-    }
-
-    fn whereabouts(&mut self, cpu: &Whereabouts) {
-        Notices.whereabouts(cpu);
-    }
-
-    fn counters_wanted(&mut self) {
-        _ = self.counts.write_progress(&mut stderr());
-    }
-
-    fn profile_redirected(&mut self, path: &Path) {
-        self.diverted = Some(path.to_owned());
-    }
-
-    fn recorded(&mut self, batch: &Batch) {
-        self.counts.add(batch);
-        (self.on_batch)(batch, &mut self.counts);
-    }
-}
-
-/// Runs a guest with our input and signals, says how it ended, and returns the exit status.
-pub fn run(options: &Options, watcher: &mut dyn Watcher) -> Result<u8> {
-    let status = Status::start();
-    let run = Run::prepare(options)?;
-    terminal::forward_signals(run.handle())?;
-    let has_input = terminal::claim_input();
-    let keyboard = if has_input && run.is_interactive() && terminal::has_keyboard() {
-        status.stop();
-        Some(terminal::forward_keys(run.handle())?)
-    } else {
-        terminal::forward_stream(run.handle(), has_input && !terminal::is_background(io::stdin()))?;
-        None
-    };
-    let outcome = run.execute(&mut status.around(watcher));
-    drop(keyboard);
-    Ok(conclude(&outcome?))
-}
-
-/// Says how a run ended, unless that was in good order, and returns the exit status.
-pub fn conclude(outcome: &Outcome) -> u8 {
-    if !outcome.is_orderly {
-        terminal::say(&outcome.reason);
-        _ = write_evidence(outcome, &mut stderr());
-    }
-    outcome.status
-}
-
-fn write_evidence(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> {
-    if !outcome.console.is_empty() {
-        writeln!(out, "\nThe console's last lines:")?;
-        outcome.console.iter().try_for_each(|line| writeln!(out, "  {}", printable(line)))?;
-    }
-    for cpu in &outcome.cpus {
-        write_stack(cpu, out)?;
-        if !cpu.snapshot.is_reset() {
-            writeln!(out, "{}", cpu.snapshot)?;
-        }
-    }
-    if outcome.cpus.is_empty() { Ok(()) } else { writeln!(out) }
-}
-
-pub fn write_stack(it: &Whereabouts, out: &mut impl Write) -> io::Result<()> {
-    write!(out, "\nvCPU {} ", it.cpu)?;
-    let Some((leaf, callers)) = it.stack.split_first().filter(|_| !it.snapshot.is_reset()) else {
-        return writeln!(out, "has no state: it was never started, or KVM has reset it");
-    };
-    let doing = if it.snapshot.is_idle { "is halted" } else { "is" };
-    let task = it.task.as_ref().map(|(name, tid)| format!(", as {} ({tid})", printable(name)));
-    writeln!(out, "{doing} in {}{}", printable(leaf), task.unwrap_or_default())?;
-    callers.iter().try_for_each(|frame| writeln!(out, "  from {}", printable(frame)))?;
-    if it.is_cut { writeln!(out, "  [cut]") } else { Ok(()) }
 }
