@@ -3,10 +3,10 @@
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
+use tprof_sys::signal::{Kick, Kickable};
 use vmm_sys_util::signal::{block_signal, unblock_signal};
 
 use super::ioctl::unblock_signals_in_guest;
-use super::signal::{Kick, Kickable};
 
 /// While this lives, `KVM_RUN` goes once round its loop and returns without entering the guest.
 ///
