@@ -21,22 +21,16 @@
 
 #![forbid(unsafe_code)]
 
-mod code;
 mod decode;
 mod framing;
 pub mod limits;
-mod lines;
 mod reader;
 mod records;
-mod trouble;
 mod validator;
 mod writer;
 
-pub use code::Code;
-pub use lines::{FrameLines, Lines, Location, SourceVersion};
 pub use reader::{Ending, ReadError, Reader};
 pub use records::*;
-pub use trouble::Trouble;
 pub use validator::{InvalidBatch, Validator};
 pub use writer::Writer;
 

@@ -1,7 +1,8 @@
 //! Finds out what the host's perf ring says of a guest whose doings are known.
 //!
 //! Hosts differ in that, and distributions backport the cures, so a version does not tell. Each
-//! architecture has a guest that spins and exits by turns, and asks its own question of the samples.
+//! architecture has a guest that spins and exits by turns, and asks its own question of the
+//! samples.
 
 use std::io;
 
@@ -9,6 +10,7 @@ use kvm_ioctls::VcpuFd;
 use tprof_sys::{Counter, HostSample, PerfEvent};
 
 use crate::error::Doing;
+use crate::sys::ioctl::run_until_exit;
 use crate::{Error, arch};
 
 /// Long enough for a guest on an emulated host to get on between two samples.
@@ -52,11 +54,7 @@ pub(crate) fn collect(
     let mut samples = Vec::new();
     event.switch(true);
     for _ in 0..MAX_EXITS {
-        if let Err(error) = vcpu.run()
-            && error.errno() != libc::EINTR
-        {
-            return Err(error).doing("run a guest for perf to sample");
-        }
+        run_until_exit(vcpu, |_| ()).doing("run a guest for perf to sample")?;
         event.drain(event.backlog(), |sample| samples.push(sample));
         samples.retain(&wanted);
         if samples.len() >= count {

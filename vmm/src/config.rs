@@ -88,13 +88,11 @@ pub struct Config {
     #[serde(with = "serde_bytes")]
     pub kernel: Vec<u8>,
     /// The parts of `kernel` that are instructions. An emulated Arm PMU needs to change some.
-    #[serde(default)]
     pub code: Vec<Range<u64>>,
     /// The initial RAM disk; empty for none.
     #[serde(with = "serde_bytes")]
     pub initrd: Vec<u8>,
     /// The modules of a Multiboot or PVH kernel. If there are none, `initrd` is the only one.
-    #[serde(default)]
     pub modules: Vec<Module>,
     /// The kernel's command line.
     pub arguments: String,
@@ -110,15 +108,12 @@ pub struct Config {
     /// The PMU that the guest sees.
     pub pmu: Choice,
     /// What is kept of the guest's use of that PMU.
-    #[serde(default)]
     pub journal: Journal,
     /// Whether [`Machine::run`](crate::Machine::run) puts the vCPUs' threads, and the one that
     /// calls it, under a [`Filter`](crate::Filter). That lasts as long as the thread does.
-    #[serde(default)]
     pub confine: bool,
     /// Whether an x86 Linux is to exit before it calls its first function, so that an
     /// [`Observer`](crate::Observer)'s breakpoints miss none.
-    #[serde(default)]
     pub exits_as_linux_starts: bool,
     /// Whether an [`Observer`](crate::Observer) may ask for steps or breakpoints. An x86 guest
     /// then gets only the CPU features that those are right under, as it does with a PMU model.
@@ -158,14 +153,5 @@ impl Config {
         let has_initrd = self.modules.is_empty() && !self.initrd.is_empty();
         let modules = self.modules.iter().map(|it| (it.name.as_str(), it.bytes.as_slice()));
         modules.chain(has_initrd.then_some(("", self.initrd.as_slice())))
-    }
-
-    /// Finds what would keep this kernel from loading, without needing KVM. A kernel of another
-    /// architecture passes: only a build for that one can tell.
-    pub fn check(&self) -> Result<(), crate::Error> {
-        if !self.protocol.is_native() {
-            return Ok(());
-        }
-        crate::arch::load(&crate::Ram::new(self.memory)?, self).map(drop)
     }
 }

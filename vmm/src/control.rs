@@ -1,56 +1,16 @@
-//! How a running machine and the outside talk to each other.
+//! The state that a machine's threads share, and the handle by which other threads reach it.
 
-mod unhandled;
-
-use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, Ordering::SeqCst};
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, OnceLock};
 
-use serde::{Deserialize, Serialize};
 use tprof_sys::Kick;
 use vmm_sys_util::eventfd::{EFD_CLOEXEC, EventFd};
 
-pub use self::unhandled::UnhandledExit;
-use crate::Error;
-use crate::arch::{Devices, Traps};
+use crate::arch::Devices;
 use crate::devices::mailbox::Mailbox;
 use crate::error::Doing;
-use crate::pause::Turnstile;
-
-/// Why a machine stopped.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Stop {
-    /// [`Handle::stop`] was called.
-    Asked,
-    /// The guest switched the power off.
-    PowerOff,
-    /// The guest asked for a reset.
-    Reset,
-    /// The guest wrote this byte to the exit port.
-    Exit(u8),
-    /// Every vCPU is halted with interrupts off, so none will run again.
-    Halted,
-    /// This vCPU faulted while it was taking a double fault.
-    TripleFault(u8),
-    /// KVM could not run this vCPU's next instruction, and may have said why.
-    Unrunnable(u8, Option<UnhandledExit>),
-}
-
-/// The other end of the guest's devices. It is called from the machine's threads, and holds the
-/// guest up for as long as it blocks.
-pub trait Client: Sync {
-    /// The guest wrote to its console.
-    fn console_output(&self, bytes: &[u8]);
-
-    /// The console has taken all the input that it was given.
-    fn console_drained(&self);
-
-    /// Something that the user should know.
-    fn notice(&self, text: &str);
-
-    /// The guest called the mailbox. The answer is some bytes, or a negative code.
-    fn call(&self, op: u32, data: &[u8]) -> Result<Vec<u8>, i32>;
-}
+use crate::pause::PauseGate;
+use crate::{Error, Stop};
 
 /// Reaches a machine from any thread.
 #[derive(Clone)]
@@ -67,7 +27,8 @@ impl Handle {
         self.0.kick();
     }
 
-    /// Types on the console. Wait for [`Client::console_drained`] before typing more.
+    /// Types on the console. Wait for [`Client::console_drained`](crate::Client::console_drained)
+    /// before typing more.
     pub fn console_input(&self, bytes: &[u8]) {
         self.0.devices.console.queue_input(bytes);
     }
@@ -87,24 +48,14 @@ impl Handle {
 pub(crate) struct Shared {
     pub(crate) devices: Devices,
     pub(crate) mailbox: Mailbox,
-    pub(crate) vcpus: Vec<VcpuStatus>,
-    pub(crate) turnstile: Turnstile,
-    #[cfg_attr(target_arch = "aarch64", expect(dead_code))]
-    pub(crate) traps: Traps,
+    /// For each vCPU, how many control kicks in a row found it halted with interrupts off.
+    pub(crate) halted_checks: Vec<AtomicU32>,
+    pub(crate) pause_gate: PauseGate,
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) traps: crate::arch::Traps,
     /// Wakes the event loop when the machine stops.
     pub(crate) stopped: EventFd,
     stop: OnceLock<Stop>,
-}
-
-/// What a vCPU's thread tells the others.
-#[derive(Default)]
-pub(crate) struct VcpuStatus {
-    /// The thread's id, once it runs.
-    pub(crate) thread: AtomicI32,
-    /// Whether it is in `KVM_RUN`, or about to be.
-    pub(crate) in_guest: AtomicBool,
-    /// For how many control kicks in a row it was halted with interrupts off.
-    pub(crate) dead_for: AtomicU32,
 }
 
 impl Shared {
@@ -112,9 +63,10 @@ impl Shared {
         Ok(Self {
             devices,
             mailbox: Mailbox::default(),
-            vcpus: (0..cpus).map(|_| VcpuStatus::default()).collect(),
-            turnstile: Turnstile::default(),
-            traps: Traps::default(),
+            halted_checks: (0..cpus).map(|_| AtomicU32::new(0)).collect(),
+            pause_gate: PauseGate::new(cpus),
+            #[cfg(target_arch = "x86_64")]
+            traps: Default::default(),
             stopped: EventFd::new(EFD_CLOEXEC).doing("make an event")?,
             stop: OnceLock::new(),
         })
@@ -134,7 +86,6 @@ impl Shared {
     }
 
     pub(crate) fn kick(&self) {
-        let threads = self.vcpus.iter().map(|vcpu| vcpu.thread.load(SeqCst));
-        threads.filter(|&thread| thread != 0).for_each(|thread| Kick::CONTROL.send(thread));
+        self.pause_gate.kick_all(Kick::CONTROL);
     }
 }

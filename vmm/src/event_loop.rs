@@ -41,7 +41,7 @@ pub(crate) fn run(
     let liveness_fd = liveness.as_raw_fd();
     let check_liveness = move || {
         let _ = liveness.wait();
-        if shared.vcpus.iter().all(|vcpu| vcpu.dead_for.load(SeqCst) >= DEAD_LOOKS) {
+        if shared.halted_checks.iter().all(|checks| checks.load(SeqCst) >= DEAD_LOOKS) {
             shared.stop(Stop::Halted);
         }
         shared.kick();

@@ -7,6 +7,7 @@
 
 mod arch;
 mod calibration;
+mod client;
 mod config;
 mod control;
 mod devices;
@@ -22,14 +23,16 @@ mod ram;
 mod seccomp;
 mod snapshot;
 mod statistics;
+mod stop;
 mod sys;
 mod vcpu;
 
 pub use arch::pmu::kvm_answers_rdpmc;
 pub use arch::{Cpu, MAX_CPUS, has_hardware_virtualization, ring_tells_mode};
 pub use calibration::open_guest_ring;
+pub use client::Client;
 pub use config::{Config, Module, Protocol};
-pub use control::{Client, Handle, Stop, UnhandledExit};
+pub use control::Handle;
 pub use devices::disk::{Disk, DiskAccess, DiskFailure};
 #[cfg(all(fuzzing, target_arch = "x86_64"))]
 pub use devices::virtio::fuzzing;
@@ -42,3 +45,4 @@ pub use ram::Ram;
 pub use seccomp::{Filter, check_seccomp, check_violations};
 pub use snapshot::Snapshot;
 pub use statistics::{Statistic, statistic_names};
+pub use stop::{Stop, UnhandledExit};

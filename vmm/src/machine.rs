@@ -24,6 +24,17 @@ pub fn check_kvm() -> Result<(), Error> {
     arch::open_kvm().map(drop)
 }
 
+impl Config {
+    /// Finds what would keep this kernel from loading, without needing KVM. A kernel of another
+    /// architecture passes: only a build for that one can tell.
+    pub fn check(&self) -> Result<(), Error> {
+        if !self.protocol.is_native() {
+            return Ok(());
+        }
+        arch::load(&Ram::new(self.memory)?, self).map(drop)
+    }
+}
+
 /// A guest that is ready for its first instruction.
 pub struct Machine {
     vm: Arc<Vm>,

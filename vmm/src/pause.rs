@@ -4,48 +4,79 @@
 //! looks for threads that have entered. So one of them always sees the other, and entering takes no
 //! lock unless there is a pause.
 
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 use std::thread;
 
+use parking_lot::{Mutex, MutexGuard};
 use tprof_sys::Kick;
 
-use crate::control::VcpuStatus;
-
-#[derive(Default)]
-pub(crate) struct Turnstile {
+pub(crate) struct PauseGate {
+    vcpus: Vec<VcpuThread>,
     closed: AtomicBool,
     /// Held for the length of a pause.
     pause: Mutex<()>,
 }
 
+#[derive(Default)]
+pub(crate) struct VcpuThread {
+    /// The thread's id, or 0 until it runs.
+    id: AtomicI32,
+    /// Whether it is in `KVM_RUN`, or about to be.
+    in_guest: AtomicBool,
+}
+
 /// No vCPU but the holder's is in the guest.
 pub(crate) struct Paused<'a> {
     closed: &'a AtomicBool,
-    _turn: MutexGuard<'a, ()>,
+    _guard: MutexGuard<'a, ()>,
 }
 
-impl Turnstile {
-    /// Waits out any pause. Clear `vcpu.in_guest` after leaving the guest.
-    pub(crate) fn enter(&self, vcpu: &VcpuStatus) {
+impl PauseGate {
+    pub(crate) fn new(cpus: u8) -> Self {
+        let vcpus = (0..cpus).map(|_| VcpuThread::default()).collect();
+        Self { vcpus, closed: AtomicBool::new(false), pause: Mutex::new(()) }
+    }
+
+    /// Records the calling thread as that of vCPU `index`.
+    pub(crate) fn register(&self, index: u8) -> &VcpuThread {
+        let vcpu = &self.vcpus[usize::from(index)];
+        vcpu.id.store(rustix::thread::gettid().as_raw_pid(), SeqCst);
+        vcpu
+    }
+
+    pub(crate) fn kick_all(&self, kick: Kick) {
+        for id in self.vcpus.iter().map(|vcpu| vcpu.id.load(SeqCst)).filter(|&id| id != 0) {
+            kick.send(id);
+        }
+    }
+
+    /// Call it before `KVM_RUN`. It waits until any pause has ended.
+    pub(crate) fn enter(&self, vcpu: &VcpuThread) {
         vcpu.in_guest.store(true, SeqCst);
         if self.closed.load(SeqCst) {
             vcpu.in_guest.store(false, SeqCst);
-            let _turn = self.pause.lock();
+            let _guard = self.pause.lock();
             vcpu.in_guest.store(true, SeqCst);
         }
     }
 
+    /// Call it after `KVM_RUN`.
+    pub(crate) fn leave(&self, vcpu: &VcpuThread) {
+        vcpu.in_guest.store(false, SeqCst);
+    }
+
     /// The caller's own vCPU must be out of the guest.
-    pub(crate) fn pause(&self, vcpus: &[VcpuStatus]) -> Paused<'_> {
-        let turn = self.pause.lock().unwrap_or_else(PoisonError::into_inner);
+    pub(crate) fn pause(&self) -> Paused<'_> {
+        let guard = self.pause.lock();
         self.closed.store(true, SeqCst);
-        let inside = || vcpus.iter().filter(|vcpu| vcpu.in_guest.load(SeqCst));
-        inside().for_each(|vcpu| Kick::LEAVE.send(vcpu.thread.load(SeqCst)));
+        let inside = || self.vcpus.iter().filter(|vcpu| vcpu.in_guest.load(SeqCst));
+        for vcpu in inside() {
+            Kick::LEAVE.send(vcpu.id.load(SeqCst));
+        }
         while inside().next().is_some() {
             thread::yield_now();
         }
-        Paused { closed: &self.closed, _turn: turn }
+        Paused { closed: &self.closed, _guard: guard }
     }
 }
 

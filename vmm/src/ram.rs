@@ -8,17 +8,15 @@ mod patches;
 
 use std::sync::Arc;
 
-use tprof_introspect::memory::{PhysAddr, PhysicalMemory, VirtAddr};
+use tprof_introspect::memory::{PhysAddr, PhysicalMemory};
 use vm_memory::{
     Bytes, GuestAddress, GuestMemoryBackend, GuestMemoryMmap, GuestMemoryRegion, VolatileMemory,
 };
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::patches::MAX_PATCHES;
-use crate::sys::ioctl::prefer_huge_pages;
-use crate::{Cpu, Error, arch};
-
-const SMALLEST_PAGE: u64 = 4096;
+use crate::sys::memory::prefer_huge_pages;
+use crate::{Error, arch};
 
 /// The guest's RAM. Clones share it.
 #[derive(Clone, Debug)]
@@ -36,16 +34,14 @@ impl Ram {
         let banks = arch::ram_banks(bytes).map(|bank| {
             (GuestAddress(bank.start), usize::try_from(bank.end - bank.start).unwrap_or(usize::MAX))
         });
-        GuestMemoryMmap::from_ranges(&banks.collect::<Vec<_>>())
-            .map(|mmap| {
-                Self(Arc::new(Contents {
-                    mmap,
-                    #[cfg(target_arch = "x86_64")]
-                    patches: Default::default(),
-                }))
-            })
-            .inspect(prefer_huge_pages)
-            .map_err(|cause| Error::NoMemory { bytes, cause: cause.to_string() })
+        let mmap = GuestMemoryMmap::from_ranges(&banks.collect::<Vec<_>>())
+            .map_err(|cause| Error::NoMemory { bytes, cause: cause.to_string() })?;
+        prefer_huge_pages(&mmap);
+        Ok(Self(Arc::new(Contents {
+            mmap,
+            #[cfg(target_arch = "x86_64")]
+            patches: Default::default(),
+        })))
     }
 
     pub(crate) fn mmap(&self) -> &GuestMemoryMmap {
@@ -79,20 +75,6 @@ impl PhysicalMemory for Ram {
         self.read_raw(at, into)?;
         #[cfg(target_arch = "x86_64")]
         self.hide_patches(at, into);
-        Some(())
-    }
-}
-
-impl Cpu {
-    /// Writes through its page tables, whatever they permit.
-    pub(crate) fn write(&mut self, mut at: VirtAddr, mut bytes: &[u8]) -> Option<()> {
-        while !bytes.is_empty() {
-            let room = usize::try_from(SMALLEST_PAGE - at.0 % SMALLEST_PAGE).ok()?;
-            let (piece, rest) = bytes.split_at(room.min(bytes.len()));
-            let place = self.translate(at)?;
-            self.ram.write(place, piece)?;
-            (at, bytes) = (at + piece.len() as u64, rest);
-        }
         Some(())
     }
 }

@@ -3,12 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-
-use crate::Cpu;
-
-/// Enough for any one instruction.
-const CODE_BYTES: u64 = 15;
+use tprof_introspect::memory::VirtAddr;
 
 /// Where a vCPU was. It displays as its registers and code bytes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -20,19 +15,12 @@ pub struct Snapshot {
     pub is_user: bool,
     /// Whether it was halted or not started.
     pub is_idle: bool,
-    is_reset: bool,
-    registers: Vec<(String, u64)>,
-    code: Vec<u8>,
+    pub(crate) is_reset: bool,
+    pub(crate) registers: Vec<(String, u64)>,
+    pub(crate) code: Vec<u8>,
 }
 
 impl Snapshot {
-    pub(crate) fn new(cpu: &mut Cpu, registers: Vec<(String, u64)>, is_reset: bool) -> Self {
-        let (ip, is_user, is_idle) = (cpu.ip(), cpu.is_user(), cpu.is_idle());
-        let memory = cpu.memory();
-        let code = (0..CODE_BYTES).map_while(|offset| memory.read_u8(ip + offset)).collect();
-        Self { ip, is_user, is_idle, is_reset, registers, code }
-    }
-
     pub(crate) fn register(&self, name: &str) -> Option<u64> {
         self.registers.iter().find(|it| it.0 == name).map(|it| it.1)
     }

@@ -6,10 +6,12 @@ use kvm_ioctls::VcpuFd;
 use tprof_sys::{Kick, Kicks};
 
 use crate::arch::pmu::{EmulatedPmu, Pending};
-use crate::arch::{self, Breakpoints, Hit, Stepper};
-use crate::control::{Shared, VcpuStatus};
-use crate::devices::{Effect, Served};
+use crate::arch::{self, Breakpoints, Hit, Served};
+use crate::control::Shared;
+use crate::devices::Effect;
 use crate::error::Doing;
+use crate::exact::Stepper;
+use crate::pause::VcpuThread;
 use crate::sys::{ioctl::Vm, kvm_run};
 use crate::{Client, Cpu, Error, Exit, Observer, PmuUse, Site, Snapshot, Stop};
 
@@ -20,7 +22,7 @@ pub(crate) struct Vcpu<'a> {
     stepper: Stepper<'a>,
     breakpoints: Breakpoints,
     vm: &'a Vm,
-    status: &'a VcpuStatus,
+    thread: &'a VcpuThread,
     shared: &'a Shared,
     client: &'a dyn Client,
 }
@@ -36,10 +38,9 @@ impl<'a> Vcpu<'a> {
         client: &'a dyn Client,
     ) -> Self {
         let cpu = Cpu::new(fd, vm.ram().clone());
-        let status = &shared.vcpus[usize::from(index)];
-        status.thread.store(rustix::thread::gettid().as_raw_pid(), SeqCst);
+        let thread = shared.pause_gate.register(index);
         let (stepper, breakpoints) = (Stepper::new(shared), Breakpoints::default());
-        Self { index, cpu, pmu, stepper, breakpoints, vm, status, shared, client }
+        Self { index, cpu, pmu, stepper, breakpoints, vm, thread, shared, client }
     }
 
     pub(crate) fn cpu(&self) -> &Cpu {
@@ -97,12 +98,12 @@ impl<'a> Vcpu<'a> {
     /// Runs the guest until it is kicked or exits, and lets a device answer.
     fn enter(&mut self) -> Result<(Option<Exit>, Effect), Error> {
         if !self.stepper.has_paused_others() {
-            self.shared.turnstile.enter(self.status);
+            self.shared.pause_gate.enter(self.thread);
         }
         self.pmu.iter_mut().for_each(EmulatedPmu::start_clock);
         let exit = self.cpu.run();
         self.pmu.iter_mut().for_each(EmulatedPmu::stop_clock);
-        self.status.in_guest.store(false, SeqCst);
+        self.shared.pause_gate.leave(self.thread);
 
         match exit {
             // EAGAIN: a vCPU that was waiting to be started has been woken.
@@ -197,12 +198,13 @@ impl<'a> Vcpu<'a> {
     }
 
     fn report_liveness(&mut self, site: Site) {
+        let halted_checks = &self.shared.halted_checks[usize::from(self.index)];
         if self.cpu.is_lost() {
             self.shared.stop(Stop::Unrunnable(self.index, None));
         } else if site == Site::Guest && self.cpu.is_dead() {
-            self.status.dead_for.fetch_add(1, SeqCst);
+            halted_checks.fetch_add(1, SeqCst);
         } else {
-            self.status.dead_for.store(0, SeqCst);
+            halted_checks.store(0, SeqCst);
         }
     }
 }

@@ -8,6 +8,17 @@ use crate::amd::registers::*;
 use crate::counters::FIRST_FIXED_SLOT;
 use crate::intel::registers::*;
 
+/// Why an MSR access was not carried out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    /// The MSR is outside [`Spec::msrs`](crate::Spec::msrs).
+    #[error("not a register of this PMU")]
+    NotMine,
+    /// Hardware would raise #GP. Nothing has changed.
+    #[error("general-protection fault")]
+    Fault,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Role {
     Count,

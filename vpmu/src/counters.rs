@@ -126,6 +126,20 @@ pub(crate) struct Program {
     pub interrupts: bool,
 }
 
+/// A counter that is counting.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Running {
+    /// What it counts.
+    pub event: Event,
+    /// Whether it counts in rings 1 to 3, or at EL0.
+    pub user: bool,
+    /// Whether it counts in ring 0, or at EL1.
+    pub kernel: bool,
+    /// The amount, at least 1, that makes it interrupt; `None` if it never would.
+    pub until_interrupt: Option<u64>,
+}
+
 /// The counts, by slot.
 #[derive(Clone, Debug)]
 pub(crate) struct Counters {

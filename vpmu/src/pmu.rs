@@ -6,32 +6,7 @@ use crate::arm::{self, ArmPmu, Undefined};
 use crate::controls::Controls;
 use crate::journal::Trace;
 use crate::x86::X86Pmu;
-use crate::{Entry, Event, Journal, Spec};
-
-/// Why an MSR access was not carried out.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    /// The MSR is outside [`Spec::msrs`].
-    #[error("not a register of this PMU")]
-    NotMine,
-    /// Hardware would raise #GP. Nothing has changed.
-    #[error("general-protection fault")]
-    Fault,
-}
-
-/// A counter that is counting.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Running {
-    /// What it counts.
-    pub event: Event,
-    /// Whether it counts in rings 1 to 3, or at EL0.
-    pub user: bool,
-    /// Whether it counts in ring 0, or at EL1.
-    pub kernel: bool,
-    /// The amount, at least 1, that makes it interrupt; `None` if it never would.
-    pub until_interrupt: Option<u64>,
-}
+use crate::{Entry, Event, Journal, Refusal, Running, Spec};
 
 /// One CPU's PMU. No method allocates, and no argument makes one panic.
 ///

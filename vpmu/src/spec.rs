@@ -10,37 +10,7 @@ use crate::cpuid::{self, Leaf, Signature};
 use crate::model::{Design, Model};
 use crate::quirk::Quirks;
 use crate::syntax::{self, Setting};
-use crate::{Event, Quirk, SpecError, amd, intel};
-
-/// Whose register layout and event codes a PMU has.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Vendor {
-    /// Architectural performance monitoring.
-    Intel,
-    /// Core performance counters.
-    Amd,
-}
-
-/// The architecture of a PMU's registers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Family {
-    /// Architectural performance monitoring.
-    Intel,
-    /// Core performance counters.
-    Amd,
-    /// PMUv3.
-    Armv8,
-    /// PMUv2.
-    Armv7,
-}
-
-impl Family {
-    /// Whether its registers are an [`arm::Register`](crate::arm::Register) each, not MSRs.
-    pub fn is_arm(self) -> bool {
-        matches!(self, Self::Armv8 | Self::Armv7)
-    }
-}
+use crate::{Event, Family, Quirk, SpecError, Vendor, amd, intel};
 
 /// Where an emulated PMU's counts come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,11 +1,50 @@
 //! What differs between instruction sets. Each folder exports the same names.
 
 #[cfg(target_arch = "aarch64")]
-mod aarch64;
+pub(crate) mod aarch64;
 #[cfg(target_arch = "aarch64")]
 pub use aarch64::*;
 
 #[cfg(target_arch = "x86_64")]
-mod x86_64;
+pub(crate) mod x86_64;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;
+
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+
+use crate::Snapshot;
+
+const SMALLEST_PAGE: u64 = 4096;
+/// Enough for any one instruction.
+const CODE_BYTES: u64 = 15;
+
+/// The result of serving a `Request`.
+pub(crate) enum Served {
+    Done,
+    /// The vCPU is at one of our breakpoints.
+    Hit(Hit),
+    /// It was a fault in a guest that has no handler.
+    #[cfg_attr(target_arch = "aarch64", expect(dead_code))]
+    TripleFault,
+}
+
+impl Cpu {
+    /// Writes through its page tables, whatever they permit.
+    pub(crate) fn write(&mut self, mut at: VirtAddr, mut bytes: &[u8]) -> Option<()> {
+        while !bytes.is_empty() {
+            let room = usize::try_from(SMALLEST_PAGE - at.0 % SMALLEST_PAGE).ok()?;
+            let (piece, rest) = bytes.split_at(room.min(bytes.len()));
+            let place = self.translate(at)?;
+            self.ram.write(place, piece)?;
+            (at, bytes) = (at + piece.len() as u64, rest);
+        }
+        Some(())
+    }
+
+    fn snapshot_with(&mut self, registers: Vec<(String, u64)>, is_reset: bool) -> Snapshot {
+        let (ip, is_user, is_idle) = (self.ip(), self.is_user(), self.is_idle());
+        let memory = self.memory();
+        let code = (0..CODE_BYTES).map_while(|offset| memory.read_u8(ip + offset)).collect();
+        Snapshot { ip, is_user, is_idle, is_reset, registers, code }
+    }
+}

@@ -7,8 +7,7 @@
 //! A page can go missing after the call has had its effect. So a call that is made again under the
 //! same serial number gets the same answer, and does not reach the client twice.
 
-use std::sync::{Mutex, PoisonError};
-
+use parking_lot::Mutex;
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 
 use crate::{Client, Cpu};
@@ -39,7 +38,7 @@ impl Mailbox {
 
     fn try_serve(&self, cpu: &mut Cpu, request: VirtAddr, client: &dyn Client) -> Option<()> {
         let serial = cpu.memory().read_u32(request + SERIAL)?;
-        let mut last = self.last.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut last = self.last.lock();
         if serial == UNNUMBERED || last.as_ref().is_none_or(|it| it.serial != serial) {
             let (op, data) = read_call(cpu, request)?;
             *last = Some(Answer { serial, reply: client.call(op, &data) });

@@ -30,16 +30,6 @@ pub(crate) enum Effect {
     Unhandled,
 }
 
-/// What became of an [`Effect::Cpu`].
-pub(crate) enum Served {
-    Done,
-    /// The vCPU is at one of our breakpoints.
-    Hit(arch::Hit),
-    /// It was a fault in a guest that has no handler.
-    #[cfg_attr(target_arch = "aarch64", expect(dead_code))]
-    TripleFault,
-}
-
 /// Set when the machine stops. A device that a guest can keep busy for long looks at it as it
 /// works, since no kick interrupts that.
 #[derive(Clone, Default)]

@@ -6,8 +6,9 @@
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd, RawFd};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec};
 use vm_superio::serial::NoEvents;
 use vm_superio::{Serial, Trigger};
@@ -88,7 +89,7 @@ impl Uart {
     }
 
     pub(crate) fn read(&self, register: u8, client: &dyn Client) -> u8 {
-        let mut line = self.line();
+        let mut line = self.line.lock();
         let mut value = line.chip.read(register);
         if register == LINE_STATUS && std::mem::take(&mut line.has_break) {
             value |= BREAK;
@@ -98,7 +99,7 @@ impl Uart {
     }
 
     pub(crate) fn write(&self, register: u8, value: u8, client: &dyn Client) {
-        let mut line = self.line();
+        let mut line = self.line.lock();
         let before = line.chip.writer().len();
         // Neither a vector nor an interrupt line refuses a write.
         let _ = line.chip.write(register, value);
@@ -111,7 +112,7 @@ impl Uart {
     }
 
     pub(crate) fn queue_input(&self, bytes: &[u8]) {
-        let mut line = self.line();
+        let mut line = self.line.lock();
         if self.role == Role::Bell {
             line.input.clear();
         }
@@ -120,7 +121,7 @@ impl Uart {
     }
 
     pub(crate) fn queue_break(&self, then: u8) {
-        self.line().after_break = Some(then);
+        self.line.lock().after_break = Some(then);
         self.catch_up_in(1);
     }
 
@@ -132,17 +133,13 @@ impl Uart {
     pub(crate) fn catch_up(&self, client: &dyn Client) {
         // The timer may have been set anew since it went off; then there is nothing to read.
         let _ = rustix::io::read(&self.timer, &mut [0; 8]);
-        let mut line = self.line();
+        let mut line = self.line.lock();
         self.emit(&mut line, client);
         self.feed(&mut line, client);
     }
 
     pub(crate) fn flush(&self, client: &dyn Client) {
-        self.emit(&mut self.line(), client);
-    }
-
-    fn line(&self) -> MutexGuard<'_, Line> {
-        self.line.lock().unwrap_or_else(PoisonError::into_inner)
+        self.emit(&mut self.line.lock(), client);
     }
 
     fn catch_up_in(&self, tv_nsec: i64) {

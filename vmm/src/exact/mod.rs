@@ -1,18 +1,27 @@
-//! What single-stepping tells of a guest, on any architecture.
+//! Exact counting: each architecture's `Stepper` single-steps a vCPU, and reports every instruction
+//! that retires as a [`Step`].
 
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
 #[cfg_attr(target_arch = "aarch64", expect(dead_code, reason = "halts and shadows are x86's"))]
 mod interrupt_gate;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
 
 use std::time::Duration;
 
 use tprof_introspect::memory::VirtAddr;
 use tprof_vpmu::Event;
 
-pub(crate) use self::interrupt_gate::{After, Shutter};
-use crate::arch::{MOST_STEPS, Registers};
+#[cfg(target_arch = "aarch64")]
+pub(crate) use self::aarch64::{MOST_STEPS, Stepper};
+use self::interrupt_gate::{After, Shutter};
+#[cfg(target_arch = "x86_64")]
+pub(crate) use self::x86_64::{MOST_STEPS, Stepper};
+use crate::arch::Registers;
 
 /// How often a vCPU that waits to be started is looked at. KVM would start it unseen.
-pub(crate) const START_UP_POLL: Duration = Duration::from_millis(1);
+const START_UP_POLL: Duration = Duration::from_millis(1);
 
 /// Where an instruction sends the CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

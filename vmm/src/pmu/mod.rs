@@ -1,21 +1,21 @@
 //! What an emulated PMU needs on any architecture: something to count.
 
+mod countable;
 mod emulated;
 mod exact_clock;
 mod host_clock;
 mod multiplexing;
-mod reach;
 mod time_clock;
 
-use std::sync::{Mutex, PoisonError};
 use std::{fmt, io};
 
+use parking_lot::Mutex;
 use tprof_vpmu::{self as vpmu, Choice, Event, Journal, Pmu, Spec};
 
+pub use self::countable::countable_events;
 pub(crate) use self::emulated::EmulatedPmu;
 use self::exact_clock::ExactClock;
 use self::host_clock::{HostClock, HostEvents};
-pub use self::reach::countable_events;
 use self::time_clock::TimeClock;
 use crate::error::Doing;
 use crate::{Client, Error, Step};
@@ -149,7 +149,7 @@ impl Emulation {
 
     /// Tells the user, once for each event, that its counter stands still.
     fn warn_of(&self, event: Event, cause: Option<io::Error>, client: &dyn Client) {
-        let mut warned_of = self.warned_of.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut warned_of = self.warned_of.lock();
         if warned_of.len() < MAX_WARNINGS && !warned_of.contains(&event) {
             warned_of.push(event);
             let clock = self.kind();

@@ -9,7 +9,8 @@ use tprof_sys::Reading;
 const WINDOW_NS: u64 = 20_000_000;
 /// Less counting than this may all have been outside the guest, and gives no rate.
 const LEAST_NS: u64 = 500_000;
-/// Estimates are made in these parts of an event, since an interval may be too short for a whole one.
+/// Estimates are made in these parts of an event, since an interval may be too short for a whole
+/// one.
 const PARTS: u128 = 1 << 32;
 
 /// Follows one event's readings, and fills their gaps at the rate that it lately had.

@@ -6,8 +6,8 @@
 //!
 //! A host that is itself a VM may lose its core without knowing, and that would count as running.
 //! So an alarm is always set while a counter runs, and a stay counts only up to that alarm. It is
-//! near after each exit and each overflow, where one lost time slice would cost the overflow handler
-//! whole periods, and backs off while the guest is left alone.
+//! near after each exit and each overflow, where one lost time slice would cost the overflow
+//! handler whole periods, and backs off while the guest is left alone.
 //!
 //! A change of privilege causes no exit. So while a counter tells user from kernel, the vCPU is
 //! kicked about once a millisecond, and time goes to the mode that the last kick found. Exits say

@@ -1,8 +1,8 @@
 //! Turns lists of system calls into BPF.
 //!
 //! seccompiler makes a program with one answer for the calls on a list, which it tests in the order
-//! of their numbers. We need three answers, and `KVM_RUN` first. So each list is compiled alone, and
-//! where its program would give up, it jumps to the start of the next.
+//! of their numbers. We need three answers, and `KVM_RUN` first. So each list is compiled alone,
+//! and where its program would give up, it jumps to the start of the next.
 
 use std::collections::BTreeMap;
 
@@ -55,7 +55,8 @@ impl Call {
 pub(super) struct Policy {
     pub(super) lists: Vec<(Vec<Call>, SeccompAction)>,
     /// The answer to a call that is on no list, unless it is a recent one. Those get `ENOSYS`: C
-    /// libraries try them first and then fall back, as from `clone3`, whose flags no filter can see.
+    /// libraries try them first and then fall back, as from `clone3`, whose flags no filter can
+    /// see.
     pub(super) otherwise: SeccompAction,
 }
 

@@ -4,10 +4,10 @@ use std::fs::File;
 use std::io;
 use std::ops::Deref;
 use std::os::fd::FromRawFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kvm_bindings::{KVMIO, kvm_enable_cap, kvm_userspace_memory_region};
-use kvm_ioctls::{VcpuFd, VmFd};
+use kvm_ioctls::{VcpuExit, VcpuFd, VmFd};
+use parking_lot::{Mutex, MutexGuard};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use vmm_sys_util::{ioctl::ioctl, ioctl_io_nr};
 #[cfg(target_arch = "x86_64")]
@@ -38,30 +38,25 @@ pub(super) fn unblock_signals_in_guest(vcpu: std::os::fd::RawFd, unblock: bool) 
     check(unsafe { ioctl_with_ptr(&vcpu, KVM_SET_SIGNAL_MASK(), mask) })
 }
 
+/// Runs a guest of our own until it exits, whatever signals come, and gives `read` the exit.
+pub(crate) fn run_until_exit<T>(
+    vcpu: &mut VcpuFd,
+    read: impl FnOnce(VcpuExit<'_>) -> T,
+) -> io::Result<T> {
+    loop {
+        match vcpu.run() {
+            Err(error) if error.errno() == libc::EINTR => {}
+            exit => return Ok(read(exit?)),
+        }
+    }
+}
+
 /// The file in which KVM shows a vCPU's statistics.
 pub(crate) fn statistics_file(vcpu: &VcpuFd) -> io::Result<File> {
     // SAFETY: the call takes no argument.
     let fd = unsafe { ioctl(vcpu, KVM_GET_STATS_FD()) };
     // SAFETY: the descriptor is new, and nobody else owns it.
     check(fd).map(|()| unsafe { File::from_raw_fd(fd) })
-}
-
-/// Call it before the RAM is first touched.
-pub(crate) fn prefer_huge_pages(ram: &Ram) {
-    for bank in ram.mmap().iter() {
-        // SAFETY: the range is one whole mapping, and the advice does not change its content.
-        // A host without huge pages refuses it, and is only slower.
-        unsafe { libc::madvise(bank.as_ptr().cast(), bank.size(), libc::MADV_HUGEPAGE) };
-    }
-}
-
-/// Backs all of the RAM with writable pages. A host before Linux 5.14 refuses, and is only slower.
-#[cfg(target_arch = "x86_64")]
-pub(crate) fn populate(ram: &Ram) {
-    for bank in ram.mmap().iter() {
-        // SAFETY: the range is one whole mapping, and the advice does not change its content.
-        unsafe { libc::madvise(bank.as_ptr().cast(), bank.size(), libc::MADV_POPULATE_WRITE) };
-    }
 }
 
 /// A VM together with the RAM that KVM was told about.
@@ -108,7 +103,7 @@ impl Vm {
 
     /// No device of ours interrupts while the guard lives.
     pub(crate) fn hold_irqs(&self) -> MutexGuard<'_, ()> {
-        self.irqs.lock().unwrap_or_else(PoisonError::into_inner)
+        self.irqs.lock()
     }
 
     /// Sends an edge. Unlike an irqfd's, it has arrived when this returns.

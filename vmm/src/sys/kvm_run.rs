@@ -2,7 +2,7 @@
 
 use kvm_bindings::{KVM_EXIT_FAIL_ENTRY, KVM_EXIT_INTERNAL_ERROR, KVM_EXIT_UNKNOWN, kvm_run};
 
-use crate::control::UnhandledExit;
+use crate::UnhandledExit;
 
 pub(crate) fn unhandled_exit(run: &kvm_run) -> UnhandledExit {
     let details = &run.__bindgen_anon_1;

@@ -6,4 +6,5 @@
 pub(crate) mod dry_run;
 pub(crate) mod ioctl;
 pub(crate) mod kvm_run;
+pub(crate) mod memory;
 pub(crate) mod sigsys;

@@ -27,38 +27,6 @@ pub(crate) enum Unset {
     Flag,
 }
 
-/// The rule on Arm, if the check applies there.
-pub(super) fn rule(check: Check) -> Option<&'static str> {
-    Some(match check {
-        Check::UnacknowledgedOverflow => {
-            "The interrupt is a level, which stands until every overflow flag behind it is \
-             cleared, whoever owns the counter (Arm ARM, PMOVSCLR_EL0)."
-        }
-        Check::LvtpcLeftMasked => return None,
-        Check::NoSuchCounter => {
-            "Only event counters below PMCR.N exist, and N may be 0, which leaves the cycle \
-             counter (Arm ARM, PMCR_EL0)."
-        }
-        Check::ReservedBits => "A write must leave RES0 bits 0 (Arm ARM, Glossary).",
-        Check::EventNotEnumerated => {
-            "A common event counts only if its bit in PMCEID0 or PMCEID1 is set (Arm ARM, \
-             PMCEID0_EL0)."
-        }
-        Check::TruncatedReload => {
-            "Before PMUv3p5 an event counter has 32 bits; a longer period needs a chained pair \
-             (Arm ARM, PMEVCNTR<n>_EL0)."
-        }
-        Check::UninitialisedState => {
-            "Counts, event types, filters, enable bits and overflow flags are UNKNOWN after reset, \
-             so set them before a counter runs (Arm ARM, each register's reset behavior)."
-        }
-        Check::ForeignCounterDisabled => {
-            "PMCR and the cycle counter are shared: while someone else's counter runs, leave \
-             PMCR.E set, and neither stop nor reset that counter (Arm ARM, PMCR_EL0)."
-        }
-    })
-}
-
 impl ArmMistake {
     pub(super) fn check(self) -> Check {
         match self {

@@ -7,12 +7,14 @@
 mod arm;
 mod finding;
 mod handler;
+mod rules;
 
 pub(crate) use arm::{ArmMistake, Unset};
+pub use finding::Finding;
 pub(crate) use finding::Findings;
 use finding::Mistake;
-pub use finding::{Check, Finding};
 use handler::{Acknowledgements, Losses};
+pub use rules::Check;
 
 use crate::catalog::{Register, Role};
 use crate::controls::State;

@@ -1,7 +1,8 @@
 //! The host's caches, in the leaves where the shown vendor's code looks for them.
 //!
 //! Intel lists them in leaf 4, and AMD in leaves 0x80000005 and 0x80000006. Each leaves the other's
-//! zero, and an older KVM has no 0x80000005 on either. Kernels and C libraries divide by the fields.
+//! zero, and an older KVM has no 0x80000005 on either. Kernels and C libraries divide by the
+//! fields.
 
 use super::{EXT_CACHE_TOPOLOGY, Leaf, edit, entry, get, vendor};
 use crate::Vendor;

@@ -232,7 +232,8 @@ impl Controls {
         index_below(index, self.fixed).map(|fixed| FIRST_FIXED_SLOT + fixed)
     }
 
-    /// A general counter is in use if it has an event, enabled or not; a fixed one if it has a ring.
+    /// A general counter is in use if it has an event, enabled or not; a fixed one if it has a
+    /// ring.
     fn in_use(&self) -> u64 {
         let general = self.selects.iter().map(|select| (select.event_select() != 0, select.int()));
         let fixed = (0..FIXED_EVENTS.len())

@@ -2,8 +2,9 @@
 //!
 //! An address with no device reads as all ones and ignores writes.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tprof_introspect::memory::VirtAddr;
 use vm_superio::Rtc;
 use vm_superio::rtc_pl031::NoEvents;
@@ -75,9 +76,9 @@ impl Devices {
                 *first = uart.read(offset.to_le_bytes()[0], client);
             }
         } else if let Some((device, _)) = self.virtio_at(base) {
-            device.lock().unwrap_or_else(PoisonError::into_inner).read(offset, data);
+            device.lock().read(offset, data);
         } else if let (layout::RTC, Ok(word)) = (base, <&mut [u8; 4]>::try_from(&mut *data)) {
-            self.rtc.lock().unwrap_or_else(PoisonError::into_inner).read(offset, word);
+            self.rtc.lock().read(offset, word);
         } else {
             data.fill(u8::MAX);
         }
@@ -98,14 +99,14 @@ impl Devices {
                 uart.write(offset.to_le_bytes()[0], byte, client);
             }
         } else if let Some(((device, line), word)) = self.virtio_at(base).zip(word) {
-            let mut device = device.lock().unwrap_or_else(PoisonError::into_inner);
+            let mut device = device.lock();
             if device.write(offset, u32::from_le_bytes(word)) {
                 // The line is one that the GIC has.
                 let _ = self.vm.pulse_irq(line);
             }
             return stop_if_failed(&self.disks);
         } else if let (layout::RTC, Some(word)) = (base, word) {
-            self.rtc.lock().unwrap_or_else(PoisonError::into_inner).write(offset, &word);
+            self.rtc.lock().write(offset, &word);
         }
         Effect::None
     }

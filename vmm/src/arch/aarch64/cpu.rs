@@ -13,7 +13,7 @@ use super::Registers;
 use super::register::{Register, pstate};
 use crate::{Ram, Snapshot};
 
-pub(super) const WFI: u32 = 0xd503_207f;
+pub(crate) const WFI: u32 = 0xd503_207f;
 /// In A32, whatever its condition, and in T32.
 const WFI_A32: u32 = 0x0320_f003;
 const WFI_T32: u16 = 0xbf30;
@@ -34,7 +34,7 @@ pub struct Cpu {
     pub(crate) fd: Kickable,
     pub(crate) ram: Ram,
     /// What the next entry is to trap.
-    pub(super) debug: kvm_guest_debug,
+    pub(crate) debug: kvm_guest_debug,
     is_32_bit: bool,
     known: Vec<(Register, u64)>,
 }
@@ -52,12 +52,12 @@ impl Cpu {
     }
 
     /// Its registers may have changed.
-    pub(super) fn forget(&mut self) {
+    pub(crate) fn forget(&mut self) {
         self.known.clear();
     }
 
     /// Only registers that every vCPU has are asked for, so the call cannot fail.
-    pub(super) fn get(&mut self, register: Register) -> u64 {
+    pub(crate) fn get(&mut self, register: Register) -> u64 {
         self.known.iter().find(|it| it.0 == register).map(|it| it.1).unwrap_or_else(|| {
             let value = register.get(&self.fd).unwrap_or(0);
             self.remember(register, value);
@@ -65,7 +65,7 @@ impl Cpu {
         })
     }
 
-    pub(super) fn set(&mut self, register: Register, value: u64) {
+    pub(crate) fn set(&mut self, register: Register, value: u64) {
         self.known.retain(|it| it.0 != register);
         if register.set(&self.fd, value).is_ok() {
             self.remember(register, value);
@@ -175,7 +175,7 @@ impl Cpu {
         }
     }
 
-    pub(super) fn is_off(&self) -> bool {
+    pub(crate) fn is_off(&self) -> bool {
         self.fd.get_mp_state().is_ok_and(|it| it.mp_state == KVM_MP_STATE_STOPPED)
     }
 
@@ -214,7 +214,7 @@ impl Cpu {
         let others = others.into_iter().chain(PAGING).map(|(name, it)| (name.to_owned(), it));
         let registers = general.chain(others).map(|(name, it)| (name, self.get(it))).collect();
         let is_reset = self.ip().0 == 0 && self.is_off();
-        Snapshot::new(self, registers, is_reset)
+        self.snapshot_with(registers, is_reset)
     }
 }
 

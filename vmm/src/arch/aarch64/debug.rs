@@ -10,10 +10,6 @@ use crate::{Cpu, Error, Observer};
 /// DBGBCR_EL1: on, at EL0 and EL1, for a whole instruction.
 const ON: u64 = 1 | 0b11 << 1 | 0b1111 << 5;
 
-/// Each vCPU has breakpoints of its own, so they share nothing.
-#[derive(Default)]
-pub(crate) struct Traps {}
-
 /// A breakpoint that a vCPU has come to.
 pub(crate) struct Hit {
     pub(crate) address: VirtAddr,
@@ -55,7 +51,7 @@ impl Breakpoints {
 }
 
 /// `debug` with just these breakpoints. Any at all take the place of the guest's own.
-pub(super) fn with_breakpoints(debug: kvm_guest_debug, addresses: &[VirtAddr]) -> kvm_guest_debug {
+pub(crate) fn with_breakpoints(debug: kvm_guest_debug, addresses: &[VirtAddr]) -> kvm_guest_debug {
     let used = if addresses.is_empty() { 0 } else { KVM_GUESTDBG_USE_HW };
     let control = debug.control & !KVM_GUESTDBG_USE_HW | used;
     let mut debug = kvm_guest_debug { control, ..Default::default() };
@@ -75,7 +71,7 @@ impl Cpu {
         true
     }
 
-    pub(super) fn has_breakpoint_at(&self, address: VirtAddr) -> bool {
+    pub(crate) fn has_breakpoint_at(&self, address: VirtAddr) -> bool {
         self.debug.arch.dbg_bcr.iter().zip(self.debug.arch.dbg_bvr).any(|it| it == (&ON, address.0))
     }
 }

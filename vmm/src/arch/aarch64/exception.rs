@@ -24,7 +24,7 @@ const LONG: u32 = 1 << 25;
 
 /// Why an exception is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Syndrome {
+pub(crate) struct Syndrome {
     pub(super) esr: u32,
     /// The address that a watchpoint has seen.
     pub(super) far: u64,

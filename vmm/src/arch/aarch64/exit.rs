@@ -6,14 +6,12 @@ use kvm_ioctls::VcpuExit;
 use super::debug::Hit;
 use super::exception::{self, Syndrome, class};
 use super::pmu::EmulatedPmu;
-use super::{Devices, Stepper};
+use super::{Devices, Request};
+use crate::arch::Served;
 use crate::control::Shared;
-use crate::devices::{Effect, Served};
+use crate::devices::Effect;
+use crate::exact::Stepper;
 use crate::{Client, Cpu, Exit, Stop};
-
-/// A debug exception. While we ask for any kind, all come to us, the guest's own too.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Request(Syndrome);
 
 pub(crate) fn decode(
     exit: VcpuExit<'_>,
@@ -26,7 +24,7 @@ pub(crate) fn decode(
         VcpuExit::MmioWrite(address, data) => devices.write(address, data, client),
         VcpuExit::Debug(debug) => match (Syndrome { esr: debug.hsr, far: debug.far }) {
             syndrome if syndrome.class() == class::STEP => Effect::Stepped,
-            syndrome => Effect::Cpu(Request(syndrome)),
+            syndrome => Effect::Cpu(syndrome),
         },
         VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_SHUTDOWN, _) => Effect::Stop(Stop::PowerOff),
         VcpuExit::SystemEvent(KVM_SYSTEM_EVENT_RESET, _) => Effect::Stop(Stop::Reset),
@@ -45,7 +43,7 @@ pub(crate) fn find_trap(
 }
 
 pub(crate) fn serve(
-    Request(syndrome): Request,
+    syndrome: Request,
     cpu: &mut Cpu,
     pmu: Option<&mut EmulatedPmu<'_>>,
     stepper: &Stepper<'_>,

@@ -3,8 +3,8 @@
 
 mod board;
 mod boot;
-mod cpu;
-mod debug;
+pub(crate) mod cpu;
+pub(crate) mod debug;
 mod device_tree;
 mod exception;
 mod exit;
@@ -12,19 +12,19 @@ mod gic;
 mod layout;
 mod perf;
 pub(crate) mod pmu;
-mod register;
-mod step;
+pub(crate) mod register;
 mod vm;
 
 pub(crate) use board::Devices;
 pub(crate) use boot::load;
 pub use cpu::Cpu;
-pub(crate) use debug::{Breakpoints, Hit, Traps};
-pub(crate) use exit::{Request, decode, find_trap, serve};
+pub(crate) use debug::{Breakpoints, Hit};
+/// A debug exception. While we ask for any kind, all come to us, the guest's own too.
+pub(crate) use exception::Syndrome as Request;
+pub(crate) use exit::{decode, find_trap, serve};
 pub(crate) use layout::ram_banks;
 pub(crate) use perf::guest_interrupt_pc;
 pub use perf::ring_tells_mode;
-pub(crate) use step::{MOST_STEPS, Stepper};
 pub use tprof_introspect::unwind::arm64::Registers;
 pub use vm::{MAX_CPUS, has_hardware_virtualization};
 pub(crate) use vm::{clock_hz, create, open_kvm};

@@ -38,7 +38,7 @@ impl Breakpoints {
         }
         // The observer is asked again inside the pause, so the vCPU that is last to change the
         // traps has the newest answer.
-        let others = shared.turnstile.pause(&shared.vcpus);
+        let others = shared.pause_gate.pause();
         self.check(observer, cpu, shared);
         observer.breakpoints(cpu).clone_into(&mut self.asked_for);
         self.is_stale = false;

@@ -24,10 +24,10 @@ const KERNEL_GS_BASE: u32 = 0xc000_0102;
 const TSS_BUSY: u8 = 1 << 1;
 const EFER_SCE: u64 = 1;
 const EFER_LMA: u64 = 1 << 10;
-pub(super) const RFLAGS_TF: u64 = 1 << 8;
-pub(super) const RFLAGS_IF: u64 = 1 << 9;
+pub(crate) const RFLAGS_TF: u64 = 1 << 8;
+pub(crate) const RFLAGS_IF: u64 = 1 << 9;
 /// The CPU sets it in a fault's frame.
-pub(super) const RFLAGS_RF: u64 = 1 << 16;
+pub(crate) const RFLAGS_RF: u64 = 1 << 16;
 
 /// A vCPU, as of its last exit.
 #[derive(Debug)]
@@ -51,18 +51,18 @@ impl Cpu {
         self.fd.run()
     }
 
-    pub(super) fn state(&mut self) -> &kvm_sync_regs {
+    pub(crate) fn state(&mut self) -> &kvm_sync_regs {
         self.fd.sync_regs_mut()
     }
 
     /// The general registers, to be changed at the next entry.
-    pub(super) fn regs_mut(&mut self) -> &mut kvm_regs {
+    pub(crate) fn regs_mut(&mut self) -> &mut kvm_regs {
         self.fd.set_sync_dirty_reg(SyncReg::Register);
         &mut self.fd.sync_regs_mut().regs
     }
 
     /// The system registers, to be changed at the next entry.
-    pub(super) fn sregs_mut(&mut self) -> &mut kvm_sregs {
+    pub(crate) fn sregs_mut(&mut self) -> &mut kvm_sregs {
         self.fd.set_sync_dirty_reg(SyncReg::SystemRegister);
         let sregs = &mut self.fd.sync_regs_mut().sregs;
         // KVM never clears a bit here, and would inject again each one that is written back.
@@ -76,22 +76,22 @@ impl Cpu {
     }
 
     /// Lets KVM finish the instruction that exited, and take changed registers, but go no further.
-    pub(super) fn settle(&mut self) {
+    pub(crate) fn settle(&mut self) {
         self.return_at_once();
         let _ = self.fd.run();
     }
 
     /// Makes the next entry do just that.
-    pub(super) fn return_at_once(&mut self) {
+    pub(crate) fn return_at_once(&mut self) {
         self.fd.set_kvm_immediate_exit(1);
     }
 
-    pub(super) fn has_changes(&mut self) -> bool {
+    pub(crate) fn has_changes(&mut self) -> bool {
         self.fd.get_kvm_run().kvm_dirty_regs != 0
     }
 
     /// Hands changed registers to KVM now, for a call that depends on them.
-    pub(super) fn flush(&mut self) -> Result<(), kvm_ioctls::Error> {
+    pub(crate) fn flush(&mut self) -> Result<(), kvm_ioctls::Error> {
         let changed = std::mem::take(&mut self.fd.get_kvm_run().kvm_dirty_regs);
         let &kvm_sync_regs { regs, sregs, .. } = self.state();
         if changed & SyncReg::SystemRegister as u64 != 0 {
@@ -104,20 +104,20 @@ impl Cpu {
     }
 
     /// Moves past an instruction of this length.
-    pub(super) fn skip(&mut self, length: u64) {
+    pub(crate) fn skip(&mut self, length: u64) {
         let regs = self.regs_mut();
         regs.rip = regs.rip.wrapping_add(length);
     }
 
-    pub(super) fn halt(&self) -> Result<(), kvm_ioctls::Error> {
+    pub(crate) fn halt(&self) -> Result<(), kvm_ioctls::Error> {
         self.fd.set_mp_state(kvm_mp_state { mp_state: KVM_MP_STATE_HALTED })
     }
 
-    pub(super) fn is_protected(&mut self) -> bool {
+    pub(crate) fn is_protected(&mut self) -> bool {
         self.state().sregs.cr0 & CR0_PE != 0
     }
 
-    pub(super) fn in_long_mode(&mut self) -> bool {
+    pub(crate) fn in_long_mode(&mut self) -> bool {
         self.state().sregs.efer & EFER_LMA != 0
     }
 
@@ -131,7 +131,7 @@ impl Cpu {
     }
 
     /// The linear address of the top of its stack.
-    pub(super) fn sp(&mut self) -> VirtAddr {
+    pub(crate) fn sp(&mut self) -> VirtAddr {
         let kvm_sync_regs { regs, sregs, .. } = self.state();
         let mask = if sregs.ss.db == 1 { u32::MAX } else { u16::MAX.into() };
         let legacy = sregs.ss.base.wrapping_add(regs.rsp & u64::from(mask));
@@ -139,7 +139,7 @@ impl Cpu {
     }
 
     /// Fills `room` with the code at `address`, as far as that is mapped.
-    pub(super) fn fetch<'a>(&mut self, address: VirtAddr, room: &'a mut [u8]) -> &'a mut [u8] {
+    pub(crate) fn fetch<'a>(&mut self, address: VirtAddr, room: &'a mut [u8]) -> &'a mut [u8] {
         let in_page = usize::try_from(PAGE - address.0 % PAGE).unwrap_or(0).min(room.len());
         let memory = self.memory();
         let mut lengths = [room.len(), in_page].into_iter();
@@ -154,12 +154,12 @@ impl Cpu {
         exit.msr.data = answer.unwrap_or(0);
     }
 
-    pub(super) fn read_msr(&self, index: u32) -> Option<u64> {
+    pub(crate) fn read_msr(&self, index: u32) -> Option<u64> {
         let mut msrs = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
         (self.fd.get_msrs(&mut msrs) == Ok(1)).then(|| msrs.as_slice()[0].data)
     }
 
-    pub(super) fn write_msr(&self, index: u32, data: u64) -> Option<()> {
+    pub(crate) fn write_msr(&self, index: u32, data: u64) -> Option<()> {
         let msrs = Msrs::from_entries(&[kvm_msr_entry { index, data, ..Default::default() }]);
         (self.fd.set_msrs(&msrs.ok()?) == Ok(1)).then_some(())
     }
@@ -276,7 +276,7 @@ impl Cpu {
             ("cr0", s.cr0), ("cr3", s.cr3), ("cr4", s.cr4), ("efer", s.efer),
         ];
         let is_reset = self.ip() == RESET_VECTOR;
-        Snapshot::new(self, registers.map(|(name, it)| (name.to_owned(), it)).into(), is_reset)
+        self.snapshot_with(registers.map(|(name, it)| (name.to_owned(), it)).into(), is_reset)
     }
 }
 

@@ -4,20 +4,12 @@ use kvm_ioctls::VcpuExit;
 
 use super::msr_filter::EFER;
 use super::pmu::{EmulatedPmu, Trapped};
-use super::{Devices, Hit, Stepper};
+use super::{Devices, Request};
+use crate::arch::Served;
 use crate::control::Shared;
-use crate::devices::{Effect, Served};
+use crate::devices::Effect;
+use crate::exact::Stepper;
 use crate::{Client, Cpu, Exit, Stop};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Request {
-    /// The vCPU has written these bytes to this port, as a trap would: see [`find_trap`].
-    Out(u8, [u8; 4]),
-    /// It has run into one of our traps, or without one may be in the spare #GP handler.
-    Trap(Option<Hit>),
-    /// Read this MSR, or write this value to it.
-    Msr(u32, Option<u64>),
-}
 
 pub(crate) fn decode(
     exit: VcpuExit<'_>,

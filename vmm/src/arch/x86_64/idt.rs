@@ -5,15 +5,15 @@ use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 
 use crate::Cpu;
 
-pub(super) const NMI: u8 = 2;
-pub(super) const GENERAL_PROTECTION: u8 = 13;
-pub(super) const GATE_PRESENT: u64 = 1 << 47;
+pub(crate) const NMI: u8 = 2;
+pub(crate) const GENERAL_PROTECTION: u8 = 13;
+pub(crate) const GATE_PRESENT: u64 = 1 << 47;
 /// Set in the type of an interrupt or a trap gate, and clear in a task gate's.
 const GATE_HAS_HANDLER: u64 = 1 << 41;
 
 /// Where the table is, and the size of its gates. In real mode there are none.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Idt {
+pub(crate) struct Idt {
     base: u64,
     gates: usize,
     gate_size: usize,
@@ -21,22 +21,22 @@ pub(super) struct Idt {
 
 impl Idt {
     /// The size of a table of 256 long-mode gates.
-    pub(super) const LARGEST: usize = 4096;
+    pub(crate) const LARGEST: usize = 4096;
 
-    pub(super) fn of(cpu: &mut Cpu) -> Self {
+    pub(crate) fn of(cpu: &mut Cpu) -> Self {
         let (table, gate_size) = (cpu.state().sregs.idt, if cpu.in_long_mode() { 16 } else { 8 });
         let gates = ((usize::from(table.limit) + 1) / gate_size).min(256);
         Self { base: table.base, gates: if cpu.is_protected() { gates } else { 0 }, gate_size }
     }
 
     /// Copies all of the gates to the start of `room`.
-    pub(super) fn read<'a>(&self, cpu: &mut Cpu, room: &'a mut [u8; Self::LARGEST]) -> &'a [u8] {
+    pub(crate) fn read<'a>(&self, cpu: &mut Cpu, room: &'a mut [u8; Self::LARGEST]) -> &'a [u8] {
         let bytes = &mut room[..self.gates * self.gate_size];
         cpu.memory().read(VirtAddr(self.base), bytes).map_or(&[], |()| bytes)
     }
 
     /// Where `vector` would lead now. Code segments are taken to start at 0.
-    pub(super) fn handler(&self, cpu: &mut Cpu, vector: u8) -> Option<VirtAddr> {
+    pub(crate) fn handler(&self, cpu: &mut Cpu, vector: u8) -> Option<VirtAddr> {
         let index = Some(usize::from(vector)).filter(|&index| index < self.gates)?;
         let (memory, gate) = (cpu.memory(), VirtAddr(self.base) + (index * self.gate_size) as u64);
         let low = memory.read_u64(gate)?;

@@ -6,11 +6,11 @@ use tprof_introspect::memory::VirtAddr;
 use crate::{Cpu, Flow};
 
 /// No instruction is longer.
-pub(super) const LONGEST: usize = 15;
+pub(crate) const LONGEST: usize = 15;
 
 /// The instructions that cannot simply be stepped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(crate) enum Kind {
     Plain,
     Nop,
     /// A NOP too, since the guest has no IBT.
@@ -35,35 +35,35 @@ pub(super) enum Kind {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Instruction(iced_x86::Instruction, Kind);
+pub(crate) struct Instruction(iced_x86::Instruction, Kind);
 
 impl Instruction {
     /// Bytes that are cut short or mean nothing give a plain instruction, which will fault.
-    pub(super) fn decode(bitness: u32, bytes: &[u8], at: VirtAddr) -> Self {
+    pub(crate) fn decode(bitness: u32, bytes: &[u8], at: VirtAddr) -> Self {
         let decoded = Decoder::with_ip(bitness, bytes, at.0, DecoderOptions::NONE).decode();
         Self(decoded, Self::classify(&decoded))
     }
 
     /// The guest's own instruction at `address`, also under a trap.
-    pub(super) fn at(cpu: &mut Cpu, address: VirtAddr) -> Self {
+    pub(crate) fn at(cpu: &mut Cpu, address: VirtAddr) -> Self {
         let mut room = [0; LONGEST];
         Self::decode(cpu.bitness(), cpu.fetch(address, &mut room), address)
     }
 
-    pub(super) fn decoded(&self) -> &iced_x86::Instruction {
+    pub(crate) fn decoded(&self) -> &iced_x86::Instruction {
         &self.0
     }
 
     /// Whether it is a valid one that does the same as `other`.
-    pub(super) fn means(&self, other: &Self) -> bool {
+    pub(crate) fn means(&self, other: &Self) -> bool {
         !self.0.is_invalid() && self.0 == other.0
     }
 
-    pub(super) fn len(&self) -> u64 {
+    pub(crate) fn len(&self) -> u64 {
         self.0.len() as u64
     }
 
-    pub(super) fn kind(&self) -> Kind {
+    pub(crate) fn kind(&self) -> Kind {
         self.1
     }
 
@@ -96,12 +96,12 @@ impl Instruction {
     }
 
     /// Whether it names a place in memory. The stack does not count.
-    pub(super) fn has_memory_operand(&self) -> bool {
+    pub(crate) fn has_memory_operand(&self) -> bool {
         self.0.is_string_instruction() || self.0.op_kinds().any(|kind| kind == OpKind::Memory)
     }
 
     /// Whether it is one of the basic ones that any ring may run, and stays in its code segment.
-    pub(super) fn is_basic(&self) -> bool {
+    pub(crate) fn is_basic(&self) -> bool {
         use CpuidFeature::{CMOV, INTEL186, INTEL386, INTEL8086, MULTIBYTENOP, X64};
         let is_old =
             |it: &_| matches!(it, INTEL8086 | INTEL186 | INTEL386 | X64 | CMOV | MULTIBYTENOP);
@@ -112,7 +112,7 @@ impl Instruction {
     }
 
     /// `rflags` are those that it ran with, and `has_branched` says that it did not go straight on.
-    pub(super) fn flow(&self, rflags: u64, has_branched: bool) -> Flow {
+    pub(crate) fn flow(&self, rflags: u64, has_branched: bool) -> Flow {
         use Mnemonic::*;
         let it = &self.0;
         if it.flow_control() == FlowControl::Next {

@@ -19,8 +19,8 @@ const RFLAGS: u64 = RFLAGS_FIXED | 1 << 9 | 3 << 12;
 /// A stale mode is right by chance if the thread was preempted since the last change of mode.
 const MODE_CHANGES: usize = 8;
 
-/// Whether [`HostSample::is_user`](tprof_sys::HostSample::is_user) can be believed. Before Linux 6.7,
-/// KVM gives perf the mode that the vCPU had when its thread was last preempted.
+/// Whether [`HostSample::is_user`](tprof_sys::HostSample::is_user) can be believed. Before Linux
+/// 6.7, KVM gives perf the mode that the vCPU had when its thread was last preempted.
 pub fn ring_tells_mode() -> bool {
     static ANSWER: LazyLock<bool> = LazyLock::new(|| follows_mode_changes().unwrap_or(false));
     *ANSWER

@@ -10,16 +10,15 @@
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use iced_x86::{Mnemonic, OpKind};
+use parking_lot::Mutex;
 use tprof_introspect::memory::{PhysAddr, PhysicalMemory, VirtAddr};
 
 use super::instruction::{Instruction, LONGEST};
 use super::layout::PAGE;
 use super::{emulate, has_hardware_virtualization};
-use crate::control::Shared;
-use crate::pause::Paused;
+use crate::pause::{PauseGate, Paused};
 use crate::ram::MAX_PATCHES;
 use crate::{Cpu, Ram};
 
@@ -80,7 +79,7 @@ type List = HashMap<PhysAddr, Trap>;
 pub(crate) struct Traps {
     list: Mutex<List>,
     /// How many vCPUs are being stepped.
-    pub(super) steppers: AtomicU32,
+    pub(crate) steppers: AtomicU32,
 }
 
 /// A trap that a vCPU has run into.
@@ -92,42 +91,39 @@ pub(crate) struct Hit {
 }
 
 impl Traps {
-    fn list(&self) -> MutexGuard<'_, List> {
-        self.list.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Makes sure of a trap at `address`, also if the guest has written over an earlier one. The
     /// caller must not hold a [`Lifted`].
     pub(crate) fn set(
+        &self,
         cpu: &mut Cpu,
         address: VirtAddr,
         purpose: Purpose,
-        shared: &Shared,
+        gate: &PauseGate,
     ) -> Result<PhysAddr, Unfit> {
         let place = place_of(cpu, address)?;
         let add = |trap: &mut Trap| match purpose {
             Purpose::Rdpmc => trap.is_for_rdpmc = true,
             Purpose::Handler => trap.is_for_handler = true,
         };
-        if let Some(trap) = shared.traps.list().get_mut(&place)
+        if let Some(trap) = self.list.lock().get_mut(&place)
             && is_trap(&cpu.ram, place)
         {
             add(trap);
             return Ok(place);
         }
-        let _others = shared.turnstile.pause(&shared.vcpus);
-        add(install(&mut shared.traps.list(), place, cpu)?);
+        let _others = gate.pause();
+        add(install(&mut self.list.lock(), place, cpu)?);
         Ok(place)
     }
 
     /// Makes `addresses` the only breakpoints, and gives those that cannot be set.
-    pub(super) fn set_breakpoints(
+    pub(crate) fn set_breakpoints(
         &self,
         addresses: &[VirtAddr],
         cpu: &mut Cpu,
         _others: &Paused<'_>,
     ) -> Vec<(VirtAddr, Unfit)> {
-        let mut list = self.list();
+        let mut list = self.list.lock();
         for (&place, trap) in list.iter_mut() {
             let is_dropped = trap.breakpoint.take_if(|it| !addresses.contains(it)).is_some();
             if is_dropped && !self.is_needed(trap) {
@@ -142,8 +138,8 @@ impl Traps {
     }
 
     /// Forgets a breakpoint that the guest has written over, and gives its address.
-    pub(super) fn take_overwritten(&self, ram: &Ram) -> Option<VirtAddr> {
-        let mut list = self.list();
+    pub(crate) fn take_overwritten(&self, ram: &Ram) -> Option<VirtAddr> {
+        let mut list = self.list.lock();
         let mut breakpoints = list.iter_mut().filter(|(_, trap)| trap.breakpoint.is_some());
         let (&place, trap) = breakpoints.find(|&(&place, _)| ram.has_lost_patch(place))?;
         trap.remove(place, ram);
@@ -156,10 +152,10 @@ impl Traps {
     }
 
     /// The trap that made `cpu` write four bytes to `port`, if any. The vCPU is put back on it.
-    pub(super) fn hit(&self, port: u8, cpu: &mut Cpu) -> Option<Hit> {
+    pub(crate) fn hit(&self, port: u8, cpu: &mut Cpu) -> Option<Hit> {
         let (here, address) = (cpu.ip(), last_out(cpu));
         let place = cpu.translate(address)?;
-        let trap = *self.list().get(&place)?;
+        let trap = *self.list.lock().get(&place)?;
         let mut next = [0];
         cpu.ram.read_raw(place + 1, &mut next)?;
         if port != next[0] && !(trap.replaces_port && port == OTHER_PORT) {
@@ -176,7 +172,7 @@ impl Traps {
 }
 
 /// The two-byte `out` that made `cpu` exit. KVM has moved past it only if it interpreted it.
-pub(super) fn last_out(cpu: &mut Cpu) -> VirtAddr {
+pub(crate) fn last_out(cpu: &mut Cpu) -> VirtAddr {
     if has_hardware_virtualization() { cpu.ip() } else { cpu.ip() + LENGTH.wrapping_neg() }
 }
 
@@ -193,12 +189,12 @@ fn has_own_out(address: VirtAddr, port: u8, cpu: &mut Cpu) -> bool {
     is_out(address) || !has_hardware_virtualization() && is_out(address + 1)
 }
 
-pub(super) fn is_trap(ram: &Ram, place: PhysAddr) -> bool {
+pub(crate) fn is_trap(ram: &Ram, place: PhysAddr) -> bool {
     ram.patch_at(place) == Some(OPCODE)
 }
 
 /// Where the kernel's code at `address` is in RAM, even if `cpu` is in a user's address space.
-pub(super) fn place_of(cpu: &mut Cpu, address: VirtAddr) -> Result<PhysAddr, Unfit> {
+pub(crate) fn place_of(cpu: &mut Cpu, address: VirtAddr) -> Result<PhysAddr, Unfit> {
     let place = cpu.translate(address).or_else(|| {
         let kernels = if cpu.is_user() { cpu.paging_without_isolation() } else { None };
         kernels?.translate(&cpu.ram, address)
@@ -271,20 +267,21 @@ impl Hit {
         self,
         cpu: &mut Cpu,
         is_stepping: bool,
-        shared: &'a Shared,
+        traps: &'a Traps,
+        gate: &'a PauseGate,
     ) -> Option<Lifted<'a>> {
-        let traps = &shared.traps;
-        let is_needed = traps.list().get(&self.place).is_some_and(|trap| traps.is_needed(trap));
+        let is_needed =
+            traps.list.lock().get(&self.place).is_some_and(|trap| traps.is_needed(trap));
         if is_needed && !is_stepping && emulate::run(cpu).is_some() {
             return None;
         }
-        let others = shared.turnstile.pause(&shared.vcpus);
+        let others = gate.pause();
         // The `out` must be over before RIP stays on it, or KVM would skip it once more.
         let rip = cpu.state().regs.rip;
         cpu.settle();
         cpu.regs_mut().rip = rip;
 
-        let list = traps.list();
+        let list = traps.list.lock();
         let trap = *list.get(&self.place)?;
         if !is_trap(&cpu.ram, self.place) {
             return None;
@@ -305,7 +302,7 @@ pub(crate) struct Lifted<'a> {
 
 impl Drop for Lifted<'_> {
     fn drop(&mut self) {
-        if let Some(trap) = self.traps.list().get(&self.place) {
+        if let Some(trap) = self.traps.list.lock().get(&self.place) {
             trap.write(self.place, &self.ram);
         }
     }

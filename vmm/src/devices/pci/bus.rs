@@ -4,9 +4,9 @@
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use kvm_bindings::kvm_msi;
+use parking_lot::Mutex;
 
 use super::PciDevice;
 use super::config_space::{BAR_SIZE, ConfigSpace, Identity};
@@ -60,7 +60,7 @@ impl Bus {
         if port == CONFIG_ADDRESS {
             read_bytes(&self.address.load(SeqCst).to_le_bytes(), 0, data);
         } else if let Some((slot, offset)) = self.selected(port) {
-            lock(&slot.config).read(offset, data);
+            slot.config.lock().read(offset, data);
         }
     }
 
@@ -68,20 +68,20 @@ impl Bus {
         if let (CONFIG_ADDRESS, Ok(address)) = (port, data.try_into()) {
             self.address.store(u32::from_le_bytes(address), SeqCst);
         } else if let Some((slot, offset)) = self.selected(port) {
-            lock(&slot.config).write(offset, data);
+            slot.config.lock().write(offset, data);
             self.send_interrupts(slot);
         }
     }
 
     pub(crate) fn mmio_read(&self, address: u64, data: &mut [u8]) {
         if let Some((_, device, offset)) = self.mapped_at(address) {
-            lock(device).read(offset, data);
+            device.lock().read(offset, data);
         }
     }
 
     pub(crate) fn mmio_write(&self, address: u64, data: &[u8]) {
         if let Some((slot, device, offset)) = self.mapped_at(address) {
-            lock(device).write(offset, data);
+            device.lock().write(offset, data);
             self.send_interrupts(slot);
         }
     }
@@ -99,19 +99,15 @@ impl Bus {
 
     fn mapped_at(&self, address: u64) -> Option<(&Slot, &Mutex<dyn PciDevice>, u16)> {
         self.slots.iter().find_map(|slot| {
-            Some((slot, slot.device.as_deref()?, lock(&slot.config).offset_in_bar(address)?))
+            Some((slot, slot.device.as_deref()?, slot.config.lock().offset_in_bar(address)?))
         })
     }
 
     fn send_interrupts(&self, slot: &Slot) {
         let Some(device) = &slot.device else { return };
-        let mut device = lock(device);
-        if Msix::may_send(&lock(&slot.config)) {
+        let mut device = device.lock();
+        if Msix::may_send(&slot.config.lock()) {
             device.msix().send_pending(&self.interrupt);
         }
     }
-}
-
-fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -90,7 +90,8 @@ impl DeviceState {
         self.device.queues()
     }
 
-    /// The queue that the queue registers refer to, unless the driver has selected one that we lack.
+    /// The queue that the queue registers refer to, unless the driver has selected one that we
+    /// lack.
     pub(super) fn selected_queue(&self) -> Option<usize> {
         Some(self.driver.queue_select as usize).filter(|&it| it < self.driver.queues.len())
     }

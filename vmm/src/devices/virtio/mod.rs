@@ -1,7 +1,7 @@
 //! Virtio 1.2: the devices, and the two transports that carry them.
 //!
-//! A kind of device implements [`device::VirtioDevice`] and is listed in [`attach`]. A transport only maps
-//! its addresses to the registers of a [`DeviceState`], and delivers interrupts.
+//! A kind of device implements [`device::VirtioDevice`] and is listed in [`attach`]. A transport
+//! only maps its addresses to the registers of a [`DeviceState`], and delivers interrupts.
 
 mod block;
 mod device;

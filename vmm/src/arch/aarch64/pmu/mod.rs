@@ -7,25 +7,25 @@
 mod access;
 mod passthrough;
 mod rewrite;
+mod state;
 
-use kvm_bindings::{
-    KVM_ARM_IRQ_TYPE_PPI, KVM_ARM_IRQ_TYPE_SHIFT, KVM_ARM_IRQ_VCPU_SHIFT, KVM_GUESTDBG_USE_SW_BP,
-};
+use kvm_bindings::KVM_GUESTDBG_USE_SW_BP;
 use kvm_ioctls::VcpuFd;
 use tprof_sys::Kicks;
 use tprof_vpmu::arm::Undefined;
-use tprof_vpmu::{Choice, Clock, Event, Family, Pmu, Spec};
+use tprof_vpmu::{Choice, Clock, Event, Family, Spec};
 
 use self::access::{Access, Target};
 pub(crate) use self::rewrite::Replaced;
-use super::Stepper;
+pub(crate) use self::state::Wiring;
 use super::exception::{self, Syndrome};
 use super::layout::ppi;
 use super::register::Register;
 use crate::control::Shared;
 use crate::error::Doing;
+use crate::exact::Stepper;
 pub(crate) use crate::pmu::EmulatedPmu;
-use crate::pmu::{Emulation, Left};
+use crate::pmu::Emulation;
 use crate::sys::ioctl::Vm;
 use crate::{Client, Config, Cpu, Error, Protocol, Step};
 
@@ -94,28 +94,6 @@ pub(super) fn compatible(config: &Config) -> Option<&'static str> {
 /// What must live until the next entry is over: on Arm, nothing.
 #[derive(Default)]
 pub(crate) struct Pending {}
-
-/// The way from one vCPU's PMU to the GIC.
-pub(crate) struct Wiring {
-    /// The number by which `KVM_IRQ_LINE` knows the line.
-    line: u32,
-    level: bool,
-    /// What has become of the access that the vCPU is still at.
-    outcome: Option<Result<(), Undefined>>,
-    /// Whether an access has been carried out that no step has counted, and if so in user mode.
-    uncounted: Option<bool>,
-}
-
-impl Wiring {
-    pub(crate) fn new(_: &Pmu, index: u8) -> Self {
-        let vcpu = u32::from(index) << KVM_ARM_IRQ_VCPU_SHIFT;
-        let line = KVM_ARM_IRQ_TYPE_PPI << KVM_ARM_IRQ_TYPE_SHIFT | vcpu | INTERRUPT;
-        Self { line, level: false, outcome: None, uncounted: None }
-    }
-
-    /// A level does not depend on whether the guest has run.
-    pub(crate) fn follow_exit(&mut self, _: Left) {}
-}
 
 impl EmulatedPmu<'_> {
     pub(crate) fn count_step(&mut self, step: &Step) {

@@ -12,7 +12,7 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use super::{protected_mode, put};
 use crate::arch::x86_64::layout::{STACK_TOP, port};
 use crate::error::Doing;
-use crate::sys::ioctl::populate;
+use crate::sys::{ioctl::run_until_exit, memory::populate};
 use crate::{Error, Ram};
 
 /// 32-bit code that writes to each page from EAX up to EBX, and changes nothing.
@@ -33,7 +33,7 @@ pub(crate) fn premap_ram(ram: &Ram, vcpu: &mut VcpuFd) -> Result<(), Error> {
     let end = ram.mmap().iter().map(|bank| bank.last_addr().0 + 1).max().unwrap_or_default();
     let (Ok(address), Ok(end)) = (LOOP_ADDRESS.try_into(), end.try_into()) else { return Ok(()) };
     // The loop reads each page first, and a huge page that is read before it is written is split.
-    populate(ram);
+    populate(ram.mmap());
     put(ram, PhysAddr(LOOP_ADDRESS), &LOOP)?;
     let start = protected_mode::Start { address, eax: 0, ebx: end };
     run_and_restore(vcpu, &start).doing("map the guest's RAM")?;
@@ -43,14 +43,10 @@ pub(crate) fn premap_ram(ram: &Ram, vcpu: &mut VcpuFd) -> Result<(), Error> {
 fn run_and_restore(vcpu: &mut VcpuFd, start: &protected_mode::Start) -> io::Result<()> {
     let (regs, sregs) = (vcpu.get_regs()?, vcpu.get_sregs()?);
     protected_mode::enter(vcpu, start)?;
-    loop {
-        match vcpu.run() {
-            Ok(VcpuExit::IoOut(port::TRAP, _)) => break,
-            Ok(exit) => return Err(io::Error::other(format!("the vCPU exited with {exit:?}"))),
-            Err(error) if error.errno() == libc::EINTR => {}
-            Err(error) => return Err(error.into()),
-        }
-    }
+    run_until_exit(vcpu, |exit| match exit {
+        VcpuExit::IoOut(port::TRAP, _) => Ok(()),
+        exit => Err(io::Error::other(format!("the vCPU exited with {exit:?}"))),
+    })??;
     // KVM drops the pending completion of the `out` once RIP has moved.
     vcpu.set_sregs(&sregs)?;
     Ok(vcpu.set_regs(&regs)?)

@@ -1,5 +1,6 @@
-//! The state in which a Multiboot or PVH kernel starts: 32-bit protected mode, flat segments, paging
-//! and interrupts off. PVH asks for more than Multiboot does, and for nothing that it forbids.
+//! The state in which a Multiboot or PVH kernel starts: 32-bit protected mode, flat segments,
+//! paging and interrupts off. PVH asks for more than Multiboot does, and for nothing that it
+//! forbids.
 
 use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;

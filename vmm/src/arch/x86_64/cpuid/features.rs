@@ -104,7 +104,8 @@ fn known_bits(function: u32, index: u32) -> Option<[u32; 4]> {
         (0x8000_0007, _) => [0, 0, 0, bits(&[8])], // TscInvariant
         (0x8000_0008, _) => [
             ALL,
-            // CLZERO, RstrFpErrPtrs, WBNOINVD, IBPB; IBRS to no LMSLE; three of SSBD; PSFD to IBPB_RET
+            // CLZERO, RstrFpErrPtrs, WBNOINVD, IBPB; IBRS to no LMSLE; three of SSBD; PSFD to
+            // IBPB_RET
             bits(&[0, 2, 9, 12]) | span(14, 20) | span(24, 26) | span(28, 30),
             ALL,
             0,

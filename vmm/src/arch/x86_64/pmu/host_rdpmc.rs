@@ -12,17 +12,17 @@ use tprof_introspect::memory::PhysAddr;
 use super::super::long_mode::RFLAGS_FIXED;
 use super::super::{layout, open_kvm};
 use crate::error::Doing;
-use crate::sys::ioctl::Vm;
+use crate::sys::ioctl::{Vm, run_until_exit};
 use crate::{Error, Ram};
 
-const ANSWERED: u8 = 0x80;
-const FAULTED: u8 = 0x81;
+const ANSWERED: u16 = 0x80;
+const FAULTED: u16 = 0x81;
 /// Real-mode code, from address 0x100.
 #[rustfmt::skip]
 const CODE: [u8; 6] = [
-    0x0f, 0x33,     // rdpmc, with ECX 0
-    0xe6, ANSWERED, // out %al, $ANSWERED
-    0xe6, FAULTED,  // out %al, $FAULTED
+    0x0f, 0x33,                      // rdpmc, with ECX 0
+    0xe6, ANSWERED.to_le_bytes()[0], // out %al, $ANSWERED
+    0xe6, FAULTED.to_le_bytes()[0],  // out %al, $FAULTED
 ];
 const CODE_ADDRESS: u64 = 0x100;
 /// The entry for #GP in the real-mode vector table, and the offset of the second `out`.
@@ -48,13 +48,6 @@ fn run_rdpmc() -> Result<bool, Error> {
     let (rip, rsp) = (CODE_ADDRESS, layout::PAGE);
     let regs = kvm_regs { rip, rsp, rflags: RFLAGS_FIXED, ..Default::default() };
     vcpu.set_sregs(&sregs).and_then(|()| vcpu.set_regs(&regs)).doing("set a vCPU's registers")?;
-    loop {
-        match vcpu.run() {
-            Err(error) if error.errno() == libc::EINTR => {}
-            exit => {
-                let exit = exit.doing("run a vCPU")?;
-                return Ok(matches!(exit, VcpuExit::IoOut(port, _) if port == u16::from(ANSWERED)));
-            }
-        }
-    }
+    run_until_exit(&mut vcpu, |exit| matches!(exit, VcpuExit::IoOut(ANSWERED, _)))
+        .doing("run a vCPU")
 }

@@ -113,7 +113,7 @@ impl Lvtpc {
         // Any other kick may have ended the dry run before it began.
         let before = self.count_before.take().filter(|_| last_kicks.is_only(Kick::LEAVE));
         if self.masks_on_delivery && page.get(LVTPC) & MASKED == 0 {
-            let _held = (shared.turnstile.pause(&shared.vcpus), vm.hold_irqs());
+            let _held = (shared.pause_gate.pause(), vm.hold_irqs());
             let pit = PitWatch::start(vm)?;
             let page = Page(cpu.fd.get_lapic()?);
             let needs_dry_run = may_hide_an_expiry(&page, before) && self.dry_runs < MAX_DRY_RUNS;

@@ -7,22 +7,22 @@ mod host_rdpmc;
 mod lvtpc;
 mod pit_watch;
 pub(super) mod rdpmc;
+mod state;
 
 use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE};
-use tprof_introspect::memory::{PhysAddr, VirtAddr};
 use tprof_sys::{Kick, Kicks};
-use tprof_vpmu::{Choice, Event, Pmu, Vendor, cpuid::Leaf};
+use tprof_vpmu::{Choice, Event, Vendor, cpuid::Leaf};
 
 pub use self::host_rdpmc::kvm_answers_rdpmc;
-use self::lvtpc::{Delivery, Lvtpc};
+use self::lvtpc::Delivery;
 use self::rdpmc::Fault;
+pub(crate) use self::state::Wiring;
 use super::layout;
-use super::step::Stepper;
-use super::trap::{Hit, Purpose, Traps, is_trap, last_out};
+use super::trap::{Hit, Purpose, is_trap, last_out};
 use crate::control::Shared;
 use crate::error::Doing;
+use crate::exact::Stepper;
 pub(crate) use crate::pmu::EmulatedPmu;
-use crate::pmu::Left;
 use crate::sys::{dry_run::DryRun, ioctl::Vm};
 use crate::{Client, Cpu, Error, Flow, Step};
 
@@ -58,27 +58,6 @@ pub(crate) enum Trapped {
     NoHandler,
 }
 
-/// The way from one vCPU's PMU to its APIC.
-pub(crate) struct Wiring {
-    lvtpc: Lvtpc,
-    /// An overflow that has not reached the APIC yet.
-    wants_interrupt: bool,
-    /// Where the trap for RDPMC was last put.
-    trap: Option<(VirtAddr, PhysAddr)>,
-}
-
-impl Wiring {
-    pub(crate) fn new(model: &Pmu, _index: u8) -> Self {
-        Self { lvtpc: Lvtpc::new(model.masks_on_delivery()), wants_interrupt: false, trap: None }
-    }
-
-    pub(crate) fn follow_exit(&mut self, left: Left) {
-        if left == Left::Exited {
-            self.lvtpc.guest_ran();
-        }
-    }
-}
-
 impl EmulatedPmu<'_> {
     pub(crate) fn count_step(&mut self, step: &Step) {
         // Intel's event is of near branches only.
@@ -104,7 +83,7 @@ impl EmulatedPmu<'_> {
     pub(crate) fn watch_for_rdpmc(&mut self, cpu: &mut Cpu, shared: &Shared) {
         let Some(handler) = rdpmc::gp_handler(cpu) else { return };
         if !self.wiring.trap.is_some_and(|(at, place)| at == handler && is_trap(&cpu.ram, place)) {
-            let place = Traps::set(cpu, handler, Purpose::Rdpmc, shared).ok();
+            let place = shared.traps.set(cpu, handler, Purpose::Rdpmc, &shared.pause_gate).ok();
             self.wiring.trap = Some(handler).zip(place);
         }
     }

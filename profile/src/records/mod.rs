@@ -9,9 +9,15 @@
 //! the tags that they don't know. Records are built by `Default` and assignment or by their
 //! constructors, because later releases add fields.
 
+mod code;
+mod lines;
+mod trouble;
+
 use prost::{Enumeration, Message};
 
-use crate::{Code, FrameLines, SourceVersion, Trouble};
+pub use self::code::Code;
+pub use self::lines::{FrameLines, Lines, Location, SourceVersion};
+pub use self::trouble::Trouble;
 
 /// Everything that was learned in one stretch of a run.
 #[derive(Clone, PartialEq, Message)]
@@ -54,7 +60,7 @@ pub struct Batch {
     /// New strings for `lines`. They come from the guest's files: escape them before showing them.
     #[prost(string, repeated, tag = "12")]
     pub strings: Vec<String>,
-    /// Source lines for frames. [`Lines`](crate::Lines) fills this and `strings`.
+    /// Source lines for frames. [`Lines`] fills this and `strings`.
     #[prost(message, repeated, tag = "13")]
     pub lines: Vec<FrameLines>,
     /// The code of functions that have samples of their own.

@@ -8,12 +8,12 @@ use kvm_bindings::{KVM_VCPUEVENT_VALID_NMI_PENDING, KVM_VCPUEVENT_VALID_SMM};
 use tprof_introspect::memory::VirtualMemory;
 use zerocopy::IntoBytes;
 
-use super::super::cpu::{RFLAGS_IF, RFLAGS_RF};
-use super::super::has_hardware_virtualization;
-use super::super::instruction::{Instruction, Kind};
-use super::super::trap::is_trap;
 use crate::Cpu;
+use crate::arch::x86_64::cpu::{RFLAGS_IF, RFLAGS_RF};
+use crate::arch::x86_64::instruction::{Instruction, Kind};
+use crate::arch::x86_64::trap::is_trap;
 use crate::exact::Shutter;
+use crate::arch::x86_64::has_hardware_virtualization;
 
 const CANNOT_LEAVE_RING_0: &str =
     "this KVM steps only a 64-bit IRET to ring 0; use --accel emulated";

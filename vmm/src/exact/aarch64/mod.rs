@@ -17,12 +17,12 @@ use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 
 use self::instruction::{Instruction, LENGTH, MaskUse};
 use self::sequence::Sequence;
-use super::Registers;
-use super::debug::{Hit, with_breakpoints};
-use super::register::{Register, pstate};
+use super::{After, Progress, START_UP_POLL, Shutter};
+use crate::arch::Registers;
+use crate::arch::aarch64::debug::{Hit, with_breakpoints};
+use crate::arch::aarch64::register::{Register, pstate};
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::exact::{After, Progress, START_UP_POLL, Shutter};
 use crate::{Cpu, Error, Flow, Step};
 
 /// The most instructions that one entry retires.
@@ -92,7 +92,7 @@ impl<'a> Stepper<'a> {
     }
 
     /// Whether the breakpoints are those around a sequence.
-    pub(super) fn is_in_sequence(&self) -> bool {
+    pub(crate) fn is_in_sequence(&self) -> bool {
         self.plan.is_some_and(|plan| plan.sequence.is_some())
     }
 
@@ -102,7 +102,7 @@ impl<'a> Stepper<'a> {
     }
 
     /// While the PMU's line is high, interrupts are not held back.
-    pub(super) fn set_overflow(&mut self, level: bool) {
+    pub(crate) fn set_overflow(&mut self, level: bool) {
         self.has_overflow = level;
     }
 

@@ -2,8 +2,8 @@
 
 use tprof_introspect::memory::VirtAddr;
 
-use super::super::cpu::WFI;
 use crate::Flow;
+use crate::arch::aarch64::cpu::WFI;
 
 pub(super) const LENGTH: u64 = 4;
 

@@ -6,9 +6,9 @@
 //!
 //! The same steps take a vCPU that is not being counted over one of our traps.
 
+mod emulate;
 mod handlers;
 mod pv_records;
-mod stand_in;
 mod trap_flag;
 
 use std::sync::atomic::Ordering::SeqCst;
@@ -24,13 +24,13 @@ use tprof_introspect::unwind::x86_64::Registers;
 use self::handlers::Handlers;
 use self::pv_records::PvRecords;
 use self::trap_flag::Loan;
-use super::cpu::RFLAGS_TF;
-use super::has_hardware_virtualization;
-use super::instruction::{Instruction, Kind};
-use super::trap::{Hit, Lifted};
+use super::{After, Progress, START_UP_POLL, Shutter};
+use crate::arch::x86_64::cpu::RFLAGS_TF;
+use crate::arch::x86_64::instruction::{Instruction, Kind};
+use crate::arch::x86_64::trap::{Hit, Lifted};
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::exact::{After, Progress, START_UP_POLL, Shutter};
+use crate::arch::x86_64::has_hardware_virtualization;
 use crate::{Cpu, Error, Flow, Step};
 
 /// The most instructions that one entry retires.
@@ -138,7 +138,7 @@ impl<'a> Stepper<'a> {
     pub(crate) fn pass(&mut self, hit: Hit, wanted: bool, cpu: &mut Cpu) {
         // The trap before this one may still be lifted, and its pause must end first.
         self.lifted = None;
-        self.lifted = hit.pass(cpu, wanted, self.shared);
+        self.lifted = hit.pass(cpu, wanted, &self.shared.traps, &self.shared.pause_gate);
     }
 
     /// An overflow's interrupt has been sent to `vector`, and must not be held back.
@@ -228,7 +228,7 @@ impl<'a> Stepper<'a> {
             return Err("it raises a vector that is reserved or has no handler");
         }
         let shutter = is_open.then_some(&self.shutter);
-        plan.is_done = stand_in::run(&plan.instruction, shutter, cpu)?;
+        plan.is_done = emulate::run(&plan.instruction, shutter, cpu)?;
         if plan.is_done {
             cpu.return_at_once();
         }
@@ -325,7 +325,7 @@ impl<'a> Stepper<'a> {
 }
 
 /// Whether some host runs the next instruction in the same step. But for a load of SS, these get to
-/// KVM only where [`stand_in`] has made way for an interrupt, and that has not come.
+/// KVM only where [`emulate`] has made way for an interrupt, and that has not come.
 fn may_take_next_along(kind: Kind) -> bool {
     matches!(kind, Kind::LoadSs | Kind::Pause | Kind::WriteMsr)
 }

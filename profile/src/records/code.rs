@@ -1,7 +1,8 @@
 //! The machine code of sampled functions.
 //!
 //! A kernel patches and relocates itself, and frees its init text and its modules, so no file says
-//! what it ran. A profile therefore keeps the bytes of the functions that have samples of their own.
+//! what it ran. A profile therefore keeps the bytes of the functions that have samples of their
+//! own.
 
 use prost::Message;
 

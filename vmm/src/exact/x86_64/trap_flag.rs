@@ -6,9 +6,9 @@
 
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 
-use super::super::cpu::RFLAGS_TF;
-use super::super::instruction::Kind;
 use crate::Cpu;
+use crate::arch::x86_64::cpu::RFLAGS_TF;
+use crate::arch::x86_64::instruction::Kind;
 
 /// The flags that SYSCALL clears.
 const FMASK: u32 = 0xc000_0084;

@@ -1,5 +1,4 @@
-//! The exits after which a vCPU cannot go on. Their fields are those of `struct kvm_run` in Linux's
-//! `Documentation/virt/kvm/api.rst`.
+//! Why a machine stopped.
 
 use std::fmt;
 
@@ -9,8 +8,28 @@ use kvm_bindings::{
 };
 use serde::{Deserialize, Serialize};
 
-/// An exit that we cannot serve, with what KVM said of it. It may be read on a machine of another
-/// architecture.
+/// Why a machine stopped.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Stop {
+    /// [`Handle::stop`](crate::Handle::stop) was called.
+    Asked,
+    /// The guest switched the power off.
+    PowerOff,
+    /// The guest asked for a reset.
+    Reset,
+    /// The guest wrote this byte to the exit port.
+    Exit(u8),
+    /// Every vCPU is halted with interrupts off, so none will run again.
+    Halted,
+    /// This vCPU faulted while it was taking a double fault.
+    TripleFault(u8),
+    /// KVM could not run this vCPU's next instruction, and may have said why.
+    Unrunnable(u8, Option<UnhandledExit>),
+}
+
+/// An exit that we cannot serve, with the fields that `struct kvm_run` has for it (Linux's
+/// `Documentation/virt/kvm/api.rst`). It may be read on a machine of another architecture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum UnhandledExit {

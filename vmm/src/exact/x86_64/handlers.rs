@@ -5,8 +5,8 @@
 
 use tprof_introspect::memory::VirtAddr;
 
-use super::super::idt::Idt;
-use super::super::trap::{Purpose, Traps, Unfit};
+use crate::arch::x86_64::idt::Idt;
+use crate::arch::x86_64::trap::{Purpose, Unfit};
 use crate::control::Shared;
 use crate::{Cpu, Error};
 
@@ -53,7 +53,8 @@ impl Handlers {
         gates.clone_into(&mut self.gates);
         for (vector, known) in (0..=u8::MAX).zip(&mut self.by_vector) {
             *known = idt.handler(cpu, vector).filter(|_| can_occur(vector));
-            match known.map(|handler| Traps::set(cpu, handler, Purpose::Handler, shared)) {
+            let set = |at| shared.traps.set(cpu, at, Purpose::Handler, &shared.pause_gate);
+            match known.map(set) {
                 None | Some(Ok(_) | Err(Unfit::Unmapped)) => {}
                 Some(Err(why)) => {
                     let why = why.reason();
