@@ -3,7 +3,7 @@
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
 
-use tprof_sys::signal::{Kick, Kickable};
+use tprof_sys::{Kick, Kickable};
 use vmm_sys_util::signal::{block_signal, unblock_signal};
 
 use super::ioctl::unblock_signals_in_guest;
