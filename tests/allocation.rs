@@ -11,6 +11,7 @@ use std::sync::{Arc, mpsc};
 use libtest_mimic::{Arguments, Trial};
 use tprof_guest_images::DEMO;
 use tprof_introspect::image::Kernel;
+use tprof_introspect::os::GuestOs;
 use tprof_introspect::user::Program;
 use tprof_machine::{
     Client, Config, Cpu, Exit, Handle, Machine, Observer, Protocol, Site, check_kvm,
@@ -100,7 +101,7 @@ fn taking_a_sample_allocates_nothing() {
     let machine = Machine::new(&Config::new(protocol, DEMO.to_vec(), 64 << 20)).unwrap();
     let program = Program::parse("demo", DEMO.to_vec()).unwrap();
     let text = Kernel::parse(DEMO).unwrap().text();
-    let guest = Arc::new(Guest::new(Description::new(text, None, &[program])));
+    let guest = Arc::new(Guest::new(Description::new(text, GuestOs::Bare, &[program])));
     let settings = Settings::new(Event::parse_list("cycles,exits").unwrap(), 2000).unwrap();
     let sampler = Sampler::new(settings, Arc::clone(&guest), 1, machine.clock_hz()).unwrap();
 

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::target::Arch;
+use tprof_introspect::Arch;
 
 /// Why a program or file cannot be packed.
 #[derive(Debug, thiserror::Error)]

@@ -4,16 +4,17 @@
 //! installation. So dependencies are read from each module's own `.modinfo` section.
 
 use std::collections::{BTreeMap, HashSet};
-use std::fs::{self, File};
-use std::io::{self, BufReader, Read};
+use std::fs;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use object::{Object, ObjectSection};
+use tprof_introspect::image::{Compression, file};
 use walkdir::WalkDir;
 
 const BUILT_IN: &str = "modules.builtin";
 /// Bounds a damaged stream. KVM with its debug information is a fraction of this.
-const MOST_MODULE_BYTES: u64 = 256 << 20;
+const MAX_MODULE_BYTES: u64 = 256 << 20;
 
 /// A module, ready for `init_module`.
 #[non_exhaustive]
@@ -153,18 +154,11 @@ fn name_of(file: &Path) -> Option<String> {
 }
 
 fn unpack(path: &Path) -> io::Result<Vec<u8>> {
-    let file = BufReader::new(File::open(path)?);
-    let reader: Box<dyn Read> = match path.extension().and_then(|ending| ending.to_str()) {
-        Some("xz") => Box::new(lzma_rust2::XzReader::new(file, false)),
-        Some("gz") => Box::new(flate2::bufread::GzDecoder::new(file)),
-        Some("zst") => {
-            Box::new(ruzstd::decoding::StreamingDecoder::new(file).map_err(io::Error::other)?)
-        }
-        _ => Box::new(file),
-    };
-    let mut elf = Vec::new();
-    reader.take(MOST_MODULE_BYTES).read_to_end(&mut elf)?;
-    Ok(elf)
+    let bytes = file::read(path, MAX_MODULE_BYTES)?;
+    match Compression::of(&bytes) {
+        Some(compression) => compression.decompress(&bytes, MAX_MODULE_BYTES),
+        None => Ok(bytes),
+    }
 }
 
 /// `.modinfo`, a run of NUL-terminated `key=value` strings.

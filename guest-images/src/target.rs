@@ -8,51 +8,14 @@ use std::path::{Path, PathBuf};
 use object::elf::{self, FileHeader32, FileHeader64};
 use object::read::elf::FileHeader;
 use object::{Endianness, FileKind};
+use tprof_introspect::Arch;
 
 use crate::error::PackError;
 
 const INIT: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/init"));
 
-/// The architecture of a guest's kernel, or of a program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Arch {
-    /// x86, of either width.
-    X86,
-    /// AArch64.
-    Arm64,
-    /// 32-bit Arm.
-    Arm,
-}
-
-impl Arch {
-    /// Our own.
-    pub const NATIVE: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::X86 };
-
-    /// Whether a kernel of this architecture can run such a program.
-    pub(crate) fn runs(self, program: Self) -> bool {
-        self == program || (self, program) == (Self::Arm64, Self::Arm)
-    }
-
-    /// Debian's name for it, in the paths of libraries and cross tools.
-    pub(crate) fn triple(self) -> &'static str {
-        match self {
-            Self::X86 => "x86_64-linux-gnu",
-            Self::Arm64 => "aarch64-linux-gnu",
-            Self::Arm => "arm-linux-gnueabihf",
-        }
-    }
-}
-
-impl fmt::Display for Arch {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            Self::X86 => "x86",
-            Self::Arm64 => "arm64",
-            Self::Arm => "32-bit Arm",
-        })
-    }
-}
+/// The architecture of this program.
+pub const HOST_ARCH: Arch = if cfg!(target_arch = "aarch64") { Arch::Arm64 } else { Arch::X86 };
 
 /// What kind of CPU a file is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -117,7 +80,7 @@ impl Target {
 
     /// A guest of our own architecture, which runs the host's programs.
     pub fn native() -> Self {
-        Self::new(Arch::NATIVE, INIT.into(), None)
+        Self::new(HOST_ARCH, INIT.into(), None)
     }
 }
 

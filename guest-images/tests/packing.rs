@@ -14,7 +14,8 @@ use tempfile::{TempDir, tempdir};
 use tprof_guest_images::initramfs::Archive;
 use tprof_guest_images::payload::{CopyIn, PackError, Payload};
 use tprof_guest_images::storage::Storage;
-use tprof_guest_images::target::{Arch, Target};
+use tprof_guest_images::target::Target;
+use tprof_introspect::Arch;
 
 fn cpio(archive: &[u8], arguments: &[&str], folder: &Path) -> Vec<u8> {
     let mut input = tempfile::tempfile().unwrap();

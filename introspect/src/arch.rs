@@ -1,13 +1,12 @@
-//! The kinds of processor that a kernel may be built for.
+//! The kinds of processor that a guest may have.
 
 use std::fmt;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-/// The instruction set of a kernel. All are little-endian.
+/// The architecture of a kernel or a program. All are little-endian.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Arch {
     /// x86-64, or the 32-bit x86 of a Multiboot or PVH kernel.
     #[default]
@@ -19,6 +18,20 @@ pub enum Arch {
 }
 
 impl Arch {
+    /// Whether a kernel of this architecture can run such a program.
+    pub fn runs(self, program: Self) -> bool {
+        self == program || (self, program) == (Self::Arm64, Self::Arm)
+    }
+
+    /// Debian's name for it, in the paths of libraries and cross tools.
+    pub fn triple(self) -> &'static str {
+        match self {
+            Self::X86 => "x86_64-linux-gnu",
+            Self::Arm64 => "aarch64-linux-gnu",
+            Self::Arm => "arm-linux-gnueabihf",
+        }
+    }
+
     /// The addresses at which Linux may be linked (each architecture's `asm/memory.h`, and
     /// Documentation/arch/x86/x86_64/mm.rst).
     pub(crate) const fn linux_window(self) -> Range<u64> {
@@ -43,7 +56,7 @@ impl Arch {
 impl fmt::Display for Arch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
-            Self::X86 => "x86-64",
+            Self::X86 => "x86",
             Self::Arm64 => "arm64",
             Self::Arm => "32-bit Arm",
         })

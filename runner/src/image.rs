@@ -7,13 +7,12 @@ use std::time::SystemTime;
 use tprof_guest_images::payload::STAGED_ROOT;
 use tprof_introspect::image::Kernel;
 use tprof_introspect::image::file;
-use tprof_introspect::os::linux::Layout;
+use tprof_introspect::os::GuestOs;
 use tprof_introspect::symbols::file::SymbolFiles;
 use tprof_introspect::symbols::{ObjectFiles, SymbolTable};
-use tprof_introspect::unwind::Rules;
 use tprof_introspect::user::Program;
 use tprof_profile::{Object, ObjectKind};
-use tprof_sampler::{Description, Linux};
+use tprof_sampler::Description;
 
 use crate::Error;
 
@@ -39,10 +38,7 @@ impl Image {
         symbol_files: &[PathBuf],
     ) -> Result<Self, Error> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let own = match kernel.is_linux() {
-            true => Program::vdso(&kernel),
-            false => Program::parse(&name, kernel.elf().to_vec()),
-        };
+        let own = kernel.program(&name);
         let (symbols, programs) = (Arc::new(kernel.symbols().clone()), own.into_iter().collect());
         let (built, (debug_elf, given)) = (file::modified(path), Default::default());
         let mut image = Self { name, kernel, symbols, debug_elf, built, programs, given };
@@ -75,12 +71,8 @@ impl Image {
 
     /// What the sampler needs to know of the guest.
     pub(crate) fn describe(&self) -> Description {
-        let linux = self.kernel.is_linux().then(|| Linux {
-            locator: self.kernel.locator(),
-            rules: Rules::of(&self.kernel, &self.symbols),
-            layout: Layout::of(&self.kernel, &self.symbols, self.debug_elf.as_deref()),
-        });
-        Description::new(self.kernel.text(), linux, &self.programs)
+        let os = GuestOs::of(&self.kernel, &self.symbols, self.debug_elf.as_deref());
+        Description::new(self.kernel.text(), os, &self.programs)
     }
 
     /// Where the names, source lines and code of the guest's objects come from.

@@ -264,7 +264,7 @@ impl<'a> Breakpoints<'a> {
 
     /// Notes the hooks that were wanted, and not ready, when the vCPU last ran.
     pub(crate) fn note_gaps(&self, cpu: &mut Cpu) {
-        let is_before_linux = self.guest.linux.is_some() && !cpu.may_have_started_linux();
+        let is_before_linux = !self.guest.os.is_bare() && !cpu.may_have_started_linux();
         if self.made_from.is_none() || is_before_linux {
             return;
         }

@@ -4,6 +4,7 @@
 //! is copied out here and now. Nothing here allocates or locks.
 
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::os::GuestOs;
 use tprof_introspect::os::linux::{Reader, Task};
 use tprof_introspect::unwind::{End, Frame, MAX_FRAMES, Visitor};
 use tprof_introspect::user::UserWalker;
@@ -43,12 +44,11 @@ pub(crate) struct Capturer<'a> {
 
 impl<'a> Capturer<'a> {
     pub(crate) fn new(guest: &'a Guest, call_graph: bool) -> Self {
-        let linux = guest.linux.as_ref();
         Self {
             guest,
             most_frames: if call_graph { MAX_FRAMES } else { 1 },
-            kernel: linux.filter(|_| call_graph).map(|it| KernelWalker::new(&it.rules)),
-            reader: linux.and_then(|it| it.layout.as_ref()).map(Reader::new),
+            kernel: if call_graph { guest.os.unwind_rules().map(KernelWalker::new) } else { None },
+            reader: guest.os.reader(),
             user: UserWalker::new(),
             current: Current::default(),
         }
@@ -80,9 +80,9 @@ impl<'a> Capturer<'a> {
         ring: &mut Writer,
     ) -> bool {
         let (ram, usual) = (&cpu.ram(), std::mem::replace(&mut self.most_frames, frames));
-        let is_whole = match self.guest.linux {
-            Some(_) => self.linux(at, cpu, ram, ring),
-            None => self.other(at, cpu, ram, ring),
+        let is_whole = match self.guest.os {
+            GuestOs::Linux(_) => self.linux(at, cpu, ram, ring),
+            GuestOs::Bare => self.other(at, cpu, ram, ring),
         };
         // Since `at`, it may have entered or left user code of another width.
         if at.is_user == cpu.is_user() {

@@ -267,10 +267,11 @@ impl Sink for Interner<'_> {
 mod tests {
     use super::*;
     use crate::{Description, ring};
+    use tprof_introspect::os::GuestOs;
 
     #[test]
     fn samples_share_a_stack_only_if_their_frames_and_their_cut_are_the_same() {
-        let guest = Guest::new(Description::new(0..0, None, &[]));
+        let guest = Guest::new(Description::new(0..0, GuestOs::Bare, &[]));
         let ((mut writer, mut reader), mut interner) = (ring::new(), Interner::new(&guest));
         let mut rng = fastrand::Rng::with_seed(1);
         let mut draw = || (Vec::from_iter((0..rng.u8(1..6)).map(|_| rng.u64(..3))), rng.bool());
@@ -300,7 +301,7 @@ mod tests {
         const SAMPLES: usize = 100_000;
         let (mut writer, mut reader) = ring::new();
         let drainer = std::thread::spawn(move || {
-            let guest = Guest::new(Description::new(0..0, None, &[]));
+            let guest = Guest::new(Description::new(0..0, GuestOs::Bare, &[]));
             let mut interner = Interner::new(&guest);
             reader.wake_this_thread();
             reader.drain(0, &mut interner);

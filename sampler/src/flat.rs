@@ -171,12 +171,12 @@ impl<'a> Harvester<'a> {
         let bias = guest.known_bias();
         let image = bias.filter(|&bias| guest.text.contains(&address.0.wrapping_sub(bias)));
         // Page-table isolation may be hiding the image, whose code is copied with the frame.
-        let is_hidden = guest.linux.is_some() && arch::paging_without_isolation(cpu).is_some();
+        let is_hidden = !guest.os.is_bare() && arch::paging_without_isolation(cpu).is_some();
         if is_user || image.is_some() && !is_hidden {
             let leaf = Frame { address, is_return: false };
             ring.frame(leaf, is_user, image.map(Code::Image), &cpu.memory());
             // The host's ring has no code width. A bare-metal kernel seldom changes it.
-            if guest.linux.is_none() && is_user == cpu.is_user() {
+            if guest.os.is_bare() && is_user == cpu.is_user() {
                 ring.draft.set_x86_bits(arch::x86_bits(cpu));
             }
             return;

@@ -5,9 +5,7 @@ use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-use tprof_introspect::os::linux::Layout;
-use tprof_introspect::os::linux::kaslr::Locator;
-use tprof_introspect::unwind::Rules;
+use tprof_introspect::os::GuestOs;
 use tprof_introspect::user::{Program, Programs, UnwindInfo};
 use tprof_profile::{Object, ObjectKind};
 
@@ -17,7 +15,7 @@ use crate::ring::Code;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Description {
     text: Range<u64>,
-    linux: Option<Linux>,
+    os: GuestOs,
     identities: Vec<Identity>,
     programs: Vec<UnwindInfo>,
 }
@@ -30,40 +28,24 @@ struct Identity {
     code_digest: Vec<u8>,
 }
 
-/// How to read a Linux kernel.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Linux {
-    /// How to find the image, if it moves itself.
-    pub locator: Option<Locator>,
-    /// How to walk its stacks.
-    pub rules: Rules,
-    /// Where its tasks and modules are, if that could be found out.
-    pub layout: Option<Layout>,
-}
-
 impl Description {
-    /// A kernel that is linked at `text`, and the `programs` that may run on it. Unless it is
-    /// Linux, the first of them is the kernel itself.
-    pub fn new(text: Range<u64>, linux: Option<Linux>, programs: &[Program]) -> Self {
+    /// A kernel that is linked at `text`, and the `programs` that may run on it. If `os` is bare,
+    /// the first of them is the kernel itself.
+    pub fn new(text: Range<u64>, os: GuestOs, programs: &[Program]) -> Self {
         let identity = |it: &Program| Identity {
             path: it.path().to_owned(),
             build_id: it.build_id().to_vec(),
             code_digest: it.code_digest().to_vec(),
         };
         let identities = programs.iter().map(identity).collect();
-        Self {
-            text,
-            linux,
-            identities,
-            programs: programs.iter().map(Program::unwind_info).collect(),
-        }
+        Self { text, os, identities, programs: programs.iter().map(Program::unwind_info).collect() }
     }
 }
 
 /// A [`Description`] that is ready for use by all vCPUs.
 pub struct Guest {
     pub(crate) text: Range<u64>,
-    pub(crate) linux: Option<Linux>,
+    pub(crate) os: GuestOs,
     pub(crate) programs: Programs,
     identities: Vec<Identity>,
     bias: OnceLock<u64>,
@@ -72,17 +54,21 @@ pub struct Guest {
 impl Guest {
     /// Indexes the programs' unwind tables.
     pub fn new(description: Description) -> Self {
-        let Description { text, linux, identities, programs } = description;
-        let moves = linux.as_ref().is_some_and(|it| it.locator.is_some());
-        let bias = if moves { OnceLock::new() } else { OnceLock::from(0) };
-        Self { text, linux, programs: Programs::new(programs), identities, bias }
+        let Description { text, os, identities, programs } = description;
+        let bias = if os.is_relocatable() { OnceLock::new() } else { OnceLock::from(0) };
+        Self { text, os, programs: Programs::new(programs), identities, bias }
+    }
+
+    /// Its operating system.
+    pub fn os(&self) -> &GuestOs {
+        &self.os
     }
 
     /// How far the kernel's image is from where it was linked. It is searched for in `memory`
     /// until it has been found.
     pub fn bias(&self, memory: &impl VirtualMemory) -> Option<u64> {
         self.known_bias().or_else(|| {
-            let bias = self.linux.as_ref()?.locator.as_ref()?.find(memory)?;
+            let bias = self.os.find_bias(memory)?;
             Some(*self.bias.get_or_init(|| bias))
         })
     }
@@ -92,15 +78,17 @@ impl Guest {
     pub fn bias_around(&self, memory: &impl VirtualMemory, code: VirtAddr) -> Option<u64> {
         self.known_bias().or_else(|| {
             // In the lower half it is only on its way up.
-            let locator = self.linux.as_ref()?.locator.as_ref().filter(|_| code.0 >> 63 == 1)?;
-            let bias = locator.find_around(memory, code)?;
+            if code.0 >> 63 == 0 {
+                return None;
+            }
+            let bias = self.os.find_bias_around(memory, code)?;
             Some(*self.bias.get_or_init(|| bias))
         })
     }
 
     /// The image, if Linux runs it at the low address `ip`.
     pub(crate) fn early_image(&self, memory: &impl VirtualMemory, ip: VirtAddr) -> Option<Code> {
-        self.linux.as_ref()?.locator.as_ref()?.find_around(memory, ip).map(Code::Image)
+        self.os.find_bias_around(memory, ip).map(Code::Image)
     }
 
     /// Whether there is a Linux that we would recognise, and it has yet to reach its own addresses.
@@ -111,7 +99,7 @@ impl Guest {
     /// Whether its kernel keeps to the upper half of the addresses once it has started, and user
     /// code to the lower, as in a 64-bit Linux.
     pub(crate) fn has_modes_apart(&self) -> bool {
-        self.linux.is_some() && self.text.start.cast_signed() < 0
+        !self.os.is_bare() && self.text.start.cast_signed() < 0
     }
 
     pub(crate) fn known_bias(&self) -> Option<u64> {

@@ -37,7 +37,7 @@ impl<M: VirtualMemory> KernelFrames<'_, M> {
             return (Some(Code::Image(bias)), unwind::Code::Image, range);
         }
         // This takes two reads, where a module that is not there takes a search of them all.
-        let rules = self.guest.linux.as_ref().map(|it| &it.rules);
+        let rules = self.guest.os.unwind_rules();
         if let Some(original) = rules.and_then(|it| it.ftrace_original(memory, bias, address)) {
             return (Some(Code::FtraceTrampoline), unwind::Code::Copy(original), 0..0);
         }

@@ -36,7 +36,7 @@ pub use event::{Catalog, Event, EventError, Listed};
 #[doc(hidden)]
 pub use feed::Feed;
 pub use glance::glance;
-pub use guest::{Description, Guest, Linux};
+pub use guest::{Description, Guest};
 pub use hook::Moment;
 pub use probe::Probe;
 pub use sampler::{DEFAULT_RATE, Error, MAX_EVENTS, MAX_RATE, Output, Sampler, Settings};

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
+use tprof_introspect::Arch;
 use tprof_vpmu::{Choice, Journal};
 
 use crate::Disk;
@@ -44,14 +45,23 @@ impl Protocol {
         )
     }
 
+    /// The kernel's architecture.
+    pub fn arch(self) -> Arch {
+        match self {
+            Self::Arm64Image | Self::Arm64Flat | Self::Arm64Elf => Arch::Arm64,
+            Self::ArmZImage | Self::ArmElf => Arch::Arm,
+            _ => Arch::X86,
+        }
+    }
+
     /// Whether the kernel is for Arm, of either width.
     pub fn is_arm(self) -> bool {
-        matches!(self, Self::Arm64Image | Self::Arm64Flat | Self::Arm64Elf) || self.is_armv7()
+        self.arch() != Arch::X86
     }
 
     /// Whether the kernel is for 32-bit Arm.
     pub fn is_armv7(self) -> bool {
-        matches!(self, Self::ArmZImage | Self::ArmElf)
+        self.arch() == Arch::Arm
     }
 
     /// Whether this build's KVM is of the kernel's architecture.

@@ -5,11 +5,12 @@
 
 use std::path::{Path, PathBuf};
 
+use tprof_introspect::Arch;
+
 use super::{Archive, PackError};
 use crate::libraries::{self, LOADER_CACHE};
 use crate::rooted::Rooted;
 use crate::search_path::STANDARD_PATH;
-use crate::target::Arch;
 
 impl Archive {
     /// The program of the target's root that a bare name or an absolute path means.

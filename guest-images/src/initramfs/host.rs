@@ -11,11 +11,13 @@ use std::path::{self, Path, PathBuf};
 
 use walkdir::WalkDir;
 
+use tprof_introspect::Arch;
+
 use super::{Archive, Entry, PackError};
 use crate::libraries::{self, LOADER_CACHE};
 use crate::needs::Needs;
 use crate::rooted::{MOST_LINKS, Rooted};
-use crate::target::{Arch, BuiltFor};
+use crate::target::{BuiltFor, HOST_ARCH};
 
 /// The most that an archive takes from the host.
 const MOST_BYTES: u64 = 2 << 30;
@@ -105,7 +107,7 @@ impl Archive {
     }
 
     fn arch(&self) -> Arch {
-        self.arch.unwrap_or(Arch::NATIVE)
+        self.arch.unwrap_or(HOST_ARCH)
     }
 
     /// Refuses a regular file that the guest's CPU cannot run.
@@ -152,7 +154,7 @@ impl Archive {
         match (Needs::of(contents), built_for) {
             (Needs::Nothing, _) => Ok(()),
             (Needs::Loader(loader), BuiltFor::Known(arch))
-                if arch != Arch::NATIVE || self.target_root.is_some() =>
+                if arch != HOST_ARCH || self.target_root.is_some() =>
             {
                 self.add_foreign_libraries(host, arch, &loader)
             }

@@ -14,11 +14,13 @@ use std::path::{Component, Path, PathBuf};
 
 use cpio::newc::{Builder, ModeFileType};
 
+use tprof_introspect::Arch;
+
 use self::host::EnvLookup;
 pub(crate) use self::host::is_executable;
 pub use crate::error::PackError;
 use crate::rooted::{self, MOST_LINKS};
-use crate::target::{Arch, Target};
+use crate::target::Target;
 
 /// An initramfs under construction. Paths start at the guest's root, with or without a `/`.
 /// Missing parents are made, links among them are followed, and a later entry replaces an earlier.

@@ -1,4 +1,4 @@
-//! The seven compressions of kernels and initrds, behind one reader that stops a bomb.
+//! Decompresses kernels, initrds, modules and ELF sections, with limits that stop a bomb.
 
 use std::cell::Cell;
 use std::io::{self, BufRead, Read};
@@ -19,9 +19,13 @@ pub(super) const MAX_WINDOW: u32 = 128 << 20;
 /// An LZMA decoder's limit counts its tables too. The next size of dictionary is half as large again.
 const MAX_LZMA_KIB: u32 = (MAX_WINDOW + MAX_WINDOW / 8) >> 10;
 
+/// A compression format.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Compression {
+#[allow(missing_docs, reason = "each variant is its format's name")]
+pub enum Compression {
     Gzip,
+    /// Only in ELF sections, whose header names it.
+    Zlib,
     Xz,
     Lzma,
     Zstd,
@@ -37,6 +41,7 @@ pub(crate) struct Unpacker {
 }
 
 impl Compression {
+    /// The format whose magic number `bytes` start with.
     pub fn of(bytes: &[u8]) -> Option<Self> {
         match bytes {
             [0x1f, 0x8b, ..] => Some(Self::Gzip),
@@ -50,9 +55,17 @@ impl Compression {
         }
     }
 
-    pub fn name(self) -> &'static str {
+    /// The first `limit` bytes that `stream` decompresses to.
+    pub fn decompress(self, stream: &[u8], limit: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        self.decode(Input(&Cell::new(stream)), |it| it.take(limit).read_to_end(&mut bytes))?;
+        Ok(bytes)
+    }
+
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Gzip => "gzip",
+            Self::Zlib => "zlib",
             Self::Xz => "xz",
             Self::Lzma => "lzma",
             Self::Zstd => "zstd",
@@ -69,6 +82,7 @@ impl Compression {
     ) -> io::Result<T> {
         match self {
             Self::Gzip => read(&mut flate2::bufread::GzDecoder::new(input)),
+            Self::Zlib => read(&mut flate2::bufread::ZlibDecoder::new(input)),
             Self::Xz => {
                 read(&mut Xz(lzma_rust2::XzReader::new_mem_limit(input, false, MAX_LZMA_KIB)))
             }

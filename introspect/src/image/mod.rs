@@ -14,7 +14,6 @@ mod compression;
 pub(crate) mod elf;
 mod error;
 pub mod file;
-mod identity;
 mod linux;
 pub mod machine_code;
 mod multiboot;
@@ -28,11 +27,13 @@ use std::ops::Range;
 pub(crate) use arm::is_arm_image;
 pub use boot::{Boot, LoadPlan, Piece, UnknownBoot};
 pub(crate) use bzimage::is_bzimage;
-pub(crate) use compression::{Compression, Unpacker};
+pub use compression::Compression;
+pub(crate) use compression::Unpacker;
 pub use error::ImageError;
-pub(crate) use wrapper::widen;
+pub(crate) use wrapper::{is_64_bit_code, widen};
 
 use crate::Arch;
+use crate::os::OsKind;
 use crate::os::linux::kallsyms::Entry;
 use crate::os::linux::kaslr::Locator;
 use crate::symbols::{Definition, Definitions, Room, SymbolTable, TooManySymbols};
@@ -60,7 +61,7 @@ pub struct Kernel {
     code_in_file: Vec<Range<u64>>,
     ways: Ways,
     /// What a flat Multiboot image loads.
-    flat: Option<LoadPlan>,
+    pub(crate) flat: Option<LoadPlan>,
     contents: Contents,
 }
 
@@ -230,7 +231,12 @@ impl Kernel {
         self.ways.choose(asked)
     }
 
-    /// Whether this is a bzImage or a zImage, or has Linux's version banner.
+    /// Linux if this is a bzImage or a zImage, or has Linux's version banner.
+    pub fn os(&self) -> OsKind {
+        if self.contents.is_linux { OsKind::Linux } else { OsKind::Bare }
+    }
+
+    /// Whether [`Self::os`] is Linux.
     pub fn is_linux(&self) -> bool {
         self.contents.is_linux
     }

@@ -49,7 +49,7 @@ pub(crate) fn widen(file: &[u8]) -> Result<Cow<'_, [u8]>, ImageError> {
 
 /// Most moves in 64-bit x86 code have a REX.W prefix. In 32-bit code that byte is a `dec`, which
 /// comes before a few in a hundred.
-pub(super) fn is_64_bit_code<'a>(code: impl Iterator<Item = &'a [u8]>) -> bool {
+pub(crate) fn is_64_bit_code<'a>(code: impl Iterator<Item = &'a [u8]>) -> bool {
     let pairs = code.flat_map(|bytes| bytes.array_windows().take(CODE_SAMPLE));
     let moves = pairs.filter(|[_, opcode]| matches!(opcode, 0x89 | 0x8b));
     let (wide, all) = moves.fold((0, 0), |(wide, all), [prefix, _]| {

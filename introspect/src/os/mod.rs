@@ -1,3 +1,160 @@
 //! What differs between guest operating systems.
+//!
+//! Each has a folder here, and a variant of [`GuestOs`], through which other crates read a running
+//! guest. [`OsKind`] is its tag: that much is known from a kernel's header.
 
+mod bare;
 pub mod linux;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Arch;
+use crate::image::Kernel;
+use crate::memory::{VirtAddr, VirtualMemory};
+use crate::symbols::SymbolTable;
+use crate::symbols::file::Identity;
+use crate::unwind::Rules;
+use crate::user::Program;
+use linux::{Linux, Reader};
+
+/// Which operating system a kernel is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum OsKind {
+    /// Linux.
+    Linux,
+    /// A bare-metal program, or a kernel whose insides we do not know.
+    #[default]
+    Bare,
+}
+
+impl OsKind {
+    /// The start of the kernel's command line.
+    pub fn default_arguments(self, arch: Arch) -> Option<&'static str> {
+        match self {
+            Self::Linux => Some(linux::default_arguments(arch)),
+            Self::Bare => None,
+        }
+    }
+
+    /// The RAM that it needs beyond the kernel's own: the least, and an ample amount. `loaded` is
+    /// the size of its initrd and boot modules.
+    pub fn extra_memory(self, cpus: u64, loaded: u64) -> (u64, u64) {
+        const MIB: u64 = 1 << 20;
+        match self {
+            // Linux copies its initrd to a file system that may fill half of the RAM.
+            Self::Linux => (2 * loaded + (16 + cpus) * MIB, 4 * loaded + (128 + 8 * cpus) * MIB),
+            Self::Bare => (loaded, loaded + 64 * MIB),
+        }
+    }
+
+    /// Whether it unpacks an initramfs, and so can run the built-in init and a command.
+    pub fn takes_initramfs(self) -> bool {
+        self == Self::Linux
+    }
+
+    /// Whether its console shows the panics and warnings that [`linux::log`] recognises.
+    pub fn has_kernel_log(self) -> bool {
+        self == Self::Linux
+    }
+}
+
+/// How to read one kernel in a running guest. It holds no names, so it is small enough to send to
+/// where the guest runs. Wherever a `bias` is asked for, it is the KASLR slide.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum GuestOs {
+    /// Linux.
+    Linux(Box<Linux>),
+    /// The kernel stays where it was linked, has no tasks, and is unwound like a user program.
+    Bare,
+}
+
+impl GuestOs {
+    /// Learns what the files tell. `debug_elf` must be of the same build as `kernel`.
+    pub fn of(kernel: &Kernel, symbols: &SymbolTable, debug_elf: Option<&[u8]>) -> Self {
+        match kernel.os() {
+            OsKind::Linux => Self::Linux(Box::new(Linux::of(kernel, symbols, debug_elf))),
+            OsKind::Bare => Self::Bare,
+        }
+    }
+
+    /// Whether there is no operating system that we know.
+    pub fn is_bare(&self) -> bool {
+        matches!(self, Self::Bare)
+    }
+
+    /// Whether the kernel may run away from its link-time address.
+    pub fn is_relocatable(&self) -> bool {
+        match self {
+            Self::Linux(linux) => linux.locator.is_some(),
+            Self::Bare => false,
+        }
+    }
+
+    /// Searches for the bias of a relocatable kernel. `None` until it has mapped itself.
+    pub fn find_bias(&self, memory: &impl VirtualMemory) -> Option<u64> {
+        match self {
+            Self::Linux(linux) => linux.locator.as_ref()?.find(memory),
+            Self::Bare => None,
+        }
+    }
+
+    /// Searches for the bias that puts `ip` in the code of a relocatable kernel.
+    pub fn find_bias_around(&self, memory: &impl VirtualMemory, ip: VirtAddr) -> Option<u64> {
+        match self {
+            Self::Linux(linux) => linux.locator.as_ref()?.find_around(memory, ip),
+            Self::Bare => None,
+        }
+    }
+
+    /// How to walk the kernel's stacks, unless it is unwound like a user program.
+    pub fn unwind_rules(&self) -> Option<&Rules> {
+        match self {
+            Self::Linux(linux) => Some(&linux.rules),
+            Self::Bare => None,
+        }
+    }
+
+    /// A reader of tasks, modules and mappings for one vCPU, if their layout is known.
+    pub fn reader(&self) -> Option<Reader> {
+        match self {
+            Self::Linux(linux) => linux.layout.as_ref().map(Reader::new),
+            Self::Bare => None,
+        }
+    }
+
+    /// Whether the kernel has panicked. `read` gives the 32 bits at a link-time address.
+    pub fn has_panicked(&self, read: impl FnOnce(VirtAddr) -> Option<u32>) -> Option<bool> {
+        match self {
+            Self::Linux(linux) => linux.has_panicked(read),
+            Self::Bare => None,
+        }
+    }
+
+    /// The kernel's taint flags. `read` gives the 32 bits at a link-time address.
+    pub fn taint(&self, read: impl FnOnce(VirtAddr) -> Option<u32>) -> Option<u64> {
+        match self {
+            Self::Linux(linux) => read(linux.tainted_mask?).map(u64::from),
+            Self::Bare => None,
+        }
+    }
+}
+
+impl Kernel {
+    /// What a symbol file is checked against.
+    pub fn identity(&self) -> Identity<'_> {
+        match self.os() {
+            // Linux patches its code, so a digest of that would not match.
+            OsKind::Linux => Identity::new(self.build_id(), self.landmarks()),
+            OsKind::Bare => bare::identity(self),
+        }
+    }
+
+    /// The code in this file that is unwound as a program: Linux's vDSO, or the whole of a
+    /// bare-metal kernel, which is called `name`.
+    pub fn program(&self, name: &str) -> Option<Program> {
+        match self.os() {
+            OsKind::Linux => Program::vdso(self),
+            OsKind::Bare => Program::parse(name, self.elf().to_vec()),
+        }
+    }
+}

@@ -4,7 +4,6 @@
 //! line table gives its place in the innermost; each inlined function's entry gives the place of
 //! its call in the next. `addr2line` puts these together, one unit at a time as it is asked.
 
-use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,6 +13,7 @@ use gimli::{
 use object::read::elf::ElfFile64;
 use object::{CompressionFormat, Object, ObjectSection};
 
+use crate::image::Compression;
 use crate::image::allowance::Allowance;
 use crate::image::elf::Elf;
 use crate::symbols::{MAX_NAME_LENGTH, demangle};
@@ -134,16 +134,13 @@ fn unpack<'a>(section: &impl ObjectSection<'a>, allowance: &mut Allowance) -> Op
     let packed =
         section.compressed_data().ok().filter(|it| it.uncompressed_size <= MAX_SECTION_BYTES)?;
     *allowance = allowance.spend(packed.uncompressed_size.try_into().ok()?)?;
-    let decoder: Box<dyn Read> = match packed.format {
+    let compression = match packed.format {
         CompressionFormat::None => return Some(packed.data.into()),
-        CompressionFormat::Zlib => Box::new(flate2::bufread::ZlibDecoder::new(packed.data)),
-        CompressionFormat::Zstandard => {
-            Box::new(ruzstd::decoding::StreamingDecoder::new(packed.data).ok()?)
-        }
+        CompressionFormat::Zlib => Compression::Zlib,
+        CompressionFormat::Zstandard => Compression::Zstd,
         _ => return None,
     };
-    let mut bytes = Vec::new();
-    decoder.take(packed.uncompressed_size).read_to_end(&mut bytes).ok()?;
+    let bytes = compression.decompress(packed.data, packed.uncompressed_size).ok()?;
     (bytes.len() as u64 == packed.uncompressed_size).then(|| bytes.into())
 }
 

@@ -33,20 +33,10 @@ pub(crate) struct Job {
     pub(crate) machine: Config,
     pub(crate) init: Init,
     /// Left out if the run is unlikely to need it. The engine then asks for it on demand.
-    pub(crate) guest_info: Option<GuestInfo>,
+    pub(crate) guest_info: Option<Description>,
     pub(crate) sampling: Option<Settings>,
     pub(crate) window: Window,
     pub(crate) confinement: Confinement,
-}
-
-/// What the engine needs to read the guest's tasks, stacks and variables.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct GuestInfo {
-    pub(crate) guest: Description,
-    /// The link-time address of Linux's `panic_cpu`.
-    pub(crate) panic_cpu: Option<u64>,
-    /// The same of `tainted_mask`.
-    pub(crate) tainted_mask: Option<u64>,
 }
 
 /// Which program the guest runs first.
@@ -98,7 +88,7 @@ pub(crate) enum Order {
     /// Nobody reads this any more.
     Close(Stream),
     /// The answer to [`Report::WantGuestInfo`].
-    GuestInfo(Box<GuestInfo>),
+    GuestInfo(Box<Description>),
     /// Kicks the vCPUs out of the guest: the emulated Arm host's clock stands still while a
     /// guest completes no instruction.
     Kick,

@@ -1,20 +1,13 @@
 //! Matches the built-in init and the PMU model to the guest's architecture.
 
 use tprof_emulated_host::cache_folder;
-use tprof_guest_images::target::{Arch, Target};
+use tprof_guest_images::target::{HOST_ARCH, Target};
+use tprof_introspect::Arch;
 use tprof_machine::Protocol;
 use tprof_vpmu::{Choice, Family};
 
 use crate::Error;
 use crate::arm_build::ArmBuild;
-
-fn of(guest: Protocol) -> Arch {
-    match (guest.is_arm(), guest.is_armv7()) {
-        (false, _) => Arch::X86,
-        (true, false) => Arch::Arm64,
-        (true, true) => Arch::Arm,
-    }
-}
 
 /// Refuses a guest that no host here can run, and a PMU model that its CPU cannot have.
 pub(crate) fn check(guest: Protocol, pmu: &Choice) -> Result<(), Error> {
@@ -23,11 +16,11 @@ pub(crate) fn check(guest: Protocol, pmu: &Choice) -> Result<(), Error> {
         return Err(Error::Refused(refusal.to_owned()));
     }
     let Choice::Model(spec) = pmu else { return Ok(()) };
-    let (arch, family) = (of(guest), spec.family());
+    let (arch, family) = (guest.arch(), spec.family());
     let (fits, model) = match arch {
         Arch::Arm64 => (family == Family::Armv8, "armv8"),
         Arch::Arm => (family == Family::Armv7, "armv7"),
-        _ => (matches!(family, Family::Intel | Family::Amd), "intel or --pmu amd"),
+        Arch::X86 => (matches!(family, Family::Intel | Family::Amd), "intel or --pmu amd"),
     };
     let refusal = || format!("the guest is for {arch}, and {spec} is not; try --pmu {model}");
     if fits { Ok(()) } else { Err(Error::Refused(refusal())) }
@@ -35,11 +28,11 @@ pub(crate) fn check(guest: Protocol, pmu: &Choice) -> Result<(), Error> {
 
 /// The built-in init, and where the guest's programs come from.
 pub(crate) fn target(guest: Protocol) -> Result<Target, Error> {
-    let (init, root) = match of(guest) {
-        Arch::NATIVE => return Ok(Target::native()),
+    let (init, root) = match guest.arch() {
+        HOST_ARCH => return Ok(Target::native()),
         Arch::Arm => ("init-arm", "armhf"),
         _ => ("init-arm64", "arm64"),
     };
     let root = cache_folder().map(|cache| cache.join("roots").join(root)).filter(|it| it.is_dir());
-    Ok(Target::new(of(guest), ArmBuild::find()?.read(init)?, root))
+    Ok(Target::new(guest.arch(), ArmBuild::find()?.read(init)?, root))
 }

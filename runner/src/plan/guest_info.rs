@@ -1,4 +1,4 @@
-//! Gathers the [`GuestInfo`] for the engine, before the boot or when it asks.
+//! Gathers the guest's description for the engine, before the boot or when it asks.
 //!
 //! Unpacking a kernel and recovering its names, types and unwind rules can take longer than booting
 //! it. A command that is not profiled needs none of them unless it crashes or is stopped, so for
@@ -10,7 +10,6 @@ use tprof_introspect::image::Kernel;
 
 use crate::Error;
 use crate::image::Image;
-use crate::link::GuestInfo;
 
 /// The files that an [`Image`] has not read yet.
 pub(crate) struct DeferredFiles {
@@ -29,11 +28,4 @@ impl DeferredFiles {
         _ = image.add_initrd(&self.initrd);
         Ok(())
     }
-}
-
-pub(crate) fn guest_info(image: &Image) -> GuestInfo {
-    let variable =
-        |name| if image.kernel.is_linux() { image.symbols.address_of(name) } else { None };
-    let (panic_cpu, tainted_mask) = (variable("panic_cpu"), variable("tainted_mask"));
-    GuestInfo { guest: image.describe(), panic_cpu, tainted_mask }
 }

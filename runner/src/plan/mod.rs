@@ -93,7 +93,7 @@ impl Plan {
             (None, Some(DeferredFiles { kernel: unread, initrd: machine.initrd.clone() }))
         } else {
             image.add_initrd(&machine.initrd)?;
-            (Some(guest_info(&image)), None)
+            (Some(image.describe()), None)
         };
         let job =
             Job { machine, init, guest_info, window, sampling, confinement: options.confinement };

@@ -13,7 +13,7 @@ pub(crate) fn header(image: &Image) -> profile::Run {
     run.set_arch(match image.kernel.arch() {
         Arch::Arm64 => profile::Arch::Arm64,
         Arch::Arm => profile::Arch::Arm,
-        _ => profile::Arch::X86_64,
+        Arch::X86 => profile::Arch::X86_64,
     });
     run.kernel.clone_from(&image.name);
     run.kernel_release = image.kernel.version().unwrap_or_default().to_owned();

@@ -249,7 +249,7 @@ impl Supervisor {
         if let Some(files) = self.deferred.take() {
             files.load_into(&mut self.image)?;
         }
-        let (handle, info) = (self.handle.clone(), Box::new(guest_info(&self.image)));
+        let (handle, info) = (self.handle.clone(), Box::new(self.image.describe()));
         thread::spawn(move || handle.send(&Order::GuestInfo(info)));
         Ok(())
     }

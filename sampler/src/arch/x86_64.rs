@@ -76,7 +76,7 @@ pub(crate) fn locate(_: &Guest, _: &mut Cpu) {}
 
 /// What Linux runs at `ip`, if that is outside its usual places.
 pub(crate) fn special_code(guest: &Guest, ip: VirtAddr, cpu: &mut Cpu) -> Option<Option<Code>> {
-    if guest.linux.as_ref()?.rules.may_be_code(ip) {
+    if guest.os.unwind_rules()?.may_be_code(ip) {
         return None;
     }
     // A bzImage in which we found no kernel may be anything.

@@ -234,7 +234,7 @@ impl<'a> Stepper<'a> {
     fn locate(&mut self, position: &Position, view: &mut View<'_, '_>) -> Option<Leaf> {
         let (frame, task) = self.takes_samples.then(|| view.leaf(position))??;
         let is_new_task =
-            self.sampler.guest.linux.is_some() && task.is_some_and(|it| Some(it.tid) != self.tid);
+            !self.sampler.guest.os.is_bare() && task.is_some_and(|it| Some(it.tid) != self.tid);
         if self.shadow.is_stale || is_new_task {
             view.ring.begin(0, 0);
             view.capturer.capture_at(position, view.cpu, view.ring);

@@ -50,7 +50,6 @@ impl Anchor {
 /// They do not allocate.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Locator {
-    #[serde(default)]
     pub(crate) arch: Arch,
     pub(crate) banner: Anchor,
     pub(crate) build_id: Option<Anchor>,

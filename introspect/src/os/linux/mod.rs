@@ -43,7 +43,55 @@ pub use reader::{Code, Reader};
 pub use returns::{SavedReturn, SavedReturns};
 pub use task::Task;
 
+use crate::Arch;
+use crate::image::Kernel;
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::symbols::SymbolTable;
+use crate::unwind::Rules;
+use kaslr::Locator;
+use serde::{Deserialize, Serialize};
+
+/// How to read one build of Linux.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Linux {
+    /// How to find the image, if it moves itself.
+    pub locator: Option<Locator>,
+    /// How to walk its stacks.
+    pub rules: Rules,
+    /// Where its tasks and modules are, if that could be found out.
+    pub layout: Option<Layout>,
+    /// The link-time address of this variable.
+    pub panic_cpu: Option<VirtAddr>,
+    /// The link-time address of this variable.
+    pub tainted_mask: Option<VirtAddr>,
+}
+
+impl Linux {
+    pub(super) fn of(kernel: &Kernel, symbols: &SymbolTable, debug_elf: Option<&[u8]>) -> Self {
+        Self {
+            locator: kernel.locator(),
+            rules: Rules::of(kernel, symbols),
+            layout: Layout::of(kernel, symbols, debug_elf),
+            panic_cpu: symbols.address_of("panic_cpu").map(VirtAddr),
+            tainted_mask: symbols.address_of("tainted_mask").map(VirtAddr),
+        }
+    }
+
+    pub(super) fn has_panicked(&self, read: impl FnOnce(VirtAddr) -> Option<u32>) -> Option<bool> {
+        const PANIC_CPU_INVALID: u32 = u32::MAX;
+        Some(read(self.panic_cpu?)? != PANIC_CPU_INVALID)
+    }
+}
+
+/// A console, early too, and a panic or a reboot that ends the run at once.
+pub(super) fn default_arguments(arch: Arch) -> &'static str {
+    match arch {
+        // On AMD's families up to 15h, the early PCI scan tries every slot of 256 buses, twice.
+        Arch::X86 => "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k pci=noearly",
+        // The device tree tells where the early console is.
+        Arch::Arm64 | Arch::Arm => "console=ttyS0 earlycon panic=-1",
+    }
+}
 
 /// `address`, if it is in the kernel's half. Null is not, and nor is memory that a process controls.
 fn in_kernel(address: u64) -> Option<VirtAddr> {

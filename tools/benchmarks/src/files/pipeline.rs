@@ -9,6 +9,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use anyhow::{Result, anyhow};
+use tprof_introspect::os::GuestOs;
 use tprof_profile::{Batch, End, Writer};
 use tprof_sampler::{DEFAULT_RATE, Description, Event, Feed, Guest, Output, Sampler, Settings};
 
@@ -24,7 +25,7 @@ pub fn record<T>(
     produce: impl FnOnce(&mut [Feed]) -> T,
 ) -> Result<(T, usize)> {
     let settings = Settings::new(Event::parse_list("cpu-clock")?, DEFAULT_RATE)?;
-    let guest = Arc::new(Guest::new(Description::new(TEXT, None, &[])));
+    let guest = Arc::new(Guest::new(Description::new(TEXT, GuestOs::Bare, &[])));
     let sampler = &Sampler::new(settings, guest, cpus, CLOCK_HZ)?;
     let mut feeds = (0..cpus).map(|cpu| Feed::new(sampler, cpu)).collect::<io::Result<Vec<_>>>()?;
     let (engine, supervisor) = UnixStream::pair()?;
