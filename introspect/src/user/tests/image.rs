@@ -6,7 +6,8 @@ use proptest::prelude::*;
 use crate::bytes::slice_at;
 use crate::image::elf::Elf;
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::unwind::{MAX_FRAMES, Registers};
+use crate::unwind::MAX_FRAMES;
+use crate::unwind::x86_64::Registers;
 use crate::user::{Program, Programs, UserWalker};
 
 const STACK: u64 = 0xffff_ffff_9000_0000;

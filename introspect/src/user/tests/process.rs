@@ -10,7 +10,8 @@ use tempfile::TempDir;
 
 use crate::bytes::u64_at;
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::unwind::{MAX_FRAMES, Registers};
+use crate::unwind::MAX_FRAMES;
+use crate::unwind::x86_64::Registers;
 use crate::user::mapping::{FileId, GuestPath, Mapped, Mappings};
 use crate::user::{PAGE, Program, Programs, UserWalker};
 

@@ -2,7 +2,8 @@ use proptest::prelude::*;
 
 use super::process::{Known, Process};
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::unwind::{MAX_FRAMES, Registers};
+use crate::unwind::MAX_FRAMES;
+use crate::unwind::x86_64::Registers;
 use crate::user::{PAGE, Placed, Program, page_of};
 
 const PIE: &str = "-fPIE -pie -fomit-frame-pointer";
