@@ -16,7 +16,7 @@ use tprof_sampler::Settings;
 use tprof_vpmu::Journal;
 
 pub(crate) use self::disk::OpenDisks;
-pub(crate) use self::guest_info::{DeferredFiles, guest_info};
+pub(crate) use self::guest_info::DeferredFiles;
 use crate::image::Image;
 use crate::link::window::Window;
 use crate::link::{Init, Job};

@@ -32,7 +32,7 @@ use crate::handle::START_TIMEOUT;
 use crate::image::Image;
 use crate::link::window::WindowEvent;
 use crate::link::{self, Ending, Glance, Init, Job, Order, Report};
-use crate::plan::{DeferredFiles, guest_info};
+use crate::plan::DeferredFiles;
 use crate::pmu_journal::PmuJournalReader;
 use crate::recorder::{Recorded, Recorder};
 use crate::verdict::{ConsoleTail, KernelLogReader, OutputMatcher};
