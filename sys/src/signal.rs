@@ -55,7 +55,7 @@ impl Kick {
     }
 
     /// The signal that delivers this kick.
-    pub(crate) fn signal(self) -> i32 {
+    pub fn signal(self) -> i32 {
         SIGRTMIN() + i32::from(self.0)
     }
 
