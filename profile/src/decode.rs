@@ -1,4 +1,4 @@
-//! Decodes a batch, with a short cut for its samples and stacks.
+//! Decodes a batch, with a fast path for its samples and stacks.
 //!
 //! Those are nearly all of a long profile, and a general decoder spends most of its time on finding
 //! out which field comes next. So one that has only the usual fields, in the order of their tags,
@@ -39,7 +39,7 @@ pub fn batch(mut bytes: &[u8]) -> Result<Batch, DecodeError> {
     Ok(batch)
 }
 
-/// Parts the first record from the rest, if it has a one-byte key and a length.
+/// Splits the first record from the rest, if it has a one-byte key and a length.
 fn split_record(bytes: &[u8]) -> Option<(&[u8], &[u8])> {
     let (_, mut body) = bytes.split_first().filter(|(key, _)| *key & (MORE | 7) == DELIMITED)?;
     let length = decode_length_delimiter(&mut body).ok()?;

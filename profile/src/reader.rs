@@ -179,8 +179,9 @@ fn check_header(header: &[u8]) -> Result<(), ReadError> {
     if !header.starts_with(MAGIC) && !MAGIC.starts_with(header) {
         return Err(ReadError::NotAProfile);
     }
-    let whole = header.len() == FILE_HEADER_BYTES;
-    let version = framing::word(header, 2).filter(|_| whole).ok_or(ReadError::CutShort)?;
+    let (Some(version), FILE_HEADER_BYTES) = (framing::word(header, 2), header.len()) else {
+        return Err(ReadError::CutShort);
+    };
     match version {
         _ if header != framing::file_header(version) => Err(ReadError::Damaged),
         0 => Err(ReadError::NotAProfile),

@@ -158,9 +158,9 @@ impl Counts {
         }
         for code in &batch.code {
             exists("mapping", Some(code.mapping), self.mappings)?;
-            code.targets
-                .iter()
-                .try_for_each(|it| exists("object", Some(it.object), self.objects))?;
+            for target in &code.targets {
+                exists("object", Some(target.object), self.objects)?;
+            }
         }
         for trouble in &batch.troubles {
             within("lines in a trouble", trouble.lines.len(), limits::TROUBLE_LINES)?;
@@ -177,8 +177,10 @@ fn check_enumerations(batch: &Batch) -> Result<(), InvalidBatch> {
     fn known<E: TryFrom<i32>>(what: &'static str, value: i32) -> Result<(), InvalidBatch> {
         E::try_from(value).map(drop).map_err(|_| InvalidBatch::UnknownValue { what, value })
     }
-    batch.run.iter().try_for_each(|run| known::<Arch>("architecture", run.arch))?;
-    batch.run.iter().try_for_each(|run| known::<Accel>("accelerator", run.accel))?;
+    if let Some(run) = &batch.run {
+        known::<Arch>("architecture", run.arch)?;
+        known::<Accel>("accelerator", run.accel)?;
+    }
     batch.events.iter().try_for_each(|event| known::<Source>("event source", event.source))?;
     batch.frames.iter().try_for_each(|frame| known::<Mode>("mode", frame.mode))
 }

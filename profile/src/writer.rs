@@ -77,8 +77,8 @@ fn encode_with_end_last(batch: &Batch) -> Vec<u8> {
 /// How much of an encoded batch goes into its next chunk.
 ///
 /// A batch is encoded as its records, each after a key and a length, in order of tag. Records refer
-/// only to earlier ones, so a cut between any two leaves valid batches, unless it parts the events:
-/// their list counts as a whole.
+/// only to earlier ones, so a cut between any two leaves valid batches, unless it splits the
+/// events: their list counts as a whole.
 fn first_chunk_len(batch: &[u8]) -> io::Result<usize> {
     if batch.len() <= limits::CHUNK_BYTES {
         return Ok(batch.len());

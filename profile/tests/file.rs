@@ -1,4 +1,4 @@
-//! Writes profiles, spoils them, and reads them back.
+//! Writes profiles, damages them, and reads them back.
 
 use std::io;
 

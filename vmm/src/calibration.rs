@@ -1,8 +1,8 @@
-//! Finds out what the host's perf ring says of a guest whose doings are known.
+//! Tests what the host's perf ring reports of a guest whose behaviour is known.
 //!
-//! Hosts differ in that, and distributions backport the cures, so a version does not tell. Each
-//! architecture has a guest that spins and exits by turns, and asks its own question of the
-//! samples.
+//! Hosts differ in that, and distributions backport the fixes, so the kernel version is no guide.
+//! Each architecture has a guest that spins and exits by turns, and checks the samples in its own
+//! way.
 
 use std::io;
 
@@ -13,10 +13,10 @@ use crate::error::Doing;
 use crate::sys::ioctl::run_until_exit;
 use crate::{Error, arch};
 
-/// Long enough for a guest on an emulated host to get on between two samples.
+/// Long enough for a guest on an emulated host to make progress between two samples.
 const PERIOD_NS: u64 = 500_000;
-/// The turns of a guest's loop from one exit to the next.
-pub(crate) const TURNS: u32 = 1 << 17;
+/// The iterations of a guest's loop from one exit to the next.
+pub(crate) const ITERATIONS: u32 = 1 << 17;
 /// On the fastest host these last for 50 periods.
 const MAX_EXITS: u32 = 1024;
 

@@ -39,8 +39,8 @@ impl Handle {
     }
 
     /// Tells the guest that the mailbox has something for it.
-    pub fn ring_bell(&self) {
-        self.0.devices.bell.queue_input(b"\n");
+    pub fn ring_doorbell(&self) {
+        self.0.devices.doorbell.queue_input(b"\n");
     }
 }
 

@@ -1,4 +1,4 @@
-//! What the machine does in its own time, on the thread that called `run`.
+//! The machine's timers, served on the thread that called `run`.
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};
@@ -12,10 +12,11 @@ use crate::control::Shared;
 use crate::error::Doing;
 use crate::{Client, Error, Stop, check_violations};
 
-/// With the local APIC in the kernel HLT never exits, so we have to go and look for a dead guest.
+/// With the local APIC in the kernel HLT never exits, so we poll for a guest that has halted for
+/// ever.
 const LIVENESS_PERIOD: Duration = Duration::from_millis(200);
-/// One look is not enough: the vCPUs answer at different moments, and may be waking each other.
-const DEAD_LOOKS: u32 = 3;
+/// One check is not enough: the vCPUs answer at different moments, and may be waking each other.
+const HALTED_CHECKS: u32 = 3;
 
 /// Something to do whenever a descriptor is readable.
 struct Watch<'a>(RawFd, Box<dyn FnMut() + 'a>);
@@ -41,7 +42,7 @@ pub(crate) fn run(
     let liveness_fd = liveness.as_raw_fd();
     let check_liveness = move || {
         let _ = liveness.wait();
-        if shared.halted_checks.iter().all(|checks| checks.load(SeqCst) >= DEAD_LOOKS) {
+        if shared.halted_checks.iter().all(|checks| checks.load(SeqCst) >= HALTED_CHECKS) {
             shared.stop(Stop::Halted);
         }
         shared.kick();
@@ -50,7 +51,7 @@ pub(crate) fn run(
     let mut manager = EventManager::new().map_err(io::Error::other).doing("watch for events")?;
     manager.add_subscriber(Watch(shared.stopped.as_raw_fd(), Box::new(|| {})));
     manager.add_subscriber(Watch(liveness_fd, Box::new(check_liveness)));
-    for uart in [&shared.devices.console, &shared.devices.bell] {
+    for uart in [&shared.devices.console, &shared.devices.doorbell] {
         manager.add_subscriber(Watch(uart.timer_fd(), Box::new(move || uart.catch_up(client))));
     }
     ready()?;

@@ -40,7 +40,7 @@ pub use error::Error;
 pub use exact::{Flow, Step};
 pub use machine::{Ending, Machine, check_kvm};
 pub use observer::{Exit, Observer, Site};
-pub use pmu::{PmuUse, countable_events};
+pub use pmu::{PmuUsage, countable_events};
 pub use ram::Ram;
 pub use seccomp::{Filter, check_seccomp, check_violations};
 pub use snapshot::Snapshot;

@@ -1,4 +1,4 @@
-//! A machine's life: built, run once, gone.
+//! Builds a machine, and runs it once.
 
 use std::sync::{Arc, RwLock, mpsc};
 use std::{io, panic, thread};
@@ -11,7 +11,7 @@ use tprof_vpmu::Choice;
 use crate::arch::{Devices, pmu::EmulatedPmu};
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::pmu::{Emulation, PmuUse};
+use crate::pmu::{Emulation, PmuUsage};
 use crate::sys::ioctl::Vm;
 use crate::vcpu::Vcpu;
 use crate::{
@@ -57,7 +57,7 @@ pub struct Ending {
     /// Where each vCPU was.
     pub cpus: Vec<Snapshot>,
     /// What each vCPU did with an emulated PMU. Empty if there was none.
-    pub pmu: Vec<PmuUse>,
+    pub pmu: Vec<PmuUsage>,
     /// An access to a disk that the host refused. The machine stops at the first.
     pub disk_failure: Option<DiskFailure>,
 }
@@ -70,7 +70,10 @@ impl Machine {
         let kvm = arch::open_kvm()?;
         let ram = Ram::new(config.memory)?;
         let entry = arch::load(&ram, config)?;
-        let emulation = Emulation::plan(&config.pmu, config.journal)?;
+        let emulation = match &config.pmu {
+            Choice::Model(spec) => Some(Emulation::new(spec, config.journal)?),
+            _ => None,
+        };
         let (vm, vcpus) = arch::create(&kvm, ram, config, emulation.as_ref(), &entry)?;
         // A vCPU that polls for its wake-up would burn host time that the guest spends idle.
         vm.enable_if_present(KVM_CAP_HALT_POLL, 0).doing("turn halt polling off")?;
@@ -118,7 +121,9 @@ impl Machine {
     ) -> Result<Ending, Error> {
         let (shared, vm, observe) = (&*self.shared, &*self.vm, &observe);
         let (emulation, clock_hz, cores) = (self.emulation.as_ref(), self.clock_hz, &self.cores);
-        self.notice.iter().for_each(|text| client.notice(text));
+        if let Some(text) = &self.notice {
+            client.notice(text);
+        }
         let confine = |filter: Filter| if self.confine { filter.apply() } else { Ok(()) };
         // No vCPU enters the guest until every thread is confined.
         let gate = &RwLock::new(());
@@ -134,8 +139,9 @@ impl Machine {
                     let vcpu = Vcpu::new(index, fd, pmu, vm, shared, client);
                     let observer = observe(index, vcpu.cpu()).doing("watch a vCPU")?;
                     // Last, because keeping to one kind of core sets the affinity too.
-                    let core = cores.iter().cycle().nth(usize::from(index));
-                    core.map(|&core| pin(&[core])).transpose().doing("pin a vCPU")?;
+                    if let Some(&core) = cores.iter().cycle().nth(usize::from(index)) {
+                        pin(&[core]).doing("pin a vCPU")?;
+                    }
                     confine(Filter::Vcpu { opens_counters: emulation.is_some() })?;
                     drop(setting_up);
                     drop(gate.read());

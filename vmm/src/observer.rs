@@ -47,12 +47,14 @@ impl Exit {
 
 impl fmt::Display for Exit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.action)?;
-        self.target.iter().try_for_each(|target| write!(f, " {target:#x}"))
+        match self.target {
+            Some(target) => write!(f, "{} {target:#x}", self.action),
+            None => f.write_str(self.action),
+        }
     }
 }
 
-/// Watches one vCPU from that vCPU's own thread. The guest waits while it looks.
+/// Watches one vCPU from that vCPU's own thread. The guest waits during each call.
 pub trait Observer {
     /// The vCPU was stopped by `kicks`.
     fn kicked(&mut self, kicks: Kicks, site: Site, cpu: &mut Cpu);
@@ -87,6 +89,6 @@ pub trait Observer {
     /// The emulated PMU has put something in the journal that the configuration asks for.
     fn pmu_entry(&mut self, _entry: &Entry, _cpu: &mut Cpu) {}
 
-    /// The machine has stopped, and this is the last look at the vCPU.
+    /// The machine has stopped, and this is the last call.
     fn stopped(&mut self, _cpu: &mut Cpu) {}
 }

@@ -1,8 +1,8 @@
 //! Lets one vCPU's thread keep all the others out of the guest for a moment.
 //!
-//! A thread says that it is entering before it looks for a pause, and a pauser says so before it
-//! looks for threads that have entered. So one of them always sees the other, and entering takes no
-//! lock unless there is a pause.
+//! A thread sets `in_guest` before it reads `closed`, and a pauser sets `closed` before it reads
+//! `in_guest`. So one of them always sees the other, and entering takes no lock unless there is a
+//! pause.
 
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
 use std::thread;

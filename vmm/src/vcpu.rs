@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use kvm_ioctls::VcpuFd;
 use tprof_sys::{Kick, Kicks};
 
-use crate::arch::pmu::{EmulatedPmu, Pending};
+use crate::arch::pmu::{EmulatedPmu, EntryGuard};
 use crate::arch::{self, Breakpoints, Hit, Served};
 use crate::control::Shared;
 use crate::devices::Effect;
@@ -13,7 +13,7 @@ use crate::error::Doing;
 use crate::exact::Stepper;
 use crate::pause::VcpuThread;
 use crate::sys::{ioctl::Vm, kvm_run};
-use crate::{Client, Cpu, Error, Exit, Observer, PmuUse, Site, Snapshot, Stop};
+use crate::{Client, Cpu, Error, Exit, Observer, PmuUsage, Site, Snapshot, Stop};
 
 pub(crate) struct Vcpu<'a> {
     index: u8,
@@ -51,14 +51,16 @@ impl<'a> Vcpu<'a> {
     pub(crate) fn run(
         mut self,
         mut observer: impl Observer,
-    ) -> Result<(Snapshot, Option<PmuUse>), Error> {
+    ) -> Result<(Snapshot, Option<PmuUsage>), Error> {
         let mut kicks = Kicks::default();
         while self.shared.why_stopped().is_none() {
             let (exit, effect) = {
-                let _pending = self.prepare(kicks, &mut observer)?;
+                let _guard = self.prepare(kicks, &mut observer)?;
                 self.enter()?
             };
-            exit.into_iter().for_each(|exit| observer.exited(exit, &mut self.cpu));
+            if let Some(exit) = exit {
+                observer.exited(exit, &mut self.cpu);
+            }
             let site = if exit.is_some() { Site::Vmm } else { Site::Guest };
             self.serve(site, effect, &mut observer)?;
             kicks = Kicks::take();
@@ -71,21 +73,21 @@ impl<'a> Vcpu<'a> {
             }
         }
         let used = self.pmu.as_mut().map(EmulatedPmu::finish);
-        self.pass_journal_on(&mut observer);
+        self.forward_journal(&mut observer);
         self.breakpoints.check(&mut observer, &self.cpu, self.shared);
         observer.stopped(&mut self.cpu);
         Ok((self.cpu.snapshot(), used))
     }
 
     /// Before each entry: the PMU's interrupt, the observer's breakpoints, and the next step.
-    fn prepare(&mut self, kicks: Kicks, observer: &mut impl Observer) -> Result<Pending, Error> {
-        let (cpu, shared, mut pending) = (&mut self.cpu, self.shared, Pending::default());
+    fn prepare(&mut self, kicks: Kicks, observer: &mut impl Observer) -> Result<EntryGuard, Error> {
+        let (cpu, shared, mut pending) = (&mut self.cpu, self.shared, EntryGuard::default());
         if !self.stepper.has_paused_others() {
             if let Some(pmu) = &mut self.pmu {
                 pending = pmu.interrupt(cpu, kicks, &mut self.stepper, self.vm, shared)?;
             }
             self.breakpoints.follow(observer, cpu, self.vm, shared)?;
-            self.pass_journal_on(observer);
+            self.forward_journal(observer);
         }
         self.stepper.before_entry(self.wants_steps(observer), &mut self.cpu)?;
         Ok(pending)
@@ -100,9 +102,13 @@ impl<'a> Vcpu<'a> {
         if !self.stepper.has_paused_others() {
             self.shared.pause_gate.enter(self.thread);
         }
-        self.pmu.iter_mut().for_each(EmulatedPmu::start_clock);
+        if let Some(pmu) = &mut self.pmu {
+            pmu.start_clock();
+        }
         let exit = self.cpu.run();
-        self.pmu.iter_mut().for_each(EmulatedPmu::stop_clock);
+        if let Some(pmu) = &mut self.pmu {
+            pmu.stop_clock();
+        }
         self.shared.pause_gate.leave(self.thread);
 
         match exit {
@@ -129,7 +135,9 @@ impl<'a> Vcpu<'a> {
         observer: &mut impl Observer,
     ) -> Result<(), Error> {
         let (cpu, shared) = (&mut self.cpu, self.shared);
-        self.pmu.iter_mut().for_each(|pmu| pmu.count(cpu, site));
+        if let Some(pmu) = &mut self.pmu {
+            pmu.count(cpu, site);
+        }
         let served = match effect {
             Effect::Call(request) => {
                 shared.mailbox.serve(cpu, request, self.client);
@@ -157,28 +165,34 @@ impl<'a> Vcpu<'a> {
                 return Ok(());
             }
         };
-        self.pass_journal_on(observer);
-        self.pmu.iter_mut().for_each(|pmu| pmu.complete(&mut self.cpu));
+        self.forward_journal(observer);
+        if let Some(pmu) = &mut self.pmu {
+            pmu.complete(&mut self.cpu);
+        }
         self.follow_step(effect == Effect::Stepped, observer)?;
-        hit.into_iter().for_each(|hit| self.pass(hit, observer));
+        if let Some(hit) = hit {
+            self.pass(hit, observer);
+        }
         Ok(())
     }
 
-    /// Tells whoever counts what a step has come to.
+    /// Reports the result of a step to the PMU and the observer.
     fn follow_step(
         &mut self,
         has_stepped: bool,
         observer: &mut impl Observer,
     ) -> Result<(), Error> {
-        let progress = self.stepper.after_exit(has_stepped, &mut self.cpu)?;
-        for step in progress.steps.iter().flatten() {
-            self.pmu.iter_mut().for_each(|pmu| pmu.retire(step));
-            self.pass_journal_on(observer);
+        let outcome = self.stepper.after_exit(has_stepped, &mut self.cpu)?;
+        for step in outcome.steps.iter().flatten() {
+            if let Some(pmu) = &mut self.pmu {
+                pmu.retire(step);
+            }
+            self.forward_journal(observer);
             if observer.wants_steps() {
                 observer.stepped(step, &mut self.cpu);
             }
         }
-        if progress.is_diverted && observer.wants_steps() {
+        if outcome.is_diverted && observer.wants_steps() {
             observer.diverted(&mut self.cpu);
         }
         Ok(())
@@ -191,7 +205,7 @@ impl<'a> Vcpu<'a> {
         self.stepper.pass(hit, self.wants_steps(observer), &mut self.cpu);
     }
 
-    fn pass_journal_on(&mut self, observer: &mut impl Observer) {
+    fn forward_journal(&mut self, observer: &mut impl Observer) {
         while let Some(entry) = self.pmu.as_mut().and_then(EmulatedPmu::take_entry) {
             observer.pmu_entry(&entry, &mut self.cpu);
         }
@@ -199,9 +213,9 @@ impl<'a> Vcpu<'a> {
 
     fn report_liveness(&mut self, site: Site) {
         let halted_checks = &self.shared.halted_checks[usize::from(self.index)];
-        if self.cpu.is_lost() {
+        if self.cpu.is_in_fault_loop() {
             self.shared.stop(Stop::Unrunnable(self.index, None));
-        } else if site == Site::Guest && self.cpu.is_dead() {
+        } else if site == Site::Guest && self.cpu.is_halted_forever() {
             halted_checks.fetch_add(1, SeqCst);
         } else {
             halted_checks.store(0, SeqCst);

@@ -60,12 +60,12 @@ impl Driver {
 }
 
 /// A PMU, and the one bit of the local APIC that matters to it.
-struct Bench {
+struct TestCpu {
     pmu: Pmu,
     masked: bool,
 }
 
-impl Hardware for Bench {
+impl Hardware for TestCpu {
     fn read(&mut self, msr: u32) -> u64 {
         self.pmu.read_msr(msr).expect("RDMSR faulted")
     }
@@ -79,7 +79,7 @@ impl Hardware for Bench {
     }
 }
 
-impl Bench {
+impl TestCpu {
     fn new(spec: &Spec) -> Self {
         let mut journal = Journal::default();
         journal.check = true;
@@ -114,12 +114,12 @@ impl Bench {
 /// The samples and findings of ten periods. A careless driver takes counter 0 without looking.
 fn profile(spec: &str, careful: bool) -> Result<(u64, Vec<Finding>), Box<dyn Error>> {
     let spec: Spec = spec.parse()?;
-    let mut bench = Bench::new(&spec);
+    let mut cpu = TestCpu::new(&spec);
     let counters = spec.inventory().general.into();
-    let counter = if careful { Driver::free_counter(&mut bench, counters) } else { Some(0) };
-    let mut driver = Driver::start(&mut bench, counter.ok_or("every counter is in use")?);
-    bench.run(&mut driver, 10 * PERIOD);
-    Ok((driver.samples, bench.findings()))
+    let counter = if careful { Driver::free_counter(&mut cpu, counters) } else { Some(0) };
+    let mut driver = Driver::start(&mut cpu, counter.ok_or("every counter is in use")?);
+    cpu.run(&mut driver, 10 * PERIOD);
+    Ok((driver.samples, cpu.findings()))
 }
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -80,7 +80,7 @@ impl Register {
 
     /// The slot of the counter whose count it holds.
     pub fn count_slot(self) -> Option<usize> {
-        self.slot().filter(|_| self.role() != Some(Role::Select))
+        if self.role() == Some(Role::Select) { None } else { self.slot() }
     }
 
     fn find(self) -> Option<(&'static str, Role, Option<u32>)> {

@@ -64,8 +64,8 @@ impl Controls {
         either!(self, it => it.rdpmc_slot(ecx))
     }
 
-    pub fn scramble(&mut self, counters: &mut Counters, rng: &mut Rng) {
-        either!(self, it => it.scramble(counters, rng));
+    pub fn randomize(&mut self, counters: &mut Counters, rng: &mut Rng) {
+        either!(self, it => it.randomize(counters, rng));
     }
 
     pub fn count_cycles(&mut self, slot: usize, interrupts: bool) {

@@ -136,7 +136,9 @@ pub(crate) fn mask(flags: impl Iterator<Item = bool>) -> u32 {
 }
 
 fn clear(register: &mut u32, bits: &[u32]) {
-    bits.iter().for_each(|bit| *register &= !(1 << bit));
+    for bit in bits {
+        *register &= !(1 << bit);
+    }
 }
 
 /// Removes every kind of monitoring hardware, of both vendors.

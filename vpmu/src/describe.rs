@@ -106,7 +106,10 @@ impl Spec {
     fn fields(&self, number: u32, value: u64) -> Fields {
         // The other vendor's registers have no meaning here.
         let own = self.msrs().iter().any(|range| range.contains(&number));
-        match Register(number).role().filter(|_| own) {
+        if !own {
+            return Fields::new();
+        }
+        match Register(number).role() {
             Some(Role::Count | Role::FixedCount) => self.count_fields(number, value),
             Some(Role::Select) => self.select_fields(value),
             Some(Role::FixedControl) => fixed_control_fields(value),

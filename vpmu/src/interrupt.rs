@@ -1,6 +1,6 @@
-//! The way from an overflow to its interrupt.
+//! The delay between an overflow and its interrupt.
 //!
-//! An overflow may first be held, in the hope of a second to share an interrupt with. Then it skids
+//! An overflow may first be held, so that a second can share its interrupt. Then it skids
 //! for some instructions, and then the interrupt is raised. With no quirk and no skid, all of that
 //! takes no time.
 
@@ -18,7 +18,7 @@ struct Held {
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Line {
+pub(crate) struct InterruptLine {
     skid: u16,
     held: Option<Held>,
     skidding: Slots,
@@ -28,12 +28,12 @@ pub(crate) struct Line {
     raised: Option<Slots>,
 }
 
-impl Line {
+impl InterruptLine {
     pub fn new(skid: u16) -> Self {
         Self { skid, ..Self::default() }
     }
 
-    /// Sends an overflow on its way, with the one that was held for it.
+    /// Requests the interrupt for an overflow, and for the one that was held for it.
     pub fn request(&mut self, slot: usize) {
         self.release();
         self.send(slot);
@@ -74,7 +74,7 @@ impl Line {
     }
 
     /// The counters whose overflow is held or skidding.
-    pub fn on_their_way(&self) -> Slots {
+    pub fn in_flight(&self) -> Slots {
         self.skidding | self.held.map_or(Slots::NONE, |held| Slots::only(held.slot))
     }
 

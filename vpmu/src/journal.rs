@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Counter, Finding};
 
-/// More than any one call to a PMU adds: every counter overflowing at once.
-const ROOM: usize = 64;
+/// More activities than any one call to a PMU adds: every counter overflowing at once.
+const CAPACITY: usize = 64;
 
 /// Which entries a [`Pmu`](crate::Pmu) keeps. By default, none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -69,7 +69,7 @@ pub enum Activity {
 #[derive(Clone, Debug)]
 pub(crate) struct Trace {
     pub is_on: bool,
-    ring: [Option<Activity>; ROOM],
+    ring: [Option<Activity>; CAPACITY],
     oldest: usize,
     length: usize,
 }
@@ -85,16 +85,16 @@ impl Trace {
         if !self.is_on {
             return;
         }
-        if self.length == ROOM {
+        if self.length == CAPACITY {
             self.pop();
         }
-        self.ring[(self.oldest + self.length) % ROOM] = Some(activity);
+        self.ring[(self.oldest + self.length) % CAPACITY] = Some(activity);
         self.length += 1;
     }
 
     pub fn pop(&mut self) -> Option<Activity> {
         let activity = self.ring[self.oldest].take()?;
-        self.oldest = (self.oldest + 1) % ROOM;
+        self.oldest = (self.oldest + 1) % CAPACITY;
         self.length -= 1;
         Some(activity)
     }

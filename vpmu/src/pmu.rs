@@ -43,7 +43,7 @@ impl Pmu {
         Self::for_cpu(spec, 0)
     }
 
-    /// The PMU of one CPU among several, each of which has its own luck with the quirks.
+    /// The PMU of one CPU among several, each of which has its own random numbers for the quirks.
     pub fn for_cpu(spec: &Spec, index: u8) -> Self {
         let rng = Rng::with_seed(spec.seed ^ u64::from(index).reverse_bits());
         let core = match Controls::new(spec) {

@@ -89,21 +89,21 @@ impl fmt::Display for Quirk {
     }
 }
 
-/// One CPU's share of what quirks leave to chance.
+/// One CPU's random numbers for the quirks.
 #[derive(Clone, Debug)]
-pub(crate) struct Luck {
+pub(crate) struct QuirkRng {
     pub rng: Rng,
-    has_struck: bool,
+    has_triggered: bool,
 }
 
-impl Luck {
+impl QuirkRng {
     pub fn new(rng: Rng) -> Self {
-        Self { rng, has_struck: false }
+        Self { rng, has_triggered: false }
     }
 
     /// Quirks act on the first overflow, so that even a short test meets them, and then by chance.
-    pub fn strikes(&mut self) -> bool {
-        !std::mem::replace(&mut self.has_struck, true) || self.rng.u8(..4) == 0
+    pub fn triggers(&mut self) -> bool {
+        !std::mem::replace(&mut self.has_triggered, true) || self.rng.u8(..4) == 0
     }
 }
 

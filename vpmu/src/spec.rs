@@ -260,7 +260,9 @@ impl fmt::Display for Spec {
         if self.width != self.model.width {
             write!(f, ",width={}", self.width)?;
         }
-        if let Some(cpu) = self.cpu.filter(|_| self.cpu != self.model.cpu) {
+        if let Some(cpu) = self.cpu
+            && self.cpu != self.model.cpu
+        {
             write!(f, ",cpu={:#x}-{:#x}", cpu.family, cpu.model)?;
         }
         if let Some(clock) = self.clock {

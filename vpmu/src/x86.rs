@@ -6,10 +6,10 @@ use crate::catalog::Register;
 use crate::check::{Checker, Write};
 use crate::controls::{Controls, State};
 use crate::counters::{Counters, FIRST_FIXED_SLOT, Program, SLOTS, Slots};
-use crate::interrupt::Line;
+use crate::interrupt::InterruptLine;
 use crate::journal::Trace;
 use crate::model::Design;
-use crate::quirk::{FOREIGN_DISTANCE, Luck};
+use crate::quirk::{FOREIGN_DISTANCE, QuirkRng};
 use crate::{Activity, Counter, Event, Finding, Quirk, Refusal, Running, Spec, Vendor, intel};
 
 #[derive(Clone, Debug)]
@@ -20,11 +20,11 @@ pub(crate) struct X86Pmu {
     /// `controls`, decoded, and the counters that really count.
     state: State,
     pub running: Slots,
-    pub line: Line,
+    pub line: InterruptLine,
     /// The counters that the interrupt last taken was for.
     causes: Slots,
 
-    luck: Luck,
+    quirk_rng: QuirkRng,
     /// The counters that were running before the driver came, and that it has left alone.
     foreign: Slots,
     /// The counters whose reload will bring a late interrupt.
@@ -40,7 +40,7 @@ impl X86Pmu {
     pub fn new(spec: &Spec, mut controls: Controls, mut rng: Rng) -> Self {
         let mut counters = Counters::new(spec.counter_width());
         if spec.quirks.has(Quirk::JunkAtReset) {
-            controls.scramble(&mut counters, &mut rng);
+            controls.randomize(&mut counters, &mut rng);
         }
         let last = usize::from(spec.general_counters().saturating_sub(1));
         for (quirk, slot) in [(Quirk::FirmwareCounter, 0), (Quirk::ForeignOverflow, last)] {
@@ -56,9 +56,9 @@ impl X86Pmu {
             counters,
             state,
             running: Slots::NONE,
-            line: Line::new(spec.skid),
+            line: InterruptLine::new(spec.skid),
             causes: Slots::NONE,
-            luck: Luck::new(rng),
+            quirk_rng: QuirkRng::new(rng),
             foreign: state.started,
             late: Slots::NONE,
             trace: Trace::default(),
@@ -78,13 +78,14 @@ impl X86Pmu {
     }
 
     pub fn read_msr(&mut self, msr: u32) -> Result<u64, Refusal> {
-        let result = self.admit(msr, 0).and_then(|()| self.controls.read(&self.counters, msr));
+        let result =
+            self.check_access(msr, 0).and_then(|()| self.controls.read(&self.counters, msr));
         self.trace.push(Activity::Read { register: msr, value: result.ok() });
         result
     }
 
     pub fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), Refusal> {
-        let result = self.admit(msr, value);
+        let result = self.check_access(msr, value);
         let result = result.and_then(|()| self.controls.write(&mut self.counters, msr, value));
         self.trace.push(Activity::Write { register: msr, value, faulted: result.is_err() });
         result.map(|()| self.follow_write(Register(msr), value))
@@ -98,8 +99,10 @@ impl X86Pmu {
     }
 
     pub fn read_counter(&self, ecx: u32) -> Option<u64> {
-        let slot = self.controls.rdpmc_slot(ecx).filter(|_| !self.has(Quirk::FaultingRegisters));
-        slot.map(|slot| self.counters.get(slot))
+        if self.has(Quirk::FaultingRegisters) {
+            return None;
+        }
+        self.controls.rdpmc_slot(ecx).map(|slot| self.counters.get(slot))
     }
 
     pub fn advance(&mut self, mut amount: impl FnMut(&Running) -> u64) {
@@ -138,9 +141,9 @@ impl X86Pmu {
     }
 
     /// Shows an access to the checker, and faults it if a quirk has taken the registers away.
-    fn admit(&mut self, msr: u32, written: u64) -> Result<(), Refusal> {
+    fn check_access(&mut self, msr: u32, written: u64) -> Result<(), Refusal> {
         let absent = self.has(Quirk::ShortCpuid);
-        let reserved = self.controls.reserved(&self.counters, msr).filter(|_| !absent);
+        let reserved = if absent { None } else { self.controls.reserved(&self.counters, msr) };
         self.checker.access(Register(msr), written, reserved);
         if absent || self.has(Quirk::FaultingRegisters) {
             return self.controls.read(&self.counters, msr).and(Err(Refusal::Fault));
@@ -186,18 +189,20 @@ impl X86Pmu {
         if stuck {
             self.counters = Counters::new(self.spec.counter_width());
         }
-        let dead = stuck || self.state.frozen || self.has(Quirk::FaultingRegisters);
+        let is_broken = stuck || self.state.frozen || self.has(Quirk::FaultingRegisters);
         let works = |slot, it: Program| !(can_hide(&self.spec, slot) && self.spec.hides(it.event));
         self.running = self.state.started
             & Slots::matching(|slot| {
-                !dead && self.state.programs[slot].is_some_and(|it| works(slot, it))
+                !is_broken && self.state.programs[slot].is_some_and(|it| works(slot, it))
             });
         self.line.release_unless_in(self.running);
     }
 
     pub fn running_in(&self, slot: usize) -> Option<Running> {
-        let Program { event, user, kernel, interrupts } =
-            self.state.programs[slot].filter(|_| self.running.has(slot))?;
+        if !self.running.has(slot) {
+            return None;
+        }
+        let Program { event, user, kernel, interrupts } = self.state.programs[slot]?;
         let interrupts = interrupts && !self.has(Quirk::NoInterrupts);
         let overflow = interrupts.then(|| self.counters.until_overflow(slot));
         let until_interrupt = overflow.into_iter().chain(self.line.held_for(slot)).min();
@@ -214,7 +219,9 @@ impl X86Pmu {
             }
         }
         if !wrapped.is_empty() {
-            wrapped.iter().for_each(|slot| self.overflow(slot));
+            for slot in wrapped.iter() {
+                self.overflow(slot);
+            }
             self.refresh();
         }
     }
@@ -237,18 +244,18 @@ impl X86Pmu {
             return;
         }
         self.checker.overflowed(slot);
-        if self.luck.strikes() {
-            self.provoke(slot, interrupting & self.foreign);
+        if self.quirk_rng.triggers() {
+            self.schedule_quirk_interrupts(slot, interrupting & self.foreign);
         }
     }
 
     /// Sets up the interrupts that quirks send after one of the driver's own.
-    fn provoke(&mut self, slot: usize, foreign: Slots) {
+    fn schedule_quirk_interrupts(&mut self, slot: usize, foreign: Slots) {
         if self.has(Quirk::LateNmi) {
             self.late = self.late | Slots::only(slot);
         }
         for slot in foreign.iter() {
-            self.counters.set(slot, self.luck.rng.u64(FOREIGN_DISTANCE).wrapping_neg());
+            self.counters.set(slot, self.quirk_rng.rng.u64(FOREIGN_DISTANCE).wrapping_neg());
         }
     }
 }

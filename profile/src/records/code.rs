@@ -12,7 +12,7 @@ use crate::Symbol;
 #[derive(Clone, PartialEq, Message)]
 #[non_exhaustive]
 pub struct Code {
-    /// The mapping in which it was met.
+    /// The mapping that it was sampled in.
     #[prost(uint32, tag = "1")]
     pub mapping: u32,
     /// The link-time address of its first byte.

@@ -1,4 +1,4 @@
-//! What a profile says.
+//! The records of a profile.
 //!
 //! A profile is a sequence of [`Batch`]es, each of which adds to the ones before it. Events,
 //! objects, mappings, tasks, frames, stacks and strings are numbered from 0 in order of
@@ -27,7 +27,7 @@ pub struct Batch {
     #[prost(message, optional, tag = "1")]
     pub run: Option<Run>,
     /// The sampled events. If not empty it is the whole list, and replaces an earlier one of the
-    /// same length: a counter that never fires gives way to the timer.
+    /// same length: a counter that never fires is replaced by the timer.
     #[prost(message, repeated, tag = "2")]
     pub events: Vec<Event>,
     /// New objects.
@@ -160,7 +160,7 @@ pub struct Event {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
 #[non_exhaustive]
 pub enum Source {
-    /// A host timer stood in for the event.
+    /// A host timer, in place of the event.
     Timer = 0,
     /// A counter of the host's PMU.
     Hardware = 1,
@@ -363,7 +363,7 @@ pub struct Totals {
     pub sampling_ns: u64,
 }
 
-/// What became of one event's periods, other than samples.
+/// One event's count, and those of its periods that gave no sample.
 #[derive(Clone, PartialEq, Message)]
 #[non_exhaustive]
 pub struct EventTotals {
@@ -376,8 +376,8 @@ pub struct EventTotals {
     /// Samples that were taken and found no room.
     #[prost(uint64, tag = "3")]
     pub lost: u64,
-    /// Periods that got no sample of their own, so that the guest could get on. They are in the
-    /// [`Sample::periods`] of the others, except in format 1, which has none.
+    /// Periods that got no sample of their own, so that the guest could make progress. They are in
+    /// the [`Sample::periods`] of the others, except in format 1, which has none.
     #[prost(uint64, tag = "4")]
     pub throttled: u64,
     /// `count`, for each vCPU.

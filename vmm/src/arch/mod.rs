@@ -34,8 +34,8 @@ impl Cpu {
         while !bytes.is_empty() {
             let room = usize::try_from(SMALLEST_PAGE - at.0 % SMALLEST_PAGE).ok()?;
             let (piece, rest) = bytes.split_at(room.min(bytes.len()));
-            let place = self.translate(at)?;
-            self.ram.write(place, piece)?;
+            let physical = self.translate(at)?;
+            self.ram.write(physical, piece)?;
             (at, bytes) = (at + piece.len() as u64, rest);
         }
         Some(())

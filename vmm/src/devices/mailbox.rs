@@ -32,11 +32,14 @@ struct Answer {
 }
 
 impl Mailbox {
-    pub(crate) fn serve(&self, cpu: &mut Cpu, request: VirtAddr, client: &dyn Client) {
-        let _ = self.try_serve(cpu, request, client);
-    }
+    /// `None` if a page is missing or the request is too long.
 
-    fn try_serve(&self, cpu: &mut Cpu, request: VirtAddr, client: &dyn Client) -> Option<()> {
+    pub(crate) fn serve(
+        &self,
+        cpu: &mut Cpu,
+        request: VirtAddr,
+        client: &dyn Client,
+    ) -> Option<()> {
         let serial = cpu.memory().read_u32(request + SERIAL)?;
         let mut last = self.last.lock();
         if serial == UNNUMBERED || last.as_ref().is_none_or(|it| it.serial != serial) {

@@ -30,8 +30,8 @@ pub(crate) enum Effect {
     Unhandled,
 }
 
-/// Set when the machine stops. A device that a guest can keep busy for long looks at it as it
-/// works, since no kick interrupts that.
+/// Set when the machine stops. A device that a guest can keep busy for long polls it, since no kick
+/// interrupts that.
 #[derive(Clone, Default)]
 pub(crate) struct StopFlag(Arc<AtomicBool>);
 

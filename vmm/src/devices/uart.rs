@@ -1,7 +1,7 @@
 //! A 16550 with a line that is buffered both ways.
 //!
 //! The guest writes a byte per exit. Passing each on by itself would cost more than the exit, so
-//! output waits a moment for company. Input waits until the FIFO has room, so none is dropped.
+//! output is sent in batches. Input waits until the FIFO has room, so none is dropped.
 
 use std::collections::VecDeque;
 use std::io;
@@ -33,7 +33,7 @@ pub(crate) enum Role {
     /// Linux empties the FIFO while it probes and opens a port, and turns interrupts on last.
     LinuxConsole,
     /// Output is thrown away, and one pending byte of input is as good as many.
-    Bell,
+    Doorbell,
 }
 
 impl Role {
@@ -113,7 +113,7 @@ impl Uart {
 
     pub(crate) fn queue_input(&self, bytes: &[u8]) {
         let mut line = self.line.lock();
-        if self.role == Role::Bell {
+        if self.role == Role::Doorbell {
             line.input.clear();
         }
         line.input.extend(bytes);
@@ -151,7 +151,7 @@ impl Uart {
 
     fn emit(&self, line: &mut Line, client: &dyn Client) {
         let output = line.chip.writer_mut();
-        if self.role != Role::Bell && !output.is_empty() {
+        if self.role != Role::Doorbell && !output.is_empty() {
             client.console_output(output);
         }
         output.clear();
@@ -171,7 +171,7 @@ impl Uart {
         }
         let taken = line.chip.enqueue_raw_bytes(line.input.make_contiguous()).unwrap_or(0);
         line.input.drain(..taken);
-        if line.input.is_empty() && self.role != Role::Bell {
+        if line.input.is_empty() && self.role != Role::Doorbell {
             client.console_drained();
         }
     }

@@ -14,14 +14,14 @@ use tprof_introspect::memory::VirtAddr;
 use tprof_vpmu::Event;
 
 #[cfg(target_arch = "aarch64")]
-pub(crate) use self::aarch64::{MOST_STEPS, Stepper};
-use self::interrupt_gate::{After, Shutter};
+pub(crate) use self::aarch64::{MAX_STEPS, Stepper};
+use self::interrupt_gate::{InterruptGate, LastInstruction};
 #[cfg(target_arch = "x86_64")]
-pub(crate) use self::x86_64::{MOST_STEPS, Stepper};
+pub(crate) use self::x86_64::{MAX_STEPS, Stepper};
 use crate::arch::Registers;
 
-/// How often a vCPU that waits to be started is looked at. KVM would start it unseen.
-const START_UP_POLL: Duration = Duration::from_millis(1);
+/// How often a vCPU that waits to be started is polled. KVM would start it unseen.
+const STARTUP_POLL: Duration = Duration::from_millis(1);
 
 /// Where an instruction sends the CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -90,11 +90,11 @@ impl Step {
     }
 }
 
-/// What one entry of a stepped vCPU came to.
+/// The result of one entry of a stepped vCPU.
 #[derive(Default)]
-pub(crate) struct Progress {
-    /// What has retired. A few instructions take others along.
-    pub(crate) steps: [Option<Step>; MOST_STEPS],
+pub(crate) struct StepOutcome {
+    /// What has retired. Some steps run more than one instruction.
+    pub(crate) steps: [Option<Step>; MAX_STEPS],
     /// Whether a fault or an interrupt has then led to a handler.
     pub(crate) is_diverted: bool,
 }

@@ -3,15 +3,15 @@
 
 use tprof_vpmu::{Entry, Pmu};
 
-use super::{Clock, Emulation, Left};
-use crate::arch::pmu::Wiring;
-use crate::{Client, Cpu, Error, PmuUse, Site, Step};
+use super::{Clock, Emulation, ExitCause};
+use crate::arch::pmu::PmuState;
+use crate::{Client, Cpu, Error, PmuUsage, Site, Step};
 
 pub(crate) struct EmulatedPmu<'a> {
     pub(crate) emulation: &'a Emulation,
     pub(crate) model: Pmu,
-    pub(crate) wiring: Wiring,
-    pub(crate) used: PmuUse,
+    pub(crate) state: PmuState,
+    pub(crate) used: PmuUsage,
     clock: Box<dyn Clock + 'a>,
 }
 
@@ -19,12 +19,12 @@ impl<'a> EmulatedPmu<'a> {
     /// Call it on the vCPU's thread.
     pub(crate) fn new(emulation: &'a Emulation, index: u8, clock_hz: u64) -> Result<Self, Error> {
         let (model, clock) = (emulation.model(index), emulation.clock(clock_hz)?);
-        let (wiring, used) = (Wiring::new(&model, index), PmuUse::default());
-        Ok(Self { emulation, model, wiring, used, clock })
+        let (state, used) = (PmuState::new(&model, index), PmuUsage::default());
+        Ok(Self { emulation, model, state, used, clock })
     }
 
     /// The run is over.
-    pub(crate) fn finish(&mut self) -> PmuUse {
+    pub(crate) fn finish(&mut self) -> PmuUsage {
         self.model.finish();
         self.used
     }
@@ -33,8 +33,9 @@ impl<'a> EmulatedPmu<'a> {
         self.model.take_entry()
     }
 
-    /// After the guest has written a register: tells the user of counters that wait in vain.
-    pub(crate) fn warn_of_silent_counters(&mut self, client: &dyn Client) {
+    /// After the guest has written a register: warns of running counters that the clock cannot
+    /// drive.
+    pub(crate) fn warn_of_stuck_counters(&mut self, client: &dyn Client) {
         for event in self.model.running().map(|it| it.event) {
             if !self.emulation.can_count(event) {
                 self.emulation.warn_of(event, None, client);
@@ -65,12 +66,12 @@ impl<'a> EmulatedPmu<'a> {
 
     /// Brings the counters up to date after an exit.
     pub(crate) fn count(&mut self, cpu: &mut Cpu, site: Site) {
-        let left = match site {
-            Site::Vmm => Left::Exited,
-            Site::Guest if cpu.is_idle() => Left::Halted,
-            Site::Guest => Left::Kicked { user: cpu.is_user() },
+        let cause = match site {
+            Site::Vmm => ExitCause::Exited,
+            Site::Guest if cpu.is_idle() => ExitCause::Halted,
+            Site::Guest => ExitCause::Kicked { user: cpu.is_user() },
         };
-        self.clock.count(&mut self.model, left);
-        self.wiring.follow_exit(left);
+        self.clock.count(&mut self.model, cause);
+        self.state.follow_exit(cause);
     }
 }

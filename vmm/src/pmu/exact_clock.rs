@@ -3,7 +3,7 @@
 
 use tprof_vpmu::Pmu;
 
-use super::{Clock, Left};
+use super::{Clock, ExitCause};
 
 pub(super) struct ExactClock;
 
@@ -12,5 +12,5 @@ impl Clock for ExactClock {
 
     fn stop(&mut self) {}
 
-    fn count(&mut self, _: &mut Pmu, _: Left) {}
+    fn count(&mut self, _: &mut Pmu, _: ExitCause) {}
 }

@@ -10,7 +10,7 @@ use tprof_sys::{CoreKind, Counter, Kick, PerfEvent};
 use tprof_vpmu::{Event, Pmu, Running};
 
 use super::multiplexing::Estimator;
-use super::{Clock, Left};
+use super::{Clock, ExitCause};
 use crate::{arch, has_hardware_virtualization};
 
 /// Events whose generic name means the same on every host.
@@ -43,8 +43,8 @@ impl HostEvents {
         if !has_hardware_virtualization() {
             return Err("this KVM does not run guests on the hardware".to_owned());
         }
-        let is_intel = arch::pmu::host_is_intel();
-        let wanted = PORTABLE.iter().chain(INTEL_ONLY.iter().filter(|_| is_intel));
+        let intel_only: &[_] = if arch::pmu::host_is_intel() { &INTEL_ONLY } else { &[] };
+        let wanted = PORTABLE.iter().chain(intel_only);
         let counters = wanted.map(|&(event, config)| (event, aim(Counter::hardware(config))));
         Ok(Self { counters: counters.filter(|it| open(it.1).is_ok()).collect(), cores })
     }
@@ -63,15 +63,15 @@ impl HostEvents {
 }
 
 /// An event, and whether it counts in user and in kernel mode.
-type Meaning = (Event, bool, bool);
+type CounterConfig = (Event, bool, bool);
 
-fn meaning(counter: &Running) -> Meaning {
+fn config(counter: &Running) -> CounterConfig {
     (counter.event, counter.user, counter.kernel)
 }
 
-/// One host event, which feeds every guest counter of its meaning.
-struct Feed {
-    meaning: Meaning,
+/// One host event, which drives every guest counter that has its configuration.
+struct HostCounter {
+    config: CounterConfig,
     event: PerfEvent,
     on: bool,
     estimator: Estimator,
@@ -81,33 +81,35 @@ struct Feed {
 pub(super) struct HostClock<'a> {
     host: &'a HostEvents,
     /// They stay open, because drivers stop and start their counters all the time.
-    feeds: Vec<Feed>,
+    counters: Vec<HostCounter>,
 }
 
 impl<'a> HostClock<'a> {
     pub(super) fn new(host: &'a HostEvents) -> io::Result<Self> {
-        host.cores.iter().try_for_each(CoreKind::confine)?;
-        Ok(Self { host, feeds: Vec::new() })
+        if let Some(cores) = &host.cores {
+            cores.confine()?;
+        }
+        Ok(Self { host, counters: Vec::new() })
     }
 }
 
-impl Feed {
-    fn open(counter: Counter, meaning @ (_, user, kernel): Meaning) -> io::Result<Self> {
+impl HostCounter {
+    fn open(counter: Counter, config @ (_, user, kernel): CounterConfig) -> io::Result<Self> {
         let event = PerfEvent::open(counter, user, kernel)?;
         event.kick_on_overflow(Kick::PMU)?;
-        Ok(Self { meaning, event, on: false, estimator: Estimator::default(), latest: 0 })
+        Ok(Self { config, event, on: false, estimator: Estimator::default(), latest: 0 })
     }
 }
 
 impl Clock for HostClock<'_> {
     fn acquire(&mut self, pmu: &Pmu) -> Result<(), (Event, io::Error)> {
         let mut outcome = Ok(());
-        for wanted @ (event, ..) in pmu.running().map(|it| meaning(&it)) {
-            if !self.feeds.iter().any(|feed| feed.meaning == wanted)
+        for wanted @ (event, ..) in pmu.running().map(|it| config(&it)) {
+            if !self.counters.iter().any(|source| source.config == wanted)
                 && let Some(counter) = self.host.counter(event)
             {
-                match Feed::open(counter, wanted) {
-                    Ok(feed) => self.feeds.push(feed),
+                match HostCounter::open(counter, wanted) {
+                    Ok(source) => self.counters.push(source),
                     Err(cause) => outcome = Err((event, cause)),
                 }
             }
@@ -118,25 +120,27 @@ impl Clock for HostClock<'_> {
     fn start(&mut self, pmu: &Pmu) {
         // A failure is reported when the guest writes a register.
         let _ = self.acquire(pmu);
-        for feed in &mut self.feeds {
-            let fed = pmu.running().filter(|it| meaning(it) == feed.meaning);
-            let due = fed.map(|it| it.until_interrupt.unwrap_or(u64::MAX)).min();
-            due.into_iter().for_each(|count| feed.event.overflow_in(count));
-            if std::mem::replace(&mut feed.on, due.is_some()) != feed.on {
-                feed.event.switch(feed.on);
+        for source in &mut self.counters {
+            let driven = pmu.running().filter(|it| config(it) == source.config);
+            let due = driven.map(|it| it.until_interrupt.unwrap_or(u64::MAX)).min();
+            if let Some(count) = due {
+                source.event.overflow_in(count);
+            }
+            if std::mem::replace(&mut source.on, due.is_some()) != source.on {
+                source.event.switch(source.on);
             }
         }
     }
 
     fn stop(&mut self) {}
 
-    fn count(&mut self, pmu: &mut Pmu, _: Left) {
-        for feed in self.feeds.iter_mut().filter(|feed| feed.on) {
-            feed.latest = feed.event.read().map_or(0, |now| feed.estimator.advance(now));
+    fn count(&mut self, pmu: &mut Pmu, _: ExitCause) {
+        for source in self.counters.iter_mut().filter(|source| source.on) {
+            source.latest = source.event.read().map_or(0, |now| source.estimator.advance(now));
         }
         pmu.advance(|counter| {
-            let feed = self.feeds.iter().find(|feed| feed.meaning == meaning(counter));
-            feed.map_or(0, |feed| feed.latest)
+            let source = self.counters.iter().find(|source| source.config == config(counter));
+            source.map_or(0, |source| source.latest)
         });
     }
 }
@@ -178,7 +182,7 @@ mod tests {
         while !Kicks::take().contains(Kick::PMU) {
             assert!(thread_time_ns() - began < 1000 * PERIOD, "no kick");
         }
-        clock.count(&mut pmu, Left::Exited);
+        clock.count(&mut pmu, ExitCause::Exited);
         assert!(pmu.take_interrupt());
         assert!(pmu.read_msr(counter).unwrap() < 1 << 47);
     }

@@ -1,4 +1,5 @@
-//! What an emulated PMU needs on any architecture: something to count.
+//! The part of an emulated PMU that every architecture shares: a model, and the clock that
+//! supplies its counts.
 
 mod countable;
 mod emulated;
@@ -10,7 +11,7 @@ mod time_clock;
 use std::{fmt, io};
 
 use parking_lot::Mutex;
-use tprof_vpmu::{self as vpmu, Choice, Event, Journal, Pmu, Spec};
+use tprof_vpmu::{self as vpmu, Event, Journal, Pmu, Spec};
 
 pub use self::countable::countable_events;
 pub(crate) use self::emulated::EmulatedPmu;
@@ -26,14 +27,14 @@ const MAX_WARNINGS: usize = 32;
 /// What one vCPU did with its emulated PMU.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
-pub struct PmuUse {
+pub struct PmuUsage {
     /// Reads and writes of its registers.
     pub accesses: u64,
     /// Overflow interrupts that were delivered.
     pub interrupts: u64,
 }
 
-impl fmt::Display for PmuUse {
+impl fmt::Display for PmuUsage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { accesses, interrupts } = self;
         write!(f, "{accesses} PMU register accesses, {interrupts} overflow interrupts")
@@ -42,10 +43,10 @@ impl fmt::Display for PmuUse {
 
 /// Why a vCPU left the guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Left {
-    /// By its own doing.
+pub(crate) enum ExitCause {
+    /// The guest caused an exit.
     Exited,
-    /// It was kicked, at a moment that it did not choose.
+    /// It was kicked while it ran.
     Kicked { user: bool },
     /// It was kicked while halted.
     Halted,
@@ -62,7 +63,7 @@ pub(crate) trait Clock {
     /// Just after it has left.
     fn stop(&mut self);
     /// Adds what happened in between to the counters.
-    fn count(&mut self, pmu: &mut Pmu, left: Left);
+    fn count(&mut self, pmu: &mut Pmu, cause: ExitCause);
 }
 
 /// Where counts come from.
@@ -72,7 +73,7 @@ enum Source {
     Exact,
 }
 
-/// An emulated PMU, as far as all vCPUs share it.
+/// The state that all vCPUs' emulated PMUs share.
 pub(crate) struct Emulation {
     pub(crate) spec: Spec,
     /// The instructions that traps have replaced, once the kernel is in RAM.
@@ -84,9 +85,8 @@ pub(crate) struct Emulation {
 }
 
 impl Emulation {
-    /// Chooses the clock, if `choice` is a model.
-    pub(crate) fn plan(choice: &Choice, journal: Journal) -> Result<Option<Self>, Error> {
-        let Choice::Model(spec) = choice else { return Ok(None) };
+    /// Chooses the clock.
+    pub(crate) fn new(spec: &Spec, journal: Journal) -> Result<Self, Error> {
         let source = match spec.clock() {
             None => HostEvents::probe().map_or(Source::Time, Source::Host),
             Some(vpmu::Clock::Host) => Source::Host(HostEvents::probe().map_err(|why| {
@@ -95,14 +95,14 @@ impl Emulation {
             Some(vpmu::Clock::Exact) => Source::Exact,
             Some(_) => Source::Time,
         };
-        Ok(Some(Self {
+        Ok(Self {
             spec: spec.clone(),
             #[cfg(target_arch = "aarch64")]
             replaced: Default::default(),
             source,
             journal,
             warned_of: Mutex::default(),
-        }))
+        })
     }
 
     pub(crate) fn notice(&self) -> Option<String> {

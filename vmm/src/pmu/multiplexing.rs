@@ -1,19 +1,20 @@
-//! Counts for the time in which the host has given an event's counter to another.
+//! Estimates the counts that an event misses while the host multiplexes its counter.
 //!
-//! The host takes turns of milliseconds, and a guest may read its counters every few microseconds.
-//! Most intervals then have a counter either throughout or not at all, so none can be scaled alone.
+//! The host's time slices last milliseconds, and a guest may read its counters every few
+//! microseconds. Most intervals then have a counter either throughout or not at all, so none can be
+//! scaled alone.
 
 use tprof_sys::Reading;
 
-/// The rate is that of about this much counting: several of the host's turns.
+/// The rate is that of about this much counting: several of the host's time slices.
 const WINDOW_NS: u64 = 20_000_000;
 /// Less counting than this may all have been outside the guest, and gives no rate.
-const LEAST_NS: u64 = 500_000;
+const MIN_NS: u64 = 500_000;
 /// Estimates are made in these parts of an event, since an interval may be too short for a whole
 /// one.
 const PARTS: u128 = 1 << 32;
 
-/// Follows one event's readings, and fills their gaps at the rate that it lately had.
+/// Follows one event's readings, and fills their gaps at its recent rate.
 #[derive(Default)]
 pub(super) struct Estimator {
     last: Reading,
@@ -32,7 +33,7 @@ impl Estimator {
         self.missed_ns += added.enabled_ns.saturating_sub(added.running_ns);
         self.recent_count += added.count;
         self.recent_ns += added.running_ns;
-        if self.recent_ns < LEAST_NS {
+        if self.recent_ns < MIN_NS {
             return added.count;
         }
         let rate = PARTS * u128::from(self.recent_count) / u128::from(self.recent_ns);

@@ -1,11 +1,12 @@
 //! `clock=time`: cycles from the vCPU's running time.
 //!
 //! The thread's CPU clock is read on either side of `KVM_RUN`, which leaves out halts, waits for a
-//! core and our own work. What it does hold is KVM's way in and out, which on the emulated host is
-//! as long as a whole sampling period of the guest's. The shortest stay so far shows that cost.
+//! core and our own work. It does include KVM's entry and exit, which on the emulated host is
+//! as long as a whole sampling period of the guest's. The shortest `KVM_RUN` so far measures that
+//! cost.
 //!
 //! A host that is itself a VM may lose its core without knowing, and that would count as running.
-//! So an alarm is always set while a counter runs, and a stay counts only up to that alarm. It is
+//! So an alarm is always set while a counter runs, and a run counts only up to that alarm. It is
 //! near after each exit and each overflow, where one lost time slice would cost the overflow
 //! handler whole periods, and backs off while the guest is left alone.
 //!
@@ -18,80 +19,80 @@ use std::io;
 use tprof_sys::{Alarm, Kick, monotonic_ns, thread_time_ns};
 use tprof_vpmu::{Event, Pmu, Running};
 
-use super::{Clock, Left};
+use super::{Clock, ExitCause};
 
 const NS_PER_SECOND: u128 = 1_000_000_000;
-/// The mean time between two looks at the mode, and at a halted vCPU.
-const LOOK_NS: u64 = 1_000_000;
-/// The longest time between two looks, when no counter tells the modes apart.
-const LONGEST_LOOK_NS: u64 = 32 * LOOK_NS;
+/// The mean time between two polls of the mode, or of a halted vCPU.
+const POLL_NS: u64 = 1_000_000;
+/// The longest time between two polls, when no counter tells the modes apart.
+const MAX_POLL_NS: u64 = 32 * POLL_NS;
 /// By this much, beside the overhead, an alarm may be late while the guest really runs on.
 const LATENCY_NS: u64 = 50_000;
 /// No host takes longer than this to enter and leave a guest.
-const MOST_OVERHEAD_NS: u64 = 200_000;
+const MAX_OVERHEAD_NS: u64 = 200_000;
 /// The least time that the guest gets before the next kick, beside the overhead.
-const MIN_ROOM_NS: u64 = 5_000;
+const MIN_RUN_NS: u64 = 5_000;
 
-/// The cost of a stay in `KVM_RUN` in which the guest does next to nothing.
+/// The cost of a `KVM_RUN` in which the guest does next to nothing.
 struct Overhead(u64);
 
 impl Overhead {
-    /// A typical stay takes somewhat longer than the shortest.
+    /// A typical run takes somewhat longer than the shortest.
     fn typical(&self) -> u64 {
         self.0 * 3 / 2
     }
 
-    fn learn(&mut self, stay_ns: u64) {
-        self.0 = self.0.min(stay_ns);
+    fn observe(&mut self, run_ns: u64) {
+        self.0 = self.0.min(run_ns);
     }
 }
 
-/// Turns stays in `KVM_RUN` into the guest's own time.
-struct Meter {
+/// Turns time in `KVM_RUN` into the guest's own time.
+struct GuestTime {
     exit: Overhead,
     halt: Overhead,
     user: bool,
     halted: bool,
 }
 
-impl Meter {
+impl GuestTime {
     fn new() -> Self {
-        let (exit, halt) = (Overhead(MOST_OVERHEAD_NS), Overhead(MOST_OVERHEAD_NS));
+        let (exit, halt) = (Overhead(MAX_OVERHEAD_NS), Overhead(MAX_OVERHEAD_NS));
         Self { exit, halt, user: false, halted: false }
     }
 
-    /// The guest's part of a stay, in the mode that `self.user` then says.
-    fn guest_ns(&mut self, stay_ns: u64, left: Left) -> u64 {
-        self.halted = left == Left::Halted;
-        match left {
-            Left::Halted => {
-                self.halt.learn(stay_ns);
+    /// The guest's part of a run, in the mode that `self.user` then says.
+    fn guest_ns(&mut self, run_ns: u64, cause: ExitCause) -> u64 {
+        self.halted = cause == ExitCause::Halted;
+        match cause {
+            ExitCause::Halted => {
+                self.halt.observe(run_ns);
                 self.user = false;
-                return stay_ns.saturating_sub(self.halt.typical());
+                return run_ns.saturating_sub(self.halt.typical());
             }
-            Left::Exited => self.exit.learn(stay_ns),
+            ExitCause::Exited => self.exit.observe(run_ns),
             // A kick on the way in finds the mode of the last exit.
-            Left::Kicked { user } if stay_ns > self.exit.typical() => self.user = user,
-            Left::Kicked { .. } => {}
+            ExitCause::Kicked { user } if run_ns > self.exit.typical() => self.user = user,
+            ExitCause::Kicked { .. } => {}
         }
-        // However short the stay, a running counter must be seen to move.
-        stay_ns.saturating_sub(self.exit.typical()).max(stay_ns / 64)
+        // However short the run, a running counter must be seen to move.
+        run_ns.saturating_sub(self.exit.typical()).max(run_ns / 64)
     }
 
-    fn feeds(&self, counter: &Running) -> bool {
+    fn drives(&self, counter: &Running) -> bool {
         TimeClock::can_count(counter.event) && if self.user { counter.user } else { counter.kernel }
     }
 }
 
 /// The thread's CPU time. That takes a system call to read, so across a short stretch, in which
-/// the thread cannot have lost its core for long, the wall clock stands in for it.
+/// the thread cannot have lost its core for long, the wall clock is used instead.
 #[derive(Default)]
-struct OnCore {
+struct ThreadClock {
     wall_ns: u64,
     cpu_ns: u64,
 }
 
-impl OnCore {
+impl ThreadClock {
     const SHORT_NS: u64 = 30_000;
 
     fn at(&mut self, now: u64) -> u64 {
@@ -104,33 +105,33 @@ impl OnCore {
 }
 
 pub(super) struct TimeClock {
-    on_core: OnCore,
+    thread_clock: ThreadClock,
     clock_hz: u64,
-    meter: Meter,
+    guest_time: GuestTime,
     entered_ns: u64,
-    stay_ns: u64,
+    run_ns: u64,
     alarm: Alarm,
     alarm_at: Option<u64>,
-    next_look: u64,
-    look_ns: u64,
-    /// How long the present stay can honestly be.
-    longest_ns: u64,
+    next_poll: u64,
+    poll_ns: u64,
+    /// The most time that the current run may count for.
+    max_run_ns: u64,
 }
 
 impl TimeClock {
     pub(super) fn new(clock_hz: u64) -> io::Result<Self> {
-        let (meter, alarm) = (Meter::new(), Alarm::new(Kick::PMU)?);
+        let (guest_time, alarm) = (GuestTime::new(), Alarm::new(Kick::PMU)?);
         Ok(Self {
-            on_core: OnCore::default(),
+            thread_clock: ThreadClock::default(),
             clock_hz,
-            meter,
+            guest_time,
             entered_ns: 0,
-            stay_ns: 0,
+            run_ns: 0,
             alarm,
             alarm_at: None,
-            next_look: 0,
-            look_ns: LOOK_NS,
-            longest_ns: 0,
+            next_poll: 0,
+            poll_ns: POLL_NS,
+            max_run_ns: 0,
         })
     }
 
@@ -139,13 +140,16 @@ impl TimeClock {
     }
 
     fn cycles_until_overflow(&self, pmu: &Pmu) -> Option<u64> {
-        pmu.running().filter(|it| self.meter.feeds(it)).filter_map(|it| it.until_interrupt).min()
+        pmu.running()
+            .filter(|it| self.guest_time.drives(it))
+            .filter_map(|it| it.until_interrupt)
+            .min()
     }
 
     /// When the vCPU must next be kicked.
     fn deadline(&mut self, pmu: &Pmu, now: u64) -> Option<u64> {
-        let overhead = self.meter.exit.typical();
-        let least = if self.meter.halted { LOOK_NS } else { overhead + MIN_ROOM_NS };
+        let overhead = self.guest_time.exit.typical();
+        let least = if self.guest_time.halted { POLL_NS } else { overhead + MIN_RUN_NS };
         let overflow = self.cycles_until_overflow(pmu).map(|cycles| {
             let ns = scale(cycles, NS_PER_SECOND, self.clock_hz.into());
             now.saturating_add(ns.max(least)).saturating_add(overhead)
@@ -153,12 +157,12 @@ impl TimeClock {
         let mut counters = pmu.running().filter(|it| Self::can_count(it.event)).peekable();
         counters.peek()?;
         if counters.any(|it| it.user != it.kernel) {
-            self.look_ns = LOOK_NS;
+            self.poll_ns = POLL_NS;
         }
-        if !(now + 1..now + 2 * self.look_ns).contains(&self.next_look) {
-            self.next_look = now + fastrand::u64(self.look_ns / 2..self.look_ns * 3 / 2);
+        if !(now + 1..now + 2 * self.poll_ns).contains(&self.next_poll) {
+            self.next_poll = now + fastrand::u64(self.poll_ns / 2..self.poll_ns * 3 / 2);
         }
-        Some(overflow.map_or(self.next_look, |overflow| overflow.min(self.next_look)))
+        Some(overflow.map_or(self.next_poll, |overflow| overflow.min(self.next_poll)))
     }
 }
 
@@ -170,29 +174,29 @@ impl Clock for TimeClock {
     fn start(&mut self, pmu: &Pmu) {
         let mut now = monotonic_ns();
         let deadline = self.deadline(pmu, now);
-        let slack = self.meter.exit.typical() + LATENCY_NS;
-        self.longest_ns = deadline.map_or(u64::MAX, |deadline| deadline - now + slack);
+        let slack = self.guest_time.exit.typical() + LATENCY_NS;
+        self.max_run_ns = deadline.map_or(u64::MAX, |deadline| deadline - now + slack);
         if deadline != self.alarm_at {
             self.alarm.set(deadline);
             self.alarm_at = deadline;
             now = monotonic_ns();
         }
-        self.entered_ns = self.on_core.at(now);
+        self.entered_ns = self.thread_clock.at(now);
     }
 
     fn stop(&mut self) {
-        self.stay_ns = (self.on_core.at(monotonic_ns()) - self.entered_ns).min(self.longest_ns);
+        self.run_ns = (self.thread_clock.at(monotonic_ns()) - self.entered_ns).min(self.max_run_ns);
     }
 
-    fn count(&mut self, pmu: &mut Pmu, left: Left) {
-        let ns = self.meter.guest_ns(self.stay_ns, left);
+    fn count(&mut self, pmu: &mut Pmu, cause: ExitCause) {
+        let ns = self.guest_time.guest_ns(self.run_ns, cause);
         let cycles = scale(ns, self.clock_hz.into(), NS_PER_SECOND);
         let overflows = self.cycles_until_overflow(pmu).is_some_and(|until| until <= cycles);
-        self.look_ns = match left == Left::Exited || overflows {
-            true => LOOK_NS,
-            false => LONGEST_LOOK_NS.min(2 * self.look_ns),
+        self.poll_ns = match cause == ExitCause::Exited || overflows {
+            true => POLL_NS,
+            false => MAX_POLL_NS.min(2 * self.poll_ns),
         };
-        pmu.advance(|counter| if self.meter.feeds(counter) { cycles } else { 0 });
+        pmu.advance(|counter| if self.guest_time.drives(counter) { cycles } else { 0 });
     }
 }
 
@@ -202,28 +206,33 @@ mod tests {
 
     #[test]
     fn the_way_in_and_out_is_not_the_guests_time() {
-        let mut meter = Meter::new();
-        let traps: u64 =
-            [100_000, 120_000, 110_000].map(|ns| meter.guest_ns(ns, Left::Exited)).iter().sum();
+        let mut guest_time = GuestTime::new();
+        let traps: u64 = [100_000, 120_000, 110_000]
+            .map(|ns| guest_time.guest_ns(ns, ExitCause::Exited))
+            .iter()
+            .sum();
         assert!((1..10_000).contains(&traps));
-        assert_eq!(meter.guest_ns(1_150_000, Left::Exited), 1_000_000);
+        assert_eq!(guest_time.guest_ns(1_150_000, ExitCause::Exited), 1_000_000);
     }
 
     #[test]
     fn only_a_kick_tells_the_mode() {
-        let mut meter = Meter::new();
-        meter.guest_ns(2_000, Left::Exited);
-        meter.guest_ns(1_000_000, Left::Kicked { user: true });
-        meter.guest_ns(500_000, Left::Exited);
-        meter.guest_ns(1_000, Left::Kicked { user: false });
-        assert!(meter.user);
-        meter.guest_ns(1_000_000, Left::Kicked { user: false });
-        assert!(!meter.user);
+        let mut guest_time = GuestTime::new();
+        guest_time.guest_ns(2_000, ExitCause::Exited);
+        guest_time.guest_ns(1_000_000, ExitCause::Kicked { user: true });
+        guest_time.guest_ns(500_000, ExitCause::Exited);
+        guest_time.guest_ns(1_000, ExitCause::Kicked { user: false });
+        assert!(guest_time.user);
+        guest_time.guest_ns(1_000_000, ExitCause::Kicked { user: false });
+        assert!(!guest_time.user);
     }
 
     #[test]
-    fn looking_at_a_halted_vcpu_costs_it_nothing() {
-        let mut meter = Meter::new();
-        assert_eq!([40_000, 50_000, 45_000].map(|ns| meter.guest_ns(ns, Left::Halted)), [0; 3]);
+    fn polling_a_halted_vcpu_costs_it_nothing() {
+        let mut guest_time = GuestTime::new();
+        assert_eq!(
+            [40_000, 50_000, 45_000].map(|ns| guest_time.guest_ns(ns, ExitCause::Halted)),
+            [0; 3]
+        );
     }
 }

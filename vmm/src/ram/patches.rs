@@ -1,7 +1,7 @@
 //! The bytes of the guest's code that we have replaced, and what the guest had there.
 //!
 //! Any vCPU's thread reads the table while it samples, so it takes no lock. One thread at a time
-//! may change it. A place keeps its slot for good.
+//! may change it. A slot is never freed.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
@@ -9,11 +9,11 @@ use tprof_introspect::memory::{PhysAddr, PhysicalMemory};
 
 use super::Ram;
 
-/// The most places. The table is never more than half full.
+/// The most addresses. The table is never more than half full.
 pub(crate) const MAX_PATCHES: usize = 1 << 17;
 const SLOTS: usize = 2 * MAX_PATCHES;
 const VACANT: u64 = 0;
-/// A slot holds the patch in its low bits, and above them one more than its place.
+/// A slot holds the patch in its low bits, and above them one more than its address.
 const PATCH_BITS: u32 = 16;
 
 /// One replaced byte. Once it has been undone, the two are equal.
@@ -26,7 +26,7 @@ struct Patch {
 #[derive(Debug)]
 pub(super) struct Patches {
     slots: Box<[AtomicU64]>,
-    /// These three spare nearly every read a look into the slots.
+    /// These three let nearly every read skip the slots.
     lowest: AtomicU64,
     highest: AtomicU64,
     is_replacement: [AtomicBool; 256],
@@ -42,72 +42,72 @@ impl Patches {
         }
     }
 
-    /// The slot that `place` has, or would get.
-    fn slot(&self, place: PhysAddr) -> Option<&AtomicU64> {
-        let hash = place.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOTS.ilog2());
+    /// The slot that `physical` has, or would get.
+    fn slot(&self, physical: PhysAddr) -> Option<&AtomicU64> {
+        let hash = physical.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - SLOTS.ilog2());
         let (before, from) = self.slots.split_at(usize::try_from(hash).ok()?);
         from.iter().chain(before).find(|slot| match slot.load(SeqCst) {
             VACANT => true,
-            held => held >> PATCH_BITS == place.0 + 1,
+            held => held >> PATCH_BITS == physical.0 + 1,
         })
     }
 
-    fn get(&self, place: PhysAddr) -> Option<Patch> {
-        let held = self.slot(place)?.load(SeqCst);
+    fn get(&self, physical: PhysAddr) -> Option<Patch> {
+        let held = self.slot(physical)?.load(SeqCst);
         let [original, replacement, ..] = held.to_le_bytes();
-        (held >> PATCH_BITS == place.0 + 1).then_some(Patch { original, replacement })
+        (held >> PATCH_BITS == physical.0 + 1).then_some(Patch { original, replacement })
     }
 
-    fn put(&self, place: PhysAddr, patch: Patch) -> Option<()> {
-        self.lowest.fetch_min(place.0, SeqCst);
-        self.highest.fetch_max(place.0, SeqCst);
+    fn put(&self, physical: PhysAddr, patch: Patch) -> Option<()> {
+        self.lowest.fetch_min(physical.0, SeqCst);
+        self.highest.fetch_max(physical.0, SeqCst);
         if patch.replacement != patch.original {
             self.is_replacement[usize::from(patch.replacement)].store(true, SeqCst);
         }
         let bytes = u16::from_le_bytes([patch.original, patch.replacement]);
-        self.slot(place)?.store((place.0 + 1) << PATCH_BITS | u64::from(bytes), SeqCst);
+        self.slot(physical)?.store((physical.0 + 1) << PATCH_BITS | u64::from(bytes), SeqCst);
         Some(())
     }
 }
 
 impl Ram {
-    fn raw_byte(&self, place: PhysAddr) -> Option<u8> {
+    fn raw_byte(&self, physical: PhysAddr) -> Option<u8> {
         let mut byte = [0];
-        self.read_raw(place, &mut byte).map(|()| byte[0])
+        self.read_raw(physical, &mut byte).map(|()| byte[0])
     }
 
-    /// The patch that was made at `place` and has not been undone.
-    fn patch_record(&self, place: PhysAddr) -> Option<Patch> {
-        self.0.patches.get()?.get(place).filter(|it| it.replacement != it.original)
+    /// The patch that was made at `physical` and has not been undone.
+    fn patch_record(&self, physical: PhysAddr) -> Option<Patch> {
+        self.0.patches.get()?.get(physical).filter(|it| it.replacement != it.original)
     }
 
     /// Replaces one byte.
-    pub(crate) fn patch(&self, place: PhysAddr, replacement: u8) -> Option<()> {
+    pub(crate) fn patch(&self, physical: PhysAddr, replacement: u8) -> Option<()> {
         let mut original = [0];
-        self.read(place, &mut original)?;
+        self.read(physical, &mut original)?;
         let patch = Patch { original: original[0], replacement };
-        self.0.patches.get_or_init(Patches::new).put(place, patch)?;
-        self.write(place, &[replacement])
+        self.0.patches.get_or_init(Patches::new).put(physical, patch)?;
+        self.write(physical, &[replacement])
     }
 
     /// Puts the guest's byte back, unless it has written another since.
-    pub(crate) fn unpatch(&self, place: PhysAddr) -> Option<()> {
-        let Patch { original, replacement } = self.patch_record(place)?;
-        if self.raw_byte(place)? == replacement {
-            self.write(place, &[original])?;
+    pub(crate) fn unpatch(&self, physical: PhysAddr) -> Option<()> {
+        let Patch { original, replacement } = self.patch_record(physical)?;
+        if self.raw_byte(physical)? == replacement {
+            self.write(physical, &[original])?;
         }
-        self.0.patches.get()?.put(place, Patch { original, replacement: original })
+        self.0.patches.get()?.put(physical, Patch { original, replacement: original })
     }
 
-    /// Our byte, if `place` holds one.
-    pub(crate) fn patch_at(&self, place: PhysAddr) -> Option<u8> {
-        let ours = self.patch_record(place)?.replacement;
-        (self.raw_byte(place)? == ours).then_some(ours)
+    /// Our byte, if `physical` holds one.
+    pub(crate) fn patch_at(&self, physical: PhysAddr) -> Option<u8> {
+        let ours = self.patch_record(physical)?.replacement;
+        (self.raw_byte(physical)? == ours).then_some(ours)
     }
 
     /// Whether the guest has written over a patch.
-    pub(crate) fn has_lost_patch(&self, place: PhysAddr) -> bool {
-        self.patch_record(place).is_some() && self.patch_at(place).is_none()
+    pub(crate) fn has_lost_patch(&self, physical: PhysAddr) -> bool {
+        self.patch_record(physical).is_some() && self.patch_at(physical).is_none()
     }
 
     /// Turns `bytes`, which were read from `at`, into the guest's own.
@@ -123,15 +123,15 @@ impl Ram {
 
     #[inline(never)]
     fn hide(&self, patches: &Patches, at: PhysAddr, bytes: &mut [u8]) {
-        for (place, byte) in (at.0..).map(PhysAddr).zip(bytes) {
+        for (physical, byte) in (at.0..).map(PhysAddr).zip(bytes) {
             if !patches.is_replacement[usize::from(*byte)].load(SeqCst) {
                 continue;
             }
-            match patches.get(place) {
+            match patches.get(physical) {
                 None => {}
                 Some(patch) if patch.replacement == *byte => *byte = patch.original,
                 // It may have been undone only since it was read.
-                Some(_) => *byte = self.raw_byte(place).unwrap_or(*byte),
+                Some(_) => *byte = self.raw_byte(physical).unwrap_or(*byte),
             }
         }
     }

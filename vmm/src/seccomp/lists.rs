@@ -20,7 +20,7 @@ macro_rules! calls {
 pub(super) fn of(filter: Filter) -> Policy {
     // Linux caches only the answers that depend on no argument, so each entry runs the program.
     let entry = (vec![ioctl(requests::KVM_RUN)], Allow);
-    let no_files = (looks_at_files(), failure(libc::EACCES));
+    let no_files = (file_lookups(), failure(libc::EACCES));
     let (lists, otherwise) = match filter {
         Filter::Worker => (vec![(worker(), Allow), no_files], Trap),
         Filter::Devices => (vec![(devices(), Allow), no_files], Trap),
@@ -73,7 +73,7 @@ fn worker() -> Vec<Call> {
 
 /// glibc's malloc reads settings from /proc and /sys when it first needs them, and a panic's
 /// backtrace looks for our symbols. Both can do without, so these calls just fail.
-fn looks_at_files() -> Vec<Call> {
+fn file_lookups() -> Vec<Call> {
     let mut list = Vec::from(calls!(openat readlinkat getcwd; x86_64: open readlink));
     list.extend(calls!(statx fstat; x86_64: newfstatat stat));
     #[cfg(target_arch = "aarch64")]
@@ -125,7 +125,7 @@ fn whole_process(child: Option<u32>) -> Vec<Call> {
     list.extend(calls!(getuid geteuid getgid getegid getppid getpgid; x86_64: getpgrp));
     list.extend(calls!(getrusage sysinfo uname clock_getres));
 
-    list.extend(looks_at_files());
+    list.extend(file_lookups());
     list.extend(calls!(getdents64 lseek readv pread64 pwrite64 fcntl dup dup3; x86_64: dup2));
     list.extend(calls!(flock faccessat statfs fstatfs; x86_64: access lstat));
     list.extend(calls!(fsync fdatasync ftruncate fallocate fchmod fchmodat utimensat));

@@ -7,7 +7,7 @@
 //! not put one filter on threads whose filters already differ.
 //!
 //! A forbidden call is not made. It fails with `EPERM` and is remembered, and the machine then
-//! stops with [`Error::Forbidden`]. To die on the spot would lose the samples and leave the
+//! stops with [`Error::Forbidden`]. Exiting at once would lose the samples and leave the
 //! terminal raw, and would not hinder an attacker, who can read the lists.
 
 mod lists;

@@ -1,4 +1,4 @@
-//! The numbers of the ioctls that a running machine makes, which kvm-ioctls keeps to itself.
+//! The numbers of the ioctls that a running machine makes, which kvm-ioctls does not export.
 
 use std::ffi::c_ulong;
 

@@ -1,4 +1,4 @@
-//! An entry that never reaches the guest.
+//! A `KVM_RUN` that updates KVM's timers and does not enter the guest.
 
 use std::io;
 use std::os::fd::{AsRawFd, RawFd};

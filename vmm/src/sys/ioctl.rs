@@ -97,8 +97,8 @@ impl Vm {
         cap: u32,
         argument: u64,
     ) -> Result<(), kvm_ioctls::Error> {
-        let wish = kvm_enable_cap { cap, args: [argument, 0, 0, 0], ..Default::default() };
-        if self.has(cap) { self.fd.enable_cap(&wish) } else { Ok(()) }
+        let request = kvm_enable_cap { cap, args: [argument, 0, 0, 0], ..Default::default() };
+        if self.has(cap) { self.fd.enable_cap(&request) } else { Ok(()) }
     }
 
     /// No device of ours interrupts while the guard lives.
@@ -108,7 +108,7 @@ impl Vm {
 
     /// Sends an edge. Unlike an irqfd's, it has arrived when this returns.
     pub(crate) fn pulse_irq(&self, irq: u32) -> io::Result<()> {
-        let _turn = self.hold_irqs();
+        let _guard = self.hold_irqs();
         [true, false].into_iter().try_for_each(|level| Ok(self.fd.set_irq_line(irq, level)?))
     }
 }
@@ -117,7 +117,7 @@ impl Vm {
 impl Vm {
     /// Sends a message-signalled interrupt, which has likewise arrived when this returns.
     pub(crate) fn send_msi(&self, message: kvm_bindings::kvm_msi) -> io::Result<()> {
-        let _turn = self.hold_irqs();
+        let _guard = self.hold_irqs();
         Ok(self.fd.signal_msi(message).map(drop)?)
     }
 
@@ -159,7 +159,7 @@ impl Vm {
     }
 
     /// By default the PIT waits for each tick to be acknowledged, so one lost tick would stop it.
-    pub(crate) fn let_the_pit_run_free(&self) -> io::Result<()> {
+    pub(crate) fn disable_pit_reinjection(&self) -> io::Result<()> {
         let control = kvm_bindings::kvm_reinject_control::default();
         // SAFETY: the kernel reads one `kvm_reinject_control`.
         check(unsafe { ioctl_with_ptr(&self.fd, KVM_REINJECT_CONTROL(), &raw const control) })

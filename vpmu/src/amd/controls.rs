@@ -82,7 +82,7 @@ impl Controls {
     }
 
     /// Leaves what earlier software could have written, with every counter stopped.
-    pub fn scramble(&mut self, counters: &mut Counters, rng: &mut Rng) {
+    pub fn randomize(&mut self, counters: &mut Counters, rng: &mut Rng) {
         for slot in 0..self.count.into() {
             counters.set(slot, rng.u64(..));
             self.selects[slot] = PerfEvtSel::from(rng.u64(..) & PerfEvtSel::DEFINED).with_en(false);

@@ -57,7 +57,7 @@ impl Bank {
     }
 
     /// Fills all that is UNKNOWN after reset, which is everything but PMCR.E.
-    pub fn scramble(&mut self, rng: &mut Rng) {
+    pub fn randomize(&mut self, rng: &mut Rng) {
         self.write(Role::Control, Pmcr::from(rng.u64(..)).with_e(false).into());
         let sets = [Bits::Enabled, Bits::Overflowed, Bits::Interrupting].map(Role::Set);
         let counters = self.present.iter().flat_map(|slot| [Role::Count(slot), Role::Type(slot)]);

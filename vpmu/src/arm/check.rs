@@ -2,7 +2,7 @@
 //!
 //! The PMU never learns that its interrupt was taken. A flag that a handler leaves set shows in the
 //! storm that follows: the handler runs again at once, and reads the flags or reloads the counter
-//! again, with that flag still standing.
+//! again, with that flag still set.
 
 use super::bank::Bank;
 use super::register::{Bits, Register, Role};
@@ -22,7 +22,7 @@ const COMMON_EVENTS: [std::ops::Range<u16>; 2] = [0..0x40, 0x4000..0x4040];
 
 /// What the driver has done while a counter's flag asked for the interrupt.
 #[derive(Clone, Copy, Debug, Default)]
-struct Neglect {
+struct PendingOverflow {
     reads: u8,
     reloads: u8,
     /// It saw the flag, and turned off the counter or its interrupt.
@@ -36,7 +36,7 @@ pub struct Checker {
     counts: Slots,
     types: Slots,
     flags: Slots,
-    neglect: [Neglect; SLOTS],
+    pending: [PendingOverflow; SLOTS],
 }
 
 impl Checker {
@@ -54,13 +54,15 @@ impl Checker {
         match role {
             Role::Count(slot) => self.counts = self.counts | Slots::only(slot),
             Role::Set(Bits::Overflowed) | Role::Clear(Bits::Overflowed) => {
-                requesting.iter().for_each(|slot| self.neglected(slot, |it| &mut it.reads));
+                for slot in requesting.iter() {
+                    self.count_while_pending(slot, |it| &mut it.reads);
+                }
             }
             _ => {}
         }
     }
 
-    /// Judges what was written, and the counters that run now.
+    /// Checks what was written, and the counters that run now.
     pub fn wrote(&mut self, register: Register, role: Role, value: u64, bank: &Bank) {
         let named = Slots::from_bits(value);
         let bits = value & bank.reserved(role);
@@ -87,20 +89,20 @@ impl Checker {
             self.flags = self.flags | named;
         }
         self.counts = self.counts | bank.loaded_by(role, value);
-        self.judge_started(bank);
+        self.check_started(bank);
     }
 
     /// Follows a write's effect on the counters that were `requesting` the interrupt.
     pub fn handled(&mut self, loaded: Slots, requesting: Slots, before: &Bank, after: &Bank) {
         for slot in (before.overflowed - after.overflowed).iter() {
-            self.neglect[slot] = Neglect::default();
+            self.pending[slot] = PendingOverflow::default();
         }
-        let standing = requesting & after.overflowed & self.flags;
-        for slot in (standing & loaded).iter() {
-            self.neglected(slot, |it| &mut it.reloads);
+        let still_set = requesting & after.overflowed & self.flags;
+        for slot in (still_set & loaded).iter() {
+            self.count_while_pending(slot, |it| &mut it.reloads);
         }
-        for slot in (standing - (after.enabled & after.interrupting)).iter() {
-            self.neglect[slot].silenced |= self.neglect[slot].reads > 0;
+        for slot in (still_set - (after.enabled & after.interrupting)).iter() {
+            self.pending[slot].silenced |= self.pending[slot].reads > 0;
         }
     }
 
@@ -110,21 +112,26 @@ impl Checker {
     }
 
     pub fn finish(&mut self) {
-        let passed = |it: &Neglect| it.silenced || it.reloads > 0 || it.reads >= READS_AT_END;
-        if let Some(slot) = self.neglect.iter().position(passed) {
+        let passed =
+            |it: &PendingOverflow| it.silenced || it.reloads > 0 || it.reads >= READS_AT_END;
+        if let Some(slot) = self.pending.iter().position(passed) {
             self.findings.report(Mistake::Unacknowledged(counter_in(slot)));
         }
     }
 
-    fn neglected(&mut self, slot: usize, tally: impl Fn(&mut Neglect) -> &mut u8) {
-        let neglect = &mut self.neglect[slot];
-        *tally(neglect) = tally(neglect).saturating_add(1);
-        if neglect.reloads >= RELOADS || neglect.reads >= READS {
+    fn count_while_pending(
+        &mut self,
+        slot: usize,
+        tally: impl Fn(&mut PendingOverflow) -> &mut u8,
+    ) {
+        let pending = &mut self.pending[slot];
+        *tally(pending) = tally(pending).saturating_add(1);
+        if pending.reloads >= RELOADS || pending.reads >= READS {
             self.findings.report(Mistake::Unacknowledged(counter_in(slot)));
         }
     }
 
-    fn judge_started(&mut self, bank: &Bank) {
+    fn check_started(&mut self, bank: &Bank) {
         let started = bank.started();
         for (unset, what) in [
             (started - self.counts, Unset::Count),

@@ -7,9 +7,9 @@ use super::check::Checker;
 use super::register::{Register, Role};
 use super::{CYCLE_SLOT, SLOTS, SW_INCR, Undefined, codes, counter_in, meaning};
 use crate::counters::Slots;
-use crate::interrupt::Line;
+use crate::interrupt::InterruptLine;
 use crate::journal::Trace;
-use crate::quirk::{FOREIGN_DISTANCE, Luck};
+use crate::quirk::{FOREIGN_DISTANCE, QuirkRng};
 use crate::{Activity, Event, Finding, Quirk, Running, Spec};
 
 #[derive(Clone, Debug)]
@@ -18,10 +18,10 @@ pub(crate) struct ArmPmu {
     bank: Bank,
     /// The counters that the clock drives.
     pub running: Slots,
-    /// An overflow sets its flag at once, but moves the level only when this lets it go.
-    pub line: Line,
+    /// An overflow sets its flag at once, but moves the level only after any hold and skid.
+    pub line: InterruptLine,
     pub level: bool,
-    luck: Luck,
+    quirk_rng: QuirkRng,
     /// The counters that were running before the driver came, and that it has left alone.
     foreign: Slots,
     pub trace: Trace,
@@ -32,7 +32,7 @@ impl ArmPmu {
     pub fn new(spec: &Spec, mut rng: Rng) -> Self {
         let mut bank = Bank::new(spec.family(), spec.general_counters());
         if spec.quirks.has(Quirk::JunkAtReset) {
-            bank.scramble(&mut rng);
+            bank.randomize(&mut rng);
         }
         let last = usize::from(spec.general_counters().saturating_sub(1));
         let mut foreign = Slots::NONE;
@@ -45,7 +45,7 @@ impl ArmPmu {
             }
         }
         if !foreign.is_empty() {
-            // Whoever set PMCR.E first saw to it that no junk would run or interrupt.
+            // Whoever set PMCR.E first made sure that no junk would run or interrupt.
             bank.enabled = foreign;
             bank.interrupting = bank.interrupting & foreign;
         }
@@ -53,9 +53,9 @@ impl ArmPmu {
             spec: spec.clone(),
             bank,
             running: Slots::NONE,
-            line: Line::new(spec.skid),
+            line: InterruptLine::new(spec.skid),
             level: false,
-            luck: Luck::new(rng),
+            quirk_rng: QuirkRng::new(rng),
             foreign,
             trace: Trace::default(),
             checker: Checker::new(foreign),
@@ -72,7 +72,7 @@ impl ArmPmu {
     }
 
     pub fn read(&mut self, register: Register, at_el0: bool) -> Result<u64, Undefined> {
-        let value = self.admit(register, false, at_el0).map(|role| {
+        let value = self.check_access(register, false, at_el0).map(|role| {
             self.checker.read(role, self.requesting());
             self.bank.read(role)
         });
@@ -81,7 +81,7 @@ impl ArmPmu {
     }
 
     pub fn write(&mut self, register: Register, value: u64, at_el0: bool) -> Result<(), Undefined> {
-        let role = self.admit(register, true, at_el0);
+        let role = self.check_access(register, true, at_el0);
         let faulted = role.is_err();
         self.trace.push(Activity::Write { register: register.index().into(), value, faulted });
         let role = role?;
@@ -127,14 +127,14 @@ impl ArmPmu {
             amounts[slot] = amount(&self.running_in(slot));
         }
         self.count(self.running, |slot| amounts[slot]);
-        self.settle();
+        self.update_level();
     }
 
     pub fn retire(&mut self, user: bool, is: impl Fn(Event) -> bool) {
         self.line.retire();
         let counts = |slot: usize| self.bank.types[slot].counts(user) && is(self.event(slot));
         self.count(self.running.filter(counts), |_| 1);
-        self.settle();
+        self.update_level();
     }
 
     pub fn finish(&mut self) {
@@ -153,8 +153,13 @@ impl ArmPmu {
         meaning(self.spec.family(), self.bank.event(slot))
     }
 
-    /// An access that PMUSERENR traps never reaches the PMU, and is not held against the driver.
-    fn admit(&mut self, register: Register, writes: bool, at_el0: bool) -> Result<Role, Undefined> {
+    /// An access that PMUSERENR traps never reaches the PMU, and is not checked.
+    fn check_access(
+        &mut self,
+        register: Register,
+        writes: bool,
+        at_el0: bool,
+    ) -> Result<Role, Undefined> {
         if at_el0 && !self.bank.allows_el0(register, writes) {
             return Err(Undefined);
         }
@@ -171,17 +176,17 @@ impl ArmPmu {
         if stuck {
             self.bank.counts.fill(0);
         }
-        let dead = stuck || self.has(Quirk::FaultingRegisters);
+        let is_broken = stuck || self.has(Quirk::FaultingRegisters);
         self.running = self.bank.started().filter(|slot| {
             let filter = self.bank.types[slot];
-            !dead
+            !is_broken
                 && (filter.counts(true) || filter.counts(false))
                 && !self.bank.has_event_in(slot, self.bank.own_events())
                 && !self.spec.hides(self.event(slot))
         });
         self.line.release_unless_in(self.running);
         self.line.cancel_unless_in(self.bank.overflowed);
-        self.settle();
+        self.update_level();
     }
 
     /// The counters that hold the interrupt up, or would if PMCR.E were set.
@@ -189,10 +194,10 @@ impl ArmPmu {
         if self.has(Quirk::NoInterrupts) {
             return Slots::NONE;
         }
-        self.bank.requesting() - self.line.on_their_way()
+        self.bank.requesting() - self.line.in_flight()
     }
 
-    fn settle(&mut self) {
+    fn update_level(&mut self) {
         let level = self.bank.control.e() && !self.requesting().is_empty();
         match (std::mem::replace(&mut self.level, level), level) {
             (false, true) => self.trace.push(Activity::Interrupt { delivered: true }),
@@ -217,7 +222,9 @@ impl ArmPmu {
                 wrapped = wrapped | Slots::only(odd);
             }
         }
-        wrapped.iter().for_each(|slot| self.overflow(slot));
+        for slot in wrapped.iter() {
+            self.overflow(slot);
+        }
     }
 
     fn overflow(&mut self, slot: usize) {
@@ -236,9 +243,9 @@ impl ArmPmu {
         } else {
             self.line.request(slot);
         }
-        if !self.foreign.has(slot) && self.luck.strikes() {
+        if !self.foreign.has(slot) && self.quirk_rng.triggers() {
             for other in (interrupting & self.foreign).iter() {
-                let distance = self.luck.rng.u64(FOREIGN_DISTANCE);
+                let distance = self.quirk_rng.rng.u64(FOREIGN_DISTANCE);
                 self.bank.write(Role::Count(other), distance.wrapping_neg());
             }
         }

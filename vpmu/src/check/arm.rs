@@ -1,4 +1,4 @@
-//! The mistakes of an Arm driver, and how each is put to a person.
+//! The mistakes of an Arm driver, and their messages.
 
 use std::fmt;
 

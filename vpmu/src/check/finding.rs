@@ -1,4 +1,4 @@
-//! The mistakes that the checker knows, and how each is put to a person.
+//! The mistakes that the checker finds, and their messages.
 
 use std::fmt;
 

@@ -1,4 +1,4 @@
-//! Judging an interrupt handler from the PMU's side, which never sees it begin or end.
+//! Checks an interrupt handler from the PMU's side, which never sees it begin or end.
 //!
 //! A set status bit and a masked interrupt are both normal while a handler runs, and a run can be
 //! cut off at any moment. So each is only a suspicion, which the driver's next moves clear or
@@ -10,13 +10,13 @@ use crate::controls::State;
 use crate::counters::{SLOTS, Slots};
 
 /// A short period can run out once more inside the handler that set it. Twice more, it cannot.
-const STRIKES: u8 = 3;
+const MAX_REPEATS: u8 = 3;
 
 /// Overflows whose status bit should have been cleared.
 #[derive(Clone, Debug, Default)]
 pub struct Acknowledgements {
     /// Delivered, and still set.
-    owed: Slots,
+    unacknowledged: Slots,
     /// Those of them that the driver has restarted or turned off, as if it had done with them.
     passed: Slots,
     deliveries: [u8; SLOTS],
@@ -26,18 +26,19 @@ impl Acknowledgements {
     pub fn delivered(&mut self, causes: Slots, state: &State) -> Option<Mistake> {
         let causes = causes & state.overflowed;
         for slot in causes.iter() {
-            let earlier = if self.owed.has(slot) { self.deliveries[slot] } else { 0 };
+            let earlier = if self.unacknowledged.has(slot) { self.deliveries[slot] } else { 0 };
             self.deliveries[slot] = earlier.saturating_add(1);
         }
-        self.owed = self.owed | causes;
-        let slot = causes.iter().find(|&slot| self.deliveries[slot] >= STRIKES)?;
+        self.unacknowledged = self.unacknowledged | causes;
+        let slot = causes.iter().find(|&slot| self.deliveries[slot] >= MAX_REPEATS)?;
         Some(Mistake::Unacknowledged(Counter::in_slot(slot)))
     }
 
     pub fn wrote(&mut self, reloaded: Slots, before: &State, after: &State) {
         let restarted = (after.started & reloaded) | (after.started - before.started);
-        self.owed = self.owed & after.overflowed;
-        self.passed = (self.passed | restarted | (before.enabled - after.enabled)) & self.owed;
+        self.unacknowledged = self.unacknowledged & after.overflowed;
+        self.passed =
+            (self.passed | restarted | (before.enabled - after.enabled)) & self.unacknowledged;
     }
 
     pub fn finish(&self) -> Option<Mistake> {
@@ -47,18 +48,19 @@ impl Acknowledgements {
 
 /// Interrupts that were lost to the mask.
 #[derive(Clone, Debug, Default)]
-pub struct Losses {
-    /// A handler has been sent for and has yet to reload anything, so it will find new overflows.
+pub struct LostInterrupts {
+    /// An interrupt has been delivered and its handler has yet to reload anything, so it will find
+    /// new overflows.
     handling: bool,
-    /// A handler has been sent for by someone else's counter, and has yet to start any. It may
-    /// disable counters only to pause them.
+    /// An interrupt has been delivered for someone else's counter, and its handler has yet to start
+    /// any. It may disable counters only to pause them.
     pausing: bool,
     /// Lost, and not found by a handler since.
     unnoticed: Slots,
     since_delivery: [u8; SLOTS],
 }
 
-impl Losses {
+impl LostInterrupts {
     /// The mask was clear, so it had not been left set.
     pub fn delivered(&mut self, causes: Slots) {
         *self =
@@ -73,7 +75,7 @@ impl Losses {
         for slot in causes.iter() {
             self.since_delivery[slot] = self.since_delivery[slot].saturating_add(1);
         }
-        let slot = causes.iter().find(|&slot| self.since_delivery[slot] >= STRIKES)?;
+        let slot = causes.iter().find(|&slot| self.since_delivery[slot] >= MAX_REPEATS)?;
         Some(Mistake::Masked(Counter::in_slot(slot)))
     }
 
@@ -81,7 +83,7 @@ impl Losses {
         self.pausing &= (after.started - before.started).is_empty();
         self.handling &= reloaded.is_empty();
         self.unnoticed = self.unnoticed - reloaded;
-        let abandoned = (self.unnoticed - after.enabled).first().filter(|_| !self.pausing);
+        let abandoned = if self.pausing { None } else { (self.unnoticed - after.enabled).first() };
         abandoned.map(|slot| Mistake::Masked(Counter::in_slot(slot)))
     }
 

@@ -2,7 +2,7 @@
 //!
 //! A driver is judged by what CPUID told it, not by what then went wrong: a fault from a register
 //! that should have worked is the hardware's mistake. A write that faults changes nothing, so only
-//! its own fault is held against it.
+//! its own fault is reported.
 
 mod arm;
 mod finding;
@@ -13,7 +13,7 @@ pub(crate) use arm::{ArmMistake, Unset};
 pub use finding::Finding;
 pub(crate) use finding::Findings;
 use finding::Mistake;
-use handler::{Acknowledgements, Losses};
+use handler::{Acknowledgements, LostInterrupts};
 pub use rules::Check;
 
 use crate::catalog::{Register, Role};
@@ -29,10 +29,10 @@ pub(crate) struct Checker {
     known: Slots,
     /// The counters that have overflowed, and that the driver has not stopped since.
     expecting: Slots,
-    /// Whether the status register is the driver's business.
-    owes_status: bool,
+    /// Whether the driver must clear the status register.
+    must_acknowledge: bool,
     acknowledgements: Acknowledgements,
-    losses: Losses,
+    lost_interrupts: LostInterrupts,
 }
 
 /// A write that was carried out.
@@ -47,7 +47,7 @@ pub(crate) struct Write<'a> {
 impl Checker {
     /// With `optional_status`, a driver may ignore the global registers, but only all of them.
     pub fn new(foreign: Slots, optional_status: bool) -> Self {
-        Self { known: foreign, owes_status: !optional_status, ..Self::default() }
+        Self { known: foreign, must_acknowledge: !optional_status, ..Self::default() }
     }
 
     /// Any access, with the bits that it must not set; `reserved` is `None` if there is no such
@@ -60,7 +60,7 @@ impl Checker {
             None => {}
             Some(0) => {
                 self.saw_count(register.count_slot());
-                self.owes_status |= register.role() == Some(Role::Global);
+                self.must_acknowledge |= register.role() == Some(Role::Global);
             }
             Some(bits) => {
                 // The driver did try to set the count.
@@ -103,7 +103,7 @@ impl Checker {
         let reloaded = register.count_slot().map_or(Slots::NONE, Slots::only);
         self.expecting = (self.expecting & after.enabled) - (before.started - after.started);
         self.acknowledgements.wrote(reloaded, before, after);
-        if let Some(mistake) = self.losses.wrote(reloaded, before, after) {
+        if let Some(mistake) = self.lost_interrupts.wrote(reloaded, before, after) {
             self.findings.report(mistake);
         }
     }
@@ -118,23 +118,29 @@ impl Checker {
         self.expecting = self.expecting | Slots::only(slot);
     }
 
-    /// The fate of an interrupt, with the driver's counters that it was for.
+    /// An interrupt was delivered or lost, with the driver's counters that it was for.
     pub fn interrupt(&mut self, causes: Slots, delivered: bool, state: &State) {
         let mistake = if delivered {
-            self.losses.delivered(causes);
-            self.acknowledgements.delivered(causes, state).filter(|_| self.owes_status)
+            self.lost_interrupts.delivered(causes);
+            let mistake = self.acknowledgements.delivered(causes, state);
+            if self.must_acknowledge { mistake } else { None }
         } else {
-            self.losses.lost(causes & self.expecting)
+            self.lost_interrupts.lost(causes & self.expecting)
         };
-        mistake.into_iter().for_each(|mistake| self.findings.report(mistake));
+        if let Some(mistake) = mistake {
+            self.findings.report(mistake);
+        }
     }
 
     pub fn finish(&mut self) {
-        let unacknowledged = self.acknowledgements.finish().filter(|_| self.owes_status);
-        unacknowledged
-            .into_iter()
-            .chain(self.losses.finish())
-            .for_each(|it| self.findings.report(it));
+        if self.must_acknowledge
+            && let Some(mistake) = self.acknowledgements.finish()
+        {
+            self.findings.report(mistake);
+        }
+        if let Some(mistake) = self.lost_interrupts.finish() {
+            self.findings.report(mistake);
+        }
     }
 
     fn saw_count(&mut self, slot: Option<usize>) {

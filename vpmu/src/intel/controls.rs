@@ -114,7 +114,7 @@ impl Controls {
     }
 
     /// Leaves what earlier software could have written, with every counter stopped.
-    pub fn scramble(&mut self, counters: &mut Counters, rng: &mut Rng) {
+    pub fn randomize(&mut self, counters: &mut Counters, rng: &mut Rng) {
         for slot in 0..self.general.into() {
             let junk = rng.u64(..);
             counters.set(slot, if self.version >= V2 { junk } else { sign_extend(junk) });

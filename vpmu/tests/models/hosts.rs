@@ -89,6 +89,6 @@ pub fn without(mut leaves: Vec<Leaf>, function: u32) -> Vec<Leaf> {
 pub fn query(leaves: &[Leaf], function: u32) -> [u32; 4] {
     let find = |function| leaves.iter().find(|leaf| leaf.function == function);
     let highest = find(function & 0x8000_0000).unwrap().eax;
-    (find(function).filter(|_| function <= highest))
+    (if function <= highest { find(function) } else { None })
         .map_or([0; 4], |leaf| [leaf.eax, leaf.ebx, leaf.ecx, leaf.edx])
 }

@@ -40,18 +40,18 @@ impl Cpu {
         }
     }
 
-    fn dawdle(&mut self) {
+    fn run_a_little(&mut self) {
         let instructions = self.rng.u32(1..20);
         self.run(instructions);
     }
 
     fn read(&mut self, msr: u32) -> u64 {
-        self.dawdle();
+        self.run_a_little();
         self.pmu.read_msr(msr).unwrap()
     }
 
     fn write(&mut self, msr: u32, value: u64) {
-        self.dawdle();
+        self.run_a_little();
         self.pmu.write_msr(msr, value).unwrap();
     }
 
@@ -93,7 +93,7 @@ impl Cpu {
     }
 
     fn handle(&mut self) {
-        self.dawdle();
+        self.run_a_little();
         self.masked = false;
         let Some([status, control, reset]) = self.global else {
             for counter in ACTIVE {

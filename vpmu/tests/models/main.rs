@@ -73,11 +73,11 @@ fn sample(pmu: &mut Pmu, counter: u32, period: u64) {
 }
 
 /// How many instructions a test waits for an interrupt.
-const PATIENCE: u64 = 10_000;
+const MAX_INSTRUCTIONS: u64 = 10_000;
 
 /// Retires instructions until one interrupts, and says how many that took.
 fn until_interrupt(pmu: &mut Pmu) -> Option<u64> {
-    (1..=PATIENCE).find(|_| {
+    (1..=MAX_INSTRUCTIONS).find(|_| {
         pmu.retire(false, |_| true);
         pmu.take_interrupt()
     })

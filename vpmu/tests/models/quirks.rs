@@ -10,7 +10,7 @@ fn leaves(text: &str) -> Vec<tprof_vpmu::cpuid::Leaf> {
 }
 
 /// Advances as a timed VMM does, straight to the next interrupt, and returns the amount.
-fn leap(pmu: &mut Pmu) -> u64 {
+fn advance_to_interrupt(pmu: &mut Pmu) -> u64 {
     let amount = pmu.running().filter_map(|running| running.until_interrupt).min().unwrap();
     pmu.advance(|_| amount);
     amount
@@ -54,7 +54,7 @@ fn firmware_leaves_counter_0_counting_cycles() {
         assert_eq!(until_interrupt(&mut pmu), None);
         assert_eq!(
             (events(&pmu), pmu.read_counter(0)),
-            (vec![Event::Cycles], Some(before + PATIENCE))
+            (vec![Event::Cycles], Some(before + MAX_INSTRUCTIONS))
         );
     }
 }
@@ -65,7 +65,7 @@ fn a_foreign_counter_interrupts_soon_after_the_drivers() {
     sample(&mut pmu, 0, 5000);
     assert_eq!(until_interrupt(&mut pmu), Some(5000));
     write(&mut pmu, &[(0x390, 1)]);
-    assert!((100..1000).contains(&leap(&mut pmu)));
+    assert!((100..1000).contains(&advance_to_interrupt(&mut pmu)));
     assert_eq!((pmu.take_interrupt(), pmu.read_msr(0x38e)), (true, Ok(1 << 3)));
 }
 
@@ -81,11 +81,11 @@ fn an_overflow_waits_for_a_second_but_not_for_ever() {
     assert_eq!((until_interrupt(&mut pmu), pmu.read_msr(0x38e)), (Some(150), Ok(0b11)));
 
     let mut pmu = start(1 << 30);
-    assert_eq!((leap(&mut pmu), pmu.take_interrupt()), (100, false));
-    assert_eq!((leap(&mut pmu), pmu.take_interrupt()), (100_000, true));
+    assert_eq!((advance_to_interrupt(&mut pmu), pmu.take_interrupt()), (100, false));
+    assert_eq!((advance_to_interrupt(&mut pmu), pmu.take_interrupt()), (100_000, true));
 
     let mut pmu = start(1 << 30);
-    leap(&mut pmu);
+    advance_to_interrupt(&mut pmu);
     write(&mut pmu, &[(0x38f, 0)]);
     assert!(pmu.take_interrupt());
 }
@@ -142,7 +142,7 @@ fn a_broken_pmu_is_advertised_like_a_sound_one() {
                 assert_eq!(leaves(&text), leaves(model));
                 pmu(&text)
             });
-        for (pmu, count) in [(&mut stuck, 0), (&mut silent, PATIENCE - 10)] {
+        for (pmu, count) in [(&mut stuck, 0), (&mut silent, MAX_INSTRUCTIONS - 10)] {
             sample(pmu, 0, 10);
             assert_eq!((until_interrupt(pmu), pmu.rdpmc(0)), (None, Some(count)), "{model}");
         }

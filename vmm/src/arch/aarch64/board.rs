@@ -23,7 +23,7 @@ const UART_REGISTERS: u16 = 8;
 pub(crate) struct Devices {
     pub(crate) console: Uart,
     /// Only ever interrupts the guest, to make it look in the mailbox.
-    pub(crate) bell: Uart,
+    pub(crate) doorbell: Uart,
     pub(crate) stop: StopFlag,
     rtc: Mutex<Rtc<NoEvents>>,
     has_mailbox: bool,
@@ -43,7 +43,7 @@ impl Devices {
         let devices = virtio::attach(vm.ram(), &config.disks, &stop).doing("attach a disk")?;
         Ok(Self {
             console: Uart::new(vm, gic::line(spi::CONSOLE), Role::console_of(config))?,
-            bell: Uart::new(vm, gic::line(spi::BELL), Role::Bell)?,
+            doorbell: Uart::new(vm, gic::line(spi::DOORBELL), Role::Doorbell)?,
             stop,
             rtc: Mutex::new(Rtc::new()),
             has_mailbox: config.mailbox.is_some(),
@@ -56,7 +56,7 @@ impl Devices {
     fn uart_at(&self, base: u64) -> Option<&Uart> {
         match base {
             layout::CONSOLE => Some(&self.console),
-            layout::BELL if self.has_mailbox => Some(&self.bell),
+            layout::DOORBELL if self.has_mailbox => Some(&self.doorbell),
             _ => None,
         }
     }

@@ -26,10 +26,10 @@ const COMMAND_LINE_SIZE: [usize; 2] = [2048, 1024];
 const IMAGE_SIZE: Range<usize> = 16..24;
 /// A zImage unpacks itself to the start of RAM, and need not move first if it lies above that.
 const ZIMAGE: u64 = RAM + 48 * MIB;
-/// CPACR_EL1.FPEN: compilers take SIMD for granted.
+/// CPACR_EL1.FPEN: compilers assume that SIMD is enabled.
 const FP_ENABLED: u64 = 3 << 20;
 
-/// Where the first vCPU starts, and what it is told.
+/// Where the first vCPU starts, and the addresses that it is passed.
 pub(crate) struct Entry {
     address: u64,
     pub(super) device_tree: PhysAddr,

@@ -25,8 +25,8 @@ const PAGING: [(&str, Register); 4] = [
     ("ttbr0", Register::TTBR0_EL1),
     ("ttbr1", Register::TTBR1_EL1),
 ];
-/// More than any one exit reads.
-const REMEMBERED: usize = 64;
+/// More registers than any one exit reads.
+const CACHE_SIZE: usize = 64;
 
 /// A vCPU, as of its last exit.
 #[derive(Debug)]
@@ -36,45 +36,45 @@ pub struct Cpu {
     /// What the next entry is to trap.
     pub(crate) debug: kvm_guest_debug,
     is_32_bit: bool,
-    known: Vec<(Register, u64)>,
+    cache: Vec<(Register, u64)>,
 }
 
 impl Cpu {
     pub(crate) fn new(fd: VcpuFd, ram: Ram) -> Self {
         let is_32_bit = Register::PSTATE.get(&fd).is_ok_and(|it| it & pstate::AARCH32 != 0);
-        let (debug, known) = (kvm_guest_debug::default(), Vec::with_capacity(REMEMBERED));
-        Self { fd: Kickable::new(fd), ram, debug, is_32_bit, known }
+        let (debug, cache) = (kvm_guest_debug::default(), Vec::with_capacity(CACHE_SIZE));
+        Self { fd: Kickable::new(fd), ram, debug, is_32_bit, cache }
     }
 
     pub(crate) fn run(&mut self) -> Result<VcpuExit<'_>, kvm_ioctls::Error> {
-        self.forget();
+        self.invalidate_cache();
         self.fd.run()
     }
 
-    /// Its registers may have changed.
-    pub(crate) fn forget(&mut self) {
-        self.known.clear();
+    /// Call it when the registers may have changed.
+    pub(crate) fn invalidate_cache(&mut self) {
+        self.cache.clear();
     }
 
     /// Only registers that every vCPU has are asked for, so the call cannot fail.
     pub(crate) fn get(&mut self, register: Register) -> u64 {
-        self.known.iter().find(|it| it.0 == register).map(|it| it.1).unwrap_or_else(|| {
+        self.cache.iter().find(|it| it.0 == register).map(|it| it.1).unwrap_or_else(|| {
             let value = register.get(&self.fd).unwrap_or(0);
-            self.remember(register, value);
+            self.cache_value(register, value);
             value
         })
     }
 
     pub(crate) fn set(&mut self, register: Register, value: u64) {
-        self.known.retain(|it| it.0 != register);
+        self.cache.retain(|it| it.0 != register);
         if register.set(&self.fd, value).is_ok() {
-            self.remember(register, value);
+            self.cache_value(register, value);
         }
     }
 
-    fn remember(&mut self, register: Register, value: u64) {
-        if self.known.len() < REMEMBERED {
-            self.known.push((register, value));
+    fn cache_value(&mut self, register: Register, value: u64) {
+        if self.cache.len() < CACHE_SIZE {
+            self.cache.push((register, value));
         }
     }
 
@@ -181,7 +181,7 @@ impl Cpu {
 
     /// Whether only another vCPU could make it run again. An idle kernel masks interrupts around
     /// its WFI too, so it takes a branch straight back to tell.
-    pub(crate) fn is_dead(&mut self) -> bool {
+    pub(crate) fn is_halted_forever(&mut self) -> bool {
         // `b .-4` and `b .-8`, in A64 and in A32.
         const LOOPS: [u32; 4] = [0x17ff_ffff, 0x17ff_fffe, 0xeaff_fffd, 0xeaff_fffc];
         let (ip, is_masked) = (self.ip(), self.get(Register::PSTATE) & pstate::IRQ_MASK != 0);
@@ -192,13 +192,13 @@ impl Cpu {
     }
 
     /// Whether it faults on the first instruction of its fault handler, for ever.
-    pub(crate) fn is_lost(&mut self) -> bool {
+    pub(crate) fn is_in_fault_loop(&mut self) -> bool {
         let (ip, vectors) = (self.ip(), self.vectors());
         let is_at_vector = ip.0.wrapping_sub(vectors.0) < 0x800 && !self.is_user();
         is_at_vector && self.memory().read_u32(ip).is_none() && !self.is_off()
     }
 
-    /// Its state, to keep.
+    /// A copy of its state.
     pub fn snapshot(&mut self) -> Snapshot {
         let count = if self.is_32_bit { 24 } else { 31 };
         let general = (0..count).map(|n| (format!("x{n}"), Register::x(n)));

@@ -10,7 +10,7 @@ use crate::{Cpu, Error, Observer};
 /// DBGBCR_EL1: on, at EL0 and EL1, for a whole instruction.
 const ON: u64 = 1 | 0b11 << 1 | 0b1111 << 5;
 
-/// A breakpoint that a vCPU has come to.
+/// A breakpoint that a vCPU has reached.
 pub(crate) struct Hit {
     pub(crate) address: VirtAddr,
 }
@@ -20,7 +20,7 @@ pub(crate) struct Hit {
 pub(crate) struct Breakpoints(Vec<VirtAddr>);
 
 impl Breakpoints {
-    /// The guest cannot undo them.
+    /// The guest cannot overwrite a debug register, so no breakpoint is ever lost.
     pub(crate) fn check(&mut self, _: &mut impl Observer, _: &Cpu, _: &Shared) {}
 
     pub(crate) fn follow(
@@ -34,11 +34,11 @@ impl Breakpoints {
         if now == self.0 {
             return Ok(());
         }
-        let most = vm.check_extension_raw(KVM_CAP_GUEST_DEBUG_HW_BPS.into());
-        if now.len() > most.try_into().unwrap_or(0) {
+        let max = vm.check_extension_raw(KVM_CAP_GUEST_DEBUG_HW_BPS.into());
+        if now.len() > max.try_into().unwrap_or(0) {
             let count = now.len();
             return Err(Error::Probes(format!(
-                "{count} functions are asked for, and this host's CPU watches {most}"
+                "{count} functions are asked for, and this host's CPU watches {max}"
             )));
         }
         if cpu.is_32_bit() {
@@ -56,7 +56,9 @@ pub(crate) fn with_breakpoints(debug: kvm_guest_debug, addresses: &[VirtAddr]) -
     let control = debug.control & !KVM_GUESTDBG_USE_HW | used;
     let mut debug = kvm_guest_debug { control, ..Default::default() };
     let slots = debug.arch.dbg_bcr.iter_mut().zip(&mut debug.arch.dbg_bvr);
-    slots.zip(addresses).for_each(|((control, value), at)| (*control, *value) = (ON, at.0));
+    for ((control, value), at) in slots.zip(addresses) {
+        (*control, *value) = (ON, at.0);
+    }
     debug
 }
 

@@ -17,8 +17,8 @@ const PRIVATE: u32 = 1;
 const RISING_EDGE: u32 = 1;
 const HIGH_LEVEL: u32 = 4;
 
-/// What the tree tells of, beside the configuration.
-pub(super) struct Facts<'a> {
+/// What the tree describes.
+pub(super) struct Description<'a> {
     pub(super) config: &'a Config,
     pub(super) entry: &'a Entry,
     pub(super) gic: &'a Gic,
@@ -30,20 +30,20 @@ struct Tree(FdtWriter);
 
 type Outcome = FdtWriterResult<()>;
 
-pub(super) fn build(facts: &Facts<'_>) -> FdtWriterResult<Vec<u8>> {
+pub(super) fn build(description: &Description<'_>) -> FdtWriterResult<Vec<u8>> {
     let mut tree = Tree(FdtWriter::new()?);
     tree.node("", "tprof-vmm,virt", |tree| {
         tree.0.property_string("model", "tprof-vmm")?;
         tree.cells(2, 2)?;
         tree.0.property_u32("interrupt-parent", GIC)?;
-        tree.chosen(facts)?;
+        tree.chosen(description)?;
         tree.node(&format!("memory@{:x}", layout::RAM), "", |tree| {
             tree.0.property_string("device_type", "memory")?;
-            tree.0.property_array_u64("reg", &[layout::RAM, facts.config.memory])
+            tree.0.property_array_u64("reg", &[layout::RAM, description.config.memory])
         })?;
-        tree.cpus(facts.config)?;
-        tree.interrupts(facts)?;
-        tree.devices(facts.config)
+        tree.cpus(description.config)?;
+        tree.interrupts(description)?;
+        tree.devices(description.config)
     })?;
     tree.0.finish()
 }
@@ -75,8 +75,9 @@ impl Tree {
             // A PrimeCell's identity is in the last words of its region.
             let size = if address == layout::RTC { 0x1000 } else { DEVICE_SIZE };
             tree.property_array_u64("reg", &[address, size])?;
-            irq.map(|it| tree.property_array_u32("interrupts", &[SHARED, it, RISING_EDGE]))
-                .transpose()?;
+            if let Some(irq) = irq {
+                tree.property_array_u32("interrupts", &[SHARED, irq, RISING_EDGE])?;
+            }
             fill(tree)
         })
     }
@@ -86,14 +87,14 @@ impl Tree {
         self.0.property_u32("#size-cells", size)
     }
 
-    fn chosen(&mut self, Facts { config, entry, entropy, .. }: &Facts<'_>) -> Outcome {
+    fn chosen(&mut self, Description { config, entry, entropy, .. }: &Description<'_>) -> Outcome {
         let serial = |address: u64| format!("/serial@{address:x}");
         self.node("aliases", "", |Self(tree)| {
             tree.property_string("serial0", &serial(layout::CONSOLE))?;
-            config
-                .mailbox
-                .iter()
-                .try_for_each(|_| tree.property_string("serial1", &serial(layout::BELL)))
+            if config.mailbox.is_some() {
+                tree.property_string("serial1", &serial(layout::DOORBELL))?;
+            }
+            Ok(())
         })?;
         self.node("chosen", "", |Self(tree)| {
             tree.property_string("bootargs", &config.arguments)?;
@@ -113,20 +114,19 @@ impl Tree {
         self.node("cpus", "", |tree| {
             tree.cells(1, 0)?;
             // KVM puts sixteen vCPUs in each cluster.
-            (0..u32::from(config.cpus)).map(|n| ((n / 16) << 8) | (n % 16)).try_for_each(
-                |affinity| {
-                    tree.node(&format!("cpu@{affinity:x}"), kind, |Self(tree)| {
-                        tree.property_string("device_type", "cpu")?;
-                        tree.property_string("enable-method", "psci")?;
-                        tree.property_u32("reg", affinity)
-                    })
-                },
-            )
+            for affinity in (0..u32::from(config.cpus)).map(|n| ((n / 16) << 8) | (n % 16)) {
+                tree.node(&format!("cpu@{affinity:x}"), kind, |Self(tree)| {
+                    tree.property_string("device_type", "cpu")?;
+                    tree.property_string("enable-method", "psci")?;
+                    tree.property_u32("reg", affinity)
+                })?;
+            }
+            Ok(())
         })?;
         self.node("psci", "arm,psci-0.2", |tree| tree.0.property_string("method", "hvc"))
     }
 
-    fn interrupts(&mut self, Facts { config, gic, .. }: &Facts<'_>) -> Outcome {
+    fn interrupts(&mut self, Description { config, gic, .. }: &Description<'_>) -> Outcome {
         let kind = if gic.is_v3 { "arm,gic-v3" } else { "arm,cortex-a15-gic" };
         self.node(
             &format!("interrupt-controller@{:x}", layout::GIC_DISTRIBUTOR),
@@ -145,16 +145,13 @@ impl Tree {
             tree.property_null("always-on")?;
             tree.property_array_u32("interrupts", ppi::TIMERS.map(private).as_flattened())
         })?;
-        pmu::compatible(config).iter().try_for_each(|kind| {
-            self.node("pmu", kind, |tree| {
-                tree.0.property_array_u32("interrupts", &private(ppi::PMU))
-            })
-        })
+        let Some(kind) = pmu::compatible(config) else { return Ok(()) };
+        self.node("pmu", kind, |tree| tree.0.property_array_u32("interrupts", &private(ppi::PMU)))
     }
 
     fn devices(&mut self, config: &Config) -> Outcome {
-        let bell = config.mailbox.map(|_| (layout::BELL, spi::BELL));
-        for (address, irq) in [(layout::CONSOLE, spi::CONSOLE)].into_iter().chain(bell) {
+        let doorbell = config.mailbox.map(|_| (layout::DOORBELL, spi::DOORBELL));
+        for (address, irq) in [(layout::CONSOLE, spi::CONSOLE)].into_iter().chain(doorbell) {
             let clock = |tree: &mut FdtWriter| tree.property_u32("clock-frequency", 1_843_200);
             self.device(("serial", address), "ns16550a", Some(irq), clock)?;
         }

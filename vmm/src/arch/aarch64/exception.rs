@@ -47,19 +47,19 @@ impl Syndrome {
     }
 }
 
-/// Leads the vCPU to its kernel's handler for `syndrome`.
-pub(super) fn pass_back(syndrome: Syndrome, cpu: &mut Cpu) {
+/// Enters the guest kernel's handler for `syndrome`.
+pub(super) fn inject(syndrome: Syndrome, cpu: &mut Cpu) {
     match cpu.is_32_bit() {
         true => aarch32::enter(syndrome, cpu),
         false => aarch64::enter(syndrome, cpu),
     }
 }
 
-/// These lie alike in both execution states.
+/// These bits are the same in both execution states.
 const NZCV: u64 = 0xf << 28;
 const DIT: u64 = 1 << 24;
 const PAN: u64 = 1 << 22;
-/// SCTLR.SPAN: an exception leaves PAN alone. A CPU without PAN has it set for good.
+/// SCTLR.SPAN: an exception leaves PAN alone. A CPU without PAN always has it set.
 const SPAN: u64 = 1 << 23;
 
 fn bit_if(condition: bool, bit: u64) -> u64 {
@@ -76,9 +76,10 @@ mod aarch64 {
 
     pub(super) fn enter(syndrome: Syndrome, cpu: &mut Cpu) {
         let (old, sctlr) = (cpu.get(Register::PSTATE), cpu.get(Register::SCTLR_EL1));
-        let has_twin = matches!(syndrome.class(), class::BREAKPOINT | class::WATCHPOINT);
+        let has_same_level_class =
+            matches!(syndrome.class(), class::BREAKPOINT | class::WATCHPOINT);
         // The next class is that of the same exception with no change of level.
-        let esr = syndrome.esr | u32::from(has_twin && !cpu.is_user()) << CLASS_SHIFT;
+        let esr = syndrome.esr | u32::from(has_same_level_class && !cpu.is_user()) << CLASS_SHIFT;
         if syndrome.class() == class::WATCHPOINT {
             cpu.set(Register::FAR_EL1, syndrome.far);
         }

@@ -1,4 +1,4 @@
-//! Why a vCPU has exited, and what is done about it.
+//! Decodes and serves a vCPU's exits.
 
 use kvm_bindings::{KVM_SYSTEM_EVENT_RESET, KVM_SYSTEM_EVENT_SHUTDOWN};
 use kvm_ioctls::VcpuExit;
@@ -57,7 +57,7 @@ pub(crate) fn serve(
         _ => {}
     }
     if !pmu.is_some_and(|pmu| pmu.trap(syndrome, cpu, client)) {
-        exception::pass_back(syndrome, cpu);
+        exception::inject(syndrome, cpu);
     }
     Served::Done
 }

@@ -14,7 +14,7 @@ use kvm_ioctls::{DeviceFd, VmFd};
 use super::layout::{GIC_DISTRIBUTOR, GICV2_CPU_INTERFACE, GICV3_REDISTRIBUTORS};
 
 const FIRST_SPI: u32 = 32;
-const MOST_V2_CPUS: u8 = 8;
+const MAX_V2_CPUS: u8 = 8;
 
 pub(super) struct Gic {
     device: DeviceFd,
@@ -33,7 +33,7 @@ impl Gic {
         let create = |type_| vm.create_device(&mut kvm_create_device { type_, fd: 0, flags: 0 });
         let v3 = create(kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V3);
         let is_v3 = v3.is_ok();
-        if !is_v3 && cpus > MOST_V2_CPUS {
+        if !is_v3 && cpus > MAX_V2_CPUS {
             return Err(io::Error::other("this host's GICv2 serves at most 8 vCPUs"));
         }
         let device = v3.or_else(|_| create(kvm_device_type_KVM_DEV_TYPE_ARM_VGIC_V2))?;

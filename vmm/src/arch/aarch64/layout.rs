@@ -1,4 +1,5 @@
-//! Where things are. RAM, the GIC's distributor and the console are where QEMU's `virt` has them.
+//! The guest's physical addresses and interrupt lines. RAM, the GIC's distributor and the console
+//! are where QEMU's `virt` has them.
 
 use std::ops::Range;
 
@@ -10,7 +11,7 @@ pub(super) const GICV3_REDISTRIBUTORS: u64 = 0x1000_0000;
 pub(super) const DEVICE_SIZE: u64 = 0x1_0000;
 pub(super) const CONSOLE: u64 = 0x0900_0000;
 pub(super) const RTC: u64 = 0x0901_0000;
-pub(super) const BELL: u64 = 0x0904_0000;
+pub(super) const DOORBELL: u64 = 0x0904_0000;
 pub(super) const MAILBOX: u64 = 0x0905_0000;
 pub(super) const EXIT: u64 = 0x0906_0000;
 pub(super) const FIRST_VIRTIO: u64 = 0x0a00_0000;
@@ -20,7 +21,7 @@ pub(super) const RAM: u64 = 0x4000_0000;
 /// Shared interrupts, counted from the first.
 pub(super) mod spi {
     pub(crate) const CONSOLE: u32 = 1;
-    pub(crate) const BELL: u32 = 2;
+    pub(crate) const DOORBELL: u32 = 2;
     pub(crate) const FIRST_VIRTIO: u32 = 16;
 }
 

@@ -1,4 +1,4 @@
-//! What perf's samples of an Arm guest are worth.
+//! Calibrates the host's perf samples of an Arm guest.
 //!
 //! KVM tells perf that every interrupt during `KVM_RUN` came from the guest, also while KVM's own
 //! code runs. A hardware counter stands still then, but a clock does not. An interrupt that has
@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 use super::layout::RAM;
 use super::register::Register;
 use super::vm::{create_vm, open_kvm};
-use crate::calibration::{TURNS, sample_guest};
+use crate::calibration::{ITERATIONS, sample_guest};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
 use crate::{Error, Ram};
@@ -26,14 +26,14 @@ const LARGEST_PAGE: u64 = 64 << 10;
 const SAMPLES: usize = 16;
 
 const SPIN: [u32; 5] = [
-    0xd2a0_0009 | (TURNS >> 16) << 5, // 1: mov x9, #TURNS
-    0xf100_0529,                      // 2: subs x9, x9, #1
-    0x54ff_ffe1,                      //    b.ne 2b
-    0xb900_013f,                      //    str wzr, [x9]
-    0x17ff_fffc,                      //    b 1b
+    0xd2a0_0009 | (ITERATIONS >> 16) << 5, // 1: mov x9, #TURNS
+    0xf100_0529,                           // 2: subs x9, x9, #1
+    0x54ff_ffe1,                           //    b.ne 2b
+    0xb900_013f,                           //    str wzr, [x9]
+    0x17ff_fffc,                           //    b 1b
 ];
 
-/// Whether [`HostSample::is_user`] can be believed. KVM reads it from the vCPU's PSTATE.
+/// Whether [`HostSample::is_user`] is reliable. KVM reads it from the vCPU's PSTATE.
 pub fn ring_tells_mode() -> bool {
     true
 }

@@ -12,7 +12,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use tprof_vpmu::Choice;
 
 use super::boot::{self, DEVICE_TREE_SIZE, Entry};
-use super::device_tree::{self, Facts};
+use super::device_tree::{self, Description};
 use super::gic::Gic;
 use super::pmu;
 use crate::error::Doing;
@@ -68,7 +68,7 @@ pub(crate) fn create(
 
     let mut entropy = [0; _];
     getrandom(&mut entropy, GetRandomFlags::INSECURE).doing("draw random numbers")?;
-    let tree = device_tree::build(&Facts { config, entry, gic: &gic, entropy });
+    let tree = device_tree::build(&Description { config, entry, gic: &gic, entropy });
     let tree = tree.ok().filter(|it| it.len() as u64 <= DEVICE_TREE_SIZE);
     let tree = tree.ok_or_else(|| boot::refuse("its command line does not fit a device tree"))?;
     boot::put(vm.ram(), entry.device_tree.0, &tree)?;

@@ -29,7 +29,7 @@ const POWER_OFF: u8 = SLEEP_TYPE_OFF << 2 | 1 << 5;
 pub(crate) struct Devices {
     pub(crate) console: Uart,
     /// Only ever interrupts the guest, to make it look in the mailbox.
-    pub(crate) bell: Uart,
+    pub(crate) doorbell: Uart,
     pub(crate) stop: StopFlag,
     pub(crate) disks: Vec<Disk>,
     rtc: Rtc,
@@ -50,7 +50,7 @@ impl Devices {
         });
         Ok(Self {
             console: Uart::new(vm, irq::COM1, Role::console_of(config))?,
-            bell: Uart::new(vm, irq::COM2, Role::Bell)?,
+            doorbell: Uart::new(vm, irq::COM2, Role::Doorbell)?,
             stop,
             disks: config.disks.clone(),
             rtc: Rtc::default(),
@@ -63,7 +63,7 @@ impl Devices {
         let register = (port % port::UART_SIZE).to_le_bytes()[0];
         match port - port % port::UART_SIZE {
             port::COM1 => Some((&self.console, register)),
-            port::COM2 if self.mailbox.is_some() => Some((&self.bell, register)),
+            port::COM2 if self.mailbox.is_some() => Some((&self.doorbell, register)),
             _ => None,
         }
     }

@@ -2,7 +2,7 @@
 
 use tprof_introspect::memory::VirtAddr;
 
-use super::trap::{self, Unfit};
+use super::trap::{self, TrapError};
 use crate::control::Shared;
 use crate::sys::ioctl::Vm;
 use crate::{Cpu, Error, Observer};
@@ -32,7 +32,8 @@ impl Breakpoints {
         _: &Vm,
         shared: &Shared,
     ) -> Result<(), Error> {
-        let can_reach_more = self.unmapped.iter().any(|&it| trap::place_of(cpu, it).is_ok());
+        let can_reach_more =
+            self.unmapped.iter().any(|&it| trap::physical_address(cpu, it).is_ok());
         if observer.breakpoints(cpu) == self.asked_for && !self.is_stale && !can_reach_more {
             return Ok(());
         }
@@ -45,7 +46,7 @@ impl Breakpoints {
         self.unmapped.clear();
         for (address, why) in shared.traps.set_breakpoints(&self.asked_for, cpu, &others) {
             match why {
-                Unfit::Unmapped => self.unmapped.push(address),
+                TrapError::Unmapped => self.unmapped.push(address),
                 _ => observer.lost_breakpoint(address, why.reason()),
             }
         }

@@ -76,13 +76,13 @@ impl Cpu {
     }
 
     /// Lets KVM finish the instruction that exited, and take changed registers, but go no further.
-    pub(crate) fn settle(&mut self) {
-        self.return_at_once();
+    pub(crate) fn complete_exit(&mut self) {
+        self.set_immediate_exit();
         let _ = self.fd.run();
     }
 
-    /// Makes the next entry do just that.
-    pub(crate) fn return_at_once(&mut self) {
+    /// Makes the next entry return before the guest runs.
+    pub(crate) fn set_immediate_exit(&mut self) {
         self.fd.set_kvm_immediate_exit(1);
     }
 
@@ -138,13 +138,13 @@ impl Cpu {
         VirtAddr(if sregs.cs.l == 1 { regs.rsp } else { legacy })
     }
 
-    /// Fills `room` with the code at `address`, as far as that is mapped.
-    pub(crate) fn fetch<'a>(&mut self, address: VirtAddr, room: &'a mut [u8]) -> &'a mut [u8] {
-        let in_page = usize::try_from(PAGE - address.0 % PAGE).unwrap_or(0).min(room.len());
+    /// Fills `buffer` with the code at `address`, as far as that is mapped.
+    pub(crate) fn fetch<'a>(&mut self, address: VirtAddr, buffer: &'a mut [u8]) -> &'a mut [u8] {
+        let in_page = usize::try_from(PAGE - address.0 % PAGE).unwrap_or(0).min(buffer.len());
         let memory = self.memory();
-        let mut lengths = [room.len(), in_page].into_iter();
-        let length = lengths.find(|&length| memory.read(address, &mut room[..length]).is_some());
-        &mut room[..length.unwrap_or(0)]
+        let mut lengths = [buffer.len(), in_page].into_iter();
+        let length = lengths.find(|&length| memory.read(address, &mut buffer[..length]).is_some());
+        &mut buffer[..length.unwrap_or(0)]
     }
 
     /// Answers an MSR exit: with a value, or `None` for #GP.
@@ -204,7 +204,7 @@ impl Cpu {
     /// a system call to read, but it does not change.
     pub fn per_cpu_base(&mut self, last: Option<VirtAddr>) -> Option<VirtAddr> {
         let if_kernel = |base: u64| (base.cast_signed() < 0).then_some(VirtAddr(base));
-        let live = if_kernel(self.state().sregs.gs.base).filter(|_| !self.is_user());
+        let live = if self.is_user() { None } else { if_kernel(self.state().sregs.gs.base) };
         live.or(last).or_else(|| self.read_msr(KERNEL_GS_BASE).and_then(if_kernel))
     }
 
@@ -246,7 +246,7 @@ impl Cpu {
     }
 
     /// Whether only another vCPU could make it run again.
-    pub(crate) fn is_dead(&mut self) -> bool {
+    pub(crate) fn is_halted_forever(&mut self) -> bool {
         match self.mp_state() {
             KVM_MP_STATE_RUNNABLE => false,
             KVM_MP_STATE_HALTED => self.state().regs.rflags & RFLAGS_IF == 0,
@@ -259,11 +259,11 @@ impl Cpu {
     }
 
     /// A guest that faults in its fault handlers ends in a triple fault, which KVM reports.
-    pub(crate) fn is_lost(&mut self) -> bool {
+    pub(crate) fn is_in_fault_loop(&mut self) -> bool {
         false
     }
 
-    /// Its state, to keep.
+    /// A copy of its state.
     pub fn snapshot(&mut self) -> Snapshot {
         let kvm_sync_regs { regs: r, sregs: s, .. } = self.state();
         #[rustfmt::skip]

@@ -108,7 +108,7 @@ fn hide_pmu(leaf: &mut Leaf) {
 
 pub(super) fn for_vcpu(common: &[Leaf], index: u8, cpus: u8, tsc_khz: u32) -> Result<CpuId, Error> {
     let mut leaves = common.to_vec();
-    place(&mut leaves, index.into(), cpus.into());
+    set_topology(&mut leaves, index.into(), cpus.into());
     let timing =
         Leaf { function: HYPERVISOR_TIMING, eax: tsc_khz, ebx: APIC_KHZ, ..Leaf::default() };
     leaves.push(timing);
@@ -123,7 +123,7 @@ pub(super) fn for_vcpu(common: &[Leaf], index: u8, cpus: u8, tsc_khz: u32) -> Re
 }
 
 /// Describes core `id` of `cores`.
-fn place(leaves: &mut Vec<Leaf>, id: u32, cores: u32) {
+fn set_topology(leaves: &mut Vec<Leaf>, id: u32, cores: u32) {
     let id_bits = cores.next_power_of_two().trailing_zeros();
     // In a cache's leaf: only the third level is shared between the cores.
     let share = |eax: u32| eax & 0x3fff | if eax >> 5 & 7 >= 3 { (cores - 1) << 14 } else { 0 };

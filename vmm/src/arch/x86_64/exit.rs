@@ -1,9 +1,9 @@
-//! Why a vCPU has exited, and what is done about it.
+//! Decodes and serves a vCPU's exits.
 
 use kvm_ioctls::VcpuExit;
 
 use super::msr_filter::EFER;
-use super::pmu::{EmulatedPmu, Trapped};
+use super::pmu::{EmulatedPmu, TrapOutcome};
 use super::{Devices, Request};
 use crate::arch::Served;
 use crate::control::Shared;
@@ -33,7 +33,7 @@ pub(crate) fn decode(
     }
 }
 
-/// Tells a trap from the guest's own use of a port, which only the vCPU's position can.
+/// Distinguishes a trap from the guest's own use of a port, by the vCPU's position.
 pub(crate) fn find_trap(
     (exit, effect): (Exit, Effect),
     cpu: &mut Cpu,
@@ -70,10 +70,10 @@ pub(crate) fn serve(
         }
         (Request::Msr(..), None) | (Request::Out(..), _) => Served::Done,
         (Request::Trap(hit), pmu) => {
-            match pmu.map_or(Trapped::Other, |pmu| pmu.trap(hit.as_ref(), cpu)) {
-                Trapped::Done => Served::Done,
-                Trapped::Other => hit.map_or(Served::Done, Served::Hit),
-                Trapped::NoHandler => Served::TripleFault,
+            match pmu.map_or(TrapOutcome::Other, |pmu| pmu.trap(hit.as_ref(), cpu)) {
+                TrapOutcome::Done => Served::Done,
+                TrapOutcome::Other => hit.map_or(Served::Done, Served::Hit),
+                TrapOutcome::NoHandler => Served::TripleFault,
             }
         }
     }

@@ -29,9 +29,9 @@ impl Idt {
         Self { base: table.base, gates: if cpu.is_protected() { gates } else { 0 }, gate_size }
     }
 
-    /// Copies all of the gates to the start of `room`.
-    pub(crate) fn read<'a>(&self, cpu: &mut Cpu, room: &'a mut [u8; Self::LARGEST]) -> &'a [u8] {
-        let bytes = &mut room[..self.gates * self.gate_size];
+    /// Copies all of the gates to the start of `buffer`.
+    pub(crate) fn read<'a>(&self, cpu: &mut Cpu, buffer: &'a mut [u8; Self::LARGEST]) -> &'a [u8] {
+        let bytes = &mut buffer[..self.gates * self.gate_size];
         cpu.memory().read(VirtAddr(self.base), bytes).map_or(&[], |()| bytes)
     }
 

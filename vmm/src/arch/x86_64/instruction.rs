@@ -6,7 +6,7 @@ use tprof_introspect::memory::VirtAddr;
 use crate::{Cpu, Flow};
 
 /// No instruction is longer.
-pub(crate) const LONGEST: usize = 15;
+pub(crate) const MAX_LENGTH: usize = 15;
 
 /// The instructions that cannot simply be stepped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,8 +46,8 @@ impl Instruction {
 
     /// The guest's own instruction at `address`, also under a trap.
     pub(crate) fn at(cpu: &mut Cpu, address: VirtAddr) -> Self {
-        let mut room = [0; LONGEST];
-        Self::decode(cpu.bitness(), cpu.fetch(address, &mut room), address)
+        let mut buffer = [0; MAX_LENGTH];
+        Self::decode(cpu.bitness(), cpu.fetch(address, &mut buffer), address)
     }
 
     pub(crate) fn decoded(&self) -> &iced_x86::Instruction {

@@ -1,4 +1,4 @@
-//! Where things are.
+//! The guest's physical addresses, ports and interrupt lines.
 //!
 //! What we prepare for every guest lies in the PC's ROM area, where no kernel loads itself.
 
@@ -27,13 +27,13 @@ pub(crate) const MP_TABLE: PhysAddr = PhysAddr(0xe_e000);
 pub(crate) const MP_POINTER: PhysAddr = PhysAddr(0xf_0000);
 pub(crate) const GDT: PhysAddr = PhysAddr(0xf_1000);
 /// An IDT with only a #GP gate, and its handler: RDPMC needs them until the guest has its own.
-pub(crate) const SPARE_IDT: PhysAddr = PhysAddr(0xf_1100);
-pub(crate) const SPARE_HANDLER: PhysAddr = PhysAddr(0xf_1200);
+pub(crate) const FALLBACK_IDT: PhysAddr = PhysAddr(0xf_1100);
+pub(crate) const FALLBACK_HANDLER: PhysAddr = PhysAddr(0xf_1200);
 pub(crate) const COMMAND_LINE: PhysAddr = PhysAddr(0xf_2000);
 pub(crate) const COMMAND_LINE_SIZE: usize = 4096;
 pub(crate) const STACK_TOP: u64 = 0xf_f000;
 
-/// RAM steps around this range, which is for devices.
+/// This range is for devices, and holds no RAM.
 pub(crate) const DEVICE_HOLE: Range<u64> = 3 << 30..4 << 30;
 pub(crate) const IO_APIC: u32 = 0xfec0_0000;
 pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
@@ -44,7 +44,7 @@ pub(crate) mod port {
     pub(crate) const KEYBOARD_COMMAND: u16 = 0x64;
     pub(crate) const RTC_INDEX: u16 = 0x70;
     pub(crate) const RTC_DATA: u16 = 0x71;
-    /// Where the spare #GP handler's `out` goes. A PC has nothing there.
+    /// Where the fallback #GP handler's `out` goes. A PC has nothing there.
     pub(crate) const TRAP: u16 = 0xe3;
     pub(crate) const EXIT: u16 = 0xf4;
     pub(crate) const COM2: u16 = 0x2f8;

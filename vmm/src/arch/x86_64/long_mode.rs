@@ -13,7 +13,7 @@ pub(super) const CR0_PE: u64 = 1;
 const CR0_FPU: u64 = 1 << 1 | 1 << 4 | 1 << 5;
 const CR0_PG: u64 = 1 << 31;
 const CR4_PAE: u64 = 1 << 5;
-/// OSFXSR and OSXMMEXCPT: compilers take SSE for granted.
+/// OSFXSR and OSXMMEXCPT: compilers assume that SSE is enabled.
 const CR4_SSE: u64 = 1 << 9 | 1 << 10;
 const EFER_LME_LMA: u64 = 1 << 8 | 1 << 10;
 /// The bit of RFLAGS that is always set.
@@ -25,12 +25,12 @@ pub(super) const CODE_SELECTOR: u16 = 0x10;
 pub(super) const GDT: [u64; 4] =
     [0, 0x00cf_9b00_0000_ffff, 0x00af_9b00_0000_ffff, 0x00cf_9300_0000_ffff];
 
-/// The first instruction, and what it finds.
+/// The entry point, and the state that it starts with.
 pub(crate) struct Start {
     pub address: u64,
     /// Goes in RSI.
     pub argument: u64,
-    pub has_spare_idt: bool,
+    pub has_fallback_idt: bool,
 }
 
 /// The system registers of a new vCPU, with our GDT and its 64-bit segments loaded, and no IDT.
@@ -47,8 +47,8 @@ pub(super) fn flat_segments(vcpu: &VcpuFd) -> Result<kvm_sregs, kvm_ioctls::Erro
 
 pub(super) fn enter(vcpu: &VcpuFd, start: &Start) -> Result<(), kvm_ioctls::Error> {
     let mut sregs = flat_segments(vcpu)?;
-    if start.has_spare_idt {
-        (sregs.idt.base, sregs.idt.limit) = (layout::SPARE_IDT.0, 0xff);
+    if start.has_fallback_idt {
+        (sregs.idt.base, sregs.idt.limit) = (layout::FALLBACK_IDT.0, 0xff);
     }
     sregs.cr0 = CR0_PE | CR0_FPU | CR0_PG;
     sregs.cr3 = layout::PAGE_TABLES.start;

@@ -1,4 +1,4 @@
-//! What perf's samples of an x86 guest are worth.
+//! Calibrates the host's perf samples of an x86 guest.
 
 use std::io;
 use std::sync::LazyLock;
@@ -9,7 +9,7 @@ use tprof_introspect::memory::PhysAddr;
 
 use super::long_mode::{CR0_PE, RFLAGS_FIXED, flat_segments};
 use super::{layout, open_kvm};
-use crate::calibration::{TURNS, sample_guest};
+use crate::calibration::{ITERATIONS, sample_guest};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
 use crate::{Error, Ram};
@@ -19,7 +19,7 @@ const RFLAGS: u64 = RFLAGS_FIXED | 1 << 9 | 3 << 12;
 /// A stale mode is right by chance if the thread was preempted since the last change of mode.
 const MODE_CHANGES: usize = 8;
 
-/// Whether [`HostSample::is_user`](tprof_sys::HostSample::is_user) can be believed. Before Linux
+/// Whether [`HostSample::is_user`](tprof_sys::HostSample::is_user) is reliable. Before Linux
 /// 6.7, KVM gives perf the mode that the vCPU had when its thread was last preempted.
 pub fn ring_tells_mode() -> bool {
     static ANSWER: LazyLock<bool> = LazyLock::new(|| follows_mode_changes().unwrap_or(false));
@@ -46,7 +46,7 @@ fn follows_mode_changes() -> Result<bool, Error> {
 fn spinning_guest() -> Result<(Vm, VcpuFd), Error> {
     let code: [&[u8]; 6] = [
         &[0xb9], // 1: mov $TURNS, %ecx
-        &TURNS.to_le_bytes(),
+        &ITERATIONS.to_le_bytes(),
         &[0x49],       // 2: dec %ecx
         &[0x75, 0xfd], //    jnz 2b
         &[0xe6, 0x80], //    out %al, $0x80

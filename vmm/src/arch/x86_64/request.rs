@@ -6,7 +6,7 @@ use super::trap::Hit;
 pub(crate) enum Request {
     /// The vCPU has written these bytes to this port, as a trap would: see `find_trap`.
     Out(u8, [u8; 4]),
-    /// It has run into one of our traps, or without one may be in the spare #GP handler.
+    /// It has run into one of our traps, or without one may be in the fallback #GP handler.
     Trap(Option<Hit>),
     /// Read this MSR, or write this value to it.
     Msr(u32, Option<u64>),

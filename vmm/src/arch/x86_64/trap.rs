@@ -6,7 +6,7 @@
 //! single byte, for a task that was interrupted there or for a jump to it.
 //!
 //! Most functions start with an instruction that we can run ourselves. For any other the byte is
-//! put back for a single step, with the other vCPUs paused so that none slips through.
+//! put back for a single step, with the other vCPUs paused so that none passes unseen.
 
 use std::collections::HashMap;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
@@ -15,7 +15,7 @@ use iced_x86::{Mnemonic, OpKind};
 use parking_lot::Mutex;
 use tprof_introspect::memory::{PhysAddr, PhysicalMemory, VirtAddr};
 
-use super::instruction::{Instruction, LONGEST};
+use super::instruction::{Instruction, MAX_LENGTH};
 use super::layout::PAGE;
 use super::{emulate, has_hardware_virtualization};
 use crate::pause::{PauseGate, Paused};
@@ -27,31 +27,31 @@ const OPCODE: u8 = 0xe7;
 const LENGTH: u64 = 2;
 /// KVM serves an access itself only if all four bytes lie in one of its devices: the PIT, or the
 /// speaker. And it reports port 0x7e with RIP moved on (`KVM_X86_QUIRK_OUT_7E_INC_RIP`).
-const KVMS_PORTS: [u8; 3] = [0x40, 0x61, 0x7e];
+const KVM_PORTS: [u8; 3] = [0x40, 0x61, 0x7e];
 /// It takes their place. As the prefix REX.X it means the same as 0x40 to most instructions.
 const OTHER_PORT: u8 = 0x42;
-/// A trap is never forgotten, since a vCPU may be on its way out of it.
+/// A trap's record is never removed, since a vCPU may not have reported its hit yet.
 const MAX_TRAPS: usize = MAX_PATCHES / 2;
 
 /// What the machine itself needs a trap for.
 #[derive(Clone, Copy)]
 pub(crate) enum Purpose {
-    /// To find RDPMC among the guest's #GP faults. It is needed for good.
+    /// To find RDPMC among the guest's #GP faults. It is never removed.
     Rdpmc,
-    /// To step into a handler. It goes when it is hit while no vCPU is stepped.
+    /// To step into a handler. It is removed when it is hit while no vCPU is stepped.
     Handler,
 }
 
 /// Why a place cannot have a trap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Unfit {
+pub(crate) enum TrapError {
     Unmapped,
     EndOfPage,
     Encoding,
     TooMany,
 }
 
-impl Unfit {
+impl TrapError {
     pub(crate) fn reason(self) -> &'static str {
         match self {
             Self::Unmapped => "it is not mapped",
@@ -87,33 +87,33 @@ pub(crate) struct Traps {
 pub(crate) struct Hit {
     pub(crate) address: VirtAddr,
     pub(crate) is_for_rdpmc: bool,
-    place: PhysAddr,
+    physical: PhysAddr,
 }
 
 impl Traps {
-    /// Makes sure of a trap at `address`, also if the guest has written over an earlier one. The
-    /// caller must not hold a [`Lifted`].
+    /// Ensures that there is a trap at `address`, also if the guest has written over an earlier
+    /// one. The caller must not hold a [`DisarmedTrap`].
     pub(crate) fn set(
         &self,
         cpu: &mut Cpu,
         address: VirtAddr,
         purpose: Purpose,
         gate: &PauseGate,
-    ) -> Result<PhysAddr, Unfit> {
-        let place = place_of(cpu, address)?;
+    ) -> Result<PhysAddr, TrapError> {
+        let physical = physical_address(cpu, address)?;
         let add = |trap: &mut Trap| match purpose {
             Purpose::Rdpmc => trap.is_for_rdpmc = true,
             Purpose::Handler => trap.is_for_handler = true,
         };
-        if let Some(trap) = self.list.lock().get_mut(&place)
-            && is_trap(&cpu.ram, place)
+        if let Some(trap) = self.list.lock().get_mut(&physical)
+            && is_trap(&cpu.ram, physical)
         {
             add(trap);
-            return Ok(place);
+            return Ok(physical);
         }
         let _others = gate.pause();
-        add(install(&mut self.list.lock(), place, cpu)?);
-        Ok(place)
+        add(install(&mut self.list.lock(), physical, cpu)?);
+        Ok(physical)
     }
 
     /// Makes `addresses` the only breakpoints, and gives those that cannot be set.
@@ -122,16 +122,16 @@ impl Traps {
         addresses: &[VirtAddr],
         cpu: &mut Cpu,
         _others: &Paused<'_>,
-    ) -> Vec<(VirtAddr, Unfit)> {
+    ) -> Vec<(VirtAddr, TrapError)> {
         let mut list = self.list.lock();
-        for (&place, trap) in list.iter_mut() {
+        for (&physical, trap) in list.iter_mut() {
             let is_dropped = trap.breakpoint.take_if(|it| !addresses.contains(it)).is_some();
             if is_dropped && !self.is_needed(trap) {
-                trap.remove(place, &cpu.ram);
+                trap.remove(physical, &cpu.ram);
             }
         }
         let mut set = |address| {
-            install(&mut list, place_of(cpu, address)?, cpu)?.breakpoint = Some(address);
+            install(&mut list, physical_address(cpu, address)?, cpu)?.breakpoint = Some(address);
             Ok(())
         };
         addresses.iter().filter_map(|&address| Some((address, set(address).err()?))).collect()
@@ -141,8 +141,8 @@ impl Traps {
     pub(crate) fn take_overwritten(&self, ram: &Ram) -> Option<VirtAddr> {
         let mut list = self.list.lock();
         let mut breakpoints = list.iter_mut().filter(|(_, trap)| trap.breakpoint.is_some());
-        let (&place, trap) = breakpoints.find(|&(&place, _)| ram.has_lost_patch(place))?;
-        trap.remove(place, ram);
+        let (&physical, trap) = breakpoints.find(|&(&physical, _)| ram.has_lost_patch(physical))?;
+        trap.remove(physical, ram);
         trap.breakpoint.take()
     }
 
@@ -154,20 +154,20 @@ impl Traps {
     /// The trap that made `cpu` write four bytes to `port`, if any. The vCPU is put back on it.
     pub(crate) fn hit(&self, port: u8, cpu: &mut Cpu) -> Option<Hit> {
         let (here, address) = (cpu.ip(), last_out(cpu));
-        let place = cpu.translate(address)?;
-        let trap = *self.list.lock().get(&place)?;
+        let physical = cpu.translate(address)?;
+        let trap = *self.list.lock().get(&physical)?;
         let mut next = [0];
-        cpu.ram.read_raw(place + 1, &mut next)?;
+        cpu.ram.read_raw(physical + 1, &mut next)?;
         if port != next[0] && !(trap.replaces_port && port == OTHER_PORT) {
             return None;
         }
         // A trap that is gone may have gone since the vCPU ran it, or long before.
-        if !is_trap(&cpu.ram, place) && has_own_out(address, port, cpu) {
+        if !is_trap(&cpu.ram, physical) && has_own_out(address, port, cpu) {
             return None;
         }
         let regs = cpu.regs_mut();
         regs.rip = regs.rip.wrapping_sub(here.0.wrapping_sub(address.0));
-        Some(Hit { address, is_for_rdpmc: trap.is_for_rdpmc, place })
+        Some(Hit { address, is_for_rdpmc: trap.is_for_rdpmc, physical })
     }
 }
 
@@ -189,121 +189,125 @@ fn has_own_out(address: VirtAddr, port: u8, cpu: &mut Cpu) -> bool {
     is_out(address) || !has_hardware_virtualization() && is_out(address + 1)
 }
 
-pub(crate) fn is_trap(ram: &Ram, place: PhysAddr) -> bool {
-    ram.patch_at(place) == Some(OPCODE)
+pub(crate) fn is_trap(ram: &Ram, physical: PhysAddr) -> bool {
+    ram.patch_at(physical) == Some(OPCODE)
 }
 
 /// Where the kernel's code at `address` is in RAM, even if `cpu` is in a user's address space.
-pub(crate) fn place_of(cpu: &mut Cpu, address: VirtAddr) -> Result<PhysAddr, Unfit> {
-    let place = cpu.translate(address).or_else(|| {
+pub(crate) fn physical_address(cpu: &mut Cpu, address: VirtAddr) -> Result<PhysAddr, TrapError> {
+    let physical = cpu.translate(address).or_else(|| {
         let kernels = if cpu.is_user() { cpu.paging_without_isolation() } else { None };
         kernels?.translate(&cpu.ram, address)
     });
-    match place {
-        Some(place) if cpu.ram.read_raw(place, &mut [0]).is_some() => Ok(place),
-        _ => Err(Unfit::Unmapped),
+    match physical {
+        Some(physical) if cpu.ram.read_raw(physical, &mut [0]).is_some() => Ok(physical),
+        _ => Err(TrapError::Unmapped),
     }
 }
 
-/// The trap at `place`, which is written unless it is there. The other vCPUs must be paused.
-fn install<'a>(list: &'a mut List, place: PhysAddr, cpu: &mut Cpu) -> Result<&'a mut Trap, Unfit> {
-    if is_trap(&cpu.ram, place) {
-        return Ok(list.entry(place).or_default());
+/// The trap at `physical`, which is written unless it is there. The other vCPUs must be paused.
+fn install<'a>(
+    list: &'a mut List,
+    physical: PhysAddr,
+    cpu: &mut Cpu,
+) -> Result<&'a mut Trap, TrapError> {
+    if is_trap(&cpu.ram, physical) {
+        return Ok(list.entry(physical).or_default());
     }
-    if list.len() >= MAX_TRAPS && !list.contains_key(&place) {
-        return Err(Unfit::TooMany);
+    if list.len() >= MAX_TRAPS && !list.contains_key(&physical) {
+        return Err(TrapError::TooMany);
     }
-    let mut room = [0; 1 + LONGEST];
-    let in_page = usize::try_from(PAGE - place.0 % PAGE).unwrap_or(0).min(room.len());
-    let code = &mut room[..in_page];
-    cpu.ram.read(place, code).ok_or(Unfit::Unmapped)?;
+    let mut buffer = [0; 1 + MAX_LENGTH];
+    let in_page = usize::try_from(PAGE - physical.0 % PAGE).unwrap_or(0).min(buffer.len());
+    let code = &mut buffer[..in_page];
+    cpu.ram.read(physical, code).ok_or(TrapError::Unmapped)?;
     let bitness = if cpu.in_long_mode() { 64 } else { cpu.bitness() };
     let replaces_port = must_replace_port(bitness, code)?;
-    let is_second_byte_of_another = cpu.ram.patch_at(place).is_some();
-    if is_second_byte_of_another || replaces_port && is_trap(&cpu.ram, place + 1) {
-        return Err(Unfit::Encoding);
+    let is_second_byte_of_another = cpu.ram.patch_at(physical).is_some();
+    if is_second_byte_of_another || replaces_port && is_trap(&cpu.ram, physical + 1) {
+        return Err(TrapError::Encoding);
     }
-    let trap = list.entry(place).or_default();
+    let trap = list.entry(physical).or_default();
     trap.replaces_port = replaces_port;
-    trap.write(place, &cpu.ram);
+    trap.write(physical, &cpu.ram);
     Ok(trap)
 }
 
 /// Whether a trap on `code` needs its second byte too.
-fn must_replace_port(bitness: u32, code: &[u8]) -> Result<bool, Unfit> {
-    let &[first, port, ..] = code else { return Err(Unfit::EndOfPage) };
+fn must_replace_port(bitness: u32, code: &[u8]) -> Result<bool, TrapError> {
+    let &[first, port, ..] = code else { return Err(TrapError::EndOfPage) };
     // In 16-bit code the access is of two bytes, which more of KVM's devices would take.
     if first == OPCODE || bitness == 16 {
-        return Err(Unfit::Encoding);
+        return Err(TrapError::Encoding);
     }
-    if !KVMS_PORTS.contains(&port) {
+    if !KVM_PORTS.contains(&port) {
         return Ok(false);
     }
     let decode = |bytes: &[u8]| Instruction::decode(bitness, bytes, VirtAddr(0));
     let replaced = [&[OTHER_PORT], &code[2..]].concat();
     let is_harmless = decode(code).len() > 1 || decode(&code[1..]).means(&decode(&replaced));
-    if is_harmless { Ok(true) } else { Err(Unfit::Encoding) }
+    if is_harmless { Ok(true) } else { Err(TrapError::Encoding) }
 }
 
 impl Trap {
-    fn write(&self, place: PhysAddr, ram: &Ram) {
-        ram.patch(place, OPCODE);
+    fn write(&self, physical: PhysAddr, ram: &Ram) {
+        ram.patch(physical, OPCODE);
         if self.replaces_port {
-            ram.patch(place + 1, OTHER_PORT);
+            ram.patch(physical + 1, OTHER_PORT);
         }
     }
 
-    fn remove(&self, place: PhysAddr, ram: &Ram) {
-        ram.unpatch(place);
+    fn remove(&self, physical: PhysAddr, ram: &Ram) {
+        ram.unpatch(physical);
         if self.replaces_port {
-            ram.unpatch(place + 1);
+            ram.unpatch(physical + 1);
         }
     }
 }
 
 impl Hit {
-    /// Gets the vCPU past the trap. If that takes a step, the trap stays lifted for it.
+    /// Gets the vCPU past the trap. If that takes a step, the trap stays disarmed for it.
     pub(crate) fn pass<'a>(
         self,
         cpu: &mut Cpu,
         is_stepping: bool,
         traps: &'a Traps,
         gate: &'a PauseGate,
-    ) -> Option<Lifted<'a>> {
+    ) -> Option<DisarmedTrap<'a>> {
         let is_needed =
-            traps.list.lock().get(&self.place).is_some_and(|trap| traps.is_needed(trap));
+            traps.list.lock().get(&self.physical).is_some_and(|trap| traps.is_needed(trap));
         if is_needed && !is_stepping && emulate::run(cpu).is_some() {
             return None;
         }
         let others = gate.pause();
         // The `out` must be over before RIP stays on it, or KVM would skip it once more.
         let rip = cpu.state().regs.rip;
-        cpu.settle();
+        cpu.complete_exit();
         cpu.regs_mut().rip = rip;
 
         let list = traps.list.lock();
-        let trap = *list.get(&self.place)?;
-        if !is_trap(&cpu.ram, self.place) {
+        let trap = *list.get(&self.physical)?;
+        if !is_trap(&cpu.ram, self.physical) {
             return None;
         }
-        trap.remove(self.place, &cpu.ram);
-        let (place, ram) = (self.place, cpu.ram());
-        traps.is_needed(&trap).then(|| Lifted { place, ram, traps, _others: others })
+        trap.remove(self.physical, &cpu.ram);
+        let (physical, ram) = (self.physical, cpu.ram());
+        traps.is_needed(&trap).then(|| DisarmedTrap { physical, ram, traps, _others: others })
     }
 }
 
-/// A trap is lifted, and one vCPU alone runs, until this is dropped.
-pub(crate) struct Lifted<'a> {
-    place: PhysAddr,
+/// A trap is disarmed, and one vCPU alone runs, until this is dropped.
+pub(crate) struct DisarmedTrap<'a> {
+    physical: PhysAddr,
     ram: Ram,
     traps: &'a Traps,
     _others: Paused<'a>,
 }
 
-impl Drop for Lifted<'_> {
+impl Drop for DisarmedTrap<'_> {
     fn drop(&mut self) {
-        if let Some(trap) = self.traps.list.lock().get(&self.place) {
-            trap.write(self.place, &self.ram);
+        if let Some(trap) = self.traps.list.lock().get(&self.physical) {
+            trap.write(self.physical, &self.ram);
         }
     }
 }
@@ -319,7 +323,7 @@ mod tests {
         assert_eq!(replaces(&[0x6a, 0x61]), Ok(true)); // push $0x61
         assert_eq!(replaces(&[0x53, 0x40, 0x84, 0xf6]), Ok(true)); // push %rbx; test %sil,%sil
         // push %rbx; mov %sil,(%rax,%rcx), which REX.X would turn into (%rax,%r9).
-        assert_eq!(replaces(&[0x53, 0x40, 0x88, 0x34, 0x08]), Err(Unfit::Encoding));
-        assert_eq!(replaces(&[0x53, 0x7e, 0x02]), Err(Unfit::Encoding)); // push %rbx; jle
+        assert_eq!(replaces(&[0x53, 0x40, 0x88, 0x34, 0x08]), Err(TrapError::Encoding));
+        assert_eq!(replaces(&[0x53, 0x7e, 0x02]), Err(TrapError::Encoding)); // push %rbx; jle
     }
 }

@@ -1,8 +1,9 @@
-//! Single-steps a vCPU, and says exactly what it ran.
+//! Single-steps a vCPU, and reports exactly what it ran.
 //!
 //! Software step (Arm ARM, "Software Step exceptions") stops after each instruction, and at the
 //! first one of each handler. KVM has no way to hold interrupts back meanwhile, so the guest's own
-//! IRQ mask is set for the length of a step, and wiped from wherever that has copied it.
+//! IRQ mask is set for the length of a step, and then cleared in each register that it was copied
+//! to.
 //!
 //! The same steps take a vCPU that is not being counted over one of our breakpoints.
 
@@ -17,7 +18,7 @@ use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 
 use self::instruction::{Instruction, LENGTH, MaskUse};
 use self::sequence::Sequence;
-use super::{After, Progress, START_UP_POLL, Shutter};
+use super::{InterruptGate, LastInstruction, STARTUP_POLL, StepOutcome};
 use crate::arch::Registers;
 use crate::arch::aarch64::debug::{Hit, with_breakpoints};
 use crate::arch::aarch64::register::{Register, pstate};
@@ -26,7 +27,7 @@ use crate::error::Doing;
 use crate::{Cpu, Error, Flow, Step};
 
 /// The most instructions that one entry retires.
-pub(crate) const MOST_STEPS: usize = sequence::LONGEST;
+pub(crate) const MAX_STEPS: usize = sequence::MAX_INSTRUCTIONS;
 
 /// The table has four vectors for each place that an exception may come from.
 const VECTOR_SIZE: u64 = 0x80;
@@ -66,7 +67,7 @@ pub(crate) struct Stepper<'a> {
     /// Whether the PMU asks for its interrupt.
     has_overflow: bool,
     plan: Option<Plan>,
-    shutter: Shutter,
+    gate: InterruptGate,
     /// What KVM was last told.
     applied: kvm_guest_debug,
     _machine: PhantomData<&'a Shared>,
@@ -80,7 +81,7 @@ impl<'a> Stepper<'a> {
             has_started: false,
             has_overflow: false,
             plan: None,
-            shutter: Shutter::new(After::Work),
+            gate: InterruptGate::new(LastInstruction::Other),
             applied: kvm_guest_debug::default(),
             _machine: PhantomData,
         }
@@ -109,7 +110,7 @@ impl<'a> Stepper<'a> {
     /// Makes the next entry a step if that is `wanted`, or needed.
     pub(crate) fn before_entry(&mut self, wanted: bool, cpu: &mut Cpu) -> Result<(), Error> {
         if !std::mem::replace(&mut self.is_counting, wanted) {
-            self.shutter = Shutter::new(After::Work);
+            self.gate = InterruptGate::new(LastInstruction::Other);
         }
         if !wanted && !self.is_at_breakpoint {
             return self.apply(cpu.debug, cpu);
@@ -117,11 +118,11 @@ impl<'a> Stepper<'a> {
         if !self.has_started && !self.is_at_breakpoint {
             self.has_started = !cpu.is_off();
             if !self.has_started {
-                thread::sleep(START_UP_POLL);
+                thread::sleep(STARTUP_POLL);
                 cpu.fd.set_kvm_immediate_exit(1);
                 return Ok(());
             }
-            cpu.forget();
+            cpu.invalidate_cache();
         }
         if cpu.is_in_aarch32() {
             return Err(Error::Step(cpu.ip(), "only 64-bit Arm code can be stepped".to_owned()));
@@ -142,13 +143,13 @@ impl<'a> Stepper<'a> {
 
     fn plan(&self, cpu: &mut Cpu) -> Plan {
         let (registers, ip, is_user) = (cpu.registers(), cpu.ip(), cpu.is_user());
-        // A sequence would run over a breakpoint on its start without a word.
+        // A sequence would run over a breakpoint on its start without stopping.
         let may_run_on = self.is_at_breakpoint || !cpu.has_breakpoint_at(ip);
         let memory = cpu.memory();
         let instruction = Instruction(memory.read_u32(ip).unwrap_or(0));
-        let sequence = Sequence::at(instruction, ip, &memory).filter(|_| may_run_on);
+        let sequence = if may_run_on { Sequence::at(instruction, ip, &memory) } else { None };
 
-        let is_open = (self.shutter.is_open() || self.has_overflow) && !self.is_at_breakpoint;
+        let is_open = (self.gate.is_open() || self.has_overflow) && !self.is_at_breakpoint;
         let state = cpu.get(Register::PSTATE);
         let has_masked = state & pstate::IRQ_MASK == 0 && (!is_open || sequence.is_some());
         if has_masked {
@@ -166,43 +167,48 @@ impl<'a> Stepper<'a> {
         cpu.fd.set_guest_debug(&debug).doing("single-step a vCPU")
     }
 
-    /// What the last entry came to. `has_stepped` says that KVM reported a step.
+    /// The result of the last entry. `has_stepped` says that KVM reported a step.
     pub(crate) fn after_exit(
         &mut self,
         has_stepped: bool,
         cpu: &mut Cpu,
-    ) -> Result<Progress, Error> {
-        let Some(plan) = self.plan.take() else { return Ok(Progress::default()) };
+    ) -> Result<StepOutcome, Error> {
+        let Some(plan) = self.plan.take() else { return Ok(StepOutcome::default()) };
         if !has_stepped && cpu.ip() != plan.address() {
-            // KVM may still owe us this step's exception, and forgets it only when debugging ends.
+            // This step's exception may still be pending, and KVM drops it only when debugging
+            // ends.
             self.apply(kvm_guest_debug::default(), cpu)?;
         }
-        let mut progress = Progress::default();
+        let mut outcome = StepOutcome::default();
         let exception = exception(&plan, cpu);
         match (plan.sequence, exception) {
-            (Some(sequence), _) => retire_sequence(&plan, sequence, exception, &mut progress, cpu),
+            (Some(sequence), _) => retire_sequence(&plan, sequence, exception, &mut outcome, cpu),
             (None, Some((_, back))) if back == plan.address() => {}
-            (None, Some(_)) => progress.steps[0] = Some(plan.step(plan.address(), Flow::Enter)),
-            (None, None) => progress.steps[0] = retire(&plan, has_stepped, cpu)?,
+            (None, Some(_)) => outcome.steps[0] = Some(plan.step(plan.address(), Flow::Enter)),
+            (None, None) => outcome.steps[0] = retire(&plan, has_stepped, cpu)?,
         }
-        let has_retired = progress.steps[0].is_some();
+        let has_retired = outcome.steps[0].is_some();
         unmask(&plan, has_retired, exception.is_some(), cpu);
 
         self.is_at_breakpoint &= !has_retired && exception.is_none();
         if has_retired {
-            self.shutter.retired(if plan.instruction.spins() { After::Spin } else { After::Work });
+            self.gate.retired(if plan.instruction.spins() {
+                LastInstruction::Spin
+            } else {
+                LastInstruction::Other
+            });
         }
-        // A kernel waits with interrupts masked, and takes the one that woke it some way on.
+        // A kernel waits with interrupts masked, and takes the one that woke it a little later.
         if has_retired && plan.instruction.is_wfi() {
-            self.shutter.expect(0);
+            self.gate.expect(0);
         }
         if let Some((kind, _)) = exception {
-            progress.is_diverted = !has_retired || plan.sequence.is_some();
+            outcome.is_diverted = !has_retired || plan.sequence.is_some();
             if kind != SYNCHRONOUS {
-                self.shutter.diverted(|_| true);
+                self.gate.diverted(|_| true);
             }
         }
-        Ok(if self.is_counting { progress } else { Progress::default() })
+        Ok(if self.is_counting { outcome } else { StepOutcome::default() })
     }
 }
 
@@ -242,7 +248,7 @@ fn retire_sequence(
     plan: &Plan,
     Sequence { start, end, escape }: Sequence,
     exception: Option<(u64, VirtAddr)>,
-    progress: &mut Progress,
+    outcome: &mut StepOutcome,
     cpu: &mut Cpu,
 ) {
     let ip = cpu.ip();
@@ -253,18 +259,18 @@ fn retire_sequence(
         (Some((_, back)), _) => back,
         (_, Some(branch)) => branch + LENGTH,
         _ if ip == end && !is_woken_by_us => end,
-        // A kick has broken in. Such code must bear being run again.
+        // A kick has interrupted the sequence. Such code must be safe to restart.
         _ => return cpu.set(Register::PC, start.0),
     };
     let addresses = (start.0..past_last.0).step_by(4).map(VirtAddr);
-    for (slot, address) in progress.steps.iter_mut().zip(addresses) {
+    for (slot, address) in outcome.steps.iter_mut().zip(addresses) {
         let is_branch = escape.is_some_and(|(branch, _)| branch == address);
         let conditional = Flow::Conditional { taken: escaped.is_some() };
         *slot = Some(plan.step(address, if is_branch { conditional } else { Flow::Straight }));
     }
 }
 
-/// Takes our IRQ mask out of wherever it is now.
+/// Clears the IRQ mask that we set, in each register that holds it now.
 fn unmask(plan: &Plan, has_retired: bool, has_exception: bool, cpu: &mut Cpu) {
     let ours = if plan.has_masked { pstate::IRQ_MASK } else { 0 };
     let mut clear = |register, bits: u64| {

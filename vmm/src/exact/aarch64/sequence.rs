@@ -10,7 +10,7 @@ use super::instruction::{Instruction, LENGTH};
 use crate::Flow;
 
 /// The architecture promises progress only if the two are within 128 bytes.
-pub(super) const LONGEST: usize = 32;
+pub(super) const MAX_INSTRUCTIONS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(super) struct Sequence {
@@ -33,7 +33,7 @@ impl Sequence {
             return first.is_wfi().then_some(Self { start, end: start + LENGTH, escape: None });
         }
         let mut escape = None;
-        for address in (1..LONGEST as u64).map(|n| start + n * LENGTH) {
+        for address in (1..MAX_INSTRUCTIONS as u64).map(|n| start + n * LENGTH) {
             let instruction = Instruction(memory.read_u32(address)?);
             if instruction.is_exclusive_store() {
                 return Some(Self { start, end: address + LENGTH, escape });

@@ -10,10 +10,10 @@ use zerocopy::IntoBytes;
 
 use crate::Cpu;
 use crate::arch::x86_64::cpu::{RFLAGS_IF, RFLAGS_RF};
+use crate::arch::x86_64::has_hardware_virtualization;
 use crate::arch::x86_64::instruction::{Instruction, Kind};
 use crate::arch::x86_64::trap::is_trap;
-use crate::exact::Shutter;
-use crate::arch::x86_64::has_hardware_virtualization;
+use crate::exact::InterruptGate;
 
 const CANNOT_LEAVE_RING_0: &str =
     "this KVM steps only a 64-bit IRET to ring 0; use --accel emulated";
@@ -21,14 +21,14 @@ const CANNOT_LEAVE_RING_0: &str =
 const FAST_PATH_MSRS: [u32; 2] = [0x6e0, 0x830];
 
 /// Runs `instruction` if it is one of those, and says whether it did. An interrupt that is due, or
-/// a trap on it, must come first, so then it is left to KVM. `shutter` is there if it is open.
+/// a trap on it, must come first, so then it is left to KVM. `gate` is `Some` if it is open.
 pub(super) fn run(
     instruction: &Instruction,
-    shutter: Option<&Shutter>,
+    gate: Option<&InterruptGate>,
     cpu: &mut Cpu,
 ) -> Result<bool, &'static str> {
     let (kind, takes_interrupts) = (instruction.kind(), cpu.state().regs.rflags & RFLAGS_IF != 0);
-    let is_overflow_due = takes_interrupts && shutter.is_some_and(Shutter::expects_overflow);
+    let is_overflow_due = takes_interrupts && gate.is_some_and(InterruptGate::expects_overflow);
     let is_ours = match kind {
         Kind::Pause => !is_overflow_due,
         _ if cpu.is_user() => false,
@@ -38,11 +38,11 @@ pub(super) fn run(
         Kind::WriteMsr => !is_overflow_due && fast_path_msr(cpu).is_some(),
         _ => false,
     };
-    if !is_ours || shutter.is_some_and(|it| it.is_halted() || is_nmi_due(cpu)) {
+    if !is_ours || gate.is_some_and(|it| it.is_halted() || is_nmi_due(cpu)) {
         return Ok(false);
     }
     let ip = cpu.ip();
-    if cpu.translate(ip).is_some_and(|place| is_trap(&cpu.ram, place)) {
+    if cpu.translate(ip).is_some_and(|physical| is_trap(&cpu.ram, physical)) {
         return Ok(false);
     }
     match kind {
@@ -76,7 +76,9 @@ fn iret(cpu: &mut Cpu) -> Option<()> {
     let (mut frame, sp) = ([0u64; 5], cpu.sp());
     cpu.memory().read(sp, frame.as_mut_bytes())?;
     let [rip, cs, rflags, rsp, _] = frame;
-    (cs & 0xffff == u64::from(cpu.state().sregs.cs.selector)).then_some(())?;
+    if cs & 0xffff != u64::from(cpu.state().sregs.cs.selector) {
+        return None;
+    }
     let regs = cpu.regs_mut();
     (regs.rip, regs.rflags, regs.rsp) = (rip, rflags & !RFLAGS_RF, rsp);
 

@@ -6,7 +6,7 @@
 use tprof_introspect::memory::VirtAddr;
 
 use crate::arch::x86_64::idt::Idt;
-use crate::arch::x86_64::trap::{Purpose, Unfit};
+use crate::arch::x86_64::trap::{Purpose, TrapError};
 use crate::control::Shared;
 use crate::{Cpu, Error};
 
@@ -21,17 +21,17 @@ pub(super) struct Handlers {
     /// The table that they were read from, and what it held. `None` if they must be read anew.
     idt: Option<Idt>,
     gates: Vec<u8>,
-    room: Box<[u8; Idt::LARGEST]>,
+    buffer: Box<[u8; Idt::LARGEST]>,
     by_vector: [Option<VirtAddr>; 256],
 }
 
 impl Handlers {
     pub(super) fn new() -> Self {
-        let room = Box::new([0; Idt::LARGEST]);
-        Self { idt: None, gates: Vec::new(), room, by_vector: [None; 256] }
+        let buffer = Box::new([0; Idt::LARGEST]);
+        Self { idt: None, gates: Vec::new(), buffer, by_vector: [None; 256] }
     }
 
-    /// Their traps may go from now on.
+    /// Their traps may be removed from now on.
     pub(super) fn forget(&mut self) {
         (self.idt, self.by_vector) = (None, [None; 256]);
     }
@@ -46,16 +46,16 @@ impl Handlers {
         if self.idt == Some(idt) && cpu.is_user() {
             return Ok(());
         }
-        let gates = idt.read(cpu, &mut self.room);
+        let gates = idt.read(cpu, &mut self.buffer);
         if self.idt.replace(idt) == Some(idt) && self.gates == gates {
             return Ok(());
         }
         gates.clone_into(&mut self.gates);
         for (vector, known) in (0..=u8::MAX).zip(&mut self.by_vector) {
-            *known = idt.handler(cpu, vector).filter(|_| can_occur(vector));
+            *known = if can_occur(vector) { idt.handler(cpu, vector) } else { None };
             let set = |at| shared.traps.set(cpu, at, Purpose::Handler, &shared.pause_gate);
             match known.map(set) {
-                None | Some(Ok(_) | Err(Unfit::Unmapped)) => {}
+                None | Some(Ok(_) | Err(TrapError::Unmapped)) => {}
                 Some(Err(why)) => {
                     let why = why.reason();
                     let why = format!("the handler of vector {vector} cannot have a trap: {why}");

@@ -1,8 +1,8 @@
-//! Single-steps a vCPU, and says exactly what it ran.
+//! Single-steps a vCPU, and reports exactly what it ran.
 //!
 //! Before each entry the next instruction is decoded, and after the exit the vCPU's position tells
-//! what became of it: it has retired, it is still to come, or a handler has been entered instead.
-//! Anything else is an error, for a count that may be wrong is worse than none.
+//! the result: it has retired, it is still to come, or a handler has been entered instead.
+//! Anything else is an error, because the count might be wrong.
 //!
 //! The same steps take a vCPU that is not being counted over one of our traps.
 
@@ -23,18 +23,18 @@ use tprof_introspect::unwind::x86_64::Registers;
 
 use self::handlers::Handlers;
 use self::pv_records::PvRecords;
-use self::trap_flag::Loan;
-use super::{After, Progress, START_UP_POLL, Shutter};
+use self::trap_flag::Saved;
+use super::{InterruptGate, LastInstruction, STARTUP_POLL, StepOutcome};
 use crate::arch::x86_64::cpu::RFLAGS_TF;
+use crate::arch::x86_64::has_hardware_virtualization;
 use crate::arch::x86_64::instruction::{Instruction, Kind};
-use crate::arch::x86_64::trap::{Hit, Lifted};
+use crate::arch::x86_64::trap::{DisarmedTrap, Hit};
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::arch::x86_64::has_hardware_virtualization;
 use crate::{Cpu, Error, Flow, Step};
 
 /// The most instructions that one entry retires.
-pub(crate) const MOST_STEPS: usize = 2;
+pub(crate) const MAX_STEPS: usize = 2;
 
 /// Makes DR0 a breakpoint on an instruction.
 const DR7_L0: u64 = 1;
@@ -49,7 +49,7 @@ struct Plan {
     is_user: bool,
     /// Whether it reads or writes an MSR of the [`PvRecords`].
     names_pv_record: bool,
-    loan: Loan,
+    saved: Saved,
     /// Whether we have run it ourselves.
     is_done: bool,
 }
@@ -64,7 +64,7 @@ impl Plan {
             is_user: cpu.is_user(),
             names_pv_record: matches!(instruction.kind(), Kind::ReadMsr | Kind::WriteMsr)
                 && pv_records::is_named_by(regs.rcx),
-            loan: Loan::None,
+            saved: Saved::None,
             is_done: false,
         }
     }
@@ -90,7 +90,7 @@ impl Plan {
         ip != self.next() && self.step(ip).flow == Flow::Straight
     }
 
-    /// As it has retired, and led to `ip`.
+    /// The instruction as a [`Step`] that has retired and led to `ip`.
     fn step(&self, ip: VirtAddr) -> Step {
         let flow = self.instruction.flow(self.rflags, ip != self.next());
         Step { registers: self.registers, next: self.next(), is_user: self.is_user, flow }
@@ -106,11 +106,11 @@ pub(crate) struct Stepper<'a> {
     /// The last entry's instruction, if it was a basic one and was simply stepped.
     last: Option<Instruction>,
     has_started: bool,
-    lifted: Option<Lifted<'a>>,
+    disarmed: Option<DisarmedTrap<'a>>,
     pv_records: PvRecords,
     plan: Option<Plan>,
     handlers: Handlers,
-    shutter: Shutter,
+    gate: InterruptGate,
 }
 
 impl<'a> Stepper<'a> {
@@ -121,52 +121,52 @@ impl<'a> Stepper<'a> {
             control: 0,
             last: None,
             has_started: false,
-            lifted: None,
+            disarmed: None,
             pv_records: PvRecords::default(),
             plan: None,
             handlers: Handlers::new(),
-            shutter: Shutter::new(After::Work),
+            gate: InterruptGate::new(LastInstruction::Other),
         }
     }
 
     /// Whether the other vCPUs are paused for this one. It must then not pause them again.
     pub(crate) fn has_paused_others(&self) -> bool {
-        self.lifted.is_some()
+        self.disarmed.is_some()
     }
 
     /// Gets the vCPU past a trap that it has run into.
     pub(crate) fn pass(&mut self, hit: Hit, wanted: bool, cpu: &mut Cpu) {
-        // The trap before this one may still be lifted, and its pause must end first.
-        self.lifted = None;
-        self.lifted = hit.pass(cpu, wanted, &self.shared.traps, &self.shared.pause_gate);
+        // The trap before this one may still be disarmed, and its pause must end first.
+        self.disarmed = None;
+        self.disarmed = hit.pass(cpu, wanted, &self.shared.traps, &self.shared.pause_gate);
     }
 
     /// An overflow's interrupt has been sent to `vector`, and must not be held back.
     pub(crate) fn expect_interrupt(&mut self, vector: u8) {
-        self.shutter.expect(vector);
+        self.gate.expect(vector);
     }
 
     /// Makes the next entry a step if that is `wanted`, or needed.
     pub(crate) fn before_entry(&mut self, wanted: bool, cpu: &mut Cpu) -> Result<(), Error> {
         self.count(wanted, cpu);
         let last = self.last.take();
-        if !wanted && self.lifted.is_none() {
+        if !wanted && self.disarmed.is_none() {
             return if self.control == 0 { Ok(()) } else { self.arm(0, cpu) };
         }
         if !self.has_started && !cpu.is_protected() {
             self.has_started = !cpu.is_idle();
-            thread::sleep(START_UP_POLL);
-            cpu.return_at_once();
+            thread::sleep(STARTUP_POLL);
+            cpu.set_immediate_exit();
             return Ok(());
         }
         let was_in_registers = last.is_some_and(|it| !it.has_memory_operand());
         if wanted {
             self.check_cpu(cpu)?;
-            if self.lifted.is_none() && !(was_in_registers && self.handlers.are_known()) {
+            if self.disarmed.is_none() && !(was_in_registers && self.handlers.are_known()) {
                 self.handlers.watch(cpu, self.shared)?;
             }
         }
-        let is_open = self.lifted.is_none() && self.shutter.is_open();
+        let is_open = self.disarmed.is_none() && self.gate.is_open();
         let plan = self.plan(is_open, cpu).map_err(|why| refuse(cpu, why))?;
         if plan.names_pv_record {
             self.pv_records.thaw(cpu);
@@ -193,7 +193,11 @@ impl<'a> Stepper<'a> {
             (false, true) => {
                 self.shared.traps.steppers.fetch_add(1, SeqCst);
                 let is_halted = cpu.is_protected() && cpu.is_idle();
-                self.shutter = Shutter::new(if is_halted { After::Halt } else { After::Work });
+                self.gate = InterruptGate::new(if is_halted {
+                    LastInstruction::Halt
+                } else {
+                    LastInstruction::Other
+                });
             }
             (true, false) => {
                 self.shared.traps.steppers.fetch_sub(1, SeqCst);
@@ -227,12 +231,12 @@ impl<'a> Stepper<'a> {
         {
             return Err("it raises a vector that is reserved or has no handler");
         }
-        let shutter = is_open.then_some(&self.shutter);
-        plan.is_done = emulate::run(&plan.instruction, shutter, cpu)?;
+        let gate = is_open.then_some(&self.gate);
+        plan.is_done = emulate::run(&plan.instruction, gate, cpu)?;
         if plan.is_done {
-            cpu.return_at_once();
+            cpu.set_immediate_exit();
         }
-        plan.loan = trap_flag::lend(kind, cpu);
+        plan.saved = trap_flag::prepare(kind, cpu);
         Ok(plan)
     }
 
@@ -246,17 +250,17 @@ impl<'a> Stepper<'a> {
         cpu.flush().and_then(|()| cpu.fd.set_guest_debug(&debug)).doing("single-step a vCPU")
     }
 
-    /// What the last entry came to. `has_stepped` says that KVM reported a step.
+    /// The result of the last entry. `has_stepped` says that KVM reported a step.
     pub(crate) fn after_exit(
         &mut self,
         has_stepped: bool,
         cpu: &mut Cpu,
-    ) -> Result<Progress, Error> {
-        let Some(plan) = self.plan.take() else { return Ok(Progress::default()) };
-        plan.loan.repay(cpu);
-        let progress = self.judge(&plan, has_stepped || plan.is_done, cpu)?;
-        let (kind, has_retired) = (plan.instruction.kind(), progress.steps[0].is_some());
-        self.last = Some(plan.instruction).filter(|it| has_stepped && it.is_basic());
+    ) -> Result<StepOutcome, Error> {
+        let Some(plan) = self.plan.take() else { return Ok(StepOutcome::default()) };
+        plan.saved.restore(cpu);
+        let outcome = self.classify_exit(&plan, has_stepped || plan.is_done, cpu)?;
+        let (kind, has_retired) = (plan.instruction.kind(), outcome.steps[0].is_some());
+        self.last = (has_stepped && plan.instruction.is_basic()).then_some(plan.instruction);
         if has_retired && kind == Kind::Halt {
             cpu.halt().doing("halt a vCPU")?;
         }
@@ -266,27 +270,32 @@ impl<'a> Stepper<'a> {
         // No interrupt may come right after STI, so the next instruction is stepped too.
         let is_in_shadow = kind == Kind::Sti && plan.is_done;
         if (has_retired || cpu.ip() != plan.address()) && !is_in_shadow {
-            self.lifted = None;
+            self.disarmed = None;
         }
         if has_retired {
-            self.shutter.retired(match kind {
-                Kind::Halt => After::Halt,
-                Kind::Pause => After::Spin,
-                _ if is_in_shadow => After::Shadow,
-                _ => After::Work,
+            self.gate.retired(match kind {
+                Kind::Halt => LastInstruction::Halt,
+                Kind::Pause => LastInstruction::Spin,
+                _ if is_in_shadow => LastInstruction::InterruptShadow,
+                _ => LastInstruction::Other,
             });
         }
-        if progress.is_diverted {
-            if self.shutter.is_open() {
+        if outcome.is_diverted {
+            if self.gate.is_open() {
                 self.pv_records.report_delay(cpu);
             }
             let ip = cpu.ip();
-            self.shutter.diverted(|vector| self.handlers.of(vector) == Some(ip));
+            self.gate.diverted(|vector| self.handlers.of(vector) == Some(ip));
         }
-        Ok(if self.is_counting { progress } else { Progress::default() })
+        Ok(if self.is_counting { outcome } else { StepOutcome::default() })
     }
 
-    fn judge(&self, plan: &Plan, has_stepped: bool, cpu: &mut Cpu) -> Result<Progress, Error> {
+    fn classify_exit(
+        &self,
+        plan: &Plan,
+        has_stepped: bool,
+        cpu: &mut Cpu,
+    ) -> Result<StepOutcome, Error> {
         let (ip, kind) = (cpu.ip(), plan.instruction.kind());
         let is_int = matches!(kind, Kind::Interrupt(_));
         let has_pushed = cpu.state().regs.rsp != plan.registers.general[Registers::SP];
@@ -294,11 +303,11 @@ impl<'a> Stepper<'a> {
             |cpu: &mut Cpu| refuse(cpu, format!("it has run unseen since {}", plan.address()));
 
         if (is_int || !has_stepped) && has_pushed && self.handlers.contains(ip) {
-            let back = trap_flag::wipe_frame(cpu, [plan.address(), plan.next()]);
+            let back = trap_flag::clear_in_frame(cpu, [plan.address(), plan.next()]);
             let has_retired = back.ok_or_else(|| lost(cpu))? == plan.next();
             let step = has_retired.then(|| plan.step(ip));
             let is_diverted = step.is_none_or(|step| step.flow != Flow::Enter);
-            return Ok(Progress { steps: [step, None], is_diverted });
+            return Ok(StepOutcome { steps: [step, None], is_diverted });
         }
         // An instruction that exits may be complete by then, and report no step.
         let has_retired = match has_stepped {
@@ -308,25 +317,25 @@ impl<'a> Stepper<'a> {
             false => return Err(lost(cpu)),
         };
         if !has_retired {
-            return Ok(Progress::default());
+            return Ok(StepOutcome::default());
         }
         let mut steps = [Some(plan.step(ip)), None];
         let mut last = *plan;
         if plan.has_overshot(ip) && self.is_counting {
             last = Plan::at(plan.next(), cpu);
-            if !may_take_next_along(kind) || last.has_overshot(ip) {
+            if !may_run_next_too(kind) || last.has_overshot(ip) {
                 return Err(lost(cpu));
             }
             steps[1] = Some(last.step(ip));
         }
-        trap_flag::wipe_after(last.instruction.kind(), cpu);
-        Ok(Progress { steps, is_diverted: false })
+        trap_flag::clear_after(last.instruction.kind(), cpu);
+        Ok(StepOutcome { steps, is_diverted: false })
     }
 }
 
-/// Whether some host runs the next instruction in the same step. But for a load of SS, these get to
-/// KVM only where [`emulate`] has made way for an interrupt, and that has not come.
-fn may_take_next_along(kind: Kind) -> bool {
+/// Whether some host runs the next instruction in the same step. Except for a load of SS, KVM runs
+/// these only when [`emulate`] has left them to it for an interrupt that then did not come.
+fn may_run_next_too(kind: Kind) -> bool {
     matches!(kind, Kind::LoadSs | Kind::Pause | Kind::WriteMsr)
 }
 

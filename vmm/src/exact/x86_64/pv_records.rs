@@ -1,6 +1,6 @@
 //! Keeps KVM from rewriting its paravirtual records while a vCPU is stepped.
 //!
-//! A guest reads such a record between two looks at its version, and starts again if that has
+//! A guest reads such a record between two reads of its version, and starts again if that has
 //! changed. KVM rewrites the steal time at every entry, and kvmclock too where the host's TSC is
 //! unstable. Each step is an entry, so the guest would never get through.
 //!
@@ -63,13 +63,13 @@ impl PvRecords {
         }
     }
 
-    /// Tells the guest that it has been held up. Call it as an interrupt gets in, so that the work
-    /// of taking note falls to that handler.
+    /// Tells the guest that it has been held up. Call it as an interrupt gets in, so that the
+    /// guest's work on the flag is counted in that handler.
     pub(super) fn report_delay(&mut self, cpu: &Cpu) {
         let Some([Some(clock), _]) = self.frozen else { return };
-        let (place, mut flags) = (PhysAddr(clock & !ENABLED) + CLOCK_FLAGS, [0]);
-        if self.steps >= STEPS_BEFORE_STALL && cpu.ram.read(place, &mut flags).is_some() {
-            cpu.ram.write(place, &[flags[0] | GUEST_STOPPED]);
+        let (physical, mut flags) = (PhysAddr(clock & !ENABLED) + CLOCK_FLAGS, [0]);
+        if self.steps >= STEPS_BEFORE_STALL && cpu.ram.read(physical, &mut flags).is_some() {
+            cpu.ram.write(physical, &[flags[0] | GUEST_STOPPED]);
             self.steps = 0;
         }
     }

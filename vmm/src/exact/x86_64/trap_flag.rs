@@ -1,7 +1,7 @@
-//! Keeps the trap flag ours.
+//! Hides the trap flag from the guest.
 //!
 //! KVM steps a guest by setting TF in its real RFLAGS. A guest that got hold of a copy would take
-//! a debug trap of its own once it had loaded that, so each copy is wiped. And SYSCALL and SYSRET
+//! a debug trap of its own once it had loaded that, so each copy is cleared. And SYSCALL and SYSRET
 //! trap by the flag that they leave, not the one that they find, so they are made to leave it set.
 
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
@@ -15,7 +15,7 @@ const FMASK: u32 = 0xc000_0084;
 
 /// What must be put back after a step.
 #[derive(Clone, Copy)]
-pub(super) enum Loan {
+pub(super) enum Saved {
     None,
     Fmask(u64),
     R11,
@@ -38,23 +38,23 @@ fn on_stack(cpu: &mut Cpu, offset: u64) -> u64 {
 }
 
 /// Makes sure that the next instruction, of this `kind`, ends in a debug trap.
-pub(super) fn lend(kind: Kind, cpu: &mut Cpu) -> Loan {
+pub(super) fn prepare(kind: Kind, cpu: &mut Cpu) -> Saved {
     match kind {
-        Kind::Syscall => cpu.read_msr(FMASK).map_or(Loan::None, |mask| {
+        Kind::Syscall => cpu.read_msr(FMASK).map_or(Saved::None, |mask| {
             cpu.write_msr(FMASK, mask & !RFLAGS_TF);
-            Loan::Fmask(mask)
+            Saved::Fmask(mask)
         }),
         Kind::Sysret => {
             cpu.regs_mut().r11 |= RFLAGS_TF;
-            Loan::R11
+            Saved::R11
         }
-        _ => Loan::None,
+        _ => Saved::None,
     }
 }
 
-impl Loan {
+impl Saved {
     /// Call it whether or not the instruction has run.
-    pub(super) fn repay(self, cpu: &mut Cpu) {
+    pub(super) fn restore(self, cpu: &mut Cpu) {
         match self {
             Self::None => {}
             Self::Fmask(mask) => _ = cpu.write_msr(FMASK, mask),
@@ -63,18 +63,18 @@ impl Loan {
     }
 }
 
-/// Wipes the copy that an instruction of this `kind` has just made.
-pub(super) fn wipe_after(kind: Kind, cpu: &mut Cpu) {
+/// Clears the copy that an instruction of this `kind` has just made.
+pub(super) fn clear_after(kind: Kind, cpu: &mut Cpu) {
     match kind {
-        Kind::PushFlags => wipe_stack(cpu, 0),
+        Kind::PushFlags => clear_on_stack(cpu, 0),
         Kind::Syscall => cpu.regs_mut().r11 &= !RFLAGS_TF,
         _ => {}
     }
 }
 
-/// Wipes the copy in the frame of the handler that the vCPU has just entered. The frame holds one
+/// Clears the copy in the frame of the handler that the vCPU has just entered. The frame holds one
 /// of `returns`, which tells whether an error code lies on top of it; that one is the result.
-pub(super) fn wipe_frame(cpu: &mut Cpu, returns: [VirtAddr; 2]) -> Option<VirtAddr> {
+pub(super) fn clear_in_frame(cpu: &mut Cpu, returns: [VirtAddr; 2]) -> Option<VirtAddr> {
     let (sp, word) = (cpu.sp(), if cpu.in_long_mode() { 8 } else { 4 });
     let memory = cpu.memory();
     let read =
@@ -82,11 +82,11 @@ pub(super) fn wipe_frame(cpu: &mut Cpu, returns: [VirtAddr; 2]) -> Option<VirtAd
     let (offset, to) = [0, word].into_iter().find_map(|offset| {
         read(sp + offset).map(VirtAddr).filter(|it| returns.contains(it)).map(|it| (offset, it))
     })?;
-    wipe_stack(cpu, offset + 2 * word);
+    clear_on_stack(cpu, offset + 2 * word);
     Some(to)
 }
 
-fn wipe_stack(cpu: &mut Cpu, offset: u64) {
+fn clear_on_stack(cpu: &mut Cpu, offset: u64) {
     let (at, flags) = (cpu.sp() + offset, on_stack(cpu, offset) & !RFLAGS_TF);
     cpu.write(at, &flags.to_le_bytes()[..2]);
 }

@@ -86,7 +86,7 @@ fn sample(pmu: &mut Pmu, counter: u64, event: u64, period: u64) {
 
 /// Retires instructions until the level is high, and says how many that took.
 fn until_interrupt(pmu: &mut Pmu) -> Option<u64> {
-    (1..=crate::PATIENCE).find(|_| {
+    (1..=crate::MAX_INSTRUCTIONS).find(|_| {
         pmu.retire(false, |_| true);
         pmu.interrupt_level()
     })

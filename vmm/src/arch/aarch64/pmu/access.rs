@@ -90,7 +90,7 @@ impl Access {
     }
 
     /// Completes a read.
-    pub(super) fn give(self, value: u64, cpu: &mut Cpu) {
+    pub(super) fn set_result(self, value: u64, cpu: &mut Cpu) {
         if let Some(register) = self.general(cpu) {
             cpu.set(register, value & width(cpu));
         }

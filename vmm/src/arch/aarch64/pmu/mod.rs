@@ -17,7 +17,7 @@ use tprof_vpmu::{Choice, Clock, Event, Family, Spec};
 
 use self::access::{Access, Target};
 pub(crate) use self::rewrite::Replaced;
-pub(crate) use self::state::Wiring;
+pub(crate) use self::state::PmuState;
 use super::exception::{self, Syndrome};
 use super::layout::ppi;
 use super::register::Register;
@@ -46,11 +46,13 @@ pub(super) fn check(vm: &Vm, config: &Config) -> Result<(), Error> {
     match &config.pmu {
         Choice::None => Ok(()),
         Choice::Host(_) => passthrough::check(vm),
-        Choice::Model(spec) => misfit(spec, config.protocol).map_or(Ok(()), |why| Err(refuse(why))),
+        Choice::Model(spec) => {
+            why_unsupported(spec, config.protocol).map_or(Ok(()), |why| Err(refuse(why)))
+        }
     }
 }
 
-fn misfit(spec: &Spec, protocol: Protocol) -> Option<&'static str> {
+fn why_unsupported(spec: &Spec, protocol: Protocol) -> Option<&'static str> {
     Some(match (spec.family(), protocol.is_armv7()) {
         (Family::Armv8, false) => return None,
         (_, false) => "the guest is a 64-bit Arm one; use --pmu armv8 or --pmu host",
@@ -93,33 +95,34 @@ pub(super) fn compatible(config: &Config) -> Option<&'static str> {
 
 /// What must live until the next entry is over: on Arm, nothing.
 #[derive(Default)]
-pub(crate) struct Pending {}
+pub(crate) struct EntryGuard {}
 
 impl EmulatedPmu<'_> {
     pub(crate) fn count_step(&mut self, step: &Step) {
-        self.wiring.uncounted = None;
+        self.state.uncounted = None;
         self.model.retire(step.is_user, |event| step.is(event));
     }
 
     /// Serves a debug exception, if it stands for an access of ours.
     pub(super) fn trap(&mut self, syndrome: Syndrome, cpu: &mut Cpu, client: &dyn Client) -> bool {
         let replaced = self.emulation.replaced.get();
-        let Some(access) = replaced.and_then(|it| it.behind(syndrome)) else { return false };
+        let Some(access) = replaced.and_then(|it| it.access_for(syndrome)) else { return false };
         let is_skipped = access.is_skipped(cpu);
-        self.wiring.outcome =
+        self.state.outcome =
             Some(if is_skipped { Ok(()) } else { self.access(access, cpu, client) });
         true
     }
 
-    /// Moves the vCPU on from a trap. Until then, the journal's reader finds it at the access.
+    /// Advances the vCPU past a trapped access. Until then, the journal's reader finds it at the
+    /// access.
     pub(crate) fn complete(&mut self, cpu: &mut Cpu) {
-        match self.wiring.outcome.take() {
+        match self.state.outcome.take() {
             None => {}
-            Some(Err(Undefined)) => exception::pass_back(Syndrome::UNDEFINED, cpu),
+            Some(Err(Undefined)) => exception::inject(Syndrome::UNDEFINED, cpu),
             Some(Ok(())) => {
                 let next = cpu.ip().0.wrapping_add(4);
                 cpu.set(Register::PC, next);
-                self.wiring.uncounted = self.emulation.is_exact().then(|| cpu.is_user());
+                self.state.uncounted = self.emulation.is_exact().then(|| cpu.is_user());
             }
         }
     }
@@ -131,16 +134,16 @@ impl EmulatedPmu<'_> {
             Target::Features(_) if is_user => return Err(Undefined),
             Target::Features(id) => {
                 let value = id.with_version(cpu, &self.emulation.spec);
-                access.give(value, cpu);
+                access.set_result(value, cpu);
                 return Ok(());
             }
         };
         self.used.accesses += 1;
         if access.is_read {
-            access.give(self.model.read_register(register, is_user)?, cpu);
+            access.set_result(self.model.read_register(register, is_user)?, cpu);
         } else {
             self.model.write_register(register, access.operand(cpu), is_user)?;
-            self.warn_of_silent_counters(to);
+            self.warn_of_stuck_counters(to);
         }
         Ok(())
     }
@@ -153,18 +156,18 @@ impl EmulatedPmu<'_> {
         stepper: &mut Stepper<'_>,
         vm: &Vm,
         _: &Shared,
-    ) -> Result<Pending, Error> {
+    ) -> Result<EntryGuard, Error> {
         cpu.debug.control |= KVM_GUESTDBG_USE_SW_BP;
         // The access that starts the first counter counts, although stepping begins only after it.
-        if let Some(is_user) = self.wiring.uncounted.take() {
+        if let Some(is_user) = self.state.uncounted.take() {
             self.model.retire(is_user, |it| matches!(it, Event::Cycles | Event::Instructions));
         }
         let level = self.model.interrupt_level();
-        if std::mem::replace(&mut self.wiring.level, level) != level {
-            vm.set_irq_line(self.wiring.line, level).doing("interrupt a vCPU")?;
+        if std::mem::replace(&mut self.state.level, level) != level {
+            vm.set_irq_line(self.state.line, level).doing("interrupt a vCPU")?;
             self.used.interrupts += u64::from(level);
             stepper.set_overflow(level);
         }
-        Ok(Pending {})
+        Ok(EntryGuard {})
     }
 }

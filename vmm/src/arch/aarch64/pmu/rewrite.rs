@@ -23,8 +23,11 @@ pub(crate) struct Replaced {
 }
 
 impl Replaced {
-    pub(super) fn behind(&self, syndrome: Syndrome) -> Option<Access> {
-        let number = syndrome.comment().filter(|_| syndrome.class() == self.class)?;
+    pub(super) fn access_for(&self, syndrome: Syndrome) -> Option<Access> {
+        if syndrome.class() != self.class {
+            return None;
+        }
+        let number = syndrome.comment()?;
         self.accesses.get(usize::try_from(number.checked_sub(IMMEDIATES.start)?).ok()?).copied()
     }
 }
@@ -98,8 +101,8 @@ mod tests {
         let (brk_a000, brk_a001) = (0xd434_0000, 0xd434_0020);
         assert_eq!(file, [brk_a000, nop, brk_a001, brk_a000, write].map(u32::to_le_bytes).concat());
 
-        let behind = |immediate| replaced.behind(Syndrome::new(class::BRK, immediate));
-        assert_eq!([0xa001, 0xa002, 0x800].map(behind), [Access::from_a64(write), None, None]);
+        let access_for = |immediate| replaced.access_for(Syndrome::new(class::BRK, immediate));
+        assert_eq!([0xa001, 0xa002, 0x800].map(access_for), [Access::from_a64(write), None, None]);
         assert_eq!((A32.breakpoint)(0xa012), 0xe12a_0172);
     }
 }

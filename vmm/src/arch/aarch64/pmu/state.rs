@@ -5,19 +5,19 @@ use tprof_vpmu::Pmu;
 use tprof_vpmu::arm::Undefined;
 
 use super::INTERRUPT;
-use crate::pmu::Left;
+use crate::pmu::ExitCause;
 
-pub(crate) struct Wiring {
+pub(crate) struct PmuState {
     /// The number by which `KVM_IRQ_LINE` knows the line.
     pub(super) line: u32,
     pub(super) level: bool,
-    /// What has become of the access that the vCPU is still at.
+    /// The result of the access that the vCPU is still at.
     pub(super) outcome: Option<Result<(), Undefined>>,
     /// Whether an access has been carried out that no step has counted, and if so in user mode.
     pub(super) uncounted: Option<bool>,
 }
 
-impl Wiring {
+impl PmuState {
     pub(crate) fn new(_: &Pmu, index: u8) -> Self {
         let vcpu = u32::from(index) << KVM_ARM_IRQ_VCPU_SHIFT;
         let line = KVM_ARM_IRQ_TYPE_PPI << KVM_ARM_IRQ_TYPE_SHIFT | vcpu | INTERRUPT;
@@ -25,5 +25,5 @@ impl Wiring {
     }
 
     /// A level does not depend on whether the guest has run.
-    pub(crate) fn follow_exit(&mut self, _: Left) {}
+    pub(crate) fn follow_exit(&mut self, _: ExitCause) {}
 }

@@ -37,7 +37,7 @@ pub(super) fn load_vmlinux(ram: &Ram, config: &Config) -> Result<Start, Error> {
 }
 
 fn start_at(address: u64) -> Start {
-    Start { address, argument: layout::ZERO_PAGE.0, has_spare_idt: false }
+    Start { address, argument: layout::ZERO_PAGE.0, has_fallback_idt: false }
 }
 
 /// What a `vmlinux` would say if it had a setup header.

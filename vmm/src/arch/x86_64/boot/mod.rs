@@ -69,11 +69,11 @@ fn put(ram: &Ram, at: PhysAddr, bytes: &[u8]) -> Result<(), Error> {
     ram.write(at, bytes).ok_or_else(|| refuse("it does not fit in memory; raise --memory"))
 }
 
-/// Puts the command line, of at `most` so many bytes, at [`layout::COMMAND_LINE`] as a C string.
-fn put_command_line(ram: &Ram, config: &Config, most: usize) -> Result<(), Error> {
-    let (length, most) = (config.arguments.len(), most.min(layout::COMMAND_LINE_SIZE - 1));
-    if length > most {
-        return Err(refuse(format!("its command line has {length} bytes, and it takes {most}")));
+/// Puts the command line, of at most `max` bytes, at [`layout::COMMAND_LINE`] as a C string.
+fn put_command_line(ram: &Ram, config: &Config, max: usize) -> Result<(), Error> {
+    let (length, max) = (config.arguments.len(), max.min(layout::COMMAND_LINE_SIZE - 1));
+    if length > max {
+        return Err(refuse(format!("its command line has {length} bytes, and it takes {max}")));
     }
     put(ram, layout::COMMAND_LINE, config.arguments.as_bytes())
 }
@@ -95,7 +95,7 @@ fn check_segment(config: &Config, at: u64, size: u64) -> Result<(), Error> {
     Ok(())
 }
 
-/// The BIOS's E820 types, which every protocol has taken over.
+/// The BIOS's E820 types, which every protocol uses.
 #[derive(Clone, Copy)]
 enum Usage {
     Ram = 1,

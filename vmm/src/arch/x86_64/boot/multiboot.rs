@@ -93,7 +93,7 @@ pub(super) fn load(ram: &Ram, config: &Config) -> Result<Start, Error> {
     Ok(Start { address: plan.entry, eax: MAGIC, ebx: handover.add(info.as_bytes())? })
 }
 
-/// Multiboot kernels take a BIOS for granted. Xen, for one, asks its data area where low memory
+/// Multiboot kernels assume a BIOS. Xen, for one, asks its data area where low memory
 /// ends.
 fn put_bios_data(ram: &Ram) -> Result<(), Error> {
     let word = |number: u64| u16::try_from(number).map(u16::to_le_bytes).map_err(refuse);

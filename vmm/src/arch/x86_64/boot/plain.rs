@@ -18,13 +18,13 @@ pub(super) fn load(ram: &Ram, config: &Config, tables: &mut PageTables) -> Resul
     map_segments(config, tables)?;
     let mut image = Cursor::new(&config.kernel);
     let loaded = Elf::load(ram.mmap(), None, &mut image, None).map_err(refuse)?;
-    let has_spare_idt = matches!(config.pmu, Choice::Model(_));
-    if has_spare_idt {
-        put(ram, layout::SPARE_IDT, rdpmc::spare_idt().as_bytes())?;
-        put(ram, layout::SPARE_HANDLER, &rdpmc::SPARE_CODE)?;
+    let has_fallback_idt = matches!(config.pmu, Choice::Model(_));
+    if has_fallback_idt {
+        put(ram, layout::FALLBACK_IDT, rdpmc::fallback_idt().as_bytes())?;
+        put(ram, layout::FALLBACK_HANDLER, &rdpmc::FALLBACK_CODE)?;
     }
     put_command_line(ram, config, usize::MAX)?;
-    Ok(Start { address: loaded.kernel_load.0, argument: layout::COMMAND_LINE.0, has_spare_idt })
+    Ok(Start { address: loaded.kernel_load.0, argument: layout::COMMAND_LINE.0, has_fallback_idt })
 }
 
 /// Maps each segment that is linked for another address than it is loaded at.

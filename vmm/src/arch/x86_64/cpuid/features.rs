@@ -1,6 +1,6 @@
 //! The CPU features that traps and stepping are known to be right under.
 //!
-//! Both take much for granted: that events go through the IDT, that a handler may begin with any
+//! Both assume that events go through the IDT, that a handler may begin with any
 //! instruction, that there is one stack, and that our decoder knows the length of each instruction.
 //! A new feature may undo any of that. So this is a list of what a guest may see, and whatever KVM
 //! learns to offer later stays hidden until it is added here. KVM refuses the CR4 and XCR0 bits of
@@ -29,7 +29,7 @@ const AVX10_VERSION: u32 = 0xff;
 /// x87, SSE, AVX, three parts of AVX-512, PKRU and two parts of AMX. None is a supervisor's.
 const XSAVE_STATES: u32 = bits(&[0, 1, 2, 5, 6, 7, 9, 17, 18]);
 
-/// Takes from `leaves` all that is not known to be safe.
+/// Removes from `leaves` all that is not known to be safe.
 pub(super) fn keep_known(leaves: &mut Vec<Leaf>) {
     leaves.retain_mut(|leaf| {
         let Some([eax, ebx, ecx, edx]) = known_bits(leaf.function, leaf.index) else {

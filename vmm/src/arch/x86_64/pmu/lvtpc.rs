@@ -111,7 +111,8 @@ impl Lvtpc {
 
         let page = Page(cpu.fd.get_lapic()?);
         // Any other kick may have ended the dry run before it began.
-        let before = self.count_before.take().filter(|_| last_kicks.is_only(Kick::LEAVE));
+        let before = self.count_before.take();
+        let before = if last_kicks.is_only(Kick::LEAVE) { before } else { None };
         if self.masks_on_delivery && page.get(LVTPC) & MASKED == 0 {
             let _held = (shared.pause_gate.pause(), vm.hold_irqs());
             let pit = PitWatch::start(vm)?;
@@ -155,7 +156,9 @@ fn mask(mut page: Page, cpu: &Cpu) -> io::Result<()> {
     // A deadline reads as zero only once its interrupt has been raised.
     let deadline = cpu.read_msr(TSC_DEADLINE).filter(|&deadline| deadline != 0);
     cpu.fd.set_lapic(&page.0)?;
-    deadline.and_then(|deadline| cpu.write_msr(TSC_DEADLINE, deadline));
+    if let Some(deadline) = deadline {
+        cpu.write_msr(TSC_DEADLINE, deadline);
+    }
     Ok(())
 }
 
@@ -164,7 +167,7 @@ fn send(entry: u32, apic_id: impl Fn() -> u32, cpu: &Cpu, vm: &Vm) -> io::Result
         NMI => cpu.fd.nmi().map(|()| idt::NMI)?,
         FIXED => {
             let address_lo = LOCAL_APIC | apic_id() << 12;
-            let _turn = vm.hold_irqs();
+            let _guard = vm.hold_irqs();
             // A guest that has turned its APIC off or renamed it only gets no interrupt.
             let _ = vm.signal_msi(kvm_msi { address_lo, data: entry & 0xff, ..Default::default() });
             entry.to_le_bytes()[0]

@@ -16,7 +16,7 @@ use tprof_vpmu::{Choice, Event, Vendor, cpuid::Leaf};
 pub use self::host_rdpmc::kvm_answers_rdpmc;
 use self::lvtpc::Delivery;
 use self::rdpmc::Fault;
-pub(crate) use self::state::Wiring;
+pub(crate) use self::state::PmuState;
 use super::layout;
 use super::trap::{Hit, Purpose, is_trap, last_out};
 use crate::control::Shared;
@@ -42,17 +42,17 @@ pub(crate) fn set_up(vm: &Vm, choice: &Choice, leaves: &[Leaf]) -> Result<(), Er
     if spec.family().is_arm() {
         return Err(Error::Pmu("the guest is an x86 one; use --pmu intel, amd or host".to_owned()));
     }
-    vm.let_the_pit_run_free().doing("set up the PIT")
+    vm.disable_pit_reinjection().doing("set up the PIT")
 }
 
 /// What must live until the next entry is over.
-pub(crate) type Pending = Option<DryRun>;
+pub(crate) type EntryGuard = Option<DryRun>;
 
-/// What became of an exit at a trap.
-pub(crate) enum Trapped {
+/// The result of an exit at a trap.
+pub(crate) enum TrapOutcome {
     /// It was an RDPMC.
     Done,
-    /// It is none of the PMU's business.
+    /// It does not concern the PMU.
     Other,
     /// It is a fault in a guest that has no IDT.
     NoHandler,
@@ -75,38 +75,44 @@ impl EmulatedPmu<'_> {
             Some(value) => self.model.write_msr(msr, value).ok().map(|()| value),
         });
         if value.is_some() {
-            self.warn_of_silent_counters(to);
+            self.warn_of_stuck_counters(to);
         }
     }
 
     /// Puts a trap on the guest's current #GP handler.
     pub(crate) fn watch_for_rdpmc(&mut self, cpu: &mut Cpu, shared: &Shared) {
         let Some(handler) = rdpmc::gp_handler(cpu) else { return };
-        if !self.wiring.trap.is_some_and(|(at, place)| at == handler && is_trap(&cpu.ram, place)) {
-            let place = shared.traps.set(cpu, handler, Purpose::Rdpmc, &shared.pause_gate).ok();
-            self.wiring.trap = Some(handler).zip(place);
+        if !self
+            .state
+            .trap
+            .is_some_and(|(at, physical)| at == handler && is_trap(&cpu.ram, physical))
+        {
+            let physical = shared.traps.set(cpu, handler, Purpose::Rdpmc, &shared.pause_gate).ok();
+            self.state.trap = Some(handler).zip(physical);
         }
     }
 
-    /// Serves an exit at a trap, or without a `hit` at the spare handler's port.
-    pub(crate) fn trap(&mut self, hit: Option<&Hit>, cpu: &mut Cpu) -> Trapped {
-        let is_spare = hit.is_none() && last_out(cpu).0 == layout::SPARE_HANDLER.0;
-        let is_ours = is_spare || hit.is_some_and(|it| it.is_for_rdpmc);
-        let fault = is_ours.then(|| Fault::on_stack(cpu)).flatten();
+    /// Serves an exit at a trap, or without a `hit` at the fallback handler's port.
+    pub(crate) fn trap(&mut self, hit: Option<&Hit>, cpu: &mut Cpu) -> TrapOutcome {
+        let is_fallback = hit.is_none() && last_out(cpu).0 == layout::FALLBACK_HANDLER.0;
+        let is_ours = is_fallback || hit.is_some_and(|it| it.is_for_rdpmc);
+        let fault = if is_ours { Fault::on_stack(cpu) } else { None };
         if let Some(fault) = &fault
             && let Some(index) = fault.permitted_rdpmc(cpu)
         {
             self.used.accesses += 1;
             let value = self.model.rdpmc(index);
             if value.and_then(|value| fault.complete_rdpmc(cpu, value)).is_some() {
-                return Trapped::Done;
+                return TrapOutcome::Done;
             }
         }
-        if is_spare {
-            fault.and_then(|fault| fault.undo(cpu));
-            return Trapped::NoHandler;
+        if is_fallback {
+            if let Some(fault) = fault {
+                fault.undo(cpu);
+            }
+            return TrapOutcome::NoHandler;
         }
-        Trapped::Other
+        TrapOutcome::Other
     }
 
     /// KVM itself moves the vCPU on from an access.
@@ -120,17 +126,17 @@ impl EmulatedPmu<'_> {
         stepper: &mut Stepper<'_>,
         vm: &Vm,
         shared: &Shared,
-    ) -> Result<Pending, Error> {
+    ) -> Result<EntryGuard, Error> {
         // A guest may load an IDT after it has set its counters up.
         if self.used.accesses > 0 && last_kicks.contains(Kick::CONTROL) {
             self.watch_for_rdpmc(cpu, shared);
         }
-        self.wiring.wants_interrupt |= self.model.take_interrupt();
-        if !self.wiring.wants_interrupt {
+        self.state.wants_interrupt |= self.model.take_interrupt();
+        if !self.state.wants_interrupt {
             return Ok(None);
         }
         let delivery =
-            self.wiring.lvtpc.deliver(cpu, last_kicks, vm, shared).doing("interrupt a vCPU")?;
+            self.state.lvtpc.deliver(cpu, last_kicks, vm, shared).doing("interrupt a vCPU")?;
         match delivery {
             Delivery::NeedsDryRun => return DryRun::new(&cpu.fd).map(Some).doing("run a vCPU"),
             Delivery::Delivered(vector) => {
@@ -140,7 +146,7 @@ impl EmulatedPmu<'_> {
             Delivery::Masked => {}
         }
         self.model.note_delivery(matches!(delivery, Delivery::Delivered(_)));
-        self.wiring.wants_interrupt = false;
+        self.state.wants_interrupt = false;
         Ok(None)
     }
 }

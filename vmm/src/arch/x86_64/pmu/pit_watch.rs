@@ -1,4 +1,4 @@
-//! Notices a tick of the PIT that comes while the APIC's state is rewritten, and so is erased.
+//! Detects a tick of the PIT that comes while the APIC's state is rewritten, and so is erased.
 //!
 //! The PIT is KVM's, and cannot be held back. But each tick also sets a bit in the PIC, masked or
 //! not. Sending such a tick again does no harm if it was not erased: no vCPU has run since, so the

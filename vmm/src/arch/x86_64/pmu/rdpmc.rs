@@ -16,7 +16,7 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use crate::Cpu;
 use crate::arch::x86_64::cpu::RFLAGS_RF;
 use crate::arch::x86_64::idt::{GATE_PRESENT, GENERAL_PROTECTION, Idt};
-use crate::arch::x86_64::layout::{SPARE_HANDLER, port};
+use crate::arch::x86_64::layout::{FALLBACK_HANDLER, port};
 use crate::arch::x86_64::long_mode::CODE_SELECTOR;
 
 const RDPMC: [u8; 2] = [0x0f, 0x33];
@@ -25,12 +25,12 @@ const INTERRUPT_GATE: u64 = 0xe << 40;
 const CR4_PCE: u64 = 1 << 8;
 const SELECTS_LDT: u16 = 1 << 2;
 
-/// What is at [`SPARE_HANDLER`]: `out %al, $TRAP`.
-pub(crate) const SPARE_CODE: [u8; 2] = [0xe6, port::TRAP.to_le_bytes()[0]];
+/// What is at [`FALLBACK_HANDLER`]: `out %al, $TRAP`.
+pub(crate) const FALLBACK_CODE: [u8; 2] = [0xe6, port::TRAP.to_le_bytes()[0]];
 
-/// An IDT whose only gate leads #GP to [`SPARE_HANDLER`].
-pub(crate) fn spare_idt() -> [[u64; 2]; GP_VECTOR + 1] {
-    let offset = SPARE_HANDLER.0 & 0xffff | SPARE_HANDLER.0 >> 16 << 48;
+/// An IDT whose only gate leads #GP to [`FALLBACK_HANDLER`].
+pub(crate) fn fallback_idt() -> [[u64; 2]; GP_VECTOR + 1] {
+    let offset = FALLBACK_HANDLER.0 & 0xffff | FALLBACK_HANDLER.0 >> 16 << 48;
     let mut idt = [[0; 2]; GP_VECTOR + 1];
     idt[GP_VECTOR][0] = offset | u64::from(CODE_SELECTOR) << 16 | INTERRUPT_GATE | GATE_PRESENT;
     idt
@@ -38,7 +38,7 @@ pub(crate) fn spare_idt() -> [[u64; 2]; GP_VECTOR + 1] {
 
 /// Where a #GP would go now.
 pub(super) fn gp_handler(cpu: &mut Cpu) -> Option<VirtAddr> {
-    Idt::of(cpu).handler(cpu, GENERAL_PROTECTION).filter(|_| cpu.in_long_mode())
+    if cpu.in_long_mode() { Idt::of(cpu).handler(cpu, GENERAL_PROTECTION) } else { None }
 }
 
 /// What the CPU pushes for a #GP.
