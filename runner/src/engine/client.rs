@@ -90,7 +90,7 @@ impl Client {
                 let mut command = self.command.lock();
                 command.input_ended |= bytes.is_empty();
                 command.input.extend(bytes.as_slice());
-                self.machine.ring_bell();
+                self.machine.ring_doorbell();
             }
             Order::Close(stream) => self.command.lock().closed.push(stream),
             Order::GuestInfo(info) => self.guest_info.set(*info),
@@ -120,7 +120,7 @@ impl Client {
         self.update_window(WindowEvent::Stop);
         let progress = &mut self.command.lock().progress;
         progress.has_ended_command = progress.status.is_none();
-        if progress.started { self.machine.ring_bell() } else { self.machine.stop() }
+        if progress.started { self.machine.ring_doorbell() } else { self.machine.stop() }
     }
 
     fn read_input(&self, most: usize) -> Result<Vec<u8>, i32> {

@@ -33,7 +33,6 @@ struct Answer {
 
 impl Mailbox {
     /// `None` if a page is missing or the request is too long.
-
     pub(crate) fn serve(
         &self,
         cpu: &mut Cpu,
