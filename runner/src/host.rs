@@ -1,13 +1,14 @@
 //! What this machine's own KVM cannot do.
 
+use tprof_introspect::os::OsKind;
 use tprof_machine::kvm_answers_rdpmc;
 use tprof_vpmu::Choice;
 
 /// Says why this machine's KVM cannot run a guest, if it cannot.
-pub fn why_not_kvm(guest_is_linux: bool) -> Option<String> {
+pub fn why_not_kvm(guest: OsKind) -> Option<String> {
     match tprof_machine::check_kvm() {
         Err(error) => Some(error.to_string()),
-        Ok(()) if guest_is_linux && !tprof_machine::has_hardware_virtualization() => {
+        Ok(()) if !guest.is_bare() && !tprof_machine::has_hardware_virtualization() => {
             Some("this CPU shows neither vmx nor svm, so its KVM cannot run Linux".to_owned())
         }
         Ok(()) => None,

@@ -91,7 +91,7 @@ impl Image {
     /// The name to show for one of the engine's objects.
     pub(crate) fn object_name<'a>(&'a self, object: &'a Object) -> &'a str {
         match object.kind() {
-            ObjectKind::Kernel if !self.kernel.is_linux() => &self.name,
+            ObjectKind::Kernel if self.kernel.os().is_bare() => &self.name,
             // The built-in init has moved what we packed to the root.
             ObjectKind::User => object.name.trim_start_matches(STAGED_ROOT),
             _ => &object.name,

@@ -41,6 +41,7 @@ pub use options::{
 pub use outcome::{Interruption, Outcome};
 pub use run::Run;
 pub use tprof_introspect::image::Boot;
+pub use tprof_introspect::os::OsKind;
 pub use watcher::{Stage, Watcher};
 
 /// The most RAM that a guest may have.

@@ -43,7 +43,7 @@ impl Run {
 
     /// Whether the guest has a terminal of its own on the console, which edits lines itself.
     pub fn is_interactive(&self) -> bool {
-        self.job.init == Init::Own && self.job.machine.protocol.is_linux()
+        self.job.init == Init::Own && !self.job.machine.protocol.os().is_bare()
     }
 
     /// Boots the guest, and returns when it has ended.

@@ -109,7 +109,7 @@ fn the_self_test_passes_and_fails_on_a_host_that_dies() {
 
     dir.write("qemu", "#!/bin/sh\necho 'QEMU emulator version 10.0.0'\n");
     dir.sh("chmod +x qemu");
-    if tprof_runner::why_not_kvm(true).is_some() {
+    if tprof_runner::why_not_kvm(tprof_runner::OsKind::Linux).is_some() {
         let mut broken = dir.vmm("doctor --self-test", &[]);
         let child = broken.env("TPROF_QEMU", dir.path("qemu")).spawn().unwrap();
         finish(child, b"").expect(125).prints("FAIL  emulated  exact counts");

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 use tprof_introspect::Arch;
+use tprof_introspect::os::OsKind;
 use tprof_vpmu::{Choice, Journal};
 
 use crate::Disk;
@@ -37,12 +38,16 @@ pub enum Protocol {
 }
 
 impl Protocol {
-    /// Whether the kernel is Linux.
-    pub fn is_linux(self) -> bool {
-        matches!(
-            self,
-            Self::BzImage | Self::LinuxElf | Self::LinuxPvh | Self::Arm64Image | Self::ArmZImage
-        )
+    /// The operating system whose protocol this is.
+    pub fn os(self) -> OsKind {
+        match self {
+            Self::BzImage
+            | Self::LinuxElf
+            | Self::LinuxPvh
+            | Self::Arm64Image
+            | Self::ArmZImage => OsKind::Linux,
+            _ => OsKind::Bare,
+        }
     }
 
     /// The kernel's architecture.
@@ -122,9 +127,11 @@ pub struct Config {
     /// Whether [`Machine::run`](crate::Machine::run) puts the vCPUs' threads, and the one that
     /// calls it, under a [`Filter`](crate::Filter). That lasts as long as the thread does.
     pub confine: bool,
-    /// Whether an x86 Linux is to exit before it calls its first function, so that an
-    /// [`Observer`](crate::Observer)'s breakpoints miss none.
-    pub exits_as_linux_starts: bool,
+    /// Whether an x86 guest exits when it reads EFER. A kernel does that as it starts, so an
+    /// [`Observer`](crate::Observer) can set breakpoints before the first function is called.
+    pub exits_on_efer_read: bool,
+    /// Whether the guest may never turn on the console's interrupts. If not, input waits for them.
+    pub has_polled_console: bool,
     /// Whether an [`Observer`](crate::Observer) may ask for steps or breakpoints. An x86 guest
     /// then gets only the CPU features that those are right under, as it does with a PMU model.
     pub is_instrumented: bool,
@@ -151,7 +158,8 @@ impl Config {
             pmu,
             journal: Journal::default(),
             confine: false,
-            exits_as_linux_starts: false,
+            exits_on_efer_read: false,
+            has_polled_console: true,
             is_instrumented: true,
             disks,
         }

@@ -28,6 +28,16 @@ pub enum OsKind {
 }
 
 impl OsKind {
+    /// Whether there is no operating system that we know.
+    pub fn is_bare(self) -> bool {
+        self == Self::Bare
+    }
+
+    /// Whether it always reads its counters with RDPMC, and so cannot do with RDMSR alone.
+    pub fn reads_counters_with_rdpmc(self) -> bool {
+        self == Self::Linux
+    }
+
     /// The start of the kernel's command line.
     pub fn default_arguments(self, arch: Arch) -> Option<&'static str> {
         match self {

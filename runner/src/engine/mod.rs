@@ -66,12 +66,12 @@ fn run(
     }
     let confine = confinement != Confinement::Off;
     config.confine = confine;
-    config.exits_as_linux_starts = sampling.as_ref().is_some_and(Settings::watches_x86_linux);
+    config.exits_on_efer_read = sampling.as_ref().is_some_and(Settings::watches_x86_linux);
     config.is_instrumented = sampling.as_ref().is_some_and(Settings::instruments_guest);
     if let Some(why) = why_no_pmu_model(&config.pmu) {
         let text = format!("{why}; use a newer host kernel, such as the one of tools/setup");
         // Linux always reads its counters that way. Another guest may use RDMSR alone.
-        if config.protocol.is_linux() {
+        if config.protocol.os().reads_counters_with_rdpmc() {
             return Err(text.into());
         }
         reporter.send(&Report::Notice(text));

@@ -11,6 +11,7 @@ use std::path::Path;
 use tprof_guest_images::storage::Storage;
 use tprof_guest_images::{DEMO, INIT_PATH, protocol};
 use tprof_introspect::image::Kernel;
+use tprof_introspect::os::OsKind;
 use tprof_machine::{Config, Protocol};
 use tprof_sampler::Settings;
 use tprof_vpmu::Journal;
@@ -26,12 +27,6 @@ use crate::{Accel, Error, Options, Recording, When, why_not_kvm};
 const MIB: u64 = 1 << 20;
 const MAX_FILE: u64 = 2048 * MIB;
 const DEFAULT_MEMORY: u64 = 512 * MIB;
-
-/// A console, early too; and a panic or a reboot that ends the run at once. And no early scan of
-/// PCI: on AMD's families up to 15h it tries every slot of 256 buses for an AGP bridge, twice.
-const X86_DEFAULTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k pci=noearly";
-/// The same. The device tree tells where the early console is.
-const ARM_DEFAULTS: &str = "console=ttyS0 earlycon panic=-1";
 
 /// A job, and what the supervisor keeps of its kernel.
 pub(crate) struct Plan {
@@ -59,7 +54,7 @@ impl Plan {
         arch::check(protocol, &options.pmu)?;
         let init = choose_init(options, protocol)?;
         let disks = disk::open(&options.disks)?;
-        let storage = match protocol.is_linux() {
+        let storage = match protocol.os().takes_initramfs() {
             true => storage::plan(options, &kernel, protocol, &disks)?,
             false => Storage::default(),
         };
@@ -78,8 +73,9 @@ impl Plan {
         machine.pin = pin(&options.pin)?;
         machine.pmu = options.pmu.clone();
         machine.journal = journal;
+        machine.has_polled_console = protocol.os().is_bare();
         machine.modules = boot::modules(options, protocol)?;
-        if protocol.is_linux() {
+        if protocol.os().takes_initramfs() {
             machine.initrd = initrd(options, protocol, packs_init.then_some(&storage))?;
         }
         machine.disks = disks;
@@ -107,7 +103,7 @@ impl Plan {
 fn may_skim(options: &Options) -> bool {
     let needs_symbols =
         !options.symbols.is_empty() || !options.disks.is_empty() || options.modules.is_some();
-    !needs_symbols && options.accel != Some(Accel::Emulated) && why_not_kvm(true).is_none()
+    !needs_symbols && options.accel != Some(Accel::Emulated) && why_not_kvm(OsKind::Linux).is_none()
 }
 
 fn pin(cores: &[usize]) -> Result<Vec<usize>, Error> {
@@ -164,7 +160,7 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
         ("--modules", options.modules.is_some()),
     ];
     let first = |flags: &[(&'static str, bool)]| flags.iter().find(|it| it.1).map(|it| it.0);
-    if !protocol.is_linux()
+    if !protocol.os().takes_initramfs()
         && let Some(flag) = first(&for_linux)
     {
         let guest = options.kernel.as_deref().unwrap_or(Path::new("the demo guest")).display();
@@ -177,7 +173,7 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
     }
     Ok(match has_command {
         true => Init::Command,
-        false if protocol.is_linux() && options.initrd.is_none() => Init::PowerOff,
+        false if protocol.os().takes_initramfs() && options.initrd.is_none() => Init::PowerOff,
         false => Init::Own,
     })
 }
@@ -217,7 +213,7 @@ fn arguments(
     let rdinit = format!("rdinit={INIT_PATH}");
     let words = [
         (protocol == Protocol::Multiboot).then_some(kernel_name.as_str()),
-        protocol.is_linux().then_some(if protocol.is_arm() { ARM_DEFAULTS } else { X86_DEFAULTS }),
+        protocol.os().default_arguments(protocol.arch()),
         // Each byte on the console is two exits: messages that nobody sees would slow the boot.
         (init != Init::Own && options.console.is_none() && !reads_console).then_some("quiet"),
         packs_init.then_some(rdinit.as_str()),
@@ -229,11 +225,7 @@ fn arguments(
 fn memory(asked: Option<u64>, kernel: &Kernel, machine: &Config) -> Result<u64, Error> {
     let (cpus, initrd) = (u64::from(machine.cpus), machine.initrd.len() as u64);
     let modules: u64 = machine.modules.iter().map(|it| it.bytes.len() as u64).sum();
-    // Linux copies its initrd to a file system that may fill half of the RAM.
-    let (needed, ample) = match machine.protocol.is_linux() {
-        true => (2 * initrd + (16 + cpus) * MIB, 4 * initrd + (128 + 8 * cpus) * MIB),
-        false => (modules, modules + 64 * MIB),
-    };
+    let (needed, ample) = machine.protocol.os().extra_memory(cpus, initrd + modules);
     let round = |extra: u64| kernel.memory_needed().saturating_add(extra).div_ceil(MIB).max(2);
     match asked.map(|bytes| bytes / MIB) {
         None => Ok(DEFAULT_MEMORY.max(round(ample).min(crate::MAX_MEMORY / MIB) * MIB)),

@@ -48,12 +48,10 @@ impl Backend {
             }
             Some(Accel::Emulated) => None,
             None if is_foreign => Some("the guest is for Arm".to_owned()),
-            None => {
-                match why_not_kvm(guest.is_linux()).or_else(|| why_no_pmu_model(&machine.pmu)) {
-                    None => return Ok(Self::Native),
-                    why => why,
-                }
-            }
+            None => match why_not_kvm(guest.os()).or_else(|| why_no_pmu_model(&machine.pmu)) {
+                None => return Ok(Self::Native),
+                why => why,
+            },
         };
         match host_for(guest) {
             Ok(host) => {

@@ -34,7 +34,7 @@ impl Supervisor {
         let evidence = Evidence {
             init: self.init,
             accel: self.accel,
-            is_linux: self.image.kernel.is_linux(),
+            os: self.image.kernel.os(),
             interruption,
             console: &self.tail,
             console_was_shown: self.console.is_shown(),

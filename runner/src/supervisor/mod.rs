@@ -83,8 +83,8 @@ impl Supervisor {
         copy_out: Receiver,
     ) -> Result<Self, Error> {
         let recording = options.recording.as_ref();
-        let is_linux = job.machine.protocol.is_linux();
-        let shutdown = Shutdown::new(options, job.init, is_linux);
+        let os = job.machine.protocol.os();
+        let shutdown = Shutdown::new(options, job.init, os);
         Ok(Self {
             handle: RunHandle::new(shutdown.first_order()),
             header: header(options, job, &image, accel),
@@ -101,7 +101,7 @@ impl Supervisor {
             ),
             matcher: OutputMatcher::new(&options.pass_on, &options.fail_on),
             shutdown,
-            kernel_log: is_linux.then(|| KernelLogReader::new(job.machine.memory)),
+            kernel_log: os.has_kernel_log().then(|| KernelLogReader::new(job.machine.memory)),
             pmu_journal: PmuJournalReader::new(options)?,
             panic_may_hang: options.append.as_ref().is_some_and(|it| it.contains("panic=")),
             tail: ConsoleTail::default(),

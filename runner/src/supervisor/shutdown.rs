@@ -5,6 +5,7 @@
 
 use std::path::PathBuf;
 
+use tprof_introspect::os::OsKind;
 use tprof_machine::Stop;
 
 use crate::lines::{self, Lines};
@@ -32,8 +33,8 @@ pub(crate) struct Shutdown {
 }
 
 impl Shutdown {
-    pub(crate) fn new(options: &Options, init: Init, is_linux: bool) -> Self {
-        let is_written = is_linux && init != Init::PowerOff;
+    pub(crate) fn new(options: &Options, init: Init, os: OsKind) -> Self {
+        let is_written = !os.is_bare() && init != Init::PowerOff;
         let disks = options.disks.iter().filter(|it| is_written && it.keeps_writes);
         Self {
             init,

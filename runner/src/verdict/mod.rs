@@ -4,6 +4,7 @@ mod console_tail;
 mod output_matcher;
 mod trouble;
 
+use tprof_introspect::os::OsKind;
 use tprof_machine::Stop;
 
 pub(crate) use self::console_tail::ConsoleTail;
@@ -16,7 +17,7 @@ use crate::{Accel, Interruption, Outcome, Whereabouts, status};
 pub(crate) struct Evidence<'a> {
     pub(crate) init: Init,
     pub(crate) accel: Accel,
-    pub(crate) is_linux: bool,
+    pub(crate) os: OsKind,
     pub(crate) interruption: Option<Interruption>,
     pub(crate) console: &'a ConsoleTail,
     pub(crate) console_was_shown: bool,
@@ -38,7 +39,7 @@ impl Evidence<'_> {
     fn verdict(&self, ending: &Ending, cpus: &[Whereabouts]) -> Outcome {
         let crash = |reason: String| Outcome::abrupt(status::CRASH, reason);
         let init = &ending.init;
-        let panic = if self.is_linux { self.console.panic_message() } else { None };
+        let panic = if self.os.has_kernel_log() { self.console.panic_message() } else { None };
         if let Some(text) = &init.failure {
             return Outcome::abrupt(status::FAILURE, format!("the built-in init failed: {text}"));
         }

@@ -7,7 +7,7 @@ use std::io::Write;
 use std::path::Path;
 
 use tprof_emulated_host::{Arm64, FindError, Host};
-use tprof_runner::{ArmBuildError, find_arm_build, status, why_not_kvm};
+use tprof_runner::{ArmBuildError, OsKind, find_arm_build, status, why_not_kvm};
 
 use crate::terminal;
 
@@ -22,7 +22,7 @@ fn describe(host: Result<Host, FindError>) -> Finding {
 
 /// Prints the findings. It fails only if no Linux guest can be run at all, or a self-test fails.
 pub fn run(wants_self_test: bool) -> anyhow::Result<u8> {
-    let kvm = why_not_kvm(false).map_or(Ok("/dev/kvm works".to_owned()), |why| {
+    let kvm = why_not_kvm(OsKind::Bare).map_or(Ok("/dev/kvm works".to_owned()), |why| {
         let cure = match Path::new("/dev/kvm").exists() {
             true => "sudo usermod -aG kvm $USER, then log in again",
             false if cfg!(target_arch = "aarch64") => "boot a kernel that has KVM, at EL2",
@@ -33,7 +33,7 @@ pub fn run(wants_self_test: bool) -> anyhow::Result<u8> {
     let linux = kvm.clone().and_then(|_| {
         let cure = "turn on (nested) virtualization, or use the emulated host";
         let works = "it has hardware virtualization";
-        why_not_kvm(true).map_or(Ok(works.to_owned()), |why| Err((why, cure.to_owned())))
+        why_not_kvm(OsKind::Linux).map_or(Ok(works.to_owned()), |why| Err((why, cure.to_owned())))
     });
     let emulated = describe(Host::find());
     let arm_host = describe(Arm64::from_environment().and_then(Host::find_arm64));

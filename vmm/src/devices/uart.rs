@@ -30,15 +30,15 @@ const BREAK: u8 = 1 << 4;
 pub(crate) enum Role {
     /// For a guest that may never turn interrupts on.
     PolledConsole,
-    /// Linux empties the FIFO while it probes and opens a port, and turns interrupts on last.
-    LinuxConsole,
+    /// A driver empties the FIFO while it probes and opens a port, and turns interrupts on last.
+    InterruptConsole,
     /// Output is thrown away, and one pending byte of input is as good as many.
     Doorbell,
 }
 
 impl Role {
     pub(crate) fn console_of(config: &Config) -> Self {
-        if config.protocol.is_linux() { Self::LinuxConsole } else { Self::PolledConsole }
+        if config.has_polled_console { Self::PolledConsole } else { Self::InterruptConsole }
     }
 }
 

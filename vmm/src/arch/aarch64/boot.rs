@@ -59,7 +59,7 @@ pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
     };
     let (length, size) =
         (config.arguments.len(), COMMAND_LINE_SIZE[usize::from(protocol.is_armv7())]);
-    if protocol.is_linux() && length >= size {
+    if !protocol.os().is_bare() && length >= size {
         return Err(refuse(format!(
             "its command line has {length} bytes, and it takes {}",
             size - 1

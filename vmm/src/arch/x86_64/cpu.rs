@@ -180,7 +180,7 @@ impl Cpu {
     }
 
     /// Whether Linux may have called a function at its final address. It switches SYSCALL on
-    /// before that, just after the exit of [`crate::Config::exits_as_linux_starts`].
+    /// before that, just after the exit of [`crate::Config::exits_on_efer_read`].
     pub fn may_have_started_linux(&mut self) -> bool {
         self.state().sregs.efer & EFER_SCE != 0
     }

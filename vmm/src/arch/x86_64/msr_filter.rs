@@ -20,7 +20,7 @@ pub(super) fn install(vm: &Vm, config: &Config) -> Result<(), Error> {
         let ranges = [spec.msrs(), spec.foreign_msrs()].concat();
         msrs.extend(ranges.into_iter().map(|range| (range, Access::READ | Access::WRITE)));
     }
-    if config.exits_as_linux_starts {
+    if config.exits_on_efer_read {
         msrs.push((EFER..EFER + 1, Access::READ));
     }
     if msrs.is_empty() {

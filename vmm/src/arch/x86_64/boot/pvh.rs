@@ -11,7 +11,7 @@ use super::handover::{Handover, narrow};
 use super::protected_mode::Start;
 use super::{linux, memory_map, put_command_line, refuse};
 use crate::arch::x86_64::layout;
-use crate::{Config, Error, Ram};
+use crate::{Config, Error, Protocol, Ram};
 
 const MAGIC: u32 = 0x336e_c578;
 /// The first with a memory map.
@@ -20,7 +20,7 @@ const VERSION: u32 = 1;
 pub(super) fn load(ram: &Ram, config: &Config) -> Result<Start, Error> {
     let plan = LoadPlan::pvh(&config.kernel).map_err(refuse)?;
     let mut handover = Handover::load(ram, config, &plan)?;
-    let max = if config.protocol.is_linux() { linux::MAX_COMMAND_LINE.into() } else { usize::MAX };
+    let max = if config.protocol == Protocol::LinuxPvh { linux::MAX_COMMAND_LINE.into() } else { usize::MAX };
     put_command_line(ram, config, max)?;
 
     let modules = table(handover.modules.iter().map(|module| hvm_modlist_entry {
