@@ -5,13 +5,10 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::{ImageError, multiboot, wrapper};
+use super::{ImageError, multiboot};
 use crate::bytes::{u32_at, u64_at};
-use crate::image::elf::{self, Elf, Segment};
+use crate::image::elf::{self, Elf, MAX_SEGMENTS, Segment};
 use crate::memory::PhysAddr;
-
-/// Kernels have a handful. Each may name the whole file, so their number bounds the copying.
-pub(super) const MAX_SEGMENTS: usize = 32;
 
 /// A way into a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,15 +56,15 @@ impl FromStr for Boot {
 
 /// The ways into one file.
 #[derive(Default)]
-pub(super) struct Ways {
+pub(super) struct BootMethods {
     /// The best first.
     offered: Vec<Boot>,
     /// Its entry point is then 32-bit code, which only looks like a plain entry.
     is_multiboot_2_only: bool,
 }
 
-impl Ways {
-    /// `elf` is `file` as a 64-bit ELF, if it is an ELF at all.
+impl BootMethods {
+    /// `elf` is `file` parsed, if it is an ELF.
     pub fn of(file: &[u8], elf: Option<&Elf<'_>>, is_linux: bool) -> Self {
         let multiboot = multiboot::Header::find(file).map(|_| Boot::Multiboot);
         let pvh = elf.and_then(pvh_entry).map(|_| Boot::Pvh);
@@ -119,6 +116,27 @@ fn pvh_entry(elf: &Elf<'_>) -> Option<u32> {
     u64_at(note, 0).map_or(u32_at(note, 0), |wide| wide.try_into().ok())
 }
 
+/// How to load an ELF that starts at its entry point.
+#[derive(Debug)]
+pub struct ElfImage<'a> {
+    /// What goes where.
+    pub segments: Vec<Segment<'a>>,
+    /// The link-time address of the first instruction.
+    pub entry: u64,
+    /// Where that is loaded.
+    pub physical_entry: u64,
+}
+
+impl<'a> ElfImage<'a> {
+    /// Reads an ELF of either class.
+    pub fn parse(file: &'a [u8]) -> Result<Self, ImageError> {
+        let elf = Elf::parse(file)?;
+        let (segments, entry) = (elf.segments()?, elf.entry());
+        check_copying(&segments, file)?;
+        Ok(Self { segments, entry, physical_entry: elf.physical_entry().unwrap_or(entry) })
+    }
+}
+
 /// A part of a kernel in RAM.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -164,13 +182,12 @@ impl LoadPlan {
     }
 
     fn of_elf(file: &[u8], entry: fn(&Elf<'_>) -> Option<u32>) -> Result<Self, ImageError> {
-        let file = wrapper::widen(file)?;
-        let elf = Elf::parse(&file)?;
+        let elf = Elf::parse(file)?;
         let segments = elf.segments()?;
         if segments.len() > MAX_SEGMENTS {
             return Err(elf::malformed("it has over 32 segments"));
         }
-        check_copying(&segments, &file)?;
+        check_copying(&segments, file)?;
         let pieces = segments.iter().map(|segment| Piece {
             at: PhysAddr(segment.physical.start),
             bytes: segment.bytes.to_vec(),

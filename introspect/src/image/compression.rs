@@ -8,7 +8,7 @@ use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
 use super::ImageError;
 use super::blocks::{Blocks, Lz4, Lzop};
-use crate::image::allowance::Allowance;
+use crate::image::budget::ByteBudget;
 
 /// Enough for the bss and the padding that a small kernel's payload holds as zeros.
 const KERNEL_GRANT_MIB: u32 = 64;
@@ -34,10 +34,10 @@ pub enum Compression {
     Lzo,
 }
 
-/// Unpacks the streams of one file, which share an [`Allowance`].
+/// Unpacks the streams of one file, which share a [`ByteBudget`].
 pub(crate) struct Unpacker {
     grant_mib: u32,
-    allowance: Allowance,
+    bytes_left: ByteBudget,
 }
 
 impl Compression {
@@ -148,7 +148,7 @@ impl Unpacker {
     }
 
     fn new(grant_mib: u32) -> Self {
-        Self { grant_mib, allowance: Allowance::new(u64::from(grant_mib) << 20) }
+        Self { grant_mib, bytes_left: ByteBudget::new(u64::from(grant_mib) << 20) }
     }
 
     /// Lets `read` have the unpacked bytes. If it takes them all, `stream` is left at what follows.
@@ -175,8 +175,8 @@ impl Unpacker {
 
     /// Pays for `unpacked` bytes that came of `packed` ones.
     pub fn charge(&mut self, packed: usize, unpacked: usize) -> Result<(), ImageError> {
-        let left = self.allowance.earn(packed).spend(unpacked);
-        self.allowance = left.ok_or(ImageError::Bomb { grant_mib: self.grant_mib })?;
+        let left = self.bytes_left.earn(packed).spend(unpacked);
+        self.bytes_left = left.ok_or(ImageError::Bomb { grant_mib: self.grant_mib })?;
         Ok(())
     }
 }

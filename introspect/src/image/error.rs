@@ -3,7 +3,7 @@
 use super::compression::MAX_WINDOW;
 use super::{Boot, multiboot};
 use crate::bytes::has;
-use crate::image::allowance::MAX_RATIO;
+use crate::image::budget::MAX_RATIO;
 use crate::symbols::TooManySymbols;
 
 /// What is wrong with a kernel file. The message reads well after `PATH: `.

@@ -1,18 +1,15 @@
 //! Machine code as a file has it: before any relocation or patch.
 
-use object::read::elf::ElfFile64;
-use object::{Architecture, LittleEndian, Object, ObjectSection, SectionKind};
-
+use super::elf::Elf;
 use crate::Arch;
+use crate::bytes::slice_at;
 
 /// The `length` bytes of code that `elf` has at the link-time address `start`, if one section holds
 /// them all. Segments would not do: a separate debug file keeps them, but not their contents.
 pub fn in_file(elf: &[u8], start: u64, length: u64) -> Option<&[u8]> {
-    let file = ElfFile64::<LittleEndian>::parse(elf).ok()?;
-    // A widened 32-bit kernel's bytes would be read as 64-bit instructions.
-    (file.architecture() != Architecture::I386).then_some(())?;
-    let mut code = file.sections().filter(|section| section.kind() == SectionKind::Text);
-    code.find_map(|section| section.data_range(start, length).ok()?)
+    // The bytes of 32-bit x86 would be read as 64-bit instructions.
+    let elf = Elf::parse(elf).ok().filter(|elf| elf.has_sections() && !elf.is_i386())?;
+    elf.code().into_iter().find_map(|(at, bytes)| slice_at(bytes, start.checked_sub(at)?, length))
 }
 
 /// Where the direct calls and jumps in `code`, which is at `start`, lead. Data may pass for a few.

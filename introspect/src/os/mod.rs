@@ -164,7 +164,7 @@ impl Kernel {
     pub fn program(&self, name: &str) -> Option<Program> {
         match self.os() {
             OsKind::Linux => Program::vdso(self),
-            OsKind::Bare => Program::parse(name, self.elf().to_vec()),
+            OsKind::Bare => Program::of_bare_kernel(name, self),
         }
     }
 }

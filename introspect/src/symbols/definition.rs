@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 use std::sync::Arc;
 
-use super::{MAX_NAME_LENGTH, Room, TooManySymbols};
+use super::{MAX_NAME_LENGTH, SymbolBudget, TooManySymbols};
 
 /// Linux's sections of code, with the symbols at their two ends. Every kernel has the first two,
 /// and the rest are arm64's (arch/arm64/kernel/vmlinux.lds.S). Each holds its own alternatives.
@@ -98,22 +98,22 @@ impl Definition {
 /// The definitions of one source, kept within the limits.
 pub(crate) struct Definitions {
     all: Vec<Definition>,
-    room: Room,
+    budget: SymbolBudget,
 }
 
 impl Definitions {
-    pub fn new(room: Room) -> Self {
-        Self { all: Vec::new(), room }
+    pub fn new(budget: SymbolBudget) -> Self {
+        Self { all: Vec::new(), budget }
     }
 
     pub fn push(&mut self, definition: Definition) -> Result<(), TooManySymbols> {
         if is_mapping_symbol(definition.name.as_bytes()) {
             return Ok(());
         }
-        self.room.take(definition.name.len())?;
+        self.budget.take(definition.name.len())?;
         // The demangler may have written this much before it gave up.
         if looks_mangled(&definition.name) {
-            self.room.spend(MAX_NAME_LENGTH)?;
+            self.budget.spend(MAX_NAME_LENGTH)?;
         }
         self.all.push(definition);
         Ok(())

@@ -10,11 +10,10 @@ use std::sync::Arc;
 use gimli::{
     AbbreviationsCacheStrategy, Dwarf, EndianArcSlice, LittleEndian, Reader as _, SectionId,
 };
-use object::read::elf::ElfFile64;
 use object::{CompressionFormat, Object, ObjectSection};
 
 use crate::image::Compression;
-use crate::image::allowance::Allowance;
+use crate::image::budget::ByteBudget;
 use crate::image::elf::Elf;
 use crate::symbols::{MAX_NAME_LENGTH, demangle};
 
@@ -62,16 +61,18 @@ pub struct Location {
 }
 
 impl DebugInfo {
-    /// Copies the DWARF out of a linked 64-bit ELF file. `None` if it has none that can be read.
+    /// Copies the DWARF out of a linked ELF file. `None` if it has none that can be read.
     pub fn new(elf: &[u8]) -> Option<Self> {
-        let file = ElfFile64::<object::LittleEndian>::parse(elf).ok()?;
+        let file = object::File::parse(elf).ok()?;
         // This refuses an object file, whose DWARF is wrong until it has been relocated.
         let linked = Elf::parse(elf).ok()?;
-        let mut allowance = Allowance::new(0).earn(elf.len());
+        let mut bytes_left = ByteBudget::new(0).earn(elf.len());
         let mut dwarf = Dwarf::load(|id| {
             let index = if NEEDED.contains(&id) { linked.section_index(id.name()) } else { None };
-            let bytes = match index.and_then(|index| file.section_by_index(index).ok()) {
-                Some(section) => unpack(&section, &mut allowance).ok_or(())?,
+            let bytes = match index
+                .and_then(|index| file.section_by_index(object::SectionIndex(index)).ok())
+            {
+                Some(section) => unpack(&section, &mut bytes_left).ok_or(())?,
                 None => Arc::default(),
             };
             Ok::<_, ()>(Section::new(bytes, LittleEndian))
@@ -130,10 +131,10 @@ impl DebugInfo {
     }
 }
 
-fn unpack<'a>(section: &impl ObjectSection<'a>, allowance: &mut Allowance) -> Option<Arc<[u8]>> {
+fn unpack<'a>(section: &impl ObjectSection<'a>, bytes_left: &mut ByteBudget) -> Option<Arc<[u8]>> {
     let packed =
         section.compressed_data().ok().filter(|it| it.uncompressed_size <= MAX_SECTION_BYTES)?;
-    *allowance = allowance.spend(packed.uncompressed_size.try_into().ok()?)?;
+    *bytes_left = bytes_left.spend(packed.uncompressed_size.try_into().ok()?)?;
     let compression = match packed.format {
         CompressionFormat::None => return Some(packed.data.into()),
         CompressionFormat::Zlib => Compression::Zlib,

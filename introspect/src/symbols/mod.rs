@@ -9,19 +9,19 @@
 //! The recorder, backtraces and `analyze --symbols` all go through [`ObjectFiles`], so that is
 //! where a new source of names belongs.
 
+mod budget;
 mod definition;
 pub mod dwarf;
 pub mod file;
 mod object_files;
-mod room;
 pub mod source_file;
 mod symbolizer;
 mod table;
 
+pub(crate) use budget::{MAX_NAME_LENGTH, MAX_SYMBOLS, SymbolBudget, TooManySymbols};
 pub(crate) use definition::{
     Binding, Definition, Definitions, Kind, LINUX_CODE, demangle, is_mapping_symbol,
 };
 pub use object_files::{Build, ObjectFiles, ObjectSymbols};
-pub(crate) use room::{MAX_NAME_LENGTH, MAX_SYMBOLS, Room, TooManySymbols};
 pub use symbolizer::Symbolizer;
 pub use table::{Symbol, SymbolTable};

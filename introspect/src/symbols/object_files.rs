@@ -111,7 +111,7 @@ impl<'a> ObjectFiles<'a> {
     pub fn code(&self, object: &Object, start: u64, length: u64) -> Option<&'a [u8]> {
         let in_file = |elf| machine_code::in_file(elf, start, length);
         if Build::of(object) == Some(Build::Kernel) {
-            let own = self.kernel.and_then(|(kernel, _)| in_file(kernel.elf()));
+            let own = self.kernel.and_then(|(kernel, _)| kernel.code(start, length));
             return own.or_else(|| in_file(self.kernel_debug_file?.0));
         }
         self.programs(object).find_map(|program| in_file(program.bytes()))

@@ -8,8 +8,7 @@ use super::OrcTables;
 use super::trampolines::Trampolines;
 use super::x86_64::orc::{ENTRY_SIZE, IP_SIZE, Layout};
 use crate::bytes::slice_at;
-use crate::image::Kernel;
-use crate::image::elf::Elf;
+use crate::image::{Binary, Kernel};
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::symbols::{Symbol, SymbolTable};
 
@@ -67,7 +66,7 @@ impl Rules {
     /// Chooses ORC if `kernel` has it in a known layout, and frame pointers otherwise.
     pub fn of(kernel: &Kernel, symbols: &SymbolTable) -> Self {
         if kernel.is_linux() {
-            let (orc, places) = (Orc::of(kernel.elf(), symbols), Places::of(symbols));
+            let (orc, places) = (Orc::of(&kernel.binary, symbols), Places::of(symbols));
             Self { is_linux: true, code: LINUX_CODE, orc, places }
         } else {
             Self { is_linux: false, code: kernel.text(), orc: None, places: Places::default() }
@@ -92,19 +91,16 @@ impl Rules {
 }
 
 impl Orc {
-    fn of(file: &[u8], symbols: &SymbolTable) -> Option<Self> {
-        let elf = Elf::parse(file).ok()?;
+    fn of(binary: &Binary, symbols: &SymbolTable) -> Option<Self> {
         let table = |name: &str| {
             let bound = |which| symbols.address_of(&format!("__{which}_{name}"));
-            elf.section(&format!(".{name}")).or_else(|| Some(bound("start")?..bound("stop")?))
+            let section = binary.section(&format!(".{name}")).map(|it| it.span.clone());
+            section.or_else(|| Some(bound("start")?..bound("stop")?))
         };
         let (ips, entries) = (table("orc_unwind_ip")?, table("orc_unwind")?);
         let count = u32::try_from(ips.end.checked_sub(ips.start)? / IP_SIZE).ok()?;
-        let segments = elf.segments().ok()?;
-        let segment = segments.iter().find(|it| it.span.contains(&entries.start))?;
         let length = u64::from(count) * ENTRY_SIZE as u64;
-        let layout =
-            Layout::detect(slice_at(segment.bytes, entries.start - segment.span.start, length)?)?;
+        let layout = Layout::detect(slice_at(binary.bytes_from(entries.start)?, 0, length)?)?;
         Some(Self { layout, ips: VirtAddr(ips.start), entries: VirtAddr(entries.start), count })
     }
 

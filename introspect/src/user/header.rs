@@ -61,6 +61,14 @@ impl Header {
         Some(header)
     }
 
+    /// The same for 64-bit code in a 32-bit ELF.
+    pub(super) fn of_32_bit(file: &[u8]) -> Option<Self> {
+        let elf = Elf::parse(file).ok()?;
+        let mut header = Self::new(&elf.header, &elf.program_headers)?;
+        header.set_build_id(elf.build_id());
+        Some(header)
+    }
+
     /// Reads a file through `read`, which fills a buffer from an offset.
     pub fn in_file(read: impl Fn(u64, &mut [u8]) -> Option<()>) -> Option<Self> {
         Self::read(read, |note, _| Some(note.p_offset(LE)), |_| Some(()))
@@ -85,13 +93,26 @@ impl Header {
         let mut bytes = [0; size_of::<Raw>()];
         read(0, &mut bytes)?;
         let raw = Raw::parse(&bytes[..]).ok()?;
-        [elf::EM_X86_64, elf::EM_AARCH64].contains(&raw.e_machine(LE)).then_some(())?;
-        [elf::ET_EXEC, elf::ET_DYN].contains(&raw.e_type(LE)).then_some(())?;
 
         let mut table = [0; MAX_SEGMENTS * size_of::<RawSegment>()];
         let table = table.get_mut(..usize::from(raw.e_phnum(LE)) * size_of::<RawSegment>())?;
         read(raw.e_phoff(LE), table)?;
         let segments: &[RawSegment] = object::pod::slice_from_all_bytes(table).ok()?;
+        let mut header = Self::new(raw, segments)?;
+        for segment in segments.iter().filter(|it| it.p_type(LE) == elf::PT_NOTE) {
+            let mut notes = [0; MAX_NOTE_BYTES];
+            let size = usize::try_from(segment.p_filesz(LE)).ok()?.min(MAX_NOTE_BYTES);
+            let notes = &mut notes[..size];
+            tolerate(locate(segment, header.base).and_then(|at| read(at, notes)))?;
+            header.take_notes(notes, segment.p_align(LE));
+        }
+        Some(header)
+    }
+
+    /// All but what the notes say.
+    fn new(raw: &Raw, segments: &[RawSegment]) -> Option<Self> {
+        [elf::EM_X86_64, elf::EM_AARCH64].contains(&raw.e_machine(LE)).then_some(())?;
+        [elf::ET_EXEC, elf::ET_DYN].contains(&raw.e_type(LE)).then_some(())?;
         let of_type = |kind| segments.iter().filter(move |it| it.p_type(LE) == kind);
         let base = of_type(elf::PT_LOAD).find(|it| it.p_offset(LE) == 0).map(|it| it.p_vaddr(LE));
         let code = of_type(elf::PT_LOAD).filter(|it| it.p_flags(LE).contains(elf::PF_X));
@@ -103,10 +124,10 @@ impl Header {
         });
 
         let mut hasher = FxHasher::default();
-        hasher.write(&bytes);
-        hasher.write(table);
+        hasher.write(object::bytes_of(raw));
+        hasher.write(object::bytes_of_slice(segments));
         let entry = raw.e_entry(LE);
-        let mut header = Self {
+        Some(Self {
             build_id: ArrayVec::new(),
             digest: hasher.finish(),
             is_arm64: raw.e_machine(LE) == elf::EM_AARCH64,
@@ -115,15 +136,7 @@ impl Header {
             code: code.collect(),
             needs_system: of_type(elf::PT_INTERP).next().is_some()
                 || raw.e_type(LE) == elf::ET_DYN && entry == 0,
-        };
-        for segment in of_type(elf::PT_NOTE) {
-            let mut notes = [0; MAX_NOTE_BYTES];
-            let size = usize::try_from(segment.p_filesz(LE)).ok()?.min(MAX_NOTE_BYTES);
-            let notes = &mut notes[..size];
-            tolerate(locate(segment, base).and_then(|at| read(at, notes)))?;
-            header.take_notes(notes, segment.p_align(LE));
-        }
-        Some(header)
+        })
     }
 
     fn take_notes(&mut self, bytes: &[u8], alignment: u64) {

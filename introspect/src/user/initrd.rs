@@ -10,7 +10,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::Program;
-use crate::image::allowance::Allowance;
+use crate::image::budget::ByteBudget;
 use crate::image::elf;
 use crate::image::{Compression, ImageError, Unpacker};
 
@@ -35,7 +35,7 @@ const REGULAR: u64 = 0o100_000;
 /// The programs so far. They stay in memory, so they are granted less than what is only passed over.
 struct Found {
     by_path: BTreeMap<String, Program>,
-    allowance: Allowance,
+    bytes_left: ByteBudget,
 }
 
 impl Found {
@@ -43,8 +43,8 @@ impl Found {
     const RECORD_SIZE: usize = 4096;
 
     fn add(&mut self, path: String, bytes: Vec<u8>, modified: u64) -> io::Result<()> {
-        let left = self.allowance.spend(Self::RECORD_SIZE + path.len() + bytes.len());
-        self.allowance = left.ok_or_else(|| io::Error::other(ImageError::TooManyPrograms))?;
+        let left = self.bytes_left.spend(Self::RECORD_SIZE + path.len() + bytes.len());
+        self.bytes_left = left.ok_or_else(|| io::Error::other(ImageError::TooManyPrograms))?;
         if let Some(mut program) = Program::parse(&path, bytes) {
             // An archive drops the fraction of a second, and a reproducible one the whole time.
             program.modified =
@@ -57,8 +57,8 @@ impl Found {
 
 /// The programs up to the end or the first damage, and the limit if that is what stopped the search.
 pub(super) fn programs(initrd: &[u8]) -> (Vec<Program>, Option<ImageError>) {
-    let allowance = Allowance::new(PROGRAMS_GRANT).earn(initrd.len());
-    let mut found = Found { by_path: BTreeMap::new(), allowance };
+    let bytes_left = ByteBudget::new(PROGRAMS_GRANT).earn(initrd.len());
+    let mut found = Found { by_path: BTreeMap::new(), bytes_left };
     // The guest's kernel will complain of any damage, and may well have the memory that we lack.
     let error = read_archives(initrd, &mut found).err();
     let is_limit = |it: &_| matches!(it, ImageError::Bomb { .. } | ImageError::TooManyPrograms);

@@ -66,6 +66,14 @@ impl Program {
         Some(Self { bytes: bytes.into(), ..Self::unread(path.into(), header, None, size) })
     }
 
+    /// A bare-metal kernel, which may be 64-bit code in a 32-bit ELF.
+    pub(crate) fn of_bare_kernel(name: &str, kernel: &Kernel) -> Option<Self> {
+        let file = kernel.elf();
+        let header = if elf::is_32_bit(file) { Header::of_32_bit(file) } else { Header::of(file) }?;
+        let unread = Self::unread(name.into(), header, None, file.len() as u64);
+        Some(Self { bytes: file.to_vec().into(), ..unread })
+    }
+
     /// A program of `size` bytes that is not read from `file` until it is needed.
     pub(crate) fn unread(path: String, header: Header, file: Option<PathBuf>, size: u64) -> Self {
         let (bytes, symbols, code_digest, modified) = Default::default();
@@ -74,9 +82,10 @@ impl Program {
 
     /// The 64-bit vDSO in a Linux image. Its code is patched at boot, but its build id is not.
     pub fn vdso(kernel: &Kernel) -> Option<Self> {
-        let image = kernel.elf();
-        memmem::find_iter(image, elf::MAGIC).skip(1).take(MAX_VDSO_CANDIDATES).find_map(|at| {
-            let rest = image.get(at..)?;
+        let image = &kernel.binary.bytes;
+        let embedded = memmem::find_iter(image, elf::MAGIC).filter(|&at| at > 0);
+        embedded.take(MAX_VDSO_CANDIDATES).find_map(|at| {
+            let rest = image.get(at..).filter(|rest| !elf::is_32_bit(rest))?;
             memmem::find(rest.get(..PAGE_SIZE).unwrap_or(rest), VDSO_NAME)?;
             let bytes = slice_at(rest, 0, Elf::parse(rest).ok()?.end_of_section_table())?;
             Self::parse("[vdso]", bytes.to_vec())

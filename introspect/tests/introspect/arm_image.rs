@@ -45,11 +45,10 @@ fn an_image_gives_the_same_kernel_in_every_wrapping() {
 }
 
 #[test]
-fn binutils_find_the_types_in_the_elf_of_an_image() {
+fn the_types_and_the_code_of_an_image_are_found() {
     let kernel = Kernel::parse(&image(true)).unwrap();
-    let dump = "aarch64-linux-gnu-objcopy --dump-section .BTF=btf elf copy && cat btf";
-    assert_eq!(run(dump, "elf", kernel.elf()), BTF);
-    assert!(machine_code::in_file(kernel.elf(), TEXT_64 + 0x1000, 16).is_some());
+    assert_eq!(kernel.section(".BTF").unwrap(), BTF);
+    assert!(kernel.code(TEXT_64 + 0x1000, 16).is_some());
 }
 
 #[test]

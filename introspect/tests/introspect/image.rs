@@ -1,6 +1,6 @@
 use proptest::prelude::*;
 use proptest::sample::Index;
-use tprof_introspect::image::{Format, ImageError, Kernel};
+use tprof_introspect::image::{Boot, ImageError, Kernel};
 
 use crate::build::*;
 
@@ -36,7 +36,7 @@ fn refusal(file: &[u8]) -> ImageError {
 #[test]
 fn a_bare_vmlinux_describes_itself() {
     let kernel = Kernel::parse(&linux(&[])).unwrap();
-    assert_eq!((kernel.format(), kernel.is_linux()), (Format::Elf, true));
+    assert_eq!((kernel.boot(None), kernel.is_linux()), (Ok(Some(Boot::Elf)), true));
     assert_eq!(kernel.version(), Some("5.4.3-test"));
     assert_eq!(kernel.build_id(), BUILD_ID);
     assert_eq!(kernel.text(), TEXT..TEXT + IMAGE_SIZE);
@@ -51,7 +51,7 @@ fn every_compression_unpacks() {
     for compressor in COMPRESSORS {
         let kernel = Kernel::parse(&bzimage(&payload(compressor, &elf))).expect(compressor);
         assert!(kernel.elf() == elf, "{compressor}");
-        assert_eq!(kernel.format(), Format::BzImage);
+        assert_eq!(kernel.boot(None), Ok(None));
         assert_eq!(kernel.memory_needed(), PHYSICAL + u64::from(INIT_SIZE));
     }
 }

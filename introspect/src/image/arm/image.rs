@@ -7,8 +7,7 @@ use std::io::{self, Read};
 
 use crate::Arch;
 use crate::bytes::{has, slice_at, u16_at, u32_at, u64_at};
-use crate::image::boot::MAX_SEGMENTS;
-use crate::image::elf::{Elf, malformed};
+use crate::image::elf::{Elf, MAX_SEGMENTS, malformed};
 use crate::image::payload::MAX_UNPACKED;
 use crate::image::{Compression, ImageError, Unpacker};
 

@@ -11,7 +11,7 @@ use crate::Arch;
 use crate::bytes::u32_at;
 use crate::image::payload::MAX_UNPACKED;
 use crate::image::{Compression, ImageError, Unpacker};
-use crate::symbols::Room;
+use crate::symbols::SymbolBudget;
 
 const MAGIC: usize = 0x24;
 const START: usize = 0x28;
@@ -47,7 +47,7 @@ pub(super) struct ZImage {
 }
 
 impl ZImage {
-    pub fn parse(file: &[u8], room: Room) -> Result<Self, ImageError> {
+    pub fn parse(file: &[u8], budget: SymbolBudget) -> Result<Self, ImageError> {
         let word = |at| u32_at(file, at).unwrap_or(0);
         if word(MAGIC) != ZIMAGE || word(BYTE_ORDER) == BIG_ENDIAN {
             return Err(ImageError::BigEndian);
@@ -66,7 +66,7 @@ impl ZImage {
         let linux = unpack(file, sizes.unpacked)?.and_then(|bytes| {
             let starts = PAGE_OFFSETS.into_iter().map(|base| base + sizes.text_offset);
             let mut tries =
-                starts.map(|at| Flat::new(Arch::Arm, bytes.clone(), at, in_memory, room));
+                starts.map(|at| Flat::new(Arch::Arm, bytes.clone(), at, in_memory, budget));
             tries.find(|linux| !matches!(linux, Ok(Flat { kallsyms: None, .. })))
         });
         let linux = linux.transpose()?;

@@ -1,9 +1,9 @@
 //! A kernel whose insides we do not know. Its symbol files are checked against its code.
 
 use crate::Arch;
-use crate::image::elf::Elf;
+use crate::image::Kernel;
+use crate::image::elf::{Elf, is_64_bit_code};
 use crate::image::outline::{InstructionSet, Outline};
-use crate::image::{Kernel, is_64_bit_code};
 use crate::symbols::file::Identity;
 use crate::user::function_starts;
 

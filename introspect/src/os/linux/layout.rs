@@ -10,8 +10,8 @@ use super::task::Tasks;
 use super::types::Types;
 use super::vma::Vmas;
 use crate::bytes::{has, u64_at};
-use crate::image::Kernel;
 use crate::image::elf::Elf;
+use crate::image::{Binary, Kernel};
 use crate::memory::VirtAddr;
 use crate::symbols::SymbolTable;
 
@@ -72,9 +72,9 @@ impl Layout {
         if !kernel.is_linux() {
             return None;
         }
-        let image = kernel.elf();
+        let image = &kernel.binary;
         let addresses = Addresses::new(symbols);
-        let data_section = || Some(VirtAddr(Elf::parse(image).ok()?.section(".data")?.start));
+        let data_section = || Some(VirtAddr(image.section(".data")?.span.start));
         let data = addresses.init_task.or_else(data_section)?;
 
         let build = |types: &Types| Self::from_types(data, &addresses, types);
@@ -82,13 +82,14 @@ impl Layout {
             let enough = |types: &Types| build(types).is_complete(&addresses);
             Types::from_dwarf(|name| section(file, name), enough)
         };
-        let types = (section(image, ".BTF").and_then(Types::from_btf))
+        let types = (kernel.section(".BTF").and_then(Types::from_btf))
             .or_else(|| debug_elf.and_then(from_dwarf))
-            .or_else(|| from_dwarf(image));
+            .or_else(|| from_dwarf(kernel.elf()));
 
         let mut layout = build(&types.unwrap_or_default());
         if layout.tasks.is_none() {
-            layout.tasks = infer_tasks(image, &addresses);
+            let init_task = addresses.init_task.and_then(|at| image.bytes_from(at.0));
+            layout.tasks = init_task.and_then(|bytes| Tasks::infer(&addresses, bytes));
         }
         if let Some((vmas, size)) = layout.vmas.as_mut().zip(arm64_page_size(image)) {
             vmas.page_size = size;
@@ -127,18 +128,10 @@ impl Layout {
 }
 
 /// From the flags of the header that the image begins with (Documentation/arch/arm64/booting.rst).
-fn arm64_page_size(image: &[u8]) -> Option<u64> {
-    let segments = Elf::parse(image).ok()?.segments().ok()?;
-    let header = segments.iter().find(|segment| has(segment.bytes, 56, b"ARM\x64"))?.bytes;
+fn arm64_page_size(image: &Binary) -> Option<u64> {
+    let mut segments = image.segments.iter().map(|segment| image.contents(segment));
+    let header = segments.find(|bytes| has(bytes, 56, b"ARM\x64"))?;
     Some(u64_at(header, 24)? >> 1 & 3).filter(|&size| size > 0).map(|size| 1024 << (2 * size))
-}
-
-pub(super) fn infer_tasks(image: &[u8], addresses: &Addresses) -> Option<Tasks> {
-    let init_task = addresses.init_task?.0;
-    let segments = Elf::parse(image).ok()?.segments().ok()?;
-    let segment = segments.iter().find(|segment| segment.span.contains(&init_task))?;
-    let offset = usize::try_from(init_task - segment.span.start).ok()?;
-    Tasks::infer(addresses, segment.bytes.get(offset..)?)
 }
 
 pub(super) fn section<'a>(file: &'a [u8], name: &str) -> Option<&'a [u8]> {

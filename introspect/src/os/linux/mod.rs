@@ -17,6 +17,7 @@ mod files;
 #[cfg(fuzzing)]
 #[doc(hidden)]
 pub mod fuzzing;
+pub(crate) mod image;
 mod init_task;
 pub mod kallsyms;
 pub mod kaslr;

@@ -11,7 +11,9 @@ use object::elf::{self, Sym64};
 use object::read::elf::Sym;
 
 use super::{Module, c_string};
-use crate::symbols::{Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, Room, SymbolTable};
+use crate::symbols::{
+    Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, SymbolBudget, SymbolTable,
+};
 
 impl Module {
     /// The functions in `range`, at addresses relative to its start, from copies of a module's
@@ -25,7 +27,7 @@ impl Module {
         // `st_info` is the fifth byte.
         let (has_info, has_size) = (object::bytes_of(null)[4] == 0, null.st_size(LE) == 0);
 
-        let mut definitions = Definitions::new(Room::for_file(symtab.len() + strtab.len()));
+        let mut definitions = Definitions::new(SymbolBudget::for_file(symtab.len() + strtab.len()));
         for symbol in symbols {
             let address = symbol.st_value(LE);
             let name = strtab.get(symbol.st_name(LE) as usize..).unwrap_or_default();

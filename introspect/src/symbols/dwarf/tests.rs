@@ -9,6 +9,8 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use tempfile::TempDir;
 
+use object::read::elf::ElfFile64;
+
 use super::*;
 
 const PROGRAM: &str = "\

@@ -13,7 +13,7 @@
 
 use super::SymbolFileError;
 use crate::image::ImageError;
-use crate::symbols::{Definition, Definitions, Room, SymbolTable};
+use crate::symbols::{Definition, Definitions, SymbolBudget, SymbolTable};
 
 const DEBIAN_PLACEHOLDER: &str = "The real System.map is in";
 const MAX_HEX_DIGITS: usize = 16;
@@ -29,7 +29,7 @@ pub(super) fn parse(text: &str) -> Result<SymbolTable, SymbolFileError> {
     if lines(text).next().is_none() {
         return Err(SymbolFileError::Empty);
     }
-    let mut definitions = Definitions::new(Room::for_file(text.len()));
+    let mut definitions = Definitions::new(SymbolBudget::for_file(text.len()));
     for (line, number) in lines(text) {
         match parse_line(line) {
             Some(Line::Defines(it)) if it.name.starts_with(DEBIAN_PLACEHOLDER) => {

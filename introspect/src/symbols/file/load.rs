@@ -3,7 +3,6 @@
 //! A file that was named is expected to be a user program or to fit the kernel. In a folder it is
 //! enough that one file does either.
 
-use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
@@ -14,7 +13,6 @@ use super::folder::MAX_ENTRIES;
 use super::{Identity, SymbolFile, SymbolFileError, is_image};
 use crate::image::elf::Elf;
 use crate::image::file;
-use crate::image::widen;
 use crate::symbols::SymbolTable;
 use crate::user::{Header, Program};
 
@@ -109,13 +107,9 @@ impl SymbolFiles {
         }
         let symbols = SymbolFile::parse(&bytes).and_then(|it| it.fit(kernel)).map_err(unfit)?;
         Arc::make_mut(&mut self.kernel).add(&symbols);
-        let widened = match widen(&bytes) {
-            Ok(Cow::Owned(widened)) => widened,
-            _ => bytes,
-        };
-        let has_dwarf = Elf::parse(&widened).is_ok_and(|elf| elf.section(".debug_info").is_some());
+        let has_dwarf = Elf::parse(&bytes).is_ok_and(|elf| elf.section(".debug_info").is_some());
         if has_dwarf && self.kernel_elf.is_none() {
-            (self.kernel_elf, self.kernel_elf_modified) = (Some(widened), file::modified(path));
+            (self.kernel_elf, self.kernel_elf_modified) = (Some(bytes), file::modified(path));
         }
         Ok(None)
     }

@@ -20,8 +20,8 @@ use tprof_profile::{Object, Symbol};
 use crate::Arch;
 use crate::image::elf::{self, Elf};
 use crate::image::outline::Outline;
-use crate::image::{ImageError, Kernel, is_arm_image, is_bzimage, widen};
-use crate::symbols::{Room, SymbolTable};
+use crate::image::{ImageError, Kernel, is_arm_image, is_bzimage};
+use crate::symbols::{SymbolBudget, SymbolTable};
 use crate::user::Header;
 
 /// No kernel has this many functions and none that is static.
@@ -170,9 +170,8 @@ impl SymbolFile {
         }
         // A debug file has symbols, but is no kernel: its segments are hollow.
         if bytes.starts_with(elf::MAGIC) {
-            let wide = widen(bytes)?;
-            let elf = Elf::parse(&wide)?;
-            let symbols = elf.symbols(Room::for_file(bytes.len()))?;
+            let elf = Elf::parse(bytes)?;
+            let symbols = elf.symbols(SymbolBudget::for_file(bytes.len()))?;
             if !symbols.is_empty() {
                 let (build_id, code_digest) = (elf.build_id().to_vec(), elf.code_digest());
                 return Ok(Self { build_id, code_digest, symbols });

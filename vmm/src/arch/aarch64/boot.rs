@@ -9,8 +9,7 @@ use std::ops::Range;
 
 use kvm_ioctls::VcpuFd;
 use linux_loader::loader::{KernelLoader, PE};
-use object::read::elf::{FileHeader, ProgramHeader};
-use object::{LittleEndian as LE, elf};
+use tprof_introspect::image::ElfImage;
 use tprof_introspect::memory::PhysAddr;
 use vm_memory::GuestAddress;
 
@@ -53,8 +52,7 @@ pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
         Protocol::ArmZImage => {
             put(ram, ZIMAGE, file).map(|()| (ZIMAGE, ZIMAGE + file.len() as u64))?
         }
-        Protocol::Arm64Elf => load_elf::<elf::FileHeader64<LE>>(ram, config)?,
-        Protocol::ArmElf => load_elf::<elf::FileHeader32<LE>>(ram, config)?,
+        Protocol::Arm64Elf | Protocol::ArmElf => load_elf(ram, config)?,
         _ => return Err(refuse("it is not for Arm")),
     };
     let (length, size) =
@@ -86,26 +84,19 @@ fn load_image(ram: &Ram, file: &[u8]) -> Result<(u64, u64), Error> {
 }
 
 /// With the MMU off, an entry point that is linked elsewhere is entered where it is loaded.
-fn load_elf<H: FileHeader<Endian = LE>>(ram: &Ram, config: &Config) -> Result<(u64, u64), Error> {
-    let file = config.kernel.as_slice();
-    let header = H::parse(file).map_err(refuse)?;
-    let linked_entry: u64 = header.e_entry(LE).into();
-    let (mut entry, mut end) = (linked_entry, 0);
-    for segment in header.program_headers(LE, file).map_err(refuse)? {
-        let (at, size): (u64, u64) = (segment.p_paddr(LE).into(), segment.p_memsz(LE).into());
-        if segment.p_type(LE) != elf::PT_LOAD || size == 0 {
-            continue;
-        }
-        if at < RAM || at.saturating_add(size) > RAM + config.memory {
+fn load_elf(ram: &Ram, config: &Config) -> Result<(u64, u64), Error> {
+    let (elf, mut end) = (ElfImage::parse(&config.kernel).map_err(refuse)?, 0);
+    for segment in &elf.segments {
+        let at = segment.physical.start;
+        if at < RAM || segment.physical.end > RAM + config.memory {
             return Err(refuse(format!(
                 "its segment at physical address {at:#x} is not in RAM, which starts at {RAM:#x}"
             )));
         }
-        put(ram, at, segment.data(LE, file).map_err(|()| refuse("it is cut short"))?)?;
-        let offset = linked_entry.wrapping_sub(segment.p_vaddr(LE).into());
-        (entry, end) = (if offset < size { at + offset } else { entry }, end.max(at + size));
+        put(ram, at, segment.bytes)?;
+        end = end.max(segment.physical.end);
     }
-    Ok((entry, end))
+    Ok((elf.physical_entry, end))
 }
 
 impl Entry {

@@ -15,7 +15,6 @@ use serde::{Deserialize, Serialize};
 pub use self::patchers::Patcher;
 use crate::Arch;
 use crate::image::Kernel;
-use crate::image::machine_code;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::symbols::SymbolTable;
 use crate::unwind::x86_64::{Registers, follows_call};
@@ -60,7 +59,7 @@ impl Entry {
         if !kernel.is_linux() || kernel.arch() != Arch::X86 {
             return Self::plain(VirtAddr(start));
         }
-        let code = |start, size| machine_code::in_file(kernel.elf(), start, size);
+        let code = |start, size| kernel.code(start, size);
         let symbol = symbols.lookup(start);
         let whole = symbol.and_then(|it| code(start, (it.start + it.size).wrapping_sub(start)));
         let is_jumped_to = |site| {

@@ -24,7 +24,7 @@ mod names;
 mod tokens;
 
 use crate::Arch;
-use crate::symbols::{Room, TooManySymbols};
+use crate::symbols::{SymbolBudget, TooManySymbols};
 use names::Names;
 use tokens::Tokens;
 
@@ -47,11 +47,11 @@ pub(crate) fn recover(
     image: &[u8],
     base: u64,
     arch: Arch,
-    mut room: Room,
+    mut budget: SymbolBudget,
 ) -> Result<Option<Vec<Entry>>, TooManySymbols> {
     let Some((tokens, names, addresses)) = find(image, base, arch) else { return Ok(None) };
     // One byte may stand for a token of thousands, so all are measured before any is spelt out.
-    names.compressed.iter().try_for_each(|name| room.take(tokens.length(name)))?;
+    names.compressed.iter().try_for_each(|name| budget.take(tokens.length(name)))?;
     let entry = |(compressed, address)| {
         let text = tokens.expand(compressed)?;
         let mut letters = text.chars();

@@ -1,10 +1,7 @@
 //! A plain x86-64 ELF. It starts where it was linked, with its command line at RSI.
 
-use std::io::Cursor;
-
-use linux_loader::loader::{Elf, KernelLoader};
-use object::read::elf::{ElfFile64, ProgramHeader};
-use object::{LittleEndian as LE, elf::PT_LOAD};
+use tprof_introspect::image::{ElfImage, Segment};
+use tprof_introspect::memory::PhysAddr;
 use tprof_vpmu::Choice;
 use zerocopy::IntoBytes;
 
@@ -15,35 +12,34 @@ use crate::arch::x86_64::pmu::rdpmc;
 use crate::{Config, Error, Ram};
 
 pub(super) fn load(ram: &Ram, config: &Config, tables: &mut PageTables) -> Result<Start, Error> {
-    map_segments(config, tables)?;
-    let mut image = Cursor::new(&config.kernel);
-    let loaded = Elf::load(ram.mmap(), None, &mut image, None).map_err(refuse)?;
+    let elf = ElfImage::parse(&config.kernel).map_err(refuse)?;
+    for segment in &elf.segments {
+        map_segment(config, segment, tables)?;
+        put(ram, PhysAddr(segment.physical.start), segment.bytes)?;
+    }
     let has_fallback_idt = matches!(config.pmu, Choice::Model(_));
     if has_fallback_idt {
         put(ram, layout::FALLBACK_IDT, rdpmc::fallback_idt().as_bytes())?;
         put(ram, layout::FALLBACK_HANDLER, &rdpmc::FALLBACK_CODE)?;
     }
     put_command_line(ram, config, usize::MAX)?;
-    Ok(Start { address: loaded.kernel_load.0, argument: layout::COMMAND_LINE.0, has_fallback_idt })
+    Ok(Start { address: elf.entry, argument: layout::COMMAND_LINE.0, has_fallback_idt })
 }
 
-/// Maps each segment that is linked for another address than it is loaded at.
-fn map_segments(config: &Config, tables: &mut PageTables) -> Result<(), Error> {
-    let elf = ElfFile64::<LE>::parse(config.kernel.as_slice()).map_err(refuse)?;
-    let loaded = |it: &&_| ProgramHeader::p_type(*it, LE) == PT_LOAD;
-    for segment in elf.elf_program_headers().iter().filter(loaded) {
-        let (linked, at, size) = (segment.p_vaddr(LE), segment.p_paddr(LE), segment.p_memsz(LE));
-        let bad = |why| refuse_segment(at, why);
-        if size == 0 {
-            continue;
-        }
-        check_segment(config, at, size)?;
-        if linked % PAGE != at % PAGE {
-            return Err(bad("has another offset in its page than its virtual address"));
-        }
-        if linked != at && tables.map(linked..linked.saturating_add(size), at).is_none() {
-            return Err(bad("takes too many page tables; align its two addresses to 2 MiB"));
-        }
+/// Checks a segment, and maps it if it is linked for another address than it is loaded at.
+fn map_segment(
+    config: &Config,
+    segment: &Segment<'_>,
+    tables: &mut PageTables,
+) -> Result<(), Error> {
+    let (linked, at) = (segment.span.start, segment.physical.start);
+    let bad = |why| refuse_segment(at, why);
+    check_segment(config, at, segment.physical.end - at)?;
+    if linked % PAGE != at % PAGE {
+        return Err(bad("has another offset in its page than its virtual address"));
+    }
+    if linked != at && tables.map(segment.span.clone(), at).is_none() {
+        return Err(bad("takes too many page tables; align its two addresses to 2 MiB"));
     }
     Ok(())
 }

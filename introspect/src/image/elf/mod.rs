@@ -1,23 +1,29 @@
 //! The parts of an ELF file that kernels, programs and symbol files share.
 
+mod elf32;
+
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+pub(crate) use elf32::is_64_bit_code;
 use md5::{Digest, Md5};
 use object::LittleEndian as LE;
-use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64};
-use object::read::elf::{
-    FileHeader, NoteIterator, ProgramHeader, SectionHeader, SectionTable, Sym,
-};
+use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64, Sym64};
+use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader, Sym};
 
+use super::binary::{Binary, Region};
 use crate::Arch;
-use crate::bytes::{has, slice_at, u16_at};
+use crate::bytes::{has, slice_at, u16_at, u32_at};
 use crate::image::ImageError;
 use crate::symbols::{
-    Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, Room, SymbolTable, is_mapping_symbol,
+    Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, SymbolBudget, SymbolTable,
+    is_mapping_symbol,
 };
 
 pub(crate) const MAGIC: &[u8] = b"\x7fELF";
+/// Kernels have a handful. Each may name the whole file, so their number bounds the copying.
+pub(crate) const MAX_SEGMENTS: usize = 32;
 const GNU: &[u8] = b"GNU\0";
 /// Notes may overlap, so a hostile file could otherwise have us read it thousands of times.
 const MAX_NOTES: usize = 1024;
@@ -29,33 +35,47 @@ const HIDDEN_VERSION: u16 = 0x8000;
 pub(crate) const XEN_PHYS32_ENTRY: elf::NoteType = elf::NoteType(18);
 /// Set in the address of a function of 32-bit Arm whose instructions are Thumb.
 pub(crate) const THUMB_BIT: u64 = 1;
+/// Section numbers from here on have special meanings.
+const SHN_LORESERVE: u16 = 0xff00;
 
 type Header = FileHeader64<LE>;
 
 /// A loadable segment.
-pub(crate) struct Segment<'a> {
+#[derive(Debug)]
+pub struct Segment<'a> {
     /// Its virtual addresses, with the part that is zeroed.
     pub span: Range<u64>,
+    /// Where it is loaded.
     pub physical: Range<u64>,
+    /// Whether it holds code.
     pub executable: bool,
+    /// Its contents. Zeros follow.
     pub bytes: &'a [u8],
+    offset: u64,
 }
 
+/// A linked ELF of either class. Its tables have 64-bit entries in both.
 pub(crate) struct Elf<'a> {
     file: &'a [u8],
-    header: &'a Header,
-    segments: &'a [ProgramHeader64<LE>],
-    sections: SectionTable<'a, Header>,
+    pub header: Header,
+    pub program_headers: Cow<'a, [ProgramHeader64<LE>]>,
+    sections: Cow<'a, [SectionHeader64<LE>]>,
+    section_names: usize,
+    /// The `.symtab` of a 32-bit file.
+    widened_symbols: Option<Vec<Sym64<LE>>>,
 }
 
 impl<'a> Elf<'a> {
-    /// Accepts a linked file with 64-bit tables, which [`crate::image::widen`] gives to others.
     pub fn parse(file: &'a [u8]) -> Result<Self, ImageError> {
-        let need = |end: u64| match file.len() as u64 {
-            size if size < end => Err(ImageError::Truncated { size, expected: end }),
-            _ => Ok(()),
-        };
-        need(size_of::<Header>() as u64)?;
+        let elf = if is_32_bit(file) { elf32::parse(file)? } else { Self::parse_64_bit(file)? };
+        for (start, size) in elf.sections.iter().filter_map(|section| section.file_range(LE)) {
+            check_length(file, start.saturating_add(size))?;
+        }
+        Ok(elf)
+    }
+
+    fn parse_64_bit(file: &'a [u8]) -> Result<Self, ImageError> {
+        check_length(file, size_of::<Header>() as u64)?;
         // The class and the machine lie at the same offsets in every kind of ELF.
         match (u16_at(file, 18), has(file, 4, &[2])) {
             _ if has(file, 5, &[2]) => return Err(ImageError::BigEndian),
@@ -64,21 +84,52 @@ impl<'a> Elf<'a> {
             (Some(243), _) => return Err(ImageError::OtherArchitecture("RISC-V")),
             _ => return Err(ImageError::OtherArchitecture("another architecture")),
         }
-        let header = Header::parse(file).map_err(malformed)?;
-        if ![elf::ET_EXEC, elf::ET_DYN].contains(&header.e_type(LE)) {
-            return Err(ImageError::NotAKernel("an object file, a module or a core dump"));
-        }
-        let table_end = |start: u64, count: u16, size: u16| {
-            start.saturating_add(u64::from(count) * u64::from(size))
+        let header = *Header::parse(file).map_err(malformed)?;
+        check_linked(&header)?;
+        let check_table = |start: u64, count: u16, size: u16| {
+            check_length(file, start.saturating_add(u64::from(count) * u64::from(size)))
         };
-        need(table_end(header.e_phoff(LE), header.e_phnum(LE), header.e_phentsize(LE)))?;
-        need(table_end(header.e_shoff(LE), header.e_shnum(LE), header.e_shentsize(LE)))?;
-        for section in header.section_headers(LE, file).map_err(malformed)? {
-            need(section.file_range(LE).map_or(0, |(start, size)| start.saturating_add(size)))?;
-        }
-        let segments = header.program_headers(LE, file).map_err(malformed)?;
-        let sections = header.sections(LE, file).map_err(malformed)?;
-        Ok(Self { file, header, segments, sections })
+        check_table(header.e_phoff(LE), header.e_phnum(LE), header.e_phentsize(LE))?;
+        check_table(header.e_shoff(LE), header.e_shnum(LE), header.e_shentsize(LE))?;
+        let sections = header.section_headers(LE, file).map_err(malformed)?;
+        Ok(Self {
+            file,
+            header,
+            program_headers: header.program_headers(LE, file).map_err(malformed)?.into(),
+            sections: sections.into(),
+            section_names: section_names(&header, sections.len(), file)?,
+            widened_symbols: None,
+        })
+    }
+
+    /// Its segments and sections. The caller moves the file into [`Binary::bytes`].
+    pub fn to_binary(&self) -> Result<Binary, ImageError> {
+        // Every name that is looked for is shorter, and thousands may share one of megabytes.
+        const MAX_NAME: usize = 32;
+        let names = self.section_bytes(self.section_names).unwrap_or_default();
+        let segment = |it: Segment<'_>| Region {
+            name: Box::default(),
+            span: it.span,
+            in_file: it.offset..it.offset + it.bytes.len() as u64,
+            is_code: it.executable,
+        };
+        let section = |it: &SectionHeader64<LE>| {
+            let name = names.iter().skip(it.sh_name(LE) as usize).take(MAX_NAME).copied();
+            let in_file = match it.file_range(LE) {
+                Some((start, size)) if !is_compressed(it) => start..start.saturating_add(size),
+                _ => 0..0,
+            };
+            let name = name.take_while(|&byte| byte != 0).collect();
+            Region { name, span: span(it), in_file, is_code: is_code(it) }
+        };
+        Ok(Binary {
+            arch: self.arch(),
+            is_i386: self.is_i386(),
+            bytes: Vec::new(),
+            segments: self.segments()?.into_iter().map(segment).collect(),
+            sections: self.sections.iter().map(section).collect(),
+            build_id: self.build_id().to_vec(),
+        })
     }
 
     pub fn arch(&self) -> Arch {
@@ -92,7 +143,7 @@ impl<'a> Elf<'a> {
     /// Whether this expects an operating system under it: it names a dynamic linker or an ABI, or
     /// it is a library, which has no entry point.
     pub fn is_user_program(&self) -> bool {
-        self.segments.iter().any(|segment| segment.p_type(LE) == elf::PT_INTERP)
+        self.program_headers.iter().any(|segment| segment.p_type(LE) == elf::PT_INTERP)
             || self.note(GNU, elf::NT_GNU_ABI_TAG).is_some()
             || self.header.e_type(LE) == elf::ET_DYN && self.header.e_entry(LE) == 0
     }
@@ -112,11 +163,12 @@ impl<'a> Elf<'a> {
                 span: segment.p_vaddr(LE)..end(segment.p_vaddr(LE))?,
                 physical: segment.p_paddr(LE)..end(segment.p_paddr(LE))?,
                 executable: segment.p_flags(LE).contains(elf::PF_X),
+                offset,
             })
         };
         let loaded =
             |it: &&ProgramHeader64<LE>| it.p_type(LE) == elf::PT_LOAD && it.p_memsz(LE) > 0;
-        self.segments.iter().filter(loaded).map(read).collect()
+        self.program_headers.iter().filter(loaded).map(read).collect()
     }
 
     /// Where the entry point is loaded. One that lies in no segment is taken to be physical.
@@ -134,8 +186,8 @@ impl<'a> Elf<'a> {
     /// The address and bytes of the section called `name`, unless it is compressed.
     pub fn contents(&self, name: &str) -> Option<(u64, &'a [u8])> {
         let section = self.section_named(name)?;
-        let plain = !section.sh_flags(LE).contains(elf::SHF_COMPRESSED);
-        plain.then_some((section.sh_addr(LE), section.data(LE, self.file).ok()?))
+        (!is_compressed(section))
+            .then_some((section.sh_addr(LE), section.data(LE, self.file).ok()?))
     }
 
     /// Linkers put the section table last, so this is the length of an embedded file.
@@ -205,7 +257,7 @@ impl<'a> Elf<'a> {
                 it.p_type(LE) == elf::PT_LOAD && it.p_flags(LE).contains(elf::PF_X)
             };
             return self
-                .segments
+                .program_headers
                 .iter()
                 .filter(is_code)
                 .map(|it| in_file(it.file_range(LE)))
@@ -226,12 +278,11 @@ impl<'a> Elf<'a> {
 
     /// The offset of each mapping symbol in code, and whether it announces instructions.
     fn mapping_symbols(&self) -> Option<impl Iterator<Item = (u64, bool)>> {
-        let table = self.sections.symbols(LE, self.file, elf::SHT_SYMTAB).ok()?;
-        let strings = self.section_bytes(table.string_section().0)?;
-        Some(table.symbols().iter().filter_map(move |symbol| {
+        let (symbols, strings) = self.symbol_table(elf::SHT_SYMTAB).ok()?;
+        Some(symbols.iter().filter_map(move |symbol| {
             let name = name_at(strings, symbol.st_name(LE) as usize);
-            let index = object::SectionIndex(symbol.st_shndx(LE).0.into());
-            let section = self.sections.section(index).ok().filter(|it| is_code(it))?;
+            let index = usize::from(symbol.st_shndx(LE).0);
+            let section = self.sections.get(index).filter(|it| is_code(it))?;
             let address = Some(symbol.st_value(LE)).filter(|it| span(section).contains(it))?;
             let offset = section.file_range(LE)?.0 + (address - section.sh_addr(LE));
             is_mapping_symbol(name).then_some((offset, !name.starts_with(b"$d")))
@@ -239,7 +290,7 @@ impl<'a> Elf<'a> {
     }
 
     /// Where `symbol` is, without the Thumb bit.
-    fn address_of(&self, symbol: &elf::Sym64<LE>) -> u64 {
+    fn address_of(&self, symbol: &Sym64<LE>) -> u64 {
         match (self.arch(), symbol.st_type()) {
             (Arch::Arm, elf::STT_FUNC) => symbol.st_value(LE) & !THUMB_BIT,
             _ => symbol.st_value(LE),
@@ -252,8 +303,8 @@ impl<'a> Elf<'a> {
     }
 
     /// The contents of `.symtab`; empty if the file is stripped.
-    pub fn symbols(&self, room: Room) -> Result<SymbolTable, ImageError> {
-        Ok(self.table(self.definitions(elf::SHT_SYMTAB, room)?))
+    pub fn symbols(&self, budget: SymbolBudget) -> Result<SymbolTable, ImageError> {
+        Ok(self.table(self.definitions(elf::SHT_SYMTAB, budget)?))
     }
 
     /// The contents of `.symtab`, else of `.dynsym`, and `more`.
@@ -261,10 +312,10 @@ impl<'a> Elf<'a> {
         &self,
         mut more: impl Iterator<Item = Definition>,
     ) -> Result<SymbolTable, ImageError> {
-        let room = Room::for_file(self.file.len());
-        let mut definitions = self.definitions(elf::SHT_SYMTAB, room)?;
+        let budget = SymbolBudget::for_file(self.file.len());
+        let mut definitions = self.definitions(elf::SHT_SYMTAB, budget)?;
         if definitions.as_slice().is_empty() {
-            definitions = self.definitions(elf::SHT_DYNSYM, room)?;
+            definitions = self.definitions(elf::SHT_DYNSYM, budget)?;
         }
         more.try_for_each(|definition| definitions.push(definition))?;
         Ok(self.table(definitions))
@@ -273,7 +324,7 @@ impl<'a> Elf<'a> {
     /// The extent of the function at `address` by `.symtab`, without the cost of its names.
     pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
         let code = self.code_sections().find(|code| code.contains(&address))?;
-        let table = self.sections.symbols(LE, self.file, elf::SHT_SYMTAB).ok()?;
+        let (table, _) = self.symbol_table(elf::SHT_SYMTAB).ok()?;
         let symbols = table.iter().map(|it| (self.address_of(it), it.st_size(LE)));
         let symbols = symbols.filter(|(start, _)| code.contains(start));
         let sized = symbols.clone().find(|&(start, size)| address.wrapping_sub(start) < size);
@@ -289,13 +340,31 @@ impl<'a> Elf<'a> {
         SymbolTable::new(definitions, self.code_sections().map(|code| code.end).collect())
     }
 
-    fn definitions(&self, source: elf::SectionType, room: Room) -> Result<Definitions, ImageError> {
-        let table = self.sections.symbols(LE, self.file, source).map_err(malformed)?;
-        let strings = self.section_bytes(table.string_section().0).unwrap_or_default();
+    /// The entries and the strings of the symbol table of this type. Empty if there is none.
+    fn symbol_table(&self, kind: elf::SectionType) -> Result<(&[Sym64<LE>], &[u8]), ImageError> {
+        let Some(table) = self.section_of_type(kind) else { return Ok((&[], &[])) };
+        let symbols = match &self.widened_symbols {
+            None => table.data_as_array(LE, self.file).map_err(malformed)?,
+            Some(symbols) if kind == elf::SHT_SYMTAB => &symbols[..],
+            Some(_) => &[],
+        };
+        let strings = self.section_bytes(table.sh_link(LE) as usize);
+        Ok((symbols, strings.ok_or_else(|| malformed("a symbol table has no strings"))?))
+    }
+
+    fn definitions(
+        &self,
+        source: elf::SectionType,
+        budget: SymbolBudget,
+    ) -> Result<Definitions, ImageError> {
+        let (symbols, strings) = self.symbol_table(source)?;
         let is_dynamic = source == elf::SHT_DYNSYM;
-        let versions = self.contents(".gnu.version").filter(|_| is_dynamic).unwrap_or_default().1;
-        let mut definitions = Definitions::new(room);
-        for (index, symbol) in table.enumerate() {
+        let versions = if is_dynamic { self.contents(".gnu.version") } else { None };
+        let versions = versions.unwrap_or_default().1;
+        let large_indices = self.section_of_type(elf::SHT_SYMTAB_SHNDX);
+        let large_indices = large_indices.and_then(|it| it.data(LE, self.file).ok());
+        let mut definitions = Definitions::new(budget);
+        for (index, symbol) in symbols.iter().enumerate() {
             let name = name_at(strings, symbol.st_name(LE) as usize);
             let describes_file = [elf::STT_FILE, elf::STT_SECTION].contains(&symbol.st_type());
             let (address, size) = (self.address_of(symbol), symbol.st_size(LE));
@@ -307,8 +376,11 @@ impl<'a> Elf<'a> {
             {
                 continue;
             }
-            let section = table.symbol_section(LE, symbol, index).map_err(malformed)?;
-            let kind = match section.and_then(|index| self.sections.section(index).ok()) {
+            let section = match symbol.st_shndx(LE) {
+                elf::SHN_XINDEX => large_indices.and_then(|table| u32_at(table, 4 * index)),
+                number => (number.0 < SHN_LORESERVE).then_some(number.0.into()),
+            };
+            let kind = match section.and_then(|index| self.sections.get(index as usize)) {
                 None => Kind::Absolute,
                 Some(_) if symbol.st_type() == elf::STT_TLS => Kind::Absolute,
                 Some(_) if symbol.st_type() == elf::STT_OBJECT => Kind::Data,
@@ -318,7 +390,7 @@ impl<'a> Elf<'a> {
             // `.symtab` spells versions out: `name@@DEFAULT` and `name@OLDER`.
             let name = String::from_utf8_lossy(name);
             let (name, version) = name.split_once('@').unwrap_or((&name, "@"));
-            let hidden = u16_at(versions, 2 * index.0).is_some_and(|it| it & HIDDEN_VERSION != 0);
+            let hidden = u16_at(versions, 2 * index).is_some_and(|it| it & HIDDEN_VERSION != 0);
             let binding = match symbol.st_bind() {
                 _ if hidden || !version.starts_with('@') => Binding::Superseded,
                 elf::STB_LOCAL => Binding::Local,
@@ -331,25 +403,28 @@ impl<'a> Elf<'a> {
     }
 
     /// `object`'s own search reads each name to its end, and thousands may share one of megabytes.
-    pub fn section_index(&self, name: &str) -> Option<object::SectionIndex> {
-        let names = self.section_bytes(self.header.shstrndx(LE, self.file).ok()? as usize)?;
+    pub fn section_index(&self, name: &str) -> Option<usize> {
+        let names = self.section_bytes(self.section_names)?;
         let name = [name.as_bytes(), b"\0"].concat();
-        let mut sections = self.sections.iter();
-        sections.position(|it| has(names, it.sh_name(LE) as usize, &name)).map(object::SectionIndex)
+        self.sections.iter().position(|it| has(names, it.sh_name(LE) as usize, &name))
     }
 
-    fn section_named(&self, name: &str) -> Option<&'a SectionHeader64<LE>> {
-        self.sections.section(self.section_index(name)?).ok()
+    fn section_named(&self, name: &str) -> Option<&SectionHeader64<LE>> {
+        self.sections.get(self.section_index(name)?)
+    }
+
+    fn section_of_type(&self, kind: elf::SectionType) -> Option<&SectionHeader64<LE>> {
+        self.sections.iter().find(|section| section.sh_type(LE) == kind)
     }
 
     fn section_bytes(&self, index: usize) -> Option<&'a [u8]> {
-        self.sections.section(object::SectionIndex(index)).ok()?.data(LE, self.file).ok()
+        self.sections.get(index)?.data(LE, self.file).ok()
     }
 
     /// Looks in segments too, because either kind of header may have been stripped.
     pub fn note(&self, owner: &[u8], kind: elf::NoteType) -> Option<&'a [u8]> {
         let in_sections = self.sections.iter().map(|section| section.notes(LE, self.file));
-        let in_segments = self.segments.iter().map(|segment| segment.notes(LE, self.file));
+        let in_segments = self.program_headers.iter().map(|segment| segment.notes(LE, self.file));
         let each = |mut notes: NoteIterator<'a, Header>| {
             std::iter::from_fn(move || notes.next().ok().flatten())
         };
@@ -368,6 +443,37 @@ pub(crate) fn is_64_bit(file: &[u8]) -> bool {
 /// Whether `file` is an ELF for 32-bit Arm or either kind of x86, with 32-bit tables.
 pub(crate) fn is_32_bit(file: &[u8]) -> bool {
     file.starts_with(MAGIC) && has(file, 4, &[1]) && matches!(u16_at(file, 18), Some(3 | 40 | 62))
+}
+
+fn check_length(file: &[u8], expected: u64) -> Result<(), ImageError> {
+    match file.len() as u64 {
+        size if size < expected => Err(ImageError::Truncated { size, expected }),
+        _ => Ok(()),
+    }
+}
+
+fn check_linked(header: &impl FileHeader<Endian = LE>) -> Result<(), ImageError> {
+    match header.e_type(LE) {
+        elf::ET_EXEC | elf::ET_DYN => Ok(()),
+        _ => Err(ImageError::NotAKernel("an object file, a module or a core dump")),
+    }
+}
+
+/// The index of the section that holds the names of all `count`.
+fn section_names(
+    header: &impl FileHeader<Endian = LE>,
+    count: usize,
+    file: &[u8],
+) -> Result<usize, ImageError> {
+    if count == 0 {
+        return Ok(0);
+    }
+    let index = header.shstrndx(LE, file).map_err(malformed)? as usize;
+    if index < count { Ok(index) } else { Err(malformed("its section names are missing")) }
+}
+
+fn is_compressed(section: &SectionHeader64<LE>) -> bool {
+    section.sh_flags(LE).contains(elf::SHF_COMPRESSED)
 }
 
 fn span(section: &SectionHeader64<LE>) -> Range<u64> {

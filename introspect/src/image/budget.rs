@@ -11,9 +11,9 @@ pub(crate) const MAX_RATIO: u64 = 32;
 
 /// The bytes that may still be made.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Allowance(u64);
+pub(crate) struct ByteBudget(u64);
 
-impl Allowance {
+impl ByteBudget {
     pub const fn new(grant: u64) -> Self {
         Self(grant)
     }

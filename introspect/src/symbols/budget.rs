@@ -1,9 +1,9 @@
 //! The limits on the symbols of one source.
 //!
 //! Names may overlap in a string table, be spelt in tokens and grow when demangled, so a small file
-//! can hold gigabytes of them. Beside the fixed limits they therefore have an [`Allowance`].
+//! can hold gigabytes of them. Beside the fixed limits they therefore have a [`ByteBudget`].
 
-use crate::image::allowance::Allowance;
+use crate::image::budget::ByteBudget;
 
 /// The most symbols. A distribution's kernel has about 200,000.
 pub(crate) const MAX_SYMBOLS: usize = 4 << 20;
@@ -22,16 +22,16 @@ pub(crate) struct TooManySymbols;
 
 /// What a source may still add.
 #[derive(Clone, Copy)]
-pub(crate) struct Room {
+pub(crate) struct SymbolBudget {
     symbols: usize,
     name_bytes: usize,
-    allowance: Allowance,
+    bytes_left: ByteBudget,
 }
 
-impl Room {
+impl SymbolBudget {
     pub fn for_file(size: usize) -> Self {
-        let allowance = Allowance::new(GRANT).earn(size);
-        Self { symbols: MAX_SYMBOLS, name_bytes: MAX_NAME_BYTES, allowance }
+        let bytes_left = ByteBudget::new(GRANT).earn(size);
+        Self { symbols: MAX_SYMBOLS, name_bytes: MAX_NAME_BYTES, bytes_left }
     }
 
     /// Counts a symbol whose name has `length` bytes.
@@ -43,7 +43,7 @@ impl Room {
 
     /// Counts bytes that were made, be they kept or not.
     pub fn spend(&mut self, bytes: usize) -> Result<(), TooManySymbols> {
-        self.allowance = self.allowance.spend(bytes).ok_or(TooManySymbols)?;
+        self.bytes_left = self.bytes_left.spend(bytes).ok_or(TooManySymbols)?;
         Ok(())
     }
 }

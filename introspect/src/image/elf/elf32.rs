@@ -1,16 +1,13 @@
-//! Rewrites a 32-bit ELF as a 64-bit one, so that nothing else need know of two classes.
+//! Reads the tables of a 32-bit ELF as 64-bit ones, so that nothing else need know of two classes.
 //!
 //! Many Multiboot loaders take only ELF32, so 64-bit kernels pass through `objcopy -O elf32-i386`.
 //! That keeps every section's contents, call frame information and DWARF included, and cuts the
-//! addresses in ELF's own tables to 32 bits. We undo it: the contents stay where they are, and wide
-//! tables are appended.
+//! addresses in ELF's own tables to 32 bits.
 //!
-//! An ELF for 32-bit Arm has lost nothing, and only has its tables widened. Of one for x86, two
-//! things that the tables no longer say are read from the contents: whether the code is 64-bit, and
-//! the upper half of its addresses. A mistake in either leaves samples without a name; it gives
-//! none a wrong one.
+//! So of an ELF for x86, two things are read from the contents: whether the code is 64-bit, and the
+//! upper half of its addresses. A mistake in either leaves samples without a name; it gives none a
+//! wrong one.
 
-use std::borrow::Cow;
 use std::collections::HashSet;
 
 use memchr::memmem;
@@ -19,32 +16,28 @@ use object::elf::{
     SectionHeader64, Sym32, Sym64,
 };
 use object::read::elf::{FileHeader, ProgramHeader, SectionHeader, Sym};
-use object::{LittleEndian as LE, U16, U32, U64, bytes_of, bytes_of_slice};
+use object::{LittleEndian as LE, U16, U32, U64};
 
-use super::ImageError;
-use super::boot::MAX_SEGMENTS;
+use super::{Elf, MAX_SEGMENTS, check_linked, malformed, section_names};
 use crate::bytes::u64_at;
-use crate::image::elf::{is_32_bit, malformed};
+use crate::image::ImageError;
 use crate::symbols::MAX_SYMBOLS;
 
 /// This much code is plenty to tell its kind.
 const CODE_SAMPLE: usize = 1 << 20;
 const UPPER_HALF: u64 = 0xffff_ffff << 32;
 
-/// `file` with 64-bit tables, if it is a 32-bit ELF; else as it is. An x86 machine becomes x86-64
-/// only if the code is 64-bit.
-pub(crate) fn widen(file: &[u8]) -> Result<Cow<'_, [u8]>, ImageError> {
-    if !is_32_bit(file) {
-        return Ok(file.into());
-    }
-    let narrow = Narrow::parse(file).map_err(malformed)?;
-    if narrow.symbols.len() > MAX_SYMBOLS {
+/// An x86 machine becomes x86-64 only if the code is 64-bit.
+pub(super) fn parse(file: &[u8]) -> Result<Elf<'_>, ImageError> {
+    let elf = Elf32::parse(file).map_err(malformed)?;
+    if elf.symbols.len() > MAX_SYMBOLS {
         return Err(ImageError::TooManySymbols);
     }
-    if narrow.segments.len() > MAX_SEGMENTS {
+    if elf.segments.len() > MAX_SEGMENTS {
         return Err(malformed("it has over 32 segments"));
     }
-    Ok(narrow.widen().into())
+    check_linked(elf.header)?;
+    elf.widen()
 }
 
 /// Most moves in 64-bit x86 code have a REX.W prefix. In 32-bit code that byte is a `dec`, which
@@ -58,7 +51,7 @@ pub(crate) fn is_64_bit_code<'a>(code: impl Iterator<Item = &'a [u8]>) -> bool {
     wide * 6 > all
 }
 
-struct Narrow<'a> {
+struct Elf32<'a> {
     file: &'a [u8],
     header: &'a FileHeader32<LE>,
     segments: &'a [ProgramHeader32<LE>],
@@ -66,7 +59,7 @@ struct Narrow<'a> {
     symbols: &'a [Sym32<LE>],
 }
 
-impl<'a> Narrow<'a> {
+impl<'a> Elf32<'a> {
     fn parse(file: &'a [u8]) -> object::Result<Self> {
         let header = FileHeader32::<LE>::parse(file)?;
         let segments = header.program_headers(LE, file)?;
@@ -118,13 +111,15 @@ impl<'a> Narrow<'a> {
 
     /// Gives a virtual address its upper half back.
     fn restorer(&self, is_64_bit: bool) -> impl Fn(U32<LE>) -> U64<LE> {
-        let far = is_64_bit.then(|| self.far_pointer()).flatten().and_then(|pointer| {
+        let far = if is_64_bit { self.far_pointer() } else { None };
+        let far = far.and_then(|pointer| {
             let low = u32::try_from(pointer & !UPPER_HALF).ok()?;
             Some((self.displacement(low)?, pointer & UPPER_HALF))
         });
         move |address| {
             let address = address.get(LE);
-            let upper = match (self.displacement(address).filter(|_| is_64_bit), far) {
+            let upper = match (self.displacement(address), far) {
+                _ if !is_64_bit => 0,
                 (Some(own), Some((displacement, upper))) if own == displacement => upper,
                 // The top 2 GiB, where compilers' kernel code model puts everything.
                 (Some(1..), _) if address.cast_signed() < 0 => UPPER_HALF,
@@ -134,57 +129,38 @@ impl<'a> Narrow<'a> {
         }
     }
 
-    fn widen(&self) -> Vec<u8> {
-        let machine = match self.header.e_machine(LE) {
+    fn widen(&self) -> Result<Elf<'a>, ImageError> {
+        let old = self.header;
+        let machine = match old.e_machine(LE) {
             elf::EM_386 if self.has_64_bit_code() => elf::EM_X86_64,
             machine => machine,
         };
         let restore = self.restorer(machine == elf::EM_X86_64);
-        let mut file = self.file.to_vec();
-        file.resize(file.len().max(size_of::<FileHeader64<LE>>()), 0);
-        let mut append = |bytes: &[u8]| {
-            let offset = file.len().next_multiple_of(8);
-            file.resize(offset, 0);
-            file.extend_from_slice(bytes);
-            (U64::new(LE, offset as u64), U64::new(LE, bytes.len() as u64))
-        };
-
-        let symbols: Vec<_> = self.symbols.iter().map(|it| symbol(it, &restore)).collect();
-        let segments: Vec<_> = self.segments.iter().map(|it| segment(it, &restore)).collect();
-        let mut sections: Vec<_> = self.sections.iter().map(|it| section(it, &restore)).collect();
-        if let Some(table) = sections.iter_mut().find(|it| it.sh_type(LE) == elf::SHT_SYMTAB) {
-            (table.sh_offset, table.sh_size) = append(bytes_of_slice(&symbols));
-            table.sh_entsize = U64::new(LE, size_of::<Sym64<LE>>() as u64);
-        }
-        let mut table = |bytes: &[u8]| match bytes {
-            [] => U64::new(LE, 0),
-            _ => append(bytes).0,
-        };
-        let old = self.header;
         let header = FileHeader64 {
-            e_ident: elf::Ident { class: elf::ELFCLASS64, ..old.e_ident },
+            e_ident: old.e_ident,
             e_type: old.e_type,
             e_machine: U16::new(LE, machine),
             e_version: old.e_version,
             e_entry: restore(old.e_entry),
-            e_phoff: table(bytes_of_slice(&segments)),
-            e_shoff: table(bytes_of_slice(&sections)),
+            e_phoff: wide(old.e_phoff),
+            e_shoff: wide(old.e_shoff),
             e_flags: old.e_flags,
-            e_ehsize: size::<FileHeader64<LE>>(),
-            e_phentsize: size::<ProgramHeader64<LE>>(),
+            e_ehsize: old.e_ehsize,
+            e_phentsize: old.e_phentsize,
             e_phnum: old.e_phnum,
-            e_shentsize: size::<SectionHeader64<LE>>(),
+            e_shentsize: old.e_shentsize,
             e_shnum: old.e_shnum,
             e_shstrndx: old.e_shstrndx,
         };
-        // The 12 bytes by which the header grows held the old program headers.
-        file[..size_of_val(&header)].copy_from_slice(bytes_of(&header));
-        file
+        Ok(Elf {
+            file: self.file,
+            header,
+            program_headers: self.segments.iter().map(|it| segment(it, &restore)).collect(),
+            sections: self.sections.iter().map(|it| section(it, &restore)).collect(),
+            section_names: section_names(old, self.sections.len(), self.file)?,
+            widened_symbols: Some(self.symbols.iter().map(|it| symbol(it, &restore)).collect()),
+        })
     }
-}
-
-pub(super) fn size<T>() -> U16<LE> {
-    U16::new(LE, size_of::<T>().try_into().expect("ELF's records are small"))
 }
 
 fn wide(number: U32<LE>) -> U64<LE> {
