@@ -4,7 +4,7 @@
 use std::path::Path;
 use std::{fs, io};
 
-const SOURCES: [&str; 10] = [
+const SOURCES: [&str; 11] = [
     "../emulated-host/src",
     "../files/src",
     "../guest-images/init",
@@ -13,6 +13,7 @@ const SOURCES: [&str; 10] = [
     "../profile/src",
     "../runner/src",
     "../sampler/src",
+    "../sys/src",
     "../vmm/src",
     "../vpmu/src",
 ];

@@ -156,8 +156,7 @@ mod tests {
         let options = Board::Arm64("gicv2,no-pmu".parse().unwrap()).options(qemu).join(" ");
         assert!(options.contains(",pmu=off ") && options.ends_with("gic-version=2"), "{options}");
         assert_eq!("".parse::<Arm64>().unwrap(), Arm64::default());
-        assert!(
-            matches!("nvhe,pmu=on".parse::<Arm64>(), Err(FindError::UnknownVariant(it)) if it == "pmu=on")
-        );
+        let refused = "nvhe,pmu=on".parse::<Arm64>();
+        assert!(matches!(refused, Err(FindError::UnknownVariant(it)) if it == "pmu=on"));
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 /// A CPU with a thread of its own is `CPU 0/TCG`. Those that count instructions share another.
 const THREAD_NAME: [&str; 2] = ["CPU ", "/TCG\n"];
 
-/// The scheduler's run times of QEMU's CPU threads: Linux, `Documentation/scheduler/sched-stats.rst`.
+/// The run times of QEMU's CPU threads: Linux, `Documentation/scheduler/sched-stats.rst`.
 #[derive(Debug)]
 pub struct CpuClock(Vec<File>);
 

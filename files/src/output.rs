@@ -102,7 +102,9 @@ impl Replacement {
         let real = follow_links(path);
         let beside = || {
             let is_folder = real.as_os_str().as_bytes().ends_with(b"/");
-            let name = real.file_name().filter(|_| !is_folder).ok_or(Errno::ISDIR)?;
+            let (false, Some(name)) = (is_folder, real.file_name()) else {
+                return Err(Errno::ISDIR.into());
+            };
             // A link in /proc can lead to a file that has no name.
             if Identity::of(&real) != Identity::of(path) {
                 return Err(io::Error::from(Errno::PERM));

@@ -175,7 +175,8 @@ impl FileSet {
 }
 
 fn is_within(file: &Path, folder: &Path) -> bool {
-    matches!([file, folder].map(fs::canonicalize), [Ok(file), Ok(folder)] if file.starts_with(&folder))
+    fs::canonicalize(file)
+        .is_ok_and(|file| fs::canonicalize(folder).is_ok_and(|it| file.starts_with(it)))
 }
 
 /// Whether `path` starts as a program, a kernel or a symbol listing does. No output of ours does,

@@ -11,7 +11,7 @@ use crate::image::Image;
 /// Where a vCPU is. Its strings hold the guest's words: escape them before showing them.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Whereabouts {
+pub struct VcpuBacktrace {
     /// The vCPU's index.
     pub cpu: u8,
     /// Its state.
@@ -24,7 +24,7 @@ pub struct Whereabouts {
     pub is_cut: bool,
 }
 
-impl Whereabouts {
+impl VcpuBacktrace {
     /// `batch` holds one sample of the vCPU.
     pub(crate) fn new(cpu: u8, snapshot: Snapshot, mut batch: Batch, image: &Image) -> Self {
         let stack = Place::stack(&mut batch, image).iter().map(Place::to_string).collect();

@@ -77,19 +77,6 @@ impl Error {
     }
 }
 
-/// Whether a write to `path` failed because its reader has left, as `head` does. Any other failure
-/// is an error.
-pub(crate) fn is_broken_pipe(
-    written: io::Result<()>,
-    verb: &'static str,
-    path: &Path,
-) -> Result<bool, Error> {
-    match written {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(true),
-        other => other.map(|()| false).map_err(Error::file(verb, path)),
-    }
-}
-
 pub(crate) fn decode_batch(bytes: &[u8]) -> Result<tprof_profile::Batch, Error> {
     tprof_profile::Batch::from_bytes(bytes).map_err(|it| Error::Engine(it.to_string()))
 }

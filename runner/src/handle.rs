@@ -135,7 +135,7 @@ impl RunHandle {
         self.send(&Order::Window(WindowEvent::Toggle));
     }
 
-    /// Has [`Watcher::counters_wanted`](crate::Watcher::counters_wanted) called.
+    /// Has the watcher get an [`Update::CountersWanted`](crate::Update::CountersWanted).
     pub fn ask_for_counters(&self) {
         self.send(&Order::Counters);
     }

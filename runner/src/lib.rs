@@ -23,13 +23,14 @@ mod plan;
 mod pmu_journal;
 mod recorder;
 mod run;
+mod sink;
 pub mod status;
 mod supervisor;
 mod verdict;
 mod watcher;
 
 pub use arm_build::{ArmBuildError, find_arm_build};
-pub use backtrace::Whereabouts;
+pub use backtrace::VcpuBacktrace;
 pub use confinement::Confinement;
 pub use error::Error;
 pub use handle::RunHandle;
@@ -42,7 +43,7 @@ pub use outcome::{Interruption, Outcome};
 pub use run::Run;
 pub use tprof_introspect::image::Boot;
 pub use tprof_introspect::os::OsKind;
-pub use watcher::{Stage, Watcher};
+pub use watcher::{Stage, Update, Watcher};
 
 /// The most RAM that a guest may have.
 pub const MAX_MEMORY: u64 = 512 << 30;

@@ -1,6 +1,6 @@
 //! How a run ended.
 
-use crate::{Whereabouts, status};
+use crate::{VcpuBacktrace, status};
 
 pub(crate) const CLOSED_PIPE: &str = "stopped because the output's pipe was closed";
 
@@ -31,7 +31,7 @@ pub struct Outcome {
     /// After a crash or a timeout, the last lines of a console that the user has not seen.
     pub console: Vec<String>,
     /// After a crash or a timeout, each vCPU.
-    pub cpus: Vec<Whereabouts>,
+    pub cpus: Vec<VcpuBacktrace>,
 }
 
 impl Outcome {

@@ -1,9 +1,10 @@
 //! One run: plans it, starts its engine, and supervises it to the end.
 
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use tprof_guest_images::copy_out::Receiver;
 
+use crate::handle::START_TIMEOUT;
 use crate::link::{Init, Job};
 use crate::plan::{OpenDisks, Plan};
 use crate::recorder::Recorder;
@@ -15,6 +16,7 @@ pub struct Run {
     job: Job,
     backend: Backend,
     disks: OpenDisks,
+    timeout: Option<Duration>,
     supervisor: Supervisor,
 }
 
@@ -33,7 +35,7 @@ impl Run {
             Receiver::new(&options.payload.copy_out, files, began).map_err(copy_out_error)?;
         let supervisor =
             Supervisor::new(options, &job, backend.accel(), image, deferred, recorder, copy_out)?;
-        Ok(Self { job, backend, disks, supervisor })
+        Ok(Self { job, backend, disks, timeout: options.timeout, supervisor })
     }
 
     /// A handle for other threads.
@@ -49,19 +51,18 @@ impl Run {
     /// Boots the guest, and returns when it has ended.
     pub fn execute(self, watcher: &mut dyn Watcher) -> Result<Outcome, Error> {
         let handle = self.handle();
-        let outcome = self.start_and_supervise(&handle, watcher);
+        let outcome = self.start_and_supervise(watcher);
         handle.set_over();
         outcome
     }
 
-    fn start_and_supervise(
-        self,
-        handle: &RunHandle,
-        watcher: &mut dyn Watcher,
-    ) -> Result<Outcome, Error> {
-        let Self { job, backend, disks, mut supervisor } = self;
+    fn start_and_supervise(self, watcher: &mut dyn Watcher) -> Result<Outcome, Error> {
+        let handle = self.handle();
+        let Self { job, backend, disks, timeout, mut supervisor } = self;
         backend.announce(watcher);
-        supervisor.start_timeout();
+        if let Some(timeout) = timeout {
+            handle.set_timeout(timeout, timeout.max(START_TIMEOUT));
+        }
         let (link, mut emulator) = backend.start(job)?;
         handle.connect(link.try_clone().map_err(|it| Error::Engine(it.to_string()))?);
         let ending = supervisor.read_reports(link, emulator.as_mut(), watcher);

@@ -1,11 +1,11 @@
 //! How a run's caller follows it.
 
-use std::io::{self, Write};
+use std::io;
 use std::path::Path;
 
 use tprof_profile::Batch;
 
-use crate::{Stream, Whereabouts};
+use crate::{Stream, VcpuBacktrace};
 
 /// What a run is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,32 +19,43 @@ pub enum Stage {
     Running,
 }
 
-/// Follows a run as it goes.
-pub trait Watcher {
+/// What a run tells its caller.
+#[derive(Clone, Copy)]
+#[non_exhaustive]
+pub enum Update<'a> {
     /// A message for the user.
-    fn notice(&mut self, text: &str);
-
+    Notice(&'a str),
     /// The run has reached this stage.
-    fn stage(&mut self, _: Stage) {}
+    Stage(Stage),
+    /// One vCPU's answer to [`ask_for_stacks`](crate::RunHandle::ask_for_stacks).
+    Backtrace(&'a VcpuBacktrace),
+    /// [`ask_for_counters`](crate::RunHandle::ask_for_counters) was called.
+    CountersWanted,
+    /// The profile goes to this file, because another run is writing the one that was asked for.
+    ProfileRedirected(&'a Path),
+    /// The next part of the profile, as it was written.
+    Recorded(&'a Batch),
+}
+
+/// Follows a run as it goes. A closure that takes an [`Update`] is one.
+pub trait Watcher {
+    /// Takes the next update.
+    fn update(&mut self, update: Update<'_>);
 
     /// The guest has written to the console that the user sees, or the command to one of its
     /// outputs. By default that goes to our own standard output or error.
     fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
-        match stream {
-            Stream::Stdout => tprof_files::stdout().write_all(bytes),
-            Stream::Stderr => tprof_files::stderr().write_all(bytes),
-        }
+        stream.write_all(bytes)
     }
 
-    /// Where a vCPU is, in answer to [`RunHandle::ask_for_stacks`](crate::RunHandle::ask_for_stacks).
-    fn whereabouts(&mut self, _: &Whereabouts) {}
+    /// Short for an [`Update::Notice`].
+    fn notice(&mut self, text: &str) {
+        self.update(Update::Notice(text));
+    }
+}
 
-    /// [`RunHandle::ask_for_counters`](crate::RunHandle::ask_for_counters) was called.
-    fn counters_wanted(&mut self) {}
-
-    /// The profile goes to this file, because another run is writing the one that was asked for.
-    fn profile_redirected(&mut self, _: &Path) {}
-
-    /// The next part of the profile, as it was written.
-    fn recorded(&mut self, batch: &Batch);
+impl<F: FnMut(Update<'_>)> Watcher for F {
+    fn update(&mut self, update: Update<'_>) {
+        self(update);
+    }
 }

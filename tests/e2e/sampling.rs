@@ -10,8 +10,8 @@ use libtest_mimic::Trial;
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::thread::{CpuSet, sched_getaffinity};
 use serde_json::Value;
-use tprof_profile::{Batch, Source};
-use tprof_runner::{Interruption, Options, Recording, Run, RunHandle, Watcher};
+use tprof_profile::Source;
+use tprof_runner::{Interruption, Options, Recording, Run, RunHandle, Update, Watcher};
 use tprof_sampler::{Event, Settings};
 use tprof_sys::Counter;
 
@@ -84,10 +84,11 @@ fn a_counter_that_never_fires_gives_way_to_the_timer() {
         samples: usize,
     }
     impl Watcher for Log {
-        fn notice(&mut self, text: &str) {
-            self.notices += text;
-        }
-        fn recorded(&mut self, batch: &Batch) {
+        fn update(&mut self, update: Update<'_>) {
+            if let Update::Notice(text) = update {
+                self.notices += text;
+            }
+            let Update::Recorded(batch) = update else { return };
             self.sources.extend(batch.events.iter().map(|event| event.source()));
             let before = self.samples;
             self.samples += batch.samples.len();

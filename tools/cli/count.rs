@@ -7,10 +7,9 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use tprof_analyzer::{Counts, Format, Key};
 use tprof_files::{Replacement, stderr, stdout};
-use tprof_runner::Confinement;
+use tprof_runner::{Confinement, LogTarget, Update};
 use tprof_sampler::DEFAULT_RATE;
 
-use crate::guest::CountingWatcher;
 use crate::sampling::WindowArgs;
 use crate::{guest, report, terminal, values};
 
@@ -79,12 +78,14 @@ pub fn run(args: Args) -> Result<u8> {
     };
     // Keep the guest's console out of a report that a program will read.
     if format != Format::Table && args.output.is_none() && options.payload.command.is_empty() {
-        options.console.get_or_insert(tprof_runner::LogTarget::Stderr);
+        options.console.get_or_insert(LogTarget::Stderr);
     }
     // The intervals of the present run that have been written.
     let (mut written, mut failure) = (0, None);
-    let mut counter = CountingWatcher::new(Counts::by(&args.by), |batch, counts| {
-        let Some(interval) = args.interval else { return };
+    let mut counts = Counts::by(&args.by);
+    let mut watcher = |update: Update<'_>| {
+        guest::show_and_count(update, &mut counts);
+        let (Update::Recorded(batch), Some(interval)) = (update, args.interval) else { return };
         let intervals = u128::from(counts.elapsed_ns()) / interval.as_nanos();
         if (intervals > std::mem::replace(&mut written, intervals) || batch.end.is_some())
             && failure.is_none()
@@ -93,10 +94,9 @@ pub fn run(args: Args) -> Result<u8> {
             terminal::stop_for(&error);
             failure = Some(error);
         }
-    });
-    let mut statuses = (0..args.repeat).map(|_| guest::run(&options, &mut counter));
+    };
+    let mut statuses = (0..args.repeat).map(|_| guest::run(&options, &mut watcher));
     let status = statuses.find(|status| !matches!(status, Ok(0))).unwrap_or(Ok(0))?;
-    let mut counts = counter.counts;
     let written = match failure {
         Some(error) => Err(error),
         None if counts.is_empty() => Ok(()),

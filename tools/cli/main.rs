@@ -173,9 +173,7 @@ fn dispatch() -> anyhow::Result<u8> {
         None => monitor::run(cli.monitor, monitor::Report::Top),
         Some(Command::Monitor(args)) => monitor::run(args, monitor::Report::Summary),
         Some(Command::Top(args)) => top::run(args),
-        Some(Command::Run { guest, .. }) => {
-            guest::run(&guest.into_options()?, &mut guest::StderrWatcher)
-        }
+        Some(Command::Run { guest, .. }) => guest::run(&guest.into_options()?, &mut guest::show),
         Some(Command::Analyze(args)) => analyze::run(args).map(|()| 0),
         Some(Command::Diff(args)) => diff::run(args).map(|()| 0),
         Some(Command::Annotate(args)) => annotate::run(args).map(|()| 0),

@@ -6,8 +6,8 @@ use anyhow::{Result, bail};
 use tprof_analyzer::{Counts, Format, Profile};
 use tprof_files::{stderr, stdout};
 use tprof_profile::Sample;
+use tprof_runner::Update;
 
-use crate::guest::CountingWatcher;
 use crate::sampling::SamplingArgs;
 use crate::{analyze, guest, terminal};
 
@@ -40,7 +40,7 @@ pub enum Report {
 
 /// Records a profile, and returns the exit status.
 pub fn run(args: Args, report: Report) -> Result<u8> {
-    let output = args.output.display().to_string();
+    let mut output = args.output.display().to_string();
     // `gmon.out` is also what profilers customarily call their recording.
     let is_export = Format::of_file(&args.output).is_some_and(|format| format != Format::Gmon);
     if args.output.extension().is_some() && is_export {
@@ -53,15 +53,20 @@ pub fn run(args: Args, report: Report) -> Result<u8> {
 
     // The report is made from a copy, since the file may be one that cannot be read back.
     let (mut profile, mut samples) = (None::<Profile>, 0);
-    let mut collector = CountingWatcher::new(Counts::default(), |batch, _| {
-        samples += batch.samples.iter().map(Sample::weight).sum::<u64>();
-        if let Err(error) = profile.get_or_insert_default().add(batch.clone()) {
-            terminal::say(&error.to_string());
+    let mut counts = Counts::default();
+    let status = guest::run(&options, &mut |update: Update<'_>| {
+        guest::show_and_count(update, &mut counts);
+        if let Update::ProfileRedirected(path) = update {
+            output = path.display().to_string();
+        } else if let Update::Recorded(batch) = update {
+            samples += batch.samples.iter().map(Sample::weight).sum::<u64>();
+            if let Err(error) = profile.get_or_insert_default().add(batch.clone()) {
+                terminal::say(&error.to_string());
+            }
         }
-    });
-    let status = guest::run(&options, &mut collector)?;
-    let output = collector.redirected_to.map_or(output, |path| path.display().to_string());
-    match (profile.filter(|_| !args.quiet), report) {
+    })?;
+    match (profile, report) {
+        _ if args.quiet => {}
         (None, _) => {}
         (Some(_), Report::Summary) => {
             terminal::say(&format!("{samples} samples are in {output}"));

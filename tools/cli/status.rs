@@ -5,7 +5,6 @@
 //! pipe, because the program at the other end may write to the terminal at any time.
 
 use std::io::{self, IsTerminal, Write};
-use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
@@ -14,7 +13,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tprof_files::stderr;
 use tprof_profile::{Batch, Sample};
-use tprof_runner::{Stage, Stream, Watcher, Whereabouts};
+use tprof_runner::{Stage, Stream, Update, Watcher};
 
 use crate::terminal;
 
@@ -120,6 +119,14 @@ impl Line {
         self.is_drawn = true;
     }
 
+    fn count(&mut self, batch: &Batch) {
+        self.samples += batch.samples.iter().map(Sample::weight).sum::<u64>();
+        if let Some(totals) = &batch.totals {
+            self.lost = totals.events.iter().map(|event| event.lost).sum();
+            self.throttled = totals.events.iter().map(|event| event.throttled).sum();
+        }
+    }
+
     fn erase(&mut self) {
         if std::mem::take(&mut self.is_drawn) {
             _ = stderr().write_all(format!("\r{ERASE}").as_bytes());
@@ -146,14 +153,14 @@ impl StatusWatcher<'_> {
 }
 
 impl Watcher for StatusWatcher<'_> {
-    fn notice(&mut self, text: &str) {
-        self.with_line_erased(|inner, _| inner.notice(text));
-    }
-
-    fn stage(&mut self, stage: Stage) {
+    fn update(&mut self, update: Update<'_>) {
         self.with_line_erased(|inner, line| {
-            line.stage = Some(stage);
-            inner.stage(stage);
+            match update {
+                Update::Stage(stage) => line.stage = Some(stage),
+                Update::Recorded(batch) => line.count(batch),
+                _ => {}
+            }
+            inner.update(update);
         });
     }
 
@@ -166,28 +173,5 @@ impl Watcher for StatusWatcher<'_> {
             }),
             _ => self.inner.output(stream, bytes),
         })
-    }
-
-    fn whereabouts(&mut self, cpu: &Whereabouts) {
-        self.with_line_erased(|inner, _| inner.whereabouts(cpu));
-    }
-
-    fn profile_redirected(&mut self, path: &Path) {
-        self.inner.profile_redirected(path);
-    }
-
-    fn counters_wanted(&mut self) {
-        self.with_line_erased(|inner, _| inner.counters_wanted());
-    }
-
-    fn recorded(&mut self, batch: &Batch) {
-        self.with_line_erased(|inner, line| {
-            line.samples += batch.samples.iter().map(Sample::weight).sum::<u64>();
-            if let Some(totals) = &batch.totals {
-                line.lost = totals.events.iter().map(|event| event.lost).sum();
-                line.throttled = totals.events.iter().map(|event| event.throttled).sum();
-            }
-            inner.recorded(batch);
-        });
     }
 }

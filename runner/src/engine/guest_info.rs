@@ -1,4 +1,4 @@
-//! The engine's copy of the [`Description`]. It comes with the job, or is fetched when first needed.
+//! The engine's copy of the [`Description`]. It comes with the job, or is fetched on demand.
 
 use std::sync::{Arc, Once, OnceLock};
 

@@ -8,7 +8,6 @@ pub(crate) mod window;
 
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
-use std::path::Path;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, poll};
@@ -61,12 +60,12 @@ pub enum Stream {
 }
 
 impl Stream {
-    /// Stands in for a path in error messages.
-    pub(crate) fn name(self) -> &'static Path {
-        Path::new(match self {
-            Self::Stdout => "standard output",
-            Self::Stderr => "standard error",
-        })
+    /// Writes to our own stream of this name.
+    pub fn write_all(self, bytes: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Stdout => tprof_files::stdout().write_all(bytes),
+            Self::Stderr => tprof_files::stderr().write_all(bytes),
+        }
     }
 }
 

@@ -2,8 +2,8 @@
 
 mod arch;
 mod boot;
+mod deferred;
 mod disk;
-mod guest_info;
 mod storage;
 
 use std::path::Path;
@@ -16,8 +16,8 @@ use tprof_machine::{Config, Protocol};
 use tprof_sampler::Settings;
 use tprof_vpmu::Journal;
 
+pub(crate) use self::deferred::DeferredFiles;
 pub(crate) use self::disk::OpenDisks;
-pub(crate) use self::guest_info::DeferredFiles;
 use crate::image::Image;
 use crate::link::window::Window;
 use crate::link::{Init, Job};

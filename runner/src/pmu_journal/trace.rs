@@ -2,15 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::path::PathBuf;
 
 use serde::Serialize;
-use tprof_files::Log;
 use tprof_vpmu::{Description, Finding};
 
 use crate::backtrace::Place;
-use crate::error::is_broken_pipe;
-use crate::{Error, LogTarget, Stream, Watcher};
+use crate::sink::Sink;
+use crate::{Error, LogTarget, Watcher};
 
 const VERB: &str = "write the PMU trace to";
 const NS_PER_SECOND: u64 = 1_000_000_000;
@@ -98,44 +96,31 @@ impl Line<'_> {
 }
 
 pub(crate) struct Trace {
-    /// None for standard error.
-    file: Option<Log>,
-    path: PathBuf,
+    sink: Sink,
     is_json: bool,
     /// The lines since the last flush.
     pending: Vec<u8>,
 }
 
 impl Trace {
-    pub(crate) fn create(to: &LogTarget) -> Result<Self, Error> {
-        let (file, path) = match to {
-            LogTarget::Stderr => (None, Stream::Stderr.name().into()),
-            LogTarget::File(path) => {
-                (Some(Log::open(path).map_err(Error::file(VERB, path))?), path.clone())
-            }
-        };
-        let ending = path.extension().unwrap_or_default();
+    pub(crate) fn create(target: &LogTarget) -> Result<Self, Error> {
+        let sink = Sink::open(target, VERB)?;
+        let ending = sink.name().extension().unwrap_or_default();
         let is_json = ["json", "jsonl"].iter().any(|it| ending.eq_ignore_ascii_case(it));
-        Ok(Self { file, path, is_json, pending: Vec::new() })
+        Ok(Self { sink, is_json, pending: Vec::new() })
     }
 
-    /// Empties the file of an earlier run's trace.
     pub(crate) fn begin(&mut self) -> Result<(), Error> {
-        self.file.as_mut().map_or(Ok(()), Log::begin).map_err(Error::file(VERB, &self.path))
+        self.sink.begin(VERB)
     }
 
     pub(crate) fn add(&mut self, line: &Line<'_>) -> Result<(), Error> {
         let out = &mut self.pending;
         let written = if self.is_json { line.write_json(out) } else { line.write_text(out) };
-        written.map_err(Error::file(VERB, &self.path))
+        written.map_err(Error::file(VERB, self.sink.name()))
     }
 
     pub(crate) fn flush(&mut self, watcher: &mut dyn Watcher) -> Result<(), Error> {
-        let written = match &mut self.file {
-            Some(file) => file.write_all(&self.pending),
-            None => watcher.output(Stream::Stderr, &self.pending),
-        };
-        self.pending.clear();
-        is_broken_pipe(written, VERB, &self.path).map(drop)
+        self.sink.write(&std::mem::take(&mut self.pending), VERB, watcher).map(drop)
     }
 }

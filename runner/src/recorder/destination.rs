@@ -21,7 +21,7 @@ const VERB: &str = "write the profile";
 const OLD: &str = "old";
 /// How many runs can ask for one name at a time.
 const MAX_CONCURRENT_RUNS: u32 = 1000;
-/// A profile holds the command line and the guest's code, so only its owner may read it, as with perf.
+/// A profile holds the command line and the guest's code, so only its owner may read it.
 const MODE: u32 = 0o600;
 
 /// A place where a profile can be written. Nothing there has been touched yet.

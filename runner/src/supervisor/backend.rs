@@ -11,7 +11,7 @@ use tprof_machine::{Config, Protocol};
 use crate::arm_build::{ArmBuild, stale_warning};
 use crate::host::{why_no_pmu_model, why_not_kvm};
 use crate::link::{self, Job};
-use crate::{Accel, Error, Stage, Watcher, engine};
+use crate::{Accel, Error, Stage, Update, Watcher, engine};
 
 fn host_for(guest: Protocol) -> Result<Host, FindError> {
     if !guest.is_arm() {
@@ -81,7 +81,7 @@ impl Backend {
         if let Some(warning) = engine.as_deref().and_then(stale_warning) {
             watcher.notice(&warning);
         }
-        watcher.stage(Stage::StartingHost);
+        watcher.update(Update::Stage(Stage::StartingHost));
     }
 
     /// Returns the link to the engine, and the emulator, which must outlive the link. From here on

@@ -8,8 +8,9 @@ use crate::link::Ending;
 use crate::outcome::CLOSED_PIPE;
 use crate::pmu_journal::PmuJournalReader;
 use crate::recorder::Recorder;
+use crate::sink::Sink;
 use crate::verdict::{Evidence, Troubles};
-use crate::{Error, Interruption, Outcome, Watcher, status};
+use crate::{Error, Interruption, Outcome, Update, Watcher, status};
 
 /// A command's status when SIGPIPE has killed it.
 const SIGPIPE_STATUS: u8 = 128 + 13;
@@ -37,7 +38,7 @@ impl Supervisor {
             os: self.image.kernel.os(),
             interruption,
             console: &self.tail,
-            console_was_shown: self.console.is_shown(),
+            console_was_shown: self.console.iter().any(|it| matches!(it, Sink::Stream(_))),
         };
         let outcome = evidence.judge(ending, std::mem::take(&mut self.final_backtraces));
         let outcome = self.amend(outcome, Some(ending), troubles);
@@ -64,7 +65,7 @@ impl Supervisor {
             Err(error) => End::new(status::FAILURE, error.to_string()),
         };
         if let Some(last) = recorder.finish(end, troubles.records())? {
-            watcher.recorded(&last);
+            watcher.update(Update::Recorded(&last));
         }
         Ok(())
     }

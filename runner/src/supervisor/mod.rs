@@ -4,7 +4,6 @@
 //! error is held back, so that the samples still on their way reach the profile.
 
 mod backend;
-mod console;
 mod finish;
 mod header;
 mod output;
@@ -23,20 +22,22 @@ use tprof_machine::check_violations;
 use tprof_profile::{self as profile, Batch};
 
 pub(crate) use self::backend::Backend;
-use self::console::ConsoleSinks;
 use self::header::header;
+use self::output::{WRITE_CONSOLE, console_sinks};
 use self::shutdown::Shutdown;
 use self::triggers::StartStopTriggers;
 use crate::error::decode_batch;
-use crate::handle::START_TIMEOUT;
 use crate::image::Image;
 use crate::link::window::WindowEvent;
 use crate::link::{self, Ending, Glance, Init, Job, Order, Report};
 use crate::plan::DeferredFiles;
 use crate::pmu_journal::PmuJournalReader;
 use crate::recorder::{Recorded, Recorder};
+use crate::sink::Sink;
 use crate::verdict::{ConsoleTail, KernelLogReader, OutputMatcher};
-use crate::{Accel, Error, Interruption, Options, RunHandle, Stage, Watcher, Whereabouts};
+use crate::{
+    Accel, Error, Interruption, Options, RunHandle, Stage, Update, VcpuBacktrace, Watcher,
+};
 
 /// After this long without a report, the emulated arm64 host gets an [`Order::Kick`].
 const KICK_PERIOD: Duration = Duration::from_secs(2);
@@ -50,8 +51,8 @@ pub(crate) struct Supervisor {
     init: Init,
     accel: Accel,
     needs_kicks: bool,
-    timeout: Option<Duration>,
-    console: ConsoleSinks,
+    /// Those that still have a reader.
+    console: Vec<Sink>,
     triggers: StartStopTriggers,
     matcher: OutputMatcher,
     shutdown: Shutdown,
@@ -64,7 +65,7 @@ pub(crate) struct Supervisor {
     copy_out: Receiver,
     header: profile::Run,
     recorder: Option<Recorder>,
-    final_backtraces: Vec<Whereabouts>,
+    final_backtraces: Vec<VcpuBacktrace>,
     /// Whether the reader of one of the command's outputs has left.
     has_closed_output: bool,
     /// Why the guest's output, trace or files could not be written.
@@ -93,8 +94,7 @@ impl Supervisor {
             init: job.init,
             accel,
             needs_kicks: accel == Accel::Emulated && job.machine.protocol.is_arm(),
-            timeout: options.timeout,
-            console: ConsoleSinks::open(options.console.as_ref(), job.init)?,
+            console: console_sinks(options.console.as_ref(), job.init)?,
             triggers: StartStopTriggers::new(
                 recording.and_then(|it| it.start_on.clone()),
                 recording.and_then(|it| it.stop_on.clone()),
@@ -111,12 +111,6 @@ impl Supervisor {
             has_closed_output: false,
             failure: None,
         })
-    }
-
-    pub(crate) fn start_timeout(&self) {
-        if let Some(timeout) = self.timeout {
-            self.handle.set_timeout(timeout, timeout.max(START_TIMEOUT));
-        }
     }
 
     /// Acts on reports until the last one. `None` if we disconnected without waiting for it.
@@ -136,7 +130,7 @@ impl Supervisor {
                 }
                 Report::InitStarted => self.command_started(watcher),
                 Report::Reached(event) => self.triggers.reached(event),
-                Report::CountersWanted => watcher.counters_wanted(),
+                Report::CountersWanted => watcher.update(Update::CountersWanted),
                 Report::Notice(text) => watcher.notice(&text),
                 Report::Console(bytes) => {
                     self.shutdown.read_console(&bytes, &self.handle);
@@ -164,7 +158,7 @@ impl Supervisor {
                     let Some(journal) = &mut it.pmu_journal else { return Ok(()) };
                     journal.read(cpu, records, &it.image, watcher)
                 }),
-                Report::Glance(glance) => watcher.whereabouts(&self.locate(glance)?),
+                Report::Glance(glance) => watcher.update(Update::Backtrace(&self.locate(glance)?)),
                 Report::LastGlance(glance) => self.final_backtraces.push(self.locate(glance)?),
                 Report::Ended(ending) => return ending.map(Some).map_err(Error::Engine),
             }
@@ -208,18 +202,22 @@ impl Supervisor {
 
     fn guest_started(&mut self, watcher: &mut dyn Watcher) -> Result<(), Error> {
         self.handle.set_started();
-        self.console.begin()?;
+        self.console.iter_mut().try_for_each(|sink| sink.begin(WRITE_CONSOLE))?;
         self.pmu_journal.as_mut().map_or(Ok(()), PmuJournalReader::begin)?;
-        watcher.stage(if self.init == Init::Own { Stage::Running } else { Stage::Booting });
+        watcher.update(Update::Stage(if self.init == Init::Own {
+            Stage::Running
+        } else {
+            Stage::Booting
+        }));
         if self.init != Init::Command {
             self.triggers.start_timers(&self.handle);
         }
         let Some(recorder) = &mut self.recorder else { return Ok(()) };
-        watcher.recorded(&recorder.begin(self.header.clone())?);
+        watcher.update(Update::Recorded(&recorder.begin(self.header.clone())?));
         if let Some(path) = recorder.redirected_path() {
             let shown = path.display();
             watcher.notice(&format!("another run is writing the profile; this one's is {shown}"));
-            watcher.profile_redirected(path);
+            watcher.update(Update::ProfileRedirected(path));
             self.copy_out.files().add(Usage::Output, "-o", [path]);
         }
         Ok(())
@@ -240,7 +238,7 @@ impl Supervisor {
     }
 
     fn command_started(&mut self, watcher: &mut dyn Watcher) {
-        watcher.stage(Stage::Running);
+        watcher.update(Update::Stage(Stage::Running));
         self.triggers.start_timers(&self.handle);
     }
 
@@ -254,14 +252,19 @@ impl Supervisor {
         Ok(())
     }
 
-    fn locate(&self, glance: Glance) -> Result<Whereabouts, Error> {
-        Ok(Whereabouts::new(glance.cpu, glance.snapshot, decode_batch(&glance.batch)?, &self.image))
+    fn locate(&self, glance: Glance) -> Result<VcpuBacktrace, Error> {
+        Ok(VcpuBacktrace::new(
+            glance.cpu,
+            glance.snapshot,
+            decode_batch(&glance.batch)?,
+            &self.image,
+        ))
     }
 
     fn record(&mut self, mut batch: Batch, watcher: &mut dyn Watcher) -> Result<(), Error> {
         let Some(recorder) = &mut self.recorder else { return Ok(()) };
         match recorder.record(&mut batch, &self.image)? {
-            Recorded::Written => watcher.recorded(&batch),
+            Recorded::Written => watcher.update(Update::Recorded(&batch)),
             Recorded::ReachedMaxSize => {
                 self.handle.send(&Order::Window(WindowEvent::Stop));
                 watcher.notice("the profile has reached --max-size; the guest runs on unsampled");

@@ -8,6 +8,7 @@ use crate::link::Order;
 use crate::link::window::WindowEvent;
 use crate::{RunHandle, When};
 
+#[derive(Default)]
 pub(crate) struct StartStopTriggers {
     /// The triggers that have not fired yet.
     waiting: Vec<(When, WindowEvent)>,
@@ -19,11 +20,7 @@ pub(crate) struct StartStopTriggers {
 impl StartStopTriggers {
     pub(crate) fn new(start: Option<When>, stop: Option<When>) -> Self {
         let waiting = [start.zip(Some(WindowEvent::Start)), stop.zip(Some(WindowEvent::Stop))];
-        Self {
-            waiting: waiting.into_iter().flatten().collect(),
-            starts_at: None,
-            lines: Lines::default(),
-        }
+        Self { waiting: waiting.into_iter().flatten().collect(), ..Self::default() }
     }
 
     /// Times count from this call.

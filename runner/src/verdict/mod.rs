@@ -11,7 +11,7 @@ pub(crate) use self::console_tail::ConsoleTail;
 pub(crate) use self::output_matcher::OutputMatcher;
 pub(crate) use self::trouble::{KernelLogReader, Troubles};
 use crate::link::{Ending, Init};
-use crate::{Accel, Interruption, Outcome, Whereabouts, status};
+use crate::{Accel, Interruption, Outcome, VcpuBacktrace, status};
 
 /// What the supervisor knows of a run, besides the engine's [`Ending`].
 pub(crate) struct Evidence<'a> {
@@ -24,7 +24,7 @@ pub(crate) struct Evidence<'a> {
 }
 
 impl Evidence<'_> {
-    pub(crate) fn judge(&self, ending: &Ending, mut cpus: Vec<Whereabouts>) -> Outcome {
+    pub(crate) fn judge(&self, ending: &Ending, mut cpus: Vec<VcpuBacktrace>) -> Outcome {
         cpus.sort_by_key(|it| it.cpu);
         let mut outcome = self.verdict(ending, &cpus);
         if !outcome.is_orderly && (status::CRASH..=status::FAILURE).contains(&outcome.status) {
@@ -36,7 +36,7 @@ impl Evidence<'_> {
         outcome
     }
 
-    fn verdict(&self, ending: &Ending, cpus: &[Whereabouts]) -> Outcome {
+    fn verdict(&self, ending: &Ending, cpus: &[VcpuBacktrace]) -> Outcome {
         let crash = |reason: String| Outcome::abrupt(status::CRASH, reason);
         let init = &ending.init;
         let panic = if self.os.has_kernel_log() { self.console.panic_message() } else { None };
@@ -79,7 +79,7 @@ impl Evidence<'_> {
         }
     }
 
-    fn unrunnable(&self, cpu: u8, why: &str, cpus: &[Whereabouts]) -> Outcome {
+    fn unrunnable(&self, cpu: u8, why: &str, cpus: &[VcpuBacktrace]) -> Outcome {
         if !cpus.iter().any(|it| it.cpu == cpu && it.snapshot.has_code()) {
             return Outcome::abrupt(status::CRASH, format!("vCPU {cpu} jumped out of RAM"));
         }

@@ -2,7 +2,7 @@
 //!
 //! The first line that matches either pattern decides, so the verdict does not depend on how soon
 //! the guest is stopped. A line that has no newline yet is not judged at once, since `tests done`
-//! may go on `: 3 failed`. It is judged when its writer has been idle for a while, or the run has ended.
+//! may go on `: 3 failed`. It is judged after a pause, or when the run has ended.
 
 use std::time::{Duration, Instant};
 

@@ -2,18 +2,36 @@
 
 mod args;
 mod outcome;
-mod watchers;
 
 use std::io;
 
 use anyhow::Result;
-use tprof_runner::{Options, Run, Watcher};
+use tprof_analyzer::Counts;
+use tprof_files::stderr;
+use tprof_runner::{Options, Run, Update, Watcher};
 
 pub use self::args::Args;
 pub use self::outcome::{report_outcome, write_stack};
-pub use self::watchers::{CountingWatcher, StderrWatcher};
 use crate::status::Status;
 use crate::terminal;
+
+/// Shows notices and backtraces on standard error.
+pub fn show(update: Update<'_>) {
+    match update {
+        Update::Notice(text) => terminal::say(text),
+        Update::Backtrace(cpu) => _ = write_stack(cpu, &mut stderr()),
+        _ => {}
+    }
+}
+
+/// The same, and keeps the totals in `counts`, to show them on request.
+pub fn show_and_count(update: Update<'_>, counts: &mut Counts) {
+    match update {
+        Update::Recorded(batch) => counts.add(batch),
+        Update::CountersWanted => _ = counts.write_progress(&mut stderr()),
+        other => show(other),
+    }
+}
 
 /// Runs a guest with our input and signals, says how it ended, and returns the exit status.
 pub fn run(options: &Options, watcher: &mut dyn Watcher) -> Result<u8> {

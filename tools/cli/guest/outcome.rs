@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use tprof_analyzer::printable;
 use tprof_files::stderr;
-use tprof_runner::{Outcome, Whereabouts};
+use tprof_runner::{Outcome, VcpuBacktrace};
 
 use crate::terminal;
 
@@ -31,9 +31,9 @@ fn write_crash_state(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> 
     if outcome.cpus.is_empty() { Ok(()) } else { writeln!(out) }
 }
 
-pub fn write_stack(it: &Whereabouts, out: &mut impl Write) -> io::Result<()> {
+pub fn write_stack(it: &VcpuBacktrace, out: &mut impl Write) -> io::Result<()> {
     write!(out, "\nvCPU {} ", it.cpu)?;
-    let Some((leaf, callers)) = it.stack.split_first().filter(|_| !it.snapshot.is_reset()) else {
+    let (false, [leaf, callers @ ..]) = (it.snapshot.is_reset(), it.stack.as_slice()) else {
         return writeln!(out, "has no state: it was never started, or KVM has reset it");
     };
     let doing = if it.snapshot.is_idle { "is halted" } else { "is" };

@@ -3,12 +3,10 @@
 use std::io;
 
 use anyhow::{Context, Result};
-use tprof_profile::Batch;
-use tprof_runner::{Stream, Watcher, Whereabouts};
+use tprof_runner::{Stream, Update, Watcher};
 
 use super::Dashboard;
-use crate::guest::StderrWatcher;
-use crate::terminal;
+use crate::{guest, terminal};
 
 /// The rows of each event.
 const ROWS: usize = 20;
@@ -40,7 +38,7 @@ impl Plain {
     fn write(&mut self, bytes: &[u8]) {
         self.is_mid_line = bytes.last().map_or(self.is_mid_line, |&last| last != b'\n');
         if self.failure.is_none()
-            && let Err(error) = StderrWatcher.output(self.stream, bytes)
+            && let Err(error) = self.stream.write_all(bytes)
         {
             terminal::stop_for(&error);
             self.failure = Some(error);
@@ -49,23 +47,16 @@ impl Plain {
 }
 
 impl Watcher for Plain {
-    fn notice(&mut self, text: &str) {
-        StderrWatcher.notice(text);
-    }
-
     fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         if stream != self.stream {
-            return StderrWatcher.output(stream, bytes);
+            return stream.write_all(bytes);
         }
         self.write(bytes);
         Ok(())
     }
 
-    fn whereabouts(&mut self, cpu: &Whereabouts) {
-        StderrWatcher.whereabouts(cpu);
-    }
-
-    fn recorded(&mut self, batch: &Batch) {
+    fn update(&mut self, update: Update<'_>) {
+        let Update::Recorded(batch) = update else { return guest::show(update) };
         match self.dashboard.add(batch) {
             Ok(true) => self.show(),
             // The run's end cuts an interval short, and every sample belongs in some snapshot.

@@ -19,13 +19,12 @@ use ratatui::widgets::{Block, Borders, Paragraph};
 use ratatui::{Frame, Terminal, TerminalOptions, Viewport};
 use signal_hook::consts::{SIGHUP, SIGINT};
 use tprof_profile::Batch;
-use tprof_runner::{Interruption, RunHandle, Stage, Stream, Watcher, Whereabouts};
+use tprof_runner::{Interruption, RunHandle, Stage, Stream, Update, Watcher};
 
 use super::Dashboard;
 use super::backlog::Backlog;
 use super::tty::Tty;
-use crate::guest::{self, StderrWatcher};
-use crate::{status, terminal};
+use crate::{guest, status, terminal};
 
 /// How soon a change or a resize shows.
 const TICK: Duration = Duration::from_millis(50);
@@ -81,6 +80,18 @@ impl Screen {
         }
         _ = self.output(Stream::Stderr, lines);
     }
+
+    fn add(&mut self, batch: &Batch) {
+        let mut state = self.state.lock();
+        let had_begun = state.dashboard.live.has_begun();
+        match state.dashboard.add(batch) {
+            Ok(has_ended) => state.has_changed |= has_ended || !had_begun,
+            Err(error) => {
+                drop(state);
+                self.notice(&error.to_string());
+            }
+        }
+    }
 }
 
 impl Drop for Screen {
@@ -100,38 +111,26 @@ impl Drop for Screen {
 }
 
 impl Watcher for Screen {
-    fn notice(&mut self, text: &str) {
-        self.write_message(terminal::message(text).as_bytes());
-    }
-
-    fn stage(&mut self, stage: Stage) {
-        self.lock_to_update().stage = Some(stage);
+    fn update(&mut self, update: Update<'_>) {
+        match update {
+            Update::Notice(text) => self.write_message(terminal::message(text).as_bytes()),
+            Update::Stage(stage) => self.lock_to_update().stage = Some(stage),
+            Update::Backtrace(cpu) => {
+                let mut lines = Vec::new();
+                _ = guest::write_stack(cpu, &mut lines);
+                self.write_message(&lines);
+            }
+            Update::Recorded(batch) => self.add(batch),
+            _ => {}
+        }
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
         if !terminal::is_terminal(stream) {
-            return terminal::stop_on_hang_up(StderrWatcher.output(stream, bytes));
+            return terminal::stop_on_hang_up(stream.write_all(bytes));
         }
         self.lock_to_update().backlog.push(bytes);
         Ok(())
-    }
-
-    fn whereabouts(&mut self, cpu: &Whereabouts) {
-        let mut lines = Vec::new();
-        _ = guest::write_stack(cpu, &mut lines);
-        self.write_message(&lines);
-    }
-
-    fn recorded(&mut self, batch: &Batch) {
-        let mut state = self.state.lock();
-        let had_begun = state.dashboard.live.has_begun();
-        match state.dashboard.add(batch) {
-            Ok(has_ended) => state.has_changed |= has_ended || !had_begun,
-            Err(error) => {
-                drop(state);
-                self.notice(&error.to_string());
-            }
-        }
     }
 }
 

@@ -1,4 +1,4 @@
-//! Gathers the guest's description for the engine, before the boot or when it asks.
+//! Defers reading the kernel and the initrd until the engine asks for the guest's description.
 //!
 //! Unpacking a kernel and recovering its names, types and unwind rules can take longer than booting
 //! it. A command that is not profiled needs none of them unless it crashes or is stopped, so for
