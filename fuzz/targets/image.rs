@@ -31,7 +31,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         }
     }
     tprof_guest_images::fuzz_program(&file);
-    Kernel::skim(&file).map_err(check_message).ok();
+    Kernel::parse_header(&file).map_err(check_message).ok();
     LoadPlan::multiboot(&file).map_err(check_message).ok();
     LoadPlan::pvh(&file).map_err(check_message).ok();
     Kernel::parse(&file).map(|it| kernel(&it)).map_err(check_message).ok();

@@ -2,7 +2,7 @@
 
 #![no_main]
 
-use tprof_introspect::os::linux::log::{FinalState, KernelLog, MOST_LINES};
+use tprof_introspect::os::linux::log::{FinalState, KernelLog, MAX_LINES};
 
 libfuzzer_sys::fuzz_target!(|input: (Option<u64>, bool, bool, &[u8], &str)| {
     let (taint, has_panicked, has_all_records, records, console) = input;
@@ -14,6 +14,6 @@ libfuzzer_sys::fuzz_target!(|input: (Option<u64>, bool, bool, &[u8], &str)| {
     let troubles = log.troubles(FinalState { taint, has_panicked, has_all_records });
     assert!(troubles.len() <= 64);
     for trouble in troubles {
-        assert!((1..=MOST_LINES).contains(&trouble.lines.len()) && trouble.count != 0);
+        assert!((1..=MAX_LINES).contains(&trouble.lines.len()) && trouble.count != 0);
     }
 });

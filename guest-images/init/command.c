@@ -10,13 +10,13 @@
 
 #include "init.h"
 
-#define BELL_DEVICE "/dev/ttyS1"
+#define DOORBELL_DEVICE "/dev/ttyS1"
 
 enum { POLLIN = 1, POLLOUT = 4 };
 enum { PTRACE_TRACEME = 0, PTRACE_DETACH = 17 };
 enum { SIGTRAP = 5, SIGTERM = 15, SIGCONT = 18, SIGSTOP = 19 };
 enum { WSTOPPED = 2, WEXITED = 4, WNOWAIT = 0x1000000, CLD_EXITED = 1, CLD_TRAPPED = 4 };
-enum slot { INPUT, OUTPUT, ERRORS, BELL, CHILDREN, LOG, SLOTS };
+enum slot { INPUT, OUTPUT, ERRORS, DOORBELL, CHILDREN, LOG, SLOTS };
 
 /* Poll skips a slot whose descriptor is negative. */
 static struct pollfd {
@@ -38,8 +38,8 @@ static void discard(enum slot slot)
     }
 }
 
-/* Opens the bell raw: each byte wakes us, and none is echoed. */
-static int open_bell(void)
+/* Opens the doorbell raw: each byte wakes us, and none is echoed. */
+static int open_doorbell(void)
 {
     enum { TCSETS = 0x5402, B115200 = 0010002, CS8 = 060, CREAD = 0200, CLOCAL = 04000, VMIN = 6 };
     static const struct {
@@ -47,10 +47,10 @@ static int open_bell(void)
         uint8_t discipline, characters[19];
     } raw = {.control = B115200 | CS8 | CREAD | CLOCAL, .characters[VMIN] = 1};
 
-    int bell = open_at(AT_FDCWD, BELL_DEVICE, O_RDWR | O_NOCTTY | O_NONBLOCK);
-    long result = bell < 0 ? bell : sys(ioctl, bell, TCSETS, &raw);
-    must(result, "set up", BELL_DEVICE " (it needs devtmpfs and two serial ports)");
-    return bell;
+    int doorbell = open_at(AT_FDCWD, DOORBELL_DEVICE, O_RDWR | O_NOCTTY | O_NONBLOCK);
+    long result = doorbell < 0 ? doorbell : sys(ioctl, doorbell, TCSETS, &raw);
+    must(result, "set up", DOORBELL_DEVICE " (it needs devtmpfs and two serial ports)");
+    return doorbell;
 }
 
 /* Makes the pipe for a stream, keeps our end in its slot, and gives the command's end. */
@@ -101,7 +101,7 @@ static int load(const struct settings *settings)
     block_signals(child_signal | pipe_signal);
     long children = sys(signalfd4, -1, &child_signal, sizeof child_signal, O_CLOEXEC | O_NONBLOCK);
     slots[CHILDREN] = (struct pollfd){.fd = must(children, "make", "a signalfd"), .events = POLLIN};
-    slots[BELL] = (struct pollfd){.fd = open_bell(), .events = POLLIN};
+    slots[DOORBELL] = (struct pollfd){.fd = open_doorbell(), .events = POLLIN};
 
     const int streams[3] = {make_pipe(INPUT), make_pipe(OUTPUT), make_pipe(ERRORS)};
     int command = must(sys(clone, SIGCHLD), "start", settings->program);
@@ -114,7 +114,7 @@ static int load(const struct settings *settings)
 /* The input pipe has room. */
 static void relay_input(void)
 {
-    static char pending[MOST_DATA];
+    static char pending[MAX_DATA];
     static int next, end;
 
     if (next == end) {
@@ -152,8 +152,8 @@ static long relay_output(enum slot slot)
 /* Moves the bytes that the last poll found ready. */
 static void relay(void)
 {
-    if (slots[BELL].revents) {
-        discard(BELL);
+    if (slots[DOORBELL].revents) {
+        discard(DOORBELL);
         slots[INPUT].events = POLLOUT;
     }
     if (slots[INPUT].revents)
@@ -250,7 +250,7 @@ static void follow(int command, int log)
             time_left = (struct timespec){.nanoseconds = LOG_REST_MS * 1000000};
             timeout = is_ending ? NULL : &time_left;
         }
-        if (slots[BELL].revents && !is_ending && vmm_call(OP_SHOULD_END, 0) > 0) {
+        if (slots[DOORBELL].revents && !is_ending && vmm_call(OP_SHOULD_END, 0) > 0) {
             sys(kill, -1, SIGTERM);
             is_ending = true;
             time_left = (struct timespec){.seconds = SECONDS_TO_TERMINATE};

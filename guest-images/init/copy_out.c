@@ -8,7 +8,7 @@ struct header {
     uint32_t kind, number, length;
 };
 
-enum { MOST_DEPTH = 128, MOST_BODY = MOST_DATA - sizeof(struct header) };
+enum { MAX_DEPTH = 128, MAX_BODY = MAX_DATA - sizeof(struct header) };
 
 static char *const body = request.data + sizeof(struct header);
 
@@ -35,7 +35,7 @@ static long send_contents(int file)
 {
     /* Files in /proc and /sys do not know their size, so only the end of the data counts. */
     long length;
-    while ((length = sys(read, file, body, MOST_BODY)) > 0)
+    while ((length = sys(read, file, body, MAX_BODY)) > 0)
         send(DATA, 0, length);
     return length;
 }
@@ -79,7 +79,7 @@ static long send_entry(int folder, const char *name, int depth)
     /* A socket or FIFO in a folder has no contents to lose. */
     if (type != S_IFDIR && type != S_IFREG)
         return depth ? 0 : -EOPNOTSUPP;
-    if (type == S_IFDIR && depth == MOST_DEPTH)
+    if (type == S_IFDIR && depth == MAX_DEPTH)
         return -ELOOP;
 
     /* A file such as trace_pipe would wait for more for ever. */

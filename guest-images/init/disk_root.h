@@ -1,4 +1,4 @@
-/* What the parts that prepare a root on disk offer each other. graft.c tells the story. */
+/* Declarations for preparing a root on disk. install.c has the overview. */
 #pragma once
 
 #include "init.h"
@@ -10,10 +10,10 @@ extern int init_folder;
 /* In that folder: the disk's root, with nothing mounted in it. */
 #define BARE_ROOT "disk"
 
-/* graft.c */
-void begin_graft(const struct settings *settings);
-void graft_packed_files(void);
-void end_graft(void);
+/* install.c */
+void begin_install(const struct settings *settings);
+void install_packed_files(void);
+void end_install(void);
 /* These three take absolute paths, and also serve a root in memory. */
 void make_folder(const char *path, int mode);
 void make_parents(char *path);
@@ -21,7 +21,7 @@ void make_link(const char *path, const char *target);
 /* Adds "/name" to a path of `length` bytes, and gives the new length. */
 size_t descend(char path[PATH_MAX], size_t length, const char *name);
 /* Makes `from` appear at `to`, which is in memory and vacant. */
-void graft(const char *from, const char *to);
+void bind_entry(const char *from, const char *to);
 
 /* additions.c */
 

@@ -13,7 +13,7 @@ enum { NAP_MS = 20 };
 /* Going to sleep and waking up. */
 enum { OWN_SWITCHES = 2 };
 /* A task that is always runnable may never end. One that only wakes often is most likely a poll. */
-enum { MOST_BUSY_NAPS = 10000 / NAP_MS, MOST_DISTURBED_NAPS = 500 / NAP_MS };
+enum { MAX_BUSY_NAPS = 10000 / NAP_MS, MAX_DISTURBED_NAPS = 500 / NAP_MS };
 
 struct activity {
     uint32_t switches, runnable;
@@ -32,7 +32,7 @@ static uint32_t number_after(const char *text, const char *label)
 
 static struct activity read_activity(int stat)
 {
-    long length = sys(pread64, stat, request.data, MOST_DATA - 1);
+    long length = sys(pread64, stat, request.data, MAX_DATA - 1);
     request.data[length < 0 ? 0 : length] = '\0';
     return (struct activity){.switches = number_after(request.data, "\nctxt "),
                              .runnable = number_after(request.data, "\nprocs_running ")};
@@ -43,7 +43,7 @@ bool wait_until_idle(void)
     /* It is never closed, since that would leave RCU a callback. */
     int stat = open_at(AT_FDCWD, "/proc/stat", O_RDONLY);
     struct activity now = read_activity(stat);
-    for (int busy = 0, disturbed = 0; busy < MOST_BUSY_NAPS;) {
+    for (int busy = 0, disturbed = 0; busy < MAX_BUSY_NAPS;) {
         struct activity before = now;
         struct timespec nap = {.nanoseconds = NAP_MS * 1000000};
         sys(ppoll, NULL, 0, &nap);
@@ -52,7 +52,7 @@ bool wait_until_idle(void)
             busy++;
         else if (now.switches - before.switches <= OWN_SWITCHES)
             return true;
-        else if (++disturbed == MOST_DISTURBED_NAPS)
+        else if (++disturbed == MAX_DISTURBED_NAPS)
             return true;
     }
     return false;

@@ -1,4 +1,4 @@
-/* What the parts of the built-in init offer each other. main.c tells the story. */
+/* Declarations that the files of the built-in init share. main.c has the overview. */
 #pragma once
 
 #include "linux.h"
@@ -41,13 +41,13 @@ enum op {
     OP_SHOULD_END,
 };
 
-enum { MOST_DATA = 65536 };
+enum { MAX_DATA = 65536 };
 
 extern struct request {
     uint32_t op, length;
     int32_t result;
     uint32_t serial;
-    char data[MOST_DATA];
+    char data[MAX_DATA];
 } request;
 
 void vmm_connect(void);

@@ -1,5 +1,5 @@
 /*
- * The little of Linux's interface that init uses. Init has no C library, so that it is small and
+ * The part of Linux's interface that init uses. Init has no C library, so that it is small and
  * builds wherever there is a compiler. The values are those of the kernel's uapi headers.
  */
 #pragma once

@@ -37,7 +37,7 @@ bool relay_log(void)
     do {
         result = sys(read, log, request.data + length, LONGEST_RECORD);
         length += result > 0 ? result : 0;
-    } while ((result > 0 || result == OVERWRITTEN) && length <= MOST_DATA - LONGEST_RECORD);
+    } while ((result > 0 || result == OVERWRITTEN) && length <= MAX_DATA - LONGEST_RECORD);
     if (length)
         vmm_call(OP_LOG, length);
     return result > 0;
@@ -46,14 +46,14 @@ bool relay_log(void)
 void flush_log(void)
 {
     /* A kernel can write its log as fast as we read it. */
-    enum { MOST_REQUESTS = 256 };
-    for (int sent = 0; sent < MOST_REQUESTS && relay_log(); sent++) {
+    enum { MAX_REQUESTS = 256 };
+    for (int sent = 0; sent < MAX_REQUESTS && relay_log(); sent++) {
     }
 }
 
 void report_taint(void)
 {
-    long length = sys(pread64, taint, request.data, MOST_DATA);
+    long length = sys(pread64, taint, request.data, MAX_DATA);
     if (length > 0)
         vmm_call(OP_TAINT, length);
 }

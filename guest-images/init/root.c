@@ -106,10 +106,10 @@ static void prepare_root_in_memory(void)
 void prepare_root(const struct settings *settings)
 {
     if (settings->root) {
-        begin_graft(settings);
+        begin_install(settings);
         make_folder("/tmp", 01777);
         mount_file_systems();
-        graft_packed_files();
+        install_packed_files();
     } else {
         prepare_root_in_memory();
     }
@@ -121,6 +121,6 @@ void prepare_root(const struct settings *settings)
     make_parents(settings->workdir);
     make_folder(settings->workdir, 0755);
     if (settings->root)
-        end_graft();
+        end_install();
     must(sys(chdir, settings->workdir), "enter", settings->workdir);
 }

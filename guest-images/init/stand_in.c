@@ -25,7 +25,7 @@ void cover(char folder[PATH_MAX], size_t length)
     sys(fchmodat, AT_FDCWD, ".", status.mode);
     for (const struct dirent *entry; (entry = next_entry(&listing));) {
         descend(folder, length, entry->name);
-        graft(folder, entry->name);
+        bind_entry(folder, entry->name);
     }
     folder[length] = '\0';
     must(sys(mount, ".", folder, NULL, MS_MOVE), "cover", folder);

@@ -57,11 +57,11 @@ void vmm_pin_request(void)
  */
 static int call(enum op op, uint32_t length, uint32_t reply_room)
 {
-    enum { UNANSWERED = INT32_MIN, MOST_TRIES = 1000 };
+    enum { UNANSWERED = INT32_MIN, MAX_TRIES = 1000 };
     if (!++request.serial)
         request.serial++;
 
-    for (int tries = 0; tries < MOST_TRIES; tries++) {
+    for (int tries = 0; tries < MAX_TRIES; tries++) {
         touch(offsetof(struct request, data) + (length > reply_room ? length : reply_room));
         request.op = op;
         request.length = length;
@@ -86,7 +86,7 @@ int vmm_read_stdin(uint32_t most)
 
 uint32_t append(uint32_t length, const char *text)
 {
-    while (*text && length < MOST_DATA)
+    while (*text && length < MAX_DATA)
         request.data[length++] = *text++;
     return length;
 }

@@ -1,4 +1,4 @@
-//! What Linux turns to when it executes a file: an ELF's loader, or a script's interpreter.
+//! What Linux needs to execute a file: an ELF's loader, or a script's interpreter.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -8,7 +8,7 @@ use object::elf::{FileHeader32, FileHeader64};
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, FileKind};
 
-/// What the kernel turns to when it executes a file.
+/// The other program that the kernel starts to execute a file.
 #[derive(Debug, PartialEq)]
 pub(crate) enum Needs {
     /// A static program, or no program at all.
@@ -51,7 +51,9 @@ fn script(contents: &[u8]) -> Option<Needs> {
     let interpreter = path(words.next()?);
 
     let mut through_env = None;
-    while let Some(word) = words.next().filter(|_| interpreter.ends_with("env")) {
+    while interpreter.ends_with("env")
+        && let Some(word) = words.next()
+    {
         let word = word.strip_prefix(b"-S").unwrap_or(word);
         if matches!(word, b"-u" | b"--unset" | b"-C" | b"--chdir") {
             words.next();

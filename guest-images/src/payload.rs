@@ -56,7 +56,7 @@ impl CopyIn {
 
     /// The file of the target's root that is meant instead of the host's.
     fn in_root(&self, archive: &Archive) -> Option<Rooted> {
-        archive.find_in_root(&self.host).filter(|_| self.host.is_absolute())
+        if self.host.is_absolute() { archive.find_in_root(&self.host) } else { None }
     }
 }
 
@@ -140,7 +140,7 @@ impl Payload {
         root: &mut Archive,
     ) -> Result<Settings, PackError> {
         let on_host = self.copy_in.iter().filter(|copy| copy.in_root(root).is_none());
-        Archive::survey(on_host.map(|copy| copy.host.as_path()))?;
+        Archive::check_copies(on_host.map(|copy| copy.host.as_path()))?;
         let here = env::current_dir().map_err(PackError::reading(Path::new(".")))?;
         let workdir = self.workdir.as_ref().map_or(here.clone(), |workdir| here.join(workdir));
         let mut guest = Guest { root, here, workdir, path: SearchPath::default() };
@@ -235,8 +235,10 @@ impl Guest<'_> {
                     let place = self.root.resolve(guest);
                     self.root.is_dir(&place)
                 };
-                let name = host.file_name().filter(|_| is_folder && !host.is_dir());
-                name.map_or(guest.clone(), |name| guest.join(name))
+                match host.file_name() {
+                    Some(name) if is_folder && !host.is_dir() => guest.join(name),
+                    _ => guest.clone(),
+                }
             }
             None => self.workdir.join(host),
         };

@@ -13,14 +13,14 @@
 //! code. If it cannot reach a page it leaves `result` alone, and init repeats the call with the
 //! same `serial`, by which the VMM knows not to act on it twice.
 //!
-//! The VMM cannot call init. When there is new input, or the command is to end, it rings a bell:
+//! The VMM cannot call init. When there is new input, or the command is to end, it rings a doorbell:
 //! any byte on `/dev/ttyS1`.
 
 /// The I/O port that takes a request's address.
 pub const PORT: u16 = 0x600;
 /// The size of a request's `data`.
-pub const MOST_DATA: usize = 65536;
-/// The result of [`Request::ReadStdin`] when there is no input now: init waits for the bell.
+pub const MAX_DATA: usize = 65536;
+/// The result of [`Request::ReadStdin`] when there is no input now: init waits for the doorbell.
 pub const AGAIN: i32 = -11;
 /// The result of a write that nobody will read: the command then finds its pipe broken.
 pub const CLOSED: i32 = -32;
@@ -42,7 +42,7 @@ pub enum Request<'a> {
     Stderr(&'a [u8]),
     /// Asks for input. The reply is some bytes, none at the end of the input, or [`AGAIN`].
     ReadStdin {
-        /// The longest reply that init has room for; at least 1 and at most [`MOST_DATA`].
+        /// The longest reply that init has room for; at least 1 and at most [`MAX_DATA`].
         most: usize,
     },
     /// The command ended with this status, as a shell would give it.
@@ -65,12 +65,12 @@ impl<'a> Request<'a> {
     /// The request with this `op` and `data`, or `None` if init would never send it.
     pub fn decode(op: u32, data: &'a [u8]) -> Option<Self> {
         Some(match (op, data) {
-            _ if data.len() > MOST_DATA => return None,
+            _ if data.len() > MAX_DATA => return None,
             (1, &[is_busy]) => Self::Started { is_busy: is_busy != 0 },
             (2, _) => Self::Stdout(data),
             (3, _) => Self::Stderr(data),
             (4, _) => match u32::from_le_bytes(data.try_into().ok()?) as usize {
-                most @ 1..=MOST_DATA => Self::ReadStdin { most },
+                most @ 1..=MAX_DATA => Self::ReadStdin { most },
                 _ => return None,
             },
             (5, &[status]) => Self::Exited(status),
@@ -92,7 +92,7 @@ mod tests {
 
     #[test]
     fn requests_that_init_never_sends_are_refused() {
-        let long = vec![0; MOST_DATA + 1];
+        let long = vec![0; MAX_DATA + 1];
         let (nothing, too_much) = (0u32.to_le_bytes(), 65537u32.to_le_bytes());
         for (op, data) in [
             (0, &[][..]),

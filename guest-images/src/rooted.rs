@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 
 /// Linux follows this many links in one path (`MAXSYMLINKS`).
-pub(crate) const MOST_LINKS: usize = 40;
+pub(crate) const MAX_LINKS: usize = 40;
 
 /// A file under a folder that stands for some system's root.
 pub(crate) struct Rooted {
@@ -42,7 +42,7 @@ type ReadLink<'a> = &'a dyn Fn(&Path) -> Option<PathBuf>;
 /// `path` with no link in it, unless they form a loop.
 pub(crate) fn follow_links(path: &Path, read_link: ReadLink) -> Option<PathBuf> {
     let mut place = PathBuf::from("/");
-    walk(&mut place, path, read_link, &mut { MOST_LINKS })?;
+    walk(&mut place, path, read_link, &mut { MAX_LINKS })?;
     Some(place)
 }
 

@@ -55,7 +55,7 @@ pub struct Root {
 }
 
 impl Root {
-    /// The root that a kernel command line names. The last word on each matter counts.
+    /// The root that a kernel command line names. Of a repeated option, the last counts.
     pub fn named_in(arguments: &str) -> Option<Self> {
         let mut root = Self::default();
         for word in arguments.split_whitespace().take_while(|&word| word != "--") {

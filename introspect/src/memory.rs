@@ -1,7 +1,7 @@
 //! Guest addresses, and the traits through which guest memory arrives.
 //!
-//! A read copies, because the guest may change its memory at any time. A read that fails is an
-//! everyday outcome with nothing to explain, so it is `None` and not an error.
+//! A read copies, because the guest may change its memory at any time. Reads often fail, and need
+//! no explanation, so a failure is `None` and not an error.
 
 use std::fmt;
 use std::ops::Add;

@@ -1,6 +1,6 @@
-//! What happens when an entry from the guest meets a file of the host's.
+//! Resolves conflicts between an entry from the guest and an existing file on the host.
 //!
-//! The guest simply replaces only what nobody will miss: a file that the user named as the
+//! The guest replaces only these: a file that the user named as the
 //! destination, one that was copied in, or one that an earlier copy left. And it does so only if
 //! that has not changed since the run began. Otherwise both versions are kept, and one gets a
 //! numbered name, as with `cp --backup=numbered`.

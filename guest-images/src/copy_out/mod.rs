@@ -25,9 +25,9 @@ use merge::Merger;
 use place::{Folder, NewEntry, NewFile, Place};
 use stream::Record;
 
-const MOST_BYTES: u64 = 16 << 30;
-const MOST_ENTRIES: u32 = 1_000_000;
-const MOST_DEPTH: usize = 128;
+const MAX_BYTES: u64 = 16 << 30;
+const MAX_ENTRIES: u32 = 1_000_000;
+const MAX_DEPTH: usize = 128;
 
 /// A guest file or folder to bring back.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -209,7 +209,7 @@ impl Receiver {
     fn apply(&mut self, record: Record) -> Result<(), CopyOutError> {
         match record {
             Record::Folder { name, mode } => {
-                if self.folders.len() == MOST_DEPTH {
+                if self.folders.len() == MAX_DEPTH {
                     return Err(CopyOutError::TooLarge);
                 }
                 let Destination { guest, place, existing } = self.begin(name)?;
@@ -224,7 +224,7 @@ impl Receiver {
             Record::Data(bytes) => {
                 let (_, place, file) = self.file.as_mut().ok_or(CopyOutError::Malformed)?;
                 self.bytes += bytes.len() as u64;
-                if self.bytes > MOST_BYTES {
+                if self.bytes > MAX_BYTES {
                     return Err(CopyOutError::TooLarge);
                 }
                 file.write(bytes).map_err(writing(&place.path()))?;
@@ -252,7 +252,7 @@ impl Receiver {
     /// Where the entry that starts now goes. At the top, the guest's name for it is ignored.
     fn begin(&mut self, name: &OsStr) -> Result<Destination, CopyOutError> {
         self.entries += 1;
-        if self.entries > MOST_ENTRIES {
+        if self.entries > MAX_ENTRIES {
             return Err(CopyOutError::TooLarge);
         }
         let destination = match self.folders.last() {

@@ -1,4 +1,4 @@
-//! Writing on the host for a hostile guest.
+//! Creates files on the host under names from an untrusted guest.
 //!
 //! No path from the guest is ever opened. A [`Place`] is an open folder and one checked name in
 //! it, and nothing here follows a link, so the guest cannot lead us out of a destination.
@@ -19,7 +19,7 @@ use tprof_files::{Draft, hidden_name, rename_to_new};
 /// The extended attribute in which a copied file has its size and time, as we left them.
 const STAMP: &str = "user.tprof-vmm.copied-out";
 /// How many numbered versions one name can have.
-const MOST_VERSIONS: u32 = 10_000;
+const MAX_VERSIONS: u32 = 10_000;
 
 /// An open folder on the host.
 #[derive(Clone, Debug)]
@@ -98,7 +98,7 @@ impl Place {
         &self,
         mut take: impl FnMut(&OsStr) -> io::Result<()>,
     ) -> io::Result<PathBuf> {
-        for number in 1..=MOST_VERSIONS {
+        for number in 1..=MAX_VERSIONS {
             let mut name = self.name.clone();
             name.push(format!(".~{number}~"));
             match take(&name) {

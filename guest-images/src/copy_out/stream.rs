@@ -13,7 +13,7 @@ use std::os::unix::ffi::OsStrExt;
 use rustix::io::Errno;
 
 use super::CopyOutError;
-use crate::protocol::MOST_DATA;
+use crate::protocol::MAX_DATA;
 
 #[derive(Debug)]
 pub(super) enum Record<'a> {
@@ -43,7 +43,7 @@ impl<'a> Record<'a> {
     pub(super) fn take(bytes: &mut &'a [u8]) -> Result<Option<Self>, CopyOutError> {
         let (&[kind, number, length, ..], _) = bytes.as_chunks::<4>() else { return Ok(None) };
         let [kind, number, length] = [kind, number, length].map(u32::from_le_bytes);
-        if length as usize > MOST_DATA {
+        if length as usize > MAX_DATA {
             return Err(CopyOutError::Malformed);
         }
         let Some((body, rest)) = bytes[12..].split_at_checked(length as usize) else {

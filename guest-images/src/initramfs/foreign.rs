@@ -17,7 +17,7 @@ impl Archive {
     pub(crate) fn find_in_root(&self, name: &Path) -> Option<Rooted> {
         let root = self.target_root.as_deref()?;
         if name.as_os_str().as_encoded_bytes().contains(&b'/') {
-            return Rooted::find(root, name).filter(|_| name.is_absolute());
+            return if name.is_absolute() { Rooted::find(root, name) } else { None };
         }
         STANDARD_PATH.iter().find_map(|folder| Rooted::find(root, &Path::new(folder).join(name)))
     }

@@ -16,13 +16,13 @@ use tprof_introspect::Arch;
 use super::{Archive, Entry, PackError};
 use crate::libraries::{self, LOADER_CACHE};
 use crate::needs::Needs;
-use crate::rooted::{MOST_LINKS, Rooted};
+use crate::rooted::{MAX_LINKS, Rooted};
 use crate::target::{BuiltFor, HOST_ARCH};
 
 /// The most that an archive takes from the host.
-const MOST_BYTES: u64 = 2 << 30;
+const MAX_BYTES: u64 = 2 << 30;
 /// Linux gives up on a chain of `#!` interpreters at about this depth.
-const MOST_INTERPRETERS: usize = 5;
+const MAX_INTERPRETERS: usize = 5;
 
 /// The program after a script's `#!/usr/bin/env`.
 #[derive(Debug)]
@@ -44,7 +44,7 @@ impl Archive {
 
     /// The same, but [`Archive::add_env_interpreters`] must follow.
     pub(crate) fn host_program(&mut self, host: &Path) -> Result<(), PackError> {
-        self.add_program(host, MOST_INTERPRETERS)
+        self.add_program(host, MAX_INTERPRETERS)
     }
 
     /// Adds the programs that the scripts so far will look for on `PATH`, unless `is_supplied`.
@@ -62,7 +62,7 @@ impl Archive {
             }
             let found = which::which(&name).ok();
             folders.extend(found.as_deref().and_then(Path::parent).map(PathBuf::from));
-            self.attempt(is_optional, |it| {
+            self.add_dependencies(is_optional, |it| {
                 it.add_interpreter((&script, &name), found.as_deref(), levels_left)
             })?;
         }
@@ -71,7 +71,7 @@ impl Archive {
 
     /// Runs `add`, which adds what a program needs. A folder may well hold programs that cannot run
     /// on this host, and never will: their needs are optional.
-    fn attempt(
+    fn add_dependencies(
         &mut self,
         is_optional: bool,
         add: impl FnOnce(&mut Self) -> Result<(), PackError>,
@@ -98,7 +98,7 @@ impl Archive {
 
     /// The same for a program of the target's root.
     pub(crate) fn rooted_program(&mut self, program: &Rooted) -> Result<(), PackError> {
-        self.add_rooted_program(program, MOST_INTERPRETERS)
+        self.add_rooted_program(program, MAX_INTERPRETERS)
     }
 
     fn add_rooted_program(&mut self, file: &Rooted, levels_left: usize) -> Result<(), PackError> {
@@ -203,7 +203,7 @@ impl Archive {
     pub(crate) fn mirror_path(&mut self, host: &Path) -> Result<PathBuf, PackError> {
         let asked = path::absolute(host).map_err(PackError::reading(host))?;
         let real = host.canonicalize().map_err(PackError::reading(host))?;
-        self.mirror_links(&asked, &mut { MOST_LINKS });
+        self.mirror_links(&asked, &mut { MAX_LINKS });
         let mut place = self.resolve(&asked);
         if real.is_dir() {
             return Ok(place);
@@ -249,11 +249,11 @@ impl Archive {
         // Files in /proc are longer than they claim, so the read has a bound of its own.
         let mut contents = Vec::new();
         File::open(host)
-            .and_then(|file| file.take(MOST_BYTES - self.host_bytes + 1).read_to_end(&mut contents))
+            .and_then(|file| file.take(MAX_BYTES - self.host_bytes + 1).read_to_end(&mut contents))
             .map_err(PackError::reading(host))?;
         self.host_bytes += contents.len() as u64;
-        if self.host_bytes > MOST_BYTES {
-            self.host_bytes = MOST_BYTES;
+        if self.host_bytes > MAX_BYTES {
+            self.host_bytes = MAX_BYTES;
             return Err(PackError::TooLarge(host.into()));
         }
         let mode = metadata.mode() & 0o777;
@@ -278,14 +278,16 @@ impl Archive {
                     continue;
                 }
                 let place = self.resolve(&guest);
-                self.attempt(path != host, |it| it.add_needs(&path, &place, MOST_INTERPRETERS))?;
+                self.add_dependencies(path != host, |it| {
+                    it.add_needs(&path, &place, MAX_INTERPRETERS)
+                })?;
             }
         }
         Ok(())
     }
 
     /// Refuses what [`Archive::copy`] would, from metadata alone and so before anything is read.
-    pub(crate) fn survey<'a>(hosts: impl Iterator<Item = &'a Path>) -> Result<(), PackError> {
+    pub(crate) fn check_copies<'a>(hosts: impl Iterator<Item = &'a Path>) -> Result<(), PackError> {
         let mut bytes = 0;
         for item in hosts.flat_map(walk) {
             let (path, metadata) = item?;
@@ -349,7 +351,7 @@ fn check(path: &Path, metadata: &Metadata, bytes: u64) -> Result<(), PackError> 
         Err(PackError::NotExecutable(path.into()))
     } else if !metadata.is_file() {
         Err(PackError::Special(path.into()))
-    } else if metadata.len() > MOST_BYTES - bytes {
+    } else if metadata.len() > MAX_BYTES - bytes {
         Err(PackError::TooLarge(path.into()))
     } else {
         Ok(())

@@ -1,6 +1,6 @@
 //! Builds an initramfs: a cpio archive in the `newc` format.
 //!
-//! The kernel's unpacker makes no missing parent and drops, without a word, what it cannot
+//! The kernel's unpacker makes no missing parent and silently drops what it cannot
 //! create. So an [`Archive`] is kept as a tree, in which paths resolve as they will in the guest,
 //! and is written out parents first. `host` adds the host's files and programs to that tree,
 //! and `foreign` those of another architecture.
@@ -19,7 +19,7 @@ use tprof_introspect::Arch;
 use self::host::EnvLookup;
 pub(crate) use self::host::is_executable;
 pub use crate::error::PackError;
-use crate::rooted::{self, MOST_LINKS};
+use crate::rooted::{self, MAX_LINKS};
 use crate::target::Target;
 
 /// An initramfs under construction. Paths start at the guest's root, with or without a `/`.
@@ -111,7 +111,7 @@ impl Archive {
     /// Where `path` leads in the guest. Makes the directories on the way, as `..` needs them.
     pub(crate) fn resolve(&mut self, path: &Path) -> PathBuf {
         let mut place = PathBuf::from("/");
-        self.walk(&mut place, path, &mut { MOST_LINKS });
+        self.walk(&mut place, path, &mut { MAX_LINKS });
         place
     }
 

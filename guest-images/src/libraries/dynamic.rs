@@ -10,7 +10,7 @@ use object::read::elf::{Dyn, FileHeader, ProgramHeader};
 use object::{Endianness, ReadCache, ReadRef, StringTable};
 
 /// Far more than a linker writes. They bound the work that a made-up file can cause.
-const MOST_ENTRIES: usize = 4096;
+const MAX_ENTRIES: usize = 4096;
 const LONGEST_STRING: usize = 64 << 10;
 
 /// A loader passes over a library that differs from the program in this.
@@ -78,7 +78,7 @@ impl Dynamic {
         };
         let table = segment.dynamic(endian, data).ok()??;
         let table = &table[..table.iter().take_while(|it| it.tag(endian) != elf::DT_NULL).count()];
-        if table.len() > MOST_ENTRIES {
+        if table.len() > MAX_ENTRIES {
             return None;
         }
         let value = |tag| table.iter().find(|it| it.tag(endian) == tag).map(|it| it.val(endian));
@@ -87,7 +87,7 @@ impl Dynamic {
         let offset = loaded.find_map(|segment| {
             let (start, length) = segment.file_range(endian);
             let within = address.checked_sub(segment.p_vaddr(endian).into())?;
-            start.checked_add(within).filter(|_| within < length)
+            if within < length { start.checked_add(within) } else { None }
         })?;
         let strings: StringTable = StringTable::new(data.read_bytes_at(offset, size).ok()?);
 

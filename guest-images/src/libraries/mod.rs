@@ -1,6 +1,6 @@
 //! Finds the libraries that a program loads as it starts, by reading it and them.
 //!
-//! The program names its own loader, so to ask that loader would be to run a stranger's code. The
+//! The program names its own loader, so to ask that loader would be to run untrusted code. The
 //! search is that of ld.so(8), or of musl. The guest's CPU is not ours, so every build of a library
 //! for CPUs with some feature is taken, and the guest's loader chooses among them.
 
@@ -24,7 +24,7 @@ pub(crate) const LOADER_CACHE: &str = "/etc/ld.so.cache";
 const VARIANTS: &str = "glibc-hwcaps";
 
 /// All that a dynamic program needs to start.
-pub(crate) struct Found {
+pub(crate) struct Dependencies {
     /// The loader's path on the host.
     pub(crate) loader: PathBuf,
     /// The file that tells the loader where libraries are. It need not exist.
@@ -43,7 +43,11 @@ pub(crate) struct Library {
 
 /// `loader` is the one that `program` names. It and each library come from the first of `roots`
 /// that has them.
-pub(crate) fn find(program: &Path, loader: &Path, roots: &[PathBuf]) -> Result<Found, PackError> {
+pub(crate) fn find(
+    program: &Path,
+    loader: &Path,
+    roots: &[PathBuf],
+) -> Result<Dependencies, PackError> {
     let failed = |reason| PackError::Libraries { program: program.into(), reason };
     let missing = |name: &OsStr| match BuiltFor::of_file(program) {
         Ok(BuiltFor::Known(arch)) => failed(format!("there is no {name:?} for {arch}")),
@@ -91,7 +95,7 @@ pub(crate) fn find(program: &Path, loader: &Path, roots: &[PathBuf]) -> Result<F
 
     let Search { loader, systems, .. } = search;
     let default_folder = systems.into_iter().flat_map(|it| it.default_folders).next();
-    Ok(Found {
+    Ok(Dependencies {
         loader: loader.file.host,
         configuration: loader.configuration,
         default_folder: default_folder.unwrap_or_else(|| "/lib".into()),

@@ -1,4 +1,4 @@
-//! What a file may cost, for its size.
+//! Limits how much a file may expand to, in proportion to its size.
 //!
 //! A fixed limit cannot tell a bomb from a large kernel: it must be above the largest, and a few
 //! KiB then suffice to make us unpack that much. What tells them apart is the ratio. Kernels and
@@ -8,6 +8,9 @@
 
 /// The bytes that each byte of a file earns.
 pub(crate) const MAX_RATIO: u64 = 32;
+
+/// The largest window or dictionary that Linux's build asks for, of zstd and of xz.
+pub(super) const MAX_WINDOW: u32 = 128 << 20;
 
 /// The bytes that may still be made.
 #[derive(Clone, Copy, Debug)]

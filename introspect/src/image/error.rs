@@ -1,9 +1,7 @@
 //! Why a file is no kernel that we can use.
 
-use super::compression::MAX_WINDOW;
-use super::{Boot, multiboot};
-use crate::bytes::has;
-use crate::image::budget::MAX_RATIO;
+use super::Boot;
+use super::budget::{MAX_RATIO, MAX_WINDOW};
 use crate::symbols::TooManySymbols;
 
 /// What is wrong with a kernel file. The message reads well after `PATH: `.
@@ -72,7 +70,7 @@ pub enum ImageError {
     #[error("the Multiboot header is wrong ({0}); mend it and build again")]
     MalformedMultiboot(&'static str),
     /// It cannot be started in the way that was asked for.
-    #[error("it does not boot by {asked}; {}", cure(offered))]
+    #[error("it does not boot by {asked}; {}", alternatives(offered))]
     NotOffered {
         /// What was asked for.
         asked: Boot,
@@ -106,7 +104,7 @@ pub enum ImageError {
     OutOfMemory,
 }
 
-fn cure(offered: &[Boot]) -> String {
+fn alternatives(offered: &[Boot]) -> String {
     let names: Vec<_> = offered.iter().map(Boot::to_string).collect();
     match names.is_empty() {
         true => "a bzImage, an Image or a zImage has one way in, so leave --boot out".into(),
@@ -117,38 +115,5 @@ fn cure(offered: &[Boot]) -> String {
 impl From<TooManySymbols> for ImageError {
     fn from(_: TooManySymbols) -> Self {
         Self::TooManySymbols
-    }
-}
-
-impl ImageError {
-    /// Says what a file in none of the formats of a kernel seems to be.
-    pub(super) fn for_unknown(file: &[u8]) -> Self {
-        let starts = |magic: &[u8]| file.starts_with(magic);
-        let is_text = |&byte: &u8| byte >= b' ' || byte.is_ascii_whitespace();
-        if file.is_empty() {
-            Self::Empty
-        } else if has(file, 0x38, b"RSC\x05") {
-            Self::OtherArchitecture("RISC-V")
-        } else if starts(b"MZ") && file.len() < super::bzimage::HEADER_END {
-            Self::Truncated { size: file.len() as u64, expected: super::bzimage::HEADER_END as u64 }
-        } else if starts(b"MZ") {
-            Self::NotAKernel("an EFI or Windows program")
-        } else if starts(b"!<arch>\ndebian") {
-            Self::NotAKernel("a Debian package (`dpkg-deb -x` unpacks it)")
-        } else if starts(b"\xed\xab\xee\xdb") {
-            Self::NotAKernel("an RPM package (`rpm2cpio` unpacks it)")
-        } else if starts(b"07070") {
-            Self::NotAKernel("a cpio archive (an initrd goes after --initrd)")
-        } else if let Some(compression) = super::Compression::of(file) {
-            Self::Compressed(compression.name())
-        } else if multiboot::Header::find(file).is_some() {
-            Self::MalformedMultiboot("a file that is no ELF needs flag 16 and the address fields")
-        } else if multiboot::has_version_2(file) {
-            Self::Multiboot2
-        } else if file.iter().take(512).all(is_text) {
-            Self::NotAKernel("text")
-        } else {
-            Self::NotAKernel("data of an unknown kind")
-        }
     }
 }

@@ -2,35 +2,37 @@
 //!
 //! A kernel is an ELF, either bare or packed inside a bzImage, or a flat file: one with a Multiboot
 //! header, an arm64 Image or a zImage. Content tells which, never the file's name. Anything else is
-//! refused with what it seems to be, since the usual mistake is to give the file next to the right
-//! one.
+//! refused with what it seems to be.
 
 mod arm;
 mod binary;
-mod blocks;
 mod boot;
+mod boot_methods;
 pub(crate) mod budget;
 mod bzimage;
 mod compression;
 pub(crate) mod elf;
 mod error;
 pub mod file;
+mod load;
 pub mod machine_code;
 mod multiboot;
 pub mod outline;
 mod payload;
+mod unknown;
 
 use std::fmt;
 use std::ops::Range;
 
 pub(crate) use arm::is_arm_image;
 pub(crate) use binary::{Binary, Region};
-pub use boot::{Boot, ElfImage, LoadPlan, Piece, UnknownBoot};
+pub use boot::{Boot, UnknownBoot};
 pub(crate) use bzimage::is_bzimage;
 pub use compression::Compression;
-pub(crate) use compression::Unpacker;
+pub(crate) use compression::Decompressor;
 pub use elf::Segment;
 pub use error::ImageError;
+pub use load::{ElfImage, LoadPlan, Piece};
 
 use crate::Arch;
 use crate::bytes::slice_at;
@@ -39,7 +41,7 @@ use crate::os::linux::image::{LinuxImage, release};
 use crate::os::linux::kallsyms::Entry;
 use crate::os::linux::kaslr::Locator;
 use crate::symbols::{Definition, Definitions, SymbolBudget, SymbolTable};
-use boot::BootMethods;
+use boot_methods::BootMethods;
 use bzimage::BzImage;
 use elf::Elf;
 
@@ -82,14 +84,14 @@ impl Kernel {
         } else if is_arm_image(file) {
             Self::from_arm_image(file, budget)
         } else {
-            let plan = addressed(file)?.ok_or_else(|| ImageError::for_unknown(file))?;
+            let plan = multiboot_plan(file)?.ok_or_else(|| unknown::describe(file))?;
             Ok(Self::from_flat(file, plan))
         }
     }
 
     /// Reads only the header of a bzImage, which is all that it takes to boot one. As little is then
     /// known as if its compression were unknown. `None` for any other kind of file.
-    pub fn skim(file: &[u8]) -> Result<Option<Self>, ImageError> {
+    pub fn parse_header(file: &[u8]) -> Result<Option<Self>, ImageError> {
         if file.starts_with(elf::MAGIC) || !is_bzimage(file) {
             return Ok(None);
         }
@@ -106,8 +108,8 @@ impl Kernel {
         let boot_methods = BootMethods::of(file, Some(&elf), kernel.is_linux());
         boot_methods.check()?;
         // Wrong address fields matter only if the kernel is started by them.
-        let addressed_end = addressed(file).ok().flatten().map_or(0, |plan| plan.end());
-        let memory_needed = kernel.memory_needed.max(addressed_end);
+        let multiboot_end = multiboot_plan(file).ok().flatten().map_or(0, |plan| plan.end());
+        let memory_needed = kernel.memory_needed.max(multiboot_end);
         // It is the decompressor that moves a kernel, and a bare ELF has none.
         Ok(Self { boot_methods, memory_needed, locator: None, ..kernel })
     }
@@ -151,7 +153,7 @@ impl Kernel {
             ));
         }
         let segments = elf.segments()?;
-        boot::check_copying(&segments, &file)?;
+        load::check_copying(&segments, &file)?;
         let memory_needed = segments.iter().map(|segment| segment.physical.end).max().unwrap_or(0);
         let (binary, symbols) = (elf.to_binary()?, elf.symbols(budget)?);
         let kernel = Self::from_binary(Binary { bytes: file, ..binary }, symbols, None, budget)?;
@@ -217,7 +219,7 @@ impl Kernel {
         self.code_in_file.clone()
     }
 
-    /// The way in: the one `asked` for, or else the first that it has of a Multiboot header,
+    /// How to start it: the method `asked` for, or else the first that it has of a Multiboot header,
     /// Linux's 64-bit entry, a PVH note and the plain entry. `None` for Linux's own formats.
     pub fn boot(&self, asked: Option<Boot>) -> Result<Option<Boot>, ImageError> {
         self.boot_methods.choose(asked)
@@ -302,7 +304,7 @@ impl Kernel {
 }
 
 /// What the address fields of a Multiboot header say, if `file` has them.
-fn addressed(file: &[u8]) -> Result<Option<LoadPlan>, ImageError> {
+fn multiboot_plan(file: &[u8]) -> Result<Option<LoadPlan>, ImageError> {
     multiboot::Header::find(file).map_or(Ok(None), |header| header.plan(file))
 }
 

@@ -14,7 +14,7 @@ const VERSION_2_SEARCHED: usize = 32768;
 
 /// The flags that a loader must understand, less those that are defined: aligned modules, memory
 /// sizes, and a preferred video mode.
-const UNDEFINED_DEMANDS: u32 = 0xfff8;
+const UNDEFINED_REQUIRED_FLAGS: u32 = 0xfff8;
 const HAS_ADDRESSES: u32 = 1 << 16;
 
 pub(super) struct Header {
@@ -28,8 +28,8 @@ impl Header {
         Some(Self { offset, flags })
     }
 
-    pub fn check_demands(&self) -> Result<(), ImageError> {
-        match self.flags & UNDEFINED_DEMANDS {
+    pub fn check_required_flags(&self) -> Result<(), ImageError> {
+        match self.flags & UNDEFINED_REQUIRED_FLAGS {
             0 => Ok(()),
             _ => Err(ImageError::MalformedMultiboot("it sets one of the undefined flags 3 to 15")),
         }
@@ -58,6 +58,19 @@ impl Header {
         };
         let size = size.ok_or(bad("bss_end_addr is before the end of what is loaded"))?;
         Ok(Some(LoadPlan { pieces: vec![Piece { at: PhysAddr(load.into()), bytes, size }], entry }))
+    }
+}
+
+impl LoadPlan {
+    /// Goes by the Multiboot header's address fields if it has them, else by the ELF.
+    pub fn multiboot(file: &[u8]) -> Result<Self, ImageError> {
+        let header = Header::find(file);
+        let header = header.ok_or(ImageError::MalformedMultiboot("it is missing"))?;
+        header.check_required_flags()?;
+        match header.plan(file)? {
+            Some(plan) => Ok(plan),
+            None => Self::of_elf(file, |elf| elf.physical_entry()?.try_into().ok()),
+        }
     }
 }
 

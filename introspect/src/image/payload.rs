@@ -1,17 +1,17 @@
 //! Unpacks the payload of a bzImage.
 //!
 //! The payload is the output of an ordinary compressor followed by the unpacked length in four
-//! little-endian bytes; gzip's own trailer already ends that way. The length lets an honest bomb be
-//! refused unopened, and a stream that outgrows it be stopped.
+//! little-endian bytes; gzip's own trailer already ends that way. A length that is too large is
+//! refused before decompression, and a stream that outgrows its length is stopped.
 
 use std::io::{self, Read};
 
 use super::ImageError;
-use super::compression::{Compression, Unpacker};
+use super::compression::{Compression, Decompressor};
 use crate::image::elf;
 
 pub(super) const MAX_UNPACKED: u32 = 1 << 30;
-/// The most memory that is set aside on the word of a payload.
+/// The most memory that is reserved in advance for the length that a payload claims.
 const MAX_RESERVED: u32 = 256 << 20;
 
 /// A payload that is packed in a way that we know.
@@ -33,7 +33,7 @@ impl<'a> Packed<'a> {
         if length > MAX_UNPACKED {
             return Err(ImageError::PayloadTooLarge(length));
         }
-        Unpacker::for_kernel().charge(payload.len(), length as usize)?;
+        Decompressor::for_kernel().charge(payload.len(), length as usize)?;
         let stream = if matches!(compression, Compression::Gzip) { payload } else { stream };
         Ok(Some(Self { compression, stream, length }))
     }
@@ -47,7 +47,7 @@ pub(super) fn unpack(payload: &[u8]) -> Result<Option<Vec<u8>>, ImageError> {
     let Some(Packed { compression, mut stream, length }) = Packed::recognise(payload)? else {
         return Ok(None);
     };
-    Unpacker::for_kernel()
+    Decompressor::for_kernel()
         .unpack(compression, &mut stream, |decoder| read_elf(decoder, length))
         .map(Some)
 }

@@ -4,11 +4,12 @@
 //! guest. [`OsKind`] is its tag: that much is known from a kernel's header.
 
 mod bare;
+mod kind;
 pub mod linux;
 
+pub use kind::OsKind;
 use serde::{Deserialize, Serialize};
 
-use crate::Arch;
 use crate::image::Kernel;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::symbols::SymbolTable;
@@ -16,57 +17,6 @@ use crate::symbols::file::Identity;
 use crate::unwind::Rules;
 use crate::user::Program;
 use linux::{Linux, Reader};
-
-/// Which operating system a kernel is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub enum OsKind {
-    /// Linux.
-    Linux,
-    /// A bare-metal program, or a kernel whose insides we do not know.
-    #[default]
-    Bare,
-}
-
-impl OsKind {
-    /// Whether there is no operating system that we know.
-    pub fn is_bare(self) -> bool {
-        self == Self::Bare
-    }
-
-    /// Whether it always reads its counters with RDPMC, and so cannot do with RDMSR alone.
-    pub fn reads_counters_with_rdpmc(self) -> bool {
-        self == Self::Linux
-    }
-
-    /// The start of the kernel's command line.
-    pub fn default_arguments(self, arch: Arch) -> Option<&'static str> {
-        match self {
-            Self::Linux => Some(linux::default_arguments(arch)),
-            Self::Bare => None,
-        }
-    }
-
-    /// The RAM that it needs beyond the kernel's own: the least, and an ample amount. `loaded` is
-    /// the size of its initrd and boot modules.
-    pub fn extra_memory(self, cpus: u64, loaded: u64) -> (u64, u64) {
-        const MIB: u64 = 1 << 20;
-        match self {
-            // Linux copies its initrd to a file system that may fill half of the RAM.
-            Self::Linux => (2 * loaded + (16 + cpus) * MIB, 4 * loaded + (128 + 8 * cpus) * MIB),
-            Self::Bare => (loaded, loaded + 64 * MIB),
-        }
-    }
-
-    /// Whether it unpacks an initramfs, and so can run the built-in init and a command.
-    pub fn takes_initramfs(self) -> bool {
-        self == Self::Linux
-    }
-
-    /// Whether its console shows the panics and warnings that [`linux::log`] recognises.
-    pub fn has_kernel_log(self) -> bool {
-        self == Self::Linux
-    }
-}
 
 /// How to read one kernel in a running guest. It holds no names, so it is small enough to send to
 /// where the guest runs. Wherever a `bias` is asked for, it is the KASLR slide.

@@ -8,6 +8,7 @@
 
 pub mod arm64;
 mod rules;
+mod spans;
 mod trampolines;
 mod visitor;
 pub mod x86_64;

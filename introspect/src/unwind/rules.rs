@@ -5,17 +5,16 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::OrcTables;
+use super::spans::Spans;
 use super::trampolines::Trampolines;
 use super::x86_64::orc::{ENTRY_SIZE, IP_SIZE, Layout};
 use crate::bytes::slice_at;
 use crate::image::{Binary, Kernel};
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::symbols::{Symbol, SymbolTable};
+use crate::symbols::SymbolTable;
 
 /// Linux keeps its image, modules and generated code in the top 2 GiB.
 const LINUX_CODE: Range<u64> = 0xffff_ffff_8000_0000..u64::MAX;
-/// A walk searches these at every frame. Linux has under a hundred thunks, most of them adjacent.
-const MAX_SPANS: usize = 128;
 
 /// How to walk a kernel's stacks. This is small: the tables stay in the guest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -24,7 +23,7 @@ pub struct Rules {
     /// Where there can be code at all, at run time.
     pub(super) code: Range<u64>,
     pub(super) orc: Option<Orc>,
-    pub(super) places: Places,
+    pub(super) places: SpecialCode,
 }
 
 /// The image's ORC tables, at link-time addresses.
@@ -38,7 +37,7 @@ pub(super) struct Orc {
 
 /// The code of Linux that its tables describe badly, at link-time addresses.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Places {
+pub(super) struct SpecialCode {
     /// The thunks that stand in for returns and indirect branches.
     pub thunks: Spans,
     /// `clear_bhb_loop`, which has a frame pointer and no rules. Every system call runs it on
@@ -59,17 +58,14 @@ pub(super) struct Places {
     pub trampolines: Trampolines,
 }
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(super) struct Spans(pub Vec<Range<u64>>);
-
 impl Rules {
     /// Chooses ORC if `kernel` has it in a known layout, and frame pointers otherwise.
     pub fn of(kernel: &Kernel, symbols: &SymbolTable) -> Self {
         if kernel.is_linux() {
-            let (orc, places) = (Orc::of(&kernel.binary, symbols), Places::of(symbols));
+            let (orc, places) = (Orc::of(&kernel.binary, symbols), SpecialCode::of(symbols));
             Self { is_linux: true, code: LINUX_CODE, orc, places }
         } else {
-            Self { is_linux: false, code: kernel.text(), orc: None, places: Places::default() }
+            Self { is_linux: false, code: kernel.text(), orc: None, places: SpecialCode::default() }
         }
     }
 
@@ -109,7 +105,7 @@ impl Orc {
     }
 }
 
-impl Places {
+impl SpecialCode {
     fn of(symbols: &SymbolTable) -> Self {
         let address = |name| symbols.address_of(name);
         // From 6.5, `ret_from_fork` is a C function that the assembly calls.
@@ -149,26 +145,4 @@ fn is_thunk(name: &str) -> bool {
     let jobs = ["_return_thunk", "_return_skl", "_safe_ret", "_untrain_ret"];
     ["__x86_indirect_", "__x86_retpoline_"].iter().any(|prefix| name.starts_with(prefix))
         || jobs.iter().filter_map(|job| name.strip_suffix(job)).any(|it| owners.contains(&it))
-}
-
-impl Spans {
-    pub fn contains(&self, address: u64) -> bool {
-        self.0.iter().any(|span| span.contains(&address))
-    }
-}
-
-/// Joins neighbours.
-impl<'a> FromIterator<Symbol<'a>> for Spans {
-    fn from_iter<I: IntoIterator<Item = Symbol<'a>>>(symbols: I) -> Self {
-        let mut spans: Vec<Range<u64>> = Vec::new();
-        for symbol in symbols {
-            let end = symbol.start.saturating_add(symbol.size);
-            match spans.last_mut() {
-                Some(last) if last.end == symbol.start => last.end = end,
-                _ => spans.push(symbol.start..end),
-            }
-        }
-        spans.truncate(MAX_SPANS);
-        Self(spans)
-    }
 }

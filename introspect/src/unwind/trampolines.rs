@@ -1,4 +1,4 @@
-//! The code that Linux's tracers put in the way of a walk.
+//! The trampolines of Linux's tracers.
 //!
 //! A *return trampoline* stands in for a traced function's return address. No call comes before it,
 //! so it is never a caller: a walk asks for the address that it replaced, or else ends. `ftrace_caller`
@@ -9,7 +9,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::Visitor;
-use super::rules::Spans;
+use super::spans::Spans;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::os::linux::SavedReturn;
 use crate::symbols::SymbolTable;
@@ -29,7 +29,7 @@ pub(super) struct Trampolines {
     pub graph: Range<u64>,
     /// That of kretprobes.
     pub kretprobe: Range<u64>,
-    /// `ftrace_caller` and its kin, on arm64.
+    /// `ftrace_caller` and its variants, on arm64.
     pub ftrace: Spans,
     /// What x86 copies of them, up to and with the first byte of the return.
     pub copied: Vec<Range<u64>>,

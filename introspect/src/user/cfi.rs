@@ -164,7 +164,7 @@ fn index<'a>(
     found
 }
 
-/// Fixed room for gimli's work, so that it does not allocate.
+/// Fixed storage for gimli, so that it does not allocate.
 struct Storage;
 
 impl gimli::UnwindContextStorage<usize> for Storage {
@@ -241,7 +241,10 @@ impl Row {
         state: &mut State<A>,
     ) -> Option<()> {
         let CfaRule::RegisterAndOffset { register, offset } = self.cfa else { return None };
-        let return_offset = self.plain_return.filter(|_| self.rule(A::SP).is_none())?;
+        let return_offset = self.plain_return?;
+        if self.rule(A::SP).is_some() {
+            return None;
+        }
         let cfa = state.register(register.0.into()).get(memory)?.wrapping_add_signed(offset);
         (cfa > state.register(A::SP).least(memory)?).then_some(())?;
         let saved = memory.read_u64(VirtAddr(cfa.wrapping_add_signed(return_offset)))?;

@@ -1,9 +1,10 @@
-//! Tells a file by its code, where no build id does.
+//! Identifies a file by its code, when it has no build id.
 //!
 //! Headers, names and sizes only suggest a file: two builds that differ in a constant share them
 //! all. So each suggestion is checked against the pages of code that the process has.
 
-use super::programs::{Known, fingerprint};
+use super::program::fingerprint;
+use super::programs::KnownProgram;
 use super::{PAGE_SIZE, Programs, page_of};
 use crate::memory::{VirtAddr, VirtualMemory};
 
@@ -28,7 +29,7 @@ pub(super) struct CodeAt<'a, M> {
 
 impl<M: VirtualMemory> CodeAt<'_, M> {
     /// Compares the `most` nearest present pages with those of `known`, moved by `bias`.
-    pub fn compare(&self, known: &Known, bias: u64, most: usize) -> Pages {
+    pub fn compare(&self, known: &KnownProgram, bias: u64, most: usize) -> Pages {
         let own = page_of(self.address.wrapping_sub(bias));
         let (below, above) = known.pages.split_at(known.pages.partition_point(|it| it.1 < own));
         let nearest_first = (0..REACH.min(known.pages.len()))

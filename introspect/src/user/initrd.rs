@@ -12,7 +12,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use super::Program;
 use crate::image::budget::ByteBudget;
 use crate::image::elf;
-use crate::image::{Compression, ImageError, Unpacker};
+use crate::image::{Compression, Decompressor, ImageError};
 
 /// Of the unpacked bytes.
 const MAX_SEARCHED: u64 = 2 << 30;
@@ -32,13 +32,13 @@ const NAME_SIZE: usize = 11;
 const FILE_TYPE: u64 = 0o170_000;
 const REGULAR: u64 = 0o100_000;
 
-/// The programs so far. They stay in memory, so they are granted less than what is only passed over.
-struct Found {
+/// The programs so far. They stay in memory, so their budget is less than that of skipped files.
+struct InitrdPrograms {
     by_path: BTreeMap<String, Program>,
     bytes_left: ByteBudget,
 }
 
-impl Found {
+impl InitrdPrograms {
     /// About what is kept of a program, beside its path and its bytes.
     const RECORD_SIZE: usize = 4096;
 
@@ -55,22 +55,35 @@ impl Found {
     }
 }
 
+impl Program {
+    /// The programs in an initrd, by path. Of a corrupt one or a bomb, those found until that shows.
+    pub fn in_initrd(initrd: &[u8]) -> Vec<Self> {
+        programs(initrd).0
+    }
+
+    /// The same, but a decompression bomb is an error.
+    pub fn try_in_initrd(initrd: &[u8]) -> Result<Vec<Self>, ImageError> {
+        let (programs, refusal) = programs(initrd);
+        refusal.map_or(Ok(programs), Err)
+    }
+}
+
 /// The programs up to the end or the first damage, and the limit if that is what stopped the search.
-pub(super) fn programs(initrd: &[u8]) -> (Vec<Program>, Option<ImageError>) {
+fn programs(initrd: &[u8]) -> (Vec<Program>, Option<ImageError>) {
     let bytes_left = ByteBudget::new(PROGRAMS_GRANT).earn(initrd.len());
-    let mut found = Found { by_path: BTreeMap::new(), bytes_left };
+    let mut found = InitrdPrograms { by_path: BTreeMap::new(), bytes_left };
     // The guest's kernel will complain of any damage, and may well have the memory that we lack.
     let error = read_archives(initrd, &mut found).err();
     let is_limit = |it: &_| matches!(it, ImageError::Bomb { .. } | ImageError::TooManyPrograms);
     (found.by_path.into_values().collect(), error.filter(is_limit))
 }
 
-fn read_archives(mut rest: &[u8], found: &mut Found) -> Result<(), ImageError> {
-    let (mut unpacker, mut unsearched) = (Unpacker::for_initrd(), MAX_SEARCHED);
+fn read_archives(mut rest: &[u8], found: &mut InitrdPrograms) -> Result<(), ImageError> {
+    let (mut decompressor, mut unsearched) = (Decompressor::for_initrd(), MAX_SEARCHED);
     for _ in 0..MAX_ARCHIVES {
         let plain = read_members(&mut rest, found).ok();
         let Some(compression) = plain.and(Compression::of(rest)) else { break };
-        let is_whole = unpacker.unpack(compression, &mut rest, |decoder| {
+        let is_whole = decompressor.unpack(compression, &mut rest, |decoder| {
             let mut members = BufReader::new(decoder.take(unsearched));
             read_members(&mut members, found)?;
             unsearched = members.get_ref().limit();
@@ -84,7 +97,7 @@ fn read_archives(mut rest: &[u8], found: &mut Found) -> Result<(), ImageError> {
 }
 
 /// Reads up to the end, or to something that is not an archive.
-fn read_members(input: &mut impl BufRead, found: &mut Found) -> io::Result<()> {
+fn read_members(input: &mut impl BufRead, found: &mut InitrdPrograms) -> io::Result<()> {
     loop {
         match input.fill_buf()? {
             buffer @ [0, ..] => {
@@ -97,7 +110,7 @@ fn read_members(input: &mut impl BufRead, found: &mut Found) -> io::Result<()> {
     }
 }
 
-fn read_member(input: &mut impl Read, found: &mut Found) -> io::Result<()> {
+fn read_member(input: &mut impl Read, found: &mut InitrdPrograms) -> io::Result<()> {
     let mut header = [0; HEADER_SIZE];
     input.read_exact(&mut header)?;
     let field = |number: usize| {

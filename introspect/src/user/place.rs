@@ -117,7 +117,7 @@ impl File {
         };
         self.by_code = match self.by_code {
             ByCode::Foreign => ByCode::Foreign,
-            // More of its pages come to be present, so all are compared again, ever more seldom.
+            // More of its pages come to be present, so all are compared again, less and less often.
             ByCode::Known { program, checks } => {
                 match compare(program, if checks.is_power_of_two() { ALL_PAGES } else { 1 })? {
                     Pages::Different => ByCode::Foreign,
@@ -205,25 +205,25 @@ impl Loaded {
     }
 }
 
-/// A file that the current walk has met.
-struct Met {
+/// A file that the current walk has seen.
+struct SeenFile {
     loaded: Loaded,
     placed: Placed,
     /// If it was told by its code, the one page that this holds for.
     page: Option<u64>,
 }
 
-/// What one vCPU remembers of the files that it has met.
-pub(super) struct Placer {
+/// What one vCPU remembers of the files that it has seen.
+pub(super) struct FileFinder {
     files: Vec<Option<File>>,
     /// Where files were found by searching, the latest first.
     hints: Box<ArrayVec<Loaded, CACHED_HINTS>>,
     /// The files of this walk, which need no second check.
-    current: Box<ArrayVec<Met, 16>>,
+    current: Box<ArrayVec<SeenFile, 16>>,
     pages_left: u32,
 }
 
-impl Placer {
+impl FileFinder {
     pub fn new() -> Self {
         let files = vec![None; CACHED_FILES];
         Self { files, hints: Box::default(), current: Box::default(), pages_left: 0 }
@@ -235,10 +235,10 @@ impl Placer {
         self.pages_left = MAX_PAGES_BACK;
     }
 
-    /// The file at `address`, if this walk has met it.
+    /// The file at `address`, if this walk has seen it.
     #[inline]
-    pub fn recall(&self, address: u64) -> Option<&Placed> {
-        let holds = |it: &&Met| {
+    pub fn find_seen(&self, address: u64) -> Option<&Placed> {
+        let holds = |it: &&SeenFile| {
             it.loaded.covers(address) && it.page.is_none_or(|page| page == page_of(address))
         };
         self.current.iter().find(holds).map(|it| &it.placed)
@@ -252,7 +252,7 @@ impl Placer {
         mappings: Option<&impl Mappings>,
         address: u64,
     ) -> Option<Placed> {
-        if let Some(placed) = self.recall(address) {
+        if let Some(placed) = self.find_seen(address) {
             return Some(placed.clone());
         }
         let code = CodeAt { memory, address };
@@ -299,7 +299,7 @@ impl Placer {
         };
         let loaded = Loaded { bias: bias(&header, &mapped, address)?, header };
         let placed = loaded.placed(programs, program, Some(&file.path));
-        Some(self.keep(Met { loaded, placed, page }))
+        Some(self.keep(SeenFile { loaded, placed, page }))
     }
 
     fn place_nameless(
@@ -310,10 +310,10 @@ impl Placer {
     ) -> Placed {
         let placed = loaded.placed(programs, loaded.identify(programs, code), None);
         let is_by_code = placed.program.is_some() && placed.build_id.is_empty();
-        self.keep(Met { loaded, placed, page: is_by_code.then(|| page_of(code.address)) })
+        self.keep(SeenFile { loaded, placed, page: is_by_code.then(|| page_of(code.address)) })
     }
 
-    fn keep(&mut self, met: Met) -> Placed {
+    fn keep(&mut self, met: SeenFile) -> Placed {
         let placed = met.placed.clone();
         if !self.current.is_full() {
             self.current.push(met);

@@ -15,11 +15,10 @@ use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
 use super::cfi::Section;
-use super::programs::fingerprint;
-use super::{Header, PAGE, PAGE_SIZE, initrd, page_of, plt};
+use super::{Header, PAGE, PAGE_SIZE, page_of, plt};
 use crate::bytes::slice_at;
+use crate::image::Kernel;
 use crate::image::elf::{self, Elf};
-use crate::image::{ImageError, Kernel};
 use crate::symbols::SymbolTable;
 
 /// A kernel holds ELF's magic number a dozen times: in its vDSOs and in its loaders' code.
@@ -90,17 +89,6 @@ impl Program {
             let bytes = slice_at(rest, 0, Elf::parse(rest).ok()?.end_of_section_table())?;
             Self::parse("[vdso]", bytes.to_vec())
         })
-    }
-
-    /// The programs in an initrd, by path. Of a corrupt one or a bomb, those found until that shows.
-    pub fn in_initrd(initrd: &[u8]) -> Vec<Self> {
-        initrd::programs(initrd).0
-    }
-
-    /// The same, but a decompression bomb is an error.
-    pub fn try_in_initrd(initrd: &[u8]) -> Result<Vec<Self>, ImageError> {
-        let (programs, refusal) = initrd::programs(initrd);
-        refusal.map_or(Ok(programs), Err)
     }
 
     /// Its path in the guest.
@@ -198,4 +186,9 @@ impl fmt::Debug for Program {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Program").field("path", &self.path).finish_non_exhaustive()
     }
+}
+
+/// A page of padding says nothing about its file, and has none.
+pub(super) fn fingerprint(page: &[u8; PAGE_SIZE]) -> Option<u64> {
+    page.iter().any(|&byte| byte != page[0]).then(|| FxBuildHasher.hash_one(page))
 }

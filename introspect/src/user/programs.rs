@@ -7,10 +7,11 @@ use std::ops::Range;
 use rustc_hash::FxBuildHasher;
 
 use super::cfi::Cfi;
+use super::program::fingerprint;
 use super::{Header, PAGE_SIZE, UnwindInfo};
 
 /// One known file.
-pub(super) struct Known {
+pub(super) struct KnownProgram {
     pub path: String,
     pub header: Header,
     pub entry_function: Option<Range<u64>>,
@@ -38,7 +39,7 @@ impl<T> Match<T> {
 /// The files whose frames can be walked by their call frame information. One serves all vCPUs.
 #[derive(Default)]
 pub struct Programs {
-    all: Vec<Known>,
+    all: Vec<KnownProgram>,
     by_build_id: HashMap<Vec<u8>, u32>,
     by_digest: HashMap<u64, Vec<u32>>,
     by_name_and_size: HashMap<(u64, u64), Vec<u32>>,
@@ -71,13 +72,13 @@ impl Programs {
             let entry_function = file.entry_function.or_else(|| cfi.function_at(file.header.entry));
             let mut pages = file.pages;
             pages.sort_unstable_by_key(|&(_, address)| address);
-            Known { path: file.path, header: file.header, entry_function, cfi, pages }
+            KnownProgram { path: file.path, header: file.header, entry_function, cfi, pages }
         };
         Self { all: files.into_iter().map(known).collect(), ..programs }
     }
 
     #[inline]
-    pub(super) fn get(&self, index: u32) -> Option<&Known> {
+    pub(super) fn get(&self, index: u32) -> Option<&KnownProgram> {
         self.all.get(index as usize)
     }
 
@@ -98,11 +99,6 @@ impl Programs {
     pub(super) fn with_page(&self, page: &[u8; PAGE_SIZE]) -> Option<Match<(u32, u64)>> {
         fingerprint(page).map_or(Some(Match::Several), |it| self.by_page.get(&it).copied())
     }
-}
-
-/// A page of padding says nothing about its file, and has none.
-pub(super) fn fingerprint(page: &[u8; PAGE_SIZE]) -> Option<u64> {
-    page.iter().any(|&byte| byte != page[0]).then(|| FxBuildHasher.hash_one(page))
 }
 
 fn hash_of_name(path: &[u8]) -> u64 {

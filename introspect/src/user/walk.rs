@@ -8,8 +8,8 @@
 //! or two of the stack, and none of their code or of the kernel's records.
 
 use super::cfi::Rows;
-use super::place::Placer;
-use super::programs::Known;
+use super::place::FileFinder;
+use super::programs::KnownProgram;
 use super::state::{Isa, State, Value};
 use super::{Placed, Programs};
 use crate::memory::VirtualMemory;
@@ -24,7 +24,7 @@ const START_UP_BYTES: u64 = 64;
 /// locks.
 pub struct UserWalker {
     rows: Rows,
-    placer: Placer,
+    finder: FileFinder,
 }
 
 /// Why a frame has no caller.
@@ -38,7 +38,7 @@ enum End {
 #[derive(Clone, Copy)]
 struct Site<'a> {
     program: u32,
-    known: &'a Known,
+    known: &'a KnownProgram,
     /// At link time.
     address: u64,
 }
@@ -83,7 +83,7 @@ impl UserWalker {
         if cfg!(target_arch = "x86_64") {
             lookahead::prepare();
         }
-        Self { rows: Rows::new(), placer: Placer::new() }
+        Self { rows: Rows::new(), finder: FileFinder::new() }
     }
 
     /// Visits a process's frames from the leaf outwards: always the leaf, and at most
@@ -102,11 +102,11 @@ impl UserWalker {
         most_frames: usize,
         mut visit: impl FnMut(Frame, Option<&Placed>),
     ) -> bool {
-        self.placer.begin();
+        self.finder.begin();
         let mut state = registers.leaf();
         for depth in 0..most_frames.max(1) {
             let frame = state.frame;
-            if let Some(placed) = self.placer.recall(frame.instruction().0)
+            if let Some(placed) = self.finder.find_seen(frame.instruction().0)
                 && let Some(site) =
                     placed.program.and_then(|it| Site::new(programs, it, placed.bias, frame))
                 && site.step_plainly(&mut self.rows, registers, memory, &mut state)
@@ -119,7 +119,7 @@ impl UserWalker {
                 state.frame.is_return = false;
             }
             let frame = state.frame;
-            let placed = self.placer.place(programs, memory, mappings, frame.instruction().0);
+            let placed = self.finder.place(programs, memory, mappings, frame.instruction().0);
             if depth > 0 && placed.is_none() && !could_be_anonymous_code::<A>(memory, frame) {
                 return false;
             }

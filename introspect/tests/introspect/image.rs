@@ -98,12 +98,15 @@ fn an_unknown_compression_parses_without_names() {
 fn skimming_reads_a_bzimage_s_header_and_leaves_its_payload_packed() {
     let garbled = |length: u32| bzimage(&[b"\x1f\x8bnot gzip", &length.to_le_bytes()[..]].concat());
     assert!(matches!(refusal(&garbled(1000)), ImageError::CorruptPayload { .. }));
-    let kernel = Kernel::skim(&garbled(1000)).unwrap().unwrap();
+    let kernel = Kernel::parse_header(&garbled(1000)).unwrap().unwrap();
     assert!(kernel.is_linux() && kernel.elf().is_empty());
     assert_eq!(kernel.memory_needed(), PHYSICAL + u64::from(INIT_SIZE));
 
-    assert!(matches!(Kernel::skim(&garbled(u32::MAX)), Err(ImageError::PayloadTooLarge(_))));
-    assert!(Kernel::skim(&linux(&[])).unwrap().is_none());
+    assert!(matches!(
+        Kernel::parse_header(&garbled(u32::MAX)),
+        Err(ImageError::PayloadTooLarge(_))
+    ));
+    assert!(Kernel::parse_header(&linux(&[])).unwrap().is_none());
 }
 
 #[test]

@@ -46,7 +46,7 @@ impl Plan {
         let is_unprofiled = options.recording.is_none()
             && journal == Journal::default()
             && !options.payload.command.is_empty();
-        let skimmed = (is_unprofiled && may_skim(options)).then(|| Kernel::skim(&file));
+        let skimmed = (is_unprofiled && may_skim(options)).then(|| Kernel::parse_header(&file));
         let skimmed = skimmed.transpose().map_err(image_error)?.flatten();
         let unread = skimmed.is_some().then(|| (path.to_owned(), file.clone()));
         let kernel = skimmed.map_or_else(|| Kernel::parse(&file), Ok).map_err(image_error)?;

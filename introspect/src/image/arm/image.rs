@@ -9,7 +9,7 @@ use crate::Arch;
 use crate::bytes::{has, slice_at, u16_at, u32_at, u64_at};
 use crate::image::elf::{Elf, MAX_SEGMENTS, malformed};
 use crate::image::payload::MAX_UNPACKED;
-use crate::image::{Compression, ImageError, Unpacker};
+use crate::image::{Compression, Decompressor, ImageError};
 
 const TEXT_OFFSET: usize = 0x08;
 const IMAGE_SIZE: usize = 0x10;
@@ -49,7 +49,9 @@ fn is_zboot(file: &[u8]) -> bool {
 fn packed_header(mut stream: &[u8]) -> Result<Option<(Compression, Header)>, ImageError> {
     let Some(compression) = Compression::of(stream) else { return Ok(None) };
     let mut header = [0; HEADER_SIZE];
-    match Unpacker::for_kernel().unpack(compression, &mut stream, |it| it.read_exact(&mut header)) {
+    match Decompressor::for_kernel()
+        .unpack(compression, &mut stream, |it| it.read_exact(&mut header))
+    {
         // A checksum may fail for being taken of a part. The magic number tells if the read worked.
         Ok(()) | Err(ImageError::CorruptPayload { .. }) => {
             Ok(has_magic(&header).then_some((compression, header)))
@@ -78,7 +80,7 @@ impl Image {
         ))?;
         // No file is longer than the memory that it asks for.
         let limit = Self::new(header.to_vec())?.size;
-        let bytes = Unpacker::for_kernel().unpack(compression, &mut stream, |decoder| {
+        let bytes = Decompressor::for_kernel().unpack(compression, &mut stream, |decoder| {
             let mut bytes = Vec::new();
             match decoder.take(limit + 1).read_to_end(&mut bytes)? as u64 {
                 length if length > limit => Err(io::Error::other("it outgrows its header's size")),
@@ -103,7 +105,7 @@ impl Image {
                 return Err(too_wide());
             }
             let at = usize::try_from(segment.span.start - start).map_err(|_| too_wide())?;
-            Unpacker::for_kernel().charge(length, at)?;
+            Decompressor::for_kernel().charge(length, at)?;
             bytes.resize(bytes.len().max(at + segment.bytes.len()), 0);
             bytes[at..][..segment.bytes.len()].copy_from_slice(segment.bytes);
         }

@@ -17,7 +17,7 @@ mod zimage;
 
 use std::ops::Range;
 
-use super::boot::BootMethods;
+use super::boot_methods::BootMethods;
 use super::{ImageError, Kernel};
 use crate::Arch;
 use crate::image::elf::Elf;

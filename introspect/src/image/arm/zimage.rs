@@ -10,7 +10,7 @@ use super::flat::Flat;
 use crate::Arch;
 use crate::bytes::u32_at;
 use crate::image::payload::MAX_UNPACKED;
-use crate::image::{Compression, ImageError, Unpacker};
+use crate::image::{Compression, Decompressor, ImageError};
 use crate::symbols::SymbolBudget;
 
 const MAGIC: usize = 0x24;
@@ -94,14 +94,14 @@ impl Sizes {
 
 /// The first stream in `file` that gives `length` bytes.
 fn unpack(file: &[u8], length: u32) -> Result<Option<Vec<u8>>, ImageError> {
-    Unpacker::for_kernel().charge(file.len(), length as usize)?;
+    Decompressor::for_kernel().charge(file.len(), length as usize)?;
     let streams = (0..MAX_PAYLOAD_START).map_while(|at| file.get(at..));
     let candidates = streams.filter_map(|stream| Some((Compression::of(stream)?, stream)));
-    let mut unpacker = Unpacker::for_kernel();
+    let mut decompressor = Decompressor::for_kernel();
     for (compression, mut stream) in candidates.take(MAX_CANDIDATES) {
         let mut bytes = Vec::new();
         let read = |decoder: &mut dyn Read| decoder.take(length.into()).read_to_end(&mut bytes);
-        match unpacker.unpack(compression, &mut stream, read) {
+        match decompressor.unpack(compression, &mut stream, read) {
             Ok(found) if found == length as usize => return Ok(Some(bytes)),
             Err(refusal @ ImageError::Bomb { .. }) => return Err(refusal),
             // Bytes that only look like a stream may be wrong in any other way.

@@ -39,7 +39,8 @@ fn elf_outline(elf: &Elf<'_>) -> Outline {
         Arch::Arm => &[InstructionSet::A32, InstructionSet::Thumb],
     };
     // Call frame information is read with 8-byte addresses.
-    let eh_frame = elf.contents(".eh_frame").filter(|_| elf.arch() != Arch::Arm && !elf.is_i386());
+    let eh_frame =
+        if elf.arch() == Arch::Arm || elf.is_i386() { None } else { elf.contents(".eh_frame") };
     let described = eh_frame.into_iter().flat_map(|(at, bytes)| function_starts(at, bytes));
     // The linker's stubs have no symbols.
     let stubs = [".plt", ".plt.got", ".plt.sec", ".iplt"].map(|name| elf.section(name));

@@ -65,7 +65,9 @@ impl Files {
     /// A path that could not be followed to the root is relative.
     pub fn path(&self, memory: &impl VirtualMemory, file: &FileId) -> GuestPath {
         let mut reversed = GuestPath::new();
-        if self.climb(memory, file, &mut reversed).is_none() && reversed.ends_with(b"/") {
+        if self.write_reversed_path(memory, file, &mut reversed).is_none()
+            && reversed.ends_with(b"/")
+        {
             reversed.pop();
         }
         reversed.reverse();
@@ -73,7 +75,12 @@ impl Files {
     }
 
     /// Writes the path backwards, as far as it can be read and fits. Succeeds at the root.
-    fn climb(&self, memory: &impl VirtualMemory, file: &FileId, out: &mut GuestPath) -> Option<()> {
+    fn write_reversed_path(
+        &self,
+        memory: &impl VirtualMemory,
+        file: &FileId,
+        out: &mut GuestPath,
+    ) -> Option<()> {
         let (mut dentry, mut mount) = (file.dentry, file.mount);
         for _ in 0..MAX_STEPS {
             if dentry == pointer(memory, mount + self.mount_vfsmount + self.vfsmount_root)? {

@@ -3,7 +3,7 @@
 use memchr::memmem;
 
 use super::kallsyms::{self, Entry};
-use super::kaslr::{Anchor, Locator};
+use super::kaslr::{Locator, Marker};
 use crate::Arch;
 use crate::image::{Binary, Region};
 use crate::memory::VirtAddr;
@@ -31,7 +31,7 @@ pub(crate) struct LinuxImage<'a> {
     binary: &'a Binary,
     /// The line that opens the kernel's log. Builds from 6.1 have two that differ in the build
     /// number; both are constant, so the first will do.
-    banner: Anchor,
+    banner: Marker,
 }
 
 impl<'a> LinuxImage<'a> {
@@ -44,7 +44,7 @@ impl<'a> LinuxImage<'a> {
                 rest.get(BANNER.len()).filter(|byte| byte.is_ascii_digit())?;
                 let line = rest.iter().take(MAX_BANNER).take_while(|&&byte| byte != 0);
                 let address = VirtAddr(segment.span.start) + at as u64;
-                Some(Anchor { address, bytes: line.copied().collect() })
+                Some(Marker { address, bytes: line.copied().collect() })
             })
         })?;
         Some(Self { binary, banner })
@@ -76,11 +76,11 @@ impl<'a> LinuxImage<'a> {
         Locator { arch: binary.arch, banner: self.banner.clone(), build_id: self.build_id(), code }
     }
 
-    fn build_id(&self) -> Option<Anchor> {
+    fn build_id(&self) -> Option<Marker> {
         let id = Some(&self.binary.build_id).filter(|id| !id.is_empty())?;
         searched(self.binary).find_map(|segment| {
             let at = memmem::find(self.binary.contents(segment), id)?;
-            Some(Anchor { address: VirtAddr(segment.span.start) + at as u64, bytes: id.clone() })
+            Some(Marker { address: VirtAddr(segment.span.start) + at as u64, bytes: id.clone() })
         })
     }
 

@@ -28,12 +28,12 @@ const MAX_TRAMPOLINE_PAGES: u64 = 16;
 
 /// Bytes that stay as they are in the image, and their link-time address.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Anchor {
+pub(crate) struct Marker {
     pub address: VirtAddr,
     pub bytes: Vec<u8>,
 }
 
-impl Anchor {
+impl Marker {
     fn is_at(&self, memory: &impl VirtualMemory, bias: u64) -> bool {
         const STEP: usize = 64;
         let mut buffer = [0; STEP];
@@ -51,8 +51,8 @@ impl Anchor {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Locator {
     pub(crate) arch: Arch,
-    pub(crate) banner: Anchor,
-    pub(crate) build_id: Option<Anchor>,
+    pub(crate) banner: Marker,
+    pub(crate) build_id: Option<Marker>,
     /// The link-time spans of executable code.
     pub(crate) code: Vec<Range<u64>>,
 }

@@ -7,7 +7,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::layout::Addresses;
+use super::addresses::Addresses;
 use super::types::Types;
 use super::{list, pointer};
 use crate::memory::{VirtAddr, VirtualMemory};

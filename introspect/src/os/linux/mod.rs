@@ -8,8 +8,9 @@
 //!
 //! A [`Reader`] then follows the layout through guest memory. It cannot take the guest's locks, and
 //! other vCPUs keep running, so any record may be half-written or freed. Every walk therefore has a
-//! bound, and what it finds is checked against the question that was asked.
+//! bound, and what it finds is checked against the address that was asked for.
 
+mod addresses;
 mod bpf;
 pub(crate) mod btf;
 pub mod entry;
@@ -18,7 +19,6 @@ mod files;
 #[doc(hidden)]
 pub mod fuzzing;
 pub(crate) mod image;
-mod init_task;
 pub mod kallsyms;
 pub mod kaslr;
 mod kprobes;
@@ -44,7 +44,6 @@ pub use reader::{Code, Reader};
 pub use returns::{SavedReturn, SavedReturns};
 pub use task::Task;
 
-use crate::Arch;
 use crate::image::Kernel;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::symbols::SymbolTable;
@@ -81,16 +80,6 @@ impl Linux {
     pub(super) fn has_panicked(&self, read: impl FnOnce(VirtAddr) -> Option<u32>) -> Option<bool> {
         const PANIC_CPU_INVALID: u32 = u32::MAX;
         Some(read(self.panic_cpu?)? != PANIC_CPU_INVALID)
-    }
-}
-
-/// A console, early too, and a panic or a reboot that ends the run at once.
-pub(super) fn default_arguments(arch: Arch) -> &'static str {
-    match arch {
-        // On AMD's families up to 15h, the early PCI scan tries every slot of 256 buses, twice.
-        Arch::X86 => "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k pci=noearly",
-        // The device tree tells where the early console is.
-        Arch::Arm64 | Arch::Arm => "console=ttyS0 earlycon panic=-1",
     }
 }
 

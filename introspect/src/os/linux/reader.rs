@@ -1,4 +1,4 @@
-//! The questions that are asked of a running Linux at each sample.
+//! Reads tasks, modules and mappings from a running Linux, at each sample.
 
 use std::ops::Range;
 
@@ -37,7 +37,7 @@ enum Node {
     Bpf(VirtAddr),
 }
 
-/// Where a range of code was last described. It saves the search, never the reading.
+/// Where a range of code was last described. It skips the search; the record is read again.
 #[derive(Debug)]
 struct Hint {
     range: Range<u64>,

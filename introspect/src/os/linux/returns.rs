@@ -29,7 +29,7 @@ pub struct SavedReturn {
     pub address: u64,
 }
 
-/// One task's. Where several have the same frame, the earlier is to be believed.
+/// One task's. Where several have the same frame, the earlier is right.
 pub type SavedReturns = ArrayVec<SavedReturn, { 2 * MAX_ENTRIES + 1 }>;
 
 /// The offsets of a [`SavedReturn`]'s parts.

@@ -11,7 +11,8 @@ use crate::bytes::slice_at;
 use crate::image::elf::Elf;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::os::linux::SavedReturn;
-use crate::unwind::rules::{Places, Spans};
+use crate::unwind::rules::SpecialCode;
+use crate::unwind::spans::Spans;
 use crate::unwind::trampolines::Trampolines;
 use crate::unwind::{Code, End, Frame, MAX_FRAMES, Rules, Visitor};
 use crate::user::{Program, Programs, UserWalker};
@@ -132,7 +133,7 @@ fn walk_on(mut vcpu: Vcpu, memory: &Memory, thread: Thread) -> (Vec<u64>, End<Th
         ftrace: Spans(Vec::from_iter(Some(at("tracer")..at("tracer_end")))),
         copied: Vec::new(),
     };
-    let places = Places { entry_text, init_text, trampolines, ..Places::default() };
+    let places = SpecialCode { entry_text, init_text, trampolines, ..SpecialCode::default() };
     let rules = Rules { is_linux: true, code: 0..0, orc: None, places };
     let end = KernelWalker::new(&rules).walk(memory, 0, &thread, &mut vcpu);
     (vcpu.frames, end)

@@ -7,12 +7,12 @@ use super::code::is_in_kprobe_slot;
 use super::saved::{Interrupted, words};
 use super::{Register, Registers, Thread, entry, follows_call, ftrace, is_caller_in_link_register};
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::unwind::rules::Places;
+use crate::unwind::rules::SpecialCode;
 use crate::unwind::{Code, End, Frame, MAX_FRAMES, Rules, Visitor};
 
 /// Walks the kernel stacks of one vCPU.
 pub struct KernelWalker {
-    places: Places,
+    places: SpecialCode,
 }
 
 /// A frame, and the way to its caller.
@@ -50,7 +50,7 @@ impl KernelWalker {
 }
 
 struct Walk<'a, M, V> {
-    places: &'a Places,
+    places: &'a SpecialCode,
     memory: &'a M,
     bias: u64,
     thread: &'a Thread,

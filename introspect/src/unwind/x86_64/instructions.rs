@@ -1,4 +1,4 @@
-//! The little that a walk reads of the code itself (Intel SDM volume 2, chapter 2).
+//! The few instructions that a walk decodes (Intel SDM volume 2, chapter 2).
 
 use crate::memory::{VirtAddr, VirtualMemory};
 

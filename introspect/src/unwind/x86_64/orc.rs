@@ -87,7 +87,7 @@ impl Layout {
     /// Tells the layout of a `.orc_unwind` in any order.
     ///
     /// Every function starts with "a call, anchored 8 bytes above the stack pointer", so most
-    /// entries with that offset say so, and how they spell it gives the layout away.
+    /// entries with that offset say so, and how they encode it shows the layout.
     pub fn detect(table: &[u8]) -> Option<Self> {
         let entries = || table.as_chunks().0.iter().map(|&entry| split(entry));
         let starts = || entries().filter(|&(sp_offset, ..)| sp_offset == 8);

@@ -182,7 +182,9 @@ impl VirtualMemory for Corrupt<'_> {
         for (address, word) in &self.1 {
             for (address, byte) in (*address..).zip(word.to_le_bytes()) {
                 let index = usize::try_from(address.wrapping_sub(at.0)).unwrap();
-                into.get_mut(index).into_iter().for_each(|it| *it = byte);
+                if let Some(slot) = into.get_mut(index) {
+                    *slot = byte;
+                }
             }
         }
         Some(())

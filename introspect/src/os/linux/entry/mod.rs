@@ -1,10 +1,10 @@
 //! Where a breakpoint sees each entry to a kernel function.
 //!
-//! x86 Linux checks its own code before it patches it, and stops if it finds a stranger's bytes. It
+//! x86 Linux checks its own code before it patches it, and stops if it finds unexpected bytes. It
 //! patches a function's `endbr64`, and the `call __fentry__` that follows: into a NOP early in its
 //! boot (`ftrace_init`), and into a call of each tracer. So the place for a breakpoint is the
 //! instruction after those. If that too may be patched, or other code jumps to it, the breakpoint
-//! takes the NOP, and has to give way to a [`Patcher`].
+//! takes the NOP, and is removed while a [`Patcher`] runs.
 //!
 //! Arm's breakpoints change no code, so they go on the first instruction, at any time.
 
@@ -28,7 +28,7 @@ const GS_PREFIX: u8 = 0x65;
 /// As many bytes as Linux patches at once.
 pub type Patch = [u8; 5];
 
-/// The way into a function, at link-time addresses.
+/// A function's entry, at link-time addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     /// Its first byte.
@@ -113,7 +113,7 @@ impl Entry {
         }
     }
 
-    /// Whether its kernel patches its own code, and has [`Patcher`]s to beware of.
+    /// Whether its kernel patches its own code, and so has [`Patcher`]s.
     pub fn is_in_x86_linux(&self) -> bool {
         self.is_in_x86_linux
     }

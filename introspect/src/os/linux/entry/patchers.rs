@@ -1,7 +1,7 @@
 //! The functions with which x86 Linux checks or copies its own code before it patches that.
 //!
 //! A breakpoint that one of them finds would stop ftrace for good, panic the kernel, or be copied
-//! into a kprobe. So it must go when the function is entered.
+//! into a kprobe. So it is removed when the function is entered.
 
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,7 @@ pub enum Patcher {
     JumpLabel,
     /// The first is a `struct kprobe`. The whole function around it is decoded.
     Kprobe,
-    /// They do not.
+    /// Its arguments do not name the code.
     Anywhere,
 }
 

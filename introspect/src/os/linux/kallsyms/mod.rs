@@ -15,7 +15,7 @@
 //! | addresses, from 6.4 | as above, and then `seqs_of_names` |
 //!
 //! Nothing points to them, and distributions backport layouts, so neither section headers nor the
-//! version are consulted. The arrays are redundant enough to prove each other instead: the token
+//! version are consulted. The arrays are redundant enough to check each other instead: the token
 //! index must describe the token table, the markers must describe the names, and the addresses
 //! must ascend. The search starts from the tokens and works outwards.
 

@@ -33,7 +33,7 @@ pub(super) fn find(image: &[u8], tokens: usize) -> Option<Names<'_>> {
         }
         for alignment in ALIGNMENTS {
             for sequence_width in SEQUENCE_WIDTHS {
-                let guess = Guess { count_at, count, alignment, sequence_width };
+                let guess = Candidate { count_at, count, alignment, sequence_width };
                 if let Some(compressed) = guess.read(image, tokens, &mut steps) {
                     return Some(Names { count_at, compressed });
                 }
@@ -43,14 +43,14 @@ pub(super) fn find(image: &[u8], tokens: usize) -> Option<Names<'_>> {
     None
 }
 
-struct Guess {
+struct Candidate {
     count_at: usize,
     count: usize,
     alignment: usize,
     sequence_width: usize,
 }
 
-impl Guess {
+impl Candidate {
     /// Splits the names, if they agree with every marker and end where the markers begin.
     fn read<'a>(&self, image: &'a [u8], tokens: usize, steps: &mut usize) -> Option<Vec<&'a [u8]>> {
         let Self { count_at, count, alignment, sequence_width } = *self;

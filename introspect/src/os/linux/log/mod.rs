@@ -16,9 +16,9 @@ use std::ops::RangeInclusive;
 use self::scanner::{Report, Scanner};
 
 /// The most lines that a [`Trouble`] has.
-pub const MOST_LINES: usize = 10;
+pub const MAX_LINES: usize = 10;
 /// After so many losses of records, a new one is not noted.
-const MOST_GAPS: usize = 256;
+const MAX_GAPS: usize = 256;
 
 /// What went wrong.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -108,7 +108,7 @@ impl KernelLog {
         let mut numbers = fields.split(',').map(|it| it.parse::<u64>().ok());
         let (priority, sequence, time) = (numbers.next()??, numbers.next()??, numbers.next()??);
         let follows = self.next_sequence.replace(sequence.wrapping_add(1)) == Some(sequence);
-        let is_full = self.covered.len() == MOST_GAPS;
+        let is_full = self.covered.len() == MAX_GAPS;
         match self.covered.last_mut() {
             Some(last) if follows || is_full => *last = *last.start()..=time.max(*last.end()),
             _ => self.covered.push(time..=time),
@@ -136,12 +136,12 @@ impl KernelLog {
         }
     }
 
-    /// All that was found, the gravest first.
+    /// All that was found, the most severe first.
     pub fn troubles(&self, state: FinalState) -> Vec<Trouble> {
         let mut reports: Vec<_> = self.records.reports().iter().collect();
         for report in self.console.reports() {
             let is_known = reports.iter().any(|it| it.is_like(report));
-            if !is_known && !self.covers(report, state) && !taint::refutes(report, state) {
+            if !is_known && !self.covers(report, state) && !taint::contradicts(report, state) {
                 reports.push(report);
             }
         }

@@ -1,10 +1,10 @@
 //! Gathers the lines of one source into reports.
 
 use super::headline::{kind_of, numbers_an_oops};
-use super::{Kind, MOST_LINES, Trouble};
+use super::{Kind, MAX_LINES, Trouble};
 
 /// Further reports of a kind are counted with the last of these.
-const MOST_OF_A_KIND: usize = 4;
+const MAX_OF_A_KIND: usize = 4;
 const LINE_CHARS: usize = 200;
 /// A line that comes this many microseconds after a report began is no part of it.
 const LONGEST_REPORT: u64 = 1_000_000;
@@ -89,7 +89,7 @@ impl Scanner {
         let message = self.message.take();
         let of_kind = || self.reports.iter().enumerate().filter(|(_, it)| it.trouble.kind == kind);
         let earlier = of_kind().find(|(_, it)| it.repeats_as(kind, &headline));
-        if let Some((index, _)) = earlier.or_else(|| of_kind().nth(MOST_OF_A_KIND - 1)) {
+        if let Some((index, _)) = earlier.or_else(|| of_kind().nth(MAX_OF_A_KIND - 1)) {
             let report = &mut self.reports[index];
             // `dmesg` prints a report again with its old time.
             if time.is_none() || time > report.last_time {
@@ -108,7 +108,7 @@ impl Scanner {
     fn extend(&mut self, time: Option<u64>, line: String) {
         let Some(report) = self.reports.last_mut() else { return };
         let age = time.zip(report.time).map_or(0, |(now, start)| now.abs_diff(start));
-        self.is_open &= age <= LONGEST_REPORT && report.trouble.lines.len() < MOST_LINES;
+        self.is_open &= age <= LONGEST_REPORT && report.trouble.lines.len() < MAX_LINES;
         if self.is_open && !line.is_empty() && !ROUTINE.iter().any(|it| line.starts_with(it)) {
             report.trouble.lines.push(line);
         }

@@ -1,7 +1,7 @@
 //! The kernel's taint flags, as `Documentation/admin-guide/tainted-kernels.rst` numbers them.
 
 use super::scanner::Report;
-use super::{FinalState, Kind, MOST_LINES, Trouble};
+use super::{FinalState, Kind, MAX_LINES, Trouble};
 
 const FLAGS: [&str; 20] = [
     "P (proprietary module)",
@@ -32,7 +32,7 @@ const SOFT_LOCKUP: u64 = 1 << 14;
 const UNLOGGED_OOPS: &str = "the kernel is tainted by an oops, whose report did not reach us";
 
 /// Whether the kernel would have set a flag with `report`, and has not.
-pub(super) fn refutes(report: &Report, state: FinalState) -> bool {
+pub(super) fn contradicts(report: &Report, state: FinalState) -> bool {
     let Trouble { kind, lines, .. } = &report.trouble;
     let flags = match kind {
         Kind::Oops => DIED,
@@ -64,7 +64,7 @@ pub(super) fn add(troubles: &mut Vec<Trouble>, taint: Option<u64>) {
     let summary = (flags != 0).then(|| format!("Tainted: {}", names.join(", ")));
     let causes = troubles.extract_if(.., |it| it.kind == Kind::Taint).flat_map(|it| it.lines);
     let mut lines: Vec<_> = summary.into_iter().chain(causes).collect();
-    lines.truncate(MOST_LINES);
+    lines.truncate(MAX_LINES);
     if !lines.is_empty() {
         troubles.push(Trouble { kind: Kind::Taint, count: 1, lines });
     }

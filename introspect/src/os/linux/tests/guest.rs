@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use super::btf::Btf;
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::os::linux::layout::Addresses;
+use crate::os::linux::addresses::Addresses;
 use crate::os::linux::types::Types;
 use crate::os::linux::{Layout, Reader};
 

@@ -1,6 +1,6 @@
 use super::guest::*;
 use crate::memory::VirtAddr;
-use crate::os::linux::layout::Addresses;
+use crate::os::linux::addresses::Addresses;
 use crate::os::linux::task::Tasks;
 use crate::os::linux::{Reader, Task};
 

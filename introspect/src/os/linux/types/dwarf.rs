@@ -27,7 +27,7 @@ const MAX_NAME: usize = 64;
 const STEPS_PER_BYTE: usize = 8;
 
 impl Types {
-    /// Reads units until `enough` is content, they run out, or one is malformed. `section` gives
+    /// Reads units until `enough` is true, they run out, or one is malformed. `section` gives
     /// the contents of a section by name.
     pub fn from_dwarf<'a>(
         section: impl Fn(&str) -> Option<&'a [u8]>,
@@ -126,7 +126,7 @@ impl<'a> Unit<'a> {
             // A union's members have no location.
             let value = place.or(member.attr(gimli::DW_AT_const_value));
             let value = value.map_or(Some(0), |it| it.udata_value());
-            let Some(value) = value.filter(|_| !member.has_attr(gimli::DW_AT_bit_size)) else {
+            let (Some(value), false) = (value, member.has_attr(gimli::DW_AT_bit_size)) else {
                 return Some(());
             };
             let value = base.wrapping_add(value);

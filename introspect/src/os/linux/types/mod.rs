@@ -1,6 +1,6 @@
 //! Where the members of the kernel's structs lie, whichever format says so.
 //!
-//! BTF and DWARF are both boiled down to the few C types that the readers use. As in C, the members
+//! BTF and DWARF are both reduced to the few C types that the readers use. As in C, the members
 //! of an anonymous struct or union count as members of the type around it.
 
 mod btf;

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::unwind::rules::{Orc, Places};
+use crate::unwind::rules::{Orc, SpecialCode};
 use crate::unwind::x86_64::orc::Layout;
 use crate::unwind::x86_64::{End, KernelWalker, Registers};
 use crate::unwind::{Code, Frame, OrcTables, Rules};
@@ -50,7 +50,7 @@ pub struct Guest {
 impl Guest {
     pub fn with_frame_pointers() -> Self {
         let code = 0xffff_ffff_8000_0000..u64::MAX;
-        let rules = Rules { is_linux: true, code, orc: None, places: Places::default() };
+        let rules = Rules { is_linux: true, code, orc: None, places: SpecialCode::default() };
         let regions = [(TEXT, 0xcc), (TABLES, 0), (IRQ_STACK, 0), (STACK, 0)];
         let regions = regions.map(|(start, fill)| (start, vec![fill; 0x1000])).into();
         let mut guest = Self { rules, reads: Cell::new(0), regions };

@@ -20,7 +20,11 @@ const VERSION: u32 = 1;
 pub(super) fn load(ram: &Ram, config: &Config) -> Result<Start, Error> {
     let plan = LoadPlan::pvh(&config.kernel).map_err(refuse)?;
     let mut handover = Handover::load(ram, config, &plan)?;
-    let max = if config.protocol == Protocol::LinuxPvh { linux::MAX_COMMAND_LINE.into() } else { usize::MAX };
+    let max = if config.protocol == Protocol::LinuxPvh {
+        linux::MAX_COMMAND_LINE.into()
+    } else {
+        usize::MAX
+    };
     put_command_line(ram, config, max)?;
 
     let modules = table(handover.modules.iter().map(|module| hvm_modlist_entry {

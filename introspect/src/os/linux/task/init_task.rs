@@ -1,6 +1,6 @@
 //! Works out a few offsets in `task_struct` for a kernel that describes no types.
 //!
-//! The image holds one finished `task_struct`, `init_task`, and its values give its members away
+//! The image holds one finished `task_struct`, `init_task`, and its values show where members are
 //! (init/init_task.c, include/linux/sched.h):
 //!
 //! - `comm` is "swapper".
@@ -15,11 +15,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::layout::Addresses;
-use super::task::TaskOffsets;
-use super::{list, pointer};
+use super::TaskOffsets;
 use crate::bytes::{has, u64_at};
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::os::linux::addresses::Addresses;
+use crate::os::linux::{list, pointer};
 
 /// The members that we want lie in the first 4 KiB or so; debugging options add some.
 const SEARCHED: usize = 16 << 10;
@@ -28,14 +28,14 @@ const NAME: &[u8; 16] = b"swapper\0\0\0\0\0\0\0\0\0";
 const CHILDREN: u64 = 16;
 const SIBLING: u64 = 32;
 
-/// The way from `init_task` to its children.
+/// The links from `init_task` to its children.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(super) struct Family {
+pub(super) struct InitTaskLinks {
     pub init_task: VirtAddr,
     real_parent: u64,
 }
 
-impl Family {
+impl InitTaskLinks {
     /// `bytes` is the image's contents from `init_task` on.
     pub fn infer(addresses: &Addresses, bytes: &[u8]) -> Option<(TaskOffsets, Self)> {
         let (init_task, init_mm) = (addresses.init_task?, addresses.init_mm?);

@@ -3,7 +3,7 @@
 
 use std::io::{self, Cursor, Read};
 
-use super::compression::Input;
+use super::Input;
 use crate::bytes::u32_at;
 
 /// A series of compressed blocks.

@@ -4,10 +4,12 @@
 //! inside the struct `pcpu_hot`. On arm64 it is `__entry_task`, which is only needed in user mode:
 //! the kernel has the pointer in a register.
 
+mod init_task;
+
 use serde::{Deserialize, Serialize};
 
-use super::init_task::Family;
-use super::layout::Addresses;
+use self::init_task::InitTaskLinks;
+use super::addresses::Addresses;
 use super::types::Types;
 use super::{c_string, in_kernel, pointer};
 use crate::memory::{VirtAddr, VirtualMemory};
@@ -87,8 +89,8 @@ impl TaskOffsets {
 pub(super) struct Tasks {
     current: PerCpu,
     pub offsets: TaskOffsets,
-    /// The means to check offsets that were inferred, until they have passed.
-    unproven: Option<Family>,
+    /// Present until offsets that were inferred have been confirmed in the guest.
+    unconfirmed: Option<InitTaskLinks>,
 }
 
 impl Tasks {
@@ -96,14 +98,14 @@ impl Tasks {
         let task = |member| types.get("task_struct", member);
         let (pid, tgid, comm, mm) = (task("pid")?, task("tgid")?, task("comm")?, task("mm")?);
         let current = PerCpu::current_task(addresses, Some(types))?;
-        Some(Self { current, offsets: TaskOffsets { pid, tgid, comm, mm }, unproven: None })
+        Some(Self { current, offsets: TaskOffsets { pid, tgid, comm, mm }, unconfirmed: None })
     }
 
     /// `init_task` is the image's contents from that symbol on.
     pub fn infer(addresses: &Addresses, init_task: &[u8]) -> Option<Self> {
-        let (offsets, family) = Family::infer(addresses, init_task)?;
+        let (offsets, links) = InitTaskLinks::infer(addresses, init_task)?;
         let current = PerCpu::current_task(addresses, None)?;
-        Some(Self { current, offsets, unproven: Some(family) })
+        Some(Self { current, offsets, unconfirmed: Some(links) })
     }
 
     pub fn current(
@@ -121,10 +123,10 @@ impl Tasks {
         bias: u64,
         task: VirtAddr,
     ) -> Option<Task> {
-        // The offsets were taken from `init_task`, so for it they need no proof.
-        if let Some(family) = self.unproven.filter(|family| task != family.init_task + bias) {
-            family.confirm(memory, bias, &self.offsets)?;
-            self.unproven = None;
+        // The offsets were taken from `init_task`, so for it they need no check.
+        if let Some(links) = self.unconfirmed.filter(|links| task != links.init_task + bias) {
+            links.confirm(memory, bias, &self.offsets)?;
+            self.unconfirmed = None;
         }
         self.offsets.read(memory, task)
     }

@@ -1,21 +1,21 @@
 //! Decompresses kernels, initrds, modules and ELF sections, with limits that stop a bomb.
 
+mod blocks;
+
 use std::cell::Cell;
 use std::io::{self, BufRead, Read};
 
 use ruzstd::decoding::errors::FrameDecoderError;
 use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
 
+use self::blocks::{Blocks, Lz4, Lzop};
 use super::ImageError;
-use super::blocks::{Blocks, Lz4, Lzop};
-use crate::image::budget::ByteBudget;
+use super::budget::{ByteBudget, MAX_WINDOW};
 
 /// Enough for the bss and the padding that a small kernel's payload holds as zeros.
 const KERNEL_GRANT_MIB: u32 = 64;
 /// Enough for an empty disk image that fills half of a guest's default memory.
 const INITRD_GRANT_MIB: u32 = 256;
-/// The largest that Linux's build asks for, of zstd and of xz.
-pub(super) const MAX_WINDOW: u32 = 128 << 20;
 /// An LZMA decoder's limit counts its tables too. The next size of dictionary is half as large again.
 const MAX_LZMA_KIB: u32 = (MAX_WINDOW + MAX_WINDOW / 8) >> 10;
 
@@ -35,7 +35,7 @@ pub enum Compression {
 }
 
 /// Unpacks the streams of one file, which share a [`ByteBudget`].
-pub(crate) struct Unpacker {
+pub(crate) struct Decompressor {
     grant_mib: u32,
     bytes_left: ByteBudget,
 }
@@ -138,7 +138,7 @@ fn lzma_error(error: io::Error) -> io::Error {
     }
 }
 
-impl Unpacker {
+impl Decompressor {
     pub fn for_kernel() -> Self {
         Self::new(KERNEL_GRANT_MIB)
     }
@@ -160,8 +160,9 @@ impl Unpacker {
     ) -> Result<T, ImageError> {
         let (rest, unread) = (Cell::new(*stream), stream.len());
         let input = Input(&rest);
-        let result = compression
-            .decode(input, |decoder| read(&mut Metered { decoder, input, unread, unpacker: self }));
+        let result = compression.decode(input, |decoder| {
+            read(&mut BudgetedReader { decoder, input, unread, decompressor: self })
+        });
         *stream = rest.get();
         result.map_err(|error| match error.downcast() {
             Ok(refusal) => refusal,
@@ -173,7 +174,7 @@ impl Unpacker {
         })
     }
 
-    /// Pays for `unpacked` bytes that came of `packed` ones.
+    /// Takes `unpacked` bytes from the budget, and adds what `packed` ones earn.
     pub fn charge(&mut self, packed: usize, unpacked: usize) -> Result<(), ImageError> {
         let left = self.bytes_left.earn(packed).spend(unpacked);
         self.bytes_left = left.ok_or(ImageError::Bomb { grant_mib: self.grant_mib })?;
@@ -182,28 +183,28 @@ impl Unpacker {
 }
 
 /// Charges by the bytes that the decoder has taken, so that padding after a stream earns nothing.
-struct Metered<'a, 'b> {
+struct BudgetedReader<'a, 'b> {
     decoder: &'a mut dyn Read,
     input: Input<'a, 'b>,
     unread: usize,
-    unpacker: &'a mut Unpacker,
+    decompressor: &'a mut Decompressor,
 }
 
-impl Read for Metered<'_, '_> {
+impl Read for BudgetedReader<'_, '_> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
         const STEP: usize = 1 << 20;
         let length = into.len().min(STEP);
         let unpacked = self.decoder.read(&mut into[..length])?;
         let packed = self.unread - self.input.rest().len();
         self.unread -= packed;
-        self.unpacker.charge(packed, unpacked).map_err(io::Error::other)?;
+        self.decompressor.charge(packed, unpacked).map_err(io::Error::other)?;
         Ok(unpacked)
     }
 }
 
 /// The packed bytes that are left, which can be counted while a decoder has them.
 #[derive(Clone, Copy)]
-pub(super) struct Input<'a, 'b>(&'a Cell<&'b [u8]>);
+struct Input<'a, 'b>(&'a Cell<&'b [u8]>);
 
 impl<'b> Input<'_, 'b> {
     pub fn rest(self) -> &'b [u8] {

@@ -54,7 +54,7 @@ static const char *target_of(const char *link)
     return target;
 }
 
-/* Sees to it that `path` can be made. Gives true if it will be on the disk, and must be noted. */
+/* Ensures that `path` can be made. Gives true if it will be on the disk, and must be noted. */
 static bool make_room(const char *path)
 {
     static char folder[PATH_MAX];
@@ -149,7 +149,7 @@ void make_link(const char *path, const char *target)
         note_addition(path);
 }
 
-void graft(const char *from, const char *to)
+void bind_entry(const char *from, const char *to)
 {
     int kind = kind_of(from, AT_SYMLINK_NOFOLLOW);
     if (kind == S_IFLNK) {
@@ -225,7 +225,7 @@ static void lay(int ours, char path[PATH_MAX], size_t length)
         must(get_status(ours, name, AT_SYMLINK_NOFOLLOW, &status), "open", path);
         sys(fchdir, ours);
         if (!is_taken && !make_room(path)) {
-            graft(name, path);
+            bind_entry(name, path);
         } else if (entry->type == DT_DIR) {
             make_folder(path, status.mode);
             must_add(kind_of(path, 0) == S_IFDIR ? 0 : -ENOTDIR, path);
@@ -242,7 +242,7 @@ static void lay(int ours, char path[PATH_MAX], size_t length)
     sys(close, ours);
 }
 
-void begin_graft(const struct settings *given)
+void begin_install(const struct settings *given)
 {
     settings = given;
     staged_root = must(open_at(AT_FDCWD, STAGED_ROOT, O_DIRECTORY), "open", STAGED_ROOT);
@@ -251,13 +251,13 @@ void begin_graft(const struct settings *given)
     is_writable = begin_additions();
 }
 
-void graft_packed_files(void)
+void install_packed_files(void)
 {
     static char path[PATH_MAX];
     lay(staged_root, path, 0);
 }
 
-void end_graft(void)
+void end_install(void)
 {
     if (is_writable)
         end_additions();
