@@ -15,8 +15,9 @@ use vm_memory::{
 
 #[cfg(target_arch = "x86_64")]
 pub(crate) use self::patches::MAX_PATCHES;
+use crate::Error;
+use crate::arch::ram_banks;
 use crate::sys::memory::prefer_huge_pages;
-use crate::{Error, arch};
 
 /// The guest's RAM. Clones share it.
 #[derive(Clone, Debug)]
@@ -31,7 +32,7 @@ struct Contents {
 
 impl Ram {
     pub(crate) fn new(bytes: u64) -> Result<Self, Error> {
-        let banks = arch::ram_banks(bytes).map(|bank| {
+        let banks = ram_banks(bytes).map(|bank| {
             (GuestAddress(bank.start), usize::try_from(bank.end - bank.start).unwrap_or(usize::MAX))
         });
         let mmap = GuestMemoryMmap::from_ranges(&banks.collect::<Vec<_>>())

@@ -103,11 +103,11 @@ impl<'a> Vcpu<'a> {
             self.shared.pause_gate.enter(self.thread);
         }
         if let Some(pmu) = &mut self.pmu {
-            pmu.start_clock();
+            pmu.clock.start(&pmu.model);
         }
         let exit = self.cpu.run();
         if let Some(pmu) = &mut self.pmu {
-            pmu.stop_clock();
+            pmu.clock.stop();
         }
         self.shared.pause_gate.leave(self.thread);
 
@@ -206,7 +206,7 @@ impl<'a> Vcpu<'a> {
     }
 
     fn forward_journal(&mut self, observer: &mut impl Observer) {
-        while let Some(entry) = self.pmu.as_mut().and_then(EmulatedPmu::take_entry) {
+        while let Some(entry) = self.pmu.as_mut().and_then(|pmu| pmu.model.take_entry()) {
             observer.pmu_entry(&entry, &mut self.cpu);
         }
     }

@@ -160,10 +160,8 @@ impl Spec {
         let mut fields = Vec::from_iter(counters("counters", 0, intel::MAX_GENERAL.into()));
         if self.vendor() == Vendor::Intel {
             fields.extend(counters("fixed", FIRST_FIXED_BIT, intel::FIXED_EVENTS.len()));
-            fields.extend(flags(
-                if number == IA32_PERF_GLOBAL_INUSE { IN_USE } else { STATUS },
-                value,
-            ));
+            let names = if number == IA32_PERF_GLOBAL_INUSE { IN_USE } else { STATUS };
+            fields.extend(flags(names, value));
         }
         fields
     }

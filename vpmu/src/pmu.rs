@@ -71,7 +71,7 @@ impl Pmu {
         match self.trace().pop() {
             Some(activity) => Some(Entry::Activity(activity)),
             None if self.gives_findings => {
-                either!(&mut self.core, it => it.take_finding()).map(Entry::Finding)
+                either!(&mut self.core, it => it.checker.findings.take()).map(Entry::Finding)
             }
             None => None,
         }
@@ -108,7 +108,7 @@ impl Pmu {
 
     /// The run is over: what the driver has left undone becomes a finding.
     pub fn finish(&mut self) {
-        either!(&mut self.core, it => it.finish());
+        either!(&mut self.core, it => it.checker.finish());
     }
 
     fn trace(&mut self) -> &mut Trace {

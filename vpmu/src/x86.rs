@@ -10,7 +10,7 @@ use crate::interrupt::InterruptLine;
 use crate::journal::Trace;
 use crate::model::Design;
 use crate::quirk::{FOREIGN_DISTANCE, QuirkRng};
-use crate::{Activity, Counter, Event, Finding, Quirk, Refusal, Running, Spec, Vendor, intel};
+use crate::{Activity, Counter, Event, Quirk, Refusal, Running, Spec, Vendor, intel};
 
 #[derive(Clone, Debug)]
 pub(crate) struct X86Pmu {
@@ -31,7 +31,7 @@ pub(crate) struct X86Pmu {
     late: Slots,
 
     pub trace: Trace,
-    checker: Checker,
+    pub checker: Checker,
     /// Which of Intel's architectural events the owner can count.
     countable: [bool; intel::EVENTS.len()],
 }
@@ -71,10 +71,6 @@ impl X86Pmu {
 
     pub fn limit_events(&mut self, countable: impl Fn(Event) -> bool) {
         self.countable = intel::EVENTS.map(|(_, event)| countable(event));
-    }
-
-    pub fn take_finding(&mut self) -> Option<Finding> {
-        self.checker.findings.take()
     }
 
     pub fn read_msr(&mut self, msr: u32) -> Result<u64, Refusal> {
@@ -130,10 +126,6 @@ impl X86Pmu {
 
     pub fn masks_on_delivery(&self) -> bool {
         self.spec.vendor() == Vendor::Intel
-    }
-
-    pub fn finish(&mut self) {
-        self.checker.finish();
     }
 
     fn has(&self, quirk: Quirk) -> bool {

@@ -10,9 +10,10 @@ pub(crate) mod x86_64;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;
 
-use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use kvm_ioctls::Kvm;
+use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 
-use crate::Snapshot;
+use crate::{Error, Ram, Snapshot};
 
 const SMALLEST_PAGE: u64 = 4096;
 /// Enough for any one instruction.
@@ -28,7 +29,28 @@ pub(crate) enum Served {
     TripleFault,
 }
 
+pub(crate) fn open_kvm() -> Result<Kvm, Error> {
+    let kvm = Kvm::new().map_err(|cause| Error::NoKvm(cause.into()))?;
+    let missing = NEEDED_CAPS.into_iter().find(|&(cap, _)| !kvm.check_extension(cap));
+    missing.map_or(Ok(kvm), |(_, name)| Err(Error::Lacks(name)))
+}
+
 impl Cpu {
+    pub(crate) fn translate(&mut self, address: VirtAddr) -> Option<PhysAddr> {
+        self.paging().translate(&self.ram, address)
+    }
+
+    /// The guest's RAM.
+    pub fn ram(&self) -> Ram {
+        self.ram.clone()
+    }
+
+    /// Memory, as it sees it.
+    pub fn memory(&mut self) -> AddressSpace<'_, Ram> {
+        let paging = self.paging();
+        AddressSpace::new(&self.ram, paging)
+    }
+
     /// Writes through its page tables, whatever they permit.
     pub(crate) fn write(&mut self, mut at: VirtAddr, mut bytes: &[u8]) -> Option<()> {
         while !bytes.is_empty() {
@@ -46,5 +68,12 @@ impl Cpu {
         let memory = self.memory();
         let code = (0..CODE_BYTES).map_while(|offset| memory.read_u8(ip + offset)).collect();
         Snapshot { ip, is_user, is_idle, is_reset, registers, code }
+    }
+}
+
+impl Snapshot {
+    /// `ram`, as it saw it.
+    pub fn memory<'a>(&self, ram: &'a Ram) -> AddressSpace<'a, Ram> {
+        AddressSpace::new(ram, self.paging())
     }
 }

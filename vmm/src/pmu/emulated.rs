@@ -1,7 +1,7 @@
 //! One vCPU's PMU: a model and its clock. Each architecture adds how the guest reaches the
 //! registers, and how the interrupt reaches the guest.
 
-use tprof_vpmu::{Entry, Pmu};
+use tprof_vpmu::Pmu;
 
 use super::{Clock, Emulation, ExitCause};
 use crate::arch::pmu::PmuState;
@@ -12,7 +12,7 @@ pub(crate) struct EmulatedPmu<'a> {
     pub(crate) model: Pmu,
     pub(crate) state: PmuState,
     pub(crate) used: PmuUsage,
-    clock: Box<dyn Clock + 'a>,
+    pub(crate) clock: Box<dyn Clock + 'a>,
 }
 
 impl<'a> EmulatedPmu<'a> {
@@ -27,10 +27,6 @@ impl<'a> EmulatedPmu<'a> {
     pub(crate) fn finish(&mut self) -> PmuUsage {
         self.model.finish();
         self.used
-    }
-
-    pub(crate) fn take_entry(&mut self) -> Option<Entry> {
-        self.model.take_entry()
     }
 
     /// After the guest has written a register: warns of running counters that the clock cannot
@@ -54,14 +50,6 @@ impl<'a> EmulatedPmu<'a> {
         if self.emulation.is_exact() {
             self.count_step(step);
         }
-    }
-
-    pub(crate) fn start_clock(&mut self) {
-        self.clock.start(&self.model);
-    }
-
-    pub(crate) fn stop_clock(&mut self) {
-        self.clock.stop();
     }
 
     /// Brings the counters up to date after an exit.

@@ -132,8 +132,6 @@ impl Clock for HostClock<'_> {
         }
     }
 
-    fn stop(&mut self) {}
-
     fn count(&mut self, pmu: &mut Pmu, _: ExitCause) {
         for source in self.counters.iter_mut().filter(|source| source.on) {
             source.latest = source.event.read().map_or(0, |now| source.estimator.advance(now));

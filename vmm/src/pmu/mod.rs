@@ -3,7 +3,6 @@
 
 mod countable;
 mod emulated;
-mod exact_clock;
 mod host_clock;
 mod multiplexing;
 mod time_clock;
@@ -15,7 +14,6 @@ use tprof_vpmu::{self as vpmu, Event, Journal, Pmu, Spec};
 
 pub use self::countable::countable_events;
 pub(crate) use self::emulated::EmulatedPmu;
-use self::exact_clock::ExactClock;
 use self::host_clock::{HostClock, HostEvents};
 use self::time_clock::TimeClock;
 use crate::error::Doing;
@@ -59,12 +57,17 @@ pub(crate) trait Clock {
         Ok(())
     }
     /// Just before the vCPU enters the guest.
-    fn start(&mut self, pmu: &Pmu);
+    fn start(&mut self, _: &Pmu) {}
     /// Just after it has left.
-    fn stop(&mut self);
+    fn stop(&mut self) {}
     /// Adds what happened in between to the counters.
-    fn count(&mut self, pmu: &mut Pmu, cause: ExitCause);
+    fn count(&mut self, _: &mut Pmu, _: ExitCause) {}
 }
+
+/// `clock=exact`. The vCPU loop gives each step to the model, so there is nothing to measure.
+struct ExactClock;
+
+impl Clock for ExactClock {}
 
 /// Where counts come from.
 enum Source {

@@ -10,7 +10,7 @@ use crate::counters::Slots;
 use crate::interrupt::InterruptLine;
 use crate::journal::Trace;
 use crate::quirk::{FOREIGN_DISTANCE, QuirkRng};
-use crate::{Activity, Event, Finding, Quirk, Running, Spec};
+use crate::{Activity, Event, Quirk, Running, Spec};
 
 #[derive(Clone, Debug)]
 pub(crate) struct ArmPmu {
@@ -25,7 +25,7 @@ pub(crate) struct ArmPmu {
     /// The counters that were running before the driver came, and that it has left alone.
     foreign: Slots,
     pub trace: Trace,
-    checker: Checker,
+    pub checker: Checker,
 }
 
 impl ArmPmu {
@@ -135,14 +135,6 @@ impl ArmPmu {
         let counts = |slot: usize| self.bank.types[slot].counts(user) && is(self.event(slot));
         self.count(self.running.filter(counts), |_| 1);
         self.update_level();
-    }
-
-    pub fn finish(&mut self) {
-        self.checker.finish();
-    }
-
-    pub fn take_finding(&mut self) -> Option<Finding> {
-        self.checker.findings.take()
     }
 
     fn has(&self, quirk: Quirk) -> bool {

@@ -10,7 +10,7 @@ pub struct Register(u8);
 
 /// What a register is for. The cycle counter is counter 31.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Role {
+pub(crate) enum Role {
     Control,
     Set(Bits),
     Clear(Bits),
@@ -27,7 +27,7 @@ pub(super) enum Role {
 
 /// A set of counters that has a register to add to it and one to take from it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Bits {
+pub(crate) enum Bits {
     Enabled,
     Overflowed,
     Interrupting,

@@ -84,11 +84,8 @@ impl Checker {
             // With the upper half 0, the driver is relying on the sign's extension.
             let kept = counters.get(slot);
             if value > u32::MAX.into() && kept != value & counters.max() {
-                self.findings.report(Mistake::Truncated {
-                    register: register.0,
-                    written: value,
-                    kept,
-                });
+                let register = register.0;
+                self.findings.report(Mistake::Truncated { register, written: value, kept });
             }
         }
         if let Some(slot) = (after.started - self.known).first() {

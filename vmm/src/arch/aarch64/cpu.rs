@@ -5,8 +5,8 @@
 
 use kvm_bindings::{KVM_MP_STATE_STOPPED, kvm_guest_debug};
 use kvm_ioctls::{VcpuExit, VcpuFd};
-use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
-use tprof_introspect::paging::arm::{AddressSpace, Paging};
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::paging::arm::Paging;
 use tprof_sys::Kickable;
 
 use super::Registers;
@@ -78,10 +78,6 @@ impl Cpu {
         }
     }
 
-    pub(crate) fn translate(&mut self, address: VirtAddr) -> Option<PhysAddr> {
-        self.paging().translate(&self.ram, address)
-    }
-
     /// Whether its kernel is a 32-bit one.
     pub fn is_32_bit(&self) -> bool {
         self.is_32_bit
@@ -144,17 +140,6 @@ impl Cpu {
     /// How it translates addresses.
     pub fn paging(&mut self) -> Paging {
         paging(self.is_32_bit, PAGING.map(|(_, register)| self.get(register)))
-    }
-
-    /// The guest's RAM.
-    pub fn ram(&self) -> Ram {
-        self.ram.clone()
-    }
-
-    /// Memory, as it sees it.
-    pub fn memory(&mut self) -> AddressSpace<'_, Ram> {
-        let paging = self.paging();
-        AddressSpace::new(&self.ram, paging)
     }
 
     /// Whether it waits for an interrupt, or has not been started.
@@ -230,10 +215,5 @@ impl Snapshot {
     pub fn paging(&self) -> Paging {
         let is_32_bit = self.register("x30").is_none();
         paging(is_32_bit, PAGING.map(|(name, _)| self.register(name).unwrap_or(0)))
-    }
-
-    /// `ram`, as it saw it.
-    pub fn memory<'a>(&self, ram: &'a Ram) -> AddressSpace<'a, Ram> {
-        AddressSpace::new(ram, self.paging())
     }
 }

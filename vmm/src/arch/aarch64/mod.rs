@@ -25,6 +25,7 @@ pub(crate) use exit::{decode, find_trap, serve};
 pub(crate) use layout::ram_banks;
 pub(crate) use perf::guest_interrupt_pc;
 pub use perf::ring_tells_mode;
+pub(crate) use tprof_introspect::paging::arm::AddressSpace;
 pub use tprof_introspect::unwind::arm64::Registers;
 pub use vm::{MAX_CPUS, has_hardware_virtualization};
-pub(crate) use vm::{clock_hz, create, open_kvm};
+pub(crate) use vm::{NEEDED_CAPS, clock_hz, create};

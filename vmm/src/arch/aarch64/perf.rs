@@ -16,7 +16,8 @@ use zerocopy::IntoBytes;
 
 use super::layout::RAM;
 use super::register::Register;
-use super::vm::{create_vm, open_kvm};
+use super::vm::create_vm;
+use crate::arch::open_kvm;
 use crate::calibration::{ITERATIONS, sample_guest};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;

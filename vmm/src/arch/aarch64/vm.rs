@@ -28,17 +28,11 @@ const ADDRESS_BITS: i32 = 40;
 /// For a host that does not say how fast its cores are.
 const NOMINAL_KHZ: u64 = 1_000_000;
 
+pub(crate) const NEEDED_CAPS: [(Cap, &str); 1] = [(Cap::ImmediateExit, "KVM_CAP_IMMEDIATE_EXIT")];
+
 /// On Arm there is no other kind of KVM.
 pub fn has_hardware_virtualization() -> bool {
     true
-}
-
-pub(crate) fn open_kvm() -> Result<Kvm, Error> {
-    let kvm = Kvm::new().map_err(|cause| Error::NoKvm(cause.into()))?;
-    match kvm.check_extension(Cap::ImmediateExit) {
-        true => Ok(kvm),
-        false => Err(Error::Lacks("KVM_CAP_IMMEDIATE_EXIT")),
-    }
 }
 
 /// The first vCPU starts at `entry`. The others wait for the guest to start them by PSCI.

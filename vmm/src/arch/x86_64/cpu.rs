@@ -8,8 +8,8 @@ use kvm_bindings::{
     kvm_segment, kvm_sregs, kvm_sync_regs,
 };
 use kvm_ioctls::{SyncReg, VcpuExit, VcpuFd};
-use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
-use tprof_introspect::paging::x86_64::{AddressSpace, Paging};
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::paging::x86_64::Paging;
 use tprof_introspect::unwind::x86_64::Registers;
 use tprof_sys::Kickable;
 
@@ -164,10 +164,6 @@ impl Cpu {
         (self.fd.set_msrs(&msrs.ok()?) == Ok(1)).then_some(())
     }
 
-    pub(crate) fn translate(&mut self, address: VirtAddr) -> Option<PhysAddr> {
-        self.paging().translate(&self.ram, address)
-    }
-
     /// The linear address of the next instruction.
     pub fn ip(&mut self) -> VirtAddr {
         let kvm_sync_regs { regs, sregs, .. } = self.state();
@@ -225,17 +221,6 @@ impl Cpu {
         [regs.rdi, regs.rsi].map(VirtAddr)
     }
 
-    /// The guest's RAM.
-    pub fn ram(&self) -> Ram {
-        self.ram.clone()
-    }
-
-    /// Memory, as it sees it.
-    pub fn memory(&mut self) -> AddressSpace<'_, Ram> {
-        let paging = self.paging();
-        AddressSpace::new(&self.ram, paging)
-    }
-
     /// Whether it is halted, or has not been started.
     pub fn is_idle(&mut self) -> bool {
         // Asking KVM takes a system call. A started vCPU can only be halted just past a HLT.
@@ -286,10 +271,5 @@ impl Snapshot {
         let [cr0, cr3, cr4, efer] =
             ["cr0", "cr3", "cr4", "efer"].map(|it| self.register(it).unwrap_or(0));
         Paging::new(cr0, cr3, cr4, efer)
-    }
-
-    /// `ram`, as it saw it.
-    pub fn memory<'a>(&self, ram: &'a Ram) -> AddressSpace<'a, Ram> {
-        AddressSpace::new(ram, self.paging())
     }
 }

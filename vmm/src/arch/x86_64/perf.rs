@@ -7,8 +7,9 @@ use kvm_bindings::{kvm_regs, kvm_segment};
 use kvm_ioctls::VcpuFd;
 use tprof_introspect::memory::PhysAddr;
 
+use super::layout;
 use super::long_mode::{CR0_PE, RFLAGS_FIXED, flat_segments};
-use super::{layout, open_kvm};
+use crate::arch::open_kvm;
 use crate::calibration::{ITERATIONS, sample_guest};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;

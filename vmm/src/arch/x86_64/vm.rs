@@ -22,18 +22,11 @@ const BOOT_MSRS: [(u32, u64); 2] = [
     (0x2ff, 1 << 11 | 6),
 ];
 
-pub(crate) fn open_kvm() -> Result<Kvm, Error> {
-    let kvm = Kvm::new().map_err(|cause| Error::NoKvm(cause.into()))?;
-    let needed = [
-        (Cap::Irqchip, "KVM_CAP_IRQCHIP"),
-        (Cap::ImmediateExit, "KVM_CAP_IMMEDIATE_EXIT"),
-        (Cap::SyncRegs, "KVM_CAP_SYNC_REGS"),
-    ];
-    match needed.into_iter().find(|&(cap, _)| !kvm.check_extension(cap)) {
-        Some((_, name)) => Err(Error::Lacks(name)),
-        None => Ok(kvm),
-    }
-}
+pub(crate) const NEEDED_CAPS: [(Cap, &str); 3] = [
+    (Cap::Irqchip, "KVM_CAP_IRQCHIP"),
+    (Cap::ImmediateExit, "KVM_CAP_IMMEDIATE_EXIT"),
+    (Cap::SyncRegs, "KVM_CAP_SYNC_REGS"),
+];
 
 /// The first vCPU starts at `entry`. The others wait for the guest to start them.
 pub(crate) fn create(

@@ -86,6 +86,7 @@ impl DeviceState {
         self.device.id()
     }
 
+    #[cfg(target_arch = "x86_64")]
     pub(super) fn queues(&self) -> u16 {
         self.device.queues()
     }

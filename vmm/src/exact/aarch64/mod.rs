@@ -192,11 +192,8 @@ impl<'a> Stepper<'a> {
 
         self.is_at_breakpoint &= !has_retired && exception.is_none();
         if has_retired {
-            self.gate.retired(if plan.instruction.spins() {
-                LastInstruction::Spin
-            } else {
-                LastInstruction::Other
-            });
+            let spins = plan.instruction.spins();
+            self.gate.retired(if spins { LastInstruction::Spin } else { LastInstruction::Other });
         }
         // A kernel waits with interrupts masked, and takes the one that woke it a little later.
         if has_retired && plan.instruction.is_wfi() {

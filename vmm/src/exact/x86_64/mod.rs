@@ -193,11 +193,8 @@ impl<'a> Stepper<'a> {
             (false, true) => {
                 self.shared.traps.steppers.fetch_add(1, SeqCst);
                 let is_halted = cpu.is_protected() && cpu.is_idle();
-                self.gate = InterruptGate::new(if is_halted {
-                    LastInstruction::Halt
-                } else {
-                    LastInstruction::Other
-                });
+                let last = if is_halted { LastInstruction::Halt } else { LastInstruction::Other };
+                self.gate = InterruptGate::new(last);
             }
             (true, false) => {
                 self.shared.traps.steppers.fetch_sub(1, SeqCst);

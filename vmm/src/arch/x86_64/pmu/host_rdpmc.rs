@@ -9,8 +9,9 @@ use kvm_bindings::{KVM_CAP_PMU_CAPABILITY, KVM_PMU_CAP_DISABLE, kvm_regs};
 use kvm_ioctls::VcpuExit;
 use tprof_introspect::memory::PhysAddr;
 
+use super::super::layout;
 use super::super::long_mode::RFLAGS_FIXED;
-use super::super::{layout, open_kvm};
+use crate::arch::open_kvm;
 use crate::error::Doing;
 use crate::sys::ioctl::{Vm, run_until_exit};
 use crate::{Error, Ram};
