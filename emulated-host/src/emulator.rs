@@ -21,14 +21,13 @@ const EXIT_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Emulator {
     qemu: Child,
     /// Sent when QEMU's output ends.
-    pending_summary: Receiver<String>,
-    summary: Option<String>,
+    summary: Receiver<String>,
 }
 
 impl Emulator {
     pub(crate) fn spawn(command: Command) -> io::Result<Self> {
         let (send_child, child) = mpsc::channel();
-        let (send_summary, pending_summary) = mpsc::channel();
+        let (send_summary, summary) = mpsc::channel();
         // A send fails only if the `Emulator` has been dropped.
         let supervise = move || match spawn_from_this_thread(command) {
             Ok((qemu, output)) => {
@@ -39,7 +38,7 @@ impl Emulator {
         };
         thread::Builder::new().name("emulated-host".into()).spawn(supervise)?;
         let qemu = child.recv().map_err(io::Error::other)??;
-        Ok(Self { qemu, pending_summary, summary: None })
+        Ok(Self { qemu, summary })
     }
 
     /// QEMU's process id.
@@ -55,11 +54,9 @@ impl Emulator {
 
     /// Says in one line why the stream ended. Kills QEMU if it does not exit by itself.
     pub fn diagnose(&mut self) -> String {
-        let summary = self.summary.get_or_insert_with(|| {
-            self.pending_summary.recv_timeout(EXIT_TIMEOUT).unwrap_or_else(|_| {
-                let _ = self.qemu.kill();
-                self.pending_summary.recv_timeout(EXIT_TIMEOUT).unwrap_or_default()
-            })
+        let summary = self.summary.recv_timeout(EXIT_TIMEOUT).unwrap_or_else(|_| {
+            let _ = self.qemu.kill();
+            self.summary.recv_timeout(EXIT_TIMEOUT).unwrap_or_default()
         });
         let status = self.qemu.wait().map_or_else(|error| error.to_string(), |end| end.to_string());
         match summary.as_str() {

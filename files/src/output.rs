@@ -102,9 +102,7 @@ impl Replacement {
         let real = follow_links(path);
         let beside = || {
             let is_folder = real.as_os_str().as_bytes().ends_with(b"/");
-            let (false, Some(name)) = (is_folder, real.file_name()) else {
-                return Err(Errno::ISDIR.into());
-            };
+            let name = if is_folder { None } else { real.file_name() }.ok_or(Errno::ISDIR)?;
             // A link in /proc can lead to a file that has no name.
             if Identity::of(&real) != Identity::of(path) {
                 return Err(io::Error::from(Errno::PERM));

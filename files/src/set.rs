@@ -175,8 +175,8 @@ impl FileSet {
 }
 
 fn is_within(file: &Path, folder: &Path) -> bool {
-    fs::canonicalize(file)
-        .is_ok_and(|file| fs::canonicalize(folder).is_ok_and(|it| file.starts_with(it)))
+    let [Ok(file), Ok(folder)] = [file, folder].map(fs::canonicalize) else { return false };
+    file.starts_with(folder)
 }
 
 /// Whether `path` starts as a program, a kernel or a symbol listing does. No output of ours does,

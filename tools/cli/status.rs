@@ -42,11 +42,12 @@ pub fn describe(stage: Option<Stage>) -> &'static str {
 /// Keeps the line up to date, and erases it when dropped.
 pub struct Status(Arc<Mutex<Line>>);
 
+#[derive(Default)]
 struct Line {
     is_on: bool,
     is_drawn: bool,
     guest_is_mid_line: bool,
-    started: Instant,
+    started: Option<Instant>,
     stage: Option<Stage>,
     samples: u64,
     lost: u64,
@@ -58,16 +59,8 @@ impl Status {
         let is_on = !IS_SILENCED.load(Ordering::Relaxed)
             && terminal::is_screen(Stream::Stderr)
             && !terminal::output_is_piped();
-        let line = Arc::new(Mutex::new(Line {
-            is_on,
-            is_drawn: false,
-            guest_is_mid_line: false,
-            started: Instant::now(),
-            stage: None,
-            samples: 0,
-            lost: 0,
-            throttled: 0,
-        }));
+        let started = Some(Instant::now());
+        let line = Arc::new(Mutex::new(Line { is_on, started, ..Line::default() }));
         if is_on {
             let line = Arc::downgrade(&line);
             thread::spawn(move || {
@@ -105,8 +98,8 @@ impl Line {
         if !self.is_on || self.guest_is_mid_line || terminal::is_background(io::stderr()) {
             return;
         }
-        let (stage, seconds) = (describe(self.stage), self.started.elapsed().as_secs_f64());
-        let mut text = format!("tprof-vmm: {stage}, {seconds:.1} s");
+        let seconds = self.started.map_or(0.0, |it| it.elapsed().as_secs_f64());
+        let mut text = format!("tprof-vmm: {}, {seconds:.1} s", describe(self.stage));
         let counts =
             [(self.samples, "samples"), (self.lost, "lost"), (self.throttled, "throttled")];
         for (count, what) in counts.into_iter().filter(|(count, _)| *count != 0) {

@@ -85,14 +85,8 @@ fn run(
     let guest_info = LazyGuestInfo::new(guest_info, reporter);
     let sampler = sampling
         .map(|it| Sampler::new(it, Arc::clone(guest_info.guest()), cpus, machine.clock_hz()));
-    let client = Arc::new(Client::new(
-        init,
-        window,
-        machine.handle(),
-        guest_info,
-        sampler.transpose()?,
-        reporter,
-    ));
+    let (handle, sampler) = (machine.handle(), sampler.transpose()?);
+    let client = Arc::new(Client::new(init, window, handle, guest_info, sampler, reporter));
 
     let listener = Arc::clone(&client);
     let (listen, listening) = confined(confine.then_some(Filter::Devices), move || {

@@ -7,10 +7,12 @@ pub(crate) mod disks;
 pub(crate) mod window;
 
 use std::io::{self, BufReader, Read, Write};
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, poll};
+use rustix::stdio;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -62,10 +64,12 @@ pub enum Stream {
 impl Stream {
     /// Writes to our own stream of this name.
     pub fn write_all(self, bytes: &[u8]) -> io::Result<()> {
-        match self {
-            Self::Stdout => tprof_files::stdout().write_all(bytes),
-            Self::Stderr => tprof_files::stderr().write_all(bytes),
-        }
+        tprof_files::Blocking(self.fd()).write_all(bytes)
+    }
+
+    /// The descriptor of our own stream of this name.
+    pub fn fd(self) -> BorrowedFd<'static> {
+        if self == Self::Stdout { stdio::stdout() } else { stdio::stderr() }
     }
 }
 

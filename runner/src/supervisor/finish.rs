@@ -53,23 +53,6 @@ impl Supervisor {
         if self.handle.is_shutting_down() { self.shutdown.amend(outcome, ending) } else { outcome }
     }
 
-    fn close_profile(
-        &mut self,
-        outcome: &Result<Outcome, Error>,
-        troubles: &Troubles,
-        watcher: &mut dyn Watcher,
-    ) -> Result<(), Error> {
-        let Some(recorder) = &mut self.recorder else { return Ok(()) };
-        let end = match outcome {
-            Ok(outcome) => End::new(outcome.status, &outcome.reason),
-            Err(error) => End::new(status::FAILURE, error.to_string()),
-        };
-        if let Some(last) = recorder.finish(end, troubles.records())? {
-            watcher.update(Update::Recorded(&last));
-        }
-        Ok(())
-    }
-
     /// Closes the profile, however the run has ended.
     pub(crate) fn finish(
         mut self,
@@ -94,8 +77,15 @@ impl Supervisor {
             self.triggers.never_reached().for_each(|text| watcher.notice(&text));
         }
         self.copy_out.notices().for_each(|text| watcher.notice(&text));
-        let closed = self.close_profile(&outcome, &troubles, watcher);
-        let outcome = outcome.and_then(|outcome| closed.map(|()| outcome)).inspect_err(|_| {
+        let end = match &outcome {
+            Ok(outcome) => End::new(outcome.status, &outcome.reason),
+            Err(error) => End::new(status::FAILURE, error.to_string()),
+        };
+        let last = self.recorder.as_mut().map_or(Ok(None), |it| it.finish(end, troubles.records()));
+        if let Ok(Some(batch)) = &last {
+            watcher.update(Update::Recorded(batch));
+        }
+        let outcome = outcome.and_then(|outcome| last.map(|_| outcome)).inspect_err(|_| {
             let path = self.recorder.as_ref().and_then(Recorder::path);
             if let Some(path) = path.filter(|it| it.is_file()) {
                 watcher.notice(&format!("the samples so far are in {}", path.display()));

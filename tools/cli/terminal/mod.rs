@@ -47,26 +47,16 @@ pub fn ignore_broken_pipe(written: io::Result<()>) -> io::Result<()> {
     }
 }
 
-pub fn is_terminal(stream: Stream) -> bool {
-    match stream {
-        Stream::Stdout => io::stdout().is_terminal(),
-        Stream::Stderr => io::stderr().is_terminal(),
-    }
-}
-
 pub fn wants_colour(stream: Stream) -> bool {
-    is_terminal(stream)
+    stream.fd().is_terminal()
         && env::var_os("NO_COLOR").is_none_or(|value| value.is_empty())
         && env::var_os("TERM").is_none_or(|name| name != "dumb")
 }
 
 /// Whether `stream` is a terminal that can be drawn on, and is ours to draw on.
 pub fn is_screen(stream: Stream) -> bool {
-    let is_ours = match stream {
-        Stream::Stdout => !is_background(io::stdout()),
-        Stream::Stderr => !is_background(io::stderr()),
-    };
-    is_terminal(stream) && is_ours && env::var_os("TERM").is_some_and(|name| name != "dumb")
+    let is_ours = !is_background(stream.fd());
+    stream.fd().is_terminal() && is_ours && env::var_os("TERM").is_some_and(|name| name != "dumb")
 }
 
 /// Whether another job has `terminal`.

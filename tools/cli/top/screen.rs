@@ -126,7 +126,7 @@ impl Watcher for Screen {
     }
 
     fn output(&mut self, stream: Stream, bytes: &[u8]) -> io::Result<()> {
-        if !terminal::is_terminal(stream) {
+        if !stream.fd().is_terminal() {
             return terminal::stop_on_hang_up(stream.write_all(bytes));
         }
         self.lock_to_update().backlog.push(bytes);

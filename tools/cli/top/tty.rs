@@ -6,7 +6,6 @@
 
 use std::fs::File;
 use std::io;
-use std::os::fd::AsFd;
 use std::panic;
 use std::sync::{Arc, Once};
 use std::time::Duration;
@@ -33,10 +32,7 @@ pub struct Tty {
 impl Tty {
     /// Puts the terminal of `stream` in raw mode, on its alternate screen.
     pub fn take(stream: Stream) -> io::Result<Arc<Self>> {
-        let screen = File::from(match stream {
-            Stream::Stdout => io::stdout().as_fd().try_clone_to_owned(),
-            Stream::Stderr => io::stderr().as_fd().try_clone_to_owned(),
-        }?);
+        let screen = File::from(stream.fd().try_clone_to_owned()?);
         let keyboard = File::open("/dev/tty").or_else(|_| screen.try_clone())?;
         let saved_modes = termios::tcgetattr(&keyboard)?;
         let mut raw = saved_modes.clone();
