@@ -1,6 +1,10 @@
-//! Taking a sample allocates nothing: the demo guest is sampled under an allocator that counts.
+//! Taking a sample allocates nothing: the demo guest and a made-up Linux are sampled under an
+//! allocator that counts.
 
 #![allow(unsafe_code)]
+
+#[path = "../sampler/src/capture/tests/made_up.rs"]
+mod made_up;
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
@@ -16,7 +20,10 @@ use tprof_introspect::user::Program;
 use tprof_machine::{
     Client, Config, Cpu, Exit, Handle, Machine, Observer, Protocol, Site, check_kvm,
 };
-use tprof_sampler::{Description, Event, Guest, Output, Probe, Sampler, Settings, glance};
+use tprof_sampler::{
+    Architecture, Arm64, Arm64Register, Backtrace, Capturer, Description, Event, Feed, Guest,
+    GuestMemory, Output, Sampler, Settings, Vcpu, VcpuSampler, X86_64, X86Register,
+};
 use tprof_sys::Kicks;
 
 /// The guest is stopped after this many.
@@ -53,13 +60,13 @@ fn count(total: &AtomicU64, work: impl FnOnce()) {
 
 #[derive(Default)]
 struct Totals {
-    by_probe: AtomicU64,
-    /// A glance builds a batch, so this shows that allocations on a vCPU's thread are seen.
-    by_glance: AtomicU64,
+    by_sampler: AtomicU64,
+    /// A backtrace allocates, so this shows that allocations on a vCPU's thread are seen.
+    by_backtrace: AtomicU64,
 }
 
 struct Counted<'a> {
-    probe: Probe<'a>,
+    sampler: VcpuSampler<'a>,
     guest: &'a Guest,
     totals: &'a Totals,
     machine: &'a Handle,
@@ -68,7 +75,7 @@ struct Counted<'a> {
 
 impl Observer for Counted<'_> {
     fn kicked(&mut self, kicks: Kicks, site: Site, cpu: &mut Cpu) {
-        count(&self.totals.by_probe, || self.probe.kicked(kicks, site, cpu));
+        count(&self.totals.by_sampler, || self.sampler.kicked(kicks, site, cpu));
         self.kicks += 1;
         if self.kicks == KICKS {
             self.machine.stop();
@@ -76,17 +83,17 @@ impl Observer for Counted<'_> {
     }
 
     fn exited(&mut self, exit: Exit, cpu: &mut Cpu) {
-        count(&self.totals.by_probe, || self.probe.exited(exit, cpu));
+        count(&self.totals.by_sampler, || self.sampler.exited(exit, cpu));
     }
 
     fn stopped(&mut self, cpu: &mut Cpu) {
-        count(&self.totals.by_glance, || drop(glance(self.guest, cpu)));
+        count(&self.totals.by_backtrace, || drop(Backtrace::of(self.guest, cpu)));
     }
 }
 
-struct Deaf;
+struct NullClient;
 
-impl Client for Deaf {
+impl Client for NullClient {
     fn console_output(&self, _: &[u8]) {}
     fn console_drained(&self) {}
     fn notice(&self, _: &str) {}
@@ -108,10 +115,10 @@ fn taking_a_sample_allocates_nothing() {
     let (handle, totals) = (machine.handle(), Totals::default());
     sampler.switch(true);
     let observe = |index, cpu: &Cpu| {
-        let probe = sampler.probe(index, cpu)?;
-        Ok(Counted { probe, guest: &guest, totals: &totals, machine: &handle, kicks: 0 })
+        let sampler = sampler.for_vcpu(index, cpu)?;
+        Ok(Counted { sampler, guest: &guest, totals: &totals, machine: &handle, kicks: 0 })
     };
-    machine.run(&Deaf, observe).unwrap();
+    machine.run(&NullClient, observe).unwrap();
 
     let (mut samples, mut has_callers) = (0, false);
     let (_, hung_up) = mpsc::channel();
@@ -122,17 +129,56 @@ fn taking_a_sample_allocates_nothing() {
         }
     });
     assert!(samples > 20 && has_callers, "{samples} samples");
-    assert!(totals.by_glance.into_inner() > 0);
-    assert_eq!(totals.by_probe.into_inner(), 0);
+    assert!(totals.by_backtrace.into_inner() > 0);
+    assert_eq!(totals.by_sampler.into_inner(), 0);
+}
+
+/// The first sample of each code takes a longer path than later ones, so both are counted.
+fn sampling_linux_allocates_nothing<V: Vcpu>(vcpu: fn(bool) -> V) {
+    let guest = Arc::new(made_up::linux());
+    let settings = Settings::new(Event::parse_list("wall-clock").unwrap(), 1000).unwrap();
+    let sampler = Sampler::new(settings, Arc::clone(&guest), 1, 1_000_000_000).unwrap();
+    let (mut feed, mut capturer) = (Feed::new(&sampler, 0).unwrap(), Capturer::new(&guest, true));
+    let allocations = AtomicU64::new(0);
+    for mut cpu in [true, false, true, false].map(vcpu) {
+        count(&allocations, || assert!(feed.capture(0, &mut capturer, &mut cpu)));
+    }
+
+    let (mut batches, (_, hung_up)) = (Vec::new(), mpsc::channel());
+    sampler.drain(&hung_up, |output| {
+        if let Output::Batch(batch) = output {
+            batches.push(batch);
+        }
+    });
+    let [batch] = &batches[..] else { panic!("{batches:?}") };
+    let has_frame = |address| batch.frames.iter().any(|frame| frame.address == address);
+    assert!(made_up::kernel_frames().into_iter().chain(made_up::USER_FRAMES).all(has_frame));
+    assert!(batch.objects.iter().any(|object| object.name == "/usr/lib/libc.so.6"));
+    assert_eq!((batch.samples.len(), batch.tasks[0].comm.as_str()), (4, "dd"));
+    assert_eq!(allocations.into_inner(), 0);
 }
 
 fn main() -> ExitCode {
     let lacks_kvm = check_kvm().is_err();
     let reason = if lacks_kvm { " (no /dev/kvm)" } else { "" };
-    let trial = Trial::test(format!("taking_a_sample_allocates_nothing{reason}"), || {
-        taking_a_sample_allocates_nothing();
-        Ok(())
-    });
-    libtest_mimic::run(&Arguments::from_args(), vec![trial.with_ignored_flag(lacks_kvm)])
-        .exit_code()
+    let trial = |name: &str, test: fn()| {
+        Trial::test(name, move || {
+            test();
+            Ok(())
+        })
+    };
+    let trials = vec![
+        trial(
+            &format!("taking_a_sample_allocates_nothing{reason}"),
+            taking_a_sample_allocates_nothing,
+        )
+        .with_ignored_flag(lacks_kvm),
+        trial("sampling_x86_64_linux_allocates_nothing", || {
+            sampling_linux_allocates_nothing(made_up::x86_64)
+        }),
+        trial("sampling_arm64_linux_allocates_nothing", || {
+            sampling_linux_allocates_nothing(made_up::arm64)
+        }),
+    ];
+    libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }

@@ -12,7 +12,7 @@ use guest::memory::{Damage, Memory, Word};
 use guest::{BANNER, TEXT, check_table, files};
 use tprof_introspect::image::Kernel;
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-use tprof_introspect::os::linux::{self, Layout, Module, Reader, fuzzing as made_up};
+use tprof_introspect::os::linux::{self, Layout, Module, Reader, testing as made_up};
 use tprof_introspect::paging::{AddressSpace, Translate, arm, x86_64};
 use tprof_introspect::unwind::{Code, Frame, MAX_FRAMES, Rules, arm64};
 use tprof_introspect::user::mapping::Mappings;

@@ -1,14 +1,15 @@
-//! Where a vCPU is, in words.
+//! Names the frames of a vCPU's backtrace.
 
 use std::fmt;
 
-use tprof_introspect::symbols::Symbolizer;
 use tprof_machine::Snapshot;
-use tprof_profile::{Batch, Frame, ObjectKind};
+use tprof_profile::ObjectKind;
+use tprof_sampler::{Backtrace, BacktraceFrame};
 
 use crate::image::Image;
+use crate::link::RawBacktrace;
 
-/// Where a vCPU is. Its strings hold the guest's words: escape them before showing them.
+/// Where a vCPU is. Its strings come from the guest: escape them before showing them.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct VcpuBacktrace {
@@ -25,21 +26,16 @@ pub struct VcpuBacktrace {
 }
 
 impl VcpuBacktrace {
-    /// `batch` holds one sample of the vCPU.
-    pub(crate) fn new(cpu: u8, snapshot: Snapshot, mut batch: Batch, image: &Image) -> Self {
-        let stack = Place::stack(&mut batch, image).iter().map(Place::to_string).collect();
-        let task = batch.tasks.first().filter(|task| !task.comm.is_empty());
-        Self {
-            cpu,
-            snapshot,
-            task: task.map(|task| (task.comm.clone(), task.tid)),
-            stack,
-            is_cut: batch.stacks.first().is_some_and(|root| root.is_cut),
-        }
+    pub(crate) fn new(
+        RawBacktrace { cpu, snapshot, backtrace }: RawBacktrace,
+        image: &Image,
+    ) -> Self {
+        let stack = Place::stack(&backtrace, image).iter().map(Place::to_string).collect();
+        Self { cpu, snapshot, task: backtrace.task, stack, is_cut: backtrace.is_cut }
     }
 }
 
-/// An address of the guest's code, with its names. Those are the guest's words.
+/// An address of the guest's code, with its names. Those may come from the guest.
 #[derive(Clone, Default)]
 pub(crate) struct Place {
     pub(crate) address: u64,
@@ -50,41 +46,29 @@ pub(crate) struct Place {
 }
 
 impl Place {
-    /// The frames of the one sample in `batch`, innermost first.
-    pub(crate) fn stack(batch: &mut Batch, image: &Image) -> Vec<Self> {
-        let files = image.object_files();
-        let tables: Vec<_> = batch.objects.iter().map(|it| files.symbol_table(it)).collect();
-        let mut symbolizer = Symbolizer::default();
-        for frame in batch.frames.clone() {
-            if let Some(&mapping) = frame.mapping.and_then(|it| batch.mappings.get(it as usize))
-                && let Some(table) = tables.get(mapping.object as usize)
-            {
-                let position = (mapping.object, frame.lookup_address(mapping.bias));
-                symbolizer.add_symbol(batch, table, position);
+    /// Names the frames of `backtrace`.
+    pub(crate) fn stack(backtrace: &Backtrace, image: &Image) -> Vec<Self> {
+        let (files, mut tables) = (image.object_files(), Vec::new());
+        let place = |frame: &BacktraceFrame| {
+            let BacktraceFrame { address, bias, lookup_address, .. } = *frame;
+            let Some(object) = frame.object() else { return Self { address, ..Self::default() } };
+            let index =
+                tables.iter().position(|(known, _)| *known == object).unwrap_or_else(|| {
+                    tables.push((object.clone(), files.symbol_table(&object)));
+                    tables.len() - 1
+                });
+            let in_file =
+                || tables[index].1.lookup(lookup_address).map(|it| (it.name.to_owned(), it.start));
+            let symbol = frame.symbol.clone().or_else(in_file);
+            Self {
+                address,
+                symbol: symbol
+                    .map(|(name, start)| (name, address.wrapping_sub(bias).wrapping_sub(start))),
+                object: (object.kind() != ObjectKind::Kernel)
+                    .then(|| image.object_name(&object).to_owned()),
             }
-        }
-        // The one stack's frames were added from its root on.
-        let frames = batch.stacks.iter().rev().filter_map(|it| batch.frames.get(it.frame as usize));
-        frames.map(|frame| Self::of(frame, batch, image)).collect()
-    }
-
-    fn of(frame: &Frame, batch: &Batch, image: &Image) -> Self {
-        let address = frame.address;
-        let mapping = frame.mapping.and_then(|number| batch.mappings.get(number as usize));
-        let object = mapping.and_then(|it| batch.objects.get(it.object as usize));
-        let Some((mapping, object)) = mapping.zip(object) else {
-            return Self { address, ..Self::default() };
         };
-        let linked = frame.lookup_address(mapping.bias);
-        let mut symbols = batch.symbols.iter().filter(|it| it.object == mapping.object);
-        let symbol = symbols.find(|it| linked.wrapping_sub(it.start) < it.size);
-        let offset = |start| address.wrapping_sub(mapping.bias).wrapping_sub(start);
-        Self {
-            address,
-            symbol: symbol.map(|it| (it.name.clone(), offset(it.start))),
-            object: (object.kind() != ObjectKind::Kernel)
-                .then(|| image.object_name(object).to_owned()),
-        }
+        backtrace.frames.iter().map(place).collect()
     }
 
     /// `symbol+offset [object]`, with the address only if there is no symbol.
@@ -103,6 +87,9 @@ impl fmt::Display for Place {
             Some((name, offset)) => write!(f, "{name}+{offset:#x} ({:#x})", self.address)?,
             None => write!(f, "[unknown] ({:#x})", self.address)?,
         }
-        self.object.iter().try_for_each(|object| write!(f, " {object}"))
+        if let Some(object) = &self.object {
+            write!(f, " {object}")?;
+        }
+        Ok(())
     }
 }

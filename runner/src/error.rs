@@ -76,7 +76,3 @@ impl Error {
         move |cause| Self::File { verb, path, cause }
     }
 }
-
-pub(crate) fn decode_batch(bytes: &[u8]) -> Result<tprof_profile::Batch, Error> {
-    tprof_profile::Batch::from_bytes(bytes).map_err(|it| Error::Engine(it.to_string()))
-}

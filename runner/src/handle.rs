@@ -127,7 +127,7 @@ impl RunHandle {
 
     /// Asks where each vCPU is. The guest runs on.
     pub fn ask_for_stacks(&self) {
-        self.send(&Order::Glance);
+        self.send(&Order::Backtrace);
     }
 
     /// Stops sampling if it is on, and else starts it.

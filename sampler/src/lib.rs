@@ -1,43 +1,39 @@
-//! Samples the vCPUs of a tprof-vmm machine.
+//! Samples a guest's vCPUs: events in, profile batches out.
 //!
 //! ```text
-//! timer or counter -> kick -+
-//! exit, breakpoint or step -+-> Probe (vCPU thread) -> ring -> drain thread -> profile batches
+//! source -> capture -> ring (one for each vCPU) -> drain -> batches
 //! ```
 //!
-//! A [`Probe`] takes no lock, allocates nothing and looks up no name. Whatever cannot be done on
-//! those terms is left to the drain thread, or to whoever reads its batches.
+//! | module | job |
+//! |---|---|
+//! | `event` | Parses event names. |
+//! | `settings` | What a run is to sample. |
+//! | `event_source` | Chooses the counter or timer for each event. |
+//! | `source` | Stops a vCPU when a sample is due. Only `source::vmm` knows our VMM. |
+//! | `capture` | Reads the task and the stack of any [`Vcpu`]. |
+//! | `ring` | Carries samples off the vCPU's thread. |
+//! | `drain` | Turns them into batches. |
+//!
+//! Up to the ring, nothing takes a lock, allocates or looks up a name.
 
-mod arch;
-mod breakpoints;
 mod capture;
-mod clock;
 mod drain;
+mod error;
 mod event;
-mod exact;
-mod feed;
-mod flat;
-mod glance;
-mod guest;
-mod hook;
-mod kernel_frames;
-mod lane;
-mod pacer;
-mod pages;
-mod probe;
+mod event_source;
+mod quartile;
 mod ring;
-mod sampler;
+mod settings;
 mod source;
-mod steal;
-mod tally;
-mod trigger;
 
-pub use event::{Catalog, Event, EventError, Listed};
-#[doc(hidden)]
-pub use feed::Feed;
-pub use glance::glance;
-pub use guest::{Description, Guest};
-pub use hook::Moment;
-pub use probe::Probe;
-pub use sampler::{DEFAULT_RATE, Error, MAX_EVENTS, MAX_RATE, Output, Sampler, Settings};
-pub use source::check_host_pmu;
+pub use capture::{
+    Architecture, Arm64, Arm64Register, Backtrace, BacktraceFrame, Capturer, Description, Guest,
+    GuestMemory, Vcpu, X86_64, X86Register,
+};
+pub use drain::Output;
+pub use error::Error;
+pub use event::{Catalog, Event, EventError, Listed, MAX_EVENTS};
+pub use event_source::check_host_pmu;
+pub use settings::{DEFAULT_RATE, MAX_RATE, Settings, Trigger};
+pub use source::feed::Feed;
+pub use source::vmm::{Sampler, VcpuSampler};

@@ -1,7 +1,5 @@
 //! The hook through which a vCPU is watched.
 
-use std::fmt;
-
 use kvm_ioctls::VcpuExit;
 use tprof_introspect::memory::VirtAddr;
 use tprof_sys::Kicks;
@@ -21,8 +19,10 @@ pub enum Site {
 /// What a guest did that the VMM had to serve.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Exit {
-    action: &'static str,
-    target: Option<u64>,
+    /// A word such as `out` or `rdmsr`.
+    pub action: &'static str,
+    /// The port, address or MSR.
+    pub target: Option<u64>,
 }
 
 impl Exit {
@@ -42,15 +42,6 @@ impl Exit {
             _ => ("other", None),
         };
         Self { action, target }
-    }
-}
-
-impl fmt::Display for Exit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.target {
-            Some(target) => write!(f, "{} {target:#x}", self.action),
-            None => f.write_str(self.action),
-        }
     }
 }
 

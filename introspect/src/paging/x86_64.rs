@@ -60,6 +60,13 @@ impl Paging {
         self.root
     }
 
+    /// The whole kernel's tables, if these may be the user's under Linux's page-table isolation.
+    /// The kernel's root table is the page before the user's.
+    pub fn without_isolation(&self) -> Option<Self> {
+        let root = PhysAddr(self.root.0 & !PAGE_SIZE);
+        (root != self.root).then_some(Self { root, ..*self })
+    }
+
     /// Where `address` leads, or `None` if it is unmapped or no address in this mode.
     pub fn translate(&self, memory: &impl PhysicalMemory, address: VirtAddr) -> Option<PhysAddr> {
         let VirtAddr(address) = address;

@@ -26,6 +26,7 @@ pub(crate) use header::Header;
 pub use place::Placed;
 pub use program::{Program, UnwindInfo};
 pub use programs::Programs;
+pub use state::Isa;
 pub use walk::UserWalker;
 
 const PAGE_SIZE: usize = 4096;

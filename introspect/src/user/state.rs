@@ -4,13 +4,15 @@ use crate::memory::{VirtAddr, VirtualMemory};
 use crate::unwind::Frame;
 
 /// What a walk needs to know of an architecture. It is implemented by what the walk starts from.
-pub(crate) trait Isa: Sized {
+pub trait Isa: Sized {
     /// The general registers, in DWARF's order.
     type General: Copy + AsRef<[Value]> + AsMut<[Value]>;
-    /// DWARF's numbers for the stack pointer and the instruction pointer.
+    /// DWARF's number for the stack pointer.
     const SP: usize;
+    /// DWARF's number for the instruction pointer.
     const IP: usize;
 
+    /// The state of the innermost frame.
     fn leaf(&self) -> State<Self>;
 
     /// The address that a saved return address stands for.
@@ -29,7 +31,7 @@ pub(crate) trait Isa: Sized {
 
 /// What is known of a register. A saved one is seldom needed, so it is not read until then.
 #[derive(Clone, Copy)]
-pub(crate) enum Value {
+pub enum Value {
     Is(u64),
     SavedAt(u64),
     /// All that a frame record tells of the stack pointer, since it may be anywhere in its frame.
@@ -51,7 +53,7 @@ impl Value {
     }
 }
 
-pub(crate) struct State<A: Isa> {
+pub struct State<A: Isa> {
     pub frame: Frame,
     pub general: A::General,
 }

@@ -92,7 +92,6 @@ impl UserWalker {
     /// Without `mappings`, files are found by what is in memory alone. Anonymous code has no place.
     /// `registers` are x86-64's [`Registers`](crate::unwind::x86_64::Registers) or AArch64's
     /// [`Thread`](crate::unwind::arm64::Thread).
-    #[expect(private_bounds, reason = "the architectures are ours to list")]
     pub fn walk<A: Isa>(
         &mut self,
         programs: &Programs,
@@ -134,7 +133,6 @@ impl UserWalker {
 
     /// Like [`Self::walk`], for a bare-metal kernel that is program 0 and runs where it was linked.
     /// The function that holds its entry point is outermost.
-    #[expect(private_bounds, reason = "the architectures are ours to list")]
     pub fn walk_image<A: Isa>(
         &mut self,
         programs: &Programs,

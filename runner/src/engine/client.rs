@@ -81,7 +81,7 @@ impl Client {
             }
             Order::Window(event) => self.update_window(event),
             Order::Counters => self.reporter.send(&Report::CountersWanted),
-            Order::Glance => {
+            Order::Backtrace => {
                 self.stack_requests.fetch_add(1, SeqCst);
                 self.machine.kick();
             }

@@ -8,7 +8,7 @@ use std::collections::{HashMap, HashSet};
 
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_machine::Cpu;
-use tprof_sampler::glance;
+use tprof_sampler::Backtrace;
 use tprof_sys::monotonic_ns;
 use tprof_vpmu::{Check, Entry};
 
@@ -51,8 +51,8 @@ impl<'a> PmuJournalSender<'a> {
         let slot = *self.slots.entry(key).or_insert(free);
         // A finding needs its callers, which may not be those of the last visit.
         let is_new = slot == free || is_finding;
-        let glance = is_new.then(|| glance(self.client.guest_info.guest(), cpu).to_bytes().into());
-        self.pending.push(JournalRecord { time_ns, entry: *entry, slot, glance });
+        let backtrace = is_new.then(|| Backtrace::of(self.client.guest_info.guest(), cpu));
+        self.pending.push(JournalRecord { time_ns, entry: *entry, slot, backtrace });
         if is_finding || self.pending.len() == BATCH_LEN {
             self.flush();
         }

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tprof_machine::{Config, DiskFailure, Snapshot, Stop};
-use tprof_sampler::{Description, Settings};
+use tprof_sampler::{Backtrace, Description, Settings};
 use tprof_vpmu::Entry;
 
 use self::window::{Window, WindowEvent};
@@ -84,8 +84,8 @@ pub(crate) enum Order {
     Window(WindowEvent),
     /// Answered by [`Report::CountersWanted`], which wakes the supervisor.
     Counters,
-    /// Each vCPU is to send a [`Report::Glance`].
-    Glance,
+    /// Each vCPU is to send a [`Report::Backtrace`].
+    Backtrace,
     /// For the command if there is one, else for the console. Empty at the end of input.
     Input(ByteBuf),
     /// Nobody reads this any more.
@@ -126,20 +126,19 @@ pub(crate) enum Report {
         cpu: u8,
         records: Vec<JournalRecord>,
     },
-    Glance(Glance),
+    Backtrace(RawBacktrace),
     /// A vCPU as the machine stopped, unless init had finished.
-    LastGlance(Glance),
+    FinalBacktrace(RawBacktrace),
     /// The last message.
     Ended(Result<Ending, String>),
 }
 
-/// One look at a vCPU.
+/// A vCPU's state and stack, without the names that need files.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Glance {
+pub(crate) struct RawBacktrace {
     pub(crate) cpu: u8,
     pub(crate) snapshot: Snapshot,
-    /// An encoded batch with one sample.
-    pub(crate) batch: ByteBuf,
+    pub(crate) backtrace: Backtrace,
 }
 
 /// An entry in a PMU's journal, with its time and place.
@@ -147,10 +146,10 @@ pub(crate) struct Glance {
 pub(crate) struct JournalRecord {
     pub(crate) time_ns: u64,
     pub(crate) entry: Entry,
-    /// Stands for the place of this vCPU's last `glance` with the same slot.
+    /// Stands for the place of this vCPU's last `backtrace` with the same slot.
     pub(crate) slot: usize,
-    /// An encoded batch with one sample. A finding always has one.
-    pub(crate) glance: Option<ByteBuf>,
+    /// A finding always has one.
+    pub(crate) backtrace: Option<Backtrace>,
 }
 
 /// What the engine knows of how the guest ended.

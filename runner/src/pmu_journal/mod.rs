@@ -11,7 +11,6 @@ use tprof_vpmu::{Choice, Entry, Journal, Spec};
 use self::checker::Checker;
 use self::trace::{Line, Subject, Trace};
 use crate::backtrace::Place;
-use crate::error::decode_batch;
 use crate::image::Image;
 use crate::link::JournalRecord;
 use crate::{Error, Options, Watcher};
@@ -57,11 +56,11 @@ impl PmuJournalReader {
         watcher: &mut dyn Watcher,
     ) -> Result<(), Error> {
         let mut findings = Vec::new();
-        for JournalRecord { time_ns, entry, slot, glance } in records {
+        for JournalRecord { time_ns, entry, slot, backtrace } in records {
             let place = self.places.entry((cpu, slot)).or_default();
             let mut stack = Vec::new();
-            if let Some(batch) = glance {
-                stack = Place::stack(&mut decode_batch(&batch)?, image);
+            if let Some(backtrace) = backtrace {
+                stack = Place::stack(&backtrace, image);
                 *place = stack.first().cloned().unwrap_or_default();
             }
             let subject = match entry {

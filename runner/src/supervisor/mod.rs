@@ -26,10 +26,9 @@ use self::header::header;
 use self::output::{WRITE_CONSOLE, console_sinks};
 use self::shutdown::Shutdown;
 use self::triggers::StartStopTriggers;
-use crate::error::decode_batch;
 use crate::image::Image;
 use crate::link::window::WindowEvent;
-use crate::link::{self, Ending, Glance, Init, Job, Order, Report};
+use crate::link::{self, Ending, Init, Job, Order, Report};
 use crate::plan::DeferredFiles;
 use crate::pmu_journal::PmuJournalReader;
 use crate::recorder::{Recorded, Recorder};
@@ -153,13 +152,21 @@ impl Supervisor {
                 }
                 Report::WantInput => self.handle.want_input(),
                 Report::WantGuestInfo => self.send_guest_info()?,
-                Report::Batch(bytes) => self.record(decode_batch(&bytes)?, watcher)?,
+                Report::Batch(bytes) => {
+                    let batch =
+                        Batch::from_bytes(&bytes).map_err(|it| Error::Engine(it.to_string()))?;
+                    self.record(batch, watcher)?;
+                }
                 Report::Journal { cpu, records } => self.defer_error(|it| {
                     let Some(journal) = &mut it.pmu_journal else { return Ok(()) };
                     journal.read(cpu, records, &it.image, watcher)
                 }),
-                Report::Glance(glance) => watcher.update(Update::Backtrace(&self.locate(glance)?)),
-                Report::LastGlance(glance) => self.final_backtraces.push(self.locate(glance)?),
+                Report::Backtrace(raw) => {
+                    watcher.update(Update::Backtrace(&VcpuBacktrace::new(raw, &self.image)))
+                }
+                Report::FinalBacktrace(raw) => {
+                    self.final_backtraces.push(VcpuBacktrace::new(raw, &self.image))
+                }
                 Report::Ended(ending) => return ending.map(Some).map_err(Error::Engine),
             }
         }
@@ -250,15 +257,6 @@ impl Supervisor {
         let (handle, info) = (self.handle.clone(), Box::new(self.image.describe()));
         thread::spawn(move || handle.send(&Order::GuestInfo(info)));
         Ok(())
-    }
-
-    fn locate(&self, glance: Glance) -> Result<VcpuBacktrace, Error> {
-        Ok(VcpuBacktrace::new(
-            glance.cpu,
-            glance.snapshot,
-            decode_batch(&glance.batch)?,
-            &self.image,
-        ))
     }
 
     fn record(&mut self, mut batch: Batch, watcher: &mut dyn Watcher) -> Result<(), Error> {

@@ -70,7 +70,7 @@ fn open(counter: Counter, user: bool, kernel: bool) -> Result<(), String> {
 impl Event {
     /// What would count this event on this host, or why nothing can.
     pub fn source(&self) -> Result<Source, String> {
-        self.check_fit().map_err(|_| "only Arm guests have it")?;
+        self.check_cpu().map_err(|_| "only Arm guests have it")?;
         let open = || open(self.counter, self.user, self.kernel);
         match self.measure {
             Measure::Occurrences => open().map(|()| Source::Hardware),

@@ -26,6 +26,9 @@ use tprof_sys::{CoreKind, Counter};
 pub use self::catalog::{Catalog, Listed};
 use self::cpu::Cpu;
 
+/// The most events in one run.
+pub const MAX_EVENTS: usize = 16;
+
 /// What an event measures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Measure {
@@ -93,8 +96,7 @@ pub struct Event {
     pub(crate) kernel: bool,
     pub(crate) period: Period,
     /// Whether its code is Arm's, and is not yet known to be meant for an Arm CPU.
-    #[serde(default)]
-    awaits_arm: bool,
+    needs_arm_cpu: bool,
 }
 
 /// Why some text is not a list of events.
@@ -174,7 +176,7 @@ impl Event {
             Some((name, "uk" | "ku")) => (name, true, true),
             _ => (lower.as_str(), true, true),
         };
-        let (meaning, awaits_arm) = match resolve::resolve(word, name, Cpu::of_host()) {
+        let (meaning, needs_arm_cpu) = match resolve::resolve(word, name, Cpu::of_host()) {
             Ok(meaning) => (meaning, false),
             Err(error) => (resolve::on_arm(word, name).or(Err(error))?, true),
         };
@@ -188,21 +190,21 @@ impl Event {
             _ => name.to_owned(),
         };
         let period = Period::Scaled(NonZeroU64::MIN);
-        Ok(Self { counter, name, measure, user, kernel, period, awaits_arm })
+        Ok(Self { counter, name, measure, user, kernel, period, needs_arm_cpu })
     }
 
     /// Refuses it unless the CPU that runs a guest of `arch` knows its name.
-    pub(crate) fn fit(&mut self, arch: Arch) -> Result<(), EventError> {
+    pub(crate) fn adapt_to(&mut self, arch: Arch) -> Result<(), EventError> {
         if arch != Arch::X86 && Cpu::of_host() != Cpu::Arm {
             resolve::on_arm(&self.name, &self.name.to_ascii_lowercase())?;
-            self.awaits_arm = false;
+            self.needs_arm_cpu = false;
         }
-        self.check_fit()
+        self.check_cpu()
     }
 
     /// Refuses it if its code might count something else.
-    pub(crate) fn check_fit(&self) -> Result<(), EventError> {
-        match self.awaits_arm {
+    pub(crate) fn check_cpu(&self) -> Result<(), EventError> {
+        match self.needs_arm_cpu {
             true => Err(EventError::Foreign { name: self.name.clone(), owner: "Arm".to_owned() }),
             false => Ok(()),
         }

@@ -132,7 +132,7 @@ fn a_vendors_name_has_a_code_only_on_its_own_cpus() {
 fn a_name_must_be_one_of_the_guests_architecture() {
     let fit = |name, arch| {
         let mut event = one(name);
-        event.fit(arch).map(|()| event.counter).map_err(|error| error.to_string())
+        event.adapt_to(arch).map(|()| event.counter).map_err(|error| error.to_string())
     };
     for (name, code) in [("stall_slot:k", 0x3f), ("EXC_RETURN", 0x0a), ("r4006", 0x4006)] {
         assert_eq!(fit(name, Arch::Arm64), Ok(Counter::raw(code)));

@@ -15,9 +15,6 @@ mod bpf;
 pub(crate) mod btf;
 pub mod entry;
 mod files;
-#[cfg(fuzzing)]
-#[doc(hidden)]
-pub mod fuzzing;
 pub(crate) mod image;
 pub mod kallsyms;
 pub mod kaslr;
@@ -30,6 +27,8 @@ mod module_symbols;
 mod reader;
 mod returns;
 mod task;
+#[cfg(feature = "testing")]
+pub mod testing;
 #[cfg(test)]
 mod tests;
 mod types;

@@ -10,6 +10,8 @@ mod instructions;
 pub(crate) mod lookahead;
 pub(super) mod orc;
 mod saved;
+#[cfg(feature = "testing")]
+pub mod testing;
 #[cfg(test)]
 mod tests;
 mod walker;

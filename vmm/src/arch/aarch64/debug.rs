@@ -68,11 +68,6 @@ impl Cpu {
         [0, 1].map(|index| VirtAddr(self.general(index)))
     }
 
-    /// Whether Linux may have called a function at its final address. It makes no exit that tells.
-    pub fn may_have_started_linux(&mut self) -> bool {
-        true
-    }
-
     pub(crate) fn has_breakpoint_at(&self, address: VirtAddr) -> bool {
         self.debug.arch.dbg_bcr.iter().zip(self.debug.arch.dbg_bvr).any(|it| it == (&ON, address.0))
     }

@@ -34,6 +34,7 @@ pub(crate) const RFLAGS_RF: u64 = 1 << 16;
 pub struct Cpu {
     pub(crate) fd: Kickable,
     pub(crate) ram: Ram,
+    kernel_gs_request: Option<Msrs>,
 }
 
 impl Cpu {
@@ -44,7 +45,8 @@ impl Cpu {
         }
         fd.set_sync_valid_reg(SyncReg::Register);
         fd.set_sync_valid_reg(SyncReg::SystemRegister);
-        Self { fd: Kickable::new(fd), ram }
+        let entry = kvm_msr_entry { index: KERNEL_GS_BASE, ..Default::default() };
+        Self { fd: Kickable::new(fd), ram, kernel_gs_request: Msrs::from_entries(&[entry]).ok() }
     }
 
     pub(crate) fn run(&mut self) -> Result<VcpuExit<'_>, kvm_ioctls::Error> {
@@ -175,9 +177,8 @@ impl Cpu {
         self.is_protected() && self.state().sregs.cs.selector & 3 != 0
     }
 
-    /// Whether Linux may have called a function at its final address. It switches SYSCALL on
-    /// before that, just after the exit of [`crate::Config::exits_on_efer_read`].
-    pub fn may_have_started_linux(&mut self) -> bool {
+    /// Whether EFER.SCE is set.
+    pub fn is_syscall_enabled(&mut self) -> bool {
         self.state().sregs.efer & EFER_SCE != 0
     }
 
@@ -187,21 +188,15 @@ impl Cpu {
         Paging::new(sregs.cr0, sregs.cr3, sregs.cr4, sregs.efer)
     }
 
-    /// How it would translate with Linux's page-table isolation lifted, if that may be in force.
-    /// The kernel's root table is the page before the user's.
-    pub fn paging_without_isolation(&mut self) -> Option<Paging> {
-        let &kvm_sregs { cr0, cr3, cr4, efer, .. } = &self.state().sregs;
-        (cr3 & PAGE != 0).then(|| Paging::new(cr0, cr3 & !PAGE, cr4, efer))
+    /// The base of GS.
+    pub fn gs_base(&mut self) -> u64 {
+        self.state().sregs.gs.base
     }
 
-    /// Where Linux keeps this CPU's own variables, given where it last did.
-    ///
-    /// In user mode and in entry code GS is the user's. The kernel's is then in an MSR, which takes
-    /// a system call to read, but it does not change.
-    pub fn per_cpu_base(&mut self, last: Option<VirtAddr>) -> Option<VirtAddr> {
-        let if_kernel = |base: u64| (base.cast_signed() < 0).then_some(VirtAddr(base));
-        let live = if self.is_user() { None } else { if_kernel(self.state().sregs.gs.base) };
-        live.or(last).or_else(|| self.read_msr(KERNEL_GS_BASE).and_then(if_kernel))
+    /// The MSR that SWAPGS exchanges that with. Reading it takes a system call, but no allocation.
+    pub fn kernel_gs_base(&mut self) -> Option<u64> {
+        let request = self.kernel_gs_request.as_mut()?;
+        (self.fd.get_msrs(request) == Ok(1)).then(|| request.as_slice()[0].data)
     }
 
     /// Its general registers.

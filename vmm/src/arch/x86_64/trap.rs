@@ -196,7 +196,7 @@ pub(crate) fn is_trap(ram: &Ram, physical: PhysAddr) -> bool {
 /// Where the kernel's code at `address` is in RAM, even if `cpu` is in a user's address space.
 pub(crate) fn physical_address(cpu: &mut Cpu, address: VirtAddr) -> Result<PhysAddr, TrapError> {
     let physical = cpu.translate(address).or_else(|| {
-        let kernels = if cpu.is_user() { cpu.paging_without_isolation() } else { None };
+        let kernels = if cpu.is_user() { cpu.paging().without_isolation() } else { None };
         kernels?.translate(&cpu.ram, address)
     });
     match physical {

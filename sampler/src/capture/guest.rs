@@ -1,0 +1,145 @@
+//! What is known of the guest's code before it runs.
+
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use serde::{Deserialize, Serialize};
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::os::GuestOs;
+use tprof_introspect::user::{Program, Programs, UnwindInfo};
+use tprof_profile::{Object, ObjectKind};
+
+use super::code::{Code, guest_string};
+
+/// The guest, as its files describe it. It holds no names: those are looked up afterwards.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Description {
+    text: Range<u64>,
+    os: GuestOs,
+    identities: Vec<Identity>,
+    programs: Vec<UnwindInfo>,
+}
+
+/// What tells a program from all others.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct Identity {
+    path: String,
+    build_id: Vec<u8>,
+    code_digest: Vec<u8>,
+}
+
+impl Description {
+    /// A kernel that is linked at `text`, and the `programs` that may run on it. If `os` is bare,
+    /// the first of them is the kernel itself.
+    pub fn new(text: Range<u64>, os: GuestOs, programs: &[Program]) -> Self {
+        let identity = |it: &Program| Identity {
+            path: it.path().to_owned(),
+            build_id: it.build_id().to_vec(),
+            code_digest: it.code_digest().to_vec(),
+        };
+        let identities = programs.iter().map(identity).collect();
+        Self { text, os, identities, programs: programs.iter().map(Program::unwind_info).collect() }
+    }
+}
+
+/// A [`Description`] that is ready for use by all vCPUs.
+pub struct Guest {
+    pub(crate) text: Range<u64>,
+    pub(crate) os: GuestOs,
+    pub(crate) programs: Programs,
+    identities: Vec<Identity>,
+    bias: OnceLock<u64>,
+}
+
+impl Guest {
+    /// Indexes the programs' unwind tables.
+    pub fn new(description: Description) -> Self {
+        let Description { text, os, identities, programs } = description;
+        let bias = if os.is_relocatable() { OnceLock::new() } else { OnceLock::from(0) };
+        Self { text, os, programs: Programs::new(programs), identities, bias }
+    }
+
+    /// Its operating system.
+    pub fn os(&self) -> &GuestOs {
+        &self.os
+    }
+
+    /// How far the kernel's image is from where it was linked. It is searched for in `memory`
+    /// until it has been found.
+    pub fn bias(&self, memory: &impl VirtualMemory) -> Option<u64> {
+        self.known_bias().or_else(|| {
+            let bias = self.os.find_bias(memory)?;
+            Some(*self.bias.get_or_init(|| bias))
+        })
+    }
+
+    /// The same, given the address of some of its `code`. An arm64 kernel may be anywhere, and is
+    /// found only in this way.
+    pub fn bias_around(&self, memory: &impl VirtualMemory, code: VirtAddr) -> Option<u64> {
+        self.known_bias().or_else(|| {
+            // In the lower half it is still starting.
+            if code.0 >> 63 == 0 {
+                return None;
+            }
+            let bias = self.os.find_bias_around(memory, code)?;
+            Some(*self.bias.get_or_init(|| bias))
+        })
+    }
+
+    /// The image, if Linux runs it at the low address `ip`.
+    pub(crate) fn early_image(&self, memory: &impl VirtualMemory, ip: VirtAddr) -> Option<Code> {
+        self.os.find_bias_around(memory, ip).map(Code::Image)
+    }
+
+    /// Whether there is a Linux that we would recognise, and it has yet to reach its own addresses.
+    pub(crate) fn is_unpacking(&self, memory: &impl VirtualMemory) -> bool {
+        self.bias(memory).is_none()
+    }
+
+    /// Whether its kernel keeps to the upper half of the addresses once it has started, and user
+    /// code to the lower, as in a 64-bit Linux.
+    pub(crate) fn splits_modes_by_address(&self) -> bool {
+        !self.os.is_bare() && self.text.start.cast_signed() < 0
+    }
+
+    pub(crate) fn known_bias(&self) -> Option<u64> {
+        self.bias.get().copied()
+    }
+
+    /// The object that `code` belongs to, and its bias.
+    pub(crate) fn object_of(&self, code: &Code) -> (Object, u64) {
+        match code {
+            Code::Image(bias) => (Object::new("vmlinux", ObjectKind::Kernel), *bias),
+            Code::Decompressor => (Object::new("[decompressor]", ObjectKind::Label), 0),
+            Code::Trampoline => (Object::new("[trampoline]", ObjectKind::Label), 0),
+            Code::FtraceTrampoline => (Object::new("[ftrace]", ObjectKind::Label), 0),
+            Code::KprobeSlot => (Object::new("[kprobe]", ObjectKind::Label), 0),
+            Code::Exit { action, target } => {
+                let target = target.map(|it| format!(" {it:#x}")).unwrap_or_default();
+                (Object::new(format!("[exit: {action}{target}]"), ObjectKind::Label), 0)
+            }
+            Code::Module(it) => {
+                (Object::new(guest_string(&it.name), ObjectKind::Module), it.range.start)
+            }
+            Code::Bpf(it) => (Object::new("[bpf]", ObjectKind::Bpf), it.range.start),
+            Code::User(it) => {
+                let known = it.program.and_then(|index| self.program(index));
+                let object = known.unwrap_or_else(|| {
+                    let mut object = Object::new(guest_string(&it.path), ObjectKind::User);
+                    object.build_id = it.build_id.to_vec();
+                    object
+                });
+                (object, it.bias)
+            }
+        }
+    }
+
+    /// The profile's record of one of the programs.
+    fn program(&self, index: u32) -> Option<Object> {
+        let Identity { path, build_id, code_digest } = self.identities.get(index as usize)?;
+        let mut object = Object::new(path, ObjectKind::User);
+        object.build_id.clone_from(build_id);
+        object.code_digest.clone_from(code_digest);
+        Some(object)
+    }
+}

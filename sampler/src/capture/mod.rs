@@ -1,0 +1,240 @@
+//! Reads a stopped vCPU: its task, its stack, and whose code each frame is in.
+//!
+//! A module or a mapping may be gone by the time that the sample is drained, so its identity is
+//! copied out here. A [`Capturer`] neither allocates nor locks once it has been made.
+
+mod arm64;
+mod backtrace;
+mod code;
+mod guest;
+mod kernel_frames;
+mod sink;
+#[cfg(test)]
+mod tests;
+mod vcpu;
+mod x86_64;
+
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::os::GuestOs;
+use tprof_introspect::os::linux::{Reader, Task};
+use tprof_introspect::unwind::{End, Frame, MAX_FRAMES, Visitor};
+use tprof_introspect::user::UserWalker;
+
+pub use self::arm64::{Arm64, Arm64Register};
+pub use self::backtrace::{Backtrace, BacktraceFrame};
+pub(crate) use self::code::{Code, TABLE_BYTES, copy_table, guest_string, table_bytes};
+pub use self::guest::{Description, Guest};
+use self::kernel_frames::KernelFrames;
+pub(crate) use self::sink::{FrameSink, RawTask};
+pub use self::vcpu::{Architecture, GuestMemory, Vcpu};
+pub use self::x86_64::{X86_64, X86Register};
+
+/// A place in some code, with the registers that lead to its callers.
+#[derive(Clone, Copy)]
+pub(crate) struct Position<R> {
+    pub(crate) registers: R,
+    pub(crate) is_user: bool,
+}
+
+impl<R> Position<R> {
+    pub(crate) fn of(cpu: &mut impl Vcpu<Arch: Architecture<Registers = R>>) -> Self {
+        Self { registers: cpu.registers(), is_user: cpu.is_user() }
+    }
+}
+
+/// The stack walkers and their caches for one vCPU.
+pub struct Capturer<'a, A: Architecture> {
+    guest: &'a Guest,
+    max_frames: usize,
+    kernel: Option<A::KernelWalker>,
+    reader: Option<Reader>,
+    user: UserWalker,
+    arch: A,
+}
+
+impl<'a, A: Architecture> Capturer<'a, A> {
+    /// Without `call_graph`, it captures only innermost frames.
+    pub fn new(guest: &'a Guest, call_graph: bool) -> Self {
+        Self {
+            guest,
+            max_frames: if call_graph { MAX_FRAMES } else { 1 },
+            kernel: if call_graph { guest.os.unwind_rules().map(A::kernel_walker) } else { None },
+            reader: guest.os.reader(),
+            user: UserWalker::new(),
+            arch: A::default(),
+        }
+    }
+
+    /// Puts the task and the stack of `cpu` in `sink`.
+    pub(crate) fn capture(&mut self, cpu: &mut impl Vcpu<Arch = A>, sink: &mut impl FrameSink) {
+        self.capture_at(&Position::of(cpu), cpu, sink);
+    }
+
+    /// Like [`Self::capture`], for where `cpu` was a moment ago.
+    pub(crate) fn capture_at(
+        &mut self,
+        at: &Position<A::Registers>,
+        cpu: &mut impl Vcpu<Arch = A>,
+        sink: &mut impl FrameSink,
+    ) {
+        let max_frames = if A::can_unwind(cpu) { self.max_frames } else { 1 };
+        let is_whole = self.walk(max_frames, at, cpu, sink);
+        sink.set_cut(!is_whole && self.max_frames > 1);
+    }
+
+    /// Like [`Self::capture_at`], without the callers.
+    pub(crate) fn capture_leaf(
+        &mut self,
+        at: &Position<A::Registers>,
+        cpu: &mut impl Vcpu<Arch = A>,
+        sink: &mut impl FrameSink,
+    ) {
+        self.walk(1, at, cpu, sink);
+    }
+
+    /// The Linux task that `cpu` is running, if the kernel's data is mapped.
+    pub(crate) fn task(&mut self, cpu: &mut impl Vcpu<Arch = A>) -> Option<RawTask> {
+        let (bias, ram) = (self.guest.known_bias()?, cpu.guest_memory());
+        let memory = ram.through(cpu.paging());
+        self.arch.current_task(self.reader.as_mut()?, &memory, bias, cpu).map(RawTask::from)
+    }
+
+    /// The Linux task whose record is at `address`.
+    pub(crate) fn task_at(
+        &self,
+        address: VirtAddr,
+        memory: &impl VirtualMemory,
+    ) -> Option<RawTask> {
+        self.reader.as_ref()?.task_at(memory, address).map(RawTask::from)
+    }
+
+    /// Returns whether the stack was walked to its end, as the functions below do.
+    fn walk(
+        &mut self,
+        max_frames: usize,
+        at: &Position<A::Registers>,
+        cpu: &mut impl Vcpu<Arch = A>,
+        sink: &mut impl FrameSink,
+    ) -> bool {
+        let is_whole = match self.guest.os {
+            GuestOs::Linux(_) => self.walk_linux(max_frames, at, cpu, sink),
+            GuestOs::Bare => self.walk_bare(max_frames, at, cpu, sink),
+        };
+        // Since `at`, it may have entered or left user code of another width.
+        if at.is_user == cpu.is_user()
+            && let Some(bits) = A::x86_bits(cpu)
+        {
+            sink.set_x86_bits(bits);
+        }
+        is_whole
+    }
+
+    /// Uses the kernel's own unwind tables, and takes each address space for a task.
+    fn walk_bare(
+        &mut self,
+        max_frames: usize,
+        at: &Position<A::Registers>,
+        cpu: &mut impl Vcpu<Arch = A>,
+        sink: &mut impl FrameSink,
+    ) -> bool {
+        let (guest, ram, paging) = (self.guest, cpu.guest_memory(), cpu.paging());
+        let root = (A::root(&paging) >> 12).try_into().unwrap_or(u32::MAX);
+        sink.set_task(Some(RawTask { pid: root, tid: root, comm: [0; 16] }));
+        let (memory, mut was_in_image) = (ram.through(paging), false);
+        let mut visit = |frame: Frame| {
+            let in_image = guest.text.contains(&frame.instruction().0);
+            let is_same = std::mem::replace(&mut was_in_image, in_image) && in_image;
+            if !(is_same && frame.is_return && sink.push_in_same_code(frame.address)) {
+                sink.push(frame, at.is_user, in_image.then_some(Code::Image(0)), &memory);
+            }
+        };
+        if max_frames == 1 {
+            visit(Frame { address: A::ip(&at.registers), is_return: false });
+            return false;
+        }
+        let thread = A::thread(at.registers, cpu);
+        self.user.walk_image(&guest.programs, &memory, &thread, max_frames, visit)
+    }
+
+    fn walk_linux(
+        &mut self,
+        max_frames: usize,
+        at: &Position<A::Registers>,
+        cpu: &mut impl Vcpu<Arch = A>,
+        sink: &mut impl FrameSink,
+    ) -> bool {
+        let (guest, ram, Position { registers, is_user }) = (self.guest, cpu.guest_memory(), *at);
+        let leaf = Frame { address: A::ip(&registers), is_return: false };
+        let mut memory = ram.through(cpu.paging());
+        if !is_user && let Some(code) = A::special_code(guest, leaf.address, &memory, cpu) {
+            sink.push(leaf, false, code, &memory);
+            return false;
+        }
+        let mut bias = A::bias(guest, &memory, cpu);
+        if let Some(paging) = A::without_isolation(&cpu.paging())
+            && !bias.is_some_and(|bias| self.maps_kernel(&memory, bias))
+        {
+            memory = ram.through(paging);
+            bias = A::bias(guest, &memory, cpu);
+        }
+        let Some(bias) = bias else {
+            sink.push(leaf, is_user, None, &memory);
+            return false;
+        };
+        let task =
+            self.reader.as_mut().and_then(|it| self.arch.current_task(it, &memory, bias, cpu));
+        sink.set_task(task.map(RawTask::from));
+
+        let thread = A::thread(registers, cpu);
+        if is_user {
+            return self.walk_user(max_frames, &memory, task, &thread, sink);
+        }
+        let mut frames = KernelFrames {
+            guest,
+            reader: self.reader.as_mut(),
+            memory: &memory,
+            bias,
+            task,
+            cpu: (cpu.ip() == leaf.address).then_some(cpu),
+            sink,
+            last: None,
+            saved_returns: None,
+        };
+        let (Some(walker), 2..) = (&mut self.kernel, max_frames) else {
+            frames.visit(leaf);
+            return false;
+        };
+        match A::walk_kernel(walker, &memory, bias, &thread, frames) {
+            End::User(thread) => self.walk_user(max_frames, &memory, task, &thread, sink),
+            End::Entry => true,
+            End::Cut => false,
+        }
+    }
+
+    fn maps_kernel(&self, memory: &impl VirtualMemory, bias: u64) -> bool {
+        match &self.reader {
+            Some(reader) => reader.holds_kernel(memory, bias),
+            None => memory.read_u8(VirtAddr(self.guest.text.start) + bias).is_some(),
+        }
+    }
+
+    fn walk_user(
+        &mut self,
+        max_frames: usize,
+        memory: &impl VirtualMemory,
+        task: Option<Task>,
+        thread: &A::Thread,
+        sink: &mut impl FrameSink,
+    ) -> bool {
+        let reader = self.reader.as_ref().zip(task.and_then(|task| task.mm));
+        let mappings = reader.and_then(|(reader, mm)| reader.mappings(memory, mm));
+        let (programs, mut last) = (&self.guest.programs, None);
+        self.user.walk(programs, memory, mappings.as_ref(), thread, max_frames, |frame, placed| {
+            let program = placed.and_then(|it| Some((it.program?, it.bias)));
+            let is_same = std::mem::replace(&mut last, program) == program && program.is_some();
+            if !(is_same && frame.is_return && sink.push_in_same_code(frame.address)) {
+                sink.push(frame, true, placed.cloned().map(Code::User), memory);
+            }
+        })
+    }
+}

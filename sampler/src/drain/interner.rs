@@ -1,0 +1,293 @@
+//! Turns raw samples into profile records, each frame and stack stored once.
+//!
+//! A guest can show ever new stacks, tasks and modules, so each table has a limit. A sample that
+//! would pass one is counted as lost.
+//!
+//! Numbering a stack takes three look-ups for each frame. Most samples differ from an earlier one
+//! only in their inner frames, so the longest known chain of callers is first found by its hash.
+
+use std::collections::hash_map::Entry;
+use std::hash::{BuildHasher, Hash};
+
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use tprof_introspect::os::linux::Module;
+use tprof_introspect::symbols::SymbolTable;
+use tprof_profile::{Batch, Frame, Mapping, Mode, Sample, Stack, Symbol, Task, limits};
+use zerocopy::IntoBytes;
+
+use crate::capture::{Code, Guest, RawTask, guest_string};
+use crate::event::MAX_EVENTS;
+use crate::ring::{CodeId, PackedFrame, Page, RawFrame, RawSample, Visitor};
+
+/// When this many chains of callers are known by their hash, all are forgotten.
+const MAX_CHAINS: usize = 1 << 18;
+/// Of the symbol tables of all modules together.
+const MAX_TABLE_BYTES: usize = 256 << 20;
+
+/// Numbers distinct values in order of appearance, up to `LIMIT` of them.
+struct Numbering<T, const LIMIT: usize>(FxHashMap<T, u32>);
+
+impl<T, const LIMIT: usize> Default for Numbering<T, LIMIT> {
+    fn default() -> Self {
+        Self(FxHashMap::default())
+    }
+}
+
+impl<T: Hash + Eq, const LIMIT: usize> Numbering<T, LIMIT> {
+    /// `on_new` is called for a value that had no number yet.
+    fn number(&mut self, value: T, on_new: impl FnOnce(&T)) -> Option<u32> {
+        let next = self.0.len();
+        match self.0.entry(value) {
+            Entry::Occupied(known) => Some(*known.get()),
+            Entry::Vacant(_) if next >= LIMIT => None,
+            Entry::Vacant(new) => {
+                let next = u32::try_from(next).ok()?;
+                on_new(new.key());
+                Some(*new.insert(next))
+            }
+        }
+    }
+}
+
+/// What tells objects apart.
+#[derive(PartialEq, Eq, Hash)]
+enum ObjectKey {
+    /// Its symbols were read from the guest, and hold for this one place and time.
+    Loaded(CodeId),
+    /// By kind, name, build id and the digest of its code.
+    Named(i32, String, Vec<u8>, Vec<u8>),
+}
+
+/// Builds batches, and remembers what the earlier ones held.
+pub(crate) struct Interner<'a> {
+    guest: &'a Guest,
+    /// For each event.
+    pub(crate) lost: [u64; MAX_EVENTS],
+    batch: Batch,
+    codes: FxHashMap<CodeId, (u32, Mapping)>,
+    objects: Numbering<ObjectKey, { limits::OBJECTS }>,
+    mappings: Numbering<Mapping, { limits::MAPPINGS }>,
+    tasks: Numbering<RawTask, { limits::TASKS }>,
+    frames: Numbering<Frame, { limits::FRAMES }>,
+    stacks: Numbering<Stack, { limits::STACKS }>,
+    /// The stack of some callers, by their hash and by whether they are cut.
+    chains: FxHashMap<(u64, bool), u32>,
+    vmm_stack: Option<u32>,
+    module_symbols: FxHashMap<u32, SymbolTable>,
+    table_bytes: usize,
+    /// The module symbols that have been stored, by object and start.
+    named: FxHashSet<(u32, u64)>,
+}
+
+impl<'a> Interner<'a> {
+    pub(crate) fn new(guest: &'a Guest) -> Self {
+        Self {
+            guest,
+            lost: [0; MAX_EVENTS],
+            batch: Batch::default(),
+            codes: FxHashMap::default(),
+            objects: Numbering::default(),
+            mappings: Numbering::default(),
+            tasks: Numbering::default(),
+            frames: Numbering::default(),
+            stacks: Numbering::default(),
+            chains: FxHashMap::default(),
+            vmm_stack: None,
+            module_symbols: FxHashMap::default(),
+            table_bytes: 0,
+            named: FxHashSet::default(),
+        }
+    }
+
+    /// Whether `sample`, which it has made, is of the VMM.
+    pub(crate) fn is_vmm(&self, sample: &Sample) -> bool {
+        Some(sample.stack) == self.vmm_stack
+    }
+
+    /// What was added since the last call.
+    pub(crate) fn take(&mut self) -> Batch {
+        std::mem::take(&mut self.batch)
+    }
+
+    fn add_code(&mut self, id: CodeId, code: &Code, tables: &[Vec<u8>; 2]) -> Option<()> {
+        let (object, bias) = self.guest.object_of(code);
+        let key = match code {
+            Code::Module(_) | Code::Bpf(_) => ObjectKey::Loaded(id),
+            _ => ObjectKey::Named(
+                object.kind,
+                object.name.clone(),
+                object.build_id.clone(),
+                object.code_digest.clone(),
+            ),
+        };
+        let object = self.objects.number(key, |_| self.batch.objects.push(object))?;
+        let mapping = Mapping::new(object, bias);
+        let number = self.mappings.number(mapping, |&new| self.batch.mappings.push(new))?;
+        self.codes.insert(id, (number, mapping));
+
+        let [symtab, strtab] = tables;
+        self.table_bytes += symtab.len() + strtab.len();
+        match code {
+            Code::Module(module) if self.table_bytes <= MAX_TABLE_BYTES => {
+                self.module_symbols
+                    .insert(object, Module::functions(&module.range, symtab, strtab));
+            }
+            Code::Bpf(program) => {
+                let size = program.range.end.saturating_sub(program.range.start);
+                self.batch.symbols.push(Symbol::new(object, 0, size, guest_string(&program.name)));
+            }
+            _ => {}
+        }
+        Some(())
+    }
+
+    fn add_frame(&mut self, raw: &RawFrame) -> Option<u32> {
+        let mapping = match raw.code {
+            Some(id) => Some(*self.codes.get(&id)?),
+            None => None,
+        };
+        let mode = if raw.is_user { Mode::User } else { Mode::Kernel };
+        let mut frame = Frame::new(raw.frame.address.0, mapping.map(|it| it.0), mode);
+        frame.is_return = raw.frame.is_return;
+        frame.x86_bits = raw.x86_bits;
+        self.frames.number(frame, |&new| {
+            self.batch.frames.push(new);
+            if let Some((_, Mapping { object, bias, .. })) = mapping
+                && let Some(table) = self.module_symbols.get(&object)
+                && let Some(it) = table.lookup(new.lookup_address(bias))
+                && self.named.insert((object, it.start))
+            {
+                self.batch.symbols.push(Symbol::new(object, it.start, it.size, it.name));
+            }
+        })
+    }
+
+    fn add_stack(&mut self, frame: u32, caller: Option<u32>, is_cut: bool) -> Option<u32> {
+        let mut stack = Stack::new(frame, caller);
+        stack.is_cut = is_cut && caller.is_none();
+        self.stacks.number(stack, |&new| self.batch.stacks.push(new))
+    }
+
+    fn add_call(&mut self, frame: PackedFrame, caller: Option<u32>, is_cut: bool) -> Option<u32> {
+        let frame = self.add_frame(&frame.unpack())?;
+        self.add_stack(frame, caller, is_cut)
+    }
+
+    /// `callers` are innermost first, and not empty.
+    fn add_callers(&mut self, callers: &[PackedFrame], is_cut: bool) -> Option<u32> {
+        let key = (FxBuildHasher.hash_one(callers.as_bytes()), is_cut);
+        if let Some(&known) = self.chains.get(&key) {
+            return Some(known);
+        }
+        let (&innermost, outer) = callers.split_first()?;
+        let caller = if outer.is_empty() { None } else { Some(self.add_callers(outer, is_cut)?) };
+        let stack = self.add_call(innermost, caller, is_cut)?;
+        if self.chains.len() == MAX_CHAINS {
+            self.chains.clear();
+        }
+        self.chains.insert(key, stack);
+        Some(stack)
+    }
+
+    fn add_sample(&mut self, cpu: u32, sample: &RawSample) -> Option<()> {
+        let stack = match sample.frames[..] {
+            [] => {
+                let vmm = Frame::new(0, None, Mode::Vmm);
+                let frame = self.frames.number(vmm, |&new| self.batch.frames.push(new))?;
+                self.vmm_stack = self.add_stack(frame, None, false);
+                self.vmm_stack
+            }
+            [leaf] => self.add_call(leaf, None, sample.is_cut),
+            [leaf, ref callers @ ..] => {
+                let caller = self.add_callers(callers, sample.is_cut)?;
+                self.add_call(leaf, Some(caller), sample.is_cut)
+            }
+        }?;
+        let add =
+            |it: &RawTask| self.batch.tasks.push(Task::new(it.pid, it.tid, guest_string(&it.comm)));
+        let task = sample.task.and_then(|task| self.tasks.number(task, add));
+        let mut record = Sample::new(sample.time_ns, cpu, sample.event.into(), stack, task);
+        record.weight = sample.weight.filter(|&weight| weight != 1);
+        record.periods = sample.periods.filter(|&periods| periods != 1);
+        record.data_address = sample.data_address;
+        self.batch.samples.push(record);
+        Some(())
+    }
+}
+
+impl Visitor for Interner<'_> {
+    fn code(&mut self, id: CodeId, code: Code, tables: [Vec<u8>; 2]) {
+        if !self.codes.contains_key(&id) && self.codes.len() < limits::MAPPINGS {
+            self.add_code(id, &code, &tables);
+        }
+    }
+
+    fn page(&mut self, page: &Page) {
+        if let Some(&(number, mapping)) = self.codes.get(&page.code) {
+            let start = page.address.0.wrapping_sub(mapping.bias);
+            self.batch.code.push(tprof_profile::Code::new(number, start, page.bytes.into()));
+        }
+    }
+
+    fn sample(&mut self, cpu: u32, sample: &RawSample) {
+        if self.add_sample(cpu, sample).is_none() {
+            self.lost[usize::from(sample.event)] += sample.weight.unwrap_or(1);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tprof_introspect::os::GuestOs;
+
+    use super::*;
+    use crate::{Description, ring};
+
+    #[test]
+    fn samples_share_a_stack_only_if_their_frames_and_their_cut_are_the_same() {
+        let guest = Guest::new(Description::new(0..0, GuestOs::Bare, &[]));
+        let ((mut writer, mut reader), mut interner) = (ring::new(), Interner::new(&guest));
+        let mut rng = fastrand::Rng::with_seed(1);
+        let mut draw = || (Vec::from_iter((0..rng.u8(1..6)).map(|_| rng.u64(..3))), rng.bool());
+        let sent: Vec<_> = (0..5000).map(|_| draw()).collect();
+        for (addresses, is_cut) in &sent {
+            writer.begin(0, 0);
+            writer.sample.is_cut = *is_cut;
+            for &address in addresses {
+                writer.sample.push(PackedFrame::at(address));
+            }
+            assert!(writer.send());
+        }
+        reader.drain(0, &mut interner);
+
+        let Batch { samples, stacks, frames, .. } = interner.take();
+        let read_back = |sample: &Sample| {
+            let callers = |it: &Stack| Some(stacks[it.caller? as usize]);
+            let path = std::iter::successors(Some(stacks[sample.stack as usize]), callers);
+            let addresses = path.clone().map(|it| frames[it.frame as usize].address);
+            (Vec::from_iter(addresses), path.last().unwrap().is_cut)
+        };
+        assert!(samples.iter().map(read_back).eq(sent));
+        assert_eq!(stacks.iter().collect::<FxHashSet<_>>().len(), stacks.len());
+    }
+
+    #[test]
+    fn a_filling_ring_wakes_a_thread_that_would_sleep_for_ever() {
+        // More than a ring holds.
+        const SAMPLES: usize = 100_000;
+        let (mut writer, mut reader) = ring::new();
+        let drain_thread = std::thread::spawn(move || {
+            let guest = Guest::new(Description::new(0..0, GuestOs::Bare, &[]));
+            let mut interner = Interner::new(&guest);
+            reader.wake_this_thread();
+            reader.drain(0, &mut interner);
+            while interner.batch.samples.len() < SAMPLES {
+                std::thread::park();
+                reader.drain(0, &mut interner);
+            }
+        });
+        assert!((0..SAMPLES).all(|_| writer.send_or_wait()));
+        drain_thread.thread().unpark();
+        drain_thread.join().unwrap();
+    }
+}

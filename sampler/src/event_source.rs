@@ -1,0 +1,176 @@
+//! Chooses what counts each event on this host.
+
+use std::io;
+use std::sync::OnceLock;
+
+use tprof_profile as profile;
+use tprof_sys::{Counter, PerfEvent};
+
+use crate::error::Error;
+use crate::event::{Event, Measure, Period, Retired};
+use crate::settings::Settings;
+
+const NS_PER_SECOND: u64 = 1_000_000_000;
+/// A period that no run reaches the end of.
+const NEVER: u64 = 1 << 60;
+
+/// Says why the host's PMU cannot count a guest's cycles for us, if it cannot.
+pub fn check_host_pmu() -> Result<(), String> {
+    PerfEvent::open(Counter::CYCLES, true, true)
+        .map(drop)
+        .map_err(|error| PerfEvent::explain(&error))
+}
+
+/// What a vCPU was found doing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum VcpuState {
+    Running { user: bool },
+    Idle,
+    Vmm,
+}
+
+/// An event, and how all vCPUs count it.
+pub(crate) struct EventSource {
+    pub(crate) event: Event,
+    /// Whether only its total is wanted.
+    pub(crate) counts_only: bool,
+    /// The period on the host's counter, if that opens.
+    pub(crate) counter_period: Option<u64>,
+    /// Whether that counter writes samples to a ring, and does not kick.
+    pub(crate) has_ring: bool,
+    /// The period on the timer, if time can stand in for the event.
+    pub(crate) timer_period: Option<u64>,
+    /// The period, if the VMM sees each occurrence: an exit, a probe's hit or a step.
+    pub(crate) own_period: Option<u64>,
+    /// The instructions that it counts, if it comes from stepping.
+    pub(crate) retired: Option<Retired>,
+    /// Whether the counter really fires: some hypervisors offer a PMU that doesn't.
+    pub(crate) counter_fires: OnceLock<bool>,
+}
+
+impl EventSource {
+    /// The default period gives `rate` samples a second of an event that happens once a cycle.
+    /// Returns a notice too, if the user could have had a better source.
+    pub(crate) fn choose(
+        event: Event,
+        settings: &Settings,
+        clock_hz: u64,
+    ) -> Result<(Self, Option<String>), Error> {
+        let period = |per_second: u64| match event.period {
+            Period::Scaled(scale) => (per_second / u64::from(settings.rate) / scale).max(1),
+            Period::Fixed(period) => period.get(),
+        };
+        let (by_time, by_cycles) = (Some(period(NS_PER_SECOND)), Some(period(clock_hz)));
+        let own = Some(if settings.by_task { 1 } else { period(0) });
+        let retired = if settings.exact { event.retired() } else { None };
+        let (counter_period, timer_period, own_period) = match event.measure {
+            _ if retired.is_some() => (None, None, own),
+            Measure::Time => (by_time, by_time, None),
+            Measure::Cycles => (by_cycles, by_time, None),
+            Measure::Occurrences => (by_cycles, None, None),
+            Measure::WallClock => (None, by_time, None),
+            Measure::Exits | Measure::Probe(_) | Measure::Stepped(_) => (None, None, own),
+            Measure::Statistic => (None, None, None),
+        };
+        let (counts_only, counter_fires) =
+            (settings.counts_only && !settings.by_task, OnceLock::new());
+        let mut source = Self {
+            event,
+            counts_only,
+            counter_period,
+            has_ring: false,
+            timer_period,
+            own_period,
+            retired,
+            counter_fires,
+        };
+        if counts_only {
+            source.counter_period =
+                if source.is_split_by_sampling() { None } else { counter_period.and(Some(NEVER)) };
+        }
+        source.try_counter().map(|notice| (source, notice))
+    }
+
+    pub(crate) fn refuse(&self, why: String) -> Error {
+        let verb = if self.counts_only { "count" } else { "sample" };
+        Error::Uncountable { verb, event: self.event.name.clone(), why }
+    }
+
+    /// Gives the counter up if it does not open and the timer can stand in.
+    fn try_counter(&mut self) -> Result<Option<String>, Error> {
+        let Event { counter, user, kernel, .. } = self.event;
+        let opened = self.counter_period.map(|_| PerfEvent::open(counter, user, kernel));
+        let Some(Err(error)) = opened else { return Ok(None) };
+        let why = PerfEvent::explain(&error);
+        if self.timer_period.is_none() {
+            let remedy = self.event.retired().map_or("", |_| ", and so does this with --exact");
+            return Err(self.refuse(format!(
+                "{why}; cycles, cpu-clock, wall-clock and exits work on any host{remedy}"
+            )));
+        }
+        self.counter_period = None;
+        // Many hosts simply have no PMU. Any other reason gets a notice.
+        let is_unusual =
+            error.kind() == io::ErrorKind::PermissionDenied || error.get_ref().is_some();
+        Ok(is_unusual.then(|| format!("{} comes from a timer: {why}", self.event)))
+    }
+
+    /// Whether a vCPU in `state` gives a sample.
+    pub(crate) fn wants(&self, state: VcpuState) -> bool {
+        let event = &self.event;
+        match state {
+            VcpuState::Running { user } => event.counts_in(user),
+            VcpuState::Vmm => event.user && event.kernel,
+            VcpuState::Idle => event.measure == Measure::WallClock && event.kernel,
+        }
+    }
+
+    /// KVM's name for the event, if it is one of its statistics.
+    pub(crate) fn statistic(&self) -> Option<&str> {
+        match self.event.measure {
+            Measure::Statistic => self.event.name.strip_prefix("kvm:"),
+            _ => None,
+        }
+    }
+
+    /// Whether the counter counts both modes and the event only one, as a software clock does.
+    pub(crate) fn is_split_by_sampling(&self) -> bool {
+        self.event.measure == Measure::Time && self.event.user != self.event.kernel
+    }
+
+    /// Whether it comes from a hardware counter, which leaves out the host and the other mode.
+    pub(crate) fn counts_only_the_guest(&self) -> bool {
+        self.counter_in_use().is_some() && !self.event.counter.is_software()
+    }
+
+    /// Whether it counts the time that a vCPU's thread holds a core.
+    pub(crate) fn is_cpu_time(&self) -> bool {
+        self.timer_period.is_some()
+            && self.event.measure != Measure::WallClock
+            && !self.counts_only_the_guest()
+    }
+
+    /// The period on the host's counter, while that is what counts the event.
+    pub(crate) fn counter_in_use(&self) -> Option<u64> {
+        if self.counter_fires.get() == Some(&false) { None } else { self.counter_period }
+    }
+
+    pub(crate) fn record(&self) -> profile::Event {
+        use profile::Source::{Exact, Hardware, Software, Timer};
+        let unit = if self.event.measure == Measure::Time { "ns" } else { "events" };
+        let (source, period, unit) =
+            match (self.counter_in_use(), self.timer_period, self.own_period) {
+                (Some(period), ..) if self.event.counter.is_software() => (Software, period, unit),
+                (Some(period), ..) => (Hardware, period, unit),
+                (_, Some(period), _) => (Timer, period, "ns"),
+                (_, _, Some(period)) if self.retired.is_some() => (Exact, period, unit),
+                (_, _, Some(period)) if self.event.measure == Measure::Exits => {
+                    (Software, period, "exits")
+                }
+                (_, _, Some(period)) => (Software, period, unit),
+                _ if self.event.name.ends_with("_ns") => (Software, 0, "ns"),
+                _ => (Software, 0, unit),
+            };
+        profile::Event::new(self.event.to_string(), source, period, unit)
+    }
+}

@@ -1,0 +1,93 @@
+//! What a run is to sample.
+
+mod functions;
+mod hook;
+
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::functions::Functions;
+pub use self::hook::Trigger;
+pub(crate) use self::hook::{Hook, Purpose};
+use crate::error::Error;
+use crate::event::{Event, MAX_EVENTS, Measure, Retired};
+
+/// A prime, so as not to be a multiple of any timer's rate.
+pub const DEFAULT_RATE: u32 = 997;
+/// The highest rate that a default period may aim at.
+pub const MAX_RATE: u32 = 1_000_000;
+
+/// What to sample.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Whether samples have their callers. They do by default.
+    pub call_graph: bool,
+    /// Whether, without `call_graph`, samples come from the host's perf ring where they can. That
+    /// does not stop the guest, and tells neither tasks nor the names of user code.
+    pub flat: bool,
+    pub(crate) events: Vec<Event>,
+    pub(crate) rate: u32,
+    /// Whether only totals are wanted, and no samples.
+    pub counts_only: bool,
+    /// Whether, with `counts_only`, one-frame samples are to tell each task's part of the totals.
+    pub by_task: bool,
+    /// Whether instructions, cycles and branches are counted by stepping the guest.
+    pub exact: bool,
+    /// The function outside of which nothing is stepped. It needs `exact`.
+    pub within: Option<String>,
+    /// The function whose first entry is [`Trigger::Start`].
+    pub start_on: Option<String>,
+    /// The function whose first entry is [`Trigger::Stop`].
+    pub stop_on: Option<String>,
+    pub(crate) hooks: Vec<Hook>,
+    /// Empty unless calls are sampled.
+    pub(crate) functions: Functions,
+}
+
+impl Settings {
+    /// Samples `events`, by default `rate` times a second.
+    pub fn new(events: Vec<Event>, rate: u32) -> Result<Self, Error> {
+        if !(1..=MAX_EVENTS).contains(&events.len()) {
+            return Err(Error::EventCount(events.len()));
+        }
+        Ok(Self {
+            call_graph: true,
+            flat: false,
+            events,
+            rate: rate.clamp(1, MAX_RATE),
+            counts_only: false,
+            by_task: false,
+            exact: false,
+            within: None,
+            start_on: None,
+            stop_on: None,
+            hooks: Vec::new(),
+            functions: Functions::default(),
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let needs_steps = |event: &&Event| matches!(event.measure, Measure::Stepped(_));
+        match (self.exact, self.events.iter().find(needs_steps)) {
+            (false, Some(event)) => Err(Error::NeedsExact(event.name.clone())),
+            (false, None) if self.within.is_some() => Err(Error::NeedsExact("--within".into())),
+            (true, _) if self.events.iter().all(|it| it.retired().is_none()) => {
+                Err(Error::NothingExact)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The event that makes this a profile of calls.
+    pub(crate) fn sampled_calls(&self) -> Option<&Event> {
+        self.events.iter().find(|it| !self.counts_only && it.retired() == Some(Retired::Call))
+    }
+
+    /// The events, and the instructions that a profile of calls needs for its costs.
+    pub(crate) fn recorded_events(&self) -> Result<Vec<Event>, Error> {
+        let implied = self.sampled_calls().map(Event::as_instructions);
+        let implied = implied.filter(|new| self.events.iter().all(|it| it.counter != new.counter));
+        let events: Vec<_> = self.events.iter().cloned().chain(implied).collect();
+        if events.len() > MAX_EVENTS { Err(Error::EventCount(events.len())) } else { Ok(events) }
+    }
+}

@@ -1,0 +1,152 @@
+//! Samples the vCPUs of our own VMM, each on its own thread.
+//!
+//! ```text
+//! timer or counter -> kick -+
+//! exit, breakpoint or step -+-> VcpuSampler -> capture -> ring
+//! ```
+
+#[cfg_attr(target_arch = "aarch64", path = "aarch64.rs")]
+#[cfg_attr(target_arch = "x86_64", path = "x86_64.rs")]
+mod arch;
+mod breakpoints;
+mod clock;
+mod event_state;
+mod exact;
+mod host_counter;
+mod host_support;
+mod perf_ring;
+mod timer;
+mod vcpu_sampler;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::mpsc::Receiver;
+
+use tprof_introspect::memory::VirtAddr;
+use tprof_machine::Cpu;
+use tprof_profile::Totals;
+use tprof_sys::CoreKind;
+
+use self::breakpoints::Hooks;
+use self::exact::SuspendedScopes;
+pub use self::vcpu_sampler::VcpuSampler;
+use crate::capture::{self, Guest};
+use crate::drain::{Collector, Output};
+use crate::error::Error;
+use crate::event_source::EventSource;
+use crate::ring::Writer;
+use crate::settings::{Functions, Settings};
+
+type Capturer<'a> = capture::Capturer<'a, arch::Host>;
+type Position = capture::Position<arch::Registers>;
+
+/// What the [`VcpuSampler`]s of one machine share. It starts switched off.
+pub struct Sampler {
+    pub(super) collector: Collector,
+    call_graph: bool,
+    hooks: Hooks,
+    functions: Functions,
+    suspended: SuspendedScopes,
+    cores: Option<CoreKind>,
+    notices: Vec<String>,
+}
+
+impl Sampler {
+    /// Chooses each event's source. Sample times count from this call.
+    pub fn new(
+        settings: Settings,
+        guest: Arc<Guest>,
+        cpus: u8,
+        clock_hz: u64,
+    ) -> Result<Self, Error> {
+        settings.check()?;
+        if settings.names_functions() && settings.hooks.is_empty() {
+            return Err(Error::Unresolved);
+        }
+        let cores = CoreKind::of_host();
+        let (mut sources, mut notices) = (Vec::new(), Vec::new());
+        for mut event in settings.recorded_events()? {
+            event.check_cpu()?;
+            if let Some(kind) = &cores
+                && !(settings.exact && event.retired().is_some())
+            {
+                event.aim(kind)?;
+            }
+            let (mut source, mut notice) = EventSource::choose(event, &settings, clock_hz)?;
+            source.check_statistic()?;
+            if settings.flat && !settings.call_graph && !settings.counts_only {
+                notice = source.try_ring(cpus, &guest);
+            }
+            sources.push(source);
+            notices.extend(notice);
+        }
+        let on_pmu =
+            |it: &EventSource| it.counter_period.is_some() && !it.event.counter.is_software();
+        let cores = if sources.iter().any(on_pmu) { cores } else { None };
+        notices.extend(cores.iter().map(CoreKind::notice));
+        Ok(Self {
+            collector: Collector::new(sources, guest, cpus),
+            call_graph: settings.call_graph && !settings.counts_only,
+            hooks: Hooks::new(&settings.hooks),
+            functions: settings.functions,
+            suspended: SuspendedScopes::new(),
+            cores,
+            notices,
+        })
+    }
+
+    /// The observer of vCPU `index`. Call it once, on that vCPU's thread.
+    pub fn for_vcpu(&self, index: u8, cpu: &Cpu) -> io::Result<VcpuSampler<'_>> {
+        if let Some(kind) = &self.cores {
+            kind.confine()?;
+        }
+        VcpuSampler::new(self, index, cpu)
+    }
+
+    /// Starts or stops sampling. Each vCPU follows before it next enters the guest.
+    pub fn switch(&self, on: bool) {
+        if self.collector.switch(on) {
+            self.suspended.clear();
+        }
+    }
+
+    /// On an emulated host, says for how long its CPUs have really run. Call it more than ten
+    /// times a second, and the time that was stolen from them is left out of the profile.
+    pub fn report_cpu_time(&self, real_ns: u64) {
+        self.collector.report_cpu_time(real_ns);
+    }
+
+    /// Empties the rings into `emit` at short intervals, and once more when `done` hangs up.
+    /// Unpark the thread after hanging up, or it may take one more interval to notice.
+    pub fn drain(&self, done: &Receiver<()>, mut emit: impl FnMut(Output)) {
+        self.notices.iter().cloned().map(Output::Notice).for_each(&mut emit);
+        let note_missed_entries = |totals: &mut Totals| {
+            let events = totals.events.iter_mut().zip(&self.collector.sources);
+            for (index, (event, source)) in events.enumerate() {
+                event.partial = self.hooks.is_partial(index, source.retired.is_some());
+            }
+            self.hooks.notices().collect()
+        };
+        self.collector.drain(done, note_missed_entries, emit);
+    }
+
+    /// Captures `cpu` on entry to the function at `start`. Where its first instruction lies under a
+    /// breakpoint and would mislead a walk, the walk begins in its caller.
+    fn capture_entry(
+        &self,
+        start: VirtAddr,
+        cpu: &mut Cpu,
+        capturer: &mut Capturer<'_>,
+        ring: &mut Writer,
+    ) {
+        let mut at = Position::of(cpu);
+        at.registers.ip = start.0;
+        let caller = if self.call_graph { arch::caller(at.registers, cpu) } else { None };
+        let Some(registers) = caller else { return capturer.capture_at(&at, cpu, ring) };
+        capturer.capture_leaf(&at, cpu, ring);
+        capturer.capture_at(&Position { registers, ..at }, cpu, ring);
+        if let Some(call) = ring.sample.frames.get_mut(1) {
+            *call = call.returning_to(call.address() + 1);
+        }
+    }
+}
