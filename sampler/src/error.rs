@@ -52,7 +52,7 @@ pub enum Error {
         /// The limit.
         most: usize,
     },
-    /// The settings name functions, and have not been through [`resolve`](crate::Settings::resolve).
+    /// The settings name functions that have not been looked up.
     #[error("the functions to watch have not been looked up; call Settings::resolve")]
     Unresolved,
 }

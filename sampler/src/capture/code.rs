@@ -39,7 +39,7 @@ pub(crate) fn table_bytes(module: &Module) -> usize {
     total.try_into().unwrap_or(usize::MAX)
 }
 
-/// Passes `range` to `take` in pieces, up to the first that cannot be read. Returns the length read.
+/// Passes `range` to `take` in pieces, up to the first that cannot be read. Returns the total.
 pub(crate) fn copy_table(
     range: &Range<u64>,
     memory: &impl VirtualMemory,

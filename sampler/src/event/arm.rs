@@ -3,7 +3,7 @@
 //! `CPU_CYCLES` and `INST_RETIRED` are among the generic names. `SW_INCR` and `CHAIN` count nothing
 //! that a guest does.
 
-use super::tprof::Row;
+use super::Row;
 
 pub(super) const EVENTS: &[Row] = &[
     ("L1I_CACHE_REFILL", 0x01, "Level 1 instruction cache refills"),

@@ -142,7 +142,7 @@ impl Libpfm {
         }
     }
 
-    /// Cores only: an uncore PMU cannot tell a guest's doings from the host's.
+    /// Cores only: an uncore PMU cannot tell a guest's events from the host's.
     pub fn models(&self) -> impl Iterator<Item = Model> {
         (0..PMU_NUMBERS).filter_map(|number| {
             let mut info = PmuInfo { size: size_of::<PmuInfo>(), ..PmuInfo::default() };

@@ -73,6 +73,9 @@ pub(crate) enum Trace {
 
 const PROBE: &str = "probe:";
 
+/// A name, its raw code, and a few words.
+type Row = (&'static str, u64, &'static str);
+
 /// What a name stands for.
 type Meaning = (Measure, Counter);
 

@@ -1,9 +1,9 @@
 //! From a name to what it stands for.
 //!
-//! The first to know a name has it: the generic names, `kvm:`, `probe:`, raw codes, tprof's names, perf's
-//! cache events, libpfm4. So `llc-misses` is Intel's event, as in tprof, and not perf's short form
-//! of `LLC-load-misses`. A code means different things to different CPUs, so a name is only ever
-//! turned into one for a CPU that has that name.
+//! Names are looked up in this order: the generic names, `kvm:`, `probe:`, raw codes, tprof's
+//! names, perf's cache events, libpfm4. So `llc-misses` is Intel's event, as in tprof, and not
+//! perf's short form of `LLC-load-misses`. A code means different things to different CPUs, so a
+//! name is only ever turned into one for a CPU that has that name.
 
 use tprof_sys::Counter;
 
@@ -39,8 +39,10 @@ pub(super) fn resolve(word: &str, name: &str, cpu: Cpu) -> Result<Meaning, Event
 
 /// The same for an Arm CPU that is not this machine's, whose libpfm4 knows only x86's names.
 pub(super) fn on_arm(word: &str, name: &str) -> Result<Meaning, EventError> {
-    let found = built_in(name, Cpu::Arm).filter(|_| !name.ends_with(':')).unwrap_or(Err("x86"));
-    found.map_err(|owner| EventError::Foreign { name: word.into(), owner: owner.into() })
+    let found = if name.ends_with(':') { None } else { built_in(name, Cpu::Arm) };
+    found
+        .unwrap_or(Err("x86"))
+        .map_err(|owner| EventError::Foreign { name: word.into(), owner: owner.into() })
 }
 
 /// The error is the name's owner.
@@ -62,7 +64,11 @@ fn built_in(name: &str, cpu: Cpu) -> Option<Result<Meaning, &'static str>> {
 /// `r01c4` or `r0x1c4`.
 fn raw(name: &str) -> Option<Counter> {
     let digits = name.strip_prefix("r0x").or_else(|| name.strip_prefix('r'))?;
-    u64::from_str_radix(digits, 16).ok().filter(|_| !digits.starts_with('+')).map(Counter::raw)
+    if digits.starts_with('+') {
+        None
+    } else {
+        u64::from_str_radix(digits, 16).ok().map(Counter::raw)
+    }
 }
 
 fn nearest(name: &str, cpu: Cpu, model: Option<&ModelNames>) -> String {

@@ -1,16 +1,13 @@
-//! The names that NetBSD's tprof has for a vendor's lasting events.
+//! The names that NetBSD's tprof has for a vendor's stable events.
 //!
 //! They are Intel's architectural events (SDM volume 3B), AMD's retirement events (each family's
-//! BKDG or PPR) and Arm's common ones. Events that
-//! come and go with the model are left to libpfm4.
+//! BKDG or PPR) and Arm's common ones. Model-specific events are left to libpfm4.
 
 use tprof_sys::Counter;
 
+use super::Row;
 use super::arm;
 use super::cpu::Cpu;
-
-/// A name, its raw code, and a few words.
-pub(super) type Row = (&'static str, u64, &'static str);
 
 struct Table {
     owner: &'static str,

@@ -5,8 +5,8 @@
 //! module also a copy of its symbol tables. Both go ahead of the sample that needs them, and so do
 //! the [`pages`] around its innermost frame.
 //!
-//! The drain thread reads the rings at intervals. A vCPU whose ring is filling faster than that unparks
-//! it, which takes no lock.
+//! The drain thread reads the rings at intervals. A vCPU whose ring is filling faster than that
+//! unparks it, which takes no lock.
 
 mod pages;
 mod sample;

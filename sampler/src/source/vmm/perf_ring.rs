@@ -71,7 +71,8 @@ struct Rate {
 }
 
 impl Rate {
-    /// The periods that a clock has counted in `on_core_ns`, as far as `samples` can stand for them.
+    /// The periods that a clock has counted in `on_core_ns`, as far as `samples` can stand for
+    /// them.
     fn of_clock(&mut self, on_core_ns: u64, period_ns: u64, samples: u64) -> u64 {
         self.unsampled_ns += on_core_ns.cast_signed();
         let passed = self.unsampled_ns.max(0).cast_unsigned() / period_ns;
@@ -116,8 +117,8 @@ impl<'a> PerfRingReader<'a> {
         self.interval.on_core_ns
     }
 
-    /// Moves the samples of event `index` from the host's ring to ours. Where the host has throttled
-    /// some, or lost a clock's, the others stand for them too. Either halves the rate.
+    /// Moves the samples of event `index` from the host's ring to ours. Where the host has
+    /// throttled some, or lost a clock's, the others stand for them too. Either halves the rate.
     pub(super) fn read(
         &mut self,
         (index, event): (usize, &mut EventState<'_>),

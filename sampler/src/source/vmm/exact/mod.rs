@@ -5,8 +5,8 @@
 //! ```
 //!
 //! A sample belongs to the instruction that has just retired. A sample of `calls` is an entry to
-//! one of the kernel's functions. It belongs to the instruction that was reached, under the address to
-//! which that will return, which makes it an edge of the call graph.
+//! one of the kernel's functions. It belongs to the instruction that was reached, under the address
+//! to which that will return, which makes it an edge of the call graph.
 
 mod merge;
 mod scope;
