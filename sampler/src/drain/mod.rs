@@ -90,11 +90,13 @@ impl Collector {
         now_ns.saturating_sub(self.epoch_ns)
     }
 
-    /// Starts or stops sampling, and returns whether that is a change.
-    pub(crate) fn switch(&self, on: bool) -> bool {
+    /// Starts or stops sampling, and calls `on_change` before any other switch can return.
+    pub(crate) fn switch(&self, on: bool, on_change: impl FnOnce()) {
         let mut stopwatch = self.stopwatch.lock();
         *stopwatch = Stopwatch { past_ns: stopwatch.read(), since: on.then(monotonic_ns) };
-        self.on.swap(on, SeqCst) != on
+        if self.on.swap(on, SeqCst) != on {
+            on_change();
+        }
     }
 
     pub(crate) fn is_on(&self) -> bool {

@@ -105,9 +105,7 @@ impl Sampler {
 
     /// Starts or stops sampling. Each vCPU follows before it next enters the guest.
     pub fn switch(&self, on: bool) {
-        if self.collector.switch(on) {
-            self.suspended.clear();
-        }
+        self.collector.switch(on, || self.suspended.clear());
     }
 
     /// On an emulated host, says for how long its CPUs have really run. Call it more than ten
