@@ -7,7 +7,7 @@
 mod guest;
 
 use guest::{check_message, check_table, files};
-use tprof_introspect::image::{Kernel, LoadPlan};
+use tprof_introspect::image::{ElfImage, Kernel, LoadPlan};
 use tprof_introspect::os::linux::Layout;
 use tprof_introspect::os::linux::entry::Entry;
 use tprof_introspect::symbols::dwarf::DebugInfo;
@@ -34,6 +34,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     Kernel::parse_header(&file).map_err(check_message).ok();
     LoadPlan::multiboot(&file).map_err(check_message).ok();
     LoadPlan::pvh(&file).map_err(check_message).ok();
+    ElfImage::parse(&file).map_err(check_message).ok();
     Kernel::parse(&file).map(|it| kernel(&it)).map_err(check_message).ok();
     if file.starts_with(b"\x7fELF") {
         SymbolFile::parse(&file).map_err(check_message).ok();

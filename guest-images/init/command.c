@@ -187,7 +187,7 @@ static void start(int command)
     if (state.code >= CLD_TRAPPED)
         discard(CHILDREN);
     vmm_pin_request();
-    /* The boot's messages, and the input that is there by now, are passed on outside the profile. */
+    /* The boot's messages, and the input so far, are passed on outside the profile. */
     flush_log();
     struct timespec no_time = {0, 0};
     sys(ppoll, slots, SLOTS, &no_time);

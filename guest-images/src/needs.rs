@@ -15,7 +15,8 @@ pub(crate) enum Needs {
     Nothing,
     /// The `PT_INTERP` of an ELF.
     Loader(PathBuf),
-    /// The `#!` line of a script, and the program that `env` will look for if it is the interpreter.
+    /// The `#!` line of a script, and the program that `env` will look for if it is the
+    /// interpreter.
     Script { interpreter: PathBuf, through_env: Option<PathBuf> },
 }
 

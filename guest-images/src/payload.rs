@@ -1,8 +1,8 @@
 //! Packs a command, its files and the built-in init into an initramfs.
 //!
-//! The archive holds only `/.tprof`: init and its modules, then the command's files under `root/`, then init's
-//! settings. It can therefore follow any initrd without harming it; `init/root.c` moves the
-//! files into place.
+//! The archive holds only `/.tprof`: init and its modules, then the command's files under `root/`,
+//! then init's settings. It can therefore follow any initrd without harming it; `init/root.c` moves
+//! the files into place.
 
 use std::collections::BTreeMap;
 use std::env;

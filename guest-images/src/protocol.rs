@@ -13,8 +13,8 @@
 //! code. If it cannot reach a page it leaves `result` alone, and init repeats the call with the
 //! same `serial`, by which the VMM knows not to act on it twice.
 //!
-//! The VMM cannot call init. When there is new input, or the command is to end, it rings a doorbell:
-//! any byte on `/dev/ttyS1`.
+//! The VMM cannot call init. When there is new input, or the command is to end, it rings a
+//! doorbell: any byte on `/dev/ttyS1`.
 
 /// The I/O port that takes a request's address.
 pub const PORT: u16 = 0x600;

@@ -191,7 +191,8 @@ impl Archive {
         }
         for library in found.libraries {
             let place = self.mirror_file(&library.path)?;
-            // The guest has no LD_LIBRARY_PATH, and a program copied elsewhere has another `$ORIGIN`.
+            // The guest has no LD_LIBRARY_PATH, and a program copied elsewhere has another
+            // `$ORIGIN`.
             if let Some(name) = library.name {
                 self.spare_links.entry(found.default_folder.join(name)).or_insert(place);
             }

@@ -1,4 +1,5 @@
-//! A program's loader, and the places where it looks for a library that no path of its own leads to.
+//! A program's loader, and the places where it looks for a library that no path of its own leads
+//! to.
 
 use std::ffi::OsStr;
 use std::fs;

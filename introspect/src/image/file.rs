@@ -8,8 +8,8 @@ use std::time::SystemTime;
 /// Only reading shows how long a pipe or a device is, so it is given less than a file.
 const MAX_STREAM: u64 = 512 << 20;
 
-/// The contents of `path`. More than `limit` bytes, or 512 MiB from a pipe or a device, are an error
-/// that names the limit.
+/// The contents of `path`. More than `limit` bytes, or 512 MiB from a pipe or a device, are an
+/// error that names the limit.
 pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
     read_rest(&File::open(path)?, Vec::new(), limit)
 }

@@ -89,8 +89,8 @@ impl Kernel {
         }
     }
 
-    /// Reads only the header of a bzImage, which is all that it takes to boot one. As little is then
-    /// known as if its compression were unknown. `None` for any other kind of file.
+    /// Reads only the header of a bzImage, which is all that it takes to boot one. As little is
+    /// then known as if its compression were unknown. `None` for any other kind of file.
     pub fn parse_header(file: &[u8]) -> Result<Option<Self>, ImageError> {
         if file.starts_with(elf::MAGIC) || !is_bzimage(file) {
             return Ok(None);
@@ -219,8 +219,9 @@ impl Kernel {
         self.code_in_file.clone()
     }
 
-    /// How to start it: the method `asked` for, or else the first that it has of a Multiboot header,
-    /// Linux's 64-bit entry, a PVH note and the plain entry. `None` for Linux's own formats.
+    /// How to start it: the method `asked` for, or else the first that it has of a Multiboot
+    /// header, Linux's 64-bit entry, a PVH note and the plain entry. `None` for Linux's own
+    /// formats.
     pub fn boot(&self, asked: Option<Boot>) -> Result<Option<Boot>, ImageError> {
         self.boot_methods.choose(asked)
     }

@@ -53,7 +53,8 @@ impl OsKind {
         self == Self::Linux
     }
 
-    /// Whether its console shows the panics and warnings that [`log`](super::linux::log) recognises.
+    /// Whether its console shows the panics and warnings that [`log`](super::linux::log)
+    /// recognises.
     pub fn has_kernel_log(self) -> bool {
         self == Self::Linux
     }

@@ -1,8 +1,9 @@
 //! The trampolines of Linux's tracers.
 //!
 //! A *return trampoline* stands in for a traced function's return address. No call comes before it,
-//! so it is never a caller: a walk asks for the address that it replaced, or else ends. `ftrace_caller`
-//! is called from a traced function's first instruction, and on x86 each tracer runs its own copy.
+//! so it is never a caller: a walk asks for the address that it replaced, or else ends.
+//! `ftrace_caller` is called from a traced function's first instruction, and on x86 each tracer
+//! runs its own copy.
 
 use std::ops::Range;
 

@@ -1,9 +1,10 @@
 //! Finds the programs in an initrd.
 //!
 //! An initrd is a series of cpio archives in the "newc" format, each plain or compressed, with any
-//! number of zeros between them (Linux, Documentation/driver-api/early-userspace/buffer-format.rst).
-//! A member is a header in hexadecimal, a name and the contents; the last two are padded to four
-//! bytes. A later member replaces an earlier one of its name.
+//! number of zeros between them (Linux,
+//! Documentation/driver-api/early-userspace/buffer-format.rst). A member is a header in
+//! hexadecimal, a name and the contents; the last two are padded to four bytes. A later member
+//! replaces an earlier one of its name.
 
 use std::collections::BTreeMap;
 use std::io::{self, BufRead, BufReader, Read};
@@ -56,7 +57,8 @@ impl InitrdPrograms {
 }
 
 impl Program {
-    /// The programs in an initrd, by path. Of a corrupt one or a bomb, those found until that shows.
+    /// The programs in an initrd, by path. Of a corrupt one or a bomb, those found until that
+    /// shows.
     pub fn in_initrd(initrd: &[u8]) -> Vec<Self> {
         programs(initrd).0
     }
@@ -68,7 +70,8 @@ impl Program {
     }
 }
 
-/// The programs up to the end or the first damage, and the limit if that is what stopped the search.
+/// The programs up to the end or the first damage, and the limit if that is what stopped the
+/// search.
 fn programs(initrd: &[u8]) -> (Vec<Program>, Option<ImageError>) {
     let bytes_left = ByteBudget::new(PROGRAMS_GRANT).earn(initrd.len());
     let mut found = InitrdPrograms { by_path: BTreeMap::new(), bytes_left };

@@ -2,7 +2,8 @@
 //!
 //! A relocatable kernel carries one of two tables. With RELR every pointer has its link-time value
 //! in place. With RELA the places hold zero, and only the table has the values. Either way the file
-//! is full of words that point into the kernel, and the block that most point to is the link address.
+//! is full of words that point into the kernel, and the block that most point to is the link
+//! address.
 
 use std::collections::BTreeMap;
 

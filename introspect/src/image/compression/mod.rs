@@ -16,7 +16,8 @@ use super::budget::{ByteBudget, MAX_WINDOW};
 const KERNEL_GRANT_MIB: u32 = 64;
 /// Enough for an empty disk image that fills half of a guest's default memory.
 const INITRD_GRANT_MIB: u32 = 256;
-/// An LZMA decoder's limit counts its tables too. The next size of dictionary is half as large again.
+/// An LZMA decoder's limit counts its tables too. The next size of dictionary is half as large
+/// again.
 const MAX_LZMA_KIB: u32 = (MAX_WINDOW + MAX_WINDOW / 8) >> 10;
 
 /// A compression format.

@@ -219,8 +219,8 @@ impl<'a> Elf<'a> {
         code
     }
 
-    /// The MD5 of [`Self::code`]: of each part, the low 4 bytes of its address, which are all that a
-    /// 32-bit wrapper keeps, and then its bytes. Empty if there is no code.
+    /// The MD5 of [`Self::code`]: of each part, the low 4 bytes of its address, which are all that
+    /// a 32-bit wrapper keeps, and then its bytes. Empty if there is no code.
     pub fn code_digest(&self) -> Vec<u8> {
         let (code, mut digest) = (self.code(), Md5::new());
         for (address, bytes) in &code {

@@ -1,4 +1,5 @@
-//! Where an instruction sends control. Arm's encodings are those of the Arm ARM, parts C4, F3 and F4.
+//! Where an instruction sends control. Arm's encodings are those of the Arm ARM, parts C4, F3 and
+//! F4.
 
 use iced_x86::{Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind};
 

@@ -48,7 +48,8 @@ pub(crate) struct Record<'a> {
     pub kind: u8,
     /// An offset for [`Btf::name`].
     pub name: u32,
-    /// For a struct, that its members' offsets have bit-field widths. For an enum, that it is signed.
+    /// For a struct, that its members' offsets have bit-field widths. For an enum, that it is
+    /// signed.
     pub flag: bool,
     /// A size in bytes, or the number of the type that this one qualifies or names.
     pub size_or_type: u32,

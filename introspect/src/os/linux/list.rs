@@ -23,8 +23,8 @@ pub(super) fn nodes(memory: &impl VirtualMemory, head: VirtAddr) -> impl Iterato
     std::iter::from_fn(step).take(MAX_NODES)
 }
 
-/// The nodes of an `hlist` or an `llist`, each of which begins with a pointer to the next. A corrupt
-/// one has no end.
+/// The nodes of an `hlist` or an `llist`, each of which begins with a pointer to the next. A
+/// corrupt one has no end.
 pub(super) fn chain(memory: &impl VirtualMemory, head: VirtAddr) -> impl Iterator<Item = VirtAddr> {
     std::iter::successors(pointer(memory, head), |&node| pointer(memory, node))
 }

@@ -82,7 +82,8 @@ impl Linux {
     }
 }
 
-/// `address`, if it is in the kernel's half. Null is not, and nor is memory that a process controls.
+/// `address`, if it is in the kernel's half. Null is not, and nor is memory that a process
+/// controls.
 fn in_kernel(address: u64) -> Option<VirtAddr> {
     (address >> 63 == 1).then_some(VirtAddr(address))
 }

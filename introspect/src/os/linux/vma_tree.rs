@@ -1,6 +1,7 @@
 //! The search for a process's `vm_area_struct` by address, in a maple tree or a red-black tree.
 //!
-//! Another vCPU may be changing the tree, so the answer is only a candidate for the caller to check.
+//! Another vCPU may be changing the tree, so the answer is only a candidate for the caller to
+//! check.
 
 use serde::{Deserialize, Serialize};
 

@@ -32,7 +32,8 @@ pub(super) fn unrecorded_callers(
         } else if word & RESTORE_FP.0 == RESTORE_FP.1 {
             return None;
         } else if let Some(size) = popped_bytes(word) {
-            // The records are still on the stack. The outer one is last, and the inner points to it.
+            // The records are still on the stack. The outer one is last, and the inner points to
+            // it.
             let outer = now.sp.wrapping_add(size).wrapping_sub(16);
             let mut near =
                 [16, 32].into_iter().filter_map(|it| words(memory, outer.wrapping_sub(it)));

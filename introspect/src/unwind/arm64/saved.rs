@@ -1,9 +1,9 @@
 //! Linux's `struct pt_regs`, in which an exception saves the registers of what it interrupts.
 //!
 //! It begins with X0 to X30, SP, PC and PSTATE, and has a frame record near its end, which the
-//! handler's own records lead to (`kernel_entry` in arch/arm64/kernel/entry.S). For kernel code that
-//! record holds the saved X29 and PC, or from Linux 6.13 zeros. At the bottom of a task's stack it
-//! holds zeros.
+//! handler's own records lead to (`kernel_entry` in arch/arm64/kernel/entry.S). For kernel code
+//! that record holds the saved X29 and PC, or from Linux 6.13 zeros. At the bottom of a task's
+//! stack it holds zeros.
 
 use super::Registers;
 use crate::memory::{VirtAddr, VirtualMemory};
@@ -52,7 +52,8 @@ impl Interrupted {
         Self::new(Registers { ip, sp, fp, lr }, state, Some(start))
     }
 
-    /// Reads the struct around the record that is at `record` and holds `[fp, lr]`, if there is one.
+    /// Reads the struct around the record that is at `record` and holds `[fp, lr]`, if there is
+    /// one.
     ///
     /// What an earlier exception left on the stack is told by its PC. But a handler may change the
     /// PC, as those of kprobes do, so it is not compared where entry code made the record.

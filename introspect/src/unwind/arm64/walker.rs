@@ -33,7 +33,7 @@ impl KernelWalker {
         Self { places: rules.places.clone() }
     }
 
-    /// As [`unwind::KernelWalker::walk`](crate::unwind::KernelWalker::walk).
+    /// As [x86-64's](crate::unwind::x86_64::KernelWalker::walk).
     pub fn walk(
         &mut self,
         memory: &impl VirtualMemory,
