@@ -6,6 +6,7 @@ pub(crate) fn advance(total: &mut u64, now: u64) -> u64 {
 }
 
 /// Follows the lower quartile of a series of times. A busy host delays most, but not those.
+#[derive(Default)]
 pub(crate) struct Quartile(pub(crate) u64);
 
 impl Quartile {

@@ -9,7 +9,8 @@ use std::os::fd::{AsRawFd, FromRawFd};
 use std::sync::LazyLock;
 
 use kvm_ioctls::Kvm;
-use perf_event_open_sys::{bindings as perf, ioctls, perf_event_open};
+use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
+use perf_event_open_sys::{ioctls, perf_event_open};
 use zerocopy::{FromBytes, IntoBytes};
 
 use self::ring::{Backlog, HostSample, Ring};
@@ -30,10 +31,8 @@ const UNMASKED_BYTES: u64 = 8;
 /// hold. But it refuses a group that cannot fit, and a second `cycles` takes an event counter.
 static HAS_ONLY_CYCLE_COUNTER: LazyLock<bool> = LazyLock::new(|| {
     let open = |leader: Option<&_>| {
-        PerfEvent::from_attributes(
-            leader,
-            attributes(Counter::CYCLES, true, false, leader.is_none()),
-        )
+        let attr = attributes(Counter::CYCLES, true, false, leader.is_none());
+        PerfEvent::from_attributes(leader, attr)
     };
     let is_too_many = |error: io::Error| error.raw_os_error() == Some(libc::EINVAL);
     open(None).is_ok_and(|leader| open(Some(&leader)).is_err_and(is_too_many))
@@ -43,15 +42,6 @@ static HAS_ONLY_CYCLE_COUNTER: LazyLock<bool> = LazyLock::new(|| {
 /// (`reserved_bits` in arch/x86/kvm/svm/pmu.c). So a host that is itself a guest may count us too.
 static COUNTS_THE_HOST: LazyLock<bool> =
     LazyLock::new(|| PerfEvent::counts_this_thread(attributes(Counter::CYCLES, true, false, true)));
-
-/// Why a counter that would open is of no use.
-#[derive(Debug, thiserror::Error)]
-enum Unusable {
-    #[error("the host's PMU has only its cycle counter (PMCR.N is 0)")]
-    NoEventCounters,
-    #[error("the host's PMU is virtual, and cannot count a guest apart from its host")]
-    CountsTheHost,
-}
 
 /// An open [`Counter`].
 #[derive(Debug)]
@@ -66,13 +56,8 @@ fn check(result: i32) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
-fn attributes(
-    counter: Counter,
-    user: bool,
-    kernel: bool,
-    is_leader: bool,
-) -> perf::perf_event_attr {
-    let mut attr = perf::perf_event_attr::default();
+fn attributes(counter: Counter, user: bool, kernel: bool, is_leader: bool) -> perf_event_attr {
+    let mut attr = perf_event_attr::default();
     (attr.type_, attr.config) = (counter.kind, counter.config);
     attr.__bindgen_anon_3.config1 = counter.config1;
     attr.__bindgen_anon_1.sample_period = NEVER;
@@ -170,13 +155,16 @@ impl PerfEvent {
             return Ok(());
         }
         if cfg!(target_arch = "aarch64") && !counter.is_arm_cycles() && *HAS_ONLY_CYCLE_COUNTER {
-            return Err(io::Error::other(Unusable::NoEventCounters));
+            return Err(io::Error::other(
+                "the host's PMU has only its cycle counter (PMCR.N is 0)",
+            ));
         }
-        if *COUNTS_THE_HOST { Err(io::Error::other(Unusable::CountsTheHost)) } else { Ok(()) }
+        let why = "the host's PMU is virtual, and cannot count a guest apart from its host";
+        if *COUNTS_THE_HOST { Err(io::Error::other(why)) } else { Ok(()) }
     }
 
     /// Whether cycles that are asked for by `attr` include those of a loop outside any guest.
-    fn counts_this_thread(attr: perf::perf_event_attr) -> bool {
+    fn counts_this_thread(attr: perf_event_attr) -> bool {
         const TURNS: u64 = 20_000;
         let spin = || (0..TURNS).for_each(|turn| _ = std::hint::black_box(turn));
         // No core takes eight turns in a cycle.
@@ -201,7 +189,7 @@ impl PerfEvent {
         self.read().unwrap_or_default()
     }
 
-    fn from_attributes(leader: Option<&Self>, mut attr: perf::perf_event_attr) -> io::Result<Self> {
+    fn from_attributes(leader: Option<&Self>, mut attr: perf_event_attr) -> io::Result<Self> {
         attr.size = size_of_val(&attr).try_into().map_err(io::Error::other)?;
         let group = leader.map_or(-1, |leader| leader.file.as_raw_fd());
         let flags = perf::PERF_FLAG_FD_CLOEXEC.into();

@@ -5,11 +5,11 @@ use tprof_introspect::memory::VirtualMemory;
 use tprof_introspect::os::linux::Module;
 use tprof_introspect::symbols::SymbolTable;
 use tprof_introspect::unwind::Frame;
-use tprof_profile::{Object, ObjectKind};
+use tprof_profile::Object;
 
 use super::{
-    Capturer, Code, FrameSink, Guest, RawTask, TABLE_BYTES, Vcpu, copy_table, guest_string,
-    table_bytes,
+    Capturer, Code, FrameSink, Guest, ObjectId, RawTask, TABLE_BYTES, Vcpu, copy_table,
+    guest_string, table_bytes,
 };
 
 /// Where a vCPU is. Its strings come from the guest.
@@ -34,16 +34,13 @@ pub struct BacktraceFrame {
     pub lookup_address: u64,
     /// In a module or a BPF program, which have no file: the function and its link-time start.
     pub symbol: Option<(String, u64)>,
-    /// The kind, name, build id and code digest of its object.
-    object: Option<(i32, String, Vec<u8>, Vec<u8>)>,
+    object: Option<ObjectId>,
 }
 
 impl BacktraceFrame {
     /// The object that it is in, if that is known.
     pub fn object(&self) -> Option<Object> {
-        let mut object = Object::new("", ObjectKind::Label);
-        (object.kind, object.name, object.build_id, object.code_digest) = self.object.clone()?;
-        Some(object)
+        self.object.clone().map(ObjectId::into_record)
     }
 }
 
@@ -86,7 +83,6 @@ impl Builder<'_> {
 impl FrameSink for Builder<'_> {
     fn push(&mut self, frame: Frame, _: bool, code: Option<Code>, memory: &impl VirtualMemory) {
         let (object, bias) = code.as_ref().map(|code| self.guest.object_of(code)).unzip();
-        let object = object.map(|it| (it.kind, it.name, it.build_id, it.code_digest));
         let (address, bias) = (frame.address.0, bias.unwrap_or(0));
         let lookup_address = frame.instruction().0.wrapping_sub(bias);
         let symbol = match code {
@@ -96,13 +92,8 @@ impl FrameSink for Builder<'_> {
             Some(Code::Bpf(program)) => Some((guest_string(&program.name), 0)),
             _ => None,
         };
-        self.backtrace.frames.push(BacktraceFrame {
-            address,
-            bias,
-            lookup_address,
-            symbol,
-            object,
-        });
+        let frame = BacktraceFrame { address, bias, lookup_address, symbol, object };
+        self.backtrace.frames.push(frame);
     }
 
     fn set_task(&mut self, task: Option<RawTask>) {

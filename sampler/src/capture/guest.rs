@@ -16,24 +16,38 @@ use super::code::{Code, guest_string};
 pub struct Description {
     text: Range<u64>,
     os: GuestOs,
-    identities: Vec<Identity>,
+    identities: Vec<ObjectId>,
     programs: Vec<UnwindInfo>,
 }
 
-/// What tells a program from all others.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-struct Identity {
-    path: String,
+/// What tells an object from all others: the part of its record that is known without symbols.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct ObjectId {
+    kind: i32,
+    name: String,
     build_id: Vec<u8>,
     code_digest: Vec<u8>,
+}
+
+impl ObjectId {
+    fn new(name: impl Into<String>, kind: ObjectKind) -> Self {
+        Self { kind: kind.into(), name: name.into(), build_id: Vec::new(), code_digest: Vec::new() }
+    }
+
+    pub(crate) fn into_record(self) -> Object {
+        let mut it = Object::new(self.name, ObjectKind::Label);
+        (it.kind, it.build_id, it.code_digest) = (self.kind, self.build_id, self.code_digest);
+        it
+    }
 }
 
 impl Description {
     /// A kernel that is linked at `text`, and the `programs` that may run on it. If `os` is bare,
     /// the first of them is the kernel itself.
     pub fn new(text: Range<u64>, os: GuestOs, programs: &[Program]) -> Self {
-        let identity = |it: &Program| Identity {
-            path: it.path().to_owned(),
+        let identity = |it: &Program| ObjectId {
+            kind: ObjectKind::User.into(),
+            name: it.path().to_owned(),
             build_id: it.build_id().to_vec(),
             code_digest: it.code_digest().to_vec(),
         };
@@ -47,7 +61,7 @@ pub struct Guest {
     pub(crate) text: Range<u64>,
     pub(crate) os: GuestOs,
     pub(crate) programs: Programs,
-    identities: Vec<Identity>,
+    identities: Vec<ObjectId>,
     bias: OnceLock<u64>,
 }
 
@@ -107,39 +121,28 @@ impl Guest {
     }
 
     /// The object that `code` belongs to, and its bias.
-    pub(crate) fn object_of(&self, code: &Code) -> (Object, u64) {
+    pub(crate) fn object_of(&self, code: &Code) -> (ObjectId, u64) {
+        let label = |name: &str| (ObjectId::new(name, ObjectKind::Label), 0);
         match code {
-            Code::Image(bias) => (Object::new("vmlinux", ObjectKind::Kernel), *bias),
-            Code::Decompressor => (Object::new("[decompressor]", ObjectKind::Label), 0),
-            Code::Trampoline => (Object::new("[trampoline]", ObjectKind::Label), 0),
-            Code::FtraceTrampoline => (Object::new("[ftrace]", ObjectKind::Label), 0),
-            Code::KprobeSlot => (Object::new("[kprobe]", ObjectKind::Label), 0),
-            Code::Exit { action, target } => {
-                let target = target.map(|it| format!(" {it:#x}")).unwrap_or_default();
-                (Object::new(format!("[exit: {action}{target}]"), ObjectKind::Label), 0)
-            }
+            Code::Image(bias) => (ObjectId::new("vmlinux", ObjectKind::Kernel), *bias),
+            Code::Decompressor => label("[decompressor]"),
+            Code::Trampoline => label("[trampoline]"),
+            Code::FtraceTrampoline => label("[ftrace]"),
+            Code::KprobeSlot => label("[kprobe]"),
+            Code::Exit { action, target: None } => label(&format!("[exit: {action}]")),
+            Code::Exit { action, target: Some(it) } => label(&format!("[exit: {action} {it:#x}]")),
             Code::Module(it) => {
-                (Object::new(guest_string(&it.name), ObjectKind::Module), it.range.start)
+                (ObjectId::new(guest_string(&it.name), ObjectKind::Module), it.range.start)
             }
-            Code::Bpf(it) => (Object::new("[bpf]", ObjectKind::Bpf), it.range.start),
+            Code::Bpf(it) => (ObjectId::new("[bpf]", ObjectKind::Bpf), it.range.start),
             Code::User(it) => {
-                let known = it.program.and_then(|index| self.program(index));
-                let object = known.unwrap_or_else(|| {
-                    let mut object = Object::new(guest_string(&it.path), ObjectKind::User);
-                    object.build_id = it.build_id.to_vec();
-                    object
-                });
-                (object, it.bias)
+                let known = it.program.and_then(|index| self.identities.get(index as usize));
+                let unknown = || ObjectId {
+                    build_id: it.build_id.to_vec(),
+                    ..ObjectId::new(guest_string(&it.path), ObjectKind::User)
+                };
+                (known.cloned().unwrap_or_else(unknown), it.bias)
             }
         }
-    }
-
-    /// The profile's record of one of the programs.
-    fn program(&self, index: u32) -> Option<Object> {
-        let Identity { path, build_id, code_digest } = self.identities.get(index as usize)?;
-        let mut object = Object::new(path, ObjectKind::User);
-        object.build_id.clone_from(build_id);
-        object.code_digest.clone_from(code_digest);
-        Some(object)
     }
 }

@@ -15,7 +15,7 @@ use tprof_introspect::symbols::SymbolTable;
 use tprof_profile::{Batch, Frame, Mapping, Mode, Sample, Stack, Symbol, Task, limits};
 use zerocopy::IntoBytes;
 
-use crate::capture::{Code, Guest, RawTask, guest_string};
+use crate::capture::{Code, Guest, ObjectId, RawTask, guest_string};
 use crate::event::MAX_EVENTS;
 use crate::ring::{CodeId, PackedFrame, Page, RawFrame, RawSample, Visitor};
 
@@ -54,8 +54,7 @@ impl<T: Hash + Eq, const LIMIT: usize> Numbering<T, LIMIT> {
 enum ObjectKey {
     /// Its symbols were read from the guest, and hold for this one place and time.
     Loaded(CodeId),
-    /// By kind, name, build id and the digest of its code.
-    Named(i32, String, Vec<u8>, Vec<u8>),
+    Named(ObjectId),
 }
 
 /// Builds batches, and remembers what the earlier ones held.
@@ -113,14 +112,9 @@ impl<'a> Interner<'a> {
         let (object, bias) = self.guest.object_of(code);
         let key = match code {
             Code::Module(_) | Code::Bpf(_) => ObjectKey::Loaded(id),
-            _ => ObjectKey::Named(
-                object.kind,
-                object.name.clone(),
-                object.build_id.clone(),
-                object.code_digest.clone(),
-            ),
+            _ => ObjectKey::Named(object.clone()),
         };
-        let object = self.objects.number(key, |_| self.batch.objects.push(object))?;
+        let object = self.objects.number(key, |_| self.batch.objects.push(object.into_record()))?;
         let mapping = Mapping::new(object, bias);
         let number = self.mappings.number(mapping, |&new| self.batch.mappings.push(new))?;
         self.codes.insert(id, (number, mapping));

@@ -36,6 +36,7 @@ impl CpuTimes {
 }
 
 /// Corrects the batches of one profile.
+#[derive(Default)]
 pub(crate) struct StealTime {
     /// The real and the apparent time at the last report, both without the time of samples.
     last: Option<[f64; 2]>,
@@ -59,17 +60,7 @@ fn whole(number: f64) -> u64 {
 
 impl StealTime {
     pub(crate) fn new() -> Self {
-        let (totals, remainders) = Default::default();
-        Self {
-            last: None,
-            credit_ns: 0.0,
-            draining_ns: 0,
-            usual_draining: Quartile(DRAINING_GUESS_NS),
-            slow_draining_ns: 0,
-            real_part: 1.0,
-            totals,
-            remainders,
-        }
+        Self { usual_draining: Quartile(DRAINING_GUESS_NS), real_part: 1.0, ..Self::default() }
     }
 
     /// Takes a report, on the drain thread. Of `sampling_ns`, `slow_ns` was more than usual.

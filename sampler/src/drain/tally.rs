@@ -20,10 +20,6 @@ impl Total {
         self.0.store(amount, Relaxed);
     }
 
-    pub(crate) fn clear(&self) {
-        self.set(0);
-    }
-
     pub(crate) fn get(&self) -> u64 {
         self.0.load(Relaxed)
     }

@@ -6,10 +6,11 @@
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char, c_int};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::{iter, ptr};
 
 use libloading::Library;
+use parking_lot::{Mutex, MutexGuard};
 use perf_event_open_sys::bindings::perf_event_attr;
 use tprof_sys::Counter;
 
@@ -118,8 +119,7 @@ impl Libpfm {
     /// The library, if it is installed. It promises no thread safety, hence the lock.
     pub fn get() -> Option<MutexGuard<'static, Self>> {
         static LOADED: OnceLock<Option<Mutex<Libpfm>>> = OnceLock::new();
-        let library = LOADED.get_or_init(|| Self::load().map(Mutex::new)).as_ref()?;
-        Some(library.lock().unwrap_or_else(PoisonError::into_inner))
+        LOADED.get_or_init(|| Self::load().map(Mutex::new)).as_ref().map(Mutex::lock)
     }
 
     fn load() -> Option<Self> {

@@ -104,42 +104,19 @@ pub struct Event {
 
 /// Why some text is not a list of events.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum EventError {
     /// No event has this name.
     #[error("unknown event {name:?}; did you mean {nearest:?}?")]
-    Unknown {
-        /// As it was written.
-        name: String,
-        /// The known name that is most like it.
-        nearest: String,
-    },
+    Unknown { name: String, nearest: String },
     /// Only libpfm4 could know the name, and it is not at hand.
     #[error("unknown event {name:?}; did you mean {nearest:?}? ({why})")]
-    NoModelNames {
-        /// As it was written.
-        name: String,
-        /// The known name that is most like it.
-        nearest: String,
-        /// Why not, and the cure.
-        why: String,
-    },
+    NoModelNames { name: String, nearest: String, why: String },
     /// The name is another CPU's. Its code would count something else here.
     #[error("event {name:?} belongs to {owner}, not to this CPU; see `tprof-vmm list`")]
-    Foreign {
-        /// As it was written.
-        name: String,
-        /// The CPUs that have it.
-        owner: String,
-    },
+    Foreign { name: String, owner: String },
     /// This CPU has the event, but not with these unit masks or modifiers.
     #[error("event {name:?}: {why}")]
-    Attributes {
-        /// As it was written.
-        name: String,
-        /// What is wrong, and what would do.
-        why: String,
-    },
+    Attributes { name: String, why: String },
     /// A colon is followed by something else than modes.
     #[error("event {0:?}: the colon must be followed by u, k or uk, once and at the end")]
     Modes(String),

@@ -1,7 +1,6 @@
 //! The names that are particular to this CPU's model: `EVENT[:UMASK]...`, or with dots for colons.
 
-use std::sync::MutexGuard;
-
+use parking_lot::MutexGuard;
 use tprof_sys::{CoreKind, Counter};
 
 use super::libpfm::{Item, Libpfm, Model, Refusal};

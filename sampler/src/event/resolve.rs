@@ -64,11 +64,8 @@ fn built_in(name: &str, cpu: Cpu) -> Option<Result<Meaning, &'static str>> {
 /// `r01c4` or `r0x1c4`.
 fn raw(name: &str) -> Option<Counter> {
     let digits = name.strip_prefix("r0x").or_else(|| name.strip_prefix('r'))?;
-    if digits.starts_with('+') {
-        None
-    } else {
-        u64::from_str_radix(digits, 16).ok().map(Counter::raw)
-    }
+    let code = u64::from_str_radix(digits, 16).ok()?;
+    (!digits.starts_with('+')).then(|| Counter::raw(code))
 }
 
 fn nearest(name: &str, cpu: Cpu, model: Option<&ModelNames>) -> String {

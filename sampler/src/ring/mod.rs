@@ -179,11 +179,8 @@ impl FrameSink for Writer {
         code: Option<Code>,
         memory: &impl VirtualMemory,
     ) {
-        let owner = if self.sample.frames.is_empty() {
-            code.as_ref().and_then(PageOwner::of)
-        } else {
-            None
-        };
+        let is_leaf = self.sample.frames.is_empty();
+        let owner = if is_leaf { code.as_ref().and_then(PageOwner::of) } else { None };
         let id = code.map(|code| self.identify(code, memory));
         if !self.lacks_code
             && let (Some(id), Some(owner)) = (id, owner)

@@ -1,60 +1,30 @@
 //! The VMM's arm64 vCPU. `x86_64.rs` has the same names.
 
 use tprof_introspect::memory::VirtAddr;
-use tprof_introspect::paging::arm::Paging;
 use tprof_introspect::unwind::arm64::Register;
 pub(super) use tprof_introspect::unwind::arm64::Registers;
-use tprof_machine::{Cpu, Ram};
+use tprof_machine::Cpu;
 
-use crate::capture::{Architecture, Arm64, Arm64Register, Guest, GuestMemory, Vcpu};
+use crate::capture::{Architecture, Arm64, Arm64Register, Guest, GuestMemory};
 
 pub(super) type Host = Arm64;
 
 /// A return pops nothing: it leaves the stack pointer as it was at the function's entry.
 pub(super) const RETURN_RISE: u64 = 8;
 
-impl Vcpu for Cpu {
-    type Arch = Host;
-    type Memory = Ram;
+pub(super) fn code_bits(cpu: &mut Cpu) -> u32 {
+    if cpu.is_in_aarch32() { 32 } else { 64 }
+}
 
-    fn ip(&mut self) -> VirtAddr {
-        Cpu::ip(self)
-    }
-
-    fn is_user(&mut self) -> bool {
-        Cpu::is_user(self)
-    }
-
-    fn code_bits(&mut self) -> u32 {
-        if self.is_in_aarch32() { 32 } else { 64 }
-    }
-
-    fn has_aarch32_kernel(&self) -> bool {
-        self.is_32_bit()
-    }
-
-    fn registers(&mut self) -> Registers {
-        Cpu::registers(self)
-    }
-
-    fn register(&mut self, register: Arm64Register) -> Option<u64> {
-        Some(match register {
-            Arm64Register::Walk(Register::X(number)) => self.general(number),
-            Arm64Register::Walk(Register::SpEl0) => self.sp_el0(),
-            Arm64Register::Walk(Register::Elr) => self.elr_el1(),
-            Arm64Register::Walk(Register::Spsr) => self.spsr_el1(),
-            Arm64Register::Tpidr => self.tpidr_el1(),
-            Arm64Register::Vbar => self.vectors().0,
-        })
-    }
-
-    fn paging(&mut self) -> Paging {
-        Cpu::paging(self)
-    }
-
-    fn guest_memory(&self) -> Ram {
-        self.ram()
-    }
+pub(super) fn register(cpu: &mut Cpu, register: Arm64Register) -> Option<u64> {
+    Some(match register {
+        Arm64Register::Walk(Register::X(number)) => cpu.general(number),
+        Arm64Register::Walk(Register::SpEl0) => cpu.sp_el0(),
+        Arm64Register::Walk(Register::Elr) => cpu.elr_el1(),
+        Arm64Register::Walk(Register::Spsr) => cpu.spsr_el1(),
+        Arm64Register::Tpidr => cpu.tpidr_el1(),
+        Arm64Register::Vbar => cpu.vectors().0,
+    })
 }
 
 pub(super) fn sp(registers: &Registers) -> u64 {

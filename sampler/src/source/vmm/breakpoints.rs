@@ -174,21 +174,8 @@ impl Hooks {
                 && state.readiness() != Readiness::Never
             {
                 let code = hook.entry.settled_code(&memory, bias);
-                self.withdraw(
-                    state,
-                    code.map_or(Readiness::WhenSettled, Readiness::WhenPatched),
-                    PATCHED,
-                );
-            }
-        }
-    }
-
-    /// The machine has found the breakpoint at `site` missing, or could not set it.
-    fn lose(&self, site: VirtAddr, is_on: bool, why: &'static str) {
-        for state @ HookState { hook, .. } in &self.all {
-            if hook.entry.site == site && state.is_ready() && self.is_wanted(hook, is_on) {
-                let until = if hook.is_freed { Readiness::Never } else { Readiness::WhenSettled };
-                self.withdraw(state, until, why);
+                let until = code.map_or(Readiness::WhenSettled, Readiness::WhenPatched);
+                self.withdraw(state, until, PATCHED);
             }
         }
     }
@@ -281,9 +268,15 @@ impl<'a> Breakpoints<'a> {
         }
     }
 
+    /// The machine has found the breakpoint at `address` missing, or could not set it.
     pub(super) fn lose(&self, address: VirtAddr, why: &'static str) {
-        if let Some(bias) = self.guest.known_bias() {
-            self.hooks.lose(address + bias.wrapping_neg(), self.was_on(), why);
+        let Some(bias) = self.guest.known_bias() else { return };
+        let (hooks, site) = (self.hooks, address + bias.wrapping_neg());
+        for state @ HookState { hook, .. } in &hooks.all {
+            if hook.entry.site == site && state.is_ready() && hooks.is_wanted(hook, self.was_on()) {
+                let until = if hook.is_freed { Readiness::Never } else { Readiness::WhenSettled };
+                hooks.withdraw(state, until, why);
+            }
         }
     }
 }

@@ -5,12 +5,12 @@ use std::io;
 use tprof_machine::{Cpu, Site, Statistic};
 use tprof_sys::{Kick, PerfEvent};
 
-use super::clock::VcpuClock;
+use super::clock::{Timer, VcpuClock};
 use super::host_counter::HostCounter;
-use super::timer::Timer;
 use crate::drain::EventTally;
 use crate::event::Measure;
 use crate::event_source::{EventSource, VcpuState};
+use crate::quartile::advance;
 
 /// A counter is given up after this much running, and this many periods, without an overflow.
 const MAX_SILENT_NS: u64 = 250_000_000;
@@ -88,7 +88,7 @@ impl<'a> EventState<'a> {
             (Some(counter), _) => counter.take_count(clock, self.tally),
             (_, Some((statistic, last))) => {
                 let now = statistic.read().unwrap_or(*last);
-                now.saturating_sub(std::mem::replace(last, now))
+                advance(last, now)
             }
             _ => 0,
         };
@@ -124,7 +124,7 @@ impl<'a> EventState<'a> {
             self.counter = None;
             let tally = self.tally;
             for total in [&tally.count, &tally.enabled_ns, &tally.counting_ns] {
-                total.clear();
+                total.set(0);
             }
             self.switch(true, clock, clock.min_gap_ns());
         }
@@ -135,9 +135,7 @@ impl<'a> EventState<'a> {
 /// ones as another. Events that don't fit together are opened apart, and the host multiplexes them.
 /// So are those with a ring.
 pub(super) fn open_counters(events: &mut [EventState<'_>]) -> io::Result<()> {
-    for EventState { source, counter, .. } in
-        events.iter_mut().filter(|event| event.source.has_ring)
-    {
+    for EventState { source, counter, .. } in events.iter_mut().filter(|it| it.source.has_ring) {
         let open = |period| HostCounter::with_ring(&source.event, period);
         *counter = source.counter_period.map(open).transpose()?;
     }

@@ -11,6 +11,7 @@ use tprof_sys::{Kick, PerfEvent, Reading};
 use super::clock::VcpuClock;
 use crate::drain::EventTally;
 use crate::event::{Event, Measure};
+use crate::quartile::advance;
 use crate::source::pacer::{Pacer, Spacing, Weight};
 
 /// A counter overflows again after as many events as it was set for, so it is never set for less
@@ -30,7 +31,7 @@ impl Speed {
     /// Takes the count and the time at a sample, and says how much is counted in `time_ns`.
     fn counts_in(&mut self, time_ns: u64, now: [u64; 2]) -> u64 {
         for ((last, recent), now) in self.last.iter_mut().zip(&mut self.recent).zip(now) {
-            *recent = *recent - *recent / 8 + now.saturating_sub(std::mem::replace(last, now));
+            *recent = *recent - *recent / 8 + advance(last, now);
         }
         // The clock cannot time samples that follow each other closely, so those double the span.
         let [count, took_ns] = self.recent;
@@ -71,10 +72,8 @@ impl HostCounter {
     /// Starts a span. [`Self::arm`] must follow before it is switched on.
     pub(super) fn restart(&mut self, min_gap_ns: u64) {
         if let Some(pacer) = &mut self.pacer {
-            pacer.restart(
-                self.count,
-                Spacing::of(if self.speed.is_none() { min_gap_ns } else { 0 }),
-            );
+            let min_gap = if self.speed.is_none() { min_gap_ns } else { 0 };
+            pacer.restart(self.count, Spacing::of(min_gap));
         }
     }
 
@@ -84,8 +83,7 @@ impl HostCounter {
         let added = now.since(&std::mem::replace(&mut self.last, now));
         tally.enabled_ns.add(added.enabled_ns);
         tally.counting_ns.add(added.running_ns);
-        let sampling_ns = clock.times.sampling_ns;
-        let sampling_ns = sampling_ns - std::mem::replace(&mut self.sampling_ns, sampling_ns);
+        let sampling_ns = advance(&mut self.sampling_ns, clock.times.sampling_ns);
         let added = added.count.saturating_sub(if self.speed.is_none() { sampling_ns } else { 0 });
         self.count += added;
         added

@@ -10,19 +10,18 @@
 mod arch;
 mod breakpoints;
 mod clock;
+mod cpu;
 mod event_state;
 mod exact;
 mod host_counter;
 mod host_support;
 mod perf_ring;
-mod timer;
 mod vcpu_sampler;
 
 use std::io;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
-use tprof_introspect::memory::VirtAddr;
 use tprof_machine::Cpu;
 use tprof_profile::Totals;
 use tprof_sys::CoreKind;
@@ -34,7 +33,6 @@ use crate::capture::{self, Guest};
 use crate::drain::{Collector, Output};
 use crate::error::Error;
 use crate::event_source::EventSource;
-use crate::ring::Writer;
 use crate::settings::{Functions, Settings};
 
 type Capturer<'a> = capture::Capturer<'a, arch::Host>;
@@ -126,25 +124,5 @@ impl Sampler {
             self.hooks.notices().collect()
         };
         self.collector.drain(done, note_missed_entries, emit);
-    }
-
-    /// Captures `cpu` on entry to the function at `start`. Where its first instruction lies under a
-    /// breakpoint and would mislead a walk, the walk begins in its caller.
-    fn capture_entry(
-        &self,
-        start: VirtAddr,
-        cpu: &mut Cpu,
-        capturer: &mut Capturer<'_>,
-        ring: &mut Writer,
-    ) {
-        let mut at = Position::of(cpu);
-        at.registers.ip = start.0;
-        let caller = if self.call_graph { arch::caller(at.registers, cpu) } else { None };
-        let Some(registers) = caller else { return capturer.capture_at(&at, cpu, ring) };
-        capturer.capture_leaf(&at, cpu, ring);
-        capturer.capture_at(&Position { registers, ..at }, cpu, ring);
-        if let Some(call) = ring.sample.frames.get_mut(1) {
-            *call = call.returning_to(call.address() + 1);
-        }
     }
 }

@@ -7,18 +7,18 @@
 
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::unwind::Frame;
-use tprof_machine::{Cpu, ring_tells_mode};
+use tprof_machine::ring_tells_mode;
 use tprof_sys::{Backlog, monotonic_ns};
 
 use super::arch::Host;
 use super::clock::{Interval, ThreadClock};
+use super::cpu::Context;
 use super::event_state::EventState;
-use super::{Capturer, Position, Sampler};
+use super::{Position, Sampler};
 use crate::capture::{Architecture, Code, FrameSink};
 use crate::drain::Tally;
 use crate::event::MAX_EVENTS;
 use crate::event_source::VcpuState;
-use crate::ring::Writer;
 
 /// The rate is never lowered further than this, however busy the host.
 const MAX_STRIDE: u64 = 1 << 20;
@@ -94,18 +94,10 @@ impl Rate {
 impl<'a> PerfRingReader<'a> {
     /// Call it on the vCPU's thread.
     pub(super) fn new(sampler: &'a Sampler) -> Self {
-        let (clock, rates) =
-            (ThreadClock::new(), [Rate { stride: 1, unsampled_ns: 0 }; MAX_EVENTS]);
+        let rates = [Rate { stride: 1, unsampled_ns: 0 }; MAX_EVENTS];
         let modes = (!ring_tells_mode()).then(ModeByAddress::default);
-        Self {
-            sampler,
-            clock,
-            interval: Interval::default(),
-            in_guest: 0,
-            in_host: 0,
-            rates,
-            modes,
-        }
+        let (interval, in_guest, in_host) = Default::default();
+        Self { sampler, clock: ThreadClock::new(), interval, in_guest, in_host, rates, modes }
     }
 
     /// Ends the interval that the rings' samples belong to, and returns for how long the thread had
@@ -119,13 +111,7 @@ impl<'a> PerfRingReader<'a> {
 
     /// Moves the samples of event `index` from the host's ring to ours. Where the host has
     /// throttled some, or lost a clock's, the others stand for them too. Either halves the rate.
-    pub(super) fn read(
-        &mut self,
-        (index, event): (usize, &mut EventState<'_>),
-        cpu: &mut Cpu,
-        capturer: &mut Capturer<'_>,
-        ring: &mut Writer,
-    ) {
+    pub(super) fn read(&mut self, index: usize, event: &mut EventState<'_>, context: &mut Context) {
         let (source, tally, has_ring) = (event.source, event.tally, event.has_ring());
         let (Some(counter), true) = (&mut event.counter, has_ring) else { return };
         let (backlog, rate) = (counter.event.backlog(), &mut self.rates[index]);
@@ -141,7 +127,7 @@ impl<'a> PerfRingReader<'a> {
         }
         tally.lost.add(backlog.lost);
         if let Some(modes) = &mut self.modes
-            && (cpu.is_user() || is_high(cpu.ip()))
+            && (context.cpu.is_user() || is_high(context.cpu.ip()))
         {
             modes.has_started(monotonic_ns());
         }
@@ -159,12 +145,12 @@ impl<'a> PerfRingReader<'a> {
             if !(*source.counter_fires.get_or_init(|| true) && source.wants(state)) {
                 return;
             }
-            ring.begin(self.sampler.collector.sample_time(sample.time_ns), index);
-            ring.sample.periods = Some(periods);
+            context.ring.begin(self.sampler.collector.sample_time(sample.time_ns), index);
+            context.ring.sample.periods = Some(periods);
             if let Some(address) = sample.guest_ip {
-                self.identify(VirtAddr(address), sample.is_user, cpu, capturer, ring);
+                self.identify(VirtAddr(address), sample.is_user, context);
             }
-            tally.lost.add((!ring.send()).into());
+            tally.lost.add((!context.ring.send()).into());
             tally.throttled.add(stride - 1);
             if source.is_split_by_sampling() {
                 tally.count.add(periods * period);
@@ -172,14 +158,8 @@ impl<'a> PerfRingReader<'a> {
         });
     }
 
-    fn identify(
-        &self,
-        address: VirtAddr,
-        is_user: bool,
-        cpu: &mut Cpu,
-        capturer: &mut Capturer<'_>,
-        ring: &mut Writer,
-    ) {
+    fn identify(&self, address: VirtAddr, is_user: bool, context: &mut Context<'_, '_>) {
+        let (cpu, ring) = (&mut *context.cpu, &mut *context.ring);
         let guest = &self.sampler.collector.guest;
         let bias = guest.known_bias();
         let image = bias.filter(|&bias| guest.text.contains(&address.0.wrapping_sub(bias)));
@@ -199,7 +179,7 @@ impl<'a> PerfRingReader<'a> {
         }
         let mut position = Position { is_user, ..Position::of(cpu) };
         position.registers.ip = address.0;
-        capturer.capture_leaf(&position, cpu, ring);
+        context.capturer.capture_leaf(&position, cpu, ring);
         ring.sample.task = None;
     }
 

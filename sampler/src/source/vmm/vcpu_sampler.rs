@@ -9,11 +9,11 @@ use tprof_sys::{Kick, Kicks, monotonic_ns};
 
 use super::arch::{self, Registers};
 use super::breakpoints::Breakpoints;
-use super::clock::VcpuClock;
+use super::clock::{Timer, VcpuClock};
+use super::cpu::Context;
 use super::event_state::{EventState, open_counters};
-use super::exact::{StepContext, Stepper};
+use super::exact::Stepper;
 use super::perf_ring::PerfRingReader;
-use super::timer::Timer;
 use super::{Capturer, Position, Sampler};
 use crate::capture::{Code, FrameSink};
 use crate::drain::Tally;
@@ -133,8 +133,9 @@ impl<'a> VcpuSampler<'a> {
         let Some(perf_rings) = &mut self.perf_rings else { return };
         arch::locate_kernel(&self.sampler.collector.guest, cpu);
         let ran_ns = perf_rings.interval(self.on);
-        for event in self.events.iter_mut().enumerate() {
-            perf_rings.read(event, cpu, &mut self.capturer, &mut self.ring);
+        let mut context = Context { cpu, capturer: &mut self.capturer, ring: &mut self.ring };
+        for (index, event) in self.events.iter_mut().enumerate() {
+            perf_rings.read(index, event, &mut context);
         }
         self.split_time_by_rings();
         if !self.on {
@@ -169,7 +170,7 @@ impl<'a> VcpuSampler<'a> {
             if let Some(timer) = event.timer() {
                 let splits = !timer.is_wall_clock && std::mem::take(&mut must_split);
                 let Some(weight) = timer.tick(&self.clock, min_gap_ns) else { continue };
-                let time_ns = weight.periods.saturating_mul(timer.period_ns());
+                let time_ns = weight.periods.saturating_mul(timer.pacer.period());
                 if event.source.wants(state) {
                     event.tally.count.add(time_ns);
                 }
@@ -265,7 +266,8 @@ impl<'a> VcpuSampler<'a> {
         self.begin(index, now);
         match fault {
             Some(position) => self.capturer.capture_at(&position, cpu, &mut self.ring),
-            None => self.sampler.capture_entry(start, cpu, &mut self.capturer, &mut self.ring),
+            None => Context { cpu, capturer: &mut self.capturer, ring: &mut self.ring }
+                .capture_entry(start, self.sampler.call_graph),
         }
         self.ring.sample.data_address = address;
         if is(Trace::Migration) {
@@ -275,16 +277,9 @@ impl<'a> VcpuSampler<'a> {
         self.clock.exclude(monotonic_ns() - now);
     }
 
-    fn with_stepper(
-        &mut self,
-        cpu: &mut Cpu,
-        act: impl FnOnce(&mut Stepper<'a>, &mut StepContext<'_, '_>),
-    ) {
+    fn with_stepper(&mut self, cpu: &mut Cpu, act: impl FnOnce(&mut Stepper<'a>, &mut Context)) {
         if let Some(stepper) = &mut self.stepper {
-            act(
-                stepper,
-                &mut StepContext { cpu, capturer: &mut self.capturer, ring: &mut self.ring },
-            );
+            act(stepper, &mut Context { cpu, capturer: &mut self.capturer, ring: &mut self.ring });
         }
     }
 

@@ -2,11 +2,10 @@
 
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::os::linux::entry;
-use tprof_introspect::paging::x86_64::Paging;
 pub(super) use tprof_introspect::unwind::x86_64::Registers;
-use tprof_machine::{Cpu, Ram};
+use tprof_machine::Cpu;
 
-use crate::capture::{Guest, Vcpu, X86_64, X86Register};
+use crate::capture::{Guest, X86_64, X86Register};
 
 pub(super) type Host = X86_64;
 
@@ -14,39 +13,14 @@ pub(super) type Host = X86_64;
 /// function's entry.
 pub(super) const RETURN_RISE: u64 = 0;
 
-impl Vcpu for Cpu {
-    type Arch = Host;
-    type Memory = Ram;
+pub(super) fn code_bits(cpu: &mut Cpu) -> u32 {
+    cpu.bitness()
+}
 
-    fn ip(&mut self) -> VirtAddr {
-        Cpu::ip(self)
-    }
-
-    fn is_user(&mut self) -> bool {
-        Cpu::is_user(self)
-    }
-
-    fn code_bits(&mut self) -> u32 {
-        self.bitness()
-    }
-
-    fn registers(&mut self) -> Registers {
-        Cpu::registers(self)
-    }
-
-    fn register(&mut self, register: X86Register) -> Option<u64> {
-        match register {
-            X86Register::GsBase => Some(self.gs_base()),
-            X86Register::KernelGsBase => self.kernel_gs_base(),
-        }
-    }
-
-    fn paging(&mut self) -> Paging {
-        Cpu::paging(self)
-    }
-
-    fn guest_memory(&self) -> Ram {
-        self.ram()
+pub(super) fn register(cpu: &mut Cpu, register: X86Register) -> Option<u64> {
+    match register {
+        X86Register::GsBase => Some(cpu.gs_base()),
+        X86Register::KernelGsBase => cpu.kernel_gs_base(),
     }
 }
 

@@ -14,7 +14,7 @@ mod shadow;
 
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::os::linux::entry::Entry;
-use tprof_machine::{Cpu, Flow, Step};
+use tprof_machine::{Flow, Step};
 use tprof_sys::monotonic_ns;
 use tprof_vpmu::Event;
 
@@ -22,7 +22,8 @@ use self::merge::{Label, Merger};
 pub(super) use self::scope::SuspendedScopes;
 use self::scope::{Scope, TaskKey};
 use self::shadow::{Link, ShadowStack};
-use super::{Capturer, Position, Sampler, arch};
+use super::cpu::Context;
+use super::{Position, Sampler, arch};
 use crate::capture::RawTask;
 use crate::drain::Tally;
 use crate::event::Retired;
@@ -52,17 +53,10 @@ impl Retired {
     }
 }
 
-/// A vCPU, with the means to capture it.
-pub(super) struct StepContext<'a, 'guest> {
-    pub(super) cpu: &'a mut Cpu,
-    pub(super) capturer: &'a mut Capturer<'guest>,
-    pub(super) ring: &'a mut Writer,
-}
-
 /// An instruction's frame, and the task that runs it.
 type Leaf = (PackedFrame, Option<RawTask>);
 
-impl StepContext<'_, '_> {
+impl Context<'_, '_> {
     fn leaf(&mut self, position: &Position) -> Option<Leaf> {
         self.ring.begin(0, 0);
         self.capturer.capture_leaf(position, self.cpu, self.ring);
@@ -114,7 +108,7 @@ impl<'a> Stepper<'a> {
 
     /// The vCPU has entered the function that confines the stepping, in a kernel that has moved by
     /// `bias`.
-    pub(super) fn enter(&mut self, entry: &Entry, bias: u64, context: &mut StepContext<'_, '_>) {
+    pub(super) fn enter(&mut self, entry: &Entry, bias: u64, context: &mut Context<'_, '_>) {
         if self.scope.is_some() {
             return;
         }
@@ -123,12 +117,7 @@ impl<'a> Stepper<'a> {
         let mut leaf = None;
         if self.takes_samples {
             context.ring.begin(0, 0);
-            self.sampler.capture_entry(
-                entry.start + bias,
-                context.cpu,
-                context.capturer,
-                context.ring,
-            );
+            context.capture_entry(entry.start + bias, self.sampler.call_graph);
             leaf = self.seed(context.ring);
         }
         self.next = Some(position);
@@ -142,14 +131,14 @@ impl<'a> Stepper<'a> {
     }
 
     /// Linux has given the vCPU to another task.
-    pub(super) fn resume(&mut self, context: &mut StepContext<'_, '_>) {
+    pub(super) fn resume(&mut self, context: &mut Context<'_, '_>) {
         if self.scope.is_none() {
             self.scope = self.task(context).and_then(|task| self.sampler.suspended.take(task));
             self.shadow.is_stale = true;
         }
     }
 
-    pub(super) fn step(&mut self, step: &Step, context: &mut StepContext<'_, '_>) {
+    pub(super) fn step(&mut self, step: &Step, context: &mut Context<'_, '_>) {
         if !self.is_active() || self.suspend_if_switched_out(context) {
             return;
         }
@@ -159,21 +148,21 @@ impl<'a> Stepper<'a> {
         let is_its_own = |kind: Retired| kind != Retired::Call && step.is(kind.event());
         self.count(is_its_own, step.is_user, leaf, context.ring);
         let (source, target) = (VirtAddr(before.registers.ip), VirtAddr(after.registers.ip));
-        let (functions, bias) =
-            (&self.sampler.functions, self.sampler.collector.guest.known_bias());
-        let bias = bias.unwrap_or_default();
+        let (sp_before, sp_after) = (arch::sp(&before.registers), arch::sp(&after.registers));
+        let functions = &self.sampler.functions;
+        let bias = self.sampler.collector.guest.known_bias().unwrap_or_default();
         if self.sampler.call_graph
             && let Some((frame, _)) = leaf
         {
             match step.flow {
                 Flow::Call => {
                     let caller = frame.returning_to(functions.caller(step.next, bias));
-                    self.shadow.push(caller, Link::Called(arch::sp(&after.registers)));
+                    self.shadow.push(caller, Link::Called(sp_after));
                 }
-                Flow::Return => self.shadow.returned(arch::sp(&before.registers), target),
+                Flow::Return => self.shadow.returned(sp_before, target),
                 Flow::Enter => self.shadow.push(frame.returning_to(step.next), Link::Trapped),
                 Flow::Leave => self.shadow.resumed(target),
-                Flow::Jump => self.shadow.jumped(arch::sp(&after.registers)),
+                Flow::Jump => self.shadow.jumped(sp_after),
                 _ => {}
             }
         }
@@ -186,18 +175,12 @@ impl<'a> Stepper<'a> {
             self.count(|kind| kind == Retired::Call, step.is_user, callee, context.ring);
         }
         let rise = if step.flow == Flow::Return { arch::RETURN_RISE } else { 0 };
-        self.scope.take_if(|it| {
-            !it.follow(
-                step.flow,
-                arch::sp(&before.registers),
-                arch::sp(&after.registers).wrapping_add(rise),
-            )
-        });
+        self.scope.take_if(|it| !it.follow(step.flow, sp_before, sp_after.wrapping_add(rise)));
         self.next = Some(after);
     }
 
     /// A fault or an interrupt has come before the next instruction.
-    pub(super) fn divert(&mut self, context: &mut StepContext<'_, '_>) {
+    pub(super) fn divert(&mut self, context: &mut Context<'_, '_>) {
         if let Some(scope) = &mut self.scope {
             scope.trap();
         }
@@ -229,14 +212,14 @@ impl<'a> Stepper<'a> {
     }
 
     /// The running task, if we would see it being switched in again.
-    fn task(&self, context: &mut StepContext<'_, '_>) -> Option<TaskKey> {
+    fn task(&self, context: &mut Context<'_, '_>) -> Option<TaskKey> {
         let is_followed = self.sampler.hooks.has(Purpose::Resume);
         let task = is_followed.then(|| context.capturer.task(context.cpu))??;
         Some(TaskKey::new(task.tid, self.index))
     }
 
     /// Suspends the scope, and returns true, if its task has just lost the vCPU.
-    fn suspend_if_switched_out(&mut self, context: &mut StepContext<'_, '_>) -> bool {
+    fn suspend_if_switched_out(&mut self, context: &mut Context<'_, '_>) -> bool {
         let Some(scope) = self.scope else { return false };
         if scope.task.zip(self.task(context)).is_none_or(|(own, running)| own == running) {
             return false;
@@ -252,7 +235,7 @@ impl<'a> Stepper<'a> {
     }
 
     /// The leaf at `position`, if samples are taken. The shadow then holds its callers.
-    fn locate(&mut self, position: &Position, context: &mut StepContext<'_, '_>) -> Option<Leaf> {
+    fn locate(&mut self, position: &Position, context: &mut Context<'_, '_>) -> Option<Leaf> {
         let (frame, task) = self.takes_samples.then(|| context.leaf(position))??;
         let is_new_task = !self.sampler.collector.guest.os.is_bare()
             && task.is_some_and(|it| Some(it.tid) != self.tid);
