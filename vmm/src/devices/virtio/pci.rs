@@ -90,6 +90,8 @@ impl PciTransport {
 
     fn write_field(&mut self, field: Field, value: u32) {
         match (field, self.vector_index(field)) {
+            // Only a reset disables a queue (4.1.4.3.2).
+            (Field::Shared(Register::QueueReady), _) if value != 1 => {}
             (Field::Shared(register), _) => {
                 if let (Register::Status, 0) = (register, value) {
                     self.vectors.fill(NO_VECTOR);
