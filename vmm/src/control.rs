@@ -24,7 +24,7 @@ impl Handle {
 
     /// Gives every vCPU's observer a [`Kick::CONTROL`].
     pub fn kick(&self) {
-        self.0.kick();
+        self.0.pause_gate.kick_all(Kick::CONTROL);
     }
 
     /// Types on the console. Wait for [`Client::console_drained`](crate::Client::console_drained)
@@ -76,16 +76,12 @@ impl Shared {
     pub(crate) fn stop(&self, why: Stop) {
         if self.stop.set(why).is_ok() {
             self.devices.stop.set();
-            self.kick();
+            self.pause_gate.kick_all(Kick::CONTROL);
             self.stopped.write(1).expect("one write cannot overflow an eventfd");
         }
     }
 
     pub(crate) fn why_stopped(&self) -> Option<Stop> {
         self.stop.get().copied()
-    }
-
-    pub(crate) fn kick(&self) {
-        self.pause_gate.kick_all(Kick::CONTROL);
     }
 }

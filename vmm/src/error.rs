@@ -6,7 +6,6 @@ use tprof_introspect::memory::VirtAddr;
 
 /// A failure of the VMM or its host.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum Error {
     /// `/dev/kvm` is missing or closed to us.
     #[error("cannot open /dev/kvm: {0}")]

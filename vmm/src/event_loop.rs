@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use event_manager::{EventManager, EventOps, EventSet, Events, MutEventSubscriber, SubscriberOps};
+use tprof_sys::Kick;
 use vmm_sys_util::timerfd::TimerFd;
 
 use crate::control::Shared;
@@ -45,7 +46,7 @@ pub(crate) fn run(
         if shared.halted_checks.iter().all(|checks| checks.load(SeqCst) >= HALTED_CHECKS) {
             shared.stop(Stop::Halted);
         }
-        shared.kick();
+        shared.pause_gate.kick_all(Kick::CONTROL);
     };
 
     let mut manager = EventManager::new().map_err(io::Error::other).doing("watch for events")?;

@@ -50,7 +50,6 @@ pub struct Machine {
 
 /// How a run ended.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Ending {
     /// The reason.
     pub stop: Stop,
@@ -137,7 +136,7 @@ impl Machine {
                     let pmu =
                         emulation.map(|it| EmulatedPmu::new(it, index, clock_hz)).transpose()?;
                     let vcpu = Vcpu::new(index, fd, pmu, vm, shared, client);
-                    let observer = observe(index, vcpu.cpu()).doing("watch a vCPU")?;
+                    let observer = observe(index, &vcpu.cpu).doing("watch a vCPU")?;
                     // Last, because keeping to one kind of core sets the affinity too.
                     if let Some(&core) = cores.iter().cycle().nth(usize::from(index)) {
                         pin(&[core]).doing("pin a vCPU")?;

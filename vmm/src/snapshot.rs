@@ -7,7 +7,6 @@ use tprof_introspect::memory::VirtAddr;
 
 /// Where a vCPU was. It displays as its registers and code bytes.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Snapshot {
     /// Its next instruction.
     pub ip: VirtAddr,

@@ -5,16 +5,12 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use kvm_ioctls::VcpuFd;
+use kvm_bindings::{KVM_STATS_TYPE_CUMULATIVE, KVM_STATS_TYPE_MASK};
 use zerocopy::{FromBytes, IntoBytes};
 
 use crate::error::Doing;
 use crate::sys::ioctl::statistics_file;
 use crate::{Cpu, Error, arch};
-
-/// The low bits of a descriptor's flags. The other types are levels and histograms.
-const TYPE: u32 = 0xf;
-const CUMULATIVE: u32 = 0;
 
 #[derive(FromBytes, IntoBytes)]
 #[repr(C)]
@@ -62,7 +58,7 @@ impl Statistic {
 /// The totals that this machine's KVM keeps for each vCPU.
 pub fn statistic_names() -> Result<Vec<String>, Error> {
     let vm = arch::open_kvm()?.create_vm().doing("create a VM")?;
-    let vcpu: VcpuFd = vm.create_vcpu(0).doing("create a vCPU")?;
+    let vcpu = vm.create_vcpu(0).doing("create a vCPU")?;
     let totals = statistics_file(&vcpu).and_then(|file| totals(&file));
     Ok(totals.doing("read KVM's statistics")?.into_iter().map(|(name, _)| name).collect())
 }
@@ -81,7 +77,9 @@ fn totals(file: &File) -> io::Result<Vec<(String, u64)>> {
         let at = u64::from(header.descriptor_offset) + index * (FIXED + name.len() as u64);
         let descriptor: Descriptor = read(file, at)?;
         file.read_exact_at(&mut name, at + FIXED)?;
-        if descriptor.flags & TYPE == CUMULATIVE && descriptor.size == 1 {
+        if descriptor.flags & KVM_STATS_TYPE_MASK == KVM_STATS_TYPE_CUMULATIVE
+            && descriptor.size == 1
+        {
             let name = CStr::from_bytes_until_nul(&name).map_err(io::Error::other)?;
             let offset = u64::from(header.data_offset) + u64::from(descriptor.offset);
             totals.push((name.to_string_lossy().into_owned(), offset));

@@ -10,7 +10,6 @@ use serde::{Deserialize, Serialize};
 
 /// Why a machine stopped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Stop {
     /// [`Handle::stop`](crate::Handle::stop) was called.
     Asked,
@@ -31,7 +30,6 @@ pub enum Stop {
 /// An exit that we cannot serve, with the fields that `struct kvm_run` has for it (Linux's
 /// `Documentation/virt/kvm/api.rst`). It may be read on a machine of another architecture.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum UnhandledExit {
     /// The CPU refused to enter the guest, with this code.
     FailedEntry(u64),

@@ -6,7 +6,7 @@ use kvm_ioctls::VcpuFd;
 use tprof_sys::{Kick, Kicks};
 
 use crate::arch::pmu::{EmulatedPmu, EntryGuard};
-use crate::arch::{self, Breakpoints, Hit, Served};
+use crate::arch::{self, Breakpoints};
 use crate::control::Shared;
 use crate::devices::Effect;
 use crate::error::Doing;
@@ -17,7 +17,7 @@ use crate::{Client, Cpu, Error, Exit, Observer, PmuUsage, Site, Snapshot, Stop};
 
 pub(crate) struct Vcpu<'a> {
     index: u8,
-    cpu: Cpu,
+    pub(crate) cpu: Cpu,
     pmu: Option<EmulatedPmu<'a>>,
     stepper: Stepper<'a>,
     breakpoints: Breakpoints,
@@ -41,10 +41,6 @@ impl<'a> Vcpu<'a> {
         let thread = shared.pause_gate.register(index);
         let (stepper, breakpoints) = (Stepper::new(shared), Breakpoints::default());
         Self { index, cpu, pmu, stepper, breakpoints, vm, thread, shared, client }
-    }
-
-    pub(crate) fn cpu(&self) -> &Cpu {
-        &self.cpu
     }
 
     /// Runs until the machine stops, and says where this vCPU was by then.
@@ -134,44 +130,35 @@ impl<'a> Vcpu<'a> {
         effect: Effect,
         observer: &mut impl Observer,
     ) -> Result<(), Error> {
-        let (cpu, shared) = (&mut self.cpu, self.shared);
+        let (index, cpu, shared, client) = (self.index, &mut self.cpu, self.shared, self.client);
         if let Some(pmu) = &mut self.pmu {
             pmu.count(cpu, site);
         }
         let served = match effect {
+            Effect::None | Effect::Stepped => Ok(None),
             Effect::Call(request) => {
-                shared.mailbox.serve(cpu, request, self.client);
-                Served::Done
+                shared.mailbox.serve(cpu, request, client);
+                Ok(None)
             }
             Effect::Cpu(request) => {
-                arch::serve(request, cpu, self.pmu.as_mut(), &self.stepper, shared, self.client)
+                arch::serve(request, index, cpu, self.pmu.as_mut(), &self.stepper, shared, client)
             }
-            Effect::Stop(why) => {
-                shared.stop(why);
-                return Ok(());
-            }
+            Effect::Stop(why) => Err(why),
             Effect::Unhandled => {
-                let exit = kvm_run::unhandled_exit(cpu.fd.get_kvm_run());
-                shared.stop(Stop::Unrunnable(self.index, Some(exit)));
-                return Ok(());
-            }
-            Effect::None | Effect::Stepped => Served::Done,
-        };
-        let hit = match served {
-            Served::Done => None,
-            Served::Hit(hit) => Some(hit),
-            Served::TripleFault => {
-                shared.stop(Stop::TripleFault(self.index));
-                return Ok(());
+                Err(Stop::Unrunnable(index, Some(kvm_run::unhandled_exit(cpu.fd.get_kvm_run()))))
             }
         };
+        let Ok(hit) = served.map_err(|why| shared.stop(why)) else { return Ok(()) };
         self.forward_journal(observer);
         if let Some(pmu) = &mut self.pmu {
             pmu.complete(&mut self.cpu);
         }
         self.follow_step(effect == Effect::Stepped, observer)?;
         if let Some(hit) = hit {
-            self.pass(hit, observer);
+            if observer.breakpoints(&mut self.cpu).contains(&hit.address) {
+                observer.reached(hit.address, &mut self.cpu);
+            }
+            self.stepper.pass(hit, self.wants_steps(observer), &mut self.cpu);
         }
         Ok(())
     }
@@ -196,13 +183,6 @@ impl<'a> Vcpu<'a> {
             observer.diverted(&mut self.cpu);
         }
         Ok(())
-    }
-
-    fn pass(&mut self, hit: Hit, observer: &mut impl Observer) {
-        if observer.breakpoints(&mut self.cpu).contains(&hit.address) {
-            observer.reached(hit.address, &mut self.cpu);
-        }
-        self.stepper.pass(hit, self.wants_steps(observer), &mut self.cpu);
     }
 
     fn forward_journal(&mut self, observer: &mut impl Observer) {

@@ -4,6 +4,8 @@
 use std::fmt;
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use crate::amd::registers::*;
 use crate::counters::FIRST_FIXED_SLOT;
 use crate::intel::registers::*;
@@ -64,7 +66,7 @@ const SINGLES: [(u32, &str, Role); 15] = [
 ];
 
 /// A register's number, displayed as its name.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Register(pub u32);
 
 impl Register {

@@ -9,7 +9,8 @@ use crate::event::Selector;
 use crate::intel::registers::{FIRST_FIXED_BIT, FixedCtrl, IA32_PERF_GLOBAL_INUSE, IA32_PMC};
 use crate::{Activity, Counter, Event, Spec, Vendor, arm, intel};
 
-pub(crate) type Fields = Vec<(&'static str, String)>;
+type Field = (&'static str, String);
+pub(crate) type Fields = Vec<Field>;
 /// One-bit fields, each with its position.
 pub(crate) type Flags = [(u8, &'static str)];
 
@@ -58,6 +59,7 @@ pub struct Description {
 impl Spec {
     /// Decodes an activity of this PMU's.
     pub fn describe(&self, activity: &Activity) -> Description {
+        let plain = |kind| Description { kind, ..Description::default() };
         let access = |kind, number, value: Option<u64>, faulted| {
             let (register, fields) = self.decode(number, value);
             Description { kind, register, number: Some(number), value, faulted, fields }
@@ -76,18 +78,12 @@ impl Spec {
                 faulted: value.is_none(),
                 fields: Fields::new(),
             },
-            Activity::Overflow(counter) => Description {
-                kind: "overflow",
-                register: Some(counter.to_string()),
-                ..Description::default()
-            },
-            Activity::Interrupt { delivered } => Description {
-                kind: if delivered { "interrupt" } else { "lost-interrupt" },
-                ..Description::default()
-            },
-            Activity::InterruptCleared => {
-                Description { kind: "interrupt-cleared", ..Description::default() }
+            Activity::Overflow(counter) => {
+                Description { register: Some(counter.to_string()), ..plain("overflow") }
             }
+            Activity::Interrupt { delivered: true } => plain("interrupt"),
+            Activity::Interrupt { delivered: false } => plain("lost-interrupt"),
+            Activity::InterruptCleared => plain("interrupt-cleared"),
         }
     }
 
@@ -154,8 +150,7 @@ impl Spec {
     fn global_fields(&self, number: u32, value: u64) -> Fields {
         let counters = |name, first: usize, count: usize| {
             let set = (0..count).filter(|n| value >> (first + n) & 1 == 1);
-            let list: Vec<_> = set.map(|n| n.to_string()).collect();
-            (!list.is_empty()).then(|| (name, list.join(",")))
+            list(name, set.map(|n| n.to_string()))
         };
         let mut fields = Vec::from_iter(counters("counters", 0, intel::MAX_GENERAL.into()));
         if self.vendor() == Vendor::Intel {
@@ -169,18 +164,20 @@ impl Spec {
 
 fn fixed_control_fields(value: u64) -> Fields {
     let counters = ["fixed0", "fixed1", "fixed2", "fixed3"].into_iter().enumerate();
-    let fields = counters.map(|(n, name)| {
+    let field = |(n, name)| {
         let bits = FixedCtrl::of(value, n).into_bits().into();
-        let set: Vec<_> = flags(FIXED_CONTROL, bits).map(|(flag, _)| flag).collect();
-        (name, set.join(","))
-    });
-    fields.filter(|(_, set)| !set.is_empty()).collect()
+        list(name, flags(FIXED_CONTROL, bits).map(|(flag, _)| flag.to_owned()))
+    };
+    counters.filter_map(field).collect()
 }
 
-pub(crate) fn flags(
-    flags: &'static Flags,
-    value: u64,
-) -> impl Iterator<Item = (&'static str, String)> {
+/// A field of several items, if there are any.
+pub(crate) fn list(name: &'static str, items: impl Iterator<Item = String>) -> Option<Field> {
+    let items: Vec<_> = items.collect();
+    (!items.is_empty()).then(|| (name, items.join(",")))
+}
+
+pub(crate) fn flags(flags: &'static Flags, value: u64) -> impl Iterator<Item = Field> {
     let set = flags.iter().filter(move |(bit, _)| value >> bit & 1 == 1);
     set.map(|&(_, name)| (name, "1".to_owned()))
 }

@@ -62,14 +62,11 @@ impl Event {
 
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        if let Self::Unknown(bits) = *self {
-            return Selector::from_bits(bits).fmt(f);
+        match *self {
+            Self::Unknown(bits) => Selector::from_bits(bits).fmt(f),
+            Self::Arm(number) => write!(f, "event {number:#x}"),
+            _ => f.write_str(Self::NAMES.iter().find(|it| it.1 == *self).map_or("", |it| it.0)),
         }
-        if let Self::Arm(number) = *self {
-            return write!(f, "event {number:#x}");
-        }
-        let mut names = Self::NAMES.iter().filter(|(_, event)| event == self);
-        names.try_for_each(|(name, _)| f.write_str(name))
     }
 }
 

@@ -10,7 +10,7 @@ use crate::cpuid::{self, Leaf, Signature};
 use crate::model::{Design, Model};
 use crate::quirk::Quirks;
 use crate::syntax::{self, Setting};
-use crate::{Event, Family, Quirk, SpecError, Vendor, amd, intel};
+use crate::{Event, Family, Quirk, SpecError, Vendor, amd, arm, intel};
 
 /// Where an emulated PMU's counts come from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +47,21 @@ impl fmt::Display for Clock {
     }
 }
 
+/// The counters and events of a [`Spec`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Inventory {
+    /// The number of general counters.
+    pub general: u8,
+    /// What each fixed counter counts. Arm's cycle counter is one.
+    pub fixed: &'static [Event],
+    /// The bits in every counter but `armv8`'s cycle counter, which has 64.
+    pub width: u8,
+    /// The named events, each with its unit mask and event select as they lie in the register, or
+    /// with its number on Arm.
+    pub events: &'static [(u64, Event)],
+}
+
 /// An emulated PMU: `MODEL[,counters=N][,width=BITS][,cpu=FAMILY-MODEL][,clock=time|host|exact]`
 /// `[,skid=N][,quirk=NAME]...[,seed=N]`.
 ///
@@ -79,6 +94,18 @@ impl Spec {
     /// Whether `quirk` makes sense for this model, beside the options that it already has.
     pub fn can_have(&self, quirk: Quirk) -> bool {
         Self { quirks: self.quirks.with(quirk), ..self.clone() }.check_quirks().is_ok()
+    }
+
+    /// What this PMU offers a driver.
+    pub fn inventory(&self) -> Inventory {
+        let (fixed, events) = match self.design() {
+            Design::Intel(version) => {
+                (&intel::FIXED_EVENTS[..self.fixed_counters().into()], version.codes())
+            }
+            Design::Amd(generation) => (&[][..], generation.codes()),
+            Design::Armv8 | Design::Armv7 => (&[Event::Cycles][..], arm::codes(self.family())),
+        };
+        Inventory { general: self.general_counters(), fixed, width: self.counter_width(), events }
     }
 
     /// The architecture of its registers.

@@ -10,6 +10,8 @@ pub(crate) mod x86_64;
 #[cfg(target_arch = "x86_64")]
 pub use x86_64::*;
 
+use std::fmt::Display;
+
 use kvm_ioctls::Kvm;
 use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 
@@ -19,20 +21,20 @@ const SMALLEST_PAGE: u64 = 4096;
 /// Enough for any one instruction.
 const CODE_BYTES: u64 = 15;
 
-/// The result of serving a `Request`.
-pub(crate) enum Served {
-    Done,
-    /// The vCPU is at one of our breakpoints.
-    Hit(Hit),
-    /// It was a fault in a guest that has no handler.
-    #[cfg_attr(target_arch = "aarch64", expect(dead_code))]
-    TripleFault,
-}
-
 pub(crate) fn open_kvm() -> Result<Kvm, Error> {
     let kvm = Kvm::new().map_err(|cause| Error::NoKvm(cause.into()))?;
     let missing = NEEDED_CAPS.into_iter().find(|&(cap, _)| !kvm.check_extension(cap));
     missing.map_or(Ok(kvm), |(_, name)| Err(Error::Lacks(name)))
+}
+
+/// Why a kernel cannot be loaded.
+fn refuse(why: impl Display) -> Error {
+    Error::Load(why.to_string())
+}
+
+/// Loads a part of a kernel, or of what it boots with.
+fn put(ram: &Ram, at: PhysAddr, bytes: &[u8]) -> Result<(), Error> {
+    ram.write(at, bytes).ok_or_else(|| refuse("it does not fit in memory; raise --memory"))
 }
 
 impl Cpu {

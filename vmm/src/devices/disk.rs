@@ -17,7 +17,6 @@ const SECTOR: usize = 512;
 
 /// The open files behind a disk. They may be block devices, and opened with `O_DIRECT`.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Disk {
     /// What the guest finds on the disk.
     pub image: Arc<File>,
@@ -39,7 +38,6 @@ pub enum DiskAccess {
 /// An access that the host refused. It ends the run: the guest's programs may have been told long
 /// before that their writes had succeeded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct DiskFailure {
     /// The disk's index in [`Config::disks`](crate::Config::disks).
     pub disk: usize,

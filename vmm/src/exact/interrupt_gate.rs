@@ -10,8 +10,9 @@ const MAX_HOLD: u32 = 30_000;
 const MAX_INTERRUPTS_AHEAD: u8 = 8;
 
 /// What the last instruction means for interrupts.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum LastInstruction {
+    #[default]
     Other,
     /// The guest is in a loop that waits for something.
     Spin,
@@ -21,6 +22,7 @@ pub(crate) enum LastInstruction {
     InterruptShadow,
 }
 
+#[derive(Default)]
 pub(crate) struct InterruptGate {
     held_for: u32,
     last: LastInstruction,

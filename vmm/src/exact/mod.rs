@@ -25,7 +25,6 @@ const STARTUP_POLL: Duration = Duration::from_millis(1);
 
 /// Where an instruction sends the CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Flow {
     /// To the one after it.
     Straight,
@@ -50,7 +49,6 @@ pub enum Flow {
 
 /// An instruction that has retired.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub struct Step {
     /// The registers before it. Their instruction pointer is its address.
     pub registers: Registers,

@@ -3,8 +3,10 @@
 
 use tprof_vpmu::Pmu;
 
-use super::{Clock, Emulation, ExitCause};
+use super::host_clock::HostClock;
+use super::{Clock, Emulation, ExactClock, ExitCause, Source, TimeClock};
 use crate::arch::pmu::PmuState;
+use crate::error::Doing;
 use crate::{Client, Cpu, Error, PmuUsage, Site, Step};
 
 pub(crate) struct EmulatedPmu<'a> {
@@ -18,7 +20,14 @@ pub(crate) struct EmulatedPmu<'a> {
 impl<'a> EmulatedPmu<'a> {
     /// Call it on the vCPU's thread.
     pub(crate) fn new(emulation: &'a Emulation, index: u8, clock_hz: u64) -> Result<Self, Error> {
-        let (model, clock) = (emulation.model(index), emulation.clock(clock_hz)?);
+        let mut model = Pmu::for_cpu(&emulation.spec, index);
+        model.limit_events(|event| emulation.can_count(event));
+        model.keep_journal(emulation.journal);
+        let clock: Box<dyn Clock + 'a> = match &emulation.source {
+            Source::Time => Box::new(TimeClock::new(clock_hz).doing("make the PMU's timer")?),
+            Source::Host(host) => Box::new(HostClock::new(host).doing("keep to one kind of core")?),
+            Source::Exact => Box::new(ExactClock),
+        };
         let (state, used) = (PmuState::new(&model, index), PmuUsage::default());
         Ok(Self { emulation, model, state, used, clock })
     }

@@ -30,7 +30,7 @@ const INTEL_ONLY: [(Event, u32); 2] = [
 /// The events that this host can count for a guest.
 pub(super) struct HostEvents {
     counters: Vec<(Event, Counter)>,
-    cores: Option<CoreKind>,
+    pub(super) cores: Option<CoreKind>,
 }
 
 impl HostEvents {
@@ -49,15 +49,7 @@ impl HostEvents {
         Ok(Self { counters: counters.filter(|it| open(it.1).is_ok()).collect(), cores })
     }
 
-    pub(super) fn has(&self, event: Event) -> bool {
-        self.counter(event).is_some()
-    }
-
-    pub(super) fn notice(&self) -> Option<String> {
-        self.cores.as_ref().map(CoreKind::notice)
-    }
-
-    fn counter(&self, event: Event) -> Option<Counter> {
+    pub(super) fn counter(&self, event: Event) -> Option<Counter> {
         self.counters.iter().find(|it| it.0 == event).map(|it| it.1)
     }
 }

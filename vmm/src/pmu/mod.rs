@@ -1,7 +1,6 @@
 //! The part of an emulated PMU that every architecture shares: a model, and the clock that
 //! supplies its counts.
 
-mod countable;
 mod emulated;
 mod host_clock;
 mod multiplexing;
@@ -10,13 +9,12 @@ mod time_clock;
 use std::{fmt, io};
 
 use parking_lot::Mutex;
+use tprof_sys::CoreKind;
 use tprof_vpmu::{self as vpmu, Event, Journal, Pmu, Spec};
 
-pub use self::countable::countable_events;
 pub(crate) use self::emulated::EmulatedPmu;
-use self::host_clock::{HostClock, HostEvents};
+use self::host_clock::HostEvents;
 use self::time_clock::TimeClock;
-use crate::error::Doing;
 use crate::{Client, Error, Step};
 
 /// A guest that tries every event code gets no more warnings than this.
@@ -24,7 +22,6 @@ const MAX_WARNINGS: usize = 32;
 
 /// What one vCPU did with its emulated PMU.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct PmuUsage {
     /// Reads and writes of its registers.
     pub accesses: u64,
@@ -37,6 +34,13 @@ impl fmt::Display for PmuUsage {
         let Self { accesses, interrupts } = self;
         write!(f, "{accesses} PMU register accesses, {interrupts} overflow interrupts")
     }
+}
+
+/// The clock that `spec` gets on this host, and those of its events that this clock can count.
+pub fn countable_events(spec: &Spec) -> Result<(vpmu::Clock, Vec<Event>), Error> {
+    let emulation = Emulation::new(spec, Journal::default())?;
+    let events = spec.inventory().events.iter().map(|&(_, event)| event);
+    Ok((emulation.kind(), events.filter(|&event| emulation.can_count(event)).collect()))
 }
 
 /// Why a vCPU left the guest.
@@ -110,7 +114,7 @@ impl Emulation {
 
     pub(crate) fn notice(&self) -> Option<String> {
         let Source::Host(host) = &self.source else { return None };
-        host.notice()
+        host.cores.as_ref().map(CoreKind::notice)
     }
 
     fn kind(&self) -> vpmu::Clock {
@@ -128,26 +132,9 @@ impl Emulation {
     pub(crate) fn can_count(&self, event: Event) -> bool {
         match &self.source {
             Source::Time => TimeClock::can_count(event),
-            Source::Host(host) => host.has(event),
+            Source::Host(host) => host.counter(event).is_some(),
             Source::Exact => Step::EVENTS.contains(&event),
         }
-    }
-
-    /// The PMU of vCPU `index`, as it is after reset.
-    pub(crate) fn model(&self, index: u8) -> Pmu {
-        let mut model = Pmu::for_cpu(&self.spec, index);
-        model.limit_events(|event| self.can_count(event));
-        model.keep_journal(self.journal);
-        model
-    }
-
-    /// A clock for the calling thread's vCPU.
-    pub(crate) fn clock(&self, clock_hz: u64) -> Result<Box<dyn Clock + '_>, Error> {
-        Ok(match &self.source {
-            Source::Time => Box::new(TimeClock::new(clock_hz).doing("make the PMU's timer")?),
-            Source::Host(host) => Box::new(HostClock::new(host).doing("keep to one kind of core")?),
-            Source::Exact => Box::new(ExactClock),
-        })
     }
 
     /// Tells the user, once for each event, that its counter stands still.

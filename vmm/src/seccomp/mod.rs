@@ -28,7 +28,6 @@ use crate::sys::sigsys::{self, Violation};
 
 /// What a thread, or the process, has left to do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Filter {
     /// A thread that computes, waits, and reads and writes descriptors that are open.
     Worker,

@@ -4,7 +4,7 @@ use super::fields::{EventType, Pmcr};
 use super::register::{Register, Role};
 use super::{CHAIN, CYCLE_SLOT, SW_INCR, meaning};
 use crate::counters::Slots;
-use crate::describe::{Fields, Flags, flags};
+use crate::describe::{Fields, Flags, flags, list};
 use crate::{Event, Family};
 
 const CONTROL: &Flags = &[(0, "e"), (1, "p"), (2, "c"), (3, "d"), (4, "x"), (5, "dp"), (6, "lc")];
@@ -25,11 +25,14 @@ impl Register {
             }
             Role::Set(_) | Role::Clear(_) | Role::Increment => {
                 let counters = (named - Slots::only(CYCLE_SLOT)).iter().map(|it| it.to_string());
-                list("counters", counters).chain(flags(&[(31, "cycle")], value)).collect()
+                list("counters", counters)
+                    .into_iter()
+                    .chain(flags(&[(31, "cycle")], value))
+                    .collect()
             }
             Role::Events(half) => {
                 let numbers = named.iter().map(|bit| bit + 32 * usize::from(half));
-                list("events", numbers.map(|it| format!("{it:#x}"))).collect()
+                list("events", numbers.map(|it| format!("{it:#x}"))).into_iter().collect()
             }
             Role::Select => Fields::new(),
             Role::UserEnable => flags(USER_ENABLE, value).collect(),
@@ -45,14 +48,6 @@ impl Register {
             }
         }
     }
-}
-
-fn list(
-    name: &'static str,
-    items: impl Iterator<Item = String>,
-) -> impl Iterator<Item = (&'static str, String)> {
-    let items: Vec<_> = items.collect();
-    (!items.is_empty()).then(|| (name, items.join(","))).into_iter()
 }
 
 /// A count that is negative, in 32 bits or in 64, is a period.

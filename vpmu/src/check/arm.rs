@@ -1,29 +1,37 @@
 //! The mistakes of an Arm driver, and their messages.
 
-use std::fmt;
-
 use serde::{Deserialize, Serialize};
 
 use crate::arm::Register;
 use crate::{Check, Counter};
 
 /// A register is given by its index.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub(crate) enum ArmMistake {
+    #[error("{0} interrupted, and its overflow flag was left set")]
     Unacknowledged(Counter),
+    #[error("{} was used for event counter {counter}, but PMCR.N is {n}", name(*register))]
     Missing { register: u8, counter: u8, n: u8 },
+    #[error("a write to {} set the reserved bits {bits:#x}", name(*register))]
     Reserved { register: u8, bits: u64 },
+    #[error("{0} was started on event {1:#x}, which PMCEID does not list")]
     NotEnumerated(Counter, u16),
+    #[error("{} was given {written:#x}, and took 32 bits of it", name(*register))]
     Truncated { register: u8, written: u64 },
+    #[error("{0} was started {1}")]
     Uninitialised(Counter, Unset),
+    #[error("a write to {} stopped or changed {counter}, someone else's", name(*register))]
     Foreign { register: u8, counter: Counter },
 }
 
 /// The part of a counter that was left as reset had it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub(crate) enum Unset {
+    #[error("before its count was written or read")]
     Count,
+    #[error("before its event type or filter was written")]
     Type,
+    #[error("with its interrupt on, before its overflow flag was cleared")]
     Flag,
 }
 
@@ -41,40 +49,6 @@ impl ArmMistake {
     }
 }
 
-impl fmt::Display for ArmMistake {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let name = |index| {
-            Register::from_index(index).map_or(format!("register {index:#x}"), Register::name)
-        };
-        match *self {
-            Self::Unacknowledged(counter) => {
-                write!(f, "{counter} interrupted, and its overflow flag was left set")
-            }
-            Self::Missing { register, counter, n } => {
-                let register = name(register);
-                write!(f, "{register} was used for event counter {counter}, but PMCR.N is {n}")
-            }
-            Self::Reserved { register, bits } => {
-                write!(f, "a write to {} set the reserved bits {bits:#x}", name(register))
-            }
-            Self::NotEnumerated(counter, event) => {
-                write!(f, "{counter} was started on event {event:#x}, which PMCEID does not list")
-            }
-            Self::Truncated { register, written } => {
-                write!(f, "{} was given {written:#x}, and took 32 bits of it", name(register))
-            }
-            Self::Uninitialised(counter, unset) => {
-                let before = match unset {
-                    Unset::Count => "before its count was written or read",
-                    Unset::Type => "before its event type or filter was written",
-                    Unset::Flag => "with its interrupt on, before its overflow flag was cleared",
-                };
-                write!(f, "{counter} was started {before}")
-            }
-            Self::Foreign { register, counter } => {
-                let register = name(register);
-                write!(f, "a write to {register} stopped or changed {counter}, someone else's")
-            }
-        }
-    }
+fn name(index: u8) -> String {
+    Register::from_index(index).map_or(format!("register {index:#x}"), Register::name)
 }

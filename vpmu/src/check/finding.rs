@@ -13,24 +13,28 @@ use crate::{Counter, Event};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Finding(pub(super) Mistake);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
 pub(crate) enum Mistake {
+    #[error("{0} interrupted, and its status bit was not cleared")]
     Unacknowledged(Counter),
+    #[error("{0} overflowed while LVTPC was masked, and its interrupt was lost")]
     Masked(Counter),
-    NoSuchRegister(u32),
+    #[error("{0} was accessed, but this CPU does not have it")]
+    NoSuchRegister(Register),
+    #[error("RDPMC was given {0:#x}, but this CPU has no such counter")]
     NoSuchSelector(u32),
-    Reserved { register: u32, bits: u64 },
+    #[error("a write to {register} set the reserved bits {bits:#x}")]
+    Reserved { register: Register, bits: u64 },
+    #[error("{0} was started on {1}, which this CPU says it lacks")]
     NotEnumerated(Counter, Event),
-    Truncated { register: u32, written: u64, kept: u64 },
+    #[error("{register} was given {written:#x}, and took {kept:#x}")]
+    Truncated { register: Register, written: u64, kept: u64 },
+    #[error("{0} was started before its count was written or read")]
     Uninitialised(Counter),
-    Foreign { register: u32, counter: Counter },
-    Arm(ArmMistake),
-}
-
-impl From<ArmMistake> for Mistake {
-    fn from(mistake: ArmMistake) -> Self {
-        Self::Arm(mistake)
-    }
+    #[error("a write to {register} stopped or changed {counter}, someone else's")]
+    Foreign { register: Register, counter: Counter },
+    #[error(transparent)]
+    Arm(#[from] ArmMistake),
 }
 
 /// The first finding of each check, until it is taken.
@@ -86,36 +90,6 @@ impl Finding {
 
 impl fmt::Display for Finding {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self.0 {
-            Mistake::Unacknowledged(counter) => {
-                write!(f, "{counter} interrupted, and its status bit was not cleared")
-            }
-            Mistake::Masked(counter) => {
-                write!(f, "{counter} overflowed while LVTPC was masked, and its interrupt was lost")
-            }
-            Mistake::NoSuchRegister(register) => {
-                write!(f, "{} was accessed, but this CPU does not have it", Register(register))
-            }
-            Mistake::NoSuchSelector(selector) => {
-                write!(f, "RDPMC was given {selector:#x}, but this CPU has no such counter")
-            }
-            Mistake::Reserved { register, bits } => {
-                write!(f, "a write to {} set the reserved bits {bits:#x}", Register(register))
-            }
-            Mistake::NotEnumerated(counter, event) => {
-                write!(f, "{counter} was started on {event}, which this CPU says it lacks")
-            }
-            Mistake::Truncated { register, written, kept } => {
-                write!(f, "{} was given {written:#x}, and took {kept:#x}", Register(register))
-            }
-            Mistake::Uninitialised(counter) => {
-                write!(f, "{counter} was started before its count was written or read")
-            }
-            Mistake::Foreign { register, counter } => {
-                let register = Register(register);
-                write!(f, "a write to {register} stopped or changed {counter}, someone else's")
-            }
-            Mistake::Arm(mistake) => mistake.fmt(f),
-        }
+        self.0.fmt(f)
     }
 }

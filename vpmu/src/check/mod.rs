@@ -53,20 +53,17 @@ impl Checker {
     /// Any access, with the bits that it must not set; `reserved` is `None` if there is no such
     /// register. Registers that are not a counter's may be probed for.
     pub fn access(&mut self, register: Register, written: u64, reserved: Option<u64>) {
-        match reserved.map(|reserved| reserved & written) {
-            None if register.slot().is_some() => {
-                self.findings.report(Mistake::NoSuchRegister(register.0))
+        let Some(reserved) = reserved else {
+            if register.slot().is_some() {
+                self.findings.report(Mistake::NoSuchRegister(register));
             }
-            None => {}
-            Some(0) => {
-                self.saw_count(register.count_slot());
-                self.must_acknowledge |= register.role() == Some(Role::Global);
-            }
-            Some(bits) => {
-                // The driver did try to set the count.
-                self.saw_count(register.count_slot());
-                self.findings.report(Mistake::Reserved { register: register.0, bits });
-            }
+            return;
+        };
+        // Even with a reserved bit, the driver did try to set the count.
+        self.saw_count(register.count_slot());
+        match reserved & written {
+            0 => self.must_acknowledge |= register.role() == Some(Role::Global),
+            bits => self.findings.report(Mistake::Reserved { register, bits }),
         }
     }
 
@@ -84,7 +81,6 @@ impl Checker {
             // With the upper half 0, the driver is relying on the sign's extension.
             let kept = counters.get(slot);
             if value > u32::MAX.into() && kept != value & counters.max() {
-                let register = register.0;
                 self.findings.report(Mistake::Truncated { register, written: value, kept });
             }
         }
@@ -106,8 +102,7 @@ impl Checker {
     }
 
     pub fn disturbed(&mut self, register: Register, slot: usize) {
-        self.findings
-            .report(Mistake::Foreign { register: register.0, counter: Counter::in_slot(slot) });
+        self.findings.report(Mistake::Foreign { register, counter: Counter::in_slot(slot) });
     }
 
     /// One of the driver's counters has asked for an interrupt.

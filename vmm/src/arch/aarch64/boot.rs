@@ -3,7 +3,6 @@
 //! The kernel lies at the bottom. The device tree is at the top of what a kernel can surely reach,
 //! with the initrd below it, or else a plain ELF's stack.
 
-use std::fmt::Display;
 use std::io::Cursor;
 use std::ops::Range;
 
@@ -15,6 +14,7 @@ use vm_memory::GuestAddress;
 
 use super::layout::RAM;
 use super::register::Register;
+use crate::arch::{put, refuse};
 use crate::{Config, Error, Protocol, Ram};
 
 const MIB: u64 = 1 << 20;
@@ -36,21 +36,12 @@ pub(crate) struct Entry {
     protocol: Protocol,
 }
 
-pub(super) fn refuse(why: impl Display) -> Error {
-    Error::Load(why.to_string())
-}
-
-pub(super) fn put(ram: &Ram, at: u64, bytes: &[u8]) -> Result<(), Error> {
-    ram.write(PhysAddr(at), bytes)
-        .ok_or_else(|| refuse("it does not fit in memory; raise --memory"))
-}
-
 pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
     let (protocol, file) = (config.protocol, config.kernel.as_slice());
     let (address, end) = match protocol {
         Protocol::Arm64Image | Protocol::Arm64Flat => load_image(ram, file)?,
         Protocol::ArmZImage => {
-            put(ram, ZIMAGE, file).map(|()| (ZIMAGE, ZIMAGE + file.len() as u64))?
+            put(ram, PhysAddr(ZIMAGE), file).map(|()| (ZIMAGE, ZIMAGE + file.len() as u64))?
         }
         Protocol::Arm64Elf | Protocol::ArmElf => load_elf(ram, config)?,
         _ => return Err(refuse("it is not for Arm")),
@@ -71,7 +62,7 @@ pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
     if start < end {
         return Err(refuse("it, its initrd and its device tree do not fit; raise --memory"));
     }
-    put(ram, start, &config.initrd)?;
+    put(ram, PhysAddr(start), &config.initrd)?;
     Ok(Entry { address, device_tree, initrd: start..start + config.initrd.len() as u64, protocol })
 }
 
@@ -93,7 +84,7 @@ fn load_elf(ram: &Ram, config: &Config) -> Result<(u64, u64), Error> {
                 "its segment at physical address {at:#x} is not in RAM, which starts at {RAM:#x}"
             )));
         }
-        put(ram, at, segment.bytes)?;
+        put(ram, PhysAddr(at), segment.bytes)?;
         end = end.max(segment.physical.end);
     }
     Ok((elf.physical_entry, end))

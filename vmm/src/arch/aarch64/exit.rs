@@ -7,7 +7,6 @@ use super::debug::Hit;
 use super::exception::{self, Syndrome, class};
 use super::pmu::EmulatedPmu;
 use super::{Devices, Request};
-use crate::arch::Served;
 use crate::control::Shared;
 use crate::devices::Effect;
 use crate::exact::Stepper;
@@ -42,22 +41,24 @@ pub(crate) fn find_trap(
     decoded
 }
 
+/// Gives the breakpoint of ours that the vCPU is at, if any, or else why the machine must stop.
 pub(crate) fn serve(
     syndrome: Request,
+    _index: u8,
     cpu: &mut Cpu,
     pmu: Option<&mut EmulatedPmu<'_>>,
     stepper: &Stepper<'_>,
     _: &Shared,
     client: &dyn Client,
-) -> Served {
+) -> Result<Option<Hit>, Stop> {
     let address = cpu.ip();
     match syndrome.class() {
-        class::BREAKPOINT if stepper.is_in_sequence() => return Served::Done,
-        class::BREAKPOINT if cpu.has_breakpoint_at(address) => return Served::Hit(Hit { address }),
+        class::BREAKPOINT if stepper.is_in_sequence() => return Ok(None),
+        class::BREAKPOINT if cpu.has_breakpoint_at(address) => return Ok(Some(Hit { address })),
         _ => {}
     }
     if !pmu.is_some_and(|pmu| pmu.trap(syndrome, cpu, client)) {
         exception::inject(syndrome, cpu);
     }
-    Served::Done
+    Ok(None)
 }

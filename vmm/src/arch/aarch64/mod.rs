@@ -18,7 +18,7 @@ mod vm;
 pub(crate) use board::Devices;
 pub(crate) use boot::load;
 pub use cpu::Cpu;
-pub(crate) use debug::{Breakpoints, Hit};
+pub(crate) use debug::Breakpoints;
 /// A debug exception. While we ask for any kind, all come to us, the guest's own too.
 pub(crate) use exception::Syndrome as Request;
 pub(crate) use exit::{decode, find_trap, serve};

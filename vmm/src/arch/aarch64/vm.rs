@@ -11,10 +11,11 @@ use kvm_ioctls::{Cap, Kvm, VcpuFd};
 use rustix::rand::{GetRandomFlags, getrandom};
 use tprof_vpmu::Choice;
 
-use super::boot::{self, DEVICE_TREE_SIZE, Entry};
+use super::boot::{DEVICE_TREE_SIZE, Entry};
 use super::device_tree::{self, Description};
 use super::gic::Gic;
 use super::pmu;
+use crate::arch::{put, refuse};
 use crate::error::Doing;
 use crate::pmu::Emulation;
 use crate::sys::ioctl::Vm;
@@ -64,8 +65,8 @@ pub(crate) fn create(
     getrandom(&mut entropy, GetRandomFlags::INSECURE).doing("draw random numbers")?;
     let tree = device_tree::build(&Description { config, entry, gic: &gic, entropy });
     let tree = tree.ok().filter(|it| it.len() as u64 <= DEVICE_TREE_SIZE);
-    let tree = tree.ok_or_else(|| boot::refuse("its command line does not fit a device tree"))?;
-    boot::put(vm.ram(), entry.device_tree.0, &tree)?;
+    let tree = tree.ok_or_else(|| refuse("its command line does not fit a device tree"))?;
+    put(vm.ram(), entry.device_tree, &tree)?;
     Ok((vm, vcpus))
 }
 

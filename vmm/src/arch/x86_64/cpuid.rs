@@ -63,15 +63,10 @@ pub(crate) fn for_machine(
     emulation: Option<&Emulation>,
 ) -> Result<Vec<Leaf>, Error> {
     let supported = kvm.get_supported_cpuid(KVM_MAX_CPUID_ENTRIES).doing("read KVM's CPUID")?;
-    let plain = |&kvm_cpuid_entry2 { function, index, eax, ebx, ecx, edx, .. }| Leaf {
-        function,
-        index,
-        eax,
-        ebx,
-        ecx,
-        edx,
-    };
-    let mut leaves: Vec<_> = supported.as_slice().iter().map(plain).collect();
+    let mut leaves = Vec::new();
+    for &kvm_cpuid_entry2 { function, index, eax, ebx, ecx, edx, .. } in supported.as_slice() {
+        leaves.push(Leaf { function, index, eax, ebx, ecx, edx });
+    }
     if config.is_instrumented || emulation.is_some() {
         features::keep_known(&mut leaves);
     }
@@ -144,13 +139,8 @@ fn set_topology(leaves: &mut Vec<Leaf>, id: u32, cores: u32) {
     // (shift, count, type) for threads, cores, and the end of the list.
     let levels = [(0, 1, 1), (id_bits, cores, 2), (0, 0, 0)];
     for function in [TOPOLOGY, TOPOLOGY_V2] {
-        leaves.extend((0..).zip(levels).map(|(index, (eax, ebx, kind))| Leaf {
-            function,
-            index,
-            eax,
-            ebx,
-            ecx: kind << 8 | index,
-            edx: id,
-        }));
+        for (index, (eax, ebx, kind)) in (0..).zip(levels) {
+            leaves.push(Leaf { function, index, eax, ebx, ecx: kind << 8 | index, edx: id });
+        }
     }
 }

@@ -3,9 +3,9 @@
 use kvm_ioctls::VcpuExit;
 
 use super::msr_filter::EFER;
-use super::pmu::{EmulatedPmu, TrapOutcome};
+use super::pmu::EmulatedPmu;
+use super::trap::Hit;
 use super::{Devices, Request};
-use crate::arch::Served;
 use crate::control::Shared;
 use crate::devices::Effect;
 use crate::exact::Stepper;
@@ -47,34 +47,30 @@ pub(crate) fn find_trap(
     }
 }
 
+/// Gives the breakpoint of ours that the vCPU is at, if any, or else why the machine must stop.
 pub(crate) fn serve(
     request: Request,
+    index: u8,
     cpu: &mut Cpu,
     pmu: Option<&mut EmulatedPmu<'_>>,
     stepper: &Stepper<'_>,
     shared: &Shared,
     client: &dyn Client,
-) -> Served {
+) -> Result<Option<Hit>, Stop> {
     match (request, pmu) {
         (Request::Msr(EFER, None), _) => {
             let efer = cpu.state().sregs.efer;
             cpu.answer_msr(Some(efer));
-            Served::Done
         }
         (Request::Msr(msr, value), Some(pmu)) => {
             pmu.access(cpu, msr, value, client);
             if !stepper.has_paused_others() {
                 pmu.watch_for_rdpmc(cpu, shared);
             }
-            Served::Done
         }
-        (Request::Msr(..), None) | (Request::Out(..), _) => Served::Done,
-        (Request::Trap(hit), pmu) => {
-            match pmu.map_or(TrapOutcome::Other, |pmu| pmu.trap(hit.as_ref(), cpu)) {
-                TrapOutcome::Done => Served::Done,
-                TrapOutcome::Other => hit.map_or(Served::Done, Served::Hit),
-                TrapOutcome::NoHandler => Served::TripleFault,
-            }
-        }
+        (Request::Trap(hit), Some(pmu)) => return pmu.trap(hit, index, cpu),
+        (Request::Trap(hit), None) => return Ok(hit),
+        (Request::Msr(..), None) | (Request::Out(..), _) => {}
     }
+    Ok(None)
 }

@@ -2,7 +2,6 @@
 
 use kvm_bindings::{KVM_PIT_SPEAKER_DUMMY, Msrs, kvm_msr_entry, kvm_pit_config};
 use kvm_ioctls::{Cap, Kvm, VcpuFd};
-use tprof_vpmu::cpuid::Leaf;
 
 use super::boot::Entry;
 use super::{cpuid, layout, msr_filter, pmu};
@@ -37,32 +36,19 @@ pub(crate) fn create(
     entry: &Entry,
 ) -> Result<(Vm, Vec<VcpuFd>), Error> {
     let leaves = cpuid::for_machine(kvm, config, emulation)?;
-    let vm = create_vm(kvm, ram)?;
-    pmu::set_up(&vm, &config.pmu, &leaves)?;
-    msr_filter::install(&vm, config)?;
-    create_vcpus(&vm, config, &leaves, entry).map(|vcpus| (vm, vcpus))
-}
-
-fn create_vm(kvm: &Kvm, ram: Ram) -> Result<Vm, Error> {
     let vm = Vm::new(kvm.create_vm().doing("create a VM")?, ram)?;
     vm.set_tss_address(layout::KVM_TSS).doing("place KVM's TSS")?;
     vm.create_irq_chip().doing("create the interrupt controllers")?;
     let pit = kvm_pit_config { flags: KVM_PIT_SPEAKER_DUMMY, ..Default::default() };
     vm.create_pit2(pit).doing("create the PIT")?;
-    Ok(vm)
-}
+    pmu::set_up(&vm, &config.pmu, &leaves)?;
+    msr_filter::install(&vm, config)?;
 
-fn create_vcpus(
-    vm: &Vm,
-    config: &Config,
-    leaves: &[Leaf],
-    entry: &Entry,
-) -> Result<Vec<VcpuFd>, Error> {
     let msrs = BOOT_MSRS.map(|(index, data)| kvm_msr_entry { index, data, ..Default::default() });
     let msrs = Msrs::from_entries(&msrs).expect("two entries are within KVM's limit");
     let create = |index: u8| {
         let vcpu = vm.create_vcpu(index.into()).doing("create a vCPU")?;
-        let leaves = cpuid::for_vcpu(leaves, index, config.cpus, tsc_khz(&vcpu)?)?;
+        let leaves = cpuid::for_vcpu(&leaves, index, config.cpus, tsc_khz(&vcpu)?)?;
         vcpu.set_cpuid2(&leaves).doing("set a vCPU's CPUID")?;
         vcpu.set_msrs(&msrs).doing("set a vCPU's MSRs")?;
         if index == 0 {
@@ -70,7 +56,8 @@ fn create_vcpus(
         }
         Ok(vcpu)
     };
-    (0..config.cpus).map(create).collect()
+    let vcpus = (0..config.cpus).map(create).collect::<Result<_, Error>>()?;
+    Ok((vm, vcpus))
 }
 
 fn tsc_khz(vcpu: &VcpuFd) -> Result<u32, Error> {

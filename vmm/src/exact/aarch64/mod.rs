@@ -59,6 +59,7 @@ impl Plan {
     }
 }
 
+#[derive(Default)]
 pub(crate) struct Stepper<'a> {
     /// Whether every instruction is wanted, and not only the one at a breakpoint.
     is_counting: bool,
@@ -75,16 +76,7 @@ pub(crate) struct Stepper<'a> {
 
 impl<'a> Stepper<'a> {
     pub(crate) fn new(_: &'a Shared) -> Self {
-        Self {
-            is_counting: false,
-            is_at_breakpoint: false,
-            has_started: false,
-            has_overflow: false,
-            plan: None,
-            gate: InterruptGate::new(LastInstruction::Other),
-            applied: kvm_guest_debug::default(),
-            _machine: PhantomData,
-        }
+        Self::default()
     }
 
     /// No code is changed, so the others can always run.

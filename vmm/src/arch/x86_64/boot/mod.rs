@@ -13,7 +13,6 @@ mod premap;
 mod protected_mode;
 mod pvh;
 
-use std::fmt::Display;
 use std::ops::Range;
 
 use kvm_ioctls::VcpuFd;
@@ -24,6 +23,7 @@ pub(crate) use self::premap::premap_ram;
 use super::acpi;
 use super::layout::{self, ROM_AREA};
 use super::long_mode::{self, GDT, PageTables};
+use crate::arch::{put, refuse};
 use crate::{Config, Error, Protocol, Ram};
 
 /// Where and how the first vCPU starts.
@@ -59,14 +59,6 @@ pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
     put(ram, layout::MP_TABLE, &mp_table::table(config.cpus))?;
     put(ram, layout::MP_POINTER, &mp_table::pointer())?;
     Ok(entry)
-}
-
-fn refuse(why: impl Display) -> Error {
-    Error::Load(why.to_string())
-}
-
-fn put(ram: &Ram, at: PhysAddr, bytes: &[u8]) -> Result<(), Error> {
-    ram.write(at, bytes).ok_or_else(|| refuse("it does not fit in memory; raise --memory"))
 }
 
 /// Puts the command line, of at most `max` bytes, at [`layout::COMMAND_LINE`] as a C string.

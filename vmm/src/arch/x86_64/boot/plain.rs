@@ -1,6 +1,6 @@
 //! A plain x86-64 ELF. It starts where it was linked, with its command line at RSI.
 
-use tprof_introspect::image::{ElfImage, Segment};
+use tprof_introspect::image::ElfImage;
 use tprof_introspect::memory::PhysAddr;
 use tprof_vpmu::Choice;
 use zerocopy::IntoBytes;
@@ -14,8 +14,16 @@ use crate::{Config, Error, Ram};
 pub(super) fn load(ram: &Ram, config: &Config, tables: &mut PageTables) -> Result<Start, Error> {
     let elf = ElfImage::parse(&config.kernel).map_err(refuse)?;
     for segment in &elf.segments {
-        map_segment(config, segment, tables)?;
-        put(ram, PhysAddr(segment.physical.start), segment.bytes)?;
+        let (linked, at) = (segment.span.start, segment.physical.start);
+        let bad = |why| refuse_segment(at, why);
+        check_segment(config, at, segment.physical.end - at)?;
+        if linked % PAGE != at % PAGE {
+            return Err(bad("has another offset in its page than its virtual address"));
+        }
+        if linked != at && tables.map(segment.span.clone(), at).is_none() {
+            return Err(bad("takes too many page tables; align its two addresses to 2 MiB"));
+        }
+        put(ram, PhysAddr(at), segment.bytes)?;
     }
     let has_fallback_idt = matches!(config.pmu, Choice::Model(_));
     if has_fallback_idt {
@@ -24,22 +32,4 @@ pub(super) fn load(ram: &Ram, config: &Config, tables: &mut PageTables) -> Resul
     }
     put_command_line(ram, config, usize::MAX)?;
     Ok(Start { address: elf.entry, argument: layout::COMMAND_LINE.0, has_fallback_idt })
-}
-
-/// Checks a segment, and maps it if it is linked for another address than it is loaded at.
-fn map_segment(
-    config: &Config,
-    segment: &Segment<'_>,
-    tables: &mut PageTables,
-) -> Result<(), Error> {
-    let (linked, at) = (segment.span.start, segment.physical.start);
-    let bad = |why| refuse_segment(at, why);
-    check_segment(config, at, segment.physical.end - at)?;
-    if linked % PAGE != at % PAGE {
-        return Err(bad("has another offset in its page than its virtual address"));
-    }
-    if linked != at && tables.map(segment.span.clone(), at).is_none() {
-        return Err(bad("takes too many page tables; align its two addresses to 2 MiB"));
-    }
-    Ok(())
 }

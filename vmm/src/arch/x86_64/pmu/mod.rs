@@ -24,7 +24,7 @@ use crate::error::Doing;
 use crate::exact::Stepper;
 pub(crate) use crate::pmu::EmulatedPmu;
 use crate::sys::{dry_run::DryRun, ioctl::Vm};
-use crate::{Client, Cpu, Error, Flow, Step};
+use crate::{Client, Cpu, Error, Flow, Step, Stop};
 
 pub(crate) fn host_is_intel() -> bool {
     raw_cpuid::CpuId::new().get_vendor_info().is_some_and(|it| it.as_str() == "GenuineIntel")
@@ -47,16 +47,6 @@ pub(crate) fn set_up(vm: &Vm, choice: &Choice, leaves: &[Leaf]) -> Result<(), Er
 
 /// What must live until the next entry is over.
 pub(crate) type EntryGuard = Option<DryRun>;
-
-/// The result of an exit at a trap.
-pub(crate) enum TrapOutcome {
-    /// It was an RDPMC.
-    Done,
-    /// It does not concern the PMU.
-    Other,
-    /// It is a fault in a guest that has no IDT.
-    NoHandler,
-}
 
 impl EmulatedPmu<'_> {
     pub(crate) fn count_step(&mut self, step: &Step) {
@@ -82,18 +72,21 @@ impl EmulatedPmu<'_> {
     /// Puts a trap on the guest's current #GP handler.
     pub(crate) fn watch_for_rdpmc(&mut self, cpu: &mut Cpu, shared: &Shared) {
         let Some(handler) = rdpmc::gp_handler(cpu) else { return };
-        if !self
-            .state
-            .trap
-            .is_some_and(|(at, physical)| at == handler && is_trap(&cpu.ram, physical))
-        {
+        let is_set = |(at, physical)| at == handler && is_trap(&cpu.ram, physical);
+        if !self.state.trap.is_some_and(is_set) {
             let physical = shared.traps.set(cpu, handler, Purpose::Rdpmc, &shared.pause_gate).ok();
             self.state.trap = Some(handler).zip(physical);
         }
     }
 
-    /// Serves an exit at a trap, or without a `hit` at the fallback handler's port.
-    pub(crate) fn trap(&mut self, hit: Option<&Hit>, cpu: &mut Cpu) -> TrapOutcome {
+    /// Serves an exit at a trap, or without a `hit` at the fallback handler's port. Gives
+    /// the hit back unless it was an RDPMC.
+    pub(crate) fn trap(
+        &mut self,
+        hit: Option<Hit>,
+        vcpu: u8,
+        cpu: &mut Cpu,
+    ) -> Result<Option<Hit>, Stop> {
         let is_fallback = hit.is_none() && last_out(cpu).0 == layout::FALLBACK_HANDLER.0;
         let is_ours = is_fallback || hit.is_some_and(|it| it.is_for_rdpmc);
         let fault = if is_ours { Fault::on_stack(cpu) } else { None };
@@ -103,16 +96,17 @@ impl EmulatedPmu<'_> {
             self.used.accesses += 1;
             let value = self.model.rdpmc(index);
             if value.and_then(|value| fault.complete_rdpmc(cpu, value)).is_some() {
-                return TrapOutcome::Done;
+                return Ok(None);
             }
         }
         if is_fallback {
             if let Some(fault) = fault {
                 fault.undo(cpu);
             }
-            return TrapOutcome::NoHandler;
+            // The guest has no IDT of its own.
+            return Err(Stop::TripleFault(vcpu));
         }
-        TrapOutcome::Other
+        Ok(hit)
     }
 
     /// KVM itself moves the vCPU on from an access.
