@@ -3,8 +3,7 @@
 //! The paths come from the profile, which anyone may have written. So a file is read only if it
 //! really lies in a folder that the user chose, or if the user's own symbol file names it too.
 //!
-//! FunctionCode that has changed since the build would be as plausible as the right one, so it is
-//! not shown.
+//! Source that has changed since the build would look like the right text, so it is not shown.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;

@@ -35,8 +35,7 @@ pub enum Format {
     Table,
     /// For programs: one object with the totals and the rows.
     Json,
-    /// For flame graph tools: a line for each stack. It ignores [`View::by`] or
-    /// [`View::focus`].
+    /// For flame graph tools: a line for each stack. It ignores [`View::by`] and [`View::focus`].
     Folded,
     /// For spreadsheets: a record for each row. It ignores [`View::focus`].
     Csv,

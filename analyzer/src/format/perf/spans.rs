@@ -1,7 +1,7 @@
 //! The ranges of addresses that perf is told about.
 //!
 //! perf wants ranges that don't overlap. A profile's symbols may nest, and its mappings have no
-//! extent at all. So the ranges are cut to fit the sorted: a span is a run of neighbouring frames
+//! extent at all. So the ranges are cut to fit the frames: a span is a run of neighbouring frames
 //! of one mapping that share a symbol, or share the lack of one.
 
 use std::collections::BTreeMap;
