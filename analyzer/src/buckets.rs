@@ -77,11 +77,6 @@ impl Buckets {
         all_packed.map(|(packed, count)| (packed.bucket(), count)).chain(others)
     }
 
-    /// For a report that has room for only one figure.
-    pub fn periods(&self) -> impl Iterator<Item = (Bucket, u64)> {
-        self.iter().map(|(bucket, count)| (bucket, count.periods))
-    }
-
     pub fn is_empty(&self) -> bool {
         self.iter().next().is_none()
     }

@@ -28,8 +28,7 @@ impl Profile {
             });
         }
         let mut counts = StackCounts::default();
-        for (bucket, count) in self.counts.iter().filter(|&(it, _)| mode_of(self.leaf(it)) == mode)
-        {
+        for (bucket, count) in self.counts.iter().filter(|it| mode_of(self.leaf(it.0)) == mode) {
             counts.stacks += count.samples;
             counts.cut += if is_cut[bucket.stack as usize] { count.samples } else { 0 };
         }

@@ -2,7 +2,6 @@
 
 use crate::{Profile, printable};
 
-/// The profile has no event of the name that was asked for.
 #[derive(Debug, thiserror::Error)]
 #[error("the profile has no event `{}`; it has {}", printable(.name), printable(.known))]
 pub struct UnknownEvent {

@@ -11,6 +11,7 @@ use std::ops::AddAssign;
 use tprof_profile::{Accel, Event, Source, Stack};
 
 use crate::calls::Numbering;
+use crate::count::Count;
 use crate::events::name_matches;
 use crate::rows::Row;
 use crate::{Key, Profile, View};
@@ -33,7 +34,7 @@ pub struct CallEvents {
 }
 
 /// What a call profile says of one function.
-#[derive(Clone, Copy, Default, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq, serde::Serialize)]
 pub struct Cost {
     /// From anywhere, itself included.
     pub calls: u64,
@@ -81,12 +82,11 @@ pub fn costs<'p>(profile: &'p Profile, view: &View) -> Option<Vec<(Row<'p>, Cost
     let events = profile.call_events(view)?;
 
     let mut rows = Numbering::new();
-    let of_frame: Vec<_> =
-        profile.places().map(|place| rows.number(Row::of_function(place))).collect();
+    let of_frame: Vec<_> = profile.places().map(|it| rows.number(Row::of_function(it))).collect();
     let mut costs = vec![Cost::default(); rows.values.len()];
     // The instructions of each stack, and then also of the stacks that it called.
     let mut below = vec![0; profile.stacks.len()];
-    for (bucket, count) in profile.counts.periods().filter(|it| view.filter.keeps(profile, it.0)) {
+    for (bucket, Count { periods: count, .. }) in view.filter.apply(profile) {
         let cost = &mut costs[of_frame[profile.leaf(bucket)]];
         if bucket.event as usize == events.calls {
             cost.calls += count;

@@ -1,5 +1,4 @@
-//! The boxes of a flame graph: the stacks of one profile, or of two together, merged by
-//! name.
+//! The boxes of a flame graph: the stacks of one profile, or of two together, merged by name.
 //!
 //! inferno draws from folded lines, each of which spells out a whole path, so a small profile could
 //! ask for gigabytes of them. The widest boxes are taken first until a budget is spent, and the
@@ -87,10 +86,7 @@ impl<'p, const N: usize> Flame<'p, N> {
             mode: it.mode,
         });
         let (mut node_of_call, mut added) = (HashMap::default(), Count::default());
-        for (bucket, count) in profile.counts.iter() {
-            if bucket.event as usize != event || !filter.keeps(profile, bucket) {
-                continue;
-            }
+        for (bucket, count) in filter.apply(profile).filter(|(it, _)| it.event as usize == event) {
             let comm = profile.comm(bucket);
             let mut node = comm.map(|name| self.enter(None, Caption { name, mode: None }));
             let mut unseen = Vec::new();

@@ -9,7 +9,6 @@ const COMPARED_CHARS: usize = 64;
 
 /// A request for a tree in place of rows.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Focus {
     /// The name of the function at the root, real or inlined.
     pub symbol: String,
@@ -18,7 +17,8 @@ pub struct Focus {
 }
 
 /// Which way a tree grows from its root.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Direction {
     /// Outwards, to the functions that called it.
     Callers,
@@ -26,16 +26,6 @@ pub enum Direction {
     Callees,
 }
 
-impl Direction {
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Callers => "callers",
-            Self::Callees => "callees",
-        }
-    }
-}
-
-/// No stack has a function of the name that was asked for.
 #[derive(Debug, thiserror::Error)]
 #[error("no stack has a function called `{}`; {}", printable(.symbol), advice(.nearest))]
 pub struct UnknownSymbol {

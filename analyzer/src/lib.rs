@@ -12,8 +12,7 @@
 //! use tprof_analyzer::{Format, Key, Profile, View};
 //!
 //! let profile = Profile::read(std::fs::File::open("tprof.out")?)?;
-//! let mut view = View::default();
-//! view.by = vec![Key::Cpu, Key::Symbol];
+//! let view = View { by: vec![Key::Cpu, Key::Symbol], ..View::default() };
 //! Format::Table.write(&profile, &view, &mut std::io::stdout())?;
 //! # Ok::<(), Box<dyn std::error::Error>>(())
 //! ```
@@ -41,20 +40,16 @@ mod symbol_files;
 mod symbol_index;
 mod text;
 mod time_range;
-mod timeline;
 mod trees;
 mod view;
 
-pub use annotate::{AnnotateError, Annotation};
+pub use annotate::Annotation;
 pub use diff::Comparison;
-pub use events::UnknownEvent;
-pub use focus::{Direction, Focus, UnknownSymbol};
+pub use focus::{Direction, Focus};
 pub use format::{Counts, Format};
 pub use live::{LiveProfile, LiveView, Snapshot};
-pub use netbsd::NetbsdError;
 pub use notices::{Notice, notices};
 pub use profile::Profile;
-pub use symbol_files::SymbolsError;
 pub use text::printable;
 pub use time_range::{BadTimeRange, TimeRange};
 pub use view::{Filter, Key, Merge, View};

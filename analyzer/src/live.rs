@@ -15,7 +15,7 @@ use crate::format::heading::{self, Zeros};
 use crate::format::numbers::{counted, duration, grouped};
 use crate::names::{Function, ObjectName};
 use crate::rows::hottest;
-use crate::text::shorten;
+use crate::text::clipped;
 use crate::{Profile, printable};
 
 /// The most characters of a symbol, and of an object, that a row shows before an ellipsis.
@@ -50,7 +50,6 @@ struct SampleKey {
 
 /// What a [`Snapshot`] shows. The default is the last interval's samples of all modes.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct LiveView {
     /// Everything since the last clearing.
     pub accumulate: bool,
@@ -62,7 +61,6 @@ pub struct LiveView {
 
 /// Lines of text that are safe on a terminal.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Snapshot {
     /// What was measured.
     pub heading: Vec<String>,
@@ -188,7 +186,7 @@ impl LiveProfile {
         let cpus = if cpus > 1 { 0..cpus } else { 0..0 };
         let samples = match self.profile.events.as_slice() {
             [_] => "samples".to_owned(),
-            events => cell(&events[event].name, SYMBOL_CHARS),
+            events => clipped(&events[event].name, SYMBOL_CHARS),
         };
         let titles = ["  share", &samples, "symbol", "object"].map(String::from);
         let mut is_number = vec![true, true, false, false];
@@ -202,8 +200,8 @@ impl LiveProfile {
             let cells = [
                 format!("{:.2}%", count.percent_of(all)),
                 grouped(count.samples),
-                cell(function.name(), SYMBOL_CHARS),
-                cell(object.map_or("-", ObjectName::short), OBJECT_CHARS),
+                clipped(function.name(), SYMBOL_CHARS),
+                clipped(object.map_or("-", ObjectName::short), OBJECT_CHARS),
             ];
             let of_cpu = |cpu| by_cpu.get(&(row, cpu)).map_or("-".to_owned(), |&it| grouped(it));
             lines.push(cells.into_iter().chain(cpus.clone().map(of_cpu)).collect());
@@ -212,10 +210,4 @@ impl LiveProfile {
         grid.truncate(width, required);
         lines.iter().map(|cells| grid.line(cells)).collect()
     }
-}
-
-fn cell(name: &str, chars: usize) -> String {
-    let mut cell = printable(name).into_owned();
-    shorten(&mut cell, chars);
-    cell
 }

@@ -36,21 +36,16 @@ struct Record {
 
 /// Why a file could not be read as NetBSD's `tprof.out`.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum NetbsdError {
-    /// Reading failed.
     #[error(transparent)]
     Io(#[from] io::Error),
-    /// It is shorter than a record.
     #[error("the file holds no whole record of {RECORD_BYTES} bytes; record it again")]
     Empty,
-    /// The record at this offset has flags, a CPU or a counter that tprof never writes.
     #[error(
         "byte {0} starts no record of a 64-bit little-endian NetBSD's tprof; for a profile of \
          tprof-vmm's own, leave out --input-format"
     )]
     NotARecord(u64),
-    /// It has more addresses or threads than a profile may.
     #[error("{0}; split the file at a multiple of {RECORD_BYTES} bytes")]
     TooLarge(#[from] InvalidBatch),
 }

@@ -1,70 +1,40 @@
 //! What a reader must know before trusting a report.
 
-use std::fmt;
-
 use tprof_profile::{Ending, Mode};
 
 use crate::names::Function;
 use crate::{Key, Profile, View};
 
 /// A limitation of a profile. It displays as one line.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each has its message")]
 pub enum Notice {
-    /// The file ends before the run did.
+    #[error("the profile was cut short; the run's end is missing")]
     CutShort,
-    /// Recording stopped at the file's size limit.
+    #[error("recording stopped early, at --max-size")]
     ReachedMaxSize,
-    /// NetBSD's file ends with this many bytes of a record.
+    #[error("the file ends {0} of 24 bytes into a record; only the whole ones are counted")]
     PartialRecord(usize),
-    /// The file was read up to this offset, where it is damaged.
+    #[error("the profile is damaged at byte {0}; the rest is left out")]
     Damaged(u64),
-    /// Most kernel samples have no name.
+    #[error(
+        "most kernel samples have no name; pass --symbols with the kernel's ELF or System.map, or \
+         build Linux with CONFIG_KALLSYMS"
+    )]
     Unnamed,
-    /// The view asks about tasks, and the profile knows of none.
+    #[error("the profile does not say which tasks were running")]
     NoTasks,
-    /// The view asks for source lines, and the profile has none.
+    #[error(
+        "the profile has no source lines; pass --symbols with a vmlinux or a program that has \
+         DWARF (CONFIG_DEBUG_INFO, -g)"
+    )]
     NoLines,
-    /// The view asks for a tree, and the samples have no callers.
+    #[error("the profile has no call stacks; record it with --call-graph auto")]
     NoStacks,
-    /// Stacks are shown without their inlined functions, of which there are too many.
+    #[error("the profile has too many inlined calls; stacks leave them out")]
     TooMuchInlining,
-    /// The view asks for data addresses, and no sample has one.
+    #[error("no sample has a data address; record with -e page-faults")]
     NoDataAddresses,
-}
-
-impl fmt::Display for Notice {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::CutShort => f.write_str("the profile was cut short; the run's end is missing"),
-            Self::ReachedMaxSize => f.write_str("recording stopped early, at --max-size"),
-            Self::PartialRecord(bytes) => write!(
-                f,
-                "the file ends {bytes} of 24 bytes into a record; only the whole ones are counted"
-            ),
-            Self::Damaged(offset) => {
-                write!(f, "the profile is damaged at byte {offset}; the rest is left out")
-            }
-            Self::Unnamed => f.write_str(
-                "most kernel samples have no name; pass --symbols with the kernel's ELF or \
-                 System.map, or build Linux with CONFIG_KALLSYMS",
-            ),
-            Self::NoTasks => f.write_str("the profile does not say which tasks were running"),
-            Self::NoLines => f.write_str(
-                "the profile has no source lines; pass --symbols with a vmlinux or a program that \
-                 has DWARF (CONFIG_DEBUG_INFO, -g)",
-            ),
-            Self::NoStacks => {
-                f.write_str("the profile has no call stacks; record it with --call-graph auto")
-            }
-            Self::TooMuchInlining => {
-                f.write_str("the profile has too many inlined calls; stacks leave them out")
-            }
-            Self::NoDataAddresses => {
-                f.write_str("no sample has a data address; record with -e page-faults")
-            }
-        }
-    }
 }
 
 impl Profile {
@@ -97,7 +67,7 @@ pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
     if view.keeps(Key::Line) && profile.lines.is_empty() {
         notices.push(Notice::NoLines);
     }
-    if view.keeps(Key::Data) && profile.counts.periods().all(|(it, _)| it.data_address.is_none()) {
+    if view.keeps(Key::Data) && profile.counts.iter().all(|(it, _)| it.data_address.is_none()) {
         notices.push(Notice::NoDataAddresses);
     }
     if view.focus.is_some() && !profile.has_call_graph() {
@@ -112,8 +82,8 @@ pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
 /// Labelled code counts for neither side: no symbol file would name it.
 fn is_mostly_unnamed(profile: &Profile) -> bool {
     let mut counts = vec![0; profile.frames.len()];
-    for (bucket, count) in profile.counts.periods() {
-        counts[profile.leaf(bucket)] += count;
+    for (bucket, count) in profile.counts.iter() {
+        counts[profile.leaf(bucket)] += count.periods;
     }
     let (mut named, mut unnamed) = (0_u64, 0);
     for (place, count) in profile.places().zip(counts) {

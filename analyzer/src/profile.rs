@@ -81,11 +81,8 @@ impl Profile {
     /// Like [`Self::read_within`], and keeps each sample with its time, for a format that
     /// [needs them](crate::Format::needs_timeline). Memory then grows with the run's length.
     pub fn read_timeline(input: impl Read, range: TimeRange) -> Result<Self, ReadError> {
-        let samples = Some(Vec::new());
-        Self::read_into(
-            Self { samples, time_filter: TimeFilter::new(range), ..Self::default() },
-            input,
-        )
+        let (samples, time_filter) = (Some(Vec::new()), TimeFilter::new(range));
+        Self::read_into(Self { samples, time_filter, ..Self::default() }, input)
     }
 
     fn read_into(mut profile: Self, input: impl Read) -> Result<Self, ReadError> {

@@ -9,8 +9,7 @@ use tprof_profile::{Event, Mode};
 use crate::buckets::Bucket;
 use crate::count::Count;
 use crate::names::{Function, ObjectName, ResolvedFrame};
-use crate::profile::Profile;
-use crate::{Key, View};
+use crate::{Key, Profile, View};
 
 /// The rows of one event.
 pub struct Ranking<'p> {

@@ -18,29 +18,23 @@ type Frames = Vec<(u32, Position)>;
 
 /// Why symbol files gave a profile no names.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum SymbolsError {
-    /// A file has a kernel's names, and the profile does not describe a kernel.
     #[error("the profile has no kernel to add names to; leave the kernel's files out of --symbols")]
     NoKernel,
-    /// No object of the profile has this program's build id.
     #[error(
         "{}: it is from another build, or was never sampled (no object has its build id); give \
          the program that ran",
         printable(&.0.to_string_lossy())
     )]
     OtherProgram(PathBuf),
-    /// A program has no build id, and no object of the profile is known to have its code.
     #[error(
         "{}: it has no build id, and nothing that was sampled is known to have its code; give the \
          program that ran to --symbols when recording, or link it with --build-id",
         printable(&.0.to_string_lossy())
     )]
     OtherCode(PathBuf),
-    /// A file is unreadable, holds no symbols, or is of another build of the kernel.
     #[error(transparent)]
     Load(#[from] LoadError),
-    /// The profile has no room for the names.
     #[error("the names do not fit in the profile: {0}; give fewer files to --symbols")]
     Full(#[from] InvalidBatch),
 }

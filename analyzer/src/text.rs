@@ -52,6 +52,13 @@ pub fn spreadsheet_cell(text: &str) -> String {
     printable(text).split(';').map(quote).collect::<Vec<_>>().join(";")
 }
 
+/// [`printable`], and at most `chars` characters before an ellipsis.
+pub fn clipped(text: &str, chars: usize) -> String {
+    let mut text = printable(text).into_owned();
+    shorten(&mut text, chars);
+    text
+}
+
 /// Replaces all after the first `chars` characters with an ellipsis.
 pub fn shorten(text: &mut String, chars: usize) {
     if let Some((end, _)) = text.char_indices().nth(chars) {

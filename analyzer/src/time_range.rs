@@ -15,7 +15,6 @@ pub struct TimeRange {
 
 /// Why text is no [`TimeRange`].
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum BadTimeRange {
     /// It is not of the form `A..B`.
     #[error("write seconds since the first sample, as in 1.5..3, 2.. or ..0.5")]

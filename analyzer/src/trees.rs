@@ -150,8 +150,8 @@ impl<'p> Graph<'p> {
     }
 
     fn add_calls(&self, profile: &Profile, view: &View, event: usize, weights: &mut [Weight]) {
-        let calls = profile.counts.iter().filter(|(bucket, _)| bucket.event as usize == event);
-        for (bucket, count) in calls.filter(|&(bucket, _)| view.filter.keeps(profile, bucket)) {
+        for (bucket, count) in view.filter.apply(profile).filter(|it| it.0.event as usize == event)
+        {
             let callee = self.tree.real_leaf(bucket.stack);
             let caller = profile.stacks[bucket.stack as usize].caller;
             match caller.is_some_and(|caller| self.tree.leaf(caller) == callee) {

@@ -1,16 +1,16 @@
 //! Which samples a report keeps, and what sets its rows apart.
 
 use foldhash::HashSet;
+use strum::VariantArray;
 use tprof_profile::Mode;
 
-use crate::Focus;
 use crate::buckets::Bucket;
+use crate::count::Count;
 use crate::events::name_matches;
-use crate::profile::Profile;
+use crate::{Focus, Profile};
 
 /// What to show of a profile. The default is a row for each symbol, of all samples.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct View {
     /// Samples share a row if they agree in all of these.
     pub by: Vec<Key>,
@@ -40,11 +40,16 @@ impl View {
                 _ => false,
             }
     }
+
+    /// The `rows` within the limit, and the rest.
+    pub(crate) fn split<'r, T>(&self, rows: &'r [T]) -> (&'r [T], &'r [T]) {
+        rows.split_at(rows.len().min(self.limit.unwrap_or(usize::MAX)))
+    }
 }
 
 /// A property of a sample.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, VariantArray)]
+#[strum(serialize_all = "lowercase")]
 pub enum Key {
     /// The function that was running.
     Symbol,
@@ -70,33 +75,11 @@ pub enum Key {
 
 impl Key {
     /// Every key.
-    pub const ALL: &[Self] = &[
-        Self::Symbol,
-        Self::Address,
-        Self::Line,
-        Self::Object,
-        Self::Cpu,
-        Self::Pid,
-        Self::Tid,
-        Self::Comm,
-        Self::Task,
-        Self::Data,
-    ];
+    pub const ALL: &[Self] = Self::VARIANTS;
 
     /// Its name on the command line and over its column.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Symbol => "symbol",
-            Self::Address => "address",
-            Self::Line => "line",
-            Self::Object => "object",
-            Self::Cpu => "cpu",
-            Self::Pid => "pid",
-            Self::Tid => "tid",
-            Self::Comm => "comm",
-            Self::Task => "task",
-            Self::Data => "data",
-        }
+        self.into()
     }
 }
 
@@ -127,7 +110,6 @@ impl Merge {
 
 /// Conditions that a sample must all meet. The default has none.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Filter {
     /// It interrupted the guest's kernel.
     pub kernel_only: bool,
@@ -150,6 +132,11 @@ impl Filter {
         let mut seen = HashSet::default();
         let named = self.events.iter().flat_map(|name| profile.events_named(name));
         named.filter(|&event| seen.insert(event)).collect()
+    }
+
+    /// The samples of `profile` that pass.
+    pub(crate) fn apply(&self, profile: &Profile) -> impl Iterator<Item = (Bucket, Count)> {
+        profile.counts.iter().filter(|&(bucket, _)| self.keeps(profile, bucket))
     }
 
     pub(crate) fn keeps(&self, profile: &Profile, bucket: Bucket) -> bool {

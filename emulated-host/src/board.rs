@@ -31,7 +31,6 @@ const X86_ARGUMENTS: &[&str] = &[
 
 /// Which arm64 machine to emulate. The default has a PMU, VHE and a GICv3.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Arm64 {
     /// The CPU has no PMU.
     pub no_pmu: bool,

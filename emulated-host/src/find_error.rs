@@ -7,35 +7,23 @@ use crate::{ARM_HOST_VARIABLE, QEMU_VARIABLE};
 
 /// What this machine lacks for an emulated host.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
+#[expect(missing_docs, reason = "each has its message")]
 pub enum FindError {
-    /// QEMU is not installed.
     #[error("qemu-system-x86_64 is not on PATH, nor in tprof-vmm's cache")]
     NoQemu,
-    /// Neither the cache nor the machine has a kernel with modules.
     #[error("there is no kernel for the emulated host, in tprof-vmm's cache or in /boot")]
     NoKernel,
-    /// The best kernel is readable only by root, as on Ubuntu.
+    /// Ubuntu lets only root read it.
     #[error("the emulated host's kernel, {}, is not readable", .0.display())]
     UnreadableKernel(PathBuf),
-    /// The best kernel, or a module that it needs, is missing or damaged.
     #[error("{} cannot serve as the emulated host's kernel: {cause}", kernel.display())]
-    UnusableKernel {
-        /// The kernel's image.
-        kernel: PathBuf,
-        /// What is wrong with it.
-        cause: io::Error,
-    },
-    /// QEMU for arm64 is not installed.
+    UnusableKernel { kernel: PathBuf, cause: io::Error },
     #[error("qemu-system-aarch64 is not on PATH, nor in tprof-vmm's cache")]
     NoArm64Qemu,
-    /// There is no arm64 kernel with modules.
     #[error("there is no arm64 kernel in tprof-vmm's cache")]
     NoArm64Kernel,
-    /// This word describes no arm64 machine.
     #[error("{ARM_HOST_VARIABLE} has the unknown word {0:?}")]
     UnknownVariant(String),
-    /// The program that the environment names does not run, or is no QEMU.
     #[error("{QEMU_VARIABLE} names {}, which does not answer -version as QEMU does", .0.display())]
     BadQemu(PathBuf),
 }

@@ -76,10 +76,8 @@ impl Host {
         } else {
             let drivers = [self.board.drivers(), &[qemu::DISK_DRIVER]].concat();
             let modules = self.tree.resolve(&drivers, &[]);
-            boot_files::initramfs(
-                &modules.map_err(Error::trying_to("find a disk driver"))?,
-                launch,
-            )?
+            let modules = modules.map_err(Error::trying_to("find a disk driver"))?;
+            boot_files::initramfs(&modules, launch)?
         };
         let kernel = File::open(&self.kernel).map_err(Error::trying_to("open the kernel"))?;
         let (stream, port) = UnixStream::pair().map_err(Error::trying_to("make a socket"))?;

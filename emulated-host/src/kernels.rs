@@ -37,21 +37,14 @@ impl Candidate {
 
 /// The kernels for `board`, best first: those in the cache, and then the machine's own.
 pub(crate) fn candidates(board: Board) -> Vec<Candidate> {
-    let mut kernels = cached_kernels(board);
-    if board.is_native() {
-        kernels.extend(installed_kernels(Path::new("/")));
-    }
-    kernels
-}
-
-fn cached_kernels(board: Board) -> Vec<Candidate> {
     let candidate = |name| {
         let folder = cache_folder()?.join("kernels").join(name);
         // An unpacked kernel spares the emulated CPU the decompression.
         let images = [folder.join("vmlinux"), folder.join("vmlinuz")];
         Candidate::first_of(images, folder.join("modules"))
     };
-    board.cached_kernels().into_iter().filter_map(candidate).collect()
+    let installed = if board.is_native() { installed_kernels(Path::new("/")) } else { Vec::new() };
+    board.cached_kernels().into_iter().filter_map(candidate).chain(installed).collect()
 }
 
 /// The kernels installed under `root`, the one built last coming first.

@@ -48,7 +48,6 @@ pub fn cache_folder() -> Option<PathBuf> {
 
 /// What the inner program needs. The emulated host's own needs are added to it.
 #[derive(Debug)]
-#[non_exhaustive]
 pub struct Launch {
     /// How many CPUs it can keep busy. It gets no more than the calling thread may use, and only
     /// one on an arm64 host or an old QEMU.
@@ -72,26 +71,18 @@ impl Launch {
 
 /// Why the emulated host did not start.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
+#[expect(missing_docs, reason = "each has its message")]
 pub enum Error {
-    /// The payload would not fit where the kernel looks for its initramfs.
     #[error(
         "the emulated host takes at most {} MiB of files, not {} MiB: give the guest less",
         boot_files::MAX_PAYLOAD_BYTES >> 20,
         .0.div_ceil(1 << 20)
     )]
     PayloadTooLarge(usize),
-    /// The running executable's libraries could not be gathered.
     #[error("cannot pack this program for the emulated host: {0}")]
     Pack(PackError),
-    /// A system call failed.
     #[error("cannot {action} for the emulated host: {cause}")]
-    System {
-        /// What was being done.
-        action: &'static str,
-        /// The system's error.
-        cause: io::Error,
-    },
+    System { action: &'static str, cause: io::Error },
 }
 
 impl Error {

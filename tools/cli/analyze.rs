@@ -81,8 +81,7 @@ pub fn run(args: Args) -> Result<()> {
     // The output is not touched until every input has proved good.
     let mut profile =
         args.open(format).with_context(|| format!("cannot read {}", printable_path(&args.file)))?;
-    let mut view = args.view.view();
-    view.focus = args.tree.focus();
+    let view = View { focus: args.tree.focus(), ..args.view.view() };
     let damage = profile.damage();
     let mut report = || {
         profile.check_events(&view.filter.events)?;
@@ -103,8 +102,7 @@ pub fn run(args: Args) -> Result<()> {
 
 /// Writes the hottest symbols of a profile.
 pub fn print_top(profile: &Profile, out: &mut dyn Write) -> Result<()> {
-    let mut view = View::default();
-    view.limit = Some(TOP_ROWS);
+    let view = View { limit: Some(TOP_ROWS), ..View::default() };
     ignore_broken_pipe(Format::Table.write(profile, &view, out)).context("cannot write the report")
 }
 

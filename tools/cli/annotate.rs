@@ -1,13 +1,12 @@
 //! `tprof-vmm annotate`.
 
-use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use tprof_analyzer::{Annotation, Profile};
+use tprof_analyzer::{Annotation, Profile, TimeRange};
 use tprof_runner::Stream;
 
-use crate::report::{printable_path, with_damage, write_report};
+use crate::report::{printable_path, read_profile, with_damage, write_report};
 use crate::terminal::wants_colour;
 
 const EXAMPLES: &str = "\
@@ -35,9 +34,7 @@ pub struct Args {
 
 /// Lists the function that `args` ask for.
 pub fn run(args: Args) -> Result<()> {
-    let context = || format!("cannot read {}", printable_path(&args.file));
-    let file = File::open(&args.file).with_context(context)?;
-    let mut profile = Profile::read(file).with_context(context)?;
+    let mut profile = read_profile(&args.file, TimeRange::default())?;
     with_damage(profile.damage(), list(&mut profile, &args))
 }
 

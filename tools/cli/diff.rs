@@ -1,12 +1,11 @@
 //! `tprof-vmm diff`.
 
-use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tprof_analyzer::{Comparison, Format, Profile};
 
-use crate::report::{check_output, printable_path, with_damage, write_report};
+use crate::report::{check_output, printable_path, read_profile, with_damage, write_report};
 use crate::terminal;
 use crate::values::one_of;
 use crate::view::ViewArgs;
@@ -56,10 +55,7 @@ impl Args {
     }
 
     fn open(&self, path: &Path) -> Result<Profile> {
-        let context = || format!("cannot read {}", printable_path(path));
-        let file = File::open(path).with_context(context)?;
-        let range = self.view.time().unwrap_or_default();
-        let profile = Profile::read_within(file, range).with_context(context)?;
+        let profile = read_profile(path, self.view.time().unwrap_or_default())?;
         let has_events = profile.check_events(&self.view.view().filter.events);
         with_damage(profile.damage(), has_events.map_err(Into::into))
             .with_context(|| printable_path(path))?;

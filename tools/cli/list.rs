@@ -144,15 +144,8 @@ fn model(out: &mut String, spec: &Spec, only: &[String]) -> anyhow::Result<()> {
     let (general, fixed, width) = (inventory.general, inventory.fixed.len(), inventory.width);
     writeln!(out, "{spec}: {general} general and {fixed} fixed counters, {width} bits wide\n")?;
     let column = names.iter().map(String::len).fold(16, usize::max);
-    let heading = on_host.as_ref().map(|(clock, _)| format!("  with clock={clock} on this host"));
-    writeln!(
-        out,
-        "{:column$}  {:5}  {:5}{}",
-        "event",
-        "code",
-        "fixed",
-        heading.unwrap_or_default()
-    )?;
+    let clock = on_host.as_ref().map(|(clock, _)| format!("  with clock={clock} on this host"));
+    writeln!(out, "{:column$}  code   fixed{}", "event", clock.unwrap_or_default())?;
     for ((code, event), name) in inventory.events.iter().zip(&names) {
         if only.is_empty() || only.contains(name) {
             let fixed = inventory.fixed.iter().position(|it| it == event);

@@ -158,9 +158,8 @@ fn dispatch() -> anyhow::Result<u8> {
             return Ok(FAILURE);
         }
         Err(help) => {
-            return terminal::print(styled(&help, Stream::Stdout).as_bytes())
-                .map(|()| 0)
-                .context("cannot write the help");
+            let printed = terminal::print(styled(&help, Stream::Stdout).as_bytes());
+            return printed.map(|()| 0).context("cannot write the help");
         }
     };
     // Whatever else a subcommand's -q drops, it drops the status line.

@@ -8,8 +8,9 @@ use tprof_files::{stderr, stdout};
 use tprof_profile::Sample;
 use tprof_runner::Update;
 
+use crate::analyze::print_top;
 use crate::sampling::SamplingArgs;
-use crate::{analyze, guest, terminal};
+use crate::{guest, terminal};
 
 #[derive(clap::Args)]
 #[group(id = "monitor")]
@@ -65,17 +66,12 @@ pub fn run(args: Args, report: Report) -> Result<u8> {
             }
         }
     })?;
-    match (profile, report) {
-        _ if args.quiet => {}
-        (None, _) => {}
-        (Some(_), Report::Summary) => {
-            terminal::say(&format!("{samples} samples are in {output}"));
-        }
+    let (Some(profile), false) = (profile, args.quiet) else { return Ok(status) };
+    match report {
+        Report::Summary => terminal::say(&format!("{samples} samples are in {output}")),
+        Report::Top if options.payload.command.is_empty() => print_top(&profile, &mut stdout())?,
         // Standard output is the command's alone.
-        (Some(profile), Report::Top) if !options.payload.command.is_empty() => {
-            analyze::print_top(&profile, &mut stderr())?;
-        }
-        (Some(profile), Report::Top) => analyze::print_top(&profile, &mut stdout())?,
+        Report::Top => print_top(&profile, &mut stderr())?,
     }
     Ok(status)
 }

@@ -1,13 +1,19 @@
 //! What the commands that write a report share.
 
+use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tprof_analyzer::{Notice, printable};
+use tprof_analyzer::{Notice, Profile, TimeRange, printable};
 use tprof_files::{FileSet, Replacement, Usage, stdout};
 
 use crate::terminal::ignore_broken_pipe;
+
+pub fn read_profile(path: &Path, range: TimeRange) -> Result<Profile> {
+    let read = || anyhow::Ok(Profile::read_within(File::open(path)?, range)?);
+    read().with_context(|| format!("cannot read {}", printable_path(path)))
+}
 
 /// What a command does not find in a profile may have been in its lost part, so an error names
 /// the `damage` too.

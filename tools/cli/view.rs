@@ -1,7 +1,7 @@
 //! The arguments that choose rows and samples, which `analyze` and `diff` share.
 
 use anyhow::{Result, ensure};
-use tprof_analyzer::{Format, Key, Merge, TimeRange, View};
+use tprof_analyzer::{Filter, Format, Key, Merge, TimeRange, View};
 
 use crate::values::one_of;
 
@@ -66,17 +66,10 @@ struct FilterArgs {
 
 impl ViewArgs {
     pub fn view(&self) -> View {
-        let mut view = View::default();
-        if let Some(keys) = self.keys() {
-            view.by = keys;
-        }
-        view.limit = self.rows.limit;
-        view.filter.kernel_only = self.filter.kernel_only;
-        view.filter.pid = self.filter.pid;
-        view.filter.comm = self.filter.comm.clone();
-        view.filter.cpu = self.filter.cpu;
-        view.filter.events = self.filter.event.clone();
-        view
+        let FilterArgs { kernel_only, pid, ref comm, cpu, ref event, .. } = self.filter;
+        let filter = Filter { kernel_only, pid, comm: comm.clone(), cpu, events: event.clone() };
+        let by = self.keys().unwrap_or(View::default().by);
+        View { by, filter, limit: self.rows.limit, focus: None }
     }
 
     pub fn time(&self) -> Option<TimeRange> {

@@ -40,11 +40,8 @@ pub fn write(annotation: &Annotation, colour: bool, out: &mut impl Write) -> io:
         write_rows(profile, function, &disassembler.rows(function, code), &source, colour, out)?;
     }
     if annotation.left_out > 0 {
-        writeln!(
-            out,
-            "\nand {} of this name",
-            counted(annotation.left_out as u64, "more function")
-        )?;
+        let more = counted(annotation.left_out as u64, "more function");
+        writeln!(out, "\nand {more} of this name")?;
     }
     Ok(())
 }
@@ -112,13 +109,11 @@ fn write_rows(
         let (mut line, mut hottest) = (String::new(), 0.0_f64);
         let samples = function.samples.get(&offsets.start);
         for (event, &(width, total)) in columns.iter().enumerate() {
-            let share = samples
-                .map(|it| it[event])
-                .filter(|it| !it.is_empty())
-                .map(|it| it.percent_of(total));
+            let count = samples.map(|it| it[event]).filter(|it| !it.is_empty());
+            let share = count.map(|it| it.percent_of(total));
             hottest = hottest.max(share.unwrap_or_default());
-            line +=
-                &format!("{:>width$}  ", share.map(|it| format!("{it:.1}%")).unwrap_or_default());
+            let cell = share.map(|it| format!("{it:.1}%")).unwrap_or_default();
+            line += &format!("{cell:>width$}  ");
         }
         line += &format!("{:>#6x}  {text:INSTRUCTION_WIDTH$}", offsets.start);
 

@@ -23,8 +23,9 @@ use tprof_profile::{Frame, Mapping, Symbol};
 use self::code::FunctionCode;
 use self::source_text::SourceFolders;
 use crate::count::Count;
+use crate::focus::UnknownSymbol;
 use crate::names::ObjectName;
-use crate::{Direction, Focus, Profile, UnknownSymbol, printable};
+use crate::{Direction, Focus, Profile, printable};
 
 /// Of more functions with one name, only the hottest are listed.
 const MAX_FUNCTIONS: usize = 64;
@@ -34,9 +35,7 @@ const MAX_TOTAL_BYTES: usize = 1 << 18;
 
 /// Why there is nothing to list.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
 pub enum AnnotateError {
-    /// The profile does not know the name.
     #[error(transparent)]
     Unknown(#[from] UnknownSymbol),
     /// The function only called others, was inlined, or is a label such as `[vmm]`.
@@ -45,13 +44,11 @@ pub enum AnnotateError {
          what it called, and `--callers` what it was inlined into"
     )]
     NoOwnSamples(String),
-    /// Neither the profile nor a symbol file has the function's bytes.
     #[error(
         "the profile holds no code for `{0}`; record it again, or pass --symbols with the ELF file \
          that ran"
     )]
     NoCode(String),
-    /// A symbol file cannot be used.
     #[error(transparent)]
     Load(#[from] LoadError),
 }

@@ -132,11 +132,6 @@ impl<'p> EventChanges<'p> {
         let total = change(rankings.each_ref().map(|ranking| ranking.kept));
         Self { rankings, unit, total, rows }
     }
-
-    /// The rows within the view's limit.
-    pub fn shown(&self, view: &View) -> &[(Row<'p>, Change)] {
-        &self.rows[..self.rows.len().min(view.limit.unwrap_or(usize::MAX))]
-    }
 }
 
 /// A multiplexed event's sample also stands for the time when the event had no counter.

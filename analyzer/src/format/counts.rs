@@ -169,19 +169,16 @@ impl Counts {
     }
 
     fn heading(&self, median: &Totals) -> Vec<(&'static str, String)> {
-        let run = &self.run;
-        let runs = self.runs.len();
-        let of_runs = if runs > 1 { format!(", the median of {runs} runs") } else { String::new() };
-        let lines = [
-            Some(("kernel", heading::machine(run))),
-            (!run.command.is_empty()).then(|| ("command", heading::command(&run.command))),
-            heading::host(run, &self.events),
-            match is_stepped(&self.events) {
-                true => (runs > 1).then(|| ("counts", format!("the median of {runs} runs"))),
-                false => Some(("time", duration(median.duration_ns) + &of_runs)),
-            },
-        ];
-        lines.into_iter().flatten().collect()
+        let (mut lines, runs) = (heading::of_run(&self.run, &self.events), self.runs.len());
+        let of_runs = (runs > 1).then(|| format!("the median of {runs} runs"));
+        lines.extend(match (is_stepped(&self.events), of_runs) {
+            (true, of_runs) => of_runs.map(|text| ("counts", text)),
+            (false, Some(text)) => {
+                Some(("time", format!("{}, {text}", duration(median.duration_ns))))
+            }
+            (false, None) => Some(("time", duration(median.duration_ns))),
+        });
+        lines
     }
 
     fn write_grid(
@@ -261,23 +258,14 @@ impl Counts {
 
     /// Writes each task's counts in the run of this `index`.
     fn write_task_csv(&self, index: usize, totals: &Totals, out: &mut dyn Write) -> io::Result<()> {
-        let Some(tasks) = &self.tasks else { return Ok(()) };
+        let (Some(tasks), time) = (&self.tasks, totals.duration_ns) else { return Ok(()) };
         let mut csv = ::csv::WriterBuilder::new().has_headers(false).from_writer(out);
         for (TaskKey { pid, tid, comm }, counts) in tasks.shares(|it| it == index, &self.events) {
             let owner = (pid, tid, comm.as_deref().map(spreadsheet_cell));
             for (event, count) in self.events.iter().zip(counts) {
                 let what =
                     (spreadsheet_cell(&event.name), source_name(event.source()), &event.unit);
-                csv.serialize((
-                    "task",
-                    index + 1,
-                    totals.duration_ns,
-                    what,
-                    "",
-                    count,
-                    "",
-                    &owner,
-                ))?;
+                csv.serialize(("task", index + 1, time, what, "", count, "", &owner))?;
             }
         }
         csv.flush()

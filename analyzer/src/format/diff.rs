@@ -76,17 +76,22 @@ impl Comparison<'_> {
         let [change, percent, old_total, new_total] = cells(&event.total, event.unit);
         writeln!(out, "\n{}", printable(&heading::measure(event.rankings[1].event)))?;
         writeln!(out, "total {old_total} ({old}) -> {new_total} ({new}): {change}, {percent}\n")?;
-        let shown = event.shown(self.view);
+        let (shown, hidden) = self.view.split(&event.rows);
         let lines = || shown.iter().map(|(row, change)| (cells(change, event.unit).into(), row));
         let titles = ["change", "percent", "old", "new"].map(String::from);
         table::write_grid(&titles, lines, self.view, out)?;
-
-        let hidden = &event.rows[shown.len()..];
         if !hidden.is_empty() {
             let growth = signed(hidden.iter().map(|(_, it)| it.growth()).sum(), event.unit);
             writeln!(out, "... and {} with {growth}", counted(hidden.len() as u64, "more row"))?;
         }
         Ok(())
+    }
+
+    fn shown_rows(&self) -> impl Iterator<Item = (&EventChanges<'_>, &rows::Row<'_>, Figures)> {
+        self.events.iter().flat_map(|event| {
+            let (shown, _) = self.view.split(&event.rows);
+            shown.iter().map(move |(row, change)| (event, row, Figures::new(change)))
+        })
     }
 
     fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
@@ -96,13 +101,11 @@ impl Comparison<'_> {
             let (name, total) = (name(event), Figures::new(&event.total));
             Event { name, unit: event.unit, old, new, total }
         });
-        let rows = self.events.iter().flat_map(|event| {
-            event.shown(self.view).iter().map(|(row, change)| Row {
-                event: name(event),
-                figures: Figures::new(change),
-                offset: offset(row),
-                keys: json::Keys::new(*row),
-            })
+        let rows = self.shown_rows().map(|(event, row, figures)| Row {
+            event: name(event),
+            figures,
+            offset: offset(row),
+            keys: json::Keys::new(*row),
         });
         let (events, rows) = (events.collect(), rows.collect());
         let [old, new] = [0, 1].map(|side| self.kernel(side));
@@ -110,24 +113,21 @@ impl Comparison<'_> {
     }
 
     fn write_csv(&self, out: &mut impl Write) -> io::Result<()> {
-        let records = self.events.iter().flat_map(|event| {
-            event.shown(self.view).iter().map(|(row, change)| {
-                let it = Figures::new(change);
-                let figures = [
-                    spreadsheet_cell(name(event)),
-                    spreadsheet_cell(event.unit),
-                    it.old_samples.to_string(),
-                    it.new_samples.to_string(),
-                    format!("{:.0}", it.old),
-                    format!("{:.0}", it.new),
-                    format!("{:.0}", it.change),
-                    it.percent.map(|percent| format!("{percent:.4}")).unwrap_or_default(),
-                    format!("{:.0}", it.noise),
-                    it.within_noise.to_string(),
-                    offset(row).unwrap_or_default(),
-                ];
-                (figures, row)
-            })
+        let records = self.shown_rows().map(|(event, row, it)| {
+            let figures = [
+                spreadsheet_cell(name(event)),
+                spreadsheet_cell(event.unit),
+                it.old_samples.to_string(),
+                it.new_samples.to_string(),
+                format!("{:.0}", it.old),
+                format!("{:.0}", it.new),
+                format!("{:.0}", it.change),
+                it.percent.map(|percent| format!("{percent:.4}")).unwrap_or_default(),
+                format!("{:.0}", it.noise),
+                it.within_noise.to_string(),
+                offset(row).unwrap_or_default(),
+            ];
+            (figures, row)
         });
         csv::write_records(CSV_TITLES, records, self.view, out)
     }

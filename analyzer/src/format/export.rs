@@ -1,12 +1,14 @@
 //! What the formats of other profilers share.
 
-use std::io;
+use std::io::{self, BufWriter, Write};
 use std::iter::successors;
 
-use tprof_profile::{Event, Source, Stack};
+use flate2::{Compression, write::GzEncoder};
+use tprof_profile::{Event, Sample, Source, Stack};
 
 use super::numbers::grouped;
-use crate::Profile;
+use crate::buckets::Bucket;
+use crate::{Profile, View};
 
 /// Other profilers have no place for an event's source, so a timer that stood in for a counter
 /// says so in the name.
@@ -20,6 +22,26 @@ pub fn event_name(event: &Event) -> String {
 /// Whether an event's period is in nanoseconds.
 pub fn is_time(event: &Event) -> bool {
     event.unit == "ns"
+}
+
+/// The samples that `view` keeps, in order of time.
+pub fn timeline<'p>(profile: &'p Profile, view: &View) -> io::Result<Vec<&'p Sample>> {
+    let absent = || io::Error::other("the profile was read without its timeline");
+    let all = profile.samples.as_ref().ok_or_else(absent)?;
+    let mut kept: Vec<_> =
+        all.iter().filter(|it| view.filter.keeps(profile, Bucket::of(it))).collect();
+    kept.sort_by_key(|sample| sample.time_ns);
+    Ok(kept)
+}
+
+/// Compresses what `write` writes.
+pub fn gzip<W: Write>(
+    out: W,
+    write: impl FnOnce(&mut BufWriter<GzEncoder<W>>) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut out = BufWriter::new(GzEncoder::new(out, Compression::default()));
+    write(&mut out)?;
+    out.into_inner()?.finish().map(drop)
 }
 
 /// One of the profile's stacks, and then each of its callers.

@@ -3,15 +3,14 @@
 //! Frames are labels, not addresses in libraries, so the viewer asks no symbol server about them.
 //! A track holds one event, because the viewer adds up all the samples of a track.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::time::Duration;
 
-use flate2::{Compression, write::GzEncoder};
 use foldhash::HashMap;
 use fxprof_processed_profile as fx;
 use tprof_profile::{Accel, Mode, Sample};
 
-use super::export::{event_name, is_time};
+use super::export::{event_name, is_time, timeline};
 use crate::calls::{CallTree, Recursion};
 use crate::text::printable;
 use crate::{Key, Profile, View};
@@ -19,6 +18,7 @@ use crate::{Key, Profile, View};
 /// Each track has its own copy of its stacks and names, so a small profile could otherwise ask for
 /// a huge document.
 const MAX_BYTES: usize = 1 << 30;
+const TOO_LARGE: &str = "too many threads and stacks for a timeline; use --by cpu or a filter";
 /// Estimates of the memory that a track takes, and a call on one apart from its name.
 const TRACK_BYTES: usize = 4096;
 const CALL_BYTES: usize = 128;
@@ -28,28 +28,13 @@ const NOMINAL_INTERVAL_NS: u64 = 1_000_000;
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     let by_cpu = view.keeps(Key::Cpu);
     let mut document = Document::new(profile);
-    for sample in profile.timeline(view)? {
+    for sample in timeline(profile, view)? {
         document.add(sample, by_cpu);
         if document.bytes > MAX_BYTES {
-            return Err(io::Error::other(
-                "too many threads and stacks for a timeline; use --by cpu or a filter",
-            ));
+            return Err(io::Error::other(TOO_LARGE));
         }
     }
     Ok(serde_json::to_writer(out, &document.out)?)
-}
-
-pub fn write_gzip(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
-    let mut out = BufWriter::new(GzEncoder::new(out, Compression::default()));
-    write(profile, view, &mut out)?;
-    out.into_inner()?.finish().map(drop)
-}
-
-/// Whose samples a track shows.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum TrackOwner {
-    Cpu(u32),
-    Thread { pid: u32, tid: u32 },
 }
 
 struct Track {
@@ -65,8 +50,8 @@ struct Document<'p> {
     frames: Vec<fx::FrameInfo>,
     /// By event and pid. The vCPUs are the threads of a process with no pid.
     processes: HashMap<(u32, Option<u32>), fx::ProcessHandle>,
-    /// By event and owner.
-    tracks: HashMap<(u32, TrackOwner), Track>,
+    /// By event, pid and tid.
+    tracks: HashMap<(u32, Option<u32>, u32), Track>,
     /// By track and call.
     stacks: HashMap<(fx::ThreadHandle, usize), fx::StackHandle>,
     bytes: usize,
@@ -129,11 +114,8 @@ impl<'p> Document<'p> {
         now: fx::Timestamp,
     ) -> fx::ThreadHandle {
         let known = task.map(|task| &self.profile.tasks[task as usize]);
-        let owner = known.map_or(TrackOwner::Cpu(sample.cpu), |it| TrackOwner::Thread {
-            pid: it.pid,
-            tid: it.tid,
-        });
-        let track = self.tracks.get(&(sample.event, owner));
+        let (pid, tid) = known.map_or((None, sample.cpu), |it| (Some(it.pid), it.tid));
+        let track = self.tracks.get(&(sample.event, pid, tid));
         if let Some(track) = track.filter(|track| track.task == task) {
             return track.thread;
         }
@@ -144,10 +126,7 @@ impl<'p> Document<'p> {
                 printable(&format!("{name} ({})", event_name(&all[sample.event as usize]))).into()
             }
         };
-        let (pid, tid, name) = match known {
-            Some(it) => (Some(it.pid), it.tid, it.comm.clone()),
-            None => (None, sample.cpu, format!("vCPU {}", sample.cpu)),
-        };
+        let name = known.map_or_else(|| format!("vCPU {tid}"), |it| it.comm.clone());
         let is_main = pid == Some(tid);
         let process = *self.processes.entry((sample.event, pid)).or_insert_with(|| {
             let name = titled(if pid.is_some() { &name } else { "vCPUs" });
@@ -161,7 +140,7 @@ impl<'p> Document<'p> {
         if is_main {
             self.out.set_process_name(process, &titled(&name));
         }
-        self.tracks.insert((sample.event, owner), Track { thread, task });
+        self.tracks.insert((sample.event, pid, tid), Track { thread, task });
         thread
     }
 

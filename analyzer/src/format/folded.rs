@@ -25,11 +25,9 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     let names: Vec<_> = tree.functions.iter().map(spell).collect();
 
     let mut events = vec![HashMap::<_, u64>::default(); profile.events.len()];
-    for (bucket, count) in profile.counts.periods() {
-        if view.filter.keeps(profile, bucket) {
-            let line = (profile.comm(bucket), tree.leaf(bucket.stack));
-            *events[bucket.event as usize].entry(line).or_default() += count;
-        }
+    for (bucket, count) in view.filter.apply(profile) {
+        let line = (profile.comm(bucket), tree.leaf(bucket.stack));
+        *events[bucket.event as usize].entry(line).or_default() += count.periods;
     }
     let events: Vec<_> = events.into_iter().map(|lines| hottest(lines, view.limit)).collect();
     let mut path_bytes = Vec::with_capacity(tree.calls.len());

@@ -84,21 +84,19 @@ impl Histogram {
         let all = profile.count_of(event);
         let mut histogram =
             Self { stride: (all.periods / all.samples.max(1)).max(1), ..Self::default() };
-        for (bucket, count) in
-            profile.counts.periods().filter(|it| view.filter.keeps(profile, it.0))
-        {
+        for (bucket, count) in view.filter.apply(profile) {
             let Some(address) = in_kernel(bucket.stack) else { continue };
             if bucket.event as usize == event {
                 let address = binned(address, profile.symbol(profile.leaf(bucket)));
                 let offset = address % RANGE_BYTES;
                 let bins = histogram.ranges.entry(address - offset).or_insert([0; BINS]);
-                bins[(offset / BIN_BYTES) as usize] += count;
+                bins[(offset / BIN_BYTES) as usize] += count.periods;
             }
             if Some(bucket.event as usize) == calls
                 && let Some(caller) = profile.stacks[bucket.stack as usize].caller
                 && let Some(caller) = in_kernel(caller)
             {
-                *histogram.arcs.entry((caller, address)).or_default() += count;
+                *histogram.arcs.entry((caller, address)).or_default() += count.periods;
             }
             if histogram.ranges.len() as u64 > MAX_RANGES {
                 return Err(too_large());

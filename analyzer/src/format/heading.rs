@@ -28,14 +28,7 @@ pub fn write(
     notices: &[Notice],
     out: &mut impl Write,
 ) -> io::Result<()> {
-    let mut lines = Vec::new();
-    if let Some(run) = &profile.run {
-        lines.push(("kernel", machine(run)));
-        if !run.command.is_empty() {
-            lines.push(("command", command(&run.command)));
-        }
-        lines.extend(host(run, &profile.events));
-    }
+    let mut lines = profile.run.as_ref().map_or(Vec::new(), |run| of_run(run, &profile.events));
     if let Some(totals) = timed(profile) {
         lines.push((if booted(profile) { "time to init" } else { "time" }, time(totals)));
     }
@@ -76,10 +69,16 @@ pub fn troubles(troubles: &[Trouble]) -> Vec<(&str, String)> {
     lines
 }
 
-/// The line that marks a run on the emulated host.
-pub fn host(run: &Run, events: &[Event]) -> Option<(&'static str, String)> {
-    let text = if is_stepped(events) { "emulated" } else { EMULATED };
-    (run.accel() == Accel::Emulated).then(|| ("host", text.to_owned()))
+/// The kernel, the command if there was one, and the host if it was emulated.
+pub fn of_run<'a>(run: &Run, events: &[Event]) -> Vec<(&'a str, String)> {
+    let mut lines = vec![("kernel", machine(run))];
+    if !run.command.is_empty() {
+        lines.push(("command", command(&run.command)));
+    }
+    if run.accel() == Accel::Emulated {
+        lines.push(("host", if is_stepped(events) { "emulated" } else { EMULATED }.to_owned()));
+    }
+    lines
 }
 
 /// The totals, if their times say anything about the guest.

@@ -58,16 +58,8 @@ struct FunctionCost<'p> {
     symbol: Option<&'p str>,
     object: Option<&'p str>,
     mode: Option<&'static str>,
-    calls: u64,
-    own: u64,
-    total: u64,
-}
-
-impl<'p> FunctionCost<'p> {
-    fn new((row, Cost { calls, own, total }): (rows::Row<'p>, Cost)) -> Self {
-        let Keys { symbol, object, mode, .. } = Keys::new(row);
-        Self { symbol, object, mode, calls, own, total }
-    }
+    #[serde(flatten)]
+    cost: Cost,
 }
 
 #[derive(Serialize)]
@@ -157,6 +149,10 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         totals.map(|_| shown.map(field).fold(0, u64::saturating_add))
     };
     let (kernel, user) = (profile.stack_counts(Mode::Kernel), profile.stack_counts(Mode::User));
+    let cost = |&(row, cost)| {
+        let Keys { symbol, object, mode, .. } = Keys::new(row);
+        FunctionCost { symbol, object, mode, cost }
+    };
     let report = Report {
         samples: rankings.iter().map(|ranking| ranking.all.samples).sum(),
         idle: sum(|event| event.idle),
@@ -178,13 +174,8 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         events: rankings.iter().map(|ranking| Event::new(profile, ranking)).collect(),
         rows: rankings.iter().flat_map(rows_of).collect(),
         tree: view.focus.as_ref().map(|focus| tree(profile, view, focus)),
-        functions: exact::costs(profile, view).map(|costs| {
-            costs
-                .into_iter()
-                .take(view.limit.unwrap_or(usize::MAX))
-                .map(FunctionCost::new)
-                .collect()
-        }),
+        functions: exact::costs(profile, view)
+            .map(|it| view.split(&it).0.iter().map(cost).collect()),
     };
     write_value(&report, out)
 }
@@ -247,7 +238,7 @@ fn tree<'p>(profile: &'p Profile, view: &View, focus: &'p Focus) -> Tree<'p> {
             }
         }));
     }
-    Tree { direction: focus.direction.name(), symbol: &focus.symbol, rows }
+    Tree { direction: focus.direction.into(), symbol: &focus.symbol, rows }
 }
 
 /// JSON `text`, with `\u` escapes also for the controls that JSON lets through.

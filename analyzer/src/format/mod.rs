@@ -25,11 +25,12 @@ use std::path::Path;
 
 use tprof_profile::{Accel, Mode, Source};
 
+use self::export::gzip;
 use crate::{Profile, View};
 
 /// A form of report.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[strum(serialize_all = "lowercase")]
 pub enum Format {
     /// For people: what was measured, and then the rows.
     Table,
@@ -47,6 +48,7 @@ pub enum Format {
     /// For the Firefox Profiler: a track for each thread, or for each vCPU if [`View::by`] has it.
     Firefox,
     /// The same, compressed. Only a file's ending asks for it.
+    #[strum(serialize = "firefox")]
     FirefoxGzip,
     /// For Linux perf: a perf.data. Of the view, only the filter counts.
     Perf,
@@ -71,17 +73,7 @@ impl Format {
 
     /// Its name on the command line.
     pub fn name(self) -> &'static str {
-        match self {
-            Self::Table => "table",
-            Self::Json => "json",
-            Self::Folded => "folded",
-            Self::Csv => "csv",
-            Self::Svg => "svg",
-            Self::Pprof => "pprof",
-            Self::Firefox | Self::FirefoxGzip => "firefox",
-            Self::Perf => "perf",
-            Self::Gmon => "gmon",
-        }
+        self.into()
     }
 
     /// Whether it is unfit for a terminal.
@@ -127,7 +119,7 @@ impl Format {
             Self::Svg => svg::write(profile, view, &mut out),
             Self::Pprof => pprof::write(profile, view, &mut out),
             Self::Firefox => firefox::write(profile, view, &mut out),
-            Self::FirefoxGzip => firefox::write_gzip(profile, view, &mut out),
+            Self::FirefoxGzip => gzip(&mut out, |out| firefox::write(profile, view, out)),
             Self::Perf => perf::write(profile, view, &mut out),
             Self::Gmon => gmon::write(profile, view, &mut out),
         }?;

@@ -10,7 +10,7 @@ use super::heading;
 use super::numbers::counted;
 use crate::count::Count;
 use crate::flame::{Caption, Flame, OTHER};
-use crate::text::{printable, shorten};
+use crate::text::clipped;
 use crate::{Profile, View};
 
 /// What fits between the buttons at the top, 1,200 pixels wide.
@@ -22,9 +22,7 @@ const EMPTY: &str = r#"<svg xmlns="http://www.w3.org/2000/svg" width="400" heigh
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     // Widths of different events cannot be set side by side.
-    let Some(event) = profile.main_event(view) else {
-        return write_empty(out);
-    };
+    let Some(event) = profile.main_event(view) else { return write_empty(out) };
     let mut flame = Flame::new();
     let drawn = flame.add(0, (profile, event), &view.filter, |name| name)?;
     let lines = flame.lines();
@@ -63,14 +61,9 @@ pub fn host(profiles: &[&Profile]) -> &'static str {
 }
 
 pub fn options<'a>(title: &str, subtitle: &str) -> Options<'a> {
-    let fitted = |text, chars| {
-        let mut text = printable(text).into_owned();
-        shorten(&mut text, chars);
-        text
-    };
     let mut options = Options::default();
-    options.title = fitted(title, TITLE_CHARS);
-    options.subtitle = Some(fitted(subtitle, SUBTITLE_CHARS));
+    options.title = clipped(title, TITLE_CHARS);
+    options.subtitle = Some(clipped(subtitle, SUBTITLE_CHARS));
     // Not white, which is the colour of a box that did not change.
     options.bgcolors = Some(BackgroundColor::Flat(Color::new(234, 234, 238)));
     options.text_truncate_direction = TextTruncateDirection::Right;

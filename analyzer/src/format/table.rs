@@ -93,7 +93,7 @@ fn write_costs(
     view: &View,
     out: &mut impl Write,
 ) -> io::Result<()> {
-    let (shown, hidden) = costs.split_at(costs.len().min(view.limit.unwrap_or(usize::MAX)));
+    let (shown, hidden) = view.split(costs);
     let share = |part| format!("{:.2}%", percent(part, instructions.max(1)));
     let cells = |Cost { calls, own, total }| {
         vec![grouped(calls), grouped(own), share(own), grouped(total), share(total)]
@@ -113,7 +113,7 @@ fn write_costs(
 
 fn write_rows(rankings: &[Ranking], view: &View, out: &mut impl Write) -> io::Result<()> {
     let rows = side_by_side(rankings);
-    let (shown, hidden) = rows.split_at(rows.len().min(view.limit.unwrap_or(usize::MAX)));
+    let (shown, hidden) = view.split(&rows);
     let titles = rankings.iter().flat_map(|ranking| {
         let share = if rankings.len() == 1 { "share" } else { &ranking.event.name };
         let count = if counts_every_event(ranking.event) { "count" } else { "samples" };
@@ -163,18 +163,21 @@ pub fn write_grid<'p, L: Iterator<Item = (Vec<String>, &'p Row<'p>)>>(
     view: &View,
     out: &mut impl Write,
 ) -> io::Result<()> {
-    let keys = KEYS.into_iter().filter(|&key| view.keeps(key)).map(Column::Key);
-    let columns: Vec<_> = keys.chain(view.keeps(Key::Object).then_some(Column::Mode)).collect();
+    let keys: Vec<_> = KEYS.into_iter().filter(|&key| view.keeps(key)).collect();
+    let has_mode = view.keeps(Key::Object);
     let lines = || {
-        let titles = titles.iter().cloned().chain(columns.iter().map(|it| it.title().to_owned()));
+        let names = keys.iter().map(|key| key.name()).chain(has_mode.then_some("mode"));
         let rows = lines().map(|(mut cells, row)| {
-            cells.extend(columns.iter().map(|column| column.cell(row)));
+            cells.extend(keys.iter().map(|&key| cell(key, row).unwrap_or_else(|| "-".to_owned())));
+            cells.extend(has_mode.then(|| row.mode.map_or("-", mode_name).to_owned()));
             cells
         });
-        [titles.collect()].into_iter().chain(rows)
+        [titles.iter().cloned().chain(names.map(String::from)).collect()].into_iter().chain(rows)
     };
-    let is_number = titles.iter().map(|_| true).chain(columns.iter().map(|it| it.is_number()));
-    grid::write(&is_number.collect::<Vec<_>>(), lines, out)
+    let mut is_number = vec![true; titles.len()];
+    is_number.extend(keys.iter().map(|key| matches!(key, Key::Cpu | Key::Pid | Key::Tid)));
+    is_number.extend(has_mode.then_some(false));
+    grid::write(&is_number, lines, out)
 }
 
 /// Some `samples` of each ranking, in words.
@@ -204,46 +207,25 @@ fn write_filtered(rankings: &[Ranking], out: &mut impl Write) -> io::Result<()> 
     }
 }
 
-#[derive(Clone, Copy)]
-enum Column {
-    Key(Key),
-    Mode,
-}
-
-impl Column {
-    fn title(self) -> &'static str {
-        match self {
-            Self::Key(key) => key.name(),
-            Self::Mode => "mode",
-        }
-    }
-
-    fn is_number(self) -> bool {
-        matches!(self, Self::Key(Key::Cpu | Key::Pid | Key::Tid))
-    }
-
-    fn cell(self, row: &Row) -> String {
-        let number = |number: u32| number.to_string();
-        let text = |text| printable(text).into_owned();
-        let cell = match self {
-            Self::Key(Key::Cpu) => row.cpu.map(number),
-            Self::Key(Key::Pid) => row.pid.map(number),
-            Self::Key(Key::Tid) => row.tid.map(number),
-            Self::Key(Key::Comm) => row.comm.map(text),
-            Self::Key(Key::Address) => row.address.map(|address| format!("{address:#018x}")),
-            Self::Key(Key::Data) => row.data.map(|address| format!("{address:#018x}")),
-            Self::Key(Key::Symbol) => row.function.map(|function| match row.offset {
-                Some(offset) => format!("{}+{offset:#x}", text(function.name())),
-                None => text(function.name()),
-            }),
-            Self::Key(Key::Object) => row.object.map(|object| text(object.short())),
-            Self::Key(Key::Line) => row.file.map(|file| match row.line {
-                Some(line) => format!("{}:{line}", text(file)),
-                None => text(file),
-            }),
-            Self::Key(Key::Task) => None,
-            Self::Mode => row.mode.map(|mode| mode_name(mode).to_owned()),
-        };
-        cell.unwrap_or_else(|| "-".to_owned())
+fn cell(key: Key, row: &Row) -> Option<String> {
+    let number = |number: u32| number.to_string();
+    let text = |text| printable(text).into_owned();
+    match key {
+        Key::Cpu => row.cpu.map(number),
+        Key::Pid => row.pid.map(number),
+        Key::Tid => row.tid.map(number),
+        Key::Comm => row.comm.map(text),
+        Key::Address => row.address.map(|address| format!("{address:#018x}")),
+        Key::Data => row.data.map(|address| format!("{address:#018x}")),
+        Key::Symbol => row.function.map(|function| match row.offset {
+            Some(offset) => format!("{}+{offset:#x}", text(function.name())),
+            None => text(function.name()),
+        }),
+        Key::Object => row.object.map(|object| text(object.short())),
+        Key::Line => row.file.map(|file| match row.line {
+            Some(line) => format!("{}:{line}", text(file)),
+            None => text(file),
+        }),
+        Key::Task => None,
     }
 }

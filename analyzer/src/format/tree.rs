@@ -11,22 +11,17 @@ use crate::{Focus, printable};
 
 pub fn write(tree: &Tree, focus: &Focus, out: &mut impl Write) -> io::Result<()> {
     if tree.lines.is_empty() {
-        return writeln!(
-            out,
-            "No samples that pass the filters are in {}.",
-            printable(&focus.symbol)
-        );
+        let symbol = printable(&focus.symbol);
+        return writeln!(out, "No samples that pass the filters are in {symbol}.");
     }
     let count =
         if counts_every_event(tree.event) { printable(&tree.event.name) } else { "samples".into() };
-    let titles = ["calls", "total", "own", &count, "object", focus.direction.name()];
+    let titles = ["calls", "total", "own", &count, "object", focus.direction.into()];
     let first = usize::from(!tree.has_calls);
     let lines = || {
         let rows = tree.lines.iter().map(|line| cells(line, tree.all));
-        [titles.map(String::from).to_vec()]
-            .into_iter()
-            .chain(rows)
-            .map(|mut it| it.split_off(first))
+        let all = [titles.map(String::from).to_vec()].into_iter().chain(rows);
+        all.map(|mut cells| cells.split_off(first))
     };
     grid::write(&[true, true, true, true, false, false][first..], lines, out)
 }

@@ -74,10 +74,9 @@ pub fn run(wants_self_test: bool) -> anyhow::Result<u8> {
         }
     }
     terminal::print(&out)?;
-    let mut passes = true;
     if wants_self_test {
         terminal::print(facts::describe().as_bytes())?;
-        passes = self_test::run(has_kvm, needs_emulation)?;
     }
+    let passes = !wants_self_test || self_test::run(has_kvm, needs_emulation)?;
     Ok(if runs_linux && passes { 0 } else { status::FAILURE })
 }

@@ -97,16 +97,10 @@ pub fn run(args: Args) -> Result<u8> {
     // No callers are shown, so no stacks are walked.
     recording.settings.call_graph = false;
     options.recording = Some(recording);
-    let mut view = LiveView::default();
-    view.accumulate = args.accumulate;
-    view.counters = args.counters;
-    view.kernel_only = args.kernel_only;
-    let dashboard = Dashboard {
-        live: LiveProfile::default(),
-        view,
-        interval: args.interval,
-        interval_start: None,
-    };
+    let Args { accumulate, counters, kernel_only, interval, .. } = args;
+    let view = LiveView { accumulate, counters, kernel_only };
+    let dashboard =
+        Dashboard { live: LiveProfile::default(), view, interval, interval_start: None };
 
     let status = Status::start();
     let run = Run::prepare(&options)?;

@@ -10,28 +10,18 @@ mod x86;
 
 use std::ops::Range;
 
-use tprof_profile::{Arch, Frame, Mapping, ObjectKind, Symbol};
+use tprof_profile::{Arch, Mapping, ObjectKind, Symbol};
 
-use self::arm::{A64, Words};
 use self::x86::X86;
 use super::Function;
 use super::code::FunctionCode;
 use crate::symbol_index::SymbolIndex;
 use crate::{Profile, printable};
 
-pub trait InstructionSet {
-    /// Decodes from now on in the mode in which `frame` was sampled.
-    fn set_mode(&mut self, _frame: &Frame) {}
+/// Tells what an address is called.
+type NameOf<'a> = &'a dyn Fn(u64) -> Option<String>;
 
-    /// The instruction that `bytes` start with, if any. `name` tells what an address is called.
-    fn decode(
-        &mut self,
-        bytes: &[u8],
-        ip: u64,
-        name: &dyn Fn(u64) -> Option<String>,
-    ) -> Option<Decoded>;
-}
-
+/// The instruction that some bytes start with.
 pub struct Decoded {
     pub length: usize,
     pub text: String,
@@ -44,7 +34,7 @@ pub struct Row {
 }
 
 pub struct Disassembler<'p> {
-    set: Box<dyn InstructionSet>,
+    x86: X86,
     names: TargetNames<'p>,
 }
 
@@ -58,11 +48,6 @@ struct TargetNames<'p> {
 
 impl<'p> Disassembler<'p> {
     pub fn new(profile: &'p Profile) -> Self {
-        let set: Box<dyn InstructionSet> = match profile.arch() {
-            Arch::X86_64 => Box::new(X86::new()),
-            Arch::Arm64 => Box::new(A64),
-            _ => Box::new(Words),
-        };
         let targets = profile.code.iter().flat_map(|code| &code.targets);
         let symbols: Vec<_> = targets.chain(&profile.symbols).collect();
         let index = SymbolIndex::new(symbols.iter().copied());
@@ -70,7 +55,7 @@ impl<'p> Disassembler<'p> {
             |it: &&Mapping| profile.objects[it.object as usize].kind() == ObjectKind::Kernel;
         // Linux has two: one while it starts, and the final one.
         let images = profile.mappings.iter().filter(is_image).take(2).copied().collect();
-        Self { set, names: TargetNames { symbols, index, profile, images } }
+        Self { x86: X86::new(), names: TargetNames { symbols, index, profile, images } }
     }
 
     pub fn rows(&mut self, function: &Function, code: &FunctionCode) -> Vec<Row> {
@@ -94,9 +79,14 @@ impl<'p> Disassembler<'p> {
         // A function that changes the mode is decoded by the sample before, or else by its first.
         let before = function.leaves.range(..=offset).next_back();
         if let Some((_, frame)) = before.or(function.leaves.first_key_value()) {
-            self.set.set_mode(frame);
+            self.x86.set_mode(frame);
         }
-        let decoded = self.set.decode(bytes, ip, &|target| self.names.of(function, target));
+        let name = |target| self.names.of(function, target);
+        let decoded = match self.names.profile.arch() {
+            Arch::X86_64 => self.x86.decode(bytes, ip, &name),
+            Arch::Arm64 => arm::a64(bytes, ip, &name),
+            _ => arm::bare_word(bytes),
+        };
         let next_sample = function.samples.range(offset + 1..).next();
         let room = next_sample.and_then(|(next, _)| usize::try_from(next - offset).ok());
         let length = match (decoded, room) {

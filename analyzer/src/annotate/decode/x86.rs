@@ -3,7 +3,7 @@
 use iced_x86::{Decoder, DecoderOptions, Formatter, GasFormatter, OpKind, Register};
 use tprof_profile::Frame;
 
-use super::{Decoded, InstructionSet};
+use super::{Decoded, NameOf};
 
 /// Where operands start, as in objdump.
 const OPERAND_COLUMN: u32 = 7;
@@ -25,19 +25,13 @@ impl X86 {
         options.set_show_zero_displacements(true);
         Self { formatter, bitness: 64 }
     }
-}
 
-impl InstructionSet for X86 {
-    fn set_mode(&mut self, frame: &Frame) {
+    /// Decodes from now on in the mode in which `frame` was sampled.
+    pub fn set_mode(&mut self, frame: &Frame) {
         self.bitness = frame.x86_bits.filter(|bits| matches!(bits, 16 | 32)).unwrap_or(64);
     }
 
-    fn decode(
-        &mut self,
-        bytes: &[u8],
-        ip: u64,
-        name: &dyn Fn(u64) -> Option<String>,
-    ) -> Option<Decoded> {
+    pub fn decode(&mut self, bytes: &[u8], ip: u64, name: NameOf) -> Option<Decoded> {
         let instruction = Decoder::with_ip(self.bitness, bytes, ip, DecoderOptions::NONE).decode();
         if instruction.is_invalid() {
             return None;

@@ -18,7 +18,7 @@ use tprof_profile::{Mode, Sample};
 
 use self::records::{OptionalFields, Thread};
 use self::spans::{AddressSpace, PerfFrame, Span};
-use super::export::{check_frames, outwards};
+use super::export::{check_frames, outwards, timeline};
 use crate::names::UNKNOWN;
 use crate::{Profile, View};
 
@@ -38,7 +38,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     if profile.events.is_empty() {
         return Err(io::Error::other("the profile has no events, and a perf.data needs one"));
     }
-    let samples = profile.timeline(view)?;
+    let samples = timeline(profile, view)?;
     check_frames(profile, samples.iter().map(|sample| sample.stack), MAX_FRAMES)?;
     let (frames, spans) = spans::build(profile);
     let data_addresses = samples.iter().any(|sample| sample.data_address.is_some());
@@ -111,15 +111,9 @@ impl RecordWriter<'_> {
             chain.push(frame.address);
         }
         let leaf = frames[profile.stacks[sample.stack as usize].frame as usize];
+        let leaf = (leaf.mode, leaf.address);
         let period = profile.events[sample.event as usize].period.saturating_mul(sample.span());
-        self.put(&records::sample(
-            sample,
-            thread,
-            (leaf.mode, leaf.address),
-            period,
-            &chain,
-            optional,
-        ))
+        self.put(&records::sample(sample, thread, leaf, period, &chain, optional))
     }
 
     /// Returns the sample's thread, and the process that perf has it in.

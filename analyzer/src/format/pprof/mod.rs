@@ -5,14 +5,13 @@
 
 mod messages;
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 
-use flate2::{Compression, write::GzEncoder};
 use foldhash::HashMap;
 use prost::Message;
 
 use self::messages::{Function, Label, Line, Location, Mapping, Sample, Text, ValueType};
-use super::export::{check_frames, event_name, is_time, outwards};
+use super::export::{check_frames, event_name, gzip, is_time, outwards};
 use super::{heading, mode_name};
 use crate::buckets::Bucket;
 use crate::names::UNKNOWN;
@@ -23,23 +22,19 @@ use crate::{Profile, View};
 const MAX_FRAMES: u64 = 1 << 27;
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
-    let mut counts: Vec<_> = profile
-        .counts
-        .periods()
-        .filter(|&(bucket, _)| view.filter.keeps(profile, bucket))
-        .collect();
+    let mut counts: Vec<_> = view.filter.apply(profile).collect();
     check_frames(profile, counts.iter().map(|(bucket, _)| bucket.stack), MAX_FRAMES)?;
     counts.sort_unstable_by_key(|(it, _)| (it.event, it.stack, it.task, it.cpu, it.data_address));
     let shown_first = counts.first().map_or(0, |(bucket, _)| bucket.event as usize);
 
-    let mut out = BufWriter::new(GzEncoder::new(out, Compression::default()));
     let mut tables = Tables::new(profile);
-    for (bucket, count) in counts {
-        let samples = vec![tables.sample(bucket, count)];
-        out.write_all(&messages::Profile { samples, ..Default::default() }.encode_to_vec())?;
-    }
-    out.write_all(&tables.finish(shown_first).encode_to_vec())?;
-    out.into_inner()?.finish().map(drop)
+    gzip(out, |out| {
+        for (bucket, count) in counts {
+            let samples = vec![tables.sample(bucket, count.periods)];
+            out.write_all(&messages::Profile { samples, ..Default::default() }.encode_to_vec())?;
+        }
+        out.write_all(&tables.finish(shown_first).encode_to_vec())
+    })
 }
 
 /// All that the samples so far refer to.
@@ -57,14 +52,8 @@ struct Tables<'p> {
 
 impl<'p> Tables<'p> {
     fn new(profile: &'p Profile) -> Self {
-        let mut tables = Self {
-            profile,
-            message: messages::Profile::default(),
-            texts: HashMap::default(),
-            functions: HashMap::default(),
-            locations: HashMap::default(),
-            mappings: HashMap::default(),
-        };
+        let (message, texts, functions, locations, mappings) = Default::default();
+        let mut tables = Self { profile, message, texts, functions, locations, mappings };
         // The format requires string 0 to be empty.
         tables.text("");
         tables
