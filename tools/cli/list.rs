@@ -3,8 +3,7 @@
 use std::fmt::Write as _;
 
 use anyhow::{Context, bail};
-use tprof_analyzer::printable;
-use tprof_profile::Source;
+use tprof_analyzer::{printable, source_name};
 use tprof_sampler::{Catalog, Event, Listed, MAX_EVENTS, check_host_pmu};
 use tprof_vpmu::{Check, Choice, Family, Quirk, Spec};
 
@@ -40,10 +39,6 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     Ok(crate::terminal::print(out.as_bytes())?)
 }
 
-fn source_name(source: Source) -> String {
-    format!("{source:?}").to_lowercase()
-}
-
 fn named_events(out: &mut String, lists: &[String]) -> anyhow::Result<()> {
     let events: Result<Vec<_>, _> = lists.iter().map(|it| Event::parse_list(it)).collect();
     let events = events?.concat();
@@ -57,7 +52,7 @@ fn named_events(out: &mut String, lists: &[String]) -> anyhow::Result<()> {
                 source = Err("KVM has no such statistic".to_owned());
             }
         }
-        let source = source.map_or_else(|why| format!("no: {why}"), source_name);
+        let source = source.map_or_else(|why| format!("no: {why}"), |it| source_name(it).into());
         let code = if event.counter.is_software() { "-".into() } else { event.counter.to_string() };
         writeln!(out, "{:width$}  {code:21}  {source}", printable(&name))?;
     }

@@ -23,15 +23,19 @@ pub use counts::Counts;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+use strum::VariantArray;
 use tprof_profile::{Accel, Mode, Source};
 
 use self::export::gzip;
 use crate::{Profile, View};
 
 /// A form of report.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum Format {
+    /// [`Self::Firefox`], compressed. Only a file's ending asks for it.
+    #[strum(serialize = "firefox")]
+    FirefoxGzip,
     /// For people: what was measured, and then the rows.
     Table,
     /// For programs: one object with the totals and the rows.
@@ -47,9 +51,6 @@ pub enum Format {
     Pprof,
     /// For the Firefox Profiler: a track for each thread, or for each vCPU if [`View::by`] has it.
     Firefox,
-    /// The same, compressed. Only a file's ending asks for it.
-    #[strum(serialize = "firefox")]
-    FirefoxGzip,
     /// For Linux perf: a perf.data. Of the view, only the filter counts.
     Perf,
     /// For GNU gprof: the kernel's samples of one event, and a call profile's arcs. Of the view,
@@ -58,18 +59,8 @@ pub enum Format {
 }
 
 impl Format {
-    /// Every format that can be asked for by name.
-    pub const ALL: &[Self] = &[
-        Self::Table,
-        Self::Json,
-        Self::Folded,
-        Self::Csv,
-        Self::Svg,
-        Self::Pprof,
-        Self::Firefox,
-        Self::Perf,
-        Self::Gmon,
-    ];
+    /// Every format that can be asked for by name: all but the first.
+    pub const ALL: &[Self] = Self::VARIANTS.split_at(1).1;
 
     /// Its name on the command line.
     pub fn name(self) -> &'static str {
@@ -144,7 +135,8 @@ fn mode_name(mode: Mode) -> &'static str {
     }
 }
 
-pub(crate) fn source_name(source: Source) -> &'static str {
+/// The word for `source` in every report.
+pub fn source_name(source: Source) -> &'static str {
     match source {
         Source::Timer => "timer",
         Source::Hardware => "hardware",

@@ -71,9 +71,8 @@ impl PmuJournalReader {
                 }
                 _ => continue,
             };
-            let line = Line { time_ns, cpu, place, subject };
             if let Some(trace) = &mut self.trace {
-                trace.add(&line)?;
+                trace.add(&Line { time_ns, cpu, place, subject })?;
             }
         }
         if let Some(trace) = &mut self.trace {

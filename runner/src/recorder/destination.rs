@@ -64,11 +64,8 @@ impl Destination {
             Err(error) if error.kind() == ErrorKind::NotFound => can_create().map(|()| false),
             Err(error) => Err(error),
         };
-        Ok(Self {
-            is_stream: is_stream.map_err(Error::file(VERB, path))?,
-            asked: path.into(),
-            real,
-        })
+        let is_stream = is_stream.map_err(Error::file(VERB, path))?;
+        Ok(Self { asked: path.into(), real, is_stream })
     }
 
     /// Starts the profile with `first`.

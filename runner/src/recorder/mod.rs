@@ -5,16 +5,16 @@
 pub(crate) mod code_extractor;
 mod completer;
 mod destination;
-mod header;
 
 use std::path::Path;
+use std::time::SystemTime;
 
+use tprof_introspect::Arch;
 use tprof_profile::{Batch, End, Run, Trouble};
 
 use self::completer::BatchCompleter;
 pub(crate) use self::destination::old_name;
 use self::destination::{Destination, Output};
-pub(crate) use self::header::header;
 use crate::Error;
 use crate::image::Image;
 
@@ -45,13 +45,8 @@ impl Recorder {
     /// given their names.
     pub(crate) fn new(path: Option<&Path>, max_size: Option<u64>) -> Result<Self, Error> {
         let destination = path.map(Destination::check).transpose()?;
-        Ok(Self {
-            completer: BatchCompleter::new(),
-            destination,
-            output: None,
-            max_size,
-            is_full: false,
-        })
+        let completer = BatchCompleter::new();
+        Ok(Self { completer, destination, output: None, max_size, is_full: false })
     }
 
     /// The profile's file, once it has been created.
@@ -108,6 +103,22 @@ impl Recorder {
         }
         Ok(Some(last))
     }
+}
+
+/// Describes the kernel of `image`, for a run that starts now. The caller adds the rest.
+pub(crate) fn header(image: &Image) -> Run {
+    let mut run = Run::default();
+    run.set_arch(match image.kernel.arch() {
+        Arch::Arm64 => tprof_profile::Arch::Arm64,
+        Arch::Arm => tprof_profile::Arch::Arm,
+        Arch::X86 => tprof_profile::Arch::X86_64,
+    });
+    run.kernel.clone_from(&image.name);
+    run.kernel_release = image.kernel.version().unwrap_or_default().to_owned();
+    run.kernel_build_id = image.kernel.build_id().to_vec();
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+    run.started_ns = now.as_nanos().try_into().unwrap_or_default();
+    run
 }
 
 /// Drops lines of the kernel's reports, from the last on, until `batch` fits in `room` bytes.

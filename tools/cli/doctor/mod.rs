@@ -46,15 +46,10 @@ pub fn run(wants_self_test: bool) -> anyhow::Result<u8> {
             "none is needed to find hot code; other events need a host with a PMU".to_owned(),
         )),
     };
-    let seccomp = match tprof_machine::check_seccomp() {
-        Ok(()) => Ok("runs are confined".to_owned()),
-        Err(why) => Err((
-            why.to_string(),
-            "use a kernel with CONFIG_SECCOMP_FILTER, in a container that allows seccomp(2)".into(),
-        )),
-    };
+    let seccomp = tprof_machine::check_seccomp().map(|()| "runs are confined".to_owned());
+    let cure = "use a kernel with CONFIG_SECCOMP_FILTER, in a container that allows seccomp(2)";
+    let seccomp = seccomp.map_err(|why| (why.to_string(), cure.to_owned()));
     let runs_linux = linux.is_ok() || emulated.is_ok();
-
     let (has_kvm, needs_emulation) = (kvm.is_ok(), linux.is_err() && emulated.is_ok());
 
     let mut out = Vec::new();

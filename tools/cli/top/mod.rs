@@ -69,9 +69,8 @@ impl Dashboard {
         let is_over = since.elapsed() >= self.interval && !is_empty_end;
         if is_over {
             // Intervals do not drift, unless we have fallen a whole one behind.
-            let is_on_time =
-                since.elapsed().checked_sub(self.interval).map(|it| it < self.interval);
-            *since = if is_on_time == Some(true) { *since + self.interval } else { Instant::now() };
+            let end = *since + self.interval;
+            *since = if end.elapsed() < self.interval { end } else { Instant::now() };
             self.live.end_interval();
         }
         Ok(is_over)
