@@ -172,8 +172,8 @@ fn report(old: &Profile, new: &Profile, u: &mut Unstructured) -> Result<()> {
     let (command, name) = (u.arbitrary::<u8>()?, *u.choose(&NAMES)?);
     let (keys, options) = u.arbitrary::<(u16, u16)>()?;
     let is_on = |bit: u8| options >> bit & 1 == 1;
-    let mut view = View::default();
-    view.by = (0..).zip(Key::ALL).filter(|(bit, _)| keys >> bit & 1 == 1).map(|it| *it.1).collect();
+    let by = (0..).zip(Key::ALL).filter(|(bit, _)| keys >> bit & 1 == 1).map(|it| *it.1).collect();
+    let mut view = View { by, ..View::default() };
     view.limit = is_on(0).then_some(u.int_in_range(0..=3)?);
     let direction = if is_on(1) { Direction::Callers } else { Direction::Callees };
     view.focus = is_on(2).then(|| Focus::new(direction, name));

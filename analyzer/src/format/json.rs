@@ -149,10 +149,11 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         totals.map(|_| shown.map(field).fold(0, u64::saturating_add))
     };
     let (kernel, user) = (profile.stack_counts(Mode::Kernel), profile.stack_counts(Mode::User));
-    let cost = |&(row, cost)| {
+    let cost = |(row, cost)| {
         let Keys { symbol, object, mode, .. } = Keys::new(row);
         FunctionCost { symbol, object, mode, cost }
     };
+    let costs = exact::costs(profile, view);
     let report = Report {
         samples: rankings.iter().map(|ranking| ranking.all.samples).sum(),
         idle: sum(|event| event.idle),
@@ -174,8 +175,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         events: rankings.iter().map(|ranking| Event::new(profile, ranking)).collect(),
         rows: rankings.iter().flat_map(rows_of).collect(),
         tree: view.focus.as_ref().map(|focus| tree(profile, view, focus)),
-        functions: exact::costs(profile, view)
-            .map(|it| view.split(&it).0.iter().map(cost).collect()),
+        functions: costs.as_ref().map(|it| view.split(it).0.iter().copied().map(cost).collect()),
     };
     write_value(&report, out)
 }
