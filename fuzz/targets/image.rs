@@ -23,7 +23,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         2 => files::arm64_image(contents),
         3 => files::zboot(contents),
         4 => files::zimage(contents),
-        _ => return programs(Program::in_initrd(contents)),
+        _ => return programs(Program::try_in_initrd(contents).unwrap_or_default()),
     };
     for &[low, high, flip] in changes.as_chunks().0 {
         if let Some(byte) = file.get_mut(usize::from(u16::from_le_bytes([low, high])) % 0x280) {

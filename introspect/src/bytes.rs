@@ -24,3 +24,9 @@ pub(crate) fn u64_at(bytes: &[u8], at: usize) -> Option<u64> {
 pub(crate) fn has(bytes: &[u8], at: usize, magic: &[u8]) -> bool {
     bytes.get(at..).is_some_and(|rest| rest.starts_with(magic))
 }
+
+/// The bytes before the first zero, and at most `limit` of them.
+pub(crate) fn c_string(bytes: &[u8], limit: usize) -> &[u8] {
+    let bytes = bytes.get(..limit).unwrap_or(bytes);
+    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
+}

@@ -79,6 +79,13 @@ pub trait VirtualMemory {
     }
 }
 
+/// Reads `N` 64-bit words.
+pub(crate) fn words<const N: usize>(memory: &impl VirtualMemory, at: u64) -> Option<[u64; N]> {
+    let mut bytes = [[0; 8]; N];
+    memory.read(VirtAddr(at), bytes.as_flattened_mut())?;
+    Some(bytes.map(u64::from_le_bytes))
+}
+
 fn read_array<const N: usize>(
     memory: &(impl VirtualMemory + ?Sized),
     at: VirtAddr,

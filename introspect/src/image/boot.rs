@@ -15,21 +15,13 @@ pub enum Boot {
     Pvh,
 }
 
-impl Boot {
-    const ALL: [Self; 3] = [Self::Multiboot, Self::Elf, Self::Pvh];
-
-    fn name(self) -> &'static str {
-        match self {
+impl fmt::Display for Boot {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
             Self::Multiboot => "multiboot",
             Self::Elf => "elf",
             Self::Pvh => "pvh",
-        }
-    }
-}
-
-impl fmt::Display for Boot {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.name())
+        })
     }
 }
 
@@ -43,6 +35,7 @@ impl FromStr for Boot {
     type Err = UnknownBoot;
 
     fn from_str(word: &str) -> Result<Self, UnknownBoot> {
-        Self::ALL.into_iter().find(|boot| boot.name() == word).ok_or(UnknownBoot)
+        let all = [Self::Multiboot, Self::Elf, Self::Pvh];
+        all.into_iter().find(|boot| boot.to_string() == word).ok_or(UnknownBoot)
     }
 }

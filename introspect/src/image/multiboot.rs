@@ -28,13 +28,6 @@ impl Header {
         Some(Self { offset, flags })
     }
 
-    pub fn check_required_flags(&self) -> Result<(), ImageError> {
-        match self.flags & UNDEFINED_REQUIRED_FLAGS {
-            0 => Ok(()),
-            _ => Err(ImageError::MalformedMultiboot("it sets one of the undefined flags 3 to 15")),
-        }
-    }
-
     /// What the address fields say, if there are any.
     pub fn plan(&self, file: &[u8]) -> Result<Option<LoadPlan>, ImageError> {
         if self.flags & HAS_ADDRESSES == 0 {
@@ -66,7 +59,11 @@ impl LoadPlan {
     pub fn multiboot(file: &[u8]) -> Result<Self, ImageError> {
         let header = Header::find(file);
         let header = header.ok_or(ImageError::MalformedMultiboot("it is missing"))?;
-        header.check_required_flags()?;
+        if header.flags & UNDEFINED_REQUIRED_FLAGS != 0 {
+            return Err(ImageError::MalformedMultiboot(
+                "it sets one of the undefined flags 3 to 15",
+            ));
+        }
         match header.plan(file)? {
             Some(plan) => Ok(plan),
             None => Self::of_elf(file, |elf| elf.physical_entry()?.try_into().ok()),

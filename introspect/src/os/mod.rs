@@ -85,7 +85,7 @@ impl GuestOs {
     /// Whether the kernel has panicked. `read` gives the 32 bits at a link-time address.
     pub fn has_panicked(&self, read: impl FnOnce(VirtAddr) -> Option<u32>) -> Option<bool> {
         match self {
-            Self::Linux(linux) => linux.has_panicked(read),
+            Self::Linux(linux) => Some(read(linux.panic_cpu?)? != u32::MAX),
             Self::Bare => None,
         }
     }

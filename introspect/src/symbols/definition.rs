@@ -97,7 +97,8 @@ impl Definition {
 
 /// The definitions of one source, kept within the limits.
 pub(crate) struct Definitions {
-    all: Vec<Definition>,
+    /// Added to only by [`Self::push`].
+    pub all: Vec<Definition>,
     budget: SymbolBudget,
 }
 
@@ -117,14 +118,6 @@ impl Definitions {
         }
         self.all.push(definition);
         Ok(())
-    }
-
-    pub fn as_slice(&self) -> &[Definition] {
-        &self.all
-    }
-
-    pub(super) fn into_vec(self) -> Vec<Definition> {
-        self.all
     }
 
     /// Type letters overstate what is code: `W` is also weak data, and the linker's own symbols

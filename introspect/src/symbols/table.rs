@@ -49,7 +49,7 @@ pub struct SymbolTable {
 impl SymbolTable {
     /// Derives the functions. None without a size reaches past one of `section_ends`.
     pub(crate) fn new(definitions: Definitions, section_ends: Vec<u64>) -> Self {
-        let mut definitions = definitions.into_vec();
+        let mut definitions = definitions.all;
         definitions.sort_by_key(|definition| definition.address);
         let placed: Vec<_> = definitions.iter().filter(|it| it.kind != Kind::Absolute).collect();
 
@@ -72,12 +72,8 @@ impl SymbolTable {
                 (size, _) => start.saturating_add(size.max(1)),
             };
             if start < end {
-                functions.push(Function {
-                    start,
-                    end,
-                    is_sized: best.size != 0,
-                    name: best.name.clone(),
-                });
+                let (is_sized, name) = (best.size != 0, best.name.clone());
+                functions.push(Function { start, end, is_sized, name });
             }
         }
         Self { functions, definitions }

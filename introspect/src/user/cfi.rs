@@ -96,11 +96,8 @@ pub(crate) fn function_starts(address: u64, eh_frame: &[u8]) -> impl Iterator<It
 impl Cfi {
     pub fn new(eh_frame: Section, debug_frame: Section) -> Self {
         let mut entries = index(&eh_frame.as_eh_frame(), &eh_frame.bases(), Kind::EhFrame);
-        entries.extend(index(
-            &debug_frame.as_debug_frame(),
-            &debug_frame.bases(),
-            Kind::DebugFrame,
-        ));
+        let bases = debug_frame.bases();
+        entries.extend(index(&debug_frame.as_debug_frame(), &bases, Kind::DebugFrame));
         entries.sort_by_key(|entry| entry.code.start);
         Self { eh_frame, debug_frame, entries }
     }

@@ -71,7 +71,7 @@ impl Header {
 
     /// Reads a file through `read`, which fills a buffer from an offset.
     pub fn in_file(read: impl Fn(u64, &mut [u8]) -> Option<()>) -> Option<Self> {
-        Self::read(read, |note, _| Some(note.p_offset(LE)), |_| Some(()))
+        Self::read(read, |note, _| Some(note.p_offset(LE)), false)
     }
 
     /// Reads the header that is mapped at `at`. It is `None` if a part of it is not present.
@@ -79,16 +79,16 @@ impl Header {
         Self::read(
             |offset, into| memory.read(VirtAddr(at) + offset, into),
             |note, base| note.p_vaddr(LE).checked_sub(base?),
-            |notes| notes,
+            true,
         )
     }
 
-    /// `locate` gives a note segment's distance from the header. `tolerate` says whether the header
-    /// stands, given whether that segment could be read.
+    /// `locate` gives a note segment's distance from the header. If `needs_notes`, a segment that
+    /// cannot be read makes the whole header `None`.
     fn read(
         read: impl Fn(u64, &mut [u8]) -> Option<()>,
         locate: impl Fn(&RawSegment, Option<u64>) -> Option<u64>,
-        tolerate: impl Fn(Option<()>) -> Option<()>,
+        needs_notes: bool,
     ) -> Option<Self> {
         let mut bytes = [0; size_of::<Raw>()];
         read(0, &mut bytes)?;
@@ -103,7 +103,10 @@ impl Header {
             let mut notes = [0; MAX_NOTE_BYTES];
             let size = usize::try_from(segment.p_filesz(LE)).ok()?.min(MAX_NOTE_BYTES);
             let notes = &mut notes[..size];
-            tolerate(locate(segment, header.base).and_then(|at| read(at, notes)))?;
+            if locate(segment, header.base).and_then(|at| read(at, notes)).is_none() && needs_notes
+            {
+                return None;
+            }
             header.take_notes(notes, segment.p_align(LE));
         }
         Some(header)

@@ -11,6 +11,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::Program;
+use crate::bytes::c_string;
 use crate::image::budget::ByteBudget;
 use crate::image::elf;
 use crate::image::{Compression, Decompressor, ImageError};
@@ -57,28 +58,18 @@ impl InitrdPrograms {
 }
 
 impl Program {
-    /// The programs in an initrd, by path. Of a corrupt one or a bomb, those found until that
-    /// shows.
-    pub fn in_initrd(initrd: &[u8]) -> Vec<Self> {
-        programs(initrd).0
-    }
-
-    /// The same, but a decompression bomb is an error.
+    /// The programs in an initrd, by path. Of a corrupt one, those found until that shows. A
+    /// decompression bomb is an error.
     pub fn try_in_initrd(initrd: &[u8]) -> Result<Vec<Self>, ImageError> {
-        let (programs, refusal) = programs(initrd);
-        refusal.map_or(Ok(programs), Err)
+        let bytes_left = ByteBudget::new(PROGRAMS_GRANT).earn(initrd.len());
+        let mut found = InitrdPrograms { by_path: BTreeMap::new(), bytes_left };
+        match read_archives(initrd, &mut found) {
+            Err(limit @ (ImageError::Bomb { .. } | ImageError::TooManyPrograms)) => Err(limit),
+            // The guest's kernel will complain of any damage, and may well have the memory that we
+            // lack.
+            _ => Ok(found.by_path.into_values().collect()),
+        }
     }
-}
-
-/// The programs up to the end or the first damage, and the limit if that is what stopped the
-/// search.
-fn programs(initrd: &[u8]) -> (Vec<Program>, Option<ImageError>) {
-    let bytes_left = ByteBudget::new(PROGRAMS_GRANT).earn(initrd.len());
-    let mut found = InitrdPrograms { by_path: BTreeMap::new(), bytes_left };
-    // The guest's kernel will complain of any damage, and may well have the memory that we lack.
-    let error = read_archives(initrd, &mut found).err();
-    let is_limit = |it: &_| matches!(it, ImageError::Bomb { .. } | ImageError::TooManyPrograms);
-    (found.by_path.into_values().collect(), error.filter(is_limit))
 }
 
 fn read_archives(mut rest: &[u8], found: &mut InitrdPrograms) -> Result<(), ImageError> {
@@ -128,7 +119,7 @@ fn read_member(input: &mut impl Read, found: &mut InitrdPrograms) -> io::Result<
     let mut name = Vec::new();
     let padded = (HEADER_SIZE as u64 + name_size).next_multiple_of(4) - HEADER_SIZE as u64;
     input.take(padded).read_to_end(&mut name)?;
-    let name = String::from_utf8_lossy(name.split(|&byte| byte == 0).next().unwrap_or_default());
+    let name = String::from_utf8_lossy(c_string(&name, name.len()));
     let path = format!("/{}", name.trim_start_matches("./").trim_start_matches('/'));
 
     let (mut contents, mut bytes) = (input.take(size), Vec::new());

@@ -15,6 +15,7 @@ use arrayvec::ArrayVec;
 use rustc_hash::FxBuildHasher;
 
 use super::compare::{ALL_PAGES, CodeAt, Pages, choose};
+use super::programs::Match;
 use super::{Header, PAGE, PAGE_SIZE, Programs, page_of};
 use crate::image::elf::MAX_BUILD_ID;
 use crate::memory::{VirtAddr, VirtualMemory};
@@ -390,7 +391,7 @@ fn recognise(programs: &Programs, memory: &impl VirtualMemory, address: u64) -> 
     });
     let compared: ArrayVec<_, MAX_PAGES_COMPARED> = present.take(MAX_PAGES_COMPARED).collect();
     let loaded = compared.iter().find_map(|&(page, found)| {
-        let (program, linked) = found?.one()?;
+        let Match::One((program, linked)) = found? else { return None };
         let header = programs.get(program)?.header.clone();
         Some(Loaded { header, bias: page.wrapping_sub(linked) }).filter(|it| it.covers(address))
     })?;

@@ -27,15 +27,6 @@ pub(super) enum Match<T> {
     Several,
 }
 
-impl<T> Match<T> {
-    pub fn one(self) -> Option<T> {
-        match self {
-            Self::One(it) => Some(it),
-            Self::Several => None,
-        }
-    }
-}
-
 /// The files whose frames can be walked by their call frame information. One serves all vCPUs.
 #[derive(Default)]
 pub struct Programs {
@@ -64,7 +55,11 @@ impl Programs {
             let key = (hash_of_name(file.path.as_bytes()), file.size);
             list(&mut programs.by_name_and_size, key, index);
             for &(fingerprint, address) in &file.pages {
-                note(&mut programs.by_page, fingerprint, (index, address));
+                let found = Match::One((index, address));
+                let known = programs.by_page.entry(fingerprint).or_insert(found);
+                if *known != found {
+                    *known = Match::Several;
+                }
             }
         }
         let known = |file: UnwindInfo| {
@@ -109,12 +104,5 @@ fn list<K: Eq + Hash>(index: &mut HashMap<K, Vec<u32>>, key: K, program: u32) {
     let programs = index.entry(key).or_default();
     if !programs.contains(&program) {
         programs.push(program);
-    }
-}
-
-fn note<K: Eq + Hash, T: Copy + Eq>(index: &mut HashMap<K, Match<T>>, key: K, value: T) {
-    let entry = index.entry(key).or_insert(Match::One(value));
-    if *entry != Match::One(value) {
-        *entry = Match::Several;
     }
 }

@@ -8,8 +8,8 @@
 use super::state::{Isa, State, Value};
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::unwind::Frame;
-use crate::unwind::x86_64::Registers;
 use crate::unwind::x86_64::lookahead::leaf_exit;
+use crate::unwind::x86_64::{MAX_CALL_LENGTH, Registers, ends_with_call};
 
 /// `mov $15, %rax; syscall`: the `rt_sigreturn` that every C library has its handlers return to.
 const SIGRETURN: [u8; 9] = [0x48, 0xc7, 0xc0, 15, 0, 0, 0, 0x0f, 0x05];
@@ -34,41 +34,44 @@ impl Isa for Registers {
     }
 
     fn guess(&self, memory: &impl VirtualMemory, state: &State<Self>) -> Option<State<Self>> {
-        caller(memory, state)
+        let sp = state.register(Self::SP).get(memory)?;
+        let bp = state.register(Self::BP).get(memory);
+        if !state.frame.is_return {
+            let ip = state.frame.address;
+            // The boundaries of the trampoline's two instructions.
+            if [0, 7, 9]
+                .iter()
+                .any(|&past| Self::is_sigreturn(memory, VirtAddr(ip.0.wrapping_sub(past))))
+            {
+                return interrupted_by_signal(memory, sp);
+            }
+            // Unless the function has a frame, `rbp` is its caller's, or anything.
+            if let Some(exit) = leaf_exit(memory, [ip.0, sp, bp.unwrap_or(0)], |_| false) {
+                let bp = exit.saved_bp.map_or(state.register(Self::BP), Value::SavedAt);
+                return returning(memory, exit.sp, bp);
+            }
+        }
+        let bp = bp.filter(|&bp| bp >= sp && bp % 8 == 0)?;
+        returning(memory, bp.checked_add(8)?, Value::SavedAt(bp))
     }
 
     fn is_sigreturn(memory: &impl VirtualMemory, at: VirtAddr) -> bool {
-        is_sigreturn(memory, at)
+        let mut code = [0; SIGRETURN.len()];
+        memory.read(at, &mut code).is_some() && code == SIGRETURN
     }
 
     fn follows_call(memory: &impl VirtualMemory, address: VirtAddr) -> Option<bool> {
-        follows_call(memory, address)
+        let mut code = [0; MAX_CALL_LENGTH];
+        memory.read(VirtAddr(address.0.checked_sub(code.len() as u64)?), &mut code)?;
+        Some(ends_with_call(&code))
     }
-}
-
-fn caller(memory: &impl VirtualMemory, state: &State<Registers>) -> Option<State<Registers>> {
-    let sp = state.register(Registers::SP).get(memory)?;
-    let bp = state.register(Registers::BP).get(memory);
-    if !state.frame.is_return {
-        let ip = state.frame.address;
-        // The boundaries of the trampoline's two instructions.
-        if [0, 7, 9].iter().any(|&past| is_sigreturn(memory, VirtAddr(ip.0.wrapping_sub(past)))) {
-            return interrupted_by_signal(memory, sp);
-        }
-        // Unless the function has a frame, `rbp` is its caller's, or anything.
-        if let Some(exit) = leaf_exit(memory, [ip.0, sp, bp.unwrap_or(0)], |_| false) {
-            let bp = exit.saved_bp.map_or(state.register(Registers::BP), Value::SavedAt);
-            return returning(memory, exit.sp, bp);
-        }
-    }
-    let bp = bp.filter(|&bp| bp >= sp && bp % 8 == 0)?;
-    returning(memory, bp.checked_add(8)?, Value::SavedAt(bp))
 }
 
 /// The caller whose return address is at `at`, unless its code shows that it made no call.
 fn returning(memory: &impl VirtualMemory, at: u64, bp: Value) -> Option<State<Registers>> {
     let address = VirtAddr(memory.read_u64(VirtAddr(at))?);
-    if follows_call(memory, address) == Some(false) && !is_sigreturn(memory, address) {
+    let is_called = Registers::follows_call(memory, address) != Some(false);
+    if !is_called && !Registers::is_sigreturn(memory, address) {
         return None;
     }
     let mut general = [Value::Lost; 16];
@@ -81,34 +84,4 @@ fn interrupted_by_signal(memory: &impl VirtualMemory, ucontext: u64) -> Option<S
     let saved = |word| Value::SavedAt(ucontext.wrapping_add(SIGCONTEXT + 8 * word));
     let frame = Frame { address: VirtAddr(saved(SIGCONTEXT_IP).get(memory)?), is_return: false };
     Some(State { frame, general: SIGCONTEXT_WORDS.map(saved) })
-}
-
-fn is_sigreturn(memory: &impl VirtualMemory, at: VirtAddr) -> bool {
-    let mut code = [0; SIGRETURN.len()];
-    memory.read(at, &mut code).is_some() && code == SIGRETURN
-}
-
-fn follows_call(memory: &impl VirtualMemory, address: VirtAddr) -> Option<bool> {
-    let mut code = [0; 7];
-    memory.read(VirtAddr(address.0.checked_sub(7)?), &mut code)?;
-    Some((0..code.len()).any(|start| is_call(&code[start..])))
-}
-
-/// Whether `code` is exactly one near call: `E8` or `FF /2` (Intel SDM volume 2, table 2-2).
-fn is_call(code: &[u8]) -> bool {
-    match *code {
-        [0xe8, _, _, _, _] => true,
-        [0xff, modrm, ref rest @ ..] if modrm >> 3 & 7 == 2 => {
-            let (mode, operand) = (modrm >> 6, modrm & 7);
-            let has_sib = mode != 3 && operand == 4;
-            let base = if has_sib { rest.first().map(|sib| sib & 7) } else { Some(operand) };
-            let displacement = match (mode, base) {
-                (1, _) => 1,
-                (2, _) | (0, Some(5)) => 4,
-                _ => 0,
-            };
-            rest.len() == usize::from(has_sib) + displacement
-        }
-        _ => false,
-    }
 }

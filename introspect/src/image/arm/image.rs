@@ -8,6 +8,7 @@ use std::io::{self, Read};
 use crate::Arch;
 use crate::bytes::{has, slice_at, u16_at, u32_at, u64_at};
 use crate::image::elf::{Elf, MAX_SEGMENTS, malformed};
+use crate::image::error::check_length;
 use crate::image::payload::MAX_UNPACKED;
 use crate::image::{Compression, Decompressor, ImageError};
 
@@ -64,10 +65,8 @@ impl Image {
     pub fn unpack(file: &[u8]) -> Result<Self, ImageError> {
         let truncated = |expected| ImageError::Truncated { size: file.len() as u64, expected };
         if has_magic(file) {
-            return match length_by_pe_header(file).unwrap_or(0).max(HEADER_SIZE as u64) {
-                expected if expected > file.len() as u64 => Err(truncated(expected)),
-                _ => Self::new(file.to_vec()),
-            };
+            check_length(file, length_by_pe_header(file).unwrap_or(0).max(HEADER_SIZE as u64))?;
+            return Self::new(file.to_vec());
         }
         let mut stream = file;
         if is_zboot(file) {

@@ -37,10 +37,12 @@ pub(crate) fn is_arm_image(file: &[u8]) -> bool {
 
 impl Kernel {
     pub(super) fn from_arm_image(file: &[u8], budget: SymbolBudget) -> Result<Self, ImageError> {
-        match zimage::has_magic(file) {
-            true => Self::from_zimage(ZImage::parse(file, budget)?, budget),
-            false => Self::from_image(Image::unpack(file)?, budget),
+        if !zimage::has_magic(file) {
+            return Self::from_image(Image::unpack(file)?, budget);
         }
+        let ZImage { linux, memory_needed } = ZImage::parse(file, budget)?;
+        let kernel = Self::from_flat_linux(linux, budget)?;
+        Ok(Self { arch: Arch::Arm, os: OsKind::Linux, memory_needed, ..kernel })
     }
 
     /// Works out how to load this kernel, which was read from `elf`.
@@ -57,7 +59,10 @@ impl Kernel {
             let Self { arch, memory_needed, loadable, kallsyms, .. } = flat;
             let (start, length) = (self.text.start, loadable.as_ref().map_or(0, Vec::len));
             let loaded = |code: &Range<u64>| code.end.wrapping_sub(start) <= length as u64;
-            let code_in_file = offsets(elf.code_sections().filter(loaded), start);
+            let offsets =
+                |it: Range<u64>| it.start.saturating_sub(start)..it.end.saturating_sub(start);
+            let code = elf.code_sections().filter(loaded).map(offsets);
+            let code_in_file = code.filter(|span| !span.is_empty()).collect();
             return Ok(Self { arch, memory_needed, loadable, kallsyms, code_in_file, ..self });
         }
         let lowest = elf.segments()?.iter().map(|segment| segment.physical.start).min();
@@ -88,16 +93,6 @@ impl Kernel {
         Ok(Self { arch: Arch::Arm64, memory_needed, loadable: Some(image.bytes), ..kernel })
     }
 
-    fn from_zimage(image: ZImage, budget: SymbolBudget) -> Result<Self, ImageError> {
-        let kernel = Self::from_flat_linux(image.linux, budget)?;
-        Ok(Self {
-            arch: Arch::Arm,
-            os: OsKind::Linux,
-            memory_needed: image.memory_needed,
-            ..kernel
-        })
-    }
-
     fn from_flat_linux(linux: Option<Flat>, budget: SymbolBudget) -> Result<Self, ImageError> {
         let Some(linux) = linux else { return Ok(Self::default()) };
         let (binary, kallsyms) = linux.into_binary();
@@ -105,10 +100,4 @@ impl Kernel {
         let no_symbols = SymbolTable::new(Definitions::new(budget), code_ends);
         Self::from_binary(binary, no_symbols, kallsyms, budget)
     }
-}
-
-/// `spans` as distances from `start`.
-fn offsets(spans: impl Iterator<Item = Range<u64>>, start: u64) -> Vec<Range<u64>> {
-    let offsets = spans.map(|it| it.start.saturating_sub(start)..it.end.saturating_sub(start));
-    offsets.filter(|span| !span.is_empty()).collect()
 }

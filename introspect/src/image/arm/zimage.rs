@@ -9,6 +9,7 @@ use std::io::Read;
 use super::flat::Flat;
 use crate::Arch;
 use crate::bytes::u32_at;
+use crate::image::error::check_length;
 use crate::image::payload::MAX_UNPACKED;
 use crate::image::{Compression, Decompressor, ImageError};
 use crate::symbols::SymbolBudget;
@@ -52,10 +53,8 @@ impl ZImage {
         if word(MAGIC) != ZIMAGE || word(BYTE_ORDER) == BIG_ENDIAN {
             return Err(ImageError::BigEndian);
         }
-        let (size, expected) = (file.len() as u64, word(END).saturating_sub(word(START)).into());
-        if size < expected {
-            return Err(ImageError::Truncated { size, expected });
-        }
+        check_length(file, word(END).saturating_sub(word(START)).into())?;
+        let size = file.len() as u64;
         let Some(sizes) = Sizes::read(file) else {
             return Ok(Self { linux: None, memory_needed: size + WORKING_ROOM });
         };

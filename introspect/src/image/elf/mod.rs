@@ -13,8 +13,9 @@ use object::elf::{self, FileHeader64, ProgramHeader64, SectionHeader64, Sym64};
 use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader, Sym};
 
 use super::binary::{Binary, Region};
+use super::error::check_length;
 use crate::Arch;
-use crate::bytes::{has, slice_at, u16_at, u32_at};
+use crate::bytes::{c_string, has, slice_at, u16_at, u32_at};
 use crate::image::ImageError;
 use crate::symbols::{
     Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, SymbolBudget, SymbolTable,
@@ -114,13 +115,12 @@ impl<'a> Elf<'a> {
             is_code: it.executable,
         };
         let section = |it: &SectionHeader64<LE>| {
-            let name = names.iter().skip(it.sh_name(LE) as usize).take(MAX_NAME).copied();
+            let name = c_string(names.get(it.sh_name(LE) as usize..).unwrap_or_default(), MAX_NAME);
             let in_file = match it.file_range(LE) {
                 Some((start, size)) if !is_compressed(it) => start..start.saturating_add(size),
                 _ => 0..0,
             };
-            let name = name.take_while(|&byte| byte != 0).collect();
-            Region { name, span: span(it), in_file, is_code: is_code(it) }
+            Region { name: name.into(), span: span(it), in_file, is_code: is_code(it) }
         };
         Ok(Binary {
             arch: self.arch(),
@@ -230,7 +230,7 @@ impl<'a> Elf<'a> {
         if code.is_empty() { Vec::new() } else { digest.finalize().to_vec() }
     }
 
-    /// Whether there is a section table, without which code cannot be told from constants.
+    /// Without a section table, code cannot be told from constants.
     pub fn has_sections(&self) -> bool {
         !self.sections.is_empty()
     }
@@ -253,15 +253,9 @@ impl<'a> Elf<'a> {
     pub fn instructions_in_file(&self) -> Vec<Range<u64>> {
         let in_file = |(offset, length): (u64, u64)| offset..offset.saturating_add(length);
         if self.sections.is_empty() {
-            let is_code = |it: &&ProgramHeader64<LE>| {
-                it.p_type(LE) == elf::PT_LOAD && it.p_flags(LE).contains(elf::PF_X)
-            };
-            return self
-                .program_headers
-                .iter()
-                .filter(is_code)
-                .map(|it| in_file(it.file_range(LE)))
-                .collect();
+            let loaded = self.program_headers.iter().filter(|it| it.p_type(LE) == elf::PT_LOAD);
+            let code = loaded.filter(|it| it.p_flags(LE).contains(elf::PF_X));
+            return code.map(|it| in_file(it.file_range(LE))).collect();
         }
         // From each of these offsets on, whether there are instructions.
         let mut marks = BTreeMap::new();
@@ -314,7 +308,7 @@ impl<'a> Elf<'a> {
     ) -> Result<SymbolTable, ImageError> {
         let budget = SymbolBudget::for_file(self.file.len());
         let mut definitions = self.definitions(elf::SHT_SYMTAB, budget)?;
-        if definitions.as_slice().is_empty() {
+        if definitions.all.is_empty() {
             definitions = self.definitions(elf::SHT_DYNSYM, budget)?;
         }
         more.try_for_each(|definition| definitions.push(definition))?;
@@ -445,13 +439,6 @@ pub(crate) fn is_32_bit(file: &[u8]) -> bool {
     file.starts_with(MAGIC) && has(file, 4, &[1]) && matches!(u16_at(file, 18), Some(3 | 40 | 62))
 }
 
-fn check_length(file: &[u8], expected: u64) -> Result<(), ImageError> {
-    match file.len() as u64 {
-        size if size < expected => Err(ImageError::Truncated { size, expected }),
-        _ => Ok(()),
-    }
-}
-
 fn check_linked(header: &impl FileHeader<Endian = LE>) -> Result<(), ImageError> {
     match header.e_type(LE) {
         elf::ET_EXEC | elf::ET_DYN => Ok(()),
@@ -486,9 +473,7 @@ fn is_code(section: &SectionHeader64<LE>) -> bool {
 
 /// The C string at `offset`, cut to the longest name.
 pub(crate) fn name_at(strings: &[u8], offset: usize) -> &[u8] {
-    let rest = strings.get(offset..).unwrap_or_default();
-    let rest = rest.get(..MAX_NAME_LENGTH).unwrap_or(rest);
-    rest.split(|&byte| byte == 0).next().unwrap_or_default()
+    c_string(strings.get(offset..).unwrap_or_default(), MAX_NAME_LENGTH)
 }
 
 pub(crate) fn malformed(cause: impl ToString) -> ImageError {

@@ -43,6 +43,7 @@ pub use reader::{Code, Reader};
 pub use returns::{SavedReturn, SavedReturns};
 pub use task::Task;
 
+use crate::bytes::c_string;
 use crate::image::Kernel;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::symbols::SymbolTable;
@@ -59,7 +60,7 @@ pub struct Linux {
     pub rules: Rules,
     /// Where its tasks and modules are, if that could be found out.
     pub layout: Option<Layout>,
-    /// The link-time address of this variable.
+    /// The link-time address of this variable, which is -1 until a CPU panics.
     pub panic_cpu: Option<VirtAddr>,
     /// The link-time address of this variable.
     pub tainted_mask: Option<VirtAddr>,
@@ -74,11 +75,6 @@ impl Linux {
             panic_cpu: symbols.address_of("panic_cpu").map(VirtAddr),
             tainted_mask: symbols.address_of("tainted_mask").map(VirtAddr),
         }
-    }
-
-    pub(super) fn has_panicked(&self, read: impl FnOnce(VirtAddr) -> Option<u32>) -> Option<bool> {
-        const PANIC_CPU_INVALID: u32 = u32::MAX;
-        Some(read(self.panic_cpu?)? != PANIC_CPU_INVALID)
     }
 }
 
@@ -98,10 +94,4 @@ fn read_name<const N: usize>(memory: &impl VirtualMemory, at: VirtAddr) -> Optio
     let mut bytes = [0; N];
     memory.read(at, &mut bytes)?;
     c_string(&bytes, N).try_into().ok()
-}
-
-/// The bytes before the first zero, and at most `limit` of them.
-fn c_string(bytes: &[u8], limit: usize) -> &[u8] {
-    let bytes = bytes.get(..limit).unwrap_or(bytes);
-    bytes.split(|&byte| byte == 0).next().unwrap_or_default()
 }

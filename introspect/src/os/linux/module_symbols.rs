@@ -10,10 +10,9 @@ use object::LittleEndian as LE;
 use object::elf::{self, Sym64};
 use object::read::elf::Sym;
 
-use super::{Module, c_string};
-use crate::symbols::{
-    Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, SymbolBudget, SymbolTable,
-};
+use super::Module;
+use crate::image::elf::name_at;
+use crate::symbols::{Binding, Definition, Definitions, Kind, SymbolBudget, SymbolTable};
 
 impl Module {
     /// The functions in `range`, at addresses relative to its start, from copies of a module's
@@ -30,8 +29,7 @@ impl Module {
         let mut definitions = Definitions::new(SymbolBudget::for_file(symtab.len() + strtab.len()));
         for symbol in symbols {
             let address = symbol.st_value(LE);
-            let name = strtab.get(symbol.st_name(LE) as usize..).unwrap_or_default();
-            let name = c_string(name, MAX_NAME_LENGTH);
+            let name = name_at(strtab, symbol.st_name(LE) as usize);
             let is_code = !has_info || [elf::STT_FUNC, elf::STT_NOTYPE].contains(&symbol.st_type());
             // `$x` and `$d` only mark where Arm's code and data begin.
             let is_name = !matches!(name, [] | [b'$', ..]);

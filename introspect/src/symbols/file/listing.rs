@@ -41,7 +41,7 @@ pub(super) fn parse(text: &str) -> Result<SymbolTable, SymbolFileError> {
             None => return Err(SymbolFileError::NotASymbol(number)),
         }
     }
-    let all = definitions.as_slice();
+    let all = &definitions.all;
     if !all.is_empty() && all.iter().all(|definition| definition.address == 0) {
         return Err(SymbolFileError::ZeroAddresses);
     }

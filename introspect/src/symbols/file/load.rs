@@ -2,53 +2,48 @@
 //!
 //! A file that was named is expected to be a user program or to fit the kernel. In a folder it is
 //! enough that one file does either.
+//!
+//! A folder such as /boot or a root file system holds the files of many kernels and much else. So
+//! what does not fit is passed over, by its first page where that tells, and a program is only
+//! noted, to be read if it turns out to be needed.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use super::folder::MAX_ENTRIES;
-use super::{Identity, SymbolFile, SymbolFileError, is_image};
+use walkdir::WalkDir;
+
+use super::{Identity, SymbolFile, SymbolFileError, is_image, listing};
 use crate::image::elf::Elf;
-use crate::image::file;
+use crate::image::{file, is_bzimage};
 use crate::symbols::SymbolTable;
 use crate::user::{Header, Program};
 
 /// A `vmlinux` with DWARF can pass 1 GiB.
-pub(super) const MAX_IMAGE_MIB: u64 = 4096;
+const MAX_IMAGE_MIB: u64 = 4096;
 const MAX_LISTING_MIB: u64 = 256;
 /// Enough to tell an image from a listing.
-pub(super) const HEAD_SIZE: u64 = 4096;
+const HEAD_SIZE: u64 = 4096;
+const MAX_ENTRIES: usize = 500_000;
+const MAX_DEPTH: usize = 32;
 
 /// Why a path gave no names.
 #[derive(Debug, thiserror::Error)]
-#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message says what it is")]
 pub enum LoadError {
-    /// It could not be read.
     #[error("{}: {cause}", path.display())]
-    Unreadable {
-        /// The file or folder.
-        path: PathBuf,
-        /// The system's reason, or the limit that it passes.
-        cause: io::Error,
-    },
-    /// It is no symbol file, or not this kernel's.
+    Unreadable { path: PathBuf, cause: io::Error },
     #[error("{}: {cause}", path.display())]
-    Unfit {
-        /// The file.
-        path: PathBuf,
-        /// What is wrong with it.
-        cause: SymbolFileError,
-    },
-    /// No file in this folder fits.
+    Unfit { path: PathBuf, cause: SymbolFileError },
     #[error(
         "{}: no file here is a program or has this kernel's symbols; name one to see why not",
         .0.display()
     )]
     NoneFits(PathBuf),
-    /// This folder is too large to search.
     #[error(
         "{}: it holds over {MAX_ENTRIES} files; name the folders in it that matter",
         .0.display()
@@ -88,7 +83,7 @@ impl SymbolFiles {
     }
 
     /// Gives the file's index in `programs`, if it is one.
-    pub(super) fn add_file(
+    fn add_file(
         &mut self,
         path: &Path,
         in_guest: &Path,
@@ -112,6 +107,61 @@ impl SymbolFiles {
             (self.kernel_elf, self.kernel_elf_modified) = (Some(bytes), file::modified(path));
         }
         Ok(None)
+    }
+
+    fn add_folder(&mut self, folder: &Path, kernel: &Identity<'_>) -> Result<(), LoadError> {
+        folder.read_dir().map_err(|cause| LoadError::Unreadable { path: folder.into(), cause })?;
+        let entries = WalkDir::new(folder).max_depth(MAX_DEPTH).sort_by_file_name().into_iter();
+        let entries: Vec<_> = entries.take(MAX_ENTRIES + 1).flatten().collect();
+        if entries.len() > MAX_ENTRIES {
+            return Err(LoadError::TooManyFiles(folder.to_owned()));
+        }
+        // Links deep in a root file system lead out of it, to this machine's files. One at the top
+        // is the user's own; it comes last, so that a file is known by its real name.
+        let files = entries.iter().filter(|it| it.file_type().is_file());
+        let links = entries.iter().filter(|it| it.depth() == 1 && it.file_type().is_symlink());
+        let (mut seen, mut any_fits) = (HashSet::new(), false);
+        for path in files.chain(links).map(|entry| entry.path()) {
+            let Ok(about) = path.metadata() else { continue };
+            // Reading a FIFO, or one of the empty files of /proc, could wait for ever.
+            let readable = about.is_file() && (1..=MAX_IMAGE_MIB << 20).contains(&about.len());
+            if readable && seen.insert((about.dev(), about.ino())) {
+                let in_guest = Path::new("/").join(path.strip_prefix(folder).unwrap_or(path));
+                any_fits |= self.add_found(path, &in_guest, about.len(), kernel).is_some();
+            }
+        }
+        if any_fits { Ok(()) } else { Err(LoadError::NoneFits(folder.to_owned())) }
+    }
+
+    fn add_found(
+        &mut self,
+        path: &Path,
+        in_guest: &Path,
+        size: u64,
+        kernel: &Identity<'_>,
+    ) -> Option<()> {
+        let file = File::open(path).ok()?;
+        let may_fit = match Header::in_file(|at, into| file.read_exact_at(into, at).ok()) {
+            None => {
+                let mut head = Vec::new();
+                file.take(HEAD_SIZE).read_to_end(&mut head).ok()?;
+                is_bzimage(&head) || listing::begins(&head)
+            }
+            // Some tools leave a debug file's id where only its section headers find it.
+            Some(header) if header.build_id().is_empty() && !header.holds_code() => true,
+            Some(header) if kernel.takes_for_program(&header) => {
+                let in_guest = in_guest.to_string_lossy().into_owned();
+                let mut program = Program::unread(in_guest, header, Some(path.to_owned()), size);
+                program.modified = file::modified(path);
+                self.programs.push(program);
+                return Some(());
+            }
+            Some(header) => {
+                let id = header.build_id();
+                id == kernel.build_id || id.is_empty() || kernel.build_id.is_empty()
+            }
+        };
+        if may_fit { self.add_file(path, in_guest, kernel).ok().map(drop) } else { None }
     }
 }
 

@@ -8,7 +8,6 @@
 //!
 //! User programs are only gathered here. Which of them the guest runs shows later, by build id.
 
-mod folder;
 mod listing;
 mod load;
 mod outline_check;
@@ -29,23 +28,18 @@ const MANY_FUNCTIONS: usize = 100;
 
 /// Why a file gives no names. The message reads well after `PATH: `.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
+#[allow(missing_docs, reason = "each variant's message says what it is")]
 pub enum SymbolFileError {
-    /// It has nothing but white space.
     #[error("the file is empty; give an ELF with symbols, a System.map, or nm or kallsyms text")]
     Empty,
-    /// It is the one line that Debian installs in place of a System.map.
     #[error("this is Debian's placeholder; the real System.map is in the kernel's -dbg package")]
     Placeholder,
-    /// It is a /proc/kallsyms that was read without privilege.
     #[error(
         "every address is zero; read /proc/kallsyms as root, with kernel.kptr_restrict below 2"
     )]
     ZeroAddresses,
-    /// It is an ELF or a bzImage without symbols.
     #[error("it is stripped of its symbols; give the unstripped ELF or the build's System.map")]
     Stripped,
-    /// It lists only data, undefined symbols or modules.
     #[error("it lists no function of the kernel itself; give the whole System.map or kallsyms")]
     NoFunctions,
     /// This line, counted from 1, is not in any known form.
@@ -53,38 +47,26 @@ pub enum SymbolFileError {
         "line {0} is not `ADDRESS TYPE NAME`; give an ELF, a System.map, or nm or kallsyms text"
     )]
     NotASymbol(usize),
-    /// Its build id is not the kernel's.
     #[error(
         "it is from another build (id {found}, not {expected}); give this kernel's own symbols"
     )]
-    OtherBuildId {
-        /// The file's, in hexadecimal.
-        found: String,
-        /// The kernel's.
-        expected: String,
-    },
-    /// The landmark named here is out of place.
+    OtherBuildId { found: String, expected: String },
     #[error("it is from another build ({0:?} is elsewhere); give this kernel's own symbols")]
     MisplacedLandmark(String),
-    /// It has none of the landmarks, of which one is named here.
     #[error("it is from another build or program (it lacks {0:?}); give this kernel's own symbols")]
     NoLandmark(String),
-    /// It is a damaged or foreign image, or past the limits.
     #[error(transparent)]
     Image(#[from] ImageError),
     /// It is the output of `nm -t d` or `nm -t o`.
     #[error("its addresses are not hexadecimal; run nm without -t or --radix")]
     NotHexadecimal,
-    /// It is an ELF whose code is not the kernel's.
     #[error("it is from another build (its code differs); give this kernel's own symbols")]
     OtherCode,
-    /// The kernel has a function at this address, and the file has its functions elsewhere.
     #[error(
         "it is from another build, or incomplete (the kernel has a function at {0:#x}, and it has \
          none); give this build's unstripped ELF, or all of its nm"
     )]
     UnlistedFunction(u64),
-    /// None of its functions is where the kernel has one.
     #[error(
         "it is from another build or program (none of its functions is where the kernel has one); \
          give this kernel's own symbols"

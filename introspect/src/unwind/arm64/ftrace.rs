@@ -5,8 +5,7 @@
 
 use super::Registers;
 use super::code::{is_link, popped_bytes, straight_line};
-use super::saved::words;
-use crate::memory::VirtualMemory;
+use crate::memory::{VirtualMemory, words};
 
 /// `ldr x29, [sp, #n]`, under its mask.
 const RESTORE_FP: (u32, u32) = (0xffc0_03ff, 0xf940_03fd);

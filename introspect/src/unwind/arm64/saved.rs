@@ -6,7 +6,7 @@
 //! stack it holds zeros.
 
 use super::Registers;
-use crate::memory::{VirtAddr, VirtualMemory};
+use crate::memory::{VirtAddr, VirtualMemory, words};
 
 pub(super) const FP: u64 = 29 * 8;
 pub(super) const LR: u64 = 30 * 8;
@@ -86,10 +86,4 @@ impl Registers {
             Interrupted::User(registers) => (registers, true),
         })
     }
-}
-
-pub(super) fn words<const N: usize>(memory: &impl VirtualMemory, at: u64) -> Option<[u64; N]> {
-    let mut bytes = [[0; 8]; N];
-    memory.read(VirtAddr(at), bytes.as_flattened_mut())?;
-    Some(bytes.map(u64::from_le_bytes))
 }

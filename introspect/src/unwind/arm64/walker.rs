@@ -4,9 +4,9 @@
 use arrayvec::ArrayVec;
 
 use super::code::is_in_kprobe_slot;
-use super::saved::{Interrupted, words};
+use super::saved::Interrupted;
 use super::{Register, Registers, Thread, entry, follows_call, ftrace, is_caller_in_link_register};
-use crate::memory::{VirtAddr, VirtualMemory};
+use crate::memory::{VirtAddr, VirtualMemory, words};
 use crate::unwind::rules::SpecialCode;
 use crate::unwind::{Code, End, Frame, MAX_FRAMES, Rules, Visitor};
 

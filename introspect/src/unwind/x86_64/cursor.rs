@@ -45,16 +45,8 @@ impl<'a, M: VirtualMemory, V: Visitor> Cursor<'a, M, V> {
         registers: Registers,
         visitor: V,
     ) -> Self {
-        Self {
-            rules,
-            memory,
-            bias,
-            visitor,
-            registers,
-            is_return: false,
-            stopped: registers,
-            is_resumed: false,
-        }
+        let (stopped, is_return, is_resumed) = (registers, false, false);
+        Self { rules, memory, bias, visitor, registers, is_return, stopped, is_resumed }
     }
 
     pub fn visit(&mut self) -> Code {

@@ -2,15 +2,22 @@
 
 use crate::memory::{VirtAddr, VirtualMemory};
 
+/// Without prefixes.
+pub(crate) const MAX_CALL_LENGTH: usize = 7;
+
 /// Whether the bytes before `address` can be a near call.
 pub(crate) fn follows_call(memory: &impl VirtualMemory, address: u64) -> bool {
-    let mut before = [0; 7];
+    let mut before = [0; MAX_CALL_LENGTH];
     let start = VirtAddr(address.wrapping_sub(before.len() as u64));
-    memory.read(start, &mut before).is_some()
-        && (0..before.len()).any(|at| call_length(&before[at..]) == Some(before.len() - at))
+    memory.read(start, &mut before).is_some() && ends_with_call(&before)
 }
 
-/// The length of the call that `code` starts with, without prefixes.
+#[inline]
+pub(crate) fn ends_with_call(code: &[u8; MAX_CALL_LENGTH]) -> bool {
+    (0..code.len()).any(|at| call_length(&code[at..]) == Some(code.len() - at))
+}
+
+/// The length of the call (`E8` or `FF /2`) that `code` starts with, without prefixes.
 fn call_length(code: &[u8]) -> Option<usize> {
     match *code {
         [0xe8, ..] => Some(5),

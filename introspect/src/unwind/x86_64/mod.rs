@@ -16,7 +16,7 @@ pub mod testing;
 mod tests;
 mod walker;
 
-pub(crate) use instructions::follows_call;
+pub(crate) use instructions::{MAX_CALL_LENGTH, ends_with_call, follows_call};
 pub use walker::KernelWalker;
 
 use crate::memory::{VirtAddr, VirtualMemory};

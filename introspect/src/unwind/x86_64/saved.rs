@@ -1,7 +1,7 @@
 //! The registers that an interrupt, exception or system call leaves on the stack.
 
 use super::Registers;
-use crate::memory::{VirtAddr, VirtualMemory};
+use crate::memory::{VirtualMemory, words};
 
 /// The start of `struct pt_regs` (arch/x86/include/asm/ptrace.h), as indices of
 /// [`Registers::general`]. `orig_ax` and an iret frame follow.
@@ -26,7 +26,7 @@ impl Interrupted {
     /// Reads an iret frame, if the selectors show that it is one. It lacks most registers, which
     /// are taken from `current`.
     pub fn from_iret(memory: &impl VirtualMemory, at: u64, current: &Registers) -> Option<Self> {
-        let [ip, cs, _flags, sp, ss] = words(memory, VirtAddr(at))?;
+        let [ip, cs, _flags, sp, ss] = words(memory, at)?;
         // FRED keeps other state above the selectors.
         let is_user = match (cs & 0xffff, ss & 0xffff) {
             (KERNEL_CS, 0 | KERNEL_DS) => false,
@@ -40,17 +40,11 @@ impl Interrupted {
 
     /// Reads a `struct pt_regs`, if the selectors show that it is one.
     pub fn from_pt_regs(memory: &impl VirtualMemory, at: u64) -> Option<Self> {
-        let values: [u64; PT_REGS.len()] = words(memory, VirtAddr(at))?;
+        let values: [u64; PT_REGS.len()] = words(memory, at)?;
         let mut registers = Registers::default();
         for (index, value) in PT_REGS.into_iter().zip(values) {
             registers.general[index] = value;
         }
         Self::from_iret(memory, at.wrapping_add(IRET_IN_PT_REGS), &registers)
     }
-}
-
-fn words<const N: usize>(memory: &impl VirtualMemory, at: VirtAddr) -> Option<[u64; N]> {
-    let mut bytes = [[0; 8]; N];
-    memory.read(at, bytes.as_flattened_mut())?;
-    Some(bytes.map(u64::from_le_bytes))
 }

@@ -8,6 +8,12 @@ use crate::image::Kernel;
 use crate::symbols::file::{Identity, LoadError, SymbolFiles};
 use crate::user::Program;
 
+impl Program {
+    fn in_initrd(initrd: &[u8]) -> Vec<Self> {
+        Self::try_in_initrd(initrd).unwrap()
+    }
+}
+
 fn paths(programs: &[Program]) -> Vec<&str> {
     programs.iter().map(Program::path).collect()
 }

@@ -138,8 +138,8 @@ impl KernelLog {
 
     /// All that was found, the most severe first.
     pub fn troubles(&self, state: FinalState) -> Vec<Trouble> {
-        let mut reports: Vec<_> = self.records.reports().iter().collect();
-        for report in self.console.reports() {
+        let mut reports: Vec<_> = self.records.reports.iter().collect();
+        for report in &self.console.reports {
             let is_known = reports.iter().any(|it| it.is_like(report));
             if !is_known && !self.covers(report, state) && !taint::contradicts(report, state) {
                 reports.push(report);

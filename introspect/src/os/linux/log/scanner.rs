@@ -50,7 +50,7 @@ impl Report {
 
 #[derive(Default)]
 pub(super) struct Scanner {
-    reports: Vec<Report>,
+    pub(super) reports: Vec<Report>,
     /// Whether the last report takes more lines.
     is_open: bool,
     /// Whether an oops has begun, and the line with its number is still to come.
@@ -62,10 +62,6 @@ pub(super) struct Scanner {
 }
 
 impl Scanner {
-    pub(super) fn reports(&self) -> &[Report] {
-        &self.reports
-    }
-
     pub(super) fn read(&mut self, time: Option<u64>, text: &str) {
         let line: String = text.trim().chars().take(LINE_CHARS).collect();
         let is_cut = line.starts_with(CUT_HERE);

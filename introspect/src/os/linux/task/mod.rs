@@ -11,7 +11,8 @@ use serde::{Deserialize, Serialize};
 use self::init_task::InitTaskLinks;
 use super::addresses::Addresses;
 use super::types::Types;
-use super::{c_string, in_kernel, pointer};
+use super::{in_kernel, pointer};
+use crate::bytes::c_string;
 use crate::memory::{VirtAddr, VirtualMemory};
 
 /// `PID_MAX_LIMIT` in include/linux/threads.h.

@@ -13,7 +13,7 @@ use gimli::{
 };
 
 use super::{MAX_MEMBERS, MAX_NESTING, Type, Types};
-use crate::os::linux::c_string;
+use crate::bytes::c_string;
 
 type Bytes<'a> = EndianSlice<'a, LittleEndian>;
 type Entry<'a> = gimli::DebuggingInformationEntry<Bytes<'a>>;
