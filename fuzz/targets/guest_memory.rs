@@ -118,7 +118,8 @@ fn user(is_arm64: bool, is_new: Option<bool>, registers: [Word; 4], cfi: &[u8], 
     let regions = vec![(PROGRAM, file), (STACK, vec![0; 0x400]), (made_up::BASE, kernel.clone())];
     let (memory, reader) = (Memory::new(regions, damage), Reader::new(layout));
     let mappings = is_new.and_then(|_| reader.mappings(&memory, VirtAddr(made_up::MM)));
-    let (mut walker, mappings) = (UserWalker::new(), mappings.as_ref());
+    let (mut walker, mappings) =
+        (UserWalker::new::<tprof_introspect::unwind::x86_64::Registers>(), mappings.as_ref());
     let frames = RefCell::new(Vec::new());
     let visit = |frame| frames.borrow_mut().push(frame);
     // The second walk finds the caches filled.

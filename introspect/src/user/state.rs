@@ -12,6 +12,9 @@ pub trait Isa: Sized {
     /// DWARF's number for the instruction pointer.
     const IP: usize;
 
+    /// Allocates what a walk would otherwise allocate on first use.
+    fn prepare() {}
+
     /// The state of the innermost frame.
     fn leaf(&self) -> State<Self>;
 

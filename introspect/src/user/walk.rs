@@ -14,7 +14,6 @@ use super::state::{Isa, State, Value};
 use super::{Placed, Programs};
 use crate::memory::VirtualMemory;
 use crate::unwind::Frame;
-use crate::unwind::x86_64::lookahead;
 use crate::user::mapping::Mappings;
 
 /// How long start-up code is taken to be when neither a symbol nor call frame information tells.
@@ -77,12 +76,9 @@ impl<'a> Site<'a> {
 }
 
 impl UserWalker {
-    /// Allocates the caches.
-    pub fn new() -> Self {
-        // A guest has its host's architecture.
-        if cfg!(target_arch = "x86_64") {
-            lookahead::prepare();
-        }
+    /// Allocates all that walks on the architecture `A` will need.
+    pub fn new<A: Isa>() -> Self {
+        A::prepare();
         Self { rows: Rows::new(), finder: FileFinder::new() }
     }
 
@@ -197,12 +193,6 @@ impl UserWalker {
             _ if starts_up => Err(End::Outermost),
             _ => Err(End::Lost),
         }
-    }
-}
-
-impl Default for UserWalker {
-    fn default() -> Self {
-        Self::new()
     }
 }
 

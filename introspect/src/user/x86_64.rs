@@ -8,7 +8,7 @@
 use super::state::{Isa, State, Value};
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::unwind::Frame;
-use crate::unwind::x86_64::lookahead::leaf_exit;
+use crate::unwind::x86_64::lookahead::{self, leaf_exit};
 use crate::unwind::x86_64::{MAX_CALL_LENGTH, Registers, ends_with_call};
 
 /// `mov $15, %rax; syscall`: the `rt_sigreturn` that every C library has its handlers return to.
@@ -23,6 +23,10 @@ impl Isa for Registers {
     type General = [Value; 16];
     const SP: usize = Self::SP;
     const IP: usize = 16;
+
+    fn prepare() {
+        lookahead::prepare();
+    }
 
     fn leaf(&self) -> State<Self> {
         let frame = Frame { address: VirtAddr(self.ip), is_return: false };

@@ -61,7 +61,7 @@ impl<'a, A: Architecture> Capturer<'a, A> {
             max_frames: if call_graph { MAX_FRAMES } else { 1 },
             kernel: if call_graph { guest.os.unwind_rules().map(A::kernel_walker) } else { None },
             reader: guest.os.reader(),
-            user: UserWalker::new(),
+            user: UserWalker::new::<A::Thread>(),
             arch: A::default(),
         }
     }

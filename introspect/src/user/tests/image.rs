@@ -56,9 +56,15 @@ fn walk(program: &Program, stack: &[u64], sp: u64, bp: u64) -> (Vec<(u64, bool)>
     registers.general[Registers::SP] = STACK + 8 * sp;
     registers.general[Registers::BP] = bp;
     let (programs, mut frames) = (Programs::new(vec![program.unwind_info()]), Vec::new());
-    let complete = UserWalker::new().walk_image(&programs, &memory, &registers, MAX_FRAMES, |it| {
-        frames.push((it.address.0, it.is_return));
-    });
+    let complete = UserWalker::new::<Registers>().walk_image(
+        &programs,
+        &memory,
+        &registers,
+        MAX_FRAMES,
+        |it| {
+            frames.push((it.address.0, it.is_return));
+        },
+    );
     (frames, complete)
 }
 

@@ -123,7 +123,7 @@ pub struct Known {
 impl Known {
     pub fn new(files: Vec<Program>) -> Self {
         let programs = Programs::new(files.iter().map(Program::unwind_info).collect());
-        Self { files, programs, walker: UserWalker::new() }
+        Self { files, programs, walker: UserWalker::new::<Registers>() }
     }
 
     /// The names of a stack's frames in the first file, with `?` for a frame in no known file, and
