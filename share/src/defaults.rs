@@ -1,0 +1,102 @@
+//! What a command sees of the host with no option.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Component, Path, PathBuf};
+use std::{env, fs};
+
+use crate::export::{Access, Export};
+
+/// Each is a link into `/usr`, or on an older system a folder of its own.
+const PROGRAM_FOLDERS: [&str; 7] = ["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32"];
+
+/// The entries of `/etc` that programs need to start. A final `*` stands for any ending.
+const SETTINGS: &str = "alternatives ld.so.cache ld.so.conf* ld-musl-* \
+    python* perl java* jvm* ruby* lua* R fonts groff manpath.config vim \
+    ssl pki ca-certificates crypto-policies \
+    localtime timezone locale.alias terminfo inputrc bash.bashrc shells magic* mime.types \
+    os-release debian_version protocols services rpc ethertypes netconfig gai.conf \
+    iproute2 mke2fs.conf xattr.conf";
+
+/// A system's installed software.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Software {
+    /// `/usr`, its like, and parts of `/etc`.
+    pub exports: Vec<Export>,
+    /// The links at the top of the system that lead into those, and their targets.
+    pub links: Vec<(PathBuf, PathBuf)>,
+}
+
+/// The software of the system whose root is the folder `root`.
+pub fn software(root: &Path) -> Software {
+    let guest = |name| Path::new("/").join(name);
+    let export = |name| Export::new(&root.join(name), guest(name), Access::ReadPublic).ok();
+    let mut software = Software::default();
+    for name in PROGRAM_FOLDERS {
+        match root.join(name).read_link() {
+            Ok(target) if guest(name).with_file_name(&target).starts_with("/usr") => {
+                software.links.push((guest(name), target));
+            }
+            _ => software.exports.extend(export(name)),
+        }
+    }
+    let entries = fs::read_dir(root.join("etc")).into_iter().flatten().flatten();
+    let settings = entries.map(|it| it.file_name()).filter(|name| is_setting(name));
+    software.exports.extend(export("etc").map(|it| it.only(settings.map(Into::into).collect())));
+    software
+}
+
+fn is_setting(name: &OsStr) -> bool {
+    SETTINGS.split_whitespace().any(|pattern| match pattern.strip_suffix('*') {
+        Some(start) => name.as_bytes().starts_with(start.as_bytes()),
+        None => name == pattern,
+    })
+}
+
+/// The files and folders in the folder `here` that a command's arguments name, each as a whole
+/// argument or after its first `=`. The guest finds them in `workdir`.
+///
+/// They make one export, so that the guest can rename and remove them. But that would hide the rest
+/// of a `workdir` that is the root or lies in one of `others`: there, each gets its own.
+pub fn named_by(
+    arguments: &[OsString],
+    here: &Path,
+    workdir: &Path,
+    others: &[Export],
+) -> Vec<Export> {
+    let words = arguments.iter().flat_map(|argument| {
+        let value = argument.as_bytes().splitn(2, |&byte| byte == b'=').nth(1);
+        [argument.as_os_str()].into_iter().chain(value.map(OsStr::from_bytes))
+    });
+    let mut paths: Vec<_> = words.filter_map(|it| paths_in(here, it.as_ref())).flatten().collect();
+    for share in others.iter().filter(|it| it.access != Access::ReadPublic) {
+        paths.retain(|path| !workdir.join(path).starts_with(&share.guest));
+    }
+    paths.sort();
+    paths.dedup_by(|path, earlier| path.starts_with(earlier));
+
+    let export = |path: &Path| Export::new(&here.join(path), workdir.join(path), Access::Read).ok();
+    if workdir == "/" || others.iter().any(|it| workdir.starts_with(&it.guest)) {
+        paths.iter().filter_map(|path| export(path)).collect()
+    } else if paths.is_empty() {
+        Vec::new()
+    } else {
+        Vec::from_iter(export("".as_ref()).map(|it| it.only(paths)))
+    }
+}
+
+/// What `word` names in the folder `here`, as it is typed and with its links followed. A word that
+/// leads out of the folder, to the folder itself or to the user's home names nothing.
+fn paths_in(here: &Path, word: &Path) -> Option<[PathBuf; 2]> {
+    let typed: PathBuf = word.components().filter(|&it| it != Component::CurDir).collect();
+    if !typed.components().all(|it| matches!(it, Component::Normal(_))) {
+        return None;
+    }
+    let real = fs::canonicalize(here.join(&typed)).ok()?;
+    let home = env::home_dir().and_then(|home| fs::canonicalize(home).ok());
+    if real == here || home.is_some_and(|home| home.starts_with(&real)) {
+        return None;
+    }
+    Some([typed, real.strip_prefix(here).ok()?.into()])
+}

@@ -1,0 +1,46 @@
+//! Requests in, replies out, as bytes.
+
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+
+use fuse_backend_rs::api::server::Server;
+use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
+use parking_lot::Mutex;
+
+use crate::export::Export;
+use crate::fuse::Operations;
+use crate::tree::{Host, Tree};
+
+/// Answers one guest's FUSE requests.
+pub struct FileServer {
+    server: Server<Operations>,
+    reply: Vec<u8>,
+    null: File,
+}
+
+impl FileServer {
+    /// A server of `exports`.
+    pub fn new(exports: Vec<Export>, host: Box<dyn Host>) -> io::Result<Self> {
+        let server = Server::new(Operations(Mutex::new(Tree::new(exports, host))));
+        Ok(Self { server, reply: Vec::new(), null: File::options().write(true).open("/dev/null")? })
+    }
+
+    /// Gives the reply, of at most `room` bytes. It is empty if the request is malformed or takes
+    /// none.
+    pub fn serve(&mut self, request: &mut [u8], room: usize) -> &[u8] {
+        if self.reply.len() < room {
+            self.reply.resize(room, 0);
+        }
+        let length = self.handle(request, room).unwrap_or(0);
+        &self.reply[..length.min(room)]
+    }
+
+    fn handle(&mut self, request: &mut [u8], room: usize) -> Option<usize> {
+        let request = Reader::<()>::from_fuse_buffer(FuseBuf::new(request)).ok()?;
+        // This writer is made for /dev/fuse. Once split, it builds the whole reply in our buffer
+        // before it writes a copy to its descriptor.
+        let mut whole = FuseDevWriter::new(self.null.as_raw_fd(), &mut self.reply[..room]).ok()?;
+        self.server.handle_message(request, whole.split_at(0).ok()?.into(), None, None).ok()
+    }
+}
