@@ -166,6 +166,15 @@ impl FileSet {
         own.find(|it| it.identity().as_ref() == Some(&identity)).map(|it| it.usage)
     }
 
+    /// The device and inode of each regular file that the command itself reads or writes.
+    pub fn own_inodes(&self) -> impl Iterator<Item = (u64, u64)> {
+        let own = self.0.iter().filter(|it| it.usage == Usage::Input || it.usage.is_result());
+        own.filter_map(|entry| match entry.identity()? {
+            Identity::File { device, inode } => Some((device, inode)),
+            _ => None,
+        })
+    }
+
     /// Whether `path` is a [`Usage::CopyIn`], or lies in one.
     pub fn is_copied_in(&self, path: &Path) -> bool {
         let copies = self.0.iter().filter(|it| it.usage == Usage::CopyIn);

@@ -40,6 +40,7 @@ enum system_call {
     SYS_utimensat = BY_WIDTH(88, 348),
     SYS_exit_group = BY_WIDTH(94, 248),
     SYS_waitid = BY_WIDTH(95, 280),
+    SYS_delete_module = BY_WIDTH(106, 129),
     SYS_ptrace = BY_WIDTH(117, 26),
     SYS_kill = BY_WIDTH(129, 37),
     SYS_rt_sigprocmask = BY_WIDTH(135, 175),
@@ -56,6 +57,7 @@ enum system_call {
     SYS_finit_module = BY_WIDTH(273, 379),
     SYS_renameat2 = BY_WIDTH(276, 382),
     SYS_statx = BY_WIDTH(291, 397),
+    SYS_fsopen = 430,
 };
 
 enum { O_DIRECTORY = 040000, O_NOFOLLOW = 0100000, O_LARGEFILE = 0400000 };

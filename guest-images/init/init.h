@@ -4,6 +4,8 @@
 #include "linux.h"
 
 #define STAGED_ROOT "/.tprof/root"
+#define HOST_FILES "/.tprof/host"
+#define MODULE_FILES HOST_FILES "/generated/"
 
 /* The settings that src/payload.rs wrote. Every list ends with NULL. */
 struct settings {
@@ -16,6 +18,8 @@ struct settings {
     char **aliases; /* pairs: a path, then the file that it must lead to */
     char **modules;
     char **disks;
+    char **shares; /* shares.c knows their form */
+    bool shares_are_required;
     char *root; /* NULL if it is not on a disk */
     char **root_types;
     char *root_flags;
@@ -39,6 +43,7 @@ enum op {
     OP_LOG,
     OP_TAINT,
     OP_SHOULD_END,
+    OP_NOT_SHARED,
 };
 
 enum { MAX_DATA = 65536 };
@@ -74,6 +79,18 @@ void prepare_disks(const struct settings *settings);
 void enter_disk_root(const struct settings *settings);
 void become_disk_init(const struct settings *settings, char **arguments, char **environment);
 void settle_disks(void);
+
+/* shares.c */
+
+/* Call it before the root changes. */
+void connect_shares(const struct settings *settings);
+void mount_shares(const struct settings *settings);
+void flush_shares(const struct settings *settings);
+
+/* modprobe.c */
+
+/* Gives the exit status. */
+int modprobe(char **arguments);
 
 /* root.c */
 void prepare_root(const struct settings *settings);

@@ -49,6 +49,8 @@ static bool read_settings(struct settings *settings)
     settings->aliases = strings_tagged('l', text, size);
     settings->modules = strings_tagged('m', text, size);
     settings->disks = strings_tagged('d', text, size);
+    settings->shares = strings_tagged('s', text, size);
+    settings->shares_are_required = *strings_tagged('S', text, size);
     settings->root = *strings_tagged('r', text, size);
     settings->root_types = strings_tagged('t', text, size);
     settings->root_flags = *strings_tagged('f', text, size);
@@ -64,18 +66,20 @@ _Noreturn void run_init(char **stack)
 {
     static struct settings settings;
 
-    /* Anywhere else, this program would rearrange the root and kill every process. */
+    /* As any other process, init would rearrange the root and kill every process. */
     if (sys(getpid) != 1)
-        sys(exit_group, 1);
+        sys(exit_group, stack[0] ? modprobe(stack + 2) : 1);
 
     vmm_connect();
     if (read_settings(&settings))
         prepare_disks(&settings);
     if (settings.program) {
         int log = open_log();
+        connect_shares(&settings);
         prepare_root(&settings);
         run_command(&settings, log);
         copy_out(settings.copy_out);
+        flush_shares(&settings);
         if (*settings.disks)
             settle_disks();
     } else if (settings.root) {

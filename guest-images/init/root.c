@@ -120,6 +120,10 @@ void prepare_root(const struct settings *settings)
 
     make_parents(settings->workdir);
     make_folder(settings->workdir, 0755);
+    mount_shares(settings);
+    /* Their folders may be shared too, and then the host is asked for them outside the profile. */
+    for (char **pair = settings->aliases; *pair; pair += 2)
+        kind_of(*pair, 0);
     if (settings->root)
         end_install();
     must(sys(chdir, settings->workdir), "enter", settings->workdir);

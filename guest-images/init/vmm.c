@@ -94,12 +94,16 @@ uint32_t append(uint32_t length, const char *text)
 uint32_t append_error(uint32_t length, long result)
 {
     static const char *const meanings[] = {
+        [1] = "Operation not permitted",
         [2] = "No such file or directory",
         [5] = "Input/output error",
         [7] = "Argument list too long",
         [8] = "Exec format error",
+        [11] = "Resource temporarily unavailable",
         [12] = "Out of memory; raise --memory",
         [13] = "Permission denied",
+        [16] = "Device or resource busy",
+        [17] = "File exists",
         [19] = "No such device in this kernel",
         [20] = "Not a directory",
         [21] = "Is a directory",

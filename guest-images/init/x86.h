@@ -32,6 +32,7 @@ enum system_call {
     SYS_umount2 = 166,
     SYS_reboot = 169,
     SYS_ioperm = 173,
+    SYS_delete_module = 176,
     SYS_getdents64 = 217,
     SYS_exit_group = 231,
     SYS_waitid = 247,
@@ -51,6 +52,7 @@ enum system_call {
     SYS_finit_module = 313,
     SYS_renameat2 = 316,
     SYS_statx = 332,
+    SYS_fsopen = 430,
 };
 
 enum { O_DIRECTORY = 0200000, O_NOFOLLOW = 0400000, O_LARGEFILE = 0 };

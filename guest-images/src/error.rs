@@ -29,6 +29,10 @@ pub enum PackError {
     Libraries { program: PathBuf, reason: String },
     #[error("cannot copy to {} in the guest, which keeps that place for itself; name another with HOST:/GUEST or --workdir", .0.display())]
     Reserved(PathBuf),
+    #[error("cannot share anything as {} in the guest, which keeps that place for itself; name another with HOST:/GUEST", .0.display())]
+    ReservedForShare(PathBuf),
+    #[error("the copy of {} would be hidden by the ,rw share at {}; copy it elsewhere", copy.display(), share.display())]
+    Hidden { copy: PathBuf, share: PathBuf },
     #[error("--copy-in, --copy-out, --env and --workdir are for a command; give one after --")]
     NoCommand,
     #[error("{0:?} is not an environment variable; write NAME or NAME=VALUE")]

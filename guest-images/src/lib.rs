@@ -4,6 +4,7 @@
 
 pub mod copy_out;
 mod error;
+mod finder;
 pub mod initramfs;
 mod libraries;
 pub mod modules;
@@ -12,6 +13,7 @@ pub mod payload;
 pub mod protocol;
 mod rooted;
 mod search_path;
+pub mod sharing;
 pub mod storage;
 pub mod target;
 

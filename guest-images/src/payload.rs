@@ -16,6 +16,7 @@ pub use crate::error::{PackError, ParseError};
 use crate::initramfs::{Archive, is_executable};
 use crate::rooted::Rooted;
 use crate::search_path::{STANDARD_PATH, SearchPath};
+use crate::sharing::{MODPROBE, Sharing, is_reserved};
 use crate::storage::Storage;
 use crate::target::Target;
 
@@ -84,6 +85,8 @@ pub struct Packed {
     pub archive: Vec<u8>,
     /// Every ELF taken from the host: its real path in the guest, and its path on the host.
     pub programs: Vec<(PathBuf, PathBuf)>,
+    /// What the user should know.
+    pub notices: Vec<String>,
 }
 
 impl Payload {
@@ -101,11 +104,11 @@ impl Payload {
     pub fn pack_for(&self, target: &Target, storage: &Storage) -> Result<Packed, PackError> {
         let mut root = Archive::for_target(target);
         let mut settings = match self.command.first() {
-            Some(name) => self.gather(Path::new(name), storage, &mut root)?,
+            Some(name) => self.gather(Path::new(name), target, storage, &mut root)?,
             None if self.is_empty() => Settings::default(),
             None => return Err(PackError::NoCommand),
         };
-        let programs = root.elf_files();
+        let (programs, notices) = (root.elf_files(), std::mem::take(&mut root.finder.notices));
 
         let (mut first, mut last) = (Archive::new(), Archive::new());
         first.file(INIT_PATH, 0o755, target.init.as_slice());
@@ -116,6 +119,17 @@ impl Payload {
             first.file(path, 0o400, module.elf.as_slice());
         }
         settings.push_disks(storage)?;
+        let sharing = &storage.sharing;
+        for (folder, place, flags) in
+            sharing.add_mounts(&mut first, &mut root, storage.root.is_some())?
+        {
+            settings.push(b's', folder)?;
+            settings.push(b's', place)?;
+            settings.push(b's', flags)?;
+        }
+        if sharing.is_required {
+            settings.push(b'S', "required")?;
+        }
         // The kernel stops unpacking when memory runs out, so init takes the settings as the sign
         // that everything before them is whole.
         last.file(SETTINGS_PATH, 0o600, settings.0);
@@ -123,7 +137,12 @@ impl Payload {
         for (part, place) in [(first, "/"), (root, STAGED_ROOT), (last, "/")] {
             part.append_to(&mut archive, Path::new(place));
         }
-        Ok(Packed { archive, programs })
+        Ok(Packed { archive, programs, notices })
+    }
+
+    /// The command's working directory, given ours.
+    pub fn workdir_from(&self, here: &Path) -> PathBuf {
+        self.workdir.as_ref().map_or(here.into(), |workdir| here.join(workdir))
     }
 
     fn is_empty(&self) -> bool {
@@ -136,18 +155,25 @@ impl Payload {
     fn gather(
         &self,
         name: &Path,
+        target: &Target,
         storage: &Storage,
         root: &mut Archive,
     ) -> Result<Settings, PackError> {
         let on_host = self.copy_in.iter().filter(|copy| copy.in_root(root).is_none());
         Archive::check_copies(on_host.map(|copy| copy.host.as_path()))?;
         let here = env::current_dir().map_err(PackError::reading(Path::new(".")))?;
-        let workdir = self.workdir.as_ref().map_or(here.clone(), |workdir| here.join(workdir));
-        let mut guest = Guest { root, here, workdir, path: SearchPath::default() };
+        let (workdir, sharing) = (self.workdir_from(&here), &storage.sharing);
+        if let Some(links) = &sharing.software {
+            root.finder.shared = Some(sharing.mounts.iter().map(|it| it.host.clone()).collect());
+            for (path, target) in links {
+                root.symlink(path, target);
+            }
+        }
+        let mut guest = Guest { root, here, workdir, sharing, path: SearchPath::default() };
 
         // A disk has folders of its own, and gets only those that the command needs.
         if storage.root.is_none() {
-            guest.make_folders()?;
+            guest.make_folders(target)?;
         }
         let mut settings = Settings::default();
         for copy in &self.copy_in {
@@ -159,6 +185,7 @@ impl Payload {
         }
         let program = guest.find_command(name)?;
         let search_path = guest.path.finish(guest.root)?;
+        sharing.add_system_files(guest.root);
 
         settings.push(b'p', &program)?;
         settings.push(b'w', &guest.workdir)?;
@@ -204,13 +231,16 @@ struct Guest<'a> {
     /// Our own working directory.
     here: PathBuf,
     workdir: PathBuf,
+    sharing: &'a Sharing,
     path: SearchPath,
 }
 
 impl Guest<'_> {
-    fn make_folders(&mut self) -> Result<(), PackError> {
+    fn make_folders(&mut self, target: &Target) -> Result<(), PackError> {
+        let has_foreign_layout = target.root.is_some() && self.sharing.software.is_some();
         for folder in STANDARD_PATH.map(Path::new).into_iter().filter(|folder| folder.is_dir()) {
-            let place = self.root.mirror_path(folder)?;
+            let place =
+                if has_foreign_layout { folder.into() } else { self.root.mirror_path(folder)? };
             self.root.dir(place, 0o755);
         }
         for (folder, mode) in [("/tmp", 0o1777), ("/run", 0o755), (HOME, 0o700)] {
@@ -274,13 +304,16 @@ impl Guest<'_> {
                     return Ok(candidate);
                 }
             }
+            if name == "modprobe" && self.sharing.has_modules {
+                return Ok(MODPROBE.into());
+            }
             if let Some(path) = self.take_from_root(name)? {
                 return Ok(path);
             }
-            match which::which(name) {
-                Ok(host) => host,
-                Err(_) if self.copied(&in_workdir)? => return Ok(in_workdir),
-                Err(_) => return Err(PackError::CommandNotFound(name.into())),
+            match self.root.finder.find(name) {
+                Some(host) => host,
+                None if self.copied(&in_workdir)? => return Ok(in_workdir),
+                None => return Err(PackError::CommandNotFound(name.into())),
             }
         };
         check_executable(&host, name)?;
@@ -320,13 +353,8 @@ fn check_executable(host: &Path, name: &Path) -> Result<(), PackError> {
     }
 }
 
-/// Refuses a place that init uses, or hides under a mount.
 fn check_visible(place: &Path) -> Result<(), PackError> {
-    let taken = ["/.tprof", "/proc", "/sys", "/dev"].iter().any(|folder| place.starts_with(folder));
-    if taken && !place.starts_with("/dev/shm") {
-        return Err(PackError::Reserved(place.into()));
-    }
-    Ok(())
+    if is_reserved(place) { Err(PackError::Reserved(place.into())) } else { Ok(()) }
 }
 
 /// What `init/main.c` reads: strings that end in NUL, each led by a letter that says what it is.

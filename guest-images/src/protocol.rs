@@ -55,6 +55,8 @@ pub enum Request<'a> {
     Taint(u64),
     /// A reply of any byte asks init to end the command, and then to go on as if it had exited.
     ShouldEnd,
+    /// The kernel lacks what it takes to mount the host's files, so the command runs without.
+    NotShared,
     /// Init itself failed, for this reason, and powers off.
     Failed(&'a [u8]),
     /// Nothing more will come; init powers off.
@@ -81,6 +83,7 @@ impl<'a> Request<'a> {
             (10, _) => Self::Log(data),
             (11, _) => Self::Taint(str::from_utf8(data).ok()?.trim().parse().ok()?),
             (12, []) => Self::ShouldEnd,
+            (13, []) => Self::NotShared,
             _ => return None,
         })
     }

@@ -1,12 +1,13 @@
 //! What the built-in init does about disks: the drivers that it loads, and the root that it mounts.
 //!
-//! Init has no `modprobe` for the kernel to call. So a disk's file systems are recognised here, by
+//! A guest may have no `modprobe` for the kernel to call. So a disk's file systems are recognised here, by
 //! their magic numbers, and their drivers are loaded ahead of need.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use crate::modules::Module;
+use crate::sharing::Sharing;
 
 const SECTOR: u64 = 512;
 
@@ -24,7 +25,7 @@ const SIGNATURES: [(&str, u64, &[u8]); 10] = [
     ("vfat", 0x52, b"FAT32"),
 ];
 
-/// Init's work on disks. The default is none.
+/// Init's work on disks and shared files. The default is none.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Storage {
@@ -34,6 +35,8 @@ pub struct Storage {
     pub disks: Vec<String>,
     /// The file system to switch to.
     pub root: Option<Root>,
+    /// What to mount of the host's files.
+    pub sharing: Sharing,
 }
 
 /// A root file system on a virtio disk.

@@ -82,6 +82,11 @@ impl Target {
     pub fn native() -> Self {
         Self::new(HOST_ARCH, INIT.into(), None)
     }
+
+    /// The root of a system whose programs the guest can run.
+    pub fn software_root(&self) -> Option<&Path> {
+        self.root.as_deref().or((self.arch == HOST_ARCH).then_some("/".as_ref()))
+    }
 }
 
 impl fmt::Debug for Target {

@@ -18,6 +18,7 @@ pub struct Run {
     disks: OpenDisks,
     timeout: Option<Duration>,
     supervisor: Supervisor,
+    notices: Vec<String>,
 }
 
 impl Run {
@@ -28,14 +29,15 @@ impl Run {
         let recording = options.recording.as_ref();
         let recorder =
             recording.map(|it| Recorder::new(it.path.as_deref(), it.max_size)).transpose()?;
-        let Plan { job, image, deferred } = Plan::new(options)?;
+        let Plan { job, image, deferred, shared, notices } = Plan::new(options)?;
         let disks = OpenDisks::new(&options.disks, &job.machine.disks);
         let backend = Backend::choose(options.accel, &job.machine)?;
         let copy_out =
             Receiver::new(&options.payload.copy_out, files, began).map_err(copy_out_error)?;
-        let supervisor =
+        let mut supervisor =
             Supervisor::new(options, &job, backend.accel(), image, deferred, recorder, copy_out)?;
-        Ok(Self { job, backend, disks, timeout: options.timeout, supervisor })
+        supervisor.shared = shared;
+        Ok(Self { job, backend, disks, timeout: options.timeout, supervisor, notices })
     }
 
     /// A handle for other threads.
@@ -58,7 +60,10 @@ impl Run {
 
     fn start_and_supervise(self, watcher: &mut dyn Watcher) -> Result<Outcome, Error> {
         let handle = self.handle();
-        let Self { job, backend, disks, timeout, mut supervisor } = self;
+        let Self { job, backend, disks, timeout, mut supervisor, notices } = self;
+        for text in notices {
+            watcher.notice(&text);
+        }
         backend.announce(watcher);
         if let Some(timeout) = timeout {
             handle.set_timeout(timeout, timeout.max(START_TIMEOUT));

@@ -67,7 +67,12 @@ impl Tree {
         Ok(self.add(parent, name, |it| fs::mkdirat(&it.fd, name, without_set_id(mode)))?.0)
     }
 
-    pub(crate) fn make_symlink(&mut self, parent: u64, name: &CStr, target: &CStr) -> Result<Entry> {
+    pub(crate) fn make_symlink(
+        &mut self,
+        parent: u64,
+        name: &CStr,
+        target: &CStr,
+    ) -> Result<Entry> {
         Ok(self.add(parent, name, |it| fs::symlinkat(target, &it.fd, name))?.0)
     }
 
@@ -86,7 +91,12 @@ impl Tree {
     }
 
     /// Has `remove` take the name away from whatever file has it.
-    fn displace(&mut self, parent: u64, name: &CStr, remove: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn displace(
+        &mut self,
+        parent: u64,
+        name: &CStr,
+        remove: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let mut open = None;
         if let Some(number) = self.nodes.find(parent, name)
             && self.unlinked.len() < MAX_UNLINKED
@@ -107,7 +117,8 @@ impl Tree {
         let (node, folder) = self.locate(number).ok()?;
         // Opening a set-id file to write would change it under its other names.
         let is_set_id = is_set_id(&folder.status_of(&node).ok()?);
-        let writable = (!is_set_id).then(|| folder.open_to_write(&node, &self.protected).ok()).flatten();
+        let writable =
+            (!is_set_id).then(|| folder.open_to_write(&node, &self.protected).ok()).flatten();
         let is_writable = writable.is_some();
         let file = writable.or_else(|| folder.open_to_read(&node).ok())?;
         Some(OpenFile { file: file.into(), is_writable, access: folder.access })
@@ -119,7 +130,12 @@ impl Tree {
         self.displace(parent, name, || fs::unlinkat(&folder.fd, name, flags))
     }
 
-    pub(crate) fn rename(&mut self, old: (u64, &CStr), new: (u64, &CStr), flags: RenameFlags) -> Result<()> {
+    pub(crate) fn rename(
+        &mut self,
+        old: (u64, &CStr),
+        new: (u64, &CStr),
+        flags: RenameFlags,
+    ) -> Result<()> {
         // A whiteout is a device.
         if flags.contains(RenameFlags::WHITEOUT) {
             return Err(Errno::INVAL);

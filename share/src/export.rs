@@ -114,6 +114,11 @@ impl Share {
         Ok(Self { host: path(host), guest, access })
     }
 
+    /// Whether the guest's writes reach the host.
+    pub fn is_writable(&self) -> bool {
+        self.access == Access::ReadWrite
+    }
+
     /// Opens it. A relative path keeps its meaning in the guest's `workdir`.
     pub fn export(&self, workdir: &Path) -> Result<Export, ExportError> {
         let guest = workdir.join(self.guest.as_ref().unwrap_or(&self.host));

@@ -69,7 +69,8 @@ impl FileSystem for Operations {
         if valid.contains(SetattrValid::MODE) {
             tree.set_mode(node, new.st_mode)?;
         }
-        let time = |given, now, tv_sec, tv_nsec| match (valid.contains(given), valid.contains(now)) {
+        let time = |given, now, tv_sec, tv_nsec| match (valid.contains(given), valid.contains(now))
+        {
             (_, true) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
             (true, false) => Timespec { tv_sec, tv_nsec },
             (false, false) => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
@@ -77,7 +78,8 @@ impl FileSystem for Operations {
         if valid.intersects(SetattrValid::ATIME | SetattrValid::MTIME) {
             use SetattrValid as Valid;
             let last_access = time(Valid::ATIME, Valid::ATIME_NOW, new.st_atime, new.st_atime_nsec);
-            let last_modification = time(Valid::MTIME, Valid::MTIME_NOW, new.st_mtime, new.st_mtime_nsec);
+            let last_modification =
+                time(Valid::MTIME, Valid::MTIME_NOW, new.st_mtime, new.st_mtime_nsec);
             tree.set_times(node, &Timestamps { last_access, last_modification })?;
         }
         drop(tree);
@@ -92,7 +94,15 @@ impl FileSystem for Operations {
         Ok(self.0.lock().make_symlink(parent, name, target)?)
     }
 
-    fn mknod(&self, _: &Context, parent: u64, name: &CStr, mode: u32, _: u32, _: u32) -> io::Result<Entry> {
+    fn mknod(
+        &self,
+        _: &Context,
+        parent: u64,
+        name: &CStr,
+        mode: u32,
+        _: u32,
+        _: u32,
+    ) -> io::Result<Entry> {
         if FileType::from_raw_mode(mode) != FileType::RegularFile {
             return Err(Errno::PERM.into());
         }
@@ -111,7 +121,15 @@ impl FileSystem for Operations {
         Ok(self.0.lock().remove(parent, name, AtFlags::REMOVEDIR)?)
     }
 
-    fn rename(&self, _: &Context, old_parent: u64, old: &CStr, new_parent: u64, new: &CStr, flags: u32) -> io::Result<()> {
+    fn rename(
+        &self,
+        _: &Context,
+        old_parent: u64,
+        old: &CStr,
+        new_parent: u64,
+        new: &CStr,
+        flags: u32,
+    ) -> io::Result<()> {
         let flags = RenameFlags::from_bits_truncate(flags);
         Ok(self.0.lock().rename((old_parent, old), (new_parent, new), flags)?)
     }
@@ -121,7 +139,13 @@ impl FileSystem for Operations {
     }
 
     /// Linux takes this answer to mean that files need no opening, and that it may cache them.
-    fn open(&self, _: &Context, _: u64, _: u32, _: u32) -> io::Result<(Option<u64>, OpenOptions, Option<u32>)> {
+    fn open(
+        &self,
+        _: &Context,
+        _: u64,
+        _: u32,
+        _: u32,
+    ) -> io::Result<(Option<u64>, OpenOptions, Option<u32>)> {
         Err(Errno::NOSYS.into())
     }
 
@@ -129,12 +153,28 @@ impl FileSystem for Operations {
         Err(Errno::NOSYS.into())
     }
 
-    fn create(&self, _: &Context, parent: u64, name: &CStr, how: CreateIn) -> io::Result<(Entry, Option<u64>, OpenOptions, Option<u32>)> {
+    fn create(
+        &self,
+        _: &Context,
+        parent: u64,
+        name: &CStr,
+        how: CreateIn,
+    ) -> io::Result<(Entry, Option<u64>, OpenOptions, Option<u32>)> {
         Ok((self.0.lock().create(parent, name, how.mode)?, None, OpenOptions::KEEP_CACHE, None))
     }
 
     /// A short answer tells Linux that the file ends there.
-    fn read(&self, _: &Context, node: u64, _: u64, reply: &mut dyn ZeroCopyWriter, size: u32, offset: u64, _: Option<u64>, _: u32) -> io::Result<usize> {
+    fn read(
+        &self,
+        _: &Context,
+        node: u64,
+        _: u64,
+        reply: &mut dyn ZeroCopyWriter,
+        size: u32,
+        offset: u64,
+        _: Option<u64>,
+        _: u32,
+    ) -> io::Result<usize> {
         let (mut tree, size) = (self.0.lock(), size as usize);
         if size > reply.available_bytes() {
             return Err(Errno::INVAL.into());
@@ -153,7 +193,19 @@ impl FileSystem for Operations {
         reply.write(&bytes[..done])
     }
 
-    fn write(&self, _: &Context, node: u64, _: u64, request: &mut dyn ZeroCopyReader, size: u32, offset: u64, _: Option<u64>, _: bool, _: u32, _: u32) -> io::Result<usize> {
+    fn write(
+        &self,
+        _: &Context,
+        node: u64,
+        _: u64,
+        request: &mut dyn ZeroCopyReader,
+        size: u32,
+        offset: u64,
+        _: Option<u64>,
+        _: bool,
+        _: u32,
+        _: u32,
+    ) -> io::Result<usize> {
         let (file, mut bytes) = (self.0.lock().file_to_write(node)?, Vec::new());
         request.take(size.into()).read_to_end(&mut bytes)?;
         file.write_all_at(&bytes, offset).map(|()| bytes.len())
@@ -168,7 +220,15 @@ impl FileSystem for Operations {
         Ok(fs::fsync(self.0.lock().folder(node)?.list()?.fd()?)?)
     }
 
-    fn readdir(&self, _: &Context, node: u64, _: u64, _: u32, offset: u64, add: &mut dyn FnMut(DirEntry) -> io::Result<usize>) -> io::Result<()> {
+    fn readdir(
+        &self,
+        _: &Context,
+        node: u64,
+        _: u64,
+        _: u32,
+        offset: u64,
+        add: &mut dyn FnMut(DirEntry) -> io::Result<usize>,
+    ) -> io::Result<()> {
         Ok(self.0.lock().list(node, offset, |entry| add(entry).is_ok_and(|length| length > 0))?)
     }
 

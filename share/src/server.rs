@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::export::Export;
 use crate::fuse::Operations;
+use crate::nodes::FileId;
 use crate::tree::{Host, Tree};
 
 /// Answers one guest's FUSE requests.
@@ -20,9 +21,13 @@ pub struct FileServer {
 }
 
 impl FileServer {
-    /// A server of `exports`.
-    pub fn new(exports: Vec<Export>, host: Box<dyn Host>) -> io::Result<Self> {
-        let server = Server::new(Operations(Mutex::new(Tree::new(exports, host))));
+    /// A server of `exports`, in which the guest cannot change the `protected` files.
+    pub fn new(
+        exports: Vec<Export>,
+        protected: Vec<FileId>,
+        host: Box<dyn Host>,
+    ) -> io::Result<Self> {
+        let server = Server::new(Operations(Mutex::new(Tree::new(exports, protected, host))));
         Ok(Self { server, reply: Vec::new(), null: File::options().write(true).open("/dev/null")? })
     }
 

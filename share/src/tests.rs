@@ -29,15 +29,11 @@ const RENAME2: u32 = 45;
 
 type Answer<T> = Result<T, Errno>;
 
-struct Protecting(Vec<FileId>);
+struct Greeter;
 
-impl Host for Protecting {
+impl Host for Greeter {
     fn generate(&mut self, name: &OsStr) -> Option<Vec<u8>> {
         (name == "greeting").then(|| b"hello".to_vec())
-    }
-
-    fn protected(&mut self) -> Vec<FileId> {
-        self.0.clone()
     }
 
     fn opened(&mut self, _: &Path, _: &Path, _: &File) {}
@@ -52,8 +48,10 @@ fn names(names: &[&str]) -> Vec<u8> {
 impl Guest {
     fn new(exports: Vec<Export>, protected: &[PathBuf]) -> Self {
         let id = |path| fs::metadata(path).map(|it| FileId(it.dev(), it.ino())).unwrap();
-        let host = Protecting(protected.iter().map(id).collect());
-        Self(FileServer::new(exports, Box::new(host)).unwrap())
+        Self(
+            FileServer::new(exports, protected.iter().map(id).collect(), Box::new(Greeter))
+                .unwrap(),
+        )
     }
 
     fn of(folder: &Path, access: Access) -> Self {
@@ -64,7 +62,9 @@ impl Guest {
         let length = (40 + fixed.len() + rest.len()) as u64;
         let header = [length | u64::from(opcode) << 32, 7, node, 0, 0];
         let reply = self.0.serve(&mut [header.as_bytes(), fixed, rest].concat(), 8192);
-        let Ok(([length, error], _)) = <[i32; 2]>::read_from_prefix(reply) else { return Ok(vec![]) };
+        let Ok(([length, error], _)) = <[i32; 2]>::read_from_prefix(reply) else {
+            return Ok(vec![]);
+        };
         assert_eq!(usize::try_from(length), Ok(reply.len()));
         if error == 0 { Ok(reply[16..].to_vec()) } else { Err(Errno::from_raw_os_error(-error)) }
     }
@@ -80,7 +80,8 @@ impl Guest {
     }
 
     fn read_node(&mut self, node: u64) -> Answer<String> {
-        Ok(String::from_utf8(self.ask(READ, node, [0_u64, 0, 4096, 0, 0].as_bytes(), &[])?).unwrap())
+        Ok(String::from_utf8(self.ask(READ, node, [0_u64, 0, 4096, 0, 0].as_bytes(), &[])?)
+            .unwrap())
     }
 
     fn read(&mut self, path: &str) -> Answer<String> {
@@ -108,10 +109,15 @@ impl Guest {
     fn list(&mut self, path: &str) -> Answer<Vec<String>> {
         let (node, mut offset, mut found) = (self.find(path)?, 0, Vec::new());
         // There is room for one entry in each reply.
-        while let Ok(([_, next, length], name)) =
-            <[u64; 3]>::read_from_prefix(&self.ask(READDIR, node, [0, offset, 48, 0, 0].as_bytes(), &[])?)
-        {
-            found.push(String::from_utf8(name[..usize::from(length.to_le_bytes()[0])].into()).unwrap());
+        while let Ok(([_, next, length], name)) = <[u64; 3]>::read_from_prefix(&self.ask(
+            READDIR,
+            node,
+            [0, offset, 48, 0, 0].as_bytes(),
+            &[],
+        )?) {
+            found.push(
+                String::from_utf8(name[..usize::from(length.to_le_bytes()[0])].into()).unwrap(),
+            );
             offset = next;
         }
         found.retain(|it| it != "." && it != "..");
@@ -143,7 +149,10 @@ fn mode_of(path: PathBuf) -> u32 {
 fn files_are_read_and_listed() {
     let top = folder_with(&[("a/b/c", 0o644), ("a/d", 0o600)]);
     let mut guest = Guest::of(top.path(), Access::Read);
-    assert_eq!([guest.read("0/a/b/c"), guest.read("0/a/d")], ["a/b/c", "a/d"].map(|it| Ok(it.into())));
+    assert_eq!(
+        [guest.read("0/a/b/c"), guest.read("0/a/d")],
+        ["a/b/c", "a/d"].map(|it| Ok(it.into()))
+    );
     assert_eq!(guest.list("0/a").unwrap(), ["b", "d"]);
     assert_eq!(guest.read("generated/greeting").unwrap(), "hello");
     for absent in ["0/a/e", "1", "generated/other"] {
@@ -270,7 +279,8 @@ fn no_device_or_set_id_file_is_made() {
 fn a_node_follows_its_file_through_rename_and_unlink() {
     let top = folder_with(&[("a/file", 0o644), ("old", 0o644), ("new", 0o644)]);
     let mut guest = Guest::of(top.path(), Access::ReadWrite);
-    let [root, file, old, new] = ["0", "0/a/file", "0/old", "0/new"].map(|it| guest.find(it).unwrap());
+    let [root, file, old, new] =
+        ["0", "0/a/file", "0/old", "0/new"].map(|it| guest.find(it).unwrap());
     guest.rename((root, "a"), (root, "b"), 0).unwrap();
     guest.rename((root, "new"), (root, "old"), 0).unwrap();
     assert_eq!([file, old, new].map(|it| guest.read_node(it).unwrap()), ["a/file", "old", "new"]);
@@ -288,7 +298,8 @@ fn descriptors_are_bounded() {
     let root = guest.find("0").unwrap();
     let mut files = Vec::new();
     for index in 0..1000 {
-        let folder = guest.entry(MKDIR, root, [0o755, 0].as_bytes(), &[&index.to_string()]).unwrap();
+        let folder =
+            guest.entry(MKDIR, root, [0o755, 0].as_bytes(), &[&index.to_string()]).unwrap();
         files.push(guest.create(folder, "kept", 0o644).unwrap());
         guest.create(folder, "removed", 0o644).unwrap();
         guest.ask(UNLINK, folder, &[], &names(&["removed"])).unwrap();

@@ -41,9 +41,6 @@ pub trait Host: Send {
     /// The contents of a file in [`GENERATED`], if it has one of this name.
     fn generate(&mut self, name: &OsStr) -> Option<Vec<u8>>;
 
-    /// The files and folders that the guest must not change. It is asked at the first request.
-    fn protected(&mut self) -> Vec<FileId>;
-
     /// The guest is about to read a file, which has these paths there and here. This may be told
     /// more than once.
     fn opened(&mut self, guest: &Path, host: &Path, file: &File);
@@ -71,12 +68,12 @@ pub(crate) struct Tree {
 }
 
 impl Tree {
-    pub(crate) fn new(exports: Vec<Export>, mut host: Box<dyn Host>) -> Self {
+    pub(crate) fn new(exports: Vec<Export>, protected: Vec<FileId>, host: Box<dyn Host>) -> Self {
         // What is shared without `,rw` stays so where it lies in a share that has it.
         let read_only = exports.iter().filter(|it| it.access != Access::ReadWrite);
         let statuses = read_only.filter_map(|it| fs::stat(it.host_path()).ok());
         Self {
-            protected: statuses.map(|it| FileId::of(&it)).chain(host.protected()).collect(),
+            protected: statuses.map(|it| FileId::of(&it)).chain(protected).collect(),
             nodes: Nodes::new(FIRST_EXPORT_NODE + exports.len() as u64),
             folders: LruCache::new(OPEN_FOLDERS),
             files: LruCache::new(OPEN_FILES),
@@ -144,7 +141,8 @@ impl Tree {
         let (node, folder) = self.locate(number)?;
         let file = Arc::new(folder.open_to_read(&node)?);
         let (export, inside) = (&self.exports[folder.export], self.path_of(number)?);
-        let guest = if export.file.is_some() { export.guest.clone() } else { export.guest.join(&inside) };
+        let guest =
+            if export.file.is_some() { export.guest.clone() } else { export.guest.join(&inside) };
         self.host.opened(&guest, &export.host.join(inside), &file);
         let open = OpenFile { file: Arc::clone(&file), is_writable: false, access: folder.access };
         self.files.put(number, open);

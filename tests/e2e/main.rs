@@ -32,6 +32,7 @@ mod refusals;
 mod reports;
 mod sampling;
 mod setup;
+mod sharing;
 mod shutdown;
 mod stacks;
 mod support;
@@ -74,6 +75,7 @@ fn main() {
         trouble::tests,
         shutdown::tests,
         disk::tests,
+        sharing::tests,
         stacks::tests,
         tracers::tests,
         linux_pmu::tests,

@@ -1,6 +1,7 @@
 //! What a machine is made of.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tprof_introspect::Arch;
@@ -8,6 +9,7 @@ use tprof_introspect::os::OsKind;
 use tprof_vpmu::{Choice, Journal};
 
 use crate::Disk;
+use crate::devices::virtio::fs::FuseServer;
 
 /// How a kernel expects to be started.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -138,6 +140,9 @@ pub struct Config {
     /// The virtio disks. Being open files, they are left out when this is serialized.
     #[serde(skip)]
     pub disks: Vec<Disk>,
+    /// What is behind the virtio-fs device, if there is to be one. It is left out likewise.
+    #[serde(skip)]
+    pub file_server: Option<Arc<dyn FuseServer>>,
 }
 
 impl Config {
@@ -162,7 +167,12 @@ impl Config {
             has_polled_console: true,
             is_instrumented: true,
             disks,
+            file_server: None,
         }
+    }
+
+    pub(crate) fn virtio_devices(&self) -> usize {
+        self.disks.len() + usize::from(self.file_server.is_some())
     }
 
     /// The name and contents of each module.

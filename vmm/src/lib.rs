@@ -34,6 +34,7 @@ pub use client::Client;
 pub use config::{Config, Module, Protocol};
 pub use control::Handle;
 pub use devices::disk::{Disk, DiskAccess, DiskFailure};
+pub use devices::virtio::fs::FuseServer;
 #[cfg(all(fuzzing, target_arch = "x86_64"))]
 pub use devices::virtio::fuzzing;
 pub use error::Error;

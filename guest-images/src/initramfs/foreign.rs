@@ -66,7 +66,7 @@ impl Archive {
             let guest = Path::new("/lib").join(arch.triple()).join(&name);
             let place = self.add_if_absent(&library.path, &guest)?;
             // For a loader that knows nothing of multiarch.
-            self.spare_links.entry(loader.with_file_name(name)).or_insert(place);
+            self.spare_link(loader.with_file_name(name), place);
         }
         Ok(())
     }

@@ -60,7 +60,7 @@ impl Archive {
             if is_supplied(self, &name) {
                 continue;
             }
-            let found = which::which(&name).ok();
+            let found = self.finder.find(&name);
             folders.extend(found.as_deref().and_then(Path::parent).map(PathBuf::from));
             self.add_dependencies(is_optional, |it| {
                 it.add_interpreter((&script, &name), found.as_deref(), levels_left)
@@ -194,7 +194,7 @@ impl Archive {
             // The guest has no LD_LIBRARY_PATH, and a program copied elsewhere has another
             // `$ORIGIN`.
             if let Some(name) = library.name {
-                self.spare_links.entry(found.default_folder.join(name)).or_insert(place);
+                self.spare_link(found.default_folder.join(name), place);
             }
         }
         Ok(())
@@ -219,7 +219,7 @@ impl Archive {
         Ok(place)
     }
 
-    pub(super) fn is_file(&self, place: &Path) -> bool {
+    pub(crate) fn is_file(&self, place: &Path) -> bool {
         matches!(self.entries.get(place), Some(Entry::File { .. }))
     }
 
@@ -306,6 +306,11 @@ impl Archive {
             Entry::File { origin, .. } => origin.as_deref(),
             _ => None,
         }
+    }
+
+    /// The host's files that were copied to `place` or below it, each after its path from there.
+    pub(crate) fn copies_in(&self, place: &Path) -> impl Iterator<Item = (&Path, &Path)> {
+        self.entries.keys().filter_map(move |it| it.strip_prefix(place).ok().zip(self.origin(it)))
     }
 
     /// The guest's and the host's path of every ELF taken from the host.

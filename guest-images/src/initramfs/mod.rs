@@ -19,6 +19,7 @@ use tprof_introspect::Arch;
 use self::host::EnvLookup;
 pub(crate) use self::host::is_executable;
 pub use crate::error::PackError;
+use crate::finder::ProgramFinder;
 use crate::rooted::{self, MAX_LINKS};
 use crate::target::Target;
 
@@ -40,6 +41,8 @@ pub struct Archive {
     arch: Option<Arch>,
     /// Where the guest's programs are looked for before the host's.
     target_root: Option<PathBuf>,
+    /// Finds the host's programs by name.
+    pub(crate) finder: ProgramFinder,
 }
 
 #[derive(Debug)]
@@ -75,6 +78,11 @@ impl Archive {
     /// Adds a symbolic link at `path`.
     pub fn symlink(&mut self, path: impl AsRef<Path>, target: impl AsRef<Path>) {
         self.insert(path.as_ref(), Entry::Symlink { target: target.as_ref().into() });
+    }
+
+    /// The same, unless something else has taken that path by the end.
+    pub(crate) fn spare_link(&mut self, path: impl Into<PathBuf>, target: impl Into<PathBuf>) {
+        self.spare_links.entry(path.into()).or_insert(target.into());
     }
 
     /// Adds a character device.

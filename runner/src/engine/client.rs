@@ -11,6 +11,7 @@ use tprof_machine::Handle;
 use tprof_sampler::Sampler;
 use tprof_sys::monotonic_ns;
 
+use super::fuse::FuseRelay;
 use super::guest_info::LazyGuestInfo;
 use super::reporter::Reporter;
 use crate::link::window::{Window, WindowEvent};
@@ -32,6 +33,7 @@ pub(super) struct Client {
     pub(super) started_ns: u64,
     init: Init,
     machine: Handle,
+    fuse: Arc<FuseRelay>,
     window: Mutex<Window>,
     command: Mutex<Command>,
 }
@@ -51,6 +53,7 @@ impl Client {
         machine: Handle,
         guest_info: LazyGuestInfo,
         sampler: Option<Sampler>,
+        fuse: Arc<FuseRelay>,
         reporter: &Arc<Reporter>,
     ) -> Self {
         let (stack_requests, command) = Default::default();
@@ -62,6 +65,7 @@ impl Client {
             started_ns: monotonic_ns(),
             init,
             machine,
+            fuse,
             window: Mutex::new(window),
             command,
         }
@@ -73,7 +77,8 @@ impl Client {
 
     pub(super) fn handle(&self, order: Order) {
         match order {
-            Order::Stop => self.machine.stop(),
+            Order::Stop => self.stop(),
+            Order::FuseReply(reply) => self.fuse.deliver(reply.into_vec()),
             Order::EndCommand => self.end_command(),
             Order::SysRq(key) => {
                 self.update_window(WindowEvent::Stop);
@@ -120,7 +125,12 @@ impl Client {
         self.update_window(WindowEvent::Stop);
         let progress = &mut self.command.lock().progress;
         progress.has_ended_command = progress.status.is_none();
-        if progress.started { self.machine.ring_doorbell() } else { self.machine.stop() }
+        if progress.started { self.machine.ring_doorbell() } else { self.stop() }
+    }
+
+    fn stop(&self) {
+        self.machine.stop();
+        self.fuse.cancel();
     }
 
     fn read_input(&self, most: usize) -> Result<Vec<u8>, i32> {
@@ -174,6 +184,7 @@ impl tprof_machine::Client for Client {
             }
             Request::Loaded | Request::ShouldEnd => {}
             Request::Log(bytes) => self.reporter.send(&Report::KernelLog(bytes.to_vec().into())),
+            Request::NotShared => self.command.lock().progress.is_unshared = true,
             Request::Taint(flags) => self.command.lock().progress.taint = Some(flags),
             Request::Started { is_busy } => {
                 let is_repeat = mem::replace(&mut self.command.lock().progress.started, true);

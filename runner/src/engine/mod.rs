@@ -1,6 +1,7 @@
 //! The half of a run that needs KVM: the machine and its sampler.
 
 mod client;
+mod fuse;
 mod guest_info;
 mod observer;
 mod pmu_journal;
@@ -16,6 +17,7 @@ use tprof_machine::{Cpu, Filter, Machine, check_violations};
 use tprof_sampler::{Output, Sampler, Settings};
 
 use self::client::Client;
+use self::fuse::FuseRelay;
 use self::guest_info::LazyGuestInfo;
 use self::observer::VcpuObserver;
 use self::reporter::Reporter;
@@ -60,7 +62,15 @@ fn run(
     orders: File,
     reporter: &Arc<Reporter>,
 ) -> Result<Ending, Box<dyn std::error::Error>> {
-    let Job { machine: mut config, init, guest_info, sampling, window, mut confinement } = job;
+    let Job {
+        machine: mut config,
+        init,
+        shares_files,
+        guest_info,
+        sampling,
+        window,
+        mut confinement,
+    } = job;
     if let Some(text) = confinement.adapt_to_host() {
         reporter.send(&Report::Notice(text));
     }
@@ -76,6 +86,10 @@ fn run(
         }
         reporter.send(&Report::Notice(text));
     }
+    let fuse = Arc::new(FuseRelay::new(reporter));
+    if shares_files {
+        config.file_server = Some(Arc::<FuseRelay>::clone(&fuse));
+    }
     let (machine, cpus) = (Machine::new(&config)?, config.cpus);
     drop(config);
     // QEMU leaves wrong flags when a SETcc to memory meets a nested page fault.
@@ -86,7 +100,7 @@ fn run(
     let sampler = sampling
         .map(|it| Sampler::new(it, Arc::clone(guest_info.guest()), cpus, machine.clock_hz()));
     let (handle, sampler) = (machine.handle(), sampler.transpose()?);
-    let client = Arc::new(Client::new(init, window, handle, guest_info, sampler, reporter));
+    let client = Arc::new(Client::new(init, window, handle, guest_info, sampler, fuse, reporter));
 
     let listener = Arc::clone(&client);
     let (listen, listening) = confined(confine.then_some(Filter::Devices), move || {

@@ -33,6 +33,8 @@ const MAX_MESSAGE: usize = 256 << 20;
 pub(crate) struct Job {
     pub(crate) machine: Config,
     pub(crate) init: Init,
+    /// Whether the machine is to have a virtio-fs device.
+    pub(crate) shares_files: bool,
     /// Left out if the run is unlikely to need it. The engine then asks for it on demand.
     pub(crate) guest_info: Option<Description>,
     pub(crate) sampling: Option<Settings>,
@@ -97,6 +99,8 @@ pub(crate) enum Order {
     Kick,
     /// For how many nanoseconds the emulated host's CPUs have really run.
     CpuTime(u64),
+    /// The answer to a [`Report::Fuse`] that has room for one.
+    FuseReply(ByteBuf),
 }
 
 /// From the engine to the supervisor.
@@ -113,6 +117,7 @@ pub(crate) enum Report {
     Console(ByteBuf),
     Output(Stream, ByteBuf),
     CopyOut(ByteBuf),
+    Fuse(FuseRequest),
     /// Whole records of `/dev/kmsg`.
     KernelLog(ByteBuf),
     /// The last input has been taken.
@@ -139,6 +144,15 @@ pub(crate) struct RawBacktrace {
     pub(crate) cpu: u8,
     pub(crate) snapshot: Snapshot,
     pub(crate) backtrace: Backtrace,
+}
+
+/// What the guest asks of its shared files.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FuseRequest {
+    #[serde(with = "serde_bytes")]
+    pub(crate) bytes: Vec<u8>,
+    /// The size of the guest's buffer for the reply.
+    pub(crate) room: usize,
 }
 
 /// An entry in a PMU's journal, with its time and place.
@@ -169,6 +183,8 @@ pub(crate) struct Ending {
 /// What the built-in init has reported.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct InitProgress {
+    /// Whether the kernel could not mount the host's files.
+    pub(crate) is_unshared: bool,
     pub(crate) started: bool,
     /// Whether it was told to end the command before that had exited.
     pub(crate) has_ended_command: bool,
@@ -176,6 +192,13 @@ pub(crate) struct InitProgress {
     pub(crate) taint: Option<u64>,
     pub(crate) failure: Option<String>,
     pub(crate) finished: bool,
+}
+
+impl InitProgress {
+    /// Whether init, or a command that was left to run, has failed.
+    pub(crate) fn has_failed(&self) -> bool {
+        self.failure.is_some() || !self.has_ended_command && self.status.is_some_and(|it| it != 0)
+    }
 }
 
 pub(crate) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<()> {

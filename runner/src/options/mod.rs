@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use tprof_guest_images::payload::Payload;
 use tprof_sampler::Settings;
+use tprof_share::Share;
 use tprof_vpmu::Choice;
 
 pub use self::values::{Accel, BootModule, DiskFile, LogTarget, Pattern, Strictness, When};
@@ -39,6 +40,10 @@ pub struct Options {
     pub modules: Option<PathBuf>,
     /// The command for the built-in init, and its files.
     pub payload: Payload,
+    /// The host's folders that the command sees, besides those that it does by default.
+    pub shares: Vec<Share>,
+    /// Whether the command sees none of the host's files but its copies.
+    pub is_isolated: bool,
     /// Where else the kernel's console goes.
     pub console: Option<LogTarget>,
     /// Files and folders with more names.

@@ -4,11 +4,11 @@ mod arch;
 mod boot;
 mod deferred;
 mod disk;
+mod shares;
 mod storage;
 
 use std::path::Path;
 
-use tprof_guest_images::storage::Storage;
 use tprof_guest_images::{DEMO, INIT_PATH, protocol};
 use tprof_introspect::image::Kernel;
 use tprof_introspect::os::OsKind;
@@ -18,6 +18,7 @@ use tprof_vpmu::Journal;
 
 pub(crate) use self::deferred::DeferredFiles;
 pub(crate) use self::disk::OpenDisks;
+pub(crate) use self::shares::SharedFiles;
 use crate::image::Image;
 use crate::link::window::Window;
 use crate::link::{Init, Job};
@@ -34,6 +35,9 @@ pub(crate) struct Plan {
     pub(crate) image: Image,
     /// Present if the job has no guest info.
     pub(crate) deferred: Option<DeferredFiles>,
+    pub(crate) shared: Option<SharedFiles>,
+    /// What the user should know before the boot.
+    pub(crate) notices: Vec<String>,
 }
 
 impl Plan {
@@ -54,9 +58,10 @@ impl Plan {
         arch::check(protocol, &options.pmu)?;
         let init = choose_init(options, protocol)?;
         let disks = disk::open(&options.disks)?;
-        let storage = match protocol.os().takes_initramfs() {
-            true => storage::plan(options, &kernel, protocol, &disks)?,
-            false => Storage::default(),
+        let target = protocol.os().takes_initramfs().then(|| arch::target(protocol)).transpose()?;
+        let (storage, shared) = match &target {
+            Some(target) => storage::plan(options, &kernel, target, &disks)?,
+            None => Default::default(),
         };
         // Given a root on disk and no command, the built-in init hands over to the disk's.
         let packs_init = init != Init::Own;
@@ -75,8 +80,14 @@ impl Plan {
         machine.journal = journal;
         machine.has_polled_console = protocol.os().is_bare();
         machine.modules = boot::modules(options, protocol)?;
-        if protocol.os().takes_initramfs() {
-            machine.initrd = initrd(options, protocol, packs_init.then_some(&storage))?;
+        let mut notices = Vec::new();
+        if let Some(target) = &target {
+            machine.initrd = own_initrd(options)?;
+            if packs_init {
+                let packed = options.payload.pack_for(target, &storage)?;
+                append_archive(&mut machine.initrd, packed.archive);
+                notices = packed.notices;
+            }
         }
         machine.disks = disks;
         machine.arguments = arguments(options, protocol, &image.name, init, packs_init);
@@ -91,9 +102,9 @@ impl Plan {
             image.add_initrd(&machine.initrd)?;
             (Some(image.describe()), None)
         };
-        let job =
-            Job { machine, init, guest_info, window, sampling, confinement: options.confinement };
-        Ok(Self { job, image, deferred })
+        let (shares_files, confinement) = (shared.is_some(), options.confinement);
+        let job = Job { machine, init, shares_files, guest_info, window, sampling, confinement };
+        Ok(Self { job, image, deferred, shared, notices })
     }
 }
 
@@ -150,6 +161,7 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
     let for_command = [
         ("--copy-in", !payload.copy_in.is_empty()),
         ("--copy-out", !payload.copy_out.is_empty()),
+        ("--share", !options.shares.is_empty()),
         ("--env", !payload.env.is_empty()),
         ("--workdir", payload.workdir.is_some()),
     ];
@@ -178,25 +190,20 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
     })
 }
 
-/// Linux unpacks archives that follow each other, each over the last.
-fn initrd(
-    options: &Options,
-    protocol: Protocol,
-    built_in: Option<&Storage>,
-) -> Result<Vec<u8>, Error> {
-    let mut initrd = Vec::new();
-    if let Some(path) = &options.initrd {
-        initrd = read("read the initrd", path)?;
-        if initrd.is_empty() {
-            return Err(Error::Refused(format!("the initrd {} is empty", path.display())));
-        }
-    }
-    if let Some(storage) = built_in {
-        // lz4's legacy format has no end mark, and Linux takes a zero length for one.
-        initrd.resize((initrd.len() + 4).next_multiple_of(4), 0);
-        initrd.extend(options.payload.pack_for(&arch::target(protocol)?, storage)?.archive);
+fn own_initrd(options: &Options) -> Result<Vec<u8>, Error> {
+    let Some(path) = &options.initrd else { return Ok(Vec::new()) };
+    let initrd = read("read the initrd", path)?;
+    if initrd.is_empty() {
+        return Err(Error::Refused(format!("the initrd {} is empty", path.display())));
     }
     Ok(initrd)
+}
+
+/// Linux unpacks archives that follow each other, each over the last.
+fn append_archive(initrd: &mut Vec<u8>, archive: Vec<u8>) {
+    // lz4's legacy format has no end mark, and Linux takes a zero length for one.
+    initrd.resize((initrd.len() + 4).next_multiple_of(4), 0);
+    initrd.extend(archive);
 }
 
 fn arguments(

@@ -1,12 +1,16 @@
-//! Finds what the built-in init needs to use the disks: their drivers, and the root file system.
+//! Finds what the built-in init needs to use disks and shares: their drivers, and the root.
 
 use std::io;
 
-use tprof_guest_images::modules::Tree;
+use tprof_emulated_host::cache_folder;
+use tprof_guest_images::modules::{Loader, Tree};
 use tprof_guest_images::storage::{self, Root, Storage};
+use tprof_guest_images::target::Target;
+use tprof_introspect::Arch;
 use tprof_introspect::image::Kernel;
-use tprof_machine::{Disk, Protocol};
+use tprof_machine::Disk;
 
+use super::shares::{self, SharedFiles};
 use crate::{Error, Options};
 
 /// A driver, and a function that shows it to be built in.
@@ -15,52 +19,76 @@ const BLOCK: Driver = ("virtio_blk", "virtblk_probe");
 const PCI: Driver = ("virtio_pci", "virtio_pci_probe");
 const MMIO: Driver = ("virtio_mmio", "virtio_mmio_probe");
 
+/// The guest's storage, and the host's side of what is shared.
 pub(super) fn plan(
     options: &Options,
     kernel: &Kernel,
-    protocol: Protocol,
+    target: &Target,
     disks: &[Disk],
-) -> Result<Storage, Error> {
+) -> Result<(Storage, Option<SharedFiles>), Error> {
     let mut storage = Storage::default();
     let named_tree = options.modules.as_deref().map(|it| Tree::find(it, kernel.version()));
     let named_tree = named_tree.transpose().map_err(modules_error)?;
     let has_command = !options.payload.command.is_empty();
     if options.initrd.is_some() && !has_command {
-        return Ok(storage);
+        return Ok((storage, None));
     }
     let names: Vec<_> = ('a'..).take(disks.len()).map(|it| format!("/dev/vd{it}")).collect();
     storage.root = root(options, disks, &names)?;
-    if disks.is_empty() || !has_command && storage.root.is_none() {
-        return Ok(storage);
+    if has_command || storage.root.is_some() {
+        storage.disks = names;
     }
-    storage.disks = names;
+    let (exports, sharing) = shares::plan(options, target, storage.root.is_some())?;
+    storage.sharing = sharing;
+    if storage.disks.is_empty() && exports.is_empty() {
+        return Ok((storage, None));
+    }
 
-    let symbols = kernel.symbols();
-    let drivers = [if protocol.is_arm() { MMIO } else { PCI }, BLOCK];
-    let missing = drivers.iter().filter(|it| symbols.address_of(it.1).is_none());
-    let missing: Vec<_> = missing.map(|it| it.0).collect();
-    let beside = || Tree::beside(options.kernel.as_deref()?, kernel.version()?);
-    let Some(tree) = named_tree.or_else(beside) else {
-        // Without symbols, we cannot tell which drivers are built in.
-        if missing.is_empty() || symbols.address_of("start_kernel").is_none() {
-            return Ok(storage);
+    let tree = named_tree.or_else(|| Tree::beside(options.kernel.as_deref()?, kernel.version()?));
+    let transport = if kernel.arch() == Arch::X86 { PCI } else { MMIO };
+    let (mut required, mut optional) = (Vec::new(), Vec::new());
+    if !storage.disks.is_empty() {
+        let missing =
+            [transport, BLOCK].into_iter().filter(|it| kernel.symbols().address_of(it.1).is_none());
+        required.extend(missing.map(|it| it.0));
+        optional.extend(file_system_drivers(disks, storage.root.as_ref()));
+    }
+    if !exports.is_empty() {
+        optional.extend([transport.0, "virtiofs", "overlay"]);
+    }
+    match &tree {
+        Some(tree) => {
+            storage.modules = tree.resolve(&required, &optional).map_err(modules_error)?
         }
-        return Err(Error::Refused(format!(
-            "--disk needs {}, which this kernel has neither built in nor beside it; name its \
-             modules with --modules",
-            missing.join(" and ")
-        )));
-    };
+        // Without symbols, we cannot tell which drivers are built in.
+        None if required.is_empty() || kernel.symbols().address_of("start_kernel").is_none() => {}
+        None => {
+            return Err(Error::Refused(format!(
+                "--disk needs {}, which this kernel has neither built in nor beside it; name its \
+                 modules with --modules",
+                required.join(" and ")
+            )));
+        }
+    }
 
+    let loader = |tree| {
+        let cache = cache_folder().map(|it| it.join("modules"));
+        Loader::new(tree, options.append.clone().unwrap_or_default(), cache)
+    };
+    let modules = if storage.sharing.software.is_some() { tree.map(loader) } else { None };
+    storage.sharing.has_modules = modules.is_some();
+    Ok((storage, (!exports.is_empty()).then_some(SharedFiles { exports, modules })))
+}
+
+/// These are loaded ahead of need, since the guest may have no `modprobe` when it mounts a disk.
+fn file_system_drivers<'a>(disks: &[Disk], root: Option<&'a Root>) -> Vec<&'a str> {
     let mut types = Vec::new();
     for found in disks.iter().map(|disk| storage::file_systems(&disk.image)) {
         // A blank disk is likely to be formatted by the command.
         types.extend(if found.is_empty() { vec!["ext4"] } else { found });
     }
-    types.extend(storage.root.iter().flat_map(|root| &root.types).map(String::as_str));
-    let optional: Vec<_> = types.into_iter().flat_map(storage::drivers).collect();
-    storage.modules = tree.resolve(&missing, &optional).map_err(modules_error)?;
-    Ok(storage)
+    types.extend(root.iter().flat_map(|root| &root.types).map(String::as_str));
+    types.into_iter().flat_map(storage::drivers).collect()
 }
 
 fn root(options: &Options, disks: &[Disk], names: &[String]) -> Result<Option<Root>, Error> {

@@ -1,5 +1,6 @@
 //! Ends a run: decides its outcome, closes the profile and completes the copies.
 
+use tprof_introspect::Arch;
 use tprof_machine::check_violations;
 use tprof_profile::End;
 
@@ -14,6 +15,14 @@ use crate::{Error, Interruption, Outcome, Update, Watcher, status};
 
 /// A command's status when SIGPIPE has killed it.
 const SIGPIPE_STATUS: u8 = 128 + 13;
+
+fn not_shared(arch: Arch) -> String {
+    let transport = if arch == Arch::X86 { "PCI_MSI, CONFIG_VIRTIO_PCI" } else { "VIRTIO_MMIO" };
+    format!(
+        "this kernel cannot mount the host's files; build it with CONFIG_{transport}, \
+         CONFIG_FUSE_FS, CONFIG_VIRTIO_FS and CONFIG_OVERLAY_FS, or name its modules with --modules"
+    )
+}
 
 impl Supervisor {
     /// Starts from how the guest stopped. That is amended by its kernel's log, the user's patterns,
@@ -63,6 +72,9 @@ impl Supervisor {
         let last_state = ending.as_ref().ok().and_then(Option::as_ref);
         let troubles = self.kernel_log.take().map(|it| it.finish(last_state)).unwrap_or_default();
         troubles.report(watcher);
+        if last_state.is_some_and(|it| it.init.is_unshared && it.init.has_failed()) {
+            watcher.notice(&not_shared(self.image.kernel.arch()));
+        }
         let ending = failure.map_or(ending, Err);
         let outcome = ending.map(|ending| self.judge(ending.as_ref(), &troubles, watcher));
         if let Ok(outcome) = &outcome {

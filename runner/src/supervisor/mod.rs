@@ -4,6 +4,7 @@
 //! error is held back, so that the samples still on their way reach the profile.
 
 mod backend;
+mod file_server;
 mod finish;
 mod header;
 mod output;
@@ -12,6 +13,7 @@ mod triggers;
 
 use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
+use std::sync::mpsc::SyncSender;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -28,8 +30,8 @@ use self::shutdown::Shutdown;
 use self::triggers::StartStopTriggers;
 use crate::image::Image;
 use crate::link::window::WindowEvent;
-use crate::link::{self, Ending, Init, Job, Order, Report};
-use crate::plan::DeferredFiles;
+use crate::link::{self, Ending, FuseRequest, Init, Job, Order, Report};
+use crate::plan::{DeferredFiles, SharedFiles};
 use crate::pmu_journal::PmuJournalReader;
 use crate::recorder::{Recorded, Recorder};
 use crate::sink::Sink;
@@ -45,6 +47,9 @@ const CPU_TIME_PERIOD: Duration = Duration::from_millis(80);
 
 pub(crate) struct Supervisor {
     pub(crate) handle: RunHandle,
+    /// Until the file server takes them.
+    pub(crate) shared: Option<SharedFiles>,
+    file_server: Option<SyncSender<FuseRequest>>,
     image: Image,
     deferred: Option<DeferredFiles>,
     init: Init,
@@ -88,6 +93,8 @@ impl Supervisor {
         Ok(Self {
             handle: RunHandle::new(shutdown.first_order()),
             header: header(options, job, &image, accel),
+            shared: None,
+            file_server: None,
             image,
             deferred,
             init: job.init,
@@ -125,6 +132,7 @@ impl Supervisor {
             match report {
                 Report::Started => {
                     self.guest_started(watcher)?;
+                    self.start_file_server()?;
                     self.report_cpu_time(emulator.as_deref());
                 }
                 Report::InitStarted => self.command_started(watcher),
@@ -149,6 +157,11 @@ impl Supervisor {
                 Report::CopyOut(piece) => {
                     self.handle.extend_shutdown();
                     self.defer_error(|it| it.copy_out.feed(&piece).map_err(copy_out_error));
+                }
+                Report::Fuse(request) => {
+                    if self.file_server.as_ref().is_none_or(|it| it.send(request).is_err()) {
+                        return Err(Error::Engine("the file server died".to_owned()));
+                    }
                 }
                 Report::WantInput => self.handle.want_input(),
                 Report::WantGuestInfo => self.send_guest_info()?,
@@ -227,6 +240,15 @@ impl Supervisor {
             watcher.update(Update::ProfileRedirected(path));
             self.copy_out.files().add(Usage::Output, "-o", [path]);
         }
+        Ok(())
+    }
+
+    /// By now the profile exists, so it can be protected.
+    fn start_file_server(&mut self) -> Result<(), Error> {
+        let Some(shared) = self.shared.take() else { return Ok(()) };
+        let server = file_server::start(shared, self.copy_out.files(), self.handle.clone());
+        self.file_server =
+            Some(server.map_err(|it| Error::Engine(format!("cannot share files: {it}")))?);
         Ok(())
     }
 

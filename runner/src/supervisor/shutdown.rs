@@ -7,6 +7,7 @@ use std::path::PathBuf;
 
 use tprof_introspect::os::OsKind;
 use tprof_machine::Stop;
+use tprof_share::Share;
 
 use crate::lines::{self, Lines};
 use crate::link::{Ending, Init, Order};
@@ -26,7 +27,8 @@ pub(crate) struct Shutdown {
     init: Init,
     /// The images that keep a Linux guest's writes.
     disks: Vec<PathBuf>,
-    has_copies: bool,
+    /// Whether it may have files to copy out, or to write to a share.
+    has_files: bool,
     console: Lines,
     /// How many of [`KEYS`] have been answered.
     answered: usize,
@@ -39,7 +41,8 @@ impl Shutdown {
         Self {
             init,
             disks: disks.map(|it| it.path.clone()).collect(),
-            has_copies: !options.payload.copy_out.is_empty(),
+            has_files: !options.payload.copy_out.is_empty()
+                || options.shares.iter().any(Share::is_writable),
             console: Lines::default(),
             answered: 0,
         }
@@ -49,7 +52,7 @@ impl Shutdown {
     pub(crate) fn first_order(&self) -> Option<Order> {
         let order =
             if self.init == Init::Own { Order::SysRq(KEYS[0].0) } else { Order::EndCommand };
-        (self.has_copies || !self.disks.is_empty()).then_some(order)
+        (self.has_files || !self.disks.is_empty()).then_some(order)
     }
 
     /// Sends each key when the one before it has been answered.

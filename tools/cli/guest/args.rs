@@ -12,6 +12,7 @@ use tprof_runner::{
     Accel, Boot, BootModule, Confinement, DiskFile, LogTarget, MAX_MEMORY, Options, Pattern,
     Strictness,
 };
+use tprof_share::Share;
 
 use crate::{terminal, values};
 
@@ -96,10 +97,16 @@ struct CommandArgs {
     /// Fetch a file or folder once the command has ended; \: is a colon in GUEST
     #[arg(long, value_name = "GUEST[:HOST]")]
     copy_out: Vec<OsString>,
+    /// Show the command a host folder or file. With ,rw its writes are kept
+    #[arg(long, value_name = "HOST[:/GUEST][,rw]")]
+    share: Vec<OsString>,
+    /// Share nothing: neither the host's installed software nor the files that the arguments name
+    #[arg(long, conflicts_with = "share")]
+    isolated: bool,
     /// Set a variable for the command, or pass ours on
     #[arg(long, value_name = "NAME[=VALUE]")]
     env: Vec<OsString>,
-    /// The command's working directory [default: an empty one with the path of ours]
+    /// The command's working directory [default: one with the path of ours]
     #[arg(long, value_name = "DIR")]
     workdir: Option<PathBuf>,
     /// A program of the guest's architecture, to be run in a Linux guest as root
@@ -173,6 +180,9 @@ impl Args {
             args.copy_out.iter().map(|it| CopyOut::parse(it)).collect::<Result<_, _>>()?;
         payload.env = args.env;
         payload.workdir = args.workdir;
+        let shares = args.share.iter().map(|it| Share::parse(it).map_err(anyhow::Error::msg));
+        options.shares = shares.collect::<Result<_>>().context("--share")?;
+        options.is_isolated = args.isolated;
         payload.command = args.command;
         Ok(options)
     }

@@ -40,7 +40,7 @@ fn split(address: u64) -> (u64, u16) {
 impl Devices {
     pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
         let stop = StopFlag::default();
-        let devices = virtio::attach(vm.ram(), &config.disks, &stop).doing("attach a disk")?;
+        let devices = virtio::attach(vm.ram(), config, &stop).doing("attach a disk")?;
         Ok(Self {
             console: Uart::new(vm, gic::line(spi::CONSOLE), Role::console_of(config))?,
             doorbell: Uart::new(vm, gic::line(spi::DOORBELL), Role::Doorbell)?,

@@ -164,7 +164,7 @@ impl Tree {
             tree.property_u32("clocks", CLOCK)?;
             tree.property_string("clock-names", "apb_pclk")
         })?;
-        (0..).zip(&config.disks).try_for_each(|(index, _)| {
+        (0..).zip(0..config.virtio_devices()).try_for_each(|(index, _)| {
             let place = ("virtio", layout::FIRST_VIRTIO + u64::from(index) * DEVICE_SIZE);
             let irq = Some(spi::FIRST_VIRTIO + index);
             self.device(place, "virtio,mmio", irq, |tree| tree.property_null("dma-coherent"))

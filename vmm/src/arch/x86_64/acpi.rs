@@ -73,7 +73,7 @@ fn dsdt(config: &Config) -> Sdt {
     if config.mailbox.is_some() {
         uart("\\_SB_.COM2", 1, port::COM2, irq::COM2, &mut code);
     }
-    if !config.disks.is_empty() {
+    if config.virtio_devices() > 0 {
         pci_root(&mut code);
     }
     let rtc_ports = aml::IO::new(port::RTC_INDEX, port::RTC_INDEX, 1, 2);

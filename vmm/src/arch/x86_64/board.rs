@@ -41,7 +41,7 @@ pub(crate) struct Devices {
 impl Devices {
     pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
         let stop = StopFlag::default();
-        let devices = virtio::attach(vm.ram(), &config.disks, &stop).doing("attach a disk")?;
+        let devices = virtio::attach(vm.ram(), config, &stop).doing("attach a disk")?;
         let pci = (!devices.is_empty()).then(|| {
             let vm = Arc::clone(vm);
             // Only a message that the guest has addressed to nobody can fail.

@@ -2,6 +2,8 @@
 
 use tprof_introspect::memory::PhysAddr;
 
+use super::block::Block;
+use super::device::DeviceState;
 use super::pci::PciTransport;
 use crate::devices::StopFlag;
 use crate::devices::pci::{Bus, MEMORY_WINDOW};
@@ -20,8 +22,9 @@ impl DiskBus {
     /// `disk` is in slot 1, and RAM has this many `bytes`.
     pub fn new(disk: Disk, bytes: u64) -> Self {
         let ram = Ram::new(bytes).expect("there is memory");
-        let devices = super::attach(&ram, &[disk], &StopFlag::default()).expect("it has a size");
-        Self { bus: Bus::new(devices.into_iter().map(PciTransport::new), Box::new(drop)), ram }
+        let block = Box::new(Block::new(&disk, 0).expect("the disk has a size"));
+        let device = DeviceState::new(block, ram.clone(), StopFlag::default());
+        Self { bus: Bus::new([PciTransport::new(device)], Box::new(drop)), ram }
     }
 
     /// The guest's RAM.

@@ -10,10 +10,10 @@ use virtio_queue::{Reader, Writer};
 use vm_memory::{Bytes, GuestAddress};
 use zerocopy::IntoBytes;
 
-use super::device::VirtioDevice;
 use super::mmio::MmioTransport;
 use super::pci::PciTransport;
 use super::*;
+use crate::devices::disk::Disk;
 use crate::devices::pci::{Bus, MEMORY_WINDOW};
 
 const SECTORS: usize = 1024;
@@ -50,7 +50,8 @@ impl Driver {
         let (ram, interrupts) = (Ram::new(RAM).unwrap(), Arc::new(AtomicU32::new(0)));
         let count = Arc::clone(&interrupts);
         let (stop, interrupt) = (StopFlag::default(), move |_| _ = count.fetch_add(1, SeqCst));
-        let devices = attach(&ram, &[disk], &stop).unwrap();
+        let block = Box::new(Block::new(&disk, 0).unwrap());
+        let devices = [DeviceState::new(block, ram.clone(), stop.clone())];
         let bus = Bus::new(devices.into_iter().map(PciTransport::new), Box::new(interrupt));
         let mut driver = Self { bus, ram, stop, image, original, interrupts, sent: 0 };
         driver.start();

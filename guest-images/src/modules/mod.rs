@@ -3,18 +3,21 @@
 //! A tree taken straight from a package has no `modules.dep`, which `depmod` writes on
 //! installation. So dependencies are read from each module's own `.modinfo` section.
 
+mod aliases;
+mod info;
+mod loader;
+
 use std::collections::{BTreeMap, HashSet};
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
 
-use object::{Object, ObjectSection};
-use tprof_introspect::image::{Compression, file};
 use walkdir::WalkDir;
 
+use self::info::{Info, unpack};
+pub use self::loader::Loader;
+
 const BUILT_IN: &str = "modules.builtin";
-/// Bounds a damaged stream. KVM with its debug information is a fraction of this.
-const MAX_MODULE_BYTES: u64 = 256 << 20;
 
 /// A module, ready for `init_module`.
 #[non_exhaustive]
@@ -54,8 +57,7 @@ impl Tree {
         };
         let built_in = fs::read_to_string(folder.join(BUILT_IN)).map_err(unreadable)?;
         let built_in = built_in.lines().filter_map(|line| name_of(Path::new(line))).collect();
-        let files = WalkDir::new(folder).sort_by_file_name().into_iter().flatten();
-        let files = files.filter_map(|file| Some((name_of(file.path())?, file.into_path())));
+        let files = files_in(folder).into_iter().filter_map(|it| Some((name_of(&it)?, it)));
         Ok(Self { folder: folder.into(), files: files.collect(), built_in })
     }
 
@@ -88,8 +90,7 @@ impl Tree {
 
     /// The first word of a module's `vermagic`.
     fn release(&self) -> Option<String> {
-        let elf = unpack(self.files.values().next()?).ok()?;
-        Info::of(&elf).ok()?.words("vermagic").next().map(Into::into)
+        Info::of_file(self.files.values().next()?).ok()?.words("vermagic").next().map(Into::into)
     }
 
     /// The modules named that are not built in, each after all that it depends on. An optional
@@ -107,7 +108,7 @@ impl Tree {
         let algorithm = alias.trim_start_matches("crypto-");
         let provides = move |name: &str, path| {
             let is_alike = name.split('_').next().is_some_and(|it| algorithm.starts_with(it));
-            let info = || Info::of(&unpack(path).ok()?).ok();
+            let info = || Info::of_file(path).ok();
             name == canonical(alias)
                 || is_alike && info().is_some_and(|it| it.words("alias").any(|it| it == alias))
         };
@@ -134,13 +135,29 @@ impl Resolver<'_> {
         self.seen.insert(name.clone());
         let damaged = |cause| io::Error::other(format!("{}: {cause}", path.display()));
         let elf = unpack(path).map_err(damaged)?;
-        let info = Info::of(&elf).map_err(damaged)?;
+        let info = Info::of(elf.as_slice()).map_err(damaged)?;
         info.words("depends").try_for_each(|name| self.add(name, is_required))?;
         let soft = info.words("softdep").filter(|word| !word.ends_with(':'));
         soft.flat_map(|alias| tree.providers(alias)).try_for_each(|name| self.add(name, false))?;
         self.order.push(Module { name, elf, is_required });
         Ok(())
     }
+}
+
+/// A build folder is too large to search at each run, and lists its modules: by their object files,
+/// since Linux 6.2.
+fn files_in(folder: &Path) -> Vec<PathBuf> {
+    if folder.join("Makefile").is_file()
+        && let Ok(list) = fs::read_to_string(folder.join("modules.order"))
+    {
+        return list.lines().map(|line| folder.join(line).with_extension("ko")).collect();
+    }
+    WalkDir::new(folder)
+        .sort_by_file_name()
+        .into_iter()
+        .flatten()
+        .map(|it| it.into_path())
+        .collect()
 }
 
 /// In a module's name, `-` and `_` are the same (modprobe(8)).
@@ -151,33 +168,6 @@ fn canonical(name: &str) -> String {
 fn name_of(file: &Path) -> Option<String> {
     let (name, ending) = file.file_name()?.to_str()?.split_once('.')?;
     matches!(ending, "ko" | "ko.xz" | "ko.zst" | "ko.gz").then(|| canonical(name))
-}
-
-fn unpack(path: &Path) -> io::Result<Vec<u8>> {
-    let bytes = file::read(path, MAX_MODULE_BYTES)?;
-    match Compression::of(&bytes) {
-        Some(compression) => compression.decompress(&bytes, MAX_MODULE_BYTES),
-        None => Ok(bytes),
-    }
-}
-
-/// `.modinfo`, a run of NUL-terminated `key=value` strings.
-struct Info(String);
-
-impl Info {
-    fn of(elf: &[u8]) -> io::Result<Self> {
-        let elf = object::File::parse(elf).map_err(io::Error::other)?;
-        let info = elf.section_by_name(".modinfo");
-        let info = info.ok_or_else(|| io::Error::other("not a module"))?;
-        Ok(Self(String::from_utf8_lossy(info.data().map_err(io::Error::other)?).into()))
-    }
-
-    /// The words of every value that `key` has.
-    fn words(&self, key: &str) -> impl Iterator<Item = &str> {
-        let values =
-            self.0.split('\0').filter_map(move |it| it.strip_prefix(key)?.strip_prefix('='));
-        values.flat_map(|value| value.split([',', ' '])).filter(|word| !word.is_empty())
-    }
 }
 
 #[cfg(test)]
@@ -231,6 +221,38 @@ mod tests {
         let modules = Tree::open(tree.path()).unwrap().resolve(&["fs"], &[]).unwrap();
         let found: Vec<_> = modules.iter().map(|it| (it.name.as_str(), it.is_required)).collect();
         assert_eq!(found, [("sum32_generic", false), ("fs", true)]);
+    }
+
+    #[test]
+    fn the_guest_gets_modules_by_name_or_alias_with_their_parameters() {
+        let tree =
+            tree(&[("top", r"base\0alias=fs-top\0alias=major-7-*", "xz"), ("base", "", "true")]);
+        let cache = tempfile::tempdir().unwrap();
+        let list = |name| {
+            let (arguments, cache) = ("quiet top.size=2 top.on".into(), Some(cache.path().into()));
+            let list = Loader::new(Tree::open(tree.path()).unwrap(), arguments, cache).file(name);
+            list.map(|it| String::from_utf8(it).unwrap())
+        };
+        for name in ["top.list", "fs-top.list", "major-7-0.list"] {
+            assert_eq!(list(name).unwrap(), "!base\0\0!top\0size=2 on\0");
+        }
+        assert_eq!([list("built-in.list"), list("fs-none.list")], [Some(String::new()), None]);
+        // The list in the cache does not outlive a change.
+        fs::remove_file(tree.path().join("kernel/drivers/top.ko.xz")).unwrap();
+        let aliases = aliases::Aliases::of(
+            tree.path(),
+            &Tree::open(tree.path()).unwrap().files,
+            Some(cache.path()),
+        );
+        assert!(aliases.matching("fs-top").is_empty());
+    }
+
+    #[test]
+    fn a_build_folder_is_read_by_its_list() {
+        let tree = tree(&[("listed", "", "true"), ("stale", "", "true")]);
+        fs::write(tree.path().join("Makefile"), "").unwrap();
+        fs::write(tree.path().join("modules.order"), "kernel/drivers/listed.o\n").unwrap();
+        assert!(Tree::open(tree.path()).unwrap().files.keys().eq(["listed"]));
     }
 
     #[test]
