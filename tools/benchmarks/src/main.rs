@@ -10,6 +10,7 @@ mod sampling;
 mod startup;
 mod sys;
 mod work_dir;
+mod workloads;
 
 use std::env;
 use std::time::Instant;
@@ -27,17 +28,21 @@ struct Suite {
     run: fn(&WorkDir) -> Result<Vec<Row>>,
 }
 
-const SUITES: [Suite; 5] = [
+const SUITES: [Suite; 6] = [
     Suite { name: "exits", is_default: true, run: exits::run },
     Suite { name: "sampling", is_default: true, run: sampling::run },
     Suite { name: "startup", is_default: true, run: startup::run },
     Suite { name: "files", is_default: true, run: files::run },
+    Suite { name: "workloads", is_default: false, run: workloads::run },
     Suite { name: "long-run", is_default: false, run: files::long_run },
 ];
 
 /// The parts of suites that run on the emulated host, by the name that [`emulated::run`] takes.
-const INSIDE: [(&str, emulated::Part); 2] =
-    [("sampling", sampling::inside), ("startup", startup::inside)];
+const INSIDE: [(&str, emulated::Part); 3] = [
+    ("sampling", sampling::inside),
+    ("startup", startup::inside),
+    ("workloads", workloads::inside),
+];
 
 fn main() -> Result<()> {
     if tprof_emulated_host::inside::is_inside() {

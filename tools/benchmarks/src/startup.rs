@@ -43,7 +43,7 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     files.file("/bench/qboot.rom", 0o644, read(QEMU_FIRMWARE.as_ref())?);
     files.file(QEMU_MODULE, 0o644, read(QEMU_MODULE.as_ref())?);
     files.program(QEMU)?;
-    emulated::run(dir, "startup", files)
+    emulated::run(dir, "startup", files, Vec::new())
 }
 
 pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {

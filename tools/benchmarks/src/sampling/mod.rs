@@ -38,7 +38,7 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     files.file(TURNS, 0o755, fs::read(dir.compile("turns", "turns", &flags)?)?);
     let gaps = dir.bare_metal("gaps", "every-gap", &[])?;
     files.file(FLOOR_GUEST, 0o644, fs::read(gaps)?);
-    emulated::run(dir, "sampling", files)
+    emulated::run(dir, "sampling", files, Vec::new())
 }
 
 pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {

@@ -26,6 +26,8 @@ impl MmioTransport {
             VIRTIO_MMIO_QUEUE_NUM_MAX if self.device.selected_queue().is_some() => {
                 QUEUE_SIZE.into()
             }
+            // There is no shared memory region, whichever is selected.
+            VIRTIO_MMIO_SHM_LEN_LOW | VIRTIO_MMIO_SHM_LEN_HIGH => u32::MAX,
             VIRTIO_MMIO_INTERRUPT_STATUS => self.interrupt_status,
             offset => register_at(offset).map_or(0, |it| self.device.read(it)),
         };

@@ -1,0 +1,6 @@
+CFLAGS = -O2
+
+check: main
+	./main
+
+main: main.o sum.o words.o
