@@ -37,6 +37,8 @@ enum system_call {
     SYS_vmsplice = BY_WIDTH(75, 343),
     SYS_readlinkat = BY_WIDTH(78, 332),
     SYS_sync = BY_WIDTH(81, 36),
+    SYS_timerfd_create = BY_WIDTH(85, 350),
+    SYS_timerfd_settime = BY_WIDTH(86, 353),
     SYS_utimensat = BY_WIDTH(88, 348),
     SYS_exit_group = BY_WIDTH(94, 248),
     SYS_waitid = BY_WIDTH(95, 280),

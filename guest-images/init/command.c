@@ -1,5 +1,5 @@
 /*
- * Runs the command, and relays its three streams between pipes and the VMM.
+ * Runs the command, and relays its three streams between pipes, or a terminal, and the VMM.
  *
  * Init's ends of the pipes never block, and one poll waits for all of them, so no stream can
  * hold up another. Input is fetched only while its pipe has room.
@@ -12,17 +12,16 @@
 
 #define DOORBELL_DEVICE "/dev/ttyS1"
 
-enum { POLLIN = 1, POLLOUT = 4 };
 enum { PTRACE_TRACEME = 0, PTRACE_DETACH = 17 };
 enum { SIGTRAP = 5, SIGTERM = 15, SIGCONT = 18, SIGSTOP = 19 };
 enum { WSTOPPED = 2, WEXITED = 4, WNOWAIT = 0x1000000, CLD_EXITED = 1, CLD_TRAPPED = 4 };
-enum slot { INPUT, OUTPUT, ERRORS, DOORBELL, CHILDREN, LOG, SLOTS };
+enum slot { INPUT, OUTPUT, ERRORS, END_OF_INPUT, DOORBELL, CHILDREN, LOG, SLOTS };
 
 /* Poll skips a slot whose descriptor is negative. */
-static struct pollfd {
-    int fd;
-    short events, revents;
-} slots[SLOTS];
+static struct pollfd slots[SLOTS];
+/* If so, INPUT and OUTPUT are both its master, and ERRORS is not used. */
+static bool has_terminal;
+static bool is_input_mid_line;
 
 static void close_slot(enum slot slot)
 {
@@ -41,11 +40,9 @@ static void discard(enum slot slot)
 /* Opens the doorbell raw: each byte wakes us, and none is echoed. */
 static int open_doorbell(void)
 {
-    enum { TCSETS = 0x5402, B115200 = 0010002, CS8 = 060, CREAD = 0200, CLOCAL = 04000, VMIN = 6 };
-    static const struct {
-        uint32_t input, output, control, local;
-        uint8_t discipline, characters[19];
-    } raw = {.control = B115200 | CS8 | CREAD | CLOCAL, .characters[VMIN] = 1};
+    enum { B115200 = 0010002, CS8 = 060, CREAD = 0200, CLOCAL = 04000, VMIN = 6 };
+    static const struct termios raw = {.control = B115200 | CS8 | CREAD | CLOCAL,
+                                       .characters[VMIN] = 1};
 
     int doorbell = open_at(AT_FDCWD, DOORBELL_DEVICE, O_RDWR | O_NOCTTY | O_NONBLOCK);
     long result = doorbell < 0 ? doorbell : sys(ioctl, doorbell, TCSETS, &raw);
@@ -65,6 +62,17 @@ static int make_pipe(enum slot slot)
     return ends[!we_write];
 }
 
+/* The same for all three streams at once. */
+static int make_terminal(bool echoes)
+{
+    enum { F_DUPFD_CLOEXEC = 1030 };
+    int ends[2];
+    open_terminal(echoes, ends);
+    slots[OUTPUT] = (struct pollfd){.fd = ends[0], .events = POLLIN};
+    slots[INPUT] = (struct pollfd){.fd = sys(fcntl, ends[0], F_DUPFD_CLOEXEC), .events = POLLOUT};
+    return ends[1];
+}
+
 static void block_signals(uint64_t signals)
 {
     sys(rt_sigprocmask, SIG_SETMASK, &signals, NULL, sizeof signals);
@@ -72,9 +80,12 @@ static void block_signals(uint64_t signals)
 
 static _Noreturn void become_command(const struct settings *settings, const int streams[3])
 {
+    enum { TIOCSCTTY = 0x540e };
     for (int fd = 0; fd < 3; fd++)
         sys(dup3, streams[fd], fd);
     sys(setsid);
+    if (has_terminal)
+        sys(ioctl, 0, TIOCSCTTY);
     block_signals(0);
 
     vmm_permit(false);
@@ -103,7 +114,9 @@ static int load(const struct settings *settings)
     slots[CHILDREN] = (struct pollfd){.fd = must(children, "make", "a signalfd"), .events = POLLIN};
     slots[DOORBELL] = (struct pollfd){.fd = open_doorbell(), .events = POLLIN};
 
-    const int streams[3] = {make_pipe(INPUT), make_pipe(OUTPUT), make_pipe(ERRORS)};
+    int streams[3], terminal = has_terminal ? make_terminal(settings->terminal_echoes) : -1;
+    for (enum slot slot = INPUT; slot <= ERRORS; slot++)
+        streams[slot] = has_terminal ? terminal : make_pipe(slot);
     int command = must(sys(clone, SIGCHLD), "start", settings->program);
     if (command == 0)
         become_command(settings, streams);
@@ -123,11 +136,15 @@ static void relay_input(void)
             slots[INPUT].events = 0;
             return;
         }
-        if (length <= 0)
+        if (length <= 0) {
+            if (has_terminal)
+                slots[END_OF_INPUT] = (struct pollfd){start_end_of_input_timer(), POLLIN, 0};
             return close_slot(INPUT);
+        }
         /* The request will carry output before the pipe has taken all of this. */
         for (next = end = 0; end < length; end++)
             pending[end] = request.data[end];
+        is_input_mid_line = pending[end - 1] != '\n' && pending[end - 1] != '\r';
     }
     long written = sys(write, slots[INPUT].fd, pending + next, end - next);
     if (written >= 0)
@@ -144,6 +161,9 @@ static long relay_output(enum slot slot)
         return 0;
     if (length <= 0 || vmm_call(slot == OUTPUT ? OP_STDOUT : OP_STDERR, length) < 0) {
         close_slot(slot);
+        /* With its master closed, the terminal hangs up. */
+        if (has_terminal)
+            close_slot(INPUT);
         return 0;
     }
     return length;
@@ -155,6 +175,12 @@ static void relay(void)
     if (slots[DOORBELL].revents) {
         discard(DOORBELL);
         slots[INPUT].events = POLLOUT;
+        if (has_terminal)
+            follow_window_size(slots[OUTPUT].fd);
+    }
+    if (slots[END_OF_INPUT].revents) {
+        discard(END_OF_INPUT);
+        type_end_of_input(slots[OUTPUT].fd, &is_input_mid_line);
     }
     if (slots[INPUT].revents)
         relay_input();
@@ -202,6 +228,15 @@ static void start(int command)
         sys(kill, command, SIGCONT);
 }
 
+/* Some programs stop themselves at Ctrl-Z, and the command has no shell to resume it. */
+static void resume_if_stopped(int command)
+{
+    struct child_state state;
+    wait_for(command, WSTOPPED | WNOHANG, &state);
+    if (state.pid)
+        sys(kill, -command, SIGCONT);
+}
+
 /* If the command has ended, reports that at once and gives true. Else reaps the orphans. */
 static bool reap(int command)
 {
@@ -210,6 +245,8 @@ static bool reap(int command)
     int status = state.code == CLD_EXITED ? state.status << 8 : state.status;
     if (!state.pid) {
         discard(CHILDREN);
+        if (has_terminal)
+            resume_if_stopped(command);
         while ((state.pid = sys(wait4, -1, &status, WNOHANG)) != command) {
             if (state.pid <= 0)
                 return false;
@@ -261,7 +298,8 @@ static void follow(int command, int log)
 
 void run_command(const struct settings *settings, int log)
 {
-    slots[LOG].fd = -1;
+    has_terminal = settings->has_terminal;
+    slots[ERRORS].fd = slots[END_OF_INPUT].fd = slots[LOG].fd = -1;
     int command = load(settings);
     start(command);
     follow(command, log);

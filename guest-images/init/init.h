@@ -13,6 +13,8 @@ struct settings {
     char *workdir;
     char **arguments;
     char **environment;
+    bool has_terminal;
+    bool terminal_echoes;
     char **copies; /* where --copy-in has put the command's data */
     char **copy_out;
     char **aliases; /* pairs: a path, then the file that it must lead to */
@@ -44,6 +46,7 @@ enum op {
     OP_TAINT,
     OP_SHOULD_END,
     OP_NOT_SHARED,
+    OP_WINDOW_SIZE,
 };
 
 enum { MAX_DATA = 65536 };
@@ -112,6 +115,15 @@ int open_log(void);
 bool relay_log(void);
 void flush_log(void);
 void report_taint(void);
+
+/* terminal.c */
+
+/* Gives the master, which never blocks, and then the command's end. */
+void open_terminal(bool echoes, int ends[2]);
+void follow_window_size(int master);
+/* Gives a descriptor that is readable whenever type_end_of_input is due. */
+int start_end_of_input_timer(void);
+void type_end_of_input(int master, bool *is_mid_line);
 
 /* command.c */
 void run_command(const struct settings *settings, int log);

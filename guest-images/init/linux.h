@@ -37,6 +37,20 @@ static inline bool is_error(long result)
     return result < 0 && result > -4096;
 }
 
+enum { POLLIN = 1, POLLOUT = 4 };
+
+struct pollfd {
+    int fd;
+    short events, revents;
+};
+
+enum { TCGETS = 0x5401, TCSETS = 0x5402 };
+
+struct termios {
+    uint32_t input, output, control, local;
+    uint8_t discipline, characters[19];
+};
+
 struct statx {
     uint32_t before[7];
     uint16_t mode;

@@ -44,6 +44,8 @@ static bool read_settings(struct settings *settings)
     settings->workdir = *strings_tagged('w', text, size);
     settings->arguments = strings_tagged('a', text, size);
     settings->environment = strings_tagged('e', text, size);
+    settings->has_terminal = *strings_tagged('T', text, size);
+    settings->terminal_echoes = *strings_tagged('E', text, size);
     settings->copies = strings_tagged('c', text, size);
     settings->copy_out = strings_tagged('o', text, size);
     settings->aliases = strings_tagged('l', text, size);

@@ -46,6 +46,8 @@ enum system_call {
     SYS_ppoll = 271,
     SYS_vmsplice = 278,
     SYS_utimensat = 280,
+    SYS_timerfd_create = 283,
+    SYS_timerfd_settime = 286,
     SYS_signalfd4 = 289,
     SYS_dup3 = 292,
     SYS_pipe2 = 293,

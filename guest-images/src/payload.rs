@@ -61,6 +61,13 @@ impl CopyIn {
     }
 }
 
+/// A terminal for the command, in place of its three pipes.
+#[derive(Clone, Copy, Debug)]
+pub struct Tty {
+    /// Whether it starts by echoing its input, as it should if somebody types that.
+    pub echoes: bool,
+}
+
 /// What the built-in init is to do. With no command, it powers off at once.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -75,6 +82,8 @@ pub struct Payload {
     pub env: Vec<OsString>,
     /// The command's working directory, if it is not to have the path of ours.
     pub workdir: Option<PathBuf>,
+    /// The command's terminal, if it is to have one.
+    pub tty: Option<Tty>,
 }
 
 /// A packed [`Payload`].
@@ -150,6 +159,7 @@ impl Payload {
             && self.copy_out.is_empty()
             && self.env.is_empty()
             && self.workdir.is_none()
+            && self.tty.is_none()
     }
 
     fn gather(
@@ -194,6 +204,12 @@ impl Payload {
         }
         for variable in self.environment(&search_path)? {
             settings.push(b'e', variable)?;
+        }
+        if let Some(tty) = self.tty {
+            settings.push(b'T', "terminal")?;
+            if tty.echoes {
+                settings.push(b'E', "echo")?;
+            }
         }
         for copy in &self.copy_out {
             settings.push(b'o', &copy.guest)?;

@@ -13,8 +13,8 @@
 //! code. If it cannot reach a page it leaves `result` alone, and init repeats the call with the
 //! same `serial`, by which the VMM knows not to act on it twice.
 //!
-//! The VMM cannot call init. When there is new input, or the command is to end, it rings a
-//! doorbell: any byte on `/dev/ttyS1`.
+//! The VMM cannot call init. When there is new input or a new window size, or the command is to
+//! end, it rings a doorbell: any byte on `/dev/ttyS1`.
 
 /// The I/O port that takes a request's address.
 pub const PORT: u16 = 0x600;
@@ -57,6 +57,8 @@ pub enum Request<'a> {
     ShouldEnd,
     /// The kernel lacks what it takes to mount the host's files, so the command runs without.
     NotShared,
+    /// Asks for the size of the command's terminal. The reply is two `u16`s: rows and columns.
+    WindowSize,
     /// Init itself failed, for this reason, and powers off.
     Failed(&'a [u8]),
     /// Nothing more will come; init powers off.
@@ -84,6 +86,7 @@ impl<'a> Request<'a> {
             (11, _) => Self::Taint(str::from_utf8(data).ok()?.trim().parse().ok()?),
             (12, []) => Self::ShouldEnd,
             (13, []) => Self::NotShared,
+            (14, []) => Self::WindowSize,
             _ => return None,
         })
     }

@@ -165,6 +165,11 @@ impl RunHandle {
         self.send(&Order::Input(bytes.to_vec().into()));
     }
 
+    /// Sets the size of the command's terminal. Call it once the guest is booting.
+    pub fn resize(&self, rows: u16, columns: u16) {
+        self.send(&Order::Resize { rows, columns });
+    }
+
     pub(crate) fn connect(&self, link: UnixStream) {
         self.state().link = Some(Arc::new(link));
         if self.interruption().is_some() {

@@ -39,6 +39,7 @@ mod support;
 mod top;
 mod tracers;
 mod trouble;
+mod tty;
 mod verdicts;
 mod weights;
 
@@ -72,6 +73,7 @@ fn main() {
         exports::tests,
         linux::tests,
         command::tests,
+        tty::tests,
         trouble::tests,
         shutdown::tests,
         disk::tests,

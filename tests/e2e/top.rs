@@ -88,7 +88,11 @@ impl Session {
         self.master.write_all(&[key]).unwrap();
     }
 
-    fn resize(&mut self, columns: u16) {
+    pub fn type_in(&mut self, keys: &str) {
+        self.master.write_all(keys.as_bytes()).unwrap();
+    }
+
+    pub fn resize(&mut self, columns: u16) {
         self.terminal.set_size(ROWS, columns.try_into().unwrap());
         set_size(&self.master, columns);
     }

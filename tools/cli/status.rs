@@ -45,6 +45,7 @@ pub struct Status(Arc<Mutex<Line>>);
 #[derive(Default)]
 struct Line {
     is_on: bool,
+    stops_when_running: bool,
     is_drawn: bool,
     guest_is_mid_line: bool,
     started: Option<Instant>,
@@ -79,6 +80,11 @@ impl Status {
         let mut line = self.0.lock();
         line.erase();
         line.is_on = false;
+    }
+
+    /// The same, once the boot is over.
+    pub fn stop_when_running(&self) {
+        self.0.lock().stops_when_running = true;
     }
 
     /// A watcher that feeds the line, and erases it while `inner` prints.
@@ -149,6 +155,7 @@ impl Watcher for StatusWatcher<'_> {
     fn update(&mut self, update: Update<'_>) {
         self.with_line_erased(|inner, line| {
             match update {
+                Update::Stage(Stage::Running) if line.stops_when_running => line.is_on = false,
                 Update::Stage(stage) => line.stage = Some(stage),
                 Update::Recorded(batch) => line.count(batch),
                 _ => {}

@@ -43,6 +43,8 @@ struct Command {
     progress: InitProgress,
     input: VecDeque<u8>,
     input_ended: bool,
+    /// The rows and columns of its terminal.
+    window_size: [u16; 2],
     closed: Vec<Stream>,
 }
 
@@ -95,6 +97,10 @@ impl Client {
                 let mut command = self.command.lock();
                 command.input_ended |= bytes.is_empty();
                 command.input.extend(bytes.as_slice());
+                self.machine.ring_doorbell();
+            }
+            Order::Resize { rows, columns } => {
+                self.command.lock().window_size = [rows, columns];
                 self.machine.ring_doorbell();
             }
             Order::Close(stream) => self.command.lock().closed.push(stream),
@@ -173,6 +179,9 @@ impl tprof_machine::Client for Client {
     fn call(&self, op: u32, data: &[u8]) -> Result<Vec<u8>, i32> {
         match Request::decode(op, data).ok_or(INVALID)? {
             Request::ReadStdin { most } => return self.read_input(most),
+            Request::WindowSize => {
+                return Ok(self.command.lock().window_size.map(u16::to_le_bytes).concat());
+            }
             Request::Stdout(bytes) => self.write_output(Stream::Stdout, bytes)?,
             Request::Stderr(bytes) => self.write_output(Stream::Stderr, bytes)?,
             Request::CopyOut(piece) => self.reporter.send(&Report::CopyOut(piece.to_vec().into())),

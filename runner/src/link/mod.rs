@@ -90,6 +90,11 @@ pub(crate) enum Order {
     Backtrace,
     /// For the command if there is one, else for the console. Empty at the end of input.
     Input(ByteBuf),
+    /// The size of the command's terminal.
+    Resize {
+        rows: u16,
+        columns: u16,
+    },
     /// Nobody reads this any more.
     Close(Stream),
     /// The answer to [`Report::WantGuestInfo`].

@@ -164,6 +164,7 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
         ("--share", !options.shares.is_empty()),
         ("--env", !payload.env.is_empty()),
         ("--workdir", payload.workdir.is_some()),
+        ("--tty", payload.tty.is_some()),
     ];
     let for_linux = [
         ("a command", has_command),

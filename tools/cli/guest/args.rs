@@ -1,12 +1,13 @@
 //! The arguments that describe a guest.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::io::{self, IsTerminal};
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
-use tprof_guest_images::payload::{CopyIn, CopyOut};
+use tprof_guest_images::payload::{CopyIn, CopyOut, Tty};
 use tprof_machine::MAX_CPUS;
 use tprof_runner::{
     Accel, Boot, BootModule, Confinement, DiskFile, LogTarget, MAX_MEMORY, Options, Pattern,
@@ -15,6 +16,9 @@ use tprof_runner::{
 use tprof_share::Share;
 
 use crate::{terminal, values};
+
+const SHELLS: [&str; 10] =
+    ["sh", "ash", "bash", "dash", "ksh", "mksh", "zsh", "csh", "tcsh", "fish"];
 
 #[derive(clap::Args)]
 #[group(id = "guest")]
@@ -109,6 +113,9 @@ struct CommandArgs {
     /// The command's working directory [default: one with the path of ours]
     #[arg(long, value_name = "DIR")]
     workdir: Option<PathBuf>,
+    /// Give the command a terminal; Ctrl-A x quits [default: for a shell with no arguments, on a terminal]
+    #[arg(long)]
+    tty: bool,
     /// A program of the guest's architecture, to be run in a Linux guest as root
     #[arg(last = true)]
     command: Vec<OsString>,
@@ -136,7 +143,16 @@ fn file_or_stderr(path: PathBuf) -> LogTarget {
     if path.as_os_str() == "-" { LogTarget::Stderr } else { LogTarget::File(path) }
 }
 
+fn is_bare_shell(command: &[OsString]) -> bool {
+    let [program] = command else { return false };
+    Path::new(program).file_name().is_some_and(|name| SHELLS.iter().any(|&it| name == it))
+}
+
 impl Args {
+    pub fn asks_for_tty(&self) -> bool {
+        self.command.tty
+    }
+
     pub fn into_options(self) -> Result<Options> {
         let most = MAX_MEMORY >> 30;
         ensure!(self.memory.unwrap_or(0) <= MAX_MEMORY, "--memory can be at most {most}G");
@@ -183,6 +199,10 @@ impl Args {
         let shares = args.share.iter().map(|it| Share::parse(it).map_err(anyhow::Error::msg));
         options.shares = shares.collect::<Result<_>>().context("--share")?;
         options.is_isolated = args.isolated;
+        let is_typed = terminal::has_keyboard();
+        if args.tty || is_bare_shell(&args.command) && is_typed && io::stdout().is_terminal() {
+            payload.tty = Some(Tty { echoes: is_typed });
+        }
         payload.command = args.command;
         Ok(options)
     }

@@ -13,7 +13,7 @@ use tprof_runner::{Options, Run, Update, Watcher};
 pub use self::args::Args;
 pub use self::outcome::{report_outcome, write_stack};
 use crate::status::Status;
-use crate::terminal;
+use crate::terminal::{self, CommandTerminal};
 
 /// Shows notices and backtraces on standard error.
 pub fn show(update: Update<'_>) {
@@ -39,14 +39,22 @@ pub fn run(options: &Options, watcher: &mut dyn Watcher) -> Result<u8> {
     let run = Run::prepare(options)?;
     terminal::forward_signals(run.handle())?;
     let has_input = terminal::claim_input();
-    let keyboard = if has_input && run.is_interactive() && terminal::has_keyboard() {
+    let (has_keyboard, has_tty) =
+        (has_input && terminal::has_keyboard(), options.payload.tty.is_some());
+    let mut keyboard = None;
+    if has_keyboard && run.is_interactive() {
         status.stop();
-        Some(terminal::forward_keys(run.handle())?)
-    } else {
+        keyboard = Some(terminal::forward_keys(run.handle(), "the guest's console")?);
+    } else if !(has_keyboard && has_tty) {
         terminal::forward_stream(run.handle(), has_input && !terminal::is_background(io::stdin()))?;
-        None
+    }
+    let outcome = if has_tty {
+        status.stop_when_running();
+        let mut terminal = CommandTerminal::new(watcher, run.handle(), has_keyboard);
+        run.execute(&mut status.wrap(&mut terminal))
+    } else {
+        run.execute(&mut status.wrap(watcher))
     };
-    let outcome = run.execute(&mut status.wrap(watcher));
     drop(keyboard);
     Ok(report_outcome(&outcome?))
 }

@@ -1,8 +1,10 @@
 //! Our standard input, signals and messages.
 
+mod command;
+mod keyboard;
 mod signals;
 
-use std::io::{self, BufReader, IsTerminal, Read, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,16 +12,16 @@ use std::{env, thread};
 
 use rustix::fs::FileType;
 use rustix::io::Errno;
-use rustix::termios::{self, OptionalActions, Termios};
+use rustix::termios;
 use tprof_analyzer::printable;
 use tprof_files::{stderr, stdin, stdout};
-use tprof_runner::{Interruption, RunHandle, Stream};
+use tprof_runner::{RunHandle, Stream};
 
+pub use self::command::CommandTerminal;
+pub use self::keyboard::{forward_keys, has_keyboard};
 pub use self::signals::{
     before_forced_exit, forward_signals, interruption, status_of, stop_for, survive_file_size_limit,
 };
-
-const CTRL_A: u8 = 1;
 
 /// Why the guest did not get all of standard input.
 static INPUT_FAILURE: OnceLock<io::Error> = OnceLock::new();
@@ -96,42 +98,6 @@ pub fn claim_input() -> bool {
     IS_FREE.swap(false, Ordering::Relaxed)
 }
 
-/// The terminal passes each key on at once, for as long as this lives.
-pub struct RawMode(Termios);
-
-impl RawMode {
-    fn enter() -> io::Result<Self> {
-        let before = termios::tcgetattr(io::stdin())?;
-        let mut raw = before.clone();
-        raw.make_raw();
-        raw.output_modes = before.output_modes;
-        let saved = before.clone();
-        before_forced_exit(move || {
-            _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &saved)
-        });
-        termios::tcsetattr(io::stdin(), OptionalActions::Now, &raw)?;
-        Ok(Self(before))
-    }
-}
-
-impl Drop for RawMode {
-    fn drop(&mut self) {
-        _ = termios::tcsetattr(io::stdin(), OptionalActions::Now, &self.0);
-    }
-}
-
-/// Whether standard input is a terminal that we may read. A background job that did is stopped.
-pub fn has_keyboard() -> bool {
-    io::stdin().is_terminal() && !is_background(io::stdin())
-}
-
-/// Makes the terminal the guest's console, which gets the keys as they come.
-pub fn forward_keys(handle: RunHandle) -> io::Result<RawMode> {
-    say("this terminal is the guest's console; Ctrl-A x quits");
-    let raw = RawMode::enter()?;
-    thread::Builder::new().name("input".into()).spawn(move || pass_keys(&handle)).map(|_| raw)
-}
-
 /// Passes standard input to the guest. Unless we `may_read` it, the guest's input is empty.
 pub fn forward_stream(handle: RunHandle, may_read: bool) -> io::Result<()> {
     let input: Box<dyn Read + Send> =
@@ -162,16 +128,4 @@ fn pass_stream(mut input: impl Read, handle: &RunHandle) {
 /// Fails if the guest took an error on our standard input for its end.
 pub fn check_input() -> anyhow::Result<()> {
     INPUT_FAILURE.get().map_or(Ok(()), |error| anyhow::bail!("cannot read standard input: {error}"))
-}
-
-/// Never waits for the guest, so that the user can still quit a hung one.
-fn pass_keys(handle: &RunHandle) {
-    let mut keys = BufReader::new(stdin()).bytes().map_while(Result::ok);
-    while let Some(key) = keys.next() {
-        match (key, (key == CTRL_A).then(|| keys.next()).flatten()) {
-            (_, Some(b'x')) => handle.interrupt(Interruption::Quit),
-            (_, None | Some(CTRL_A)) => handle.input(&[key]),
-            (_, Some(other)) => handle.input(&[key, other]),
-        }
-    }
 }

@@ -4,15 +4,17 @@
 //! given back. That needs the main thread, which may be stuck in a write that nobody reads. So
 //! other threads wait a while for it, and then call [`exit_now`].
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{fs, io, process, thread};
 
 use parking_lot::Mutex;
-use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGXFSZ};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH, SIGXFSZ};
 use signal_hook::iterator::Signals;
 use tprof_runner::{Interruption, RunHandle};
 
+use super::command::send_window_size;
 use super::{is_hang_up, say};
 
 /// How long a report may take after a signal that came when the run was over.
@@ -30,6 +32,8 @@ struct Target {
 
 static TARGET: Mutex<Target> =
     Mutex::new(Target { handle: None, interruption: None, restore_terminal: None });
+
+static FORWARDS_RESIZES: AtomicBool = AtomicBool::new(false);
 
 /// How `signal` ends a run.
 pub fn interruption(signal: i32) -> Interruption {
@@ -60,10 +64,16 @@ pub fn forward_signals(handle: RunHandle) -> io::Result<()> {
         return Ok(());
     }
     let hang_up = (!is_under_nohup()).then_some(SIGHUP);
-    let others = [SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2];
+    let others = [SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH];
     let mut signals = Signals::new(others.into_iter().chain(hang_up))?;
     let forward = move || signals.forever().for_each(handle_signal);
     thread::Builder::new().name("signals".into()).spawn(forward).map(drop)
+}
+
+/// Gives the command's terminal the size of ours, now and at each SIGWINCH.
+pub(super) fn forward_resizes(handle: &RunHandle) {
+    FORWARDS_RESIZES.store(true, Ordering::SeqCst);
+    send_window_size(handle);
 }
 
 /// Whether SIGHUP is ignored. Bit N-1 of the mask stands for signal N (proc(5)).
@@ -81,6 +91,8 @@ fn handle_signal(signal: i32) {
         SIGQUIT => handle.ask_for_stacks(),
         SIGUSR1 => handle.ask_for_counters(),
         SIGUSR2 => handle.toggle_sampling(),
+        SIGWINCH if FORWARDS_RESIZES.load(Ordering::SeqCst) => send_window_size(&handle),
+        SIGWINCH => {}
         _ => {
             let was_over = handle.is_over();
             interrupt(interruption(signal));

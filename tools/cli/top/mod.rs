@@ -11,7 +11,7 @@ mod tty;
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tprof_analyzer::{LiveProfile, LiveView};
 use tprof_profile::Batch;
 use tprof_runner::{Run, Stream};
@@ -91,7 +91,13 @@ impl Dashboard {
 
 /// Shows the view until the guest ends or the user leaves, and returns the exit status.
 pub fn run(args: Args) -> Result<u8> {
+    ensure!(
+        !args.guest.asks_for_tty(),
+        "top needs the terminal for itself; use --tty with monitor"
+    );
     let mut options = args.guest.into_options()?;
+    // Nor does a shell get one by default.
+    options.payload.tty = None;
     let mut recording = args.sampling.recording()?;
     // No callers are shown, so no stacks are walked.
     recording.settings.call_graph = false;
