@@ -70,6 +70,14 @@ pub fn follow_links(path: &Path) -> PathBuf {
     links.take(MAX_LINKS + 1).last().unwrap_or_default()
 }
 
+/// Where `path` leads, with no link on the way. What it names need not exist.
+pub fn real_path(path: &Path) -> PathBuf {
+    let path = Path::new(".").join(follow_links(path));
+    let resolve =
+        |part: &Path| Some(fs::canonicalize(part).ok()?.join(path.strip_prefix(part).ok()?));
+    path.ancestors().find_map(resolve).unwrap_or_default()
+}
+
 pub(crate) fn parent(path: &Path) -> &Path {
     path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

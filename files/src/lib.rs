@@ -15,6 +15,6 @@ mod set;
 
 pub use blocking::{Blocking, stderr, stdin, stdout};
 pub use draft::{Draft, hidden_name, rename_to_new};
-pub use identity::{follow_links, open_folder, open_parent};
+pub use identity::{follow_links, open_folder, open_parent, real_path};
 pub use output::{Log, Replacement};
 pub use set::{Clash, FileSet, Usage};

@@ -166,6 +166,11 @@ impl FileSet {
         own.find(|it| it.identity().as_ref() == Some(&identity)).map(|it| it.usage)
     }
 
+    /// Each path as it was given.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        self.0.iter().filter_map(Entry::path)
+    }
+
     /// The device and inode of each regular file that the command itself reads or writes.
     pub fn own_inodes(&self) -> impl Iterator<Item = (u64, u64)> {
         let own = self.0.iter().filter(|it| it.usage == Usage::Input || it.usage.is_result());

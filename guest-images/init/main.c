@@ -68,8 +68,8 @@ _Noreturn void run_init(char **stack)
 {
     static struct settings settings;
 
-    /* As any other process, init would rearrange the root and kill every process. */
-    if (sys(getpid) != 1)
+    /* Only the kernel starts init, which rearranges the root and kills every process. */
+    if (sys(getpid) != 1 || !starts_with(stack[1], "/.tprof/"))
         sys(exit_group, stack[0] ? modprobe(stack + 2) : 1);
 
     vmm_connect();

@@ -7,7 +7,7 @@
 
 #include "disk_root.h"
 
-#define OVERLAY_OPTIONS "lowerdir=lower,upperdir=upper,workdir=work,redirect_dir=on"
+#define OVERLAY_OPTIONS "lowerdir=lower,upperdir=layer/upper,workdir=layer/work,redirect_dir=on"
 
 /* The strings of one mount in the settings. */
 enum { FOLDER, PLACE, FLAGS, STRINGS };
@@ -46,12 +46,19 @@ static void enter_folder(char **share)
     must(sys(chdir, share[FOLDER]), "share", share[PLACE]);
 }
 
-/* A folder of a disk cannot be moved, and is hidden instead. */
-static void move_to_upper_layer(char **share)
+/*
+ * A folder of a disk cannot be moved, and is hidden instead. And given root=, Linux makes its first
+ * root a ramfs, which lacks what an overlay needs.
+ */
+static void make_upper_layer(char **share, bool is_on_disk)
 {
     enter_folder(share);
-    if (!*share[FLAGS] && sys(renameat2, AT_FDCWD, share[PLACE], AT_FDCWD, "upper") == 0)
-        sys(mkdirat, AT_FDCWD, share[PLACE], 0755);
+    if (is_on_disk)
+        sys(mount, "tmpfs", "layer", "tmpfs");
+    sys(mkdirat, AT_FDCWD, "layer/work", 0755);
+    bool is_moved = !*share[FLAGS] &&
+                    sys(renameat2, AT_FDCWD, share[PLACE], AT_FDCWD, "layer/upper") == 0;
+    sys(mkdirat, AT_FDCWD, is_moved ? share[PLACE] : "layer/upper", 0755);
 }
 
 static void mount_share(char **share)
@@ -79,7 +86,7 @@ void mount_shares(const struct settings *settings)
         end += STRINGS;
     /* Inner places go first, so that no upper layer lies in another. */
     for (char **share = end; share != first;)
-        move_to_upper_layer(share -= STRINGS);
+        make_upper_layer(share -= STRINGS, settings->root);
     for (char **share = first; share != end; share += STRINGS)
         mount_share(share);
     /* Every dynamic program looks for this. The answer is cached, and is then in no profile. */

@@ -55,6 +55,11 @@ impl CopyIn {
         &self.host
     }
 
+    /// The path that it was given for the guest. A relative one starts at its working directory.
+    pub fn guest(&self) -> &Path {
+        self.guest.as_ref().unwrap_or(&self.host)
+    }
+
     /// The file of the target's root that is meant instead of the host's.
     fn in_root(&self, archive: &Archive) -> Option<Rooted> {
         if self.host.is_absolute() { archive.find_in_root(&self.host) } else { None }

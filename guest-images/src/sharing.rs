@@ -5,7 +5,7 @@
 //! | entry | what it is |
 //! |---|---|
 //! | `lower` | A link to the export. |
-//! | `upper`, `work` | An overlay's writable layer. What was packed at the mount's place goes there. |
+//! | `layer` | An overlay's writable layer. What was packed at the mount's place goes there. |
 //! | `view` | Where that overlay is mounted at first. |
 //! | `source` | A link to what is then mounted at the place. |
 
@@ -86,9 +86,8 @@ impl Sharing {
         let mut mounts = Vec::new();
         for (index, mount) in self.mounts.iter().enumerate() {
             let folder = Path::new("/.tprof/shares").join(index.to_string());
-            for name in ["upper", "work", "view"] {
-                own.dir(folder.join(name), 0o755);
-            }
+            own.dir(folder.join("layer"), 0o755);
+            own.dir(folder.join("view"), 0o755);
             own.symlink(folder.join("lower"), format!("../../host/{index}"));
             let source = Path::new(if mount.is_writable { "lower" } else { "view" });
             let source: PathBuf = source.iter().chain(mount.file.as_deref()).collect();
@@ -112,7 +111,7 @@ impl Sharing {
 }
 
 /// Whether init uses a place, or hides it under a mount.
-pub(crate) fn is_reserved(place: &Path) -> bool {
+pub fn is_reserved(place: &Path) -> bool {
     ["/.tprof", "/proc", "/sys", "/dev"].iter().any(|folder| place.starts_with(folder))
         && !place.starts_with("/dev/shm")
 }

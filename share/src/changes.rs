@@ -2,7 +2,6 @@
 
 use std::ffi::CStr;
 use std::fs::File;
-use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use fuse_backend_rs::api::filesystem::Entry;
@@ -10,7 +9,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, Stat, Times
 use rustix::io::{Errno, Result};
 
 use crate::export::Access;
-use crate::folder::{Folder, OPEN_FLAGS, SET_ID};
+use crate::folder::{Folder, OPEN_FLAGS, SET_ID, path_to};
 use crate::tree::{OpenFile, Tree};
 
 /// The removed files that stay usable. Any more answer `ESTALE`.
@@ -162,20 +161,21 @@ impl Tree {
 
     /// Calls `change` with a path that leads to the node's file, and cannot be made to lead further.
     fn change(&mut self, number: u64, change: impl FnOnce(&str) -> Result<()>) -> Result<()> {
-        let path = |fd: &dyn AsRawFd| format!("/proc/self/fd/{}", fd.as_raw_fd());
         if let Some(open) = self.open_file(number).filter(|it| it.is_writable) {
-            return change(&path(&*open.file));
+            return change(&path_to(&*open.file));
         }
         if self.nodes.get(number).is_err() {
             let root = self.folder(number)?;
             root.check_writable()?;
-            return change(&path(&*root.fd));
+            return change(&path_to(&*root.fd));
         }
         let (node, folder) = self.locate(number)?;
         let (fd, status) = folder.open(&node, OFlags::PATH)?;
         folder.check_change(&status, &self.protected)?;
         match node.kind {
-            FileType::RegularFile | FileType::Directory | FileType::Symlink => change(&path(&fd)),
+            FileType::RegularFile | FileType::Directory | FileType::Symlink => {
+                change(&path_to(&fd))
+            }
             _ => Err(Errno::PERM),
         }
     }

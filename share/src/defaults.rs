@@ -6,6 +6,7 @@ use std::path::{Component, Path, PathBuf};
 use std::{env, fs};
 
 use crate::export::{Access, Export};
+use crate::nodes::FileId;
 
 /// Each is a link into `/usr`, or on an older system a folder of its own.
 const PROGRAM_FOLDERS: [&str; 7] = ["usr", "bin", "sbin", "lib", "lib32", "lib64", "libx32"];
@@ -31,7 +32,13 @@ pub struct Software {
 /// The software of the system whose root is the folder `root`.
 pub fn software(root: &Path) -> Software {
     let guest = |name| Path::new("/").join(name);
-    let export = |name| Export::new(&root.join(name), guest(name), Access::ReadPublic).ok();
+    // Some systems keep their users below /usr/home or /usr/local. A daemon's home may be /usr/sbin.
+    let home = home().filter(|it| it.components().count() > 3);
+    let hidden = home.and_then(|it| rustix::fs::stat(it).ok()).map(|it| FileId::of(&it));
+    let export = |name| {
+        let export = Export::new(&root.join(name), guest(name), Access::ReadPublic).ok()?;
+        Some(Export { hidden, ..export })
+    };
     let mut software = Software::default();
     for name in PROGRAM_FOLDERS {
         match root.join(name).read_link() {
@@ -55,29 +62,32 @@ fn is_setting(name: &OsStr) -> bool {
 }
 
 /// The files and folders in the folder `here` that a command's arguments name, each as a whole
-/// argument or after its first `=`. The guest finds them in `workdir`.
+/// argument or after its first `=`. The guest finds them in `workdir`. Those that would lie at or
+/// below one of the guest's paths in `taken` are left out.
 ///
 /// They make one export, so that the guest can rename and remove them. But that would hide the rest
-/// of a `workdir` that is the root or lies in one of `others`: there, each gets its own.
+/// of a `workdir` that is the root or lies in another mount: there, each gets its own.
 pub fn named_by(
     arguments: &[OsString],
-    here: &Path,
-    workdir: &Path,
+    (here, workdir): (&Path, &Path),
     others: &[Export],
+    taken: &[PathBuf],
 ) -> Vec<Export> {
     let words = arguments.iter().flat_map(|argument| {
         let value = argument.as_bytes().splitn(2, |&byte| byte == b'=').nth(1);
         [argument.as_os_str()].into_iter().chain(value.map(OsStr::from_bytes))
     });
     let mut paths: Vec<_> = words.filter_map(|it| paths_in(here, it.as_ref())).flatten().collect();
-    for share in others.iter().filter(|it| it.access != Access::ReadPublic) {
-        paths.retain(|path| !workdir.join(path).starts_with(&share.guest));
+    let shares = others.iter().filter(|it| it.access != Access::ReadPublic).map(|it| &it.guest);
+    for place in shares.chain(taken) {
+        paths.retain(|path| !workdir.join(path).starts_with(place));
     }
     paths.sort();
     paths.dedup_by(|path, earlier| path.starts_with(earlier));
 
     let export = |path: &Path| Export::new(&here.join(path), workdir.join(path), Access::Read).ok();
-    if workdir == "/" || others.iter().any(|it| workdir.starts_with(&it.guest)) {
+    let mut mounts = others.iter().map(|it| it.guest.as_path()).chain([Path::new("/dev")]);
+    if workdir == "/" || mounts.any(|it| workdir.starts_with(it)) {
         paths.iter().filter_map(|path| export(path)).collect()
     } else if paths.is_empty() {
         Vec::new()
@@ -86,16 +96,21 @@ pub fn named_by(
     }
 }
 
-/// What `word` names in the folder `here`, as it is typed and with its links followed. A word that
-/// leads out of the folder, to the folder itself or to the user's home names nothing.
+fn home() -> Option<PathBuf> {
+    fs::canonicalize(env::home_dir()?).ok()
+}
+
+/// What `word` names in the folder `here`, as it is typed and with its links followed. It names
+/// nothing if it leads out of the folder, to the folder itself, to the user's home, or to a folder
+/// at the root: `dev`, `etc` and `tmp` are common words.
 fn paths_in(here: &Path, word: &Path) -> Option<[PathBuf; 2]> {
     let typed: PathBuf = word.components().filter(|&it| it != Component::CurDir).collect();
     if !typed.components().all(|it| matches!(it, Component::Normal(_))) {
         return None;
     }
     let real = fs::canonicalize(here.join(&typed)).ok()?;
-    let home = env::home_dir().and_then(|home| fs::canonicalize(home).ok());
-    if real == here || home.is_some_and(|home| home.starts_with(&real)) {
+    let is_top_folder = real.parent() == Some("/".as_ref()) && real.is_dir();
+    if real == here || is_top_folder || home().is_some_and(|home| home.starts_with(&real)) {
         return None;
     }
     Some([typed, real.strip_prefix(here).ok()?.into()])

@@ -9,6 +9,8 @@ use std::{fs, io};
 
 use rustix::fs::{Mode, OFlags};
 
+use crate::nodes::FileId;
+
 /// What the guest may do with an export's files.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Access {
@@ -34,7 +36,9 @@ pub struct Export {
     pub access: Access,
     /// If there is such a list, only these relative paths are shared, with all that is below them.
     pub(crate) only: Option<Vec<PathBuf>>,
-    /// Opened once, so that nothing a guest does to the path changes what a later run gets.
+    /// A folder below it that is left out.
+    pub(crate) hidden: Option<FileId>,
+    /// Opened before the boot, so that nothing a guest does to the path changes what it gets.
     pub(crate) root: Arc<OwnedFd>,
 }
 
@@ -67,7 +71,7 @@ impl Export {
             return Err(io::Error::other("it is a part of the host's /proc or /sys"));
         }
         let only = file.as_ref().map(|name| vec![name.into()]);
-        Ok(Self { host, guest, file, access, only, root: root.into() })
+        Ok(Self { host, guest, file, access, only, hidden: None, root: root.into() })
     }
 
     /// Shares only these relative paths of the folder.
@@ -112,6 +116,11 @@ impl Share {
             return Err("expected HOST[:/GUEST][,rw]");
         }
         Ok(Self { host: path(host), guest, access })
+    }
+
+    /// The path on the host, as it was given.
+    pub fn host(&self) -> &Path {
+        &self.host
     }
 
     /// Whether the guest's writes reach the host.

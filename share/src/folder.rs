@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::ffi::{CStr, OsStr};
 use std::fs::File;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -30,8 +30,14 @@ pub(crate) struct Folder {
     pub(crate) access: Access,
     pub(crate) device: u64,
     mode: Mode,
-    /// As in [`Export`].
+    /// These two are as in [`Export`].
     only: Option<Vec<PathBuf>>,
+    hidden: Option<FileId>,
+}
+
+/// A path that leads to an open file, and no further if that is a link.
+pub(crate) fn path_to(fd: &impl AsRawFd) -> String {
+    format!("/proc/self/fd/{}", fd.as_raw_fd())
 }
 
 /// Refuses all but the name of one entry.
@@ -54,6 +60,7 @@ impl Folder {
             device: status.st_dev,
             mode: Mode::from_raw_mode(status.st_mode),
             only: export.only.clone(),
+            hidden: export.hidden,
         })
     }
 
@@ -75,7 +82,8 @@ impl Folder {
             return Err(Errno::NOENT);
         }
         self.check_public(self.mode, Mode::XOTH)?;
-        fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW)
+        let status = fs::statat(&self.fd, name, AtFlags::SYMLINK_NOFOLLOW)?;
+        if self.hidden == Some(FileId::of(&status)) { Err(Errno::NOENT) } else { Ok(status) }
     }
 
     pub(crate) fn status_of(&self, node: &Node) -> Result<Stat> {
@@ -104,6 +112,7 @@ impl Folder {
         Ok(Self {
             fd: fd.into(),
             export: self.export,
+            hidden: self.hidden,
             access: match self.access {
                 Access::ReadWrite if is_protected => Access::Read,
                 access => access,
@@ -129,13 +138,26 @@ impl Folder {
     pub(crate) fn open_to_write(&self, node: &Node, protected: &Protected) -> Result<File> {
         check_regular(node)?;
         self.check_change(&self.status_of(node)?, protected)?;
-        let (fd, status) = self.open(node, OFlags::RDWR)?;
+        let (fd, status) = match self.open(node, OFlags::RDWR) {
+            Err(Errno::ACCESS) => self.open_despite_mode(node)?,
+            opened => opened?,
+        };
         // Linux would clear these at the first write, unless we are root.
         let mode = Mode::from_raw_mode(status.st_mode);
         if mode.intersects(SET_ID) {
             fs::fchmod(&fd, mode - SET_ID)?;
         }
         Ok(fd.into())
+    }
+
+    /// A program may go on writing to a file that it has made read-only, long after we closed it.
+    fn open_despite_mode(&self, node: &Node) -> Result<(OwnedFd, Stat)> {
+        let (held, status) = self.open(node, OFlags::PATH)?;
+        let (path, mode) = (path_to(&held), Mode::from_raw_mode(status.st_mode));
+        fs::chmod(&path, mode | Mode::RUSR | Mode::WUSR).map_err(|_| Errno::ACCESS)?;
+        let opened = fs::open(&path, OFlags::RDWR | OFlags::CLOEXEC, Mode::empty());
+        fs::chmod(&path, mode)?;
+        Ok((opened?, status))
     }
 
     /// Fails unless the guest may change the entry that has this status.

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 
+use fuse_backend_rs::abi::fuse_abi::Opcode;
 use fuse_backend_rs::api::server::Server;
 use fuse_backend_rs::transport::{FuseBuf, FuseDevWriter, Reader};
 use parking_lot::Mutex;
@@ -42,6 +43,11 @@ impl FileServer {
     }
 
     fn handle(&mut self, request: &mut [u8], room: usize) -> Option<usize> {
+        // The guest does not wait for a request that has no reply, so only the cheap ones may lack it.
+        let opcode = u32::from_le_bytes(request.get(4..8)?.try_into().ok()?);
+        if room == 0 && ![Opcode::Forget as u32, Opcode::BatchForget as u32].contains(&opcode) {
+            return None;
+        }
         let request = Reader::<()>::from_fuse_buffer(FuseBuf::new(request)).ok()?;
         // This writer is made for /dev/fuse. Once split, it builds the whole reply in our buffer
         // before it writes a copy to its descriptor.

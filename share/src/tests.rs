@@ -221,13 +221,16 @@ fn arguments_share_only_what_they_name_in_the_working_directory() {
     let words = ["./s.py", "proj/", "if=d/in", "link", "out", ".", "", "../outside", "cat secret"];
     let mut arguments = Vec::from(words.map(OsString::from));
     arguments.push(here.join("secret").into());
-    let mut guest = Guest::new(named_by(&arguments, &here, &here, &[]), &[]);
+    let mut guest = Guest::new(named_by(&arguments, (&here, &here), &[], &[]), &[]);
     assert_eq!(guest.list("0").unwrap(), ["d", "link", "proj", "real", "s.py"]);
     assert_eq!([guest.list("0/d").unwrap(), guest.list("0/proj").unwrap()], [["in"], ["x"]]);
     assert_eq!(guest.find("0/d/other"), Err(Errno::NOENT));
 
-    let apart = named_by(&arguments[..2], &here, "/".as_ref(), &[]);
+    let apart = named_by(&arguments[..2], (&here, "/".as_ref()), &[], &[]);
     assert_eq!(Vec::from_iter(apart.iter().map(|it| &it.guest)), ["/proj", "/s.py"].map(Path::new));
+    assert!(named_by(&arguments[1..2], (&here, &here), &[], &[here.join("proj")]).is_empty());
+    let root = Path::new("/");
+    assert!(named_by(&["dev", "etc"].map(OsString::from), (root, root), &[], &[]).is_empty());
 }
 
 #[test]
@@ -300,7 +303,7 @@ fn descriptors_are_bounded() {
     for index in 0..1000 {
         let folder =
             guest.entry(MKDIR, root, [0o755, 0].as_bytes(), &[&index.to_string()]).unwrap();
-        files.push(guest.create(folder, "kept", 0o644).unwrap());
+        files.push(guest.create(folder, "kept", 0o444).unwrap());
         guest.create(folder, "removed", 0o644).unwrap();
         guest.ask(UNLINK, folder, &[], &names(&["removed"])).unwrap();
     }

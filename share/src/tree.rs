@@ -29,7 +29,7 @@ const FIRST_EXPORT_NODE: u64 = ROOT_ID + 2;
 
 const OPEN_FOLDERS: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 const OPEN_FILES: NonZeroUsize = NonZeroUsize::new(128).unwrap();
-const GENERATED_FILES: NonZeroUsize = NonZeroUsize::new(4).unwrap();
+const GENERATED_FILES: NonZeroUsize = NonZeroUsize::new(8).unwrap();
 /// No path that Linux accepts has more names.
 const MAX_DEPTH: usize = 2048;
 /// For how long the guest may cache installed software, and the user's own files.

@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Trial> {
         a_kernel_without_virtio_fs_is_told_what_to_build_in,
         an_arm_guest_sees_its_root_and_its_shares,
         bad_shares_are_refused,
+        a_link_from_one_run_does_not_widen_the_next_ones_share,
     ];
     for name in ["6.1-cloud", "6.12-cloud"] {
         let test = format!("installed_programs_run_and_modules_load::{name}");
@@ -132,6 +133,15 @@ fn an_arm_guest_sees_its_root_and_its_shares() {
         .prints("perf version")
         .prints("\n1\n");
     assert_eq!(dir.read("out/both"), "aarch64\nshared\n");
+}
+
+fn a_link_from_one_run_does_not_widen_the_next_ones_share() {
+    let dir = Scratch::new();
+    dir.sh("mkdir -p out/inner");
+    let words = "count --repeat 2 --share out,rw --share out/inner:/inner,rw";
+    dir.linux("6.12-cloud", words, "mv out/inner out/old; ln -s .. out/inner")
+        .expect(125)
+        .says("out/inner leads elsewhere");
 }
 
 fn bad_shares_are_refused() {

@@ -95,7 +95,14 @@ pub fn run(args: Args) -> Result<u8> {
             failure = Some(error);
         }
     };
-    let mut statuses = (0..args.repeat).map(|_| guest::run(&options, &mut watcher));
+    // Each run opens its files anew, and the one before may have put a link in a writable share.
+    let paths = options.changeable_paths();
+    let mut statuses = (0..args.repeat).map(|_| {
+        if let Some((path, _)) = options.changeable_paths().iter().find(|it| !paths.contains(it)) {
+            anyhow::bail!("{} leads elsewhere than before the first run", path.display());
+        }
+        guest::run(&options, &mut watcher)
+    });
     let status = statuses.find(|status| !matches!(status, Ok(0))).unwrap_or(Ok(0))?;
     let written = match failure {
         Some(error) => Err(error),

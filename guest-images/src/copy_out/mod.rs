@@ -37,6 +37,11 @@ pub struct CopyOut {
 }
 
 impl CopyOut {
+    /// The path in the guest. A relative one starts at its working directory.
+    pub fn guest(&self) -> &Path {
+        &self.guest
+    }
+
     /// Reads `GUEST[:HOST]`, split at the first colon. In `GUEST`, `\:` stands for a colon.
     pub fn parse(text: &OsStr) -> Result<Self, ParseError> {
         let (mut guest, mut rest) = (Vec::new(), text.as_bytes());

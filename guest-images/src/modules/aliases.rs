@@ -14,7 +14,7 @@ use tprof_files::Replacement;
 use wildmatch::WildMatch;
 
 use super::canonical;
-use super::info::Info;
+use super::info::{Info, read};
 
 /// Lines of `alias PATTERN MODULE`.
 pub(super) struct Aliases(String);
@@ -25,8 +25,8 @@ impl Aliases {
         files: &BTreeMap<String, PathBuf>,
         cache: Option<&Path>,
     ) -> Self {
-        if let Ok(text) = fs::read_to_string(folder.join("modules.alias")) {
-            return Self(text);
+        if let Ok(bytes) = read(&folder.join("modules.alias")) {
+            return Self(String::from_utf8_lossy(&bytes).into());
         }
         let stamp = |path| fs::metadata(path).map(|it| (path, it.len(), it.modified().ok())).ok();
         let heading = format!("# {:016x}\n", hash(Vec::from_iter(files.values().map(stamp))));

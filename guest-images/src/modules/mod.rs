@@ -94,7 +94,7 @@ impl Tree {
     }
 
     /// The modules named that are not built in, each after all that it depends on. An optional
-    /// one that the tree lacks is left out.
+    /// one that is missing or damaged is left out.
     pub fn resolve(&self, required: &[&str], optional: &[&str]) -> io::Result<Vec<Module>> {
         let mut resolver = Resolver { tree: self, seen: HashSet::new(), order: Vec::new() };
         required.iter().try_for_each(|name| resolver.add(name, true))?;
@@ -134,8 +134,10 @@ impl Resolver<'_> {
         };
         self.seen.insert(name.clone());
         let damaged = |cause| io::Error::other(format!("{}: {cause}", path.display()));
-        let elf = unpack(path).map_err(damaged)?;
-        let info = Info::of(elf.as_slice()).map_err(damaged)?;
+        let (info, elf) = match unpack(path).and_then(|elf| Ok((Info::of(elf.as_slice())?, elf))) {
+            Err(_) if !is_required => return Ok(()),
+            module => module.map_err(damaged)?,
+        };
         info.words("depends").try_for_each(|name| self.add(name, is_required))?;
         let soft = info.words("softdep").filter(|word| !word.ends_with(':'));
         soft.flat_map(|alias| tree.providers(alias)).try_for_each(|name| self.add(name, false))?;
@@ -248,6 +250,17 @@ mod tests {
     }
 
     #[test]
+    fn a_link_in_the_tree_fetches_no_other_file() {
+        let tree = tree(&[("top", "", "true")]);
+        let loader = Loader::new(Tree::open(tree.path()).unwrap(), String::new(), None);
+        assert!(loader.file("top.ko").is_some());
+        let path = tree.path().join("kernel/drivers/top.ko");
+        fs::remove_file(&path).unwrap();
+        std::os::unix::fs::symlink("module.s", path).unwrap();
+        assert_eq!(loader.file("top.ko"), None);
+    }
+
+    #[test]
     fn a_build_folder_is_read_by_its_list() {
         let tree = tree(&[("listed", "", "true"), ("stale", "", "true")]);
         fs::write(tree.path().join("Makefile"), "").unwrap();
@@ -262,6 +275,7 @@ mod tests {
             |name| Tree::open(tree.path()).unwrap().resolve(&[name], &[]).unwrap_err().to_string();
         assert!(error("top").ends_with(" has no absent module"));
         assert!(error("cut").contains("cut.ko: "));
+        assert!(Tree::open(tree.path()).unwrap().resolve(&[], &["cut"]).unwrap().is_empty());
     }
 
     #[test]

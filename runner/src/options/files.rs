@@ -2,13 +2,24 @@
 
 use std::path::{Path, PathBuf};
 
-use tprof_files::{FileSet, Usage};
+use tprof_files::{FileSet, Usage, real_path};
 use tprof_guest_images::payload::CopyIn;
+use tprof_share::Share;
 
 use crate::recorder::old_name;
 use crate::{LogTarget, Options};
 
 impl Options {
+    /// Each path that these options name, and where it leads now, if a guest can change that.
+    pub fn changeable_paths(&self) -> Vec<(PathBuf, PathBuf)> {
+        if !self.shares.iter().any(Share::is_writable) {
+            return Vec::new();
+        }
+        let files = self.files();
+        let paths = files.paths().chain(self.shares.iter().map(Share::host));
+        paths.map(|path| (path.to_owned(), real_path(path))).collect()
+    }
+
     /// Every file that these options name.
     pub fn files(&self) -> FileSet {
         let payload = &self.payload;

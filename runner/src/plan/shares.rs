@@ -4,7 +4,8 @@ use std::env;
 use std::path::Path;
 
 use tprof_guest_images::modules::Loader;
-use tprof_guest_images::sharing::{Mount, Sharing};
+use tprof_guest_images::payload::{CopyIn, CopyOut};
+use tprof_guest_images::sharing::{Mount, Sharing, is_reserved};
 use tprof_guest_images::target::Target;
 use tprof_share::{Access, Export};
 
@@ -43,7 +44,14 @@ pub(super) fn plan(
         sharing.is_required = true;
     }
     if !is_on_disk {
-        exports.extend(tprof_share::named_by(arguments, &here, &workdir, &exports));
+        // A copy is there already, and what is to be copied out must not start as the last result.
+        let payload = &options.payload;
+        let copies = payload.copy_in.iter().map(CopyIn::guest);
+        let copies = copies.chain(payload.copy_out.iter().map(CopyOut::guest));
+        let taken = copies.map(|it| workdir.join(it)).collect::<Vec<_>>();
+        let mut named = tprof_share::named_by(arguments, (&here, &workdir), &exports, &taken);
+        named.retain(|it| !is_reserved(&it.guest));
+        exports.extend(named);
     }
     sharing.mounts = exports.iter().map(mount).collect();
     Ok((exports, sharing))

@@ -27,5 +27,10 @@ pub(crate) use perf::guest_interrupt_pc;
 pub use perf::ring_tells_mode;
 pub(crate) use tprof_introspect::paging::arm::AddressSpace;
 pub use tprof_introspect::unwind::arm64::Registers;
-pub use vm::{MAX_CPUS, has_hardware_virtualization};
+pub use vm::MAX_CPUS;
 pub(crate) use vm::{NEEDED_CAPS, clock_hz, create};
+
+/// On Arm there is no other kind of KVM.
+pub fn has_hardware_virtualization() -> bool {
+    true
+}

@@ -31,11 +31,6 @@ const NOMINAL_KHZ: u64 = 1_000_000;
 
 pub(crate) const NEEDED_CAPS: [(Cap, &str); 1] = [(Cap::ImmediateExit, "KVM_CAP_IMMEDIATE_EXIT")];
 
-/// On Arm there is no other kind of KVM.
-pub fn has_hardware_virtualization() -> bool {
-    true
-}
-
 /// The first vCPU starts at `entry`. The others wait for the guest to start them by PSCI.
 pub(crate) fn create(
     kvm: &Kvm,
