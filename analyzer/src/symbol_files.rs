@@ -6,8 +6,10 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use foldhash::HashSet;
-use tprof_introspect::symbols::file::{Identity, LoadError, SymbolFiles};
-use tprof_introspect::symbols::{Build, ObjectFiles, Symbolizer};
+use tprof_introspect::symbols::file::{Identity, LoadError, ModuleFile, SymbolFiles};
+use tprof_introspect::symbols::{
+    Build, ModuleLines, ObjectFiles, ObjectSymbols, OtherModuleBuild, Symbolizer,
+};
 use tprof_profile::{Batch, InvalidBatch, Object};
 
 use crate::symbol_index::Position;
@@ -34,6 +36,8 @@ pub enum SymbolsError {
     )]
     OtherCode(PathBuf),
     #[error(transparent)]
+    OtherModule(#[from] OtherModuleBuild),
+    #[error(transparent)]
     Load(#[from] LoadError),
     #[error("the names do not fit in the profile: {0}; give fewer files to --symbols")]
     Full(#[from] InvalidBatch),
@@ -47,6 +51,7 @@ impl Profile {
             return Ok(());
         }
         let files = self.load(paths)?;
+        let module_lines = self.match_modules(&files.modules)?;
         let files = ObjectFiles::from(&files);
         let mut symbolizer = Symbolizer::after(self.strings.len(), self.locations);
         let (mut batch, mut sources) = (Batch::default(), HashSet::default());
@@ -56,15 +61,53 @@ impl Profile {
                 if self.symbol(frame as usize).is_none() {
                     symbolizer.add_symbol(&mut batch, &symbols.table, position);
                 }
-                sources.extend(match self.lines.contains_key(&(frame as usize)) {
-                    true => symbols.source_path(position.1),
-                    false => symbolizer.add_lines(&mut batch, &symbols, position, frame),
-                });
+                sources.extend(self.add_lines(
+                    &mut symbolizer,
+                    &mut batch,
+                    &symbols,
+                    position,
+                    frame,
+                ));
+            }
+        }
+        for (number, frame) in (0..).zip(&self.frames) {
+            let in_file = |it: Position| module_lines.find(&self.objects[it.0 as usize], it);
+            if let Some((symbols, position)) = self.position(frame).and_then(in_file) {
+                sources.extend(self.add_lines(
+                    &mut symbolizer,
+                    &mut batch,
+                    symbols,
+                    position,
+                    number,
+                ));
             }
         }
         self.add(batch)?;
         self.trusted_sources.extend(sources);
         Ok(())
+    }
+
+    /// Adds the lines of `frame` unless it has some, and returns its source file.
+    fn add_lines(
+        &self,
+        symbolizer: &mut Symbolizer,
+        batch: &mut Batch,
+        symbols: &ObjectSymbols,
+        position: Position,
+        frame: u32,
+    ) -> Option<String> {
+        match self.lines.contains_key(&(frame as usize)) {
+            true => symbols.source_path(position.1),
+            false => symbolizer.add_lines(batch, symbols, position, frame),
+        }
+    }
+
+    fn match_modules(&self, files: &[ModuleFile]) -> Result<ModuleLines, OtherModuleBuild> {
+        let mut lines = ModuleLines::default();
+        for function in &self.symbols {
+            lines.add_function(files, &self.objects[function.object as usize], function)?;
+        }
+        Ok(lines)
     }
 
     fn object_of(&self, build: Build<'_>) -> Option<&Object> {
@@ -73,7 +116,11 @@ impl Profile {
 
     /// What a symbol file of the kernel must agree with.
     pub(crate) fn kernel_identity(&self) -> Identity<'_> {
-        self.object_of(Build::Kernel).map(Identity::from_object).unwrap_or_default()
+        let mut identity =
+            self.object_of(Build::Kernel).map(Identity::from_object).unwrap_or_default();
+        let release = self.run.as_ref().map(|run| run.kernel_release.as_str());
+        identity.release = release.filter(|it| !it.is_empty());
+        identity
     }
 
     fn load(&self, paths: &[PathBuf]) -> Result<SymbolFiles, SymbolsError> {

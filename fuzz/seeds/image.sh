@@ -44,6 +44,10 @@ printf '\20' | dd of=Image bs=1 seek=17 conv=notrunc status=none
 echo 'void g(void); void f(void) { g(); }' | cc -xc -shared -nostdlib -Wl,-z,noseparate-code -o so -
 echo x86-32 | cpio -o -H newc --quiet >initrd
 perl -e 'print pack "V*", 0x1badb002, 1 << 16, -0x1baeb002, (1 << 20) x 2, 0, 0, 1 << 20' >flat
+printf '.section .modinfo\n.text\nf: nop\ng: nop\n' | cc -g -gz -c -xassembler -o module -
+objcopy -O pei-x86-64 -j .text --change-addresses 0x7f401000 btf stub
+objcopy --add-section .linux=Image --change-section-vma .linux=0x1000000 stub uki
+lz4 <btf >frame
 
 # seed KIND NAME: the kinds are those of targets/image.rs.
 seed() { { perl -e "print chr($1), chr(0) x 12"; cat; } >"$corpus/$2-$1"; }
@@ -51,7 +55,7 @@ seed() { { perl -e "print chr($1), chr(0) x 12"; cat; } >"$corpus/$2-$1"; }
 payload() { $1 <"$2"; [ "$1" = gzip ] || perl -e 'print pack "V", -s shift' "$2"; }
 
 for file in dwarf btf btf-layout x86-32 arm64 arm64-bare arm-bare packed-dwarf narrowed \
-    Image so flat; do
+    Image so flat module uki frame; do
     seed 0 "file-$file" <$file
 done
 seed 1 plain <btf
@@ -59,6 +63,7 @@ seed 2 plain <Image
 seed 5 plain <initrd
 for pack in gzip "xz -0 -C crc32" "lzma -0" zstd "lz4 -l" "bzip2 -1" lzop; do
     name=${pack%% *}
+    $pack <btf | seed 0 "$name"
     payload "$pack" btf | seed 1 "$name"
     $pack <Image | seed 3 "$name"
     payload "$pack" Image | seed 4 "$name"

@@ -6,14 +6,18 @@
 
 mod guest;
 
+use std::path::Path;
+
 use guest::{check_message, check_table, files};
 use tprof_introspect::image::{ElfImage, Kernel, LoadPlan};
 use tprof_introspect::os::linux::Layout;
 use tprof_introspect::os::linux::entry::Entry;
+use tprof_introspect::symbols::ModuleLines;
 use tprof_introspect::symbols::dwarf::DebugInfo;
-use tprof_introspect::symbols::file::SymbolFile;
+use tprof_introspect::symbols::file::{ModuleFile, SymbolFile};
 use tprof_introspect::unwind::Rules;
 use tprof_introspect::user::{Program, Programs};
+use tprof_profile::{Object, ObjectKind, Symbol};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     let Some(([kind, changes @ ..], contents)) = input.split_first_chunk::<13>() else { return };
@@ -38,6 +42,8 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     Kernel::parse(&file).map(|it| kernel(&it)).map_err(check_message).ok();
     if file.starts_with(b"\x7fELF") {
         SymbolFile::parse(&file).map_err(check_message).ok();
+        let parsed = ModuleFile::parse(Path::new("m.ko"), file.clone(), file.len(), Some("6.1.0"));
+        parsed.map(module).map_err(check_message).ok();
         programs(Program::parse("program", file).into_iter().collect());
     }
 });
@@ -57,6 +63,16 @@ fn kernel(kernel: &Kernel) {
     for symbol in symbols.iter().take(4) {
         Entry::all(kernel, symbols, symbol.name);
         source.as_ref().map(|source| (source.locate(symbol.start), source.md5(symbol.start, "")));
+    }
+}
+
+fn module(file: ModuleFile) {
+    let (files, object) = ([file], Object::new("m", ObjectKind::Module));
+    let mut lines = ModuleLines::default();
+    for (start, name) in [(0, "f"), (1, "g")] {
+        let function = Symbol::new(0, start, 1, name);
+        lines.add_function(&files, &object, &function).map_err(check_message).ok();
+        lines.find(&object, (0, start)).map(|(file, (_, address))| file.source_path(address));
     }
 }
 

@@ -8,7 +8,7 @@ use tprof_guest_images::payload::STAGED_ROOT;
 use tprof_introspect::image::Kernel;
 use tprof_introspect::image::file;
 use tprof_introspect::os::GuestOs;
-use tprof_introspect::symbols::file::SymbolFiles;
+use tprof_introspect::symbols::file::{ModuleFile, SymbolFiles};
 use tprof_introspect::symbols::{ObjectFiles, SymbolTable};
 use tprof_introspect::user::Program;
 use tprof_profile::{Object, ObjectKind};
@@ -29,6 +29,8 @@ pub(crate) struct Image {
     programs: Vec<Program>,
     /// How many of the programs, the last ones, come from `--symbols`.
     given: usize,
+    /// The modules of `--symbols`.
+    pub(crate) modules: Vec<ModuleFile>,
 }
 
 impl Image {
@@ -40,8 +42,8 @@ impl Image {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let own = kernel.program(&name);
         let (symbols, programs) = (Arc::new(kernel.symbols().clone()), own.into_iter().collect());
-        let (built, (debug_elf, given)) = (file::modified(path), Default::default());
-        let mut image = Self { name, kernel, symbols, debug_elf, built, programs, given };
+        let (built, (debug_elf, given, modules)) = (file::modified(path), Default::default());
+        let mut image = Self { name, kernel, symbols, debug_elf, built, programs, given, modules };
         if symbol_files.is_empty() {
             return Ok(image);
         }
@@ -56,6 +58,7 @@ impl Image {
         if files.kernel_elf.is_some() {
             (image.debug_elf, image.built) = (files.kernel_elf, files.kernel_elf_modified);
         }
+        image.modules = files.modules;
         image.given = files.programs.len();
         image.programs.extend(files.programs);
         Ok(image)

@@ -193,7 +193,8 @@ fn a_vmlinux_without_kallsyms_still_profiles() {
             .for_each(|byte| *byte = b'?');
     }
     dir.write("vmlinux", elf);
-    let run = dir.run("--kernel vmlinux").expect(0).prints("[unknown]");
+    dir.sh("zstd -1 vmlinux; gzip -1 System.map");
+    let run = dir.run("--kernel vmlinux.zst").expect(0).prints("[unknown]");
     assert_has(&run.stdout(), "--symbols");
-    assert!(named_share(&dir.report("--symbols System.map")) > 0.99);
+    assert!(named_share(&dir.report("--symbols System.map.gz")) > 0.99);
 }

@@ -14,7 +14,7 @@ pub enum ImageError {
     Truncated { size: u64, expected: u64 },
     #[error("not a kernel but {0}; give a bzImage (such as /boot/vmlinuz-*) or an ELF kernel")]
     NotAKernel(&'static str),
-    #[error("not a kernel but {0} data; an initrd goes after --initrd, a vmlinux must be unpacked")]
+    #[error("not a kernel but {0} data; an initrd goes after --initrd")]
     Compressed(&'static str),
     #[error("built for 32-bit x86, or before Linux 3.8; give an x86-64 kernel")]
     Not64Bit,
@@ -51,6 +51,8 @@ pub enum ImageError {
          is no decompression bomb, give it uncompressed"
     )]
     Bomb { grant_mib: u32 },
+    #[error("it unpacks to over the limit of {limit_mib} MiB")]
+    UnpacksTooLarge { limit_mib: u64 },
     #[error(
         "its programs are over the limit of 64 MiB plus {MAX_RATIO} times its size; if it is no \
          decompression bomb, give it uncompressed"

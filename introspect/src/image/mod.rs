@@ -1,8 +1,8 @@
 //! Opens a kernel file and learns all that can be known before it boots.
 //!
-//! A kernel is an ELF, either bare or packed inside a bzImage, or a flat file: one with a Multiboot
-//! header, an arm64 Image or a zImage. Content tells which, never the file's name. Anything else is
-//! refused with what it seems to be.
+//! A kernel is an ELF, be it bare, compressed or inside a bzImage, or a flat file: one with a
+//! Multiboot header, an arm64 Image or a zImage. Linux may also be inside a [`Uki`]. Content tells
+//! which, never the file's name. Anything else is refused with what it seems to be.
 
 mod arm;
 mod binary;
@@ -18,7 +18,10 @@ mod load;
 pub mod machine_code;
 mod multiboot;
 pub mod outline;
+pub(crate) mod packed;
 mod payload;
+mod pe;
+mod uki;
 mod unknown;
 
 use std::fmt;
@@ -33,6 +36,8 @@ pub(crate) use compression::Decompressor;
 pub use elf::Segment;
 pub use error::ImageError;
 pub use load::{ElfImage, LoadPlan, Piece};
+pub use uki::Uki;
+pub(crate) use uki::is_uki;
 
 use crate::Arch;
 use crate::bytes::slice_at;
@@ -58,6 +63,7 @@ pub struct Kernel {
     memory_needed: u64,
     boot_methods: BootMethods,
     loadable: Option<Vec<u8>>,
+    is_packed_elf: bool,
     code_in_file: Vec<Range<u64>>,
     /// What a flat Multiboot image loads.
     pub(crate) flat: Option<LoadPlan>,
@@ -70,19 +76,25 @@ pub struct Kernel {
 }
 
 impl Kernel {
-    /// Reads a bzImage, an ELF, a flat Multiboot image, an arm64 Image or a zImage.
+    /// Reads a bzImage, an ELF, a flat Multiboot image, an arm64 Image, a zImage, or the kernel in
+    /// a UKI.
     ///
     /// A bzImage with an unknown compression can still boot, so it is accepted. Nothing is known
     /// about the ELF inside it: its symbols, text, build id and [`Self::elf`] are empty.
     pub fn parse(file: &[u8]) -> Result<Self, ImageError> {
         let budget = SymbolBudget::for_file(file.len());
         if file.starts_with(elf::MAGIC) {
-            Self::from_elf(file, budget)
+            Self::from_elf(file, file.len())
+        } else if let Some(uki) = Uki::parse(file)? {
+            Self::parse(uki.linux)
         } else if is_bzimage(file) {
             let image = BzImage::parse(file)?;
             Self::from_bzimage(&image, payload::unpack(image.payload)?, budget)
         } else if is_arm_image(file) {
             Self::from_arm_image(file, budget)
+        } else if packed::head(file, elf::MAGIC.len() as u64)? == elf::MAGIC {
+            let elf = packed::unpack(file, u64::from(payload::MAX_UNPACKED >> 20))?;
+            Ok(Self { is_packed_elf: true, ..Self::from_elf(&elf, file.len())? })
         } else {
             let plan = multiboot_plan(file)?.ok_or_else(|| unknown::describe(file))?;
             Ok(Self::from_flat(file, plan))
@@ -100,10 +112,11 @@ impl Kernel {
         Self::from_bzimage(&image, None, SymbolBudget::for_file(file.len())).map(Some)
     }
 
-    fn from_elf(file: &[u8], budget: SymbolBudget) -> Result<Self, ImageError> {
+    fn from_elf(file: &[u8], size_on_disk: usize) -> Result<Self, ImageError> {
+        let budget = SymbolBudget::for_file(size_on_disk);
         let (elf, kernel) = (Elf::parse(file)?, Self::read_elf(file.to_vec(), budget)?);
         if elf.arch() != Arch::X86 {
-            return kernel.with_arm_loading(&elf, budget);
+            return kernel.with_arm_loading(&elf, size_on_disk);
         }
         let boot_methods = BootMethods::of(file, Some(&elf), kernel.is_linux());
         boot_methods.check()?;
@@ -207,13 +220,17 @@ impl Kernel {
         self.arch
     }
 
-    /// What to load in place of the file: the unpacked Image of an arm64 kernel, be the file an
-    /// Image or a `vmlinux`. `None` if the file is loaded as it is.
+    /// What to load for `file`, which this was parsed from.
+    pub fn bytes_to_load(&self, file: Vec<u8>) -> Vec<u8> {
+        self.loadable().or(self.is_packed_elf.then(|| self.elf())).map_or(file, Vec::from)
+    }
+
+    /// The unpacked Image of an arm64 kernel, be the file an Image or a `vmlinux`.
     pub fn loadable(&self) -> Option<&[u8]> {
         self.loadable.as_deref()
     }
 
-    /// The offsets of an Arm kernel's instructions in [`Self::loadable`], or else in the file.
+    /// The offsets of an Arm kernel's instructions in [`Self::bytes_to_load`].
     /// Empty for x86, for a zImage, and for an Image without kallsyms.
     pub fn code_in_file(&self) -> Vec<Range<u64>> {
         self.code_in_file.clone()

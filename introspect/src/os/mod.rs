@@ -104,7 +104,10 @@ impl Kernel {
     pub fn identity(&self) -> Identity<'_> {
         match self.os() {
             // Linux patches its code, so a digest of that would not match.
-            OsKind::Linux => Identity::new(self.build_id(), self.landmarks()),
+            OsKind::Linux => Identity {
+                release: self.version(),
+                ..Identity::new(self.build_id(), self.landmarks())
+            },
             OsKind::Bare => bare::identity(self),
         }
     }

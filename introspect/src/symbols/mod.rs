@@ -13,6 +13,7 @@ mod budget;
 mod definition;
 pub mod dwarf;
 pub mod file;
+mod module_lines;
 mod object_files;
 pub mod source_file;
 mod symbolizer;
@@ -22,6 +23,7 @@ pub(crate) use budget::{MAX_NAME_LENGTH, MAX_SYMBOLS, SymbolBudget, TooManySymbo
 pub(crate) use definition::{
     Binding, Definition, Definitions, Kind, LINUX_CODE, demangle, is_mapping_symbol,
 };
+pub use module_lines::{ModuleLines, OtherModuleBuild};
 pub use object_files::{Build, ObjectFiles, ObjectSymbols};
 pub use symbolizer::Symbolizer;
 pub use table::{Symbol, SymbolTable};

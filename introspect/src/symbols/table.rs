@@ -163,6 +163,17 @@ impl SymbolTable {
         self.definitions.iter().filter(|it| it.kind != Kind::Absolute).map(|it| it.address)
     }
 
+    /// Every name of code, aliases too, with its address.
+    pub(crate) fn code_names(&self) -> impl Iterator<Item = (&str, u64)> {
+        self.definitions.iter().filter(|it| it.kind == Kind::Code).map(|it| (&*it.name, it.address))
+    }
+
+    /// The size of the function that starts at `start`, if its source gave one.
+    pub(crate) fn stated_size(&self, start: u64) -> Option<u64> {
+        let function = self.functions.get(self.first_ending_after(start))?;
+        (function.start == start && function.is_sized).then(|| function.end - start)
+    }
+
     /// The table of the same program, had it been `slide` bytes lower.
     pub(crate) fn without_slide(&self, slide: u64) -> Self {
         let mut table = self.clone();

@@ -15,7 +15,7 @@ pub use self::values::{Accel, BootModule, DiskFile, LogTarget, Pattern, Strictne
 use crate::{Boot, Confinement};
 
 /// One run. The default boots the demo guest and records nothing.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
     /// The kernel; none for the demo guest.
@@ -73,7 +73,7 @@ pub struct Options {
 }
 
 /// A profile to take.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Recording {
     /// What to sample.

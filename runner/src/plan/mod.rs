@@ -6,11 +6,12 @@ mod deferred;
 mod disk;
 mod shares;
 mod storage;
+mod uki;
 
 use std::path::Path;
 
 use tprof_guest_images::{DEMO, INIT_PATH, protocol};
-use tprof_introspect::image::Kernel;
+use tprof_introspect::image::{Kernel, Uki};
 use tprof_introspect::os::OsKind;
 use tprof_machine::{Config, Protocol};
 use tprof_sampler::Settings;
@@ -42,10 +43,26 @@ pub(crate) struct Plan {
 
 impl Plan {
     pub(crate) fn new(options: &Options) -> Result<Self, Error> {
-        let journal = pmu_journal::journal(options)?;
         let path = options.kernel.as_deref().unwrap_or(Path::new("demo"));
         let file =
             if options.kernel.is_some() { read("read the kernel", path)? } else { DEMO.into() };
+        match Uki::parse(&file).map_err(|cause| Error::Image(path.into(), cause))? {
+            Some(uki) => {
+                let (options, initrd) = uki::options(&uki, options);
+                Self::of_kernel(&options, path, uki.linux.to_vec(), initrd)
+            }
+            None => Self::of_kernel(options, path, file, None),
+        }
+    }
+
+    /// `file` is the kernel from `path`, and `initrd` is that of the options, if it has been read.
+    fn of_kernel(
+        options: &Options,
+        path: &Path,
+        file: Vec<u8>,
+        initrd: Option<&[u8]>,
+    ) -> Result<Self, Error> {
+        let journal = pmu_journal::journal(options)?;
         let image_error = |cause| Error::Image(path.into(), cause);
         let is_unprofiled = options.recording.is_none()
             && journal == Journal::default()
@@ -71,8 +88,7 @@ impl Plan {
 
         let sampling = options.recording.as_ref().map(|it| sampling(it, &image)).transpose()?;
 
-        let loadable = image.kernel.loadable().map_or(file, Vec::from);
-        let mut machine = Config::new(protocol, loadable, 0);
+        let mut machine = Config::new(protocol, image.kernel.bytes_to_load(file), 0);
         machine.code = image.kernel.code_in_file();
         machine.cpus = options.cpus.unwrap_or(1);
         machine.pin = pin(&options.pin)?;
@@ -82,7 +98,7 @@ impl Plan {
         machine.modules = boot::modules(options, protocol)?;
         let mut notices = Vec::new();
         if let Some(target) = &target {
-            machine.initrd = own_initrd(options)?;
+            machine.initrd = initrd.map_or_else(|| own_initrd(options), |it| Ok(it.to_vec()))?;
             if packs_init {
                 let packed = options.payload.pack_for(target, &storage)?;
                 append_archive(&mut machine.initrd, packed.archive);
@@ -193,7 +209,9 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
 
 fn own_initrd(options: &Options) -> Result<Vec<u8>, Error> {
     let Some(path) = &options.initrd else { return Ok(Vec::new()) };
-    let initrd = read("read the initrd", path)?;
+    let file = read("read the initrd", path)?;
+    let uki = Uki::parse(&file).map_err(|cause| Error::Image(path.clone(), cause))?;
+    let initrd = uki.map(|it| it.initrd.to_vec()).unwrap_or(file);
     if initrd.is_empty() {
         return Err(Error::Refused(format!("the initrd {} is empty", path.display())));
     }

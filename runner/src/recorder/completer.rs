@@ -3,7 +3,9 @@
 use std::collections::HashMap;
 
 use tprof_introspect::Arch;
-use tprof_introspect::symbols::{Build, ObjectFiles, ObjectSymbols, SymbolTable, Symbolizer};
+use tprof_introspect::symbols::{
+    Build, ModuleLines, ObjectFiles, ObjectSymbols, SymbolTable, Symbolizer,
+};
 use tprof_profile::{Batch, Frame, Mapping, Object};
 
 use super::code_extractor::{CodeExtractor, CodeSource};
@@ -18,14 +20,27 @@ pub(super) struct BatchCompleter {
     mappings: Vec<Mapping>,
     next_frame: u32,
     symbolizer: Symbolizer,
+    module_lines: ModuleLines,
     extractor: CodeExtractor,
+    /// What the user has yet to be told.
+    pub(super) notices: Vec<String>,
 }
 
 impl BatchCompleter {
     pub(super) fn new() -> Self {
-        let (objects, symbols, mappings, next_frame, extractor) = Default::default();
+        let (objects, symbols, mappings, next_frame, module_lines, extractor, notices) =
+            Default::default();
         let symbolizer = Symbolizer::for_recording();
-        Self { objects, symbols, mappings, next_frame, symbolizer, extractor }
+        Self {
+            objects,
+            symbols,
+            mappings,
+            next_frame,
+            symbolizer,
+            module_lines,
+            extractor,
+            notices,
+        }
     }
 
     pub(super) fn complete(&mut self, batch: &mut Batch, image: &Image) {
@@ -38,6 +53,14 @@ impl BatchCompleter {
             }
         }
         self.mappings.extend(&batch.mappings);
+        for function in &batch.symbols {
+            if let Some(object) = self.objects.get(function.object as usize)
+                && let Err(misfit) =
+                    self.module_lines.add_function(&image.modules, object, function)
+            {
+                self.notices.push(misfit.to_string());
+            }
+        }
         let files = image.object_files();
         for index in 0..batch.frames.len() {
             self.symbolize(batch.frames[index], batch, &files);
@@ -53,6 +76,8 @@ impl BatchCompleter {
         let symbols = self.symbols.entry(object).or_insert_with(|| files.load(record));
         let position = (object, frame.lookup_address(bias));
         self.symbolizer.add_symbol(batch, &symbols.table, position);
+        let (symbols, position) =
+            self.module_lines.find(record, position).unwrap_or((symbols, position));
         self.symbolizer.add_lines(batch, symbols, position, self.next_frame).map(drop)
     }
 }

@@ -82,6 +82,11 @@ impl Recorder {
         output.write(batch).map(|()| Recorded::Written)
     }
 
+    /// What the batches have shown about the user's symbol files since the last call.
+    pub(crate) fn take_notices(&mut self) -> Vec<String> {
+        std::mem::take(&mut self.completer.notices)
+    }
+
     /// Writes the last batch, even to a full file, and returns it. Does nothing if the file was
     /// never created.
     pub(crate) fn finish(

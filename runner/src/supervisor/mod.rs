@@ -291,6 +291,9 @@ impl Supervisor {
             }
             Recorded::Dropped => {}
         }
+        for text in recorder.take_notices() {
+            watcher.notice(&text);
+        }
         Ok(())
     }
 }

@@ -24,7 +24,7 @@ const SHELLS: [&str; 10] =
 #[group(id = "guest")]
 #[command(next_help_heading = "Guest")]
 pub struct Args {
-    /// A bzImage, an arm64 Image, a zImage, an ELF or a Multiboot kernel [default: the built-in demo guest]
+    /// A bzImage, an arm64 Image, a zImage, a UKI, an ELF or a Multiboot kernel [default: the built-in demo guest]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// The way into a kernel that offers several: multiboot, elf or pvh

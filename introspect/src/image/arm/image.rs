@@ -6,24 +6,21 @@
 use std::io::{self, Read};
 
 use crate::Arch;
-use crate::bytes::{has, slice_at, u16_at, u32_at, u64_at};
+use crate::bytes::{has, slice_at, u32_at, u64_at};
 use crate::image::elf::{Elf, MAX_SEGMENTS, malformed};
 use crate::image::error::check_length;
 use crate::image::payload::MAX_UNPACKED;
-use crate::image::{Compression, Decompressor, ImageError};
+use crate::image::{Compression, Decompressor, ImageError, packed, pe};
 
 const TEXT_OFFSET: usize = 0x08;
 const IMAGE_SIZE: usize = 0x10;
 const FLAGS: usize = 0x18;
 const MAGIC: usize = 0x38;
-const PE_HEADER: usize = 0x3c;
 const HEADER_SIZE: usize = 0x40;
 const FLAG_BIG_ENDIAN: u64 = 1 << 0;
 
 const ZBOOT_PAYLOAD_OFFSET: usize = 8;
 const ZBOOT_PAYLOAD_SIZE: usize = 12;
-
-type Header = [u8; HEADER_SIZE];
 
 pub(super) struct Image {
     pub bytes: Vec<u8>,
@@ -47,18 +44,9 @@ fn is_zboot(file: &[u8]) -> bool {
 }
 
 /// The compression of `stream`, and the header of the Image in it.
-fn packed_header(mut stream: &[u8]) -> Result<Option<(Compression, Header)>, ImageError> {
-    let Some(compression) = Compression::of(stream) else { return Ok(None) };
-    let mut header = [0; HEADER_SIZE];
-    match Decompressor::for_kernel()
-        .unpack(compression, &mut stream, |it| it.read_exact(&mut header))
-    {
-        // A checksum may fail for being taken of a part. The magic number tells if the read worked.
-        Ok(()) | Err(ImageError::CorruptPayload { .. }) => {
-            Ok(has_magic(&header).then_some((compression, header)))
-        }
-        Err(refusal) => Err(refusal),
-    }
+fn packed_header(stream: &[u8]) -> Result<Option<(Compression, Vec<u8>)>, ImageError> {
+    let header = packed::head(stream, HEADER_SIZE as u64)?;
+    Ok(Compression::of(stream).zip(Some(header).filter(|it| has_magic(it))))
 }
 
 impl Image {
@@ -78,7 +66,7 @@ impl Image {
             "another architecture (it is an EFI zboot image with no arm64 kernel in it)",
         ))?;
         // No file is longer than the memory that it asks for.
-        let limit = Self::new(header.to_vec())?.size;
+        let limit = Self::new(header)?.size;
         let bytes = Decompressor::for_kernel().unpack(compression, &mut stream, |decoder| {
             let mut bytes = Vec::new();
             match decoder.take(limit + 1).read_to_end(&mut bytes)? as u64 {
@@ -129,13 +117,5 @@ impl Image {
 
 /// Where the last section of an Image with an EFI stub ends. Nothing else tells the file's length.
 fn length_by_pe_header(file: &[u8]) -> Option<u64> {
-    const FILE_HEADER_SIZE: usize = 24;
-    const SECTION_SIZE: usize = 40;
-    let pe = u32_at(file, PE_HEADER)? as usize;
-    has(file, pe, b"PE\0\0").then_some(())?;
-    let (sections, optional_size) = (u16_at(file, pe + 6)?, u16_at(file, pe + 20)?);
-    let table = pe + FILE_HEADER_SIZE + usize::from(optional_size);
-    let last = table + SECTION_SIZE * usize::from(sections.checked_sub(1)?);
-    let (raw_size, raw_start) = (u32_at(file, last + 16)?, u32_at(file, last + 20)?);
-    Some(u64::from(raw_start) + u64::from(raw_size))
+    pe::sections(file).last().map(|last| last.offset + last.size_in_file)
 }

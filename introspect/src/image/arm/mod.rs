@@ -49,10 +49,11 @@ impl Kernel {
     pub(super) fn with_arm_loading(
         self,
         elf: &Elf<'_>,
-        budget: SymbolBudget,
+        size_on_disk: usize,
     ) -> Result<Self, ImageError> {
         if self.is_linux() {
-            let flat = Self::from_image(Image::flatten(elf, self.elf().len())?, budget)?;
+            let budget = SymbolBudget::for_file(size_on_disk);
+            let flat = Self::from_image(Image::flatten(elf, size_on_disk)?, budget)?;
             if self.symbols.is_empty() {
                 return Ok(flat);
             }

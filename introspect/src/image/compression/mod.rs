@@ -30,7 +30,10 @@ pub enum Compression {
     Xz,
     Lzma,
     Zstd,
+    /// The legacy frame, which is the one that Linux reads.
     Lz4,
+    /// What `lz4` writes by default.
+    Lz4Frame,
     Bzip2,
     Lzo,
 }
@@ -50,6 +53,7 @@ impl Compression {
             [0x5d, 0, 0, ..] => Some(Self::Lzma),
             [0x28, 0xb5, 0x2f, 0xfd, ..] => Some(Self::Zstd),
             [0x02, 0x21, 0x4c, 0x18, ..] => Some(Self::Lz4),
+            [0x04, 0x22, 0x4d, 0x18, ..] => Some(Self::Lz4Frame),
             [b'B', b'Z', b'h', ..] => Some(Self::Bzip2),
             [0x89, b'L', b'Z', b'O', ..] => Some(Self::Lzo),
             _ => None,
@@ -70,7 +74,7 @@ impl Compression {
             Self::Xz => "xz",
             Self::Lzma => "lzma",
             Self::Zstd => "zstd",
-            Self::Lz4 => "lz4",
+            Self::Lz4 | Self::Lz4Frame => "lz4",
             Self::Bzip2 => "bzip2",
             Self::Lzo => "lzo",
         }
@@ -110,6 +114,7 @@ impl Compression {
                 }
             }
             Self::Lz4 => read(&mut Blocks::new(Lz4::new(input)?)),
+            Self::Lz4Frame => read(&mut lz4_flex::frame::FrameDecoder::new(input.chain(Cut))),
             Self::Bzip2 => read(&mut bzip2::bufread::BzDecoder::new(input)),
             Self::Lzo => read(&mut Blocks::new(Lzop::new(input)?)),
         }
@@ -121,6 +126,15 @@ fn zstd<R: Read>(input: R) -> io::Result<StreamingDecoder<R, FrameDecoder>> {
         FrameDecoderError::WindowSizeTooBig { .. } => io::Error::other(ImageError::WindowTooLarge),
         _ => io::Error::other(it),
     })
+}
+
+/// Follows a stream whose decoder would take the end of its input for the stream's own.
+struct Cut;
+
+impl Read for Cut {
+    fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+        Err(io::Error::other("it is cut short"))
+    }
 }
 
 /// Each block of xz has a dictionary of its own, so any read may meet the limit.

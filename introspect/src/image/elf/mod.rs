@@ -1,6 +1,7 @@
 //! The parts of an ELF file that kernels, programs and symbol files share.
 
 mod elf32;
+pub(crate) mod relocatable;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;

@@ -4,12 +4,12 @@
 //! enough that one file does either.
 //!
 //! A folder such as /boot or a root file system holds the files of many kernels and much else. So
-//! what does not fit is passed over, by its first page where that tells, and a program is only
-//! noted, to be read if it turns out to be needed.
+//! what does not fit is passed over, by its first page where that tells, and a program or a
+//! module is only noted, to be read if it turns out to be needed.
 
 use std::collections::HashSet;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,17 +17,14 @@ use std::time::SystemTime;
 
 use walkdir::WalkDir;
 
-use super::{Identity, SymbolFile, SymbolFileError, is_image, listing};
+use super::contents::{self, Contents, MAX_IMAGE_MIB};
+use super::{Identity, ModuleFile, SymbolFile, SymbolFileError, is_image, listing};
 use crate::image::elf::Elf;
-use crate::image::{file, is_bzimage};
+use crate::image::elf::relocatable::is_relocatable;
+use crate::image::file;
 use crate::symbols::SymbolTable;
 use crate::user::{Header, Program};
 
-/// A `vmlinux` with DWARF can pass 1 GiB.
-const MAX_IMAGE_MIB: u64 = 4096;
-const MAX_LISTING_MIB: u64 = 256;
-/// Enough to tell an image from a listing.
-const HEAD_SIZE: u64 = 4096;
 const MAX_ENTRIES: usize = 500_000;
 const MAX_DEPTH: usize = 32;
 
@@ -40,7 +37,7 @@ pub enum LoadError {
     #[error("{}: {cause}", path.display())]
     Unfit { path: PathBuf, cause: SymbolFileError },
     #[error(
-        "{}: no file here is a program or has this kernel's symbols; name one to see why not",
+        "{}: no file here is a program or a module, or has this kernel's symbols; name one to see why not",
         .0.display()
     )]
     NoneFits(PathBuf),
@@ -66,6 +63,8 @@ pub struct SymbolFiles {
     pub programs: Vec<Program>,
     /// The programs that were named singly, each with its index in `programs`.
     pub named: Vec<(PathBuf, usize)>,
+    /// Linux's modules.
+    pub modules: Vec<ModuleFile>,
 }
 
 impl SymbolFiles {
@@ -90,8 +89,13 @@ impl SymbolFiles {
         kernel: &Identity<'_>,
     ) -> Result<Option<usize>, LoadError> {
         let unfit = |cause| LoadError::Unfit { path: path.to_owned(), cause };
-        let bytes =
-            read(path).map_err(|cause| LoadError::Unreadable { path: path.to_owned(), cause })?;
+        let Contents { bytes, size_on_disk } = Contents::read(path)
+            .map_err(|cause| LoadError::Unreadable { path: path.to_owned(), cause })?;
+        if is_relocatable(&bytes) {
+            let module = ModuleFile::parse(path, bytes, size_on_disk, kernel.release);
+            self.modules.push(module.map_err(unfit)?);
+            return Ok(None);
+        }
         if Header::of(&bytes).is_some_and(|header| kernel.takes_for_program(&header)) {
             let index = self.programs.len();
             if let Some(mut program) = Program::parse(in_guest.to_string_lossy(), bytes) {
@@ -140,12 +144,15 @@ impl SymbolFiles {
         size: u64,
         kernel: &Identity<'_>,
     ) -> Option<()> {
+        if let Some(module) = ModuleFile::found(path, kernel.release) {
+            self.modules.push(module);
+            return Some(());
+        }
         let file = File::open(path).ok()?;
         let may_fit = match Header::in_file(|at, into| file.read_exact_at(into, at).ok()) {
             None => {
-                let mut head = Vec::new();
-                file.take(HEAD_SIZE).read_to_end(&mut head).ok()?;
-                is_bzimage(&head) || listing::begins(&head)
+                let head = contents::head(&file)?;
+                is_image(&head) && !is_relocatable(&head) || listing::begins(&head)
             }
             // Some tools leave a debug file's id where only its section headers find it.
             Some(header) if header.build_id().is_empty() && !header.holds_code() => true,
@@ -163,17 +170,4 @@ impl SymbolFiles {
         };
         if may_fit { self.add_file(path, in_guest, kernel).ok().map(drop) } else { None }
     }
-}
-
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let file = File::open(path)?;
-    let mut bytes = Vec::new();
-    (&file).take(HEAD_SIZE).read_to_end(&mut bytes)?;
-    let limit_mib = match is_image(&bytes) {
-        true => MAX_IMAGE_MIB,
-        // No listing holds a NUL, so the head is enough to have an initrd or a disk refused.
-        false if bytes.contains(&0) => return Ok(bytes),
-        false => MAX_LISTING_MIB,
-    };
-    file::read_rest(&file, bytes, limit_mib << 20)
 }

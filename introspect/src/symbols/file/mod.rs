@@ -6,20 +6,23 @@
 //! kernel's landmarks, but for the slide that a saved /proc/kallsyms has from KASLR. A
 //! bare-metal kernel is also known by a digest of its code, and a stripped one by its [`Outline`].
 //!
-//! User programs are only gathered here. Which of them the guest runs shows later, by build id.
+//! User programs and modules are only gathered here. Which of them the guest runs shows later.
 
+mod contents;
 mod listing;
 mod load;
+mod module;
 mod outline_check;
 
 pub use load::{LoadError, SymbolFiles};
+pub use module::ModuleFile;
 
 use tprof_profile::{Object, Symbol};
 
 use crate::Arch;
 use crate::image::elf::{self, Elf};
 use crate::image::outline::Outline;
-use crate::image::{ImageError, Kernel, is_arm_image, is_bzimage};
+use crate::image::{ImageError, Kernel, is_arm_image, is_bzimage, is_uki};
 use crate::symbols::{SymbolBudget, SymbolTable};
 use crate::user::Header;
 
@@ -78,6 +81,12 @@ pub enum SymbolFileError {
          -g, or with -S"
     )]
     OnlyGlobals,
+    #[error("it is an object file, and no module; give the file that it was linked into")]
+    NotAModule,
+    #[error("it is a module for Linux {found:?}, not {expected:?}; give this kernel's own")]
+    OtherRelease { found: String, expected: String },
+    #[error("it is a module with no DWARF; give the one from the build tree or the debug package")]
+    NoLines,
 }
 
 /// What tells one build of a kernel from another.
@@ -92,12 +101,14 @@ pub struct Identity<'a> {
     pub code_digest: Vec<u8>,
     /// Of a bare-metal kernel with no symbols; else empty.
     pub outline: Outline,
+    /// Linux's release, which its modules name too.
+    pub release: Option<&'a str>,
 }
 
 impl<'a> Identity<'a> {
     /// With neither a build id nor landmarks, every file fits.
     pub fn new(build_id: &'a [u8], landmarks: Vec<(&'a str, u64)>) -> Self {
-        Self { build_id, landmarks, code_digest: Vec::new(), outline: Outline::default() }
+        Self { build_id, landmarks, ..Self::default() }
     }
 
     /// The identity that a profile's record of the kernel holds.
@@ -107,6 +118,7 @@ impl<'a> Identity<'a> {
             landmarks: object.landmarks.iter().map(|it| (it.name.as_str(), it.start)).collect(),
             code_digest: object.code_digest.clone(),
             outline: Outline::from_numbers(&object.outline),
+            release: None,
         }
     }
 
@@ -239,7 +251,7 @@ impl SymbolFile {
 /// Linux's magic numbers are letters, which a name in a listing may spell at just the right place.
 fn is_image(bytes: &[u8]) -> bool {
     bytes.starts_with(elf::MAGIC)
-        || bytes.contains(&0) && (is_bzimage(bytes) || is_arm_image(bytes))
+        || bytes.contains(&0) && (is_bzimage(bytes) || is_arm_image(bytes) || is_uki(bytes))
 }
 
 fn hex(bytes: &[u8]) -> String {
