@@ -16,7 +16,7 @@ use tprof_profile::Mode;
 use crate::Profile;
 use crate::names::ObjectName;
 
-const CUT: Routine = Routine { name: "[cut]", object: None, mode: None };
+const CUT: Routine = Routine { name: "[cut]", label: "[cut]", object: None, mode: None };
 /// Inlining multiplies the size of the tree, so a small file could otherwise ask for a huge one.
 const MAX_INLINED_CALLS: usize = 1 << 24;
 
@@ -27,6 +27,8 @@ pub struct Routine<'p> {
     pub object: Option<ObjectName<'p>>,
     /// `None` for `[cut]`.
     pub mode: Option<Mode>,
+    /// Its name in a report that shows no objects.
+    pub label: &'p str,
 }
 
 /// What becomes of a function that calls itself.
@@ -70,8 +72,10 @@ impl<F: Copy + Eq + Hash> CallTree<F> {
         let max_inlined = if profile.can_show_inlining() { usize::MAX } else { 0 };
         let mut frames = Vec::with_capacity(profile.frames.len());
         for (frame, place) in profile.places().enumerate() {
-            let routine = |name| Routine { name, object: place.object, mode: Some(place.mode) };
-            let real = number(routine(place.function.name()));
+            let routine =
+                |name| Routine { name, label: name, object: place.object, mode: Some(place.mode) };
+            let label = profile.frame_label(frame);
+            let real = number(Routine { label, ..routine(place.function.name()) });
             let inlined = profile.inlined_names(frame).take(max_inlined);
             frames.push((real, inlined.map(routine).map(&mut number).collect::<Box<_>>()));
         }

@@ -82,7 +82,7 @@ impl<'p, const N: usize> Flame<'p, N> {
         rename: fn(&str) -> &str,
     ) -> io::Result<Count> {
         let tree = CallTree::new(profile, Recursion::Keep, |it| Caption {
-            name: rename(it.name),
+            name: rename(it.label),
             mode: it.mode,
         });
         let (mut node_of_call, mut added) = (HashMap::default(), Count::default());

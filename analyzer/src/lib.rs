@@ -46,7 +46,7 @@ mod view;
 pub use annotate::Annotation;
 pub use diff::Comparison;
 pub use focus::{Direction, Focus};
-pub use format::{Counts, Format, source_name};
+pub use format::{Counts, Format, PerfSymbolFiles, source_name};
 pub use live::{LiveProfile, LiveView, Snapshot};
 pub use notices::{Notice, notices};
 pub use profile::Profile;

@@ -1,7 +1,7 @@
 //! Finds the symbol, object and source line of every frame.
 
 use foldhash::{HashMap, HashSet};
-use tprof_profile::{Frame, Location, Mode, ObjectKind, Symbol};
+use tprof_profile::{Frame, Location, Mode, Object, ObjectKind, Symbol};
 
 use crate::Profile;
 use crate::symbol_index::{FrameSymbols, Position, SymbolIndex};
@@ -9,6 +9,8 @@ use crate::symbol_index::{FrameSymbols, Position, SymbolIndex};
 /// The name of code that has none.
 pub const UNKNOWN: &str = "[unknown]";
 const VMM: &str = "[vmm]";
+/// Reports use these in brackets for things that are no object.
+const RESERVED: [&str; 4] = ["cut", "other", "unknown", "vmm"];
 
 /// A frame's mode, object and function.
 #[derive(Clone, Copy)]
@@ -29,6 +31,10 @@ pub struct ObjectName<'p> {
 }
 
 impl<'p> ObjectName<'p> {
+    fn of(object: &'p Object) -> Self {
+        Self { full: &object.name, is_path: object.kind() == ObjectKind::User }
+    }
+
     /// The name without a user object's folders.
     pub fn short(self) -> &'p str {
         match self.full.rsplit_once('/') {
@@ -40,6 +46,17 @@ impl<'p> ObjectName<'p> {
     /// The same for a program in any build folder.
     pub fn without_folders(self) -> Self {
         Self { full: self.short(), ..self }
+    }
+}
+
+/// What stands for the unnamed code of `object` in a stack, such as `[libc.so.6]`.
+pub fn object_label(object: &Object) -> String {
+    let name = ObjectName::of(object);
+    match name.short() {
+        "" => UNKNOWN.to_owned(),
+        short if RESERVED.contains(&short) => format!("[{}]", name.full),
+        short if short.starts_with('[') => short.to_owned(),
+        short => format!("[{short}]"),
     }
 }
 
@@ -86,8 +103,7 @@ impl Profile {
             place.function = Function::Label(label.map_or(VMM, |label| &label.name));
         } else if let Some(mapping) = mapping {
             let object = &self.objects[mapping.object as usize];
-            place.object =
-                Some(ObjectName { full: &object.name, is_path: object.kind() == ObjectKind::User });
+            place.object = Some(ObjectName::of(object));
             if object.kind() == ObjectKind::Label {
                 place.function = Function::Label(&object.name);
             } else if let Some(symbol) = symbols.by_frame[number] {
@@ -98,6 +114,15 @@ impl Profile {
             }
         }
         place
+    }
+
+    /// A frame's name where its object is not shown beside it: its function's, or else its
+    /// [object's](object_label).
+    pub(crate) fn frame_label(&self, frame: usize) -> &str {
+        match (self.place(frame).function, self.position(&self.frames[frame])) {
+            (Function::Unknown, Some((object, _))) => &self.object_labels[object as usize],
+            (function, _) => function.name(),
+        }
     }
 
     /// The place of each frame, in the frames' order.
@@ -168,9 +193,21 @@ impl Profile {
 
 #[cfg(test)]
 mod tests {
-    use tprof_profile::{Batch, Mapping, Object};
+    use tprof_profile::{Batch, Mapping};
 
     use super::*;
+
+    #[test]
+    fn an_objects_label_is_its_file_unless_that_would_mean_something_else() {
+        for (path, label) in [
+            ("/usr/lib/libc.so.6", "[libc.so.6]"),
+            ("[vdso]", "[vdso]"),
+            ("/usr/bin/cut", "[/usr/bin/cut]"),
+            ("", "[unknown]"),
+        ] {
+            assert_eq!(object_label(&Object::new(path, ObjectKind::User)), label);
+        }
+    }
 
     #[test]
     fn of_the_symbols_that_hold_a_frame_the_last_to_start_names_it() {

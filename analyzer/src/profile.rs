@@ -12,6 +12,7 @@ use tprof_profile::{
 
 use crate::buckets::{Bucket, BucketSorter, Buckets};
 use crate::count::Count;
+use crate::names::object_label;
 use crate::symbol_index::FrameSymbols;
 use crate::text::shorten;
 use crate::time_range::{TimeFilter, TimeRange};
@@ -31,6 +32,8 @@ pub struct Profile {
     pub(crate) run: Option<Run>,
     pub(crate) events: Vec<Event>,
     pub(crate) objects: Vec<Object>,
+    /// For each object.
+    pub(crate) object_labels: Vec<String>,
     pub(crate) mappings: Vec<Mapping>,
     pub(crate) symbols: Vec<Symbol>,
     pub(crate) tasks: Vec<Task>,
@@ -143,6 +146,7 @@ impl Profile {
         if !(batch.frames.is_empty() && batch.symbols.is_empty()) {
             self.frame_symbols.take();
         }
+        self.object_labels.extend(batch.objects.iter().map(object_label));
         self.objects.extend(batch.objects);
         self.mappings.extend(batch.mappings);
         self.symbols.extend(batch.symbols);

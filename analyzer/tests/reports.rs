@@ -209,7 +209,7 @@ wc;[unknown] 300
 wc;show_[k] 300
 [vmm] 100
 [decompressor]_[k] 60
-[unknown]_[k] 40
+[vmlinux]_[k] 40
 ";
     assert_eq!(report(Format::Folded, &profile(|_| {}), |_| {}), expected);
 }

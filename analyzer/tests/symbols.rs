@@ -66,7 +66,7 @@ fn only_the_build_that_ran_gives_names_and_lines() {
         let (folder, mut profile) = (tempfile::tempdir().unwrap(), profile(kind, mode));
         let error = profile.add_symbols(&[compile(&folder, kind, 2)]).unwrap_err();
         assert!(error.to_string().contains("another build"), "{error}");
-        assert!(report(Format::Folded, &profile).starts_with("[unknown]"));
+        assert!(report(Format::Folded, &profile).starts_with("[object]"));
 
         profile.add_symbols(&[compile(&folder, kind, 1)]).unwrap();
         assert_eq!(report(Format::Folded, &profile), folded);

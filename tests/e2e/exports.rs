@@ -10,7 +10,7 @@ use tprof_profile::{
     Symbol, Task, Writer,
 };
 
-use crate::support::{Needs, Scratch, assert_has, finish, kernel_folder};
+use crate::support::{Finished, Needs, Scratch, assert_has, finish, kernel_folder};
 use crate::trials;
 
 /// Where the host's own kernel has symbols too.
@@ -24,7 +24,9 @@ pub fn tests() -> Vec<Trial> {
     trials![Needs::Nothing;
         perf_and_pprof_agree_with_analyze_on_the_demo,
         perf_gets_each_sample_whole,
+        perf_shows_user_functions_as_symbols_and_does_not_warn,
         perf_takes_no_name_from_this_machine,
+        an_unnamed_frame_shows_its_object,
         pprof_gets_events_labels_mappings_and_inlined_calls,
         firefox_has_a_track_for_each_thread_or_vcpu,
         filters_apply,
@@ -118,9 +120,14 @@ fn exported(name: &str, outputs: &[&str]) -> Scratch {
     let dir = Scratch::new();
     save(&dir, &known_profile(name));
     for output in outputs {
-        dir.run(&format!("analyze -o {output}")).expect(0);
+        export(&dir, output, "cache");
     }
     dir
+}
+
+fn export(dir: &Scratch, output: &str, cache: &str) -> Finished {
+    let mut command = dir.vmm(&format!("analyze -o {output}"), &[]);
+    finish(command.env("XDG_CACHE_HOME", dir.path(cache)).spawn().unwrap(), b"").expect(0)
 }
 
 /// Each track's name, and then its samples' stacks as `function/category` from the root down.
@@ -181,8 +188,12 @@ fn perf_and_pprof_agree_with_analyze_on_the_demo() {
 fn perf_gets_each_sample_whole() {
     let dir = exported("outer", &["perf.data"]);
     let script = perf(&dir, "script -F comm,pid,tid,cpu,time,period,event,ip,sym,dso");
-    let deep = "1000000 timer:cycles: ffffffff81000014 inner (inner) \
-                ffffffff810000ff outer (outer) 1010 [unknown] (guest:/bin/outer:main)";
+    let file = dir.sh("ls $PWD/cache/tprof-vmm/perf/*/outer");
+    let deep = format!(
+        "1000000 timer:cycles: ffffffff81000014 inner (inner) ffffffff810000ff outer (outer) \
+         1010 main ({})",
+        file.trim()
+    );
     let samples: Vec<_> = script.trim().split("\n\n").map(squeezed).collect();
     let expected = [
         &format!("outer 7/7 [000] 0.001000: {deep}"),
@@ -195,6 +206,33 @@ fn perf_gets_each_sample_whole() {
     ];
     assert_eq!(samples, expected);
     assert_has(&perf(&dir, "script --show-mmap-events"), &"ab".repeat(20));
+}
+
+fn perf_shows_user_functions_as_symbols_and_does_not_warn() {
+    let (dir, mut batch) = (Scratch::new(), known_profile("outer"));
+    batch.symbols.push(Symbol::new(3, 0x1ff0, 0x20, "ring::push(int, long)"));
+    save(&dir, &batch);
+    export(&dir, "perf.data", "cache");
+    let report = dir.sh("HOME=$PWD perf report --stdio -g none -s dso,sym </dev/null 2>warnings");
+    assert_has(&squeezed(&report), "40.00% 0.00% outer [.] main");
+    assert_has(&squeezed(&report), "20.00% 20.00% outer [.] ring::push(int, long)");
+    assert_has(&perf(&dir, "script 2>>warnings"), " main+0x10 (");
+    assert_eq!(dir.read("warnings"), "");
+
+    // The names can be taken to another machine.
+    dir.sh("mkdir -p root$PWD; mv cache root$PWD");
+    assert_has(&perf(&dir, "script --symfs root"), " main+0x10 (");
+
+    export(&dir, "perf.data", "tprof.out").says("user functions as objects: cannot write in");
+    assert_has(&perf(&dir, "script"), "(guest:/bin/outer:main)");
+}
+
+fn an_unnamed_frame_shows_its_object() {
+    let dir = exported("libc.so.6", &["a.folded", "a.svg", "a.pb.gz"]);
+    assert_has(&dir.read("a.folded"), "libc.so.6;[libc.so.6] 1\n");
+    assert_has(&dir.read("a.folded"), "branches;[unknown]_[k] 1\n");
+    assert_has(&dir.read("a.svg"), "<title>[libc.so.6] (1 sample");
+    assert_has(&squeezed(&pprof(&dir, "-top a.pb.gz")), " 1 20.00% [libc.so.6]");
 }
 
 /// The program is linked 4 KiB above its file offsets, so `right`'s address is `wrong`'s offset.
@@ -214,7 +252,7 @@ fn perf_takes_no_name_from_this_machine() {
     for build_id in [vec![0xab; 20], vec![]] {
         batch.objects[3].build_id = build_id;
         save(&dir, &batch);
-        dir.run("analyze -o perf.data --time 0.0035..0.0045").expect(0);
+        export(&dir, "perf.data --time 0.0035..0.0045", "cache");
         assert_eq!(squeezed(&perf(&dir, "script -G -F ip,sym")), "555500002000 [unknown]");
     }
 }
@@ -238,7 +276,7 @@ fn pprof_gets_events_labels_mappings_and_inlined_calls() {
 fn firefox_has_a_track_for_each_thread_or_vcpu() {
     let dir = exported("outer", &["a.json.gz", "a.firefox.json --by cpu"]);
     let deep = "main/User outer/Kernel inner/Kernel inlined/Kernel";
-    let samples = [&format!("{deep} | {deep} | [unknown]/User"), "first/Kernel | second/Kernel"];
+    let samples = [&format!("{deep} | {deep} | [outer]/User"), "first/Kernel | second/Kernel"];
     let expected = |[first, second]: [&str; 2]| {
         [
             format!("{first} (timer:cycles) | {}", samples[0]),

@@ -72,7 +72,7 @@ impl<'p> Document<'p> {
         let user = out.add_category("User", fx::CategoryColor::Yellow);
         let vmm = out.add_category("VMM", fx::CategoryColor::Blue);
 
-        let tree = CallTree::new(profile, Recursion::Keep, |it| (it.name, it.mode));
+        let tree = CallTree::new(profile, Recursion::Keep, |it| (it.label, it.mode));
         let frame = |&(name, mode): &(&str, _)| fx::FrameInfo {
             frame: fx::Frame::Label(out.intern_string(&printable(name))),
             category_pair: match mode {

@@ -20,7 +20,7 @@ const TOO_LONG: &str =
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     let tree =
-        CallTree::new(profile, Recursion::Keep, |it| (it.name, it.mode == Some(Mode::Kernel)));
+        CallTree::new(profile, Recursion::Keep, |it| (it.label, it.mode == Some(Mode::Kernel)));
     let spell = |&(name, kernel)| folded_frame(name) + if kernel { "_[k]" } else { "" };
     let names: Vec<_> = tree.functions.iter().map(spell).collect();
 

@@ -19,6 +19,7 @@ mod task_counts;
 mod tree;
 
 pub use counts::Counts;
+pub use perf::PerfSymbolFiles;
 
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
@@ -51,7 +52,8 @@ pub enum Format {
     Pprof,
     /// For the Firefox Profiler: a track for each thread, or for each vCPU if [`View::by`] has it.
     Firefox,
-    /// For Linux perf: a perf.data. Of the view, only the filter counts.
+    /// For Linux perf: a perf.data. Of the view, only the filter counts. Its user functions are
+    /// symbols only with [`PerfSymbolFiles`].
     Perf,
     /// For GNU gprof: the kernel's samples of one event, and a call profile's arcs. Of the view,
     /// only the filter counts.
@@ -111,7 +113,7 @@ impl Format {
             Self::Pprof => pprof::write(profile, view, &mut out),
             Self::Firefox => firefox::write(profile, view, &mut out),
             Self::FirefoxGzip => gzip(&mut out, |out| firefox::write(profile, view, out)),
-            Self::Perf => perf::write(profile, view, &mut out),
+            Self::Perf => perf::write(profile, view, &PerfSymbolFiles::default(), &mut out),
             Self::Gmon => gmon::write(profile, view, &mut out),
         }?;
         out.flush()

@@ -1,15 +1,17 @@
 //! A perf.data that needs none of the guest's files, and takes no name from the reader's.
 //!
 //! perf names an address from the file that is mapped there, which it looks for on its own
-//! machine: given a kernel map, it would use the host's symbols. So there is no such map, and each
+//! machine: in its kernel map, it would use the host's symbols. So that map holds no frame, and each
 //! kernel function is announced by a `KSYMBOL` record, as generated code is. User code has no such
-//! record. Each user function is mapped as a file of its own, whose name holds the function's.
+//! record. Each user function is mapped from one of the [`PerfSymbolFiles`], or else as a file of
+//! its own, whose name holds the function's.
 //!
 //! Only samples carry a time, so perf takes the records in the file's order. Each name is written
 //! just before the first sample that needs it, and again if other code had its addresses since.
 
 mod records;
 mod spans;
+mod symbol_files;
 
 use std::io::{self, Write};
 
@@ -18,6 +20,7 @@ use tprof_profile::{Mode, Sample};
 
 use self::records::{OptionalFields, Thread};
 use self::spans::{AddressSpace, PerfFrame, Span};
+pub use self::symbol_files::PerfSymbolFiles;
 use super::export::{check_frames, outwards, timeline};
 use crate::names::UNKNOWN;
 use crate::{Profile, View};
@@ -34,7 +37,12 @@ const MAX_FRAMES: u64 = 1 << 30;
 const MAX_NAME_BYTES: usize = 1 << 29;
 const TOO_MANY_NAMES: &str = "the names would take over 512 MiB; use --time or a filter";
 
-pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
+pub fn write(
+    profile: &Profile,
+    view: &View,
+    files: &PerfSymbolFiles,
+    out: &mut impl Write,
+) -> io::Result<()> {
     if profile.events.is_empty() {
         return Err(io::Error::other("the profile has no events, and a perf.data needs one"));
     }
@@ -48,6 +56,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         let (frames, spans) = (&frames[..], &spans[..]);
         let mut writer = RecordWriter {
             profile,
+            files,
             frames,
             spans,
             kernel,
@@ -57,8 +66,8 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
             bytes: 0,
             name_bytes: 0,
         };
+        writer.put(&records::kernel_map())?;
         samples.iter().try_for_each(|sample| writer.sample(sample, optional))?;
-        // perf takes a file without any record for one that was never finished.
         writer.put(&records::finished_round()).map(|()| writer.bytes)
     };
 
@@ -75,6 +84,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
 /// Writes records, and tracks what perf will have learned from them.
 struct RecordWriter<'a> {
     profile: &'a Profile,
+    files: &'a PerfSymbolFiles,
     frames: &'a [PerfFrame],
     spans: &'a [Span<'a>],
     kernel: AddressSpace,
@@ -152,6 +162,9 @@ impl RecordWriter<'_> {
         let mapping = mapping.map(|number| self.profile.mappings[number as usize]);
         let object = mapping.map(|it| &self.profile.objects[it.object as usize]);
         let linked_at = range.start.wrapping_sub(mapping.map_or(0, |it| it.bias));
+        if let (Some(_), Some(file)) = (name, mapping.and_then(|it| self.files.path(it.object))) {
+            return self.put_name(&records::mmap(thread, range, linked_at, file, &[]));
+        }
         // The prefix keeps perf from the reader's own file of that path, vDSO or JIT map.
         let file = format!("guest:{}", object.map_or(UNKNOWN, |it| &it.name));
         self.put_name(&match (name, object) {

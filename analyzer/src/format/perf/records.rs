@@ -16,7 +16,7 @@ const ATTRIBUTE_BYTES: u16 = 64;
 /// An offset and a size.
 const SECTION_BYTES: u64 = 16;
 /// `KSYM_NAME_LEN`, less the terminator.
-const NAME_BYTES: usize = 511;
+pub const NAME_BYTES: usize = 511;
 /// The longest build id that a record has room for.
 const BUILD_ID_BYTES: usize = 20;
 
@@ -36,6 +36,7 @@ const SAMPLE_CPU: u64 = 1 << 7;
 const SAMPLE_PERIOD: u64 = 1 << 8;
 const SAMPLE_IDENTIFIER: u64 = 1 << 16;
 
+const RECORD_MMAP: u32 = 1;
 const RECORD_COMM: u32 = 3;
 const RECORD_SAMPLE: u32 = 9;
 const RECORD_MMAP2: u32 = 10;
@@ -188,6 +189,13 @@ pub fn ksymbol(range: &Range<u64>, name: Option<&str>) -> Vec<u8> {
         .record(RECORD_KSYMBOL, 0)
 }
 
+/// Without a kernel map, `perf report` warns that it cannot name kernel samples. This one covers an
+/// address that no frame has.
+pub fn kernel_map() -> Vec<u8> {
+    let body = Bytes::default().u32s(&[u32::MAX, 0]).u64s(&[CONTEXT_MAX, 1, CONTEXT_MAX]);
+    body.text("[kernel.kallsyms]_text").record(RECORD_MMAP, MISC_KERNEL)
+}
+
 /// Maps a file into a thread's process, in place of whatever was in `range`.
 pub fn mmap(thread: Thread, range: &Range<u64>, offset: u64, file: &str, id: &[u8]) -> Vec<u8> {
     let mut identity = [0; 4 + BUILD_ID_BYTES];
@@ -216,28 +224,28 @@ fn to_u32(size: u64) -> u32 {
 }
 
 #[derive(Default)]
-struct Bytes(Vec<u8>);
+pub struct Bytes(pub Vec<u8>);
 
 impl Bytes {
-    fn raw(mut self, bytes: &[u8]) -> Self {
+    pub fn raw(mut self, bytes: &[u8]) -> Self {
         self.0.extend(bytes);
         self
     }
 
-    fn u16s(self, values: &[u16]) -> Self {
+    pub fn u16s(self, values: &[u16]) -> Self {
         values.iter().fold(self, |bytes, value| bytes.raw(&value.to_le_bytes()))
     }
 
-    fn u32s(self, values: &[u32]) -> Self {
+    pub fn u32s(self, values: &[u32]) -> Self {
         values.iter().fold(self, |bytes, value| bytes.raw(&value.to_le_bytes()))
     }
 
-    fn u64s(self, values: &[u64]) -> Self {
+    pub fn u64s(self, values: &[u64]) -> Self {
         values.iter().fold(self, |bytes, value| bytes.raw(&value.to_le_bytes()))
     }
 
     /// A C string, padded to 8 bytes. perf prints it to terminals as it is, so it is escaped here.
-    fn text(self, text: &str) -> Self {
+    pub fn text(self, text: &str) -> Self {
         let text = printable(text);
         let length = text.floor_char_boundary(NAME_BYTES);
         self.raw(&text.as_bytes()[..length]).raw(&[0; 8][length % 8..])

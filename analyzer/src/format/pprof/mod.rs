@@ -108,7 +108,7 @@ impl<'p> Tables<'p> {
 
     fn lines(&mut self, frame: usize) -> Vec<Line> {
         let profile = self.profile;
-        let real = profile.place(frame).function.name();
+        let real = profile.frame_label(frame);
         let (outermost, inlined) = profile.frame_locations(frame).split_last().unzip();
         let inlined = (inlined.into_iter().flatten())
             .map(|source| (profile.string(source.function).unwrap_or(UNKNOWN), Some(source)));
