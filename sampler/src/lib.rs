@@ -32,7 +32,7 @@ pub use capture::{
 };
 pub use drain::Output;
 pub use error::Error;
-pub use event::{Catalog, Event, Listed, MAX_EVENTS};
+pub use event::{Catalog, Event, Listed, MAX_EVENTS, MAX_PERIOD};
 pub use event_source::check_host_pmu;
 pub use settings::{DEFAULT_RATE, MAX_RATE, Settings, Trigger};
 pub use source::feed::Feed;

@@ -25,7 +25,9 @@ mod hostile;
 mod inputs;
 mod linux;
 mod linux_pmu;
+mod module_lines;
 mod names;
+mod perf_habits;
 mod pmu;
 mod probes;
 mod refusals;
@@ -33,6 +35,7 @@ mod reports;
 mod sampling;
 mod setup;
 mod sharing;
+mod shipped;
 mod shutdown;
 mod stacks;
 mod support;
@@ -60,6 +63,8 @@ fn main() {
         top::tests,
         annotate::tests,
         names::tests,
+        module_lines::tests,
+        perf_habits::tests,
         pmu::tests,
         boot::tests,
         verdicts::tests,
@@ -78,6 +83,7 @@ fn main() {
         shutdown::tests,
         disk::tests,
         sharing::tests,
+        shipped::tests,
         stacks::tests,
         tracers::tests,
         linux_pmu::tests,

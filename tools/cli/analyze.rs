@@ -5,9 +5,11 @@ use std::io::{self, IsTerminal, Read, Seek, Write};
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use tprof_analyzer::{Direction, Focus, Format, Key, Profile, View, notices};
+use tprof_analyzer::{Direction, Focus, Format, Key, PerfSymbolFiles, Profile, View, notices};
+use tprof_emulated_host::cache_folder;
 use tprof_profile::ReadError;
 
+use crate::perf_habits;
 use crate::report::{check_output, printable_path, with_damage, write_report};
 use crate::terminal::{self, ignore_broken_pipe};
 use crate::values::one_of;
@@ -18,8 +20,8 @@ const TOP_ROWS: usize = 20;
 /// How much of a foreign file is read to see whether it is NetBSD's.
 const SNIFF_BYTES: u64 = 4096;
 /// The arguments that choose rows, which a tree does not have.
-const ROW_CHOICES: [&str; 5] =
-    ["by", "merge_cpus", "merge_threads", "merge_processes", "merge_addresses"];
+const ROW_CHOICES: [&str; 6] =
+    ["by", "sort", "merge_cpus", "merge_threads", "merge_processes", "merge_addresses"];
 
 /// The arguments of `analyze`.
 #[derive(clap::Args)]
@@ -32,7 +34,7 @@ pub struct Args {
     input_format: InputFormat,
     /// Add names and lines from a vmlinux, a program, a System.map, nm or kallsyms text, or a
     /// folder of them
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, aliases = ["vmlinux", "kallsyms"], value_name = "PATH")]
     symbols: Vec<PathBuf>,
     /// The form of the report [default: by OUT's ending, else table]
     #[arg(long, value_parser = one_of(Format::ALL, Format::name))]
@@ -45,6 +47,10 @@ pub struct Args {
     tree: TreeArgs,
     #[command(flatten)]
     view: ViewArgs,
+    /// The profile, in place of FILE
+    #[arg(short, long, value_name = "FILE", conflicts_with = "file")]
+    #[arg(help_heading = perf_habits::HEADING)]
+    input: Option<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
@@ -67,7 +73,8 @@ struct TreeArgs {
 }
 
 /// Writes the report that `args` ask for.
-pub fn run(args: Args) -> Result<()> {
+pub fn run(mut args: Args) -> Result<()> {
+    args.file = args.input.take().unwrap_or(args.file);
     let format = args.format()?;
     args.view.check(format)?;
     ensure!(
@@ -89,7 +96,10 @@ pub fn run(args: Args) -> Result<()> {
         if let Some(focus) = &view.focus {
             focus.check(&profile)?;
         }
-        write_report(args.output.as_deref(), |out| format.write(&profile, &view, out))
+        write_report(args.output.as_deref(), |out| match format {
+            Format::Perf => perf_symbol_files(&profile).export(&profile, &view, out),
+            _ => format.write(&profile, &view, out),
+        })
     };
     with_damage(damage, report())?;
     if format != Format::Table {
@@ -98,6 +108,19 @@ pub fn run(args: Args) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// They go in the cache, since the export itself may go to a pipe.
+fn perf_symbol_files(profile: &Profile) -> PerfSymbolFiles {
+    let save = || {
+        let folder = cache_folder().context("there is no home folder")?.join("perf");
+        PerfSymbolFiles::save(profile, &folder)
+            .with_context(|| format!("cannot write in {}", printable_path(&folder)))
+    };
+    save().unwrap_or_else(|error| {
+        terminal::say(&format!("perf will show user functions as objects: {error:#}"));
+        PerfSymbolFiles::default()
+    })
 }
 
 /// Writes the hottest symbols of a profile.

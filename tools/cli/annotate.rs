@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use tprof_analyzer::{Annotation, Profile, TimeRange};
 use tprof_runner::Stream;
 
+use crate::perf_habits;
 use crate::report::{printable_path, read_profile, with_damage, write_report};
 use crate::terminal::wants_colour;
 
@@ -25,16 +26,21 @@ pub struct Args {
     file: PathBuf,
     /// Add names and lines from a vmlinux, a program, a System.map, nm or kallsyms text, or a
     /// folder of them
-    #[arg(long, value_name = "PATH")]
+    #[arg(long, aliases = ["vmlinux", "kallsyms"], value_name = "PATH")]
     symbols: Vec<PathBuf>,
     /// Read source in this folder too, as in the working directory; also finds a tree that has moved
     #[arg(long, value_name = "DIR")]
     source_dir: Vec<PathBuf>,
+    /// The profile, in place of FILE
+    #[arg(short, long, value_name = "FILE", conflicts_with = "file")]
+    #[arg(help_heading = perf_habits::HEADING)]
+    input: Option<PathBuf>,
 }
 
 /// Lists the function that `args` ask for.
 pub fn run(args: Args) -> Result<()> {
-    let mut profile = read_profile(&args.file, TimeRange::default())?;
+    let mut profile =
+        read_profile(args.input.as_ref().unwrap_or(&args.file), TimeRange::default())?;
     with_damage(profile.damage(), list(&mut profile, &args))
 }
 

@@ -11,7 +11,7 @@ use tprof_runner::{Confinement, LogTarget, Update};
 use tprof_sampler::DEFAULT_RATE;
 
 use crate::sampling::WindowArgs;
-use crate::{guest, report, terminal, values};
+use crate::{guest, perf_habits, report, terminal, values};
 
 /// The engine sends its totals this often.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(short, long, value_name = "SECONDS", value_parser = values::seconds)]
     interval: Option<Duration>,
     /// Run N times, and give the median and the spread
-    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(short, long, value_name = "N", default_value_t = 1)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000))]
     repeat: u32,
     /// The form of the report [default: by OUT's ending, else table]
@@ -47,6 +47,10 @@ pub struct Args {
     window: WindowArgs,
     #[command(flatten)]
     guest: guest::Args,
+    /// The same as -i, in milliseconds
+    #[arg(short = 'I', long, value_name = "MS", conflicts_with = "interval")]
+    #[arg(help_heading = perf_habits::HEADING)]
+    interval_print: Option<u64>,
 }
 
 /// Counts, and returns the exit status. A run that fails is the last.
@@ -54,7 +58,8 @@ pub fn run(args: Args) -> Result<u8> {
     let by_ending = args.output.as_deref().map_or(Some(Format::Table), Format::of_file);
     let format = args.format.or(by_ending).filter(|it| Counts::FORMATS.contains(it));
     let format = format.context("counts are written as .txt, .json or .csv; or give --format")?;
-    ensure!(args.interval.is_none_or(|it| it >= MIN_INTERVAL), "-i must be at least 0.1");
+    let interval = args.interval.or(args.interval_print.map(Duration::from_millis));
+    ensure!(interval.is_none_or(|it| it >= MIN_INTERVAL), "-i must be at least 0.1, and -I 100");
 
     let mut options = args.guest.into_options()?;
     if args.repeat > 1 && options.confinement == Confinement::Process {
@@ -85,7 +90,7 @@ pub fn run(args: Args) -> Result<u8> {
     let mut counts = Counts::by(&args.by);
     let mut watcher = |update: Update<'_>| {
         guest::show_and_count(update, &mut counts);
-        let (Update::Recorded(batch), Some(interval)) = (update, args.interval) else { return };
+        let (Update::Recorded(batch), Some(interval)) = (update, interval) else { return };
         let intervals = u128::from(counts.elapsed_ns()) / interval.as_nanos();
         if (intervals > std::mem::replace(&mut written, intervals) || batch.end.is_some())
             && failure.is_none()

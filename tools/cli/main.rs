@@ -9,6 +9,7 @@ mod guest;
 mod list;
 mod manual;
 mod monitor;
+mod perf_habits;
 mod report;
 mod sampling;
 mod status;
@@ -54,6 +55,7 @@ enum Command {
     #[command(after_help = "Examples:
   tprof-vmm monitor --kernel bzImage -o boot.out
   tprof-vmm monitor --kernel bzImage -e cycles:k -F 4000 -- ./benchmark")]
+    #[command(visible_alias = "record")]
     Monitor(monitor::Args),
     /// Run a guest and watch its hottest symbols
     #[command(after_help = "Examples:
@@ -65,6 +67,7 @@ enum Command {
     #[command(after_help = "Examples:
   tprof-vmm count -i 0.5
   tprof-vmm count --kernel bzImage -e cycles,exits --repeat 5 -- ./benchmark")]
+    #[command(visible_alias = "stat")]
     Count(count::Args),
     /// Run a guest without profiling it
     #[command(after_help = "Examples:
@@ -83,6 +86,7 @@ enum Command {
   tprof-vmm analyze -k --limit 10
   tprof-vmm analyze --callers vfs_read boot.out
   tprof-vmm analyze -o flame.svg")]
+    #[command(visible_alias = "report")]
     Analyze(analyze::Args),
     /// Show what grew and what shrank between two profiles
     #[command(after_help = "\
@@ -145,13 +149,18 @@ fn styled(message: &clap::Error, stream: Stream) -> String {
     if terminal::wants_colour(stream) { text.ansi().to_string() } else { text.to_string() }
 }
 
+fn definition() -> clap::Command {
+    perf_habits::add_flags(Cli::command())
+}
+
 fn dispatch() -> anyhow::Result<u8> {
     if engine::is_wanted() {
         return Ok(engine::main().map(|()| 0)?);
     }
     tprof_sys::reset_inherited_signals();
     terminal::survive_file_size_limit()?;
-    let matches = match Cli::command().try_get_matches() {
+    let mut words: Vec<_> = std::env::args_os().collect();
+    let matches = match perf_habits::adapt(definition(), &mut words).try_get_matches_from(words) {
         Ok(matches) => matches,
         Err(error) if error.use_stderr() => {
             _ = stderr().write_all(styled(&error, Stream::Stderr).as_bytes());
@@ -180,8 +189,8 @@ fn dispatch() -> anyhow::Result<u8> {
         Some(Command::List(args)) => list::run(args).map(|()| 0),
         Some(Command::Doctor { self_test }) => doctor::run(self_test),
         Some(Command::Completions { shell }) => {
-            manual::completions(Cli::command(), shell).map(|()| 0)
+            manual::completions(definition(), shell).map(|()| 0)
         }
-        Some(Command::Man { folder }) => manual::pages(Cli::command(), &folder).map(|()| 0),
+        Some(Command::Man { folder }) => manual::pages(definition(), &folder).map(|()| 0),
     }
 }

@@ -1,5 +1,6 @@
 //! `tprof-vmm monitor`, and `tprof-vmm` by itself.
 
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail};
@@ -7,10 +8,11 @@ use tprof_analyzer::{Counts, Format, Profile};
 use tprof_files::{stderr, stdout};
 use tprof_profile::Sample;
 use tprof_runner::Update;
+use tprof_sampler::MAX_PERIOD;
 
 use crate::analyze::print_top;
 use crate::sampling::SamplingArgs;
-use crate::{guest, terminal};
+use crate::{guest, perf_habits, terminal};
 
 #[derive(clap::Args)]
 #[group(id = "monitor")]
@@ -28,6 +30,11 @@ pub struct Args {
     sampling: SamplingArgs,
     #[command(flatten)]
     guest: guest::Args,
+    /// The period of each event that has none of its own
+    #[arg(short = 'c', long = "count", value_name = "PERIOD", conflicts_with = "rate")]
+    #[arg(value_parser = clap::value_parser!(u64).range(1..=MAX_PERIOD))]
+    #[arg(help_heading = perf_habits::HEADING)]
+    period: Option<u64>,
 }
 
 /// What follows a recording.
@@ -49,6 +56,9 @@ pub fn run(args: Args, report: Report) -> Result<u8> {
     }
     let mut options = args.guest.into_options()?;
     let mut recording = args.sampling.recording()?;
+    if let Some(period) = args.period.and_then(NonZeroU64::new) {
+        recording.settings.set_default_period(period);
+    }
     (recording.path, recording.max_size) = (Some(args.output), args.max_size);
     options.recording = Some(recording);
 

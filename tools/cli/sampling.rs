@@ -4,18 +4,26 @@ use anyhow::Result;
 use tprof_runner::{Recording, When};
 use tprof_sampler::{DEFAULT_RATE, Event, MAX_RATE, Settings};
 
+use crate::perf_habits::CallGraphParser;
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Sampling")]
 pub struct SamplingArgs {
     /// What to sample: NAME[:u|k|uk][,SCALE|,=PERIOD]
-    #[arg(short, long = "profile", value_name = "EVENT", default_value = "cycles")]
+    #[arg(
+        short,
+        long = "profile",
+        visible_alias = "event",
+        value_name = "EVENT",
+        default_value = "cycles"
+    )]
     events: Vec<String>,
     /// The samples per second that the default period aims at
-    #[arg(short = 'F', value_name = "HZ", default_value_t = DEFAULT_RATE)]
+    #[arg(short = 'F', long = "freq", value_name = "HZ", default_value_t = DEFAULT_RATE)]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_RATE.into()))]
     rate: u32,
     /// Whether to record each sample's callers
-    #[arg(long, value_enum, value_name = "HOW", default_value = "auto")]
+    #[arg(long, value_parser = CallGraphParser, value_name = "HOW", default_value = "auto")]
     call_graph: CallGraph,
     #[command(flatten)]
     window: WindowArgs,
@@ -49,7 +57,7 @@ impl WindowArgs {
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum CallGraph {
+pub enum CallGraph {
     /// By ORC, CFI or frame pointers, whichever the code has
     Auto,
     /// Only the sampled function

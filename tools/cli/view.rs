@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use tprof_analyzer::{Filter, Format, Key, Merge, TimeRange, View};
 
+use crate::perf_habits::{self, SortKey};
 use crate::values::one_of;
 
 /// The arguments that make a [`View`].
@@ -23,6 +24,11 @@ struct RowArgs {
     #[arg(conflicts_with_all = ["merge_cpus", "merge_threads"])]
     #[arg(conflicts_with_all = ["merge_processes", "merge_addresses"])]
     by: Vec<Key>,
+    /// The same as --by, with perf's keys
+    #[arg(long, value_name = "KEY,...", value_delimiter = ',', help_heading = perf_habits::HEADING)]
+    #[arg(conflicts_with_all = ["by", "merge_cpus", "merge_threads"])]
+    #[arg(conflicts_with_all = ["merge_processes", "merge_addresses"])]
+    sort: Vec<SortKey>,
     /// Merge the vCPUs. As in NetBSD's tprof, any of -CLPs starts from a row for each address,
     /// vCPU, process and thread
     #[arg(short = 'C')]
@@ -51,7 +57,7 @@ struct FilterArgs {
     #[arg(short, long)]
     pid: Option<u32>,
     /// Keep only tasks of this name
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, alias = "comms", value_name = "NAME")]
     comm: Option<String>,
     /// Keep only this vCPU
     #[arg(long, value_name = "N")]
@@ -87,7 +93,9 @@ impl ViewArgs {
         if merge != Merge::default() {
             Some(merge.keys())
         } else {
-            (!self.rows.by.is_empty()).then(|| self.rows.by.clone())
+            let sorted_by = self.rows.sort.iter().map(|&key| key.into());
+            let keys: Vec<_> = self.rows.by.iter().copied().chain(sorted_by).collect();
+            (!keys.is_empty()).then_some(keys)
         }
     }
 

@@ -92,7 +92,7 @@ pub(super) const HARDWARE: &[Generic] = &[
 ];
 
 pub(super) const SOFTWARE: &[Generic] = &[
-    software(&["cpu-clock"], Measure::Time, "Nanoseconds of running"),
+    software(&["cpu-clock", "task-clock"], Measure::Time, "Nanoseconds of running"),
     software(&["wall-clock"], Measure::WallClock, "Nanoseconds, whether running or halted"),
     software(&["exits"], Measure::Exits, "Exits to the VMM, with their reasons"),
     software(

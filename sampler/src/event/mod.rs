@@ -15,6 +15,7 @@ mod resolve;
 #[cfg(test)]
 mod tests;
 mod tprof;
+mod tracepoint;
 
 use std::fmt;
 use std::num::NonZeroU64;
@@ -28,6 +29,8 @@ use self::cpu::Cpu;
 
 /// The most events in one run.
 pub const MAX_EVENTS: usize = 16;
+/// The largest period or scale.
+pub const MAX_PERIOD: u64 = 1 << 60;
 
 /// What an event measures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,11 +109,14 @@ pub struct Event {
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum EventError {
     /// No event has this name.
-    #[error("unknown event {name:?}; did you mean {nearest:?}?")]
-    Unknown { name: String, nearest: String },
+    #[error("unknown event {name:?}; {}", advice(nearest.as_deref()))]
+    Unknown { name: String, nearest: Option<String> },
     /// Only libpfm4 could know the name, and it is not at hand.
-    #[error("unknown event {name:?}; did you mean {nearest:?}? ({why})")]
-    NoModelNames { name: String, nearest: String, why: String },
+    #[error("unknown event {name:?}; {} ({why})", advice(nearest.as_deref()))]
+    NoModelNames { name: String, nearest: Option<String>, why: String },
+    /// The name is that of one of Linux's tracepoints.
+    #[error("{name:?} is a tracepoint, which cannot be seen from outside; use {replacement}")]
+    Tracepoint { name: String, replacement: String },
     /// The name is another CPU's. Its code would count something else here.
     #[error("event {name:?} belongs to {owner}, not to this CPU; see `tprof-vmm list`")]
     Foreign { name: String, owner: String },
@@ -126,6 +132,10 @@ pub enum EventError {
     /// A scale or period is zero, huge, not a number, or follows no event.
     #[error("event {0:?}: write NAME,SCALE or NAME,=PERIOD, with one number from 1 to 2^60")]
     Period(String),
+}
+
+fn advice(nearest: Option<&str>) -> String {
+    nearest.map_or("`tprof-vmm list` has the names".into(), |it| format!("did you mean {it:?}?"))
 }
 
 impl Event {
@@ -146,6 +156,13 @@ impl Event {
             events.push(event);
         }
         Ok(events)
+    }
+
+    /// Gives it this period, unless it was written with one or with a scale.
+    pub(crate) fn set_default_period(&mut self, period: NonZeroU64) {
+        if self.period == Period::Scaled(NonZeroU64::MIN) {
+            self.period = Period::Fixed(period);
+        }
     }
 
     fn named(word: &str) -> Result<Self, EventError> {
@@ -234,7 +251,7 @@ impl Event {
 }
 
 fn parse_period(word: &str) -> Option<Period> {
-    let number = |digits: &str| digits.parse().ok().filter(|n: &NonZeroU64| n.get() <= 1 << 60);
+    let number = |digits: &str| digits.parse().ok().filter(|n: &NonZeroU64| n.get() <= MAX_PERIOD);
     match word.strip_prefix('=') {
         Some(digits) => number(digits).map(Period::Fixed),
         None => number(word).map(Period::Scaled),

@@ -9,10 +9,13 @@ use tprof_sys::Counter;
 
 use super::cpu::Cpu;
 use super::model::ModelNames;
-use super::{EventError, Meaning, Measure, PROBE, Trace, arm, cache, generic, tprof};
+use super::{EventError, Meaning, Measure, PROBE, Trace, arm, cache, generic, tprof, tracepoint};
 
 /// Only this much of a name is compared with the known ones.
 const COMPARED: usize = 100;
+/// A name is near another if at most one in this many of its characters is mistyped, or if it has
+/// this many and starts the other.
+const NEAR: usize = 4;
 
 /// `name` is `word` in lower case and without its modes.
 pub(super) fn resolve(word: &str, name: &str, cpu: Cpu) -> Result<Meaning, EventError> {
@@ -26,6 +29,9 @@ pub(super) fn resolve(word: &str, name: &str, cpu: Cpu) -> Result<Meaning, Event
     let model = ModelNames::of_host();
     if let Some(found) = model.as_ref().ok().and_then(|model| model.find(word, name)) {
         return found;
+    }
+    if let Some(replacement) = tracepoint::replacement(name) {
+        return Err(EventError::Tracepoint { name: word.to_owned(), replacement });
     }
     if name.split_once(':').is_some_and(|(head, _)| built_in(head, cpu).is_some()) {
         return Err(EventError::Modes(word.to_owned()));
@@ -47,7 +53,8 @@ pub(super) fn on_arm(word: &str, name: &str) -> Result<Meaning, EventError> {
 
 /// The error is the name's owner.
 fn built_in(name: &str, cpu: Cpu) -> Option<Result<Meaning, &'static str>> {
-    if name.starts_with("kvm:") {
+    // KVM's tracepoints all start with `kvm_`, and none of its statistics does.
+    if name.starts_with("kvm:") && !name.starts_with("kvm:kvm_") {
         return Some(Ok((Measure::Statistic, Counter::CPU_CLOCK)));
     }
     if name.starts_with(PROBE) {
@@ -68,14 +75,19 @@ fn raw(name: &str) -> Option<Counter> {
     (!digits.starts_with('+')).then(|| Counter::raw(code))
 }
 
-fn nearest(name: &str, cpu: Cpu, model: Option<&ModelNames>) -> String {
+fn nearest(name: &str, cpu: Cpu, model: Option<&ModelNames>) -> Option<String> {
     let name: String = name.chars().take(COMPARED).collect();
     let known = (generic::names()
         .chain(tprof::rows(cpu).chain(arm::EVENTS).map(|row| row.0))
         .map(String::from))
     .chain(cache::names())
     .chain(model.into_iter().flat_map(ModelNames::all).map(|(name, _)| name));
-    let likeness = |known: &str| strsim::jaro_winkler(&known.to_ascii_lowercase(), &name);
-    let scored = known.map(|known| (likeness(&known), known));
-    scored.max_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, known)| known).unwrap_or_default()
+    let score = |known: String| {
+        let lower = known.to_ascii_lowercase();
+        let distance = strsim::osa_distance(&lower, &name);
+        let is_near =
+            distance * NEAR <= name.len() || name.len() >= NEAR && lower.starts_with(&name);
+        is_near.then_some((distance, known))
+    };
+    known.filter_map(score).min_by_key(|(distance, _)| *distance).map(|(_, known)| known)
 }

@@ -52,6 +52,12 @@ fn a_misspelt_name_gets_the_nearest() {
 }
 
 #[test]
+fn a_probe_or_a_statistic_is_not_taken_for_a_tracepoint() {
+    assert_eq!(one("probe:probe_irq_on").probed(), "probe_irq_on");
+    assert_eq!(one("kvm:exits").measure, Measure::Statistic);
+}
+
+#[test]
 fn odd_text_is_refused() {
     let long = "x".repeat(100_000);
     for text in

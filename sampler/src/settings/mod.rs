@@ -3,6 +3,8 @@
 mod functions;
 mod hook;
 
+use std::num::NonZeroU64;
+
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::functions::Functions;
@@ -64,6 +66,13 @@ impl Settings {
             hooks: Vec::new(),
             functions: Functions::default(),
         })
+    }
+
+    /// Gives this period to each event that has no period or scale of its own.
+    pub fn set_default_period(&mut self, period: NonZeroU64) {
+        for event in &mut self.events {
+            event.set_default_period(period);
+        }
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {
