@@ -130,7 +130,7 @@ impl Profile {
         }
         for (path, index) in &files.named {
             let file = &files.programs[*index];
-            if Build::of_program(file).and_then(|build| self.object_of(build)).is_none() {
+            if !self.objects.iter().any(|object| Build::matches(object, file)) {
                 return Err(match file.build_id() {
                     [] => SymbolsError::OtherCode(path.clone()),
                     _ => SymbolsError::OtherProgram(path.clone()),

@@ -42,6 +42,8 @@ objcopy --add-section .BTF=types dwarf btf-layout
 aarch64-linux-gnu-objcopy -O binary arm64 Image
 printf '\20' | dd of=Image bs=1 seek=17 conv=notrunc status=none
 echo 'void g(void); void f(void) { g(); }' | cc -xc -shared -nostdlib -Wl,-z,noseparate-code -o so -
+xz -0 <so >mini
+objcopy --add-section .gnu_debugdata=mini --add-gnu-debuglink=so so stripped
 echo x86-32 | cpio -o -H newc --quiet >initrd
 perl -e 'print pack "V*", 0x1badb002, 1 << 16, -0x1baeb002, (1 << 20) x 2, 0, 0, 1 << 20' >flat
 printf '.section .modinfo\n.text\nf: nop\ng: nop\n' | cc -g -gz -c -xassembler -o module -
@@ -55,7 +57,7 @@ seed() { { perl -e "print chr($1), chr(0) x 12"; cat; } >"$corpus/$2-$1"; }
 payload() { $1 <"$2"; [ "$1" = gzip ] || perl -e 'print pack "V", -s shift' "$2"; }
 
 for file in dwarf btf btf-layout x86-32 arm64 arm64-bare arm-bare packed-dwarf narrowed \
-    Image so flat module uki frame; do
+    Image so stripped flat module uki frame; do
     seed 0 "file-$file" <$file
 done
 seed 1 plain <btf

@@ -3,7 +3,7 @@
 #![no_main]
 
 use std::ffi::OsStr;
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::Path;
 
@@ -55,8 +55,6 @@ impl Host for Echo {
     fn generate(&mut self, name: &OsStr) -> Option<Vec<u8>> {
         Some(name.as_encoded_bytes().into())
     }
-
-    fn opened(&mut self, _: &Path, _: &Path, _: &File) {}
 }
 
 /// Also gives the folders their rights back, so that they can be removed.
@@ -100,6 +98,9 @@ libfuzzer_sys::fuzz_target!(|requests: Vec<Request>| {
         knows_secret |= has_secret(&bytes);
         let reply = server.serve(&mut bytes, request.room.into());
         assert!(reply.len() <= request.room.into() && (knows_secret || !has_secret(reply)));
+    }
+    for file in server.programs().iter().filter_map(|it| server.open(it)) {
+        assert_ne!(file.metadata().unwrap().ino(), path("secret").metadata().unwrap().ino());
     }
     assert_eq!(state(), before);
     check_made_files(&path("rw"));

@@ -9,7 +9,7 @@ use tprof_introspect::image::Kernel;
 use tprof_introspect::image::file;
 use tprof_introspect::os::GuestOs;
 use tprof_introspect::symbols::file::{ModuleFile, SymbolFiles};
-use tprof_introspect::symbols::{ObjectFiles, SymbolTable};
+use tprof_introspect::symbols::{DebugFiles, ObjectFiles, SymbolTable};
 use tprof_introspect::user::Program;
 use tprof_profile::{Object, ObjectKind};
 use tprof_sampler::Description;
@@ -31,6 +31,7 @@ pub(crate) struct Image {
     given: usize,
     /// The modules of `--symbols`.
     pub(crate) modules: Vec<ModuleFile>,
+    pub(crate) debug_files: DebugFiles,
 }
 
 impl Image {
@@ -42,8 +43,10 @@ impl Image {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let own = kernel.program(&name);
         let (symbols, programs) = (Arc::new(kernel.symbols().clone()), own.into_iter().collect());
-        let (built, (debug_elf, given, modules)) = (file::modified(path), Default::default());
-        let mut image = Self { name, kernel, symbols, debug_elf, built, programs, given, modules };
+        let (built, (debug_elf, given, modules, debug_files)) =
+            (file::modified(path), Default::default());
+        let mut image =
+            Self { name, kernel, symbols, debug_elf, built, programs, given, modules, debug_files };
         if symbol_files.is_empty() {
             return Ok(image);
         }
@@ -72,6 +75,21 @@ impl Image {
         Ok(())
     }
 
+    /// Notes where the packed programs come from, given their paths in the guest and on the host.
+    pub(crate) fn add_origins(&mut self, packed: Vec<(PathBuf, PathBuf)>) {
+        for (guest, host) in packed {
+            if let Ok(host) = host.canonicalize() {
+                self.debug_files.add_origin(format!("{STAGED_ROOT}{}", guest.display()), host);
+            }
+        }
+    }
+
+    /// Adds a shared program, which is at `host` on this machine.
+    pub(crate) fn add_shared(&mut self, program: Program, host: PathBuf) {
+        self.debug_files.add_origin(program.path().into(), host);
+        self.programs.insert(self.programs.len() - self.given, program);
+    }
+
     /// What the sampler needs to know of the guest.
     pub(crate) fn describe(&self) -> Description {
         let os = GuestOs::of(&self.kernel, &self.symbols, self.debug_elf.as_deref());
@@ -88,6 +106,7 @@ impl Image {
             kernel_debug_file: self.debug_elf.as_deref().map(|elf| (elf, self.built)),
             guest_programs,
             given_programs,
+            debug_files: Some(&self.debug_files),
         }
     }
 

@@ -10,6 +10,7 @@
 mod arm_build;
 mod backtrace;
 mod confinement;
+pub mod debuginfod;
 pub mod engine;
 mod error;
 mod handle;

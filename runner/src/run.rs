@@ -26,9 +26,7 @@ impl Run {
     pub fn prepare(options: &Options) -> Result<Self, Error> {
         let (files, began) = (options.files(), SystemTime::now());
         files.check().map_err(|clash| Error::Refused(clash.to_string()))?;
-        let recording = options.recording.as_ref();
-        let recorder =
-            recording.map(|it| Recorder::new(it.path.as_deref(), it.max_size)).transpose()?;
+        let recorder = options.recording.as_ref().map(Recorder::new).transpose()?;
         let Plan { job, image, deferred, shared, notices } = Plan::new(options)?;
         let disks = OpenDisks::new(&options.disks, &job.machine.disks);
         let backend = Backend::choose(options.accel, &job.machine)?;

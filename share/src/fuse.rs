@@ -5,6 +5,7 @@
 use std::ffi::CStr;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fuse_backend_rs::abi::fuse_abi::{CreateIn, stat64, statvfs64};
@@ -18,7 +19,7 @@ use rustix::io::Errno;
 
 use crate::tree::Tree;
 
-pub(crate) struct Operations(pub(crate) Mutex<Tree>);
+pub(crate) struct Operations(pub(crate) Arc<Mutex<Tree>>);
 
 /// Has only the trait's defaults.
 struct Empty;
@@ -190,6 +191,7 @@ impl FileSystem for Operations {
                 length => done += length,
             }
         }
+        tree.note_contents(node, offset, &bytes[..done]);
         reply.write(&bytes[..done])
     }
 
@@ -208,6 +210,7 @@ impl FileSystem for Operations {
     ) -> io::Result<usize> {
         let (file, mut bytes) = (self.0.lock().file_to_write(node)?, Vec::new());
         request.take(size.into()).read_to_end(&mut bytes)?;
+        self.0.lock().note_contents(node, offset, &bytes);
         file.write_all_at(&bytes, offset).map(|()| bytes.len())
     }
 

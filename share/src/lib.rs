@@ -18,6 +18,7 @@ mod export;
 mod folder;
 mod fuse;
 mod nodes;
+mod programs;
 mod server;
 #[cfg(test)]
 mod tests;
@@ -26,5 +27,6 @@ mod tree;
 pub use defaults::{Software, named_by, software};
 pub use export::{Access, Export, ExportError, Share};
 pub use nodes::FileId;
+pub use programs::SharedProgram;
 pub use server::FileServer;
 pub use tree::{GENERATED, Host};

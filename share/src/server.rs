@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
+use std::sync::Arc;
 
 use fuse_backend_rs::abi::fuse_abi::Opcode;
 use fuse_backend_rs::api::server::Server;
@@ -12,11 +13,13 @@ use parking_lot::Mutex;
 use crate::export::Export;
 use crate::fuse::Operations;
 use crate::nodes::FileId;
+use crate::programs::SharedProgram;
 use crate::tree::{Host, Tree};
 
 /// Answers one guest's FUSE requests.
 pub struct FileServer {
     server: Server<Operations>,
+    tree: Arc<Mutex<Tree>>,
     reply: Vec<u8>,
     null: File,
 }
@@ -28,8 +31,20 @@ impl FileServer {
         protected: Vec<FileId>,
         host: Box<dyn Host>,
     ) -> io::Result<Self> {
-        let server = Server::new(Operations(Mutex::new(Tree::new(exports, protected, host))));
-        Ok(Self { server, reply: Vec::new(), null: File::options().write(true).open("/dev/null")? })
+        let tree = Arc::new(Mutex::new(Tree::new(exports, protected, host)));
+        let server = Server::new(Operations(Arc::clone(&tree)));
+        let null = File::options().write(true).open("/dev/null")?;
+        Ok(Self { server, tree, reply: Vec::new(), null })
+    }
+
+    /// The files that the guest may be running, the one that it has met last first.
+    pub fn programs(&self) -> Vec<SharedProgram> {
+        self.tree.lock().list_programs()
+    }
+
+    /// Opens the very file that the guest has, by the rules that hold for the guest.
+    pub fn open(&self, program: &SharedProgram) -> Option<Arc<File>> {
+        self.tree.lock().open_program(program)
     }
 
     /// Gives the reply, of at most `room` bytes. It is empty if the request is malformed or takes

@@ -1,7 +1,7 @@
 //! A made-up guest kernel. Its numbers and layouts are those of Linux's `fuse.h`.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, Permissions};
+use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
@@ -35,8 +35,6 @@ impl Host for Greeter {
     fn generate(&mut self, name: &OsStr) -> Option<Vec<u8>> {
         (name == "greeting").then(|| b"hello".to_vec())
     }
-
-    fn opened(&mut self, _: &Path, _: &Path, _: &File) {}
 }
 
 struct Guest(FileServer);
@@ -348,4 +346,31 @@ fn random_requests_reach_nothing_outside() {
     assert_eq!(fs::read_dir(top.path().join("outside")).unwrap().count(), 1);
     assert_eq!(fs::read(top.path().join("outside/a")).unwrap(), b"outside/a");
     assert_eq!(["outside", "outside/a"].map(|it| mode_of(top.path().join(it))), [0o755, 0o644]);
+}
+
+#[test]
+fn programs_are_the_files_whose_start_the_guest_has_seen_and_follow_their_nodes() {
+    let elf = |kind| format!("\x7fELF{}{kind}\0", "\0".repeat(12));
+    let top = folder_with(&[("text", 0o644)]);
+    for (name, kind) in [("read", '\x03'), ("unread", '\x03'), ("object", '\x01')] {
+        fs::write(top.path().join(name), elf(kind)).unwrap();
+    }
+    let mut guest = Guest::of(top.path(), Access::ReadWrite);
+    for path in ["0/text", "0/object", "0/read"] {
+        guest.read(path).unwrap();
+    }
+    let root = guest.find("0").unwrap();
+    let made = guest.create(root, "made", 0o755).unwrap();
+    guest.write(made, &elf('\x02')).unwrap();
+    let inodes = ["made", "read"].map(|it| top.path().join(it).metadata().unwrap().ino());
+    guest.rename((root, "made"), (root, "moved"), 0).unwrap();
+    guest.rename((root, "unread"), (root, "read"), 0).unwrap();
+
+    let describe = |it: &SharedProgram| {
+        (it.guest.clone(), guest.0.open(it).unwrap().metadata().unwrap().ino())
+    };
+    let found: Vec<_> = guest.0.programs().iter().map(describe).collect();
+    assert_eq!(found, [("/x/moved".into(), inodes[0]), ("/x/read".into(), inodes[1])]);
+    guest.ask(FORGET, made, 1_u64.as_bytes(), &[]).unwrap();
+    assert_eq!(guest.0.programs().len(), 1);
 }

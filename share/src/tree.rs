@@ -8,7 +8,7 @@ use std::ffi::{CStr, OsStr};
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,6 +21,7 @@ use rustix::io::{Errno, Result};
 use crate::export::{Access, Export};
 use crate::folder::{Folder, Protected, check_name};
 use crate::nodes::{FileId, Node, Nodes, kind_of};
+use crate::programs::MAX_PROGRAMS;
 
 /// The folder at the root whose files [`Host::generate`] makes.
 pub const GENERATED: &str = "generated";
@@ -36,14 +37,10 @@ const MAX_DEPTH: usize = 2048;
 const SOFTWARE_TIMEOUT: Duration = Duration::from_secs(24 * 60 * 60);
 const USER_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// What a [`FileServer`](crate::FileServer) asks of and tells the program around it.
+/// What a [`FileServer`](crate::FileServer) asks of the program around it.
 pub trait Host: Send {
     /// The contents of a file in [`GENERATED`], if it has one of this name.
     fn generate(&mut self, name: &OsStr) -> Option<Vec<u8>>;
-
-    /// The guest is about to read a file, which has these paths there and here. This may be told
-    /// more than once.
-    fn opened(&mut self, guest: &Path, host: &Path, file: &File);
 }
 
 #[derive(Clone)]
@@ -62,6 +59,7 @@ pub(crate) struct Tree {
     pub(crate) files: LruCache<u64, OpenFile>,
     /// Files that the guest has removed and may still have open. No name leads to them.
     pub(crate) unlinked: HashMap<u64, OpenFile>,
+    pub(crate) programs: LruCache<u64, ()>,
     generated: LruCache<Arc<CStr>, Arc<Vec<u8>>>,
     /// The host's devices, in the order in which they were met.
     devices: Vec<u64>,
@@ -78,6 +76,7 @@ impl Tree {
             folders: LruCache::new(OPEN_FOLDERS),
             files: LruCache::new(OPEN_FILES),
             unlinked: HashMap::new(),
+            programs: LruCache::new(MAX_PROGRAMS),
             generated: LruCache::new(GENERATED_FILES),
             devices: Vec::new(),
             exports,
@@ -140,20 +139,17 @@ impl Tree {
         }
         let (node, folder) = self.locate(number)?;
         let file = Arc::new(folder.open_to_read(&node)?);
-        let (export, inside) = (&self.exports[folder.export], self.path_of(number)?);
-        let guest =
-            if export.file.is_some() { export.guest.clone() } else { export.guest.join(&inside) };
-        self.host.opened(&guest, &export.host.join(inside), &file);
         let open = OpenFile { file: Arc::clone(&file), is_writable: false, access: folder.access };
         self.files.put(number, open);
         Ok(file)
     }
 
-    /// A node's path in its export.
-    fn path_of(&self, number: u64) -> Result<PathBuf> {
-        let (_, nodes) = self.ancestry(number, |_| false)?;
+    /// A node's export, and its path there.
+    pub(crate) fn path_of(&self, number: u64) -> Result<(&Export, PathBuf)> {
+        let (root, nodes) = self.ancestry(number, |_| false)?;
+        let export = &self.exports[self.export_at(root).ok_or(Errno::STALE)?];
         let name = |&it| Ok(OsStr::from_bytes(self.nodes.get(it)?.name.to_bytes()));
-        nodes.iter().rev().map(name).collect()
+        Ok((export, nodes.iter().rev().map(name).collect::<Result<_>>()?))
     }
 
     /// The contents of a node in [`GENERATED`].
@@ -200,6 +196,7 @@ impl Tree {
         if self.nodes.forget(number, lookups) {
             self.folders.pop(&number);
             self.files.pop(&number);
+            self.programs.pop(&number);
             self.unlinked.remove(&number);
         }
     }

@@ -1,7 +1,9 @@
-//! The host's perf events, timers, signals and cores, and the `unsafe` that they need.
+//! The host's perf events, timers, signals, cores and debuginfod client, and the `unsafe` that they need.
 
 mod cores;
 mod counter;
+#[allow(unsafe_code)]
+mod debuginfod;
 #[allow(unsafe_code)]
 mod perf;
 #[allow(unsafe_code)]
@@ -11,6 +13,7 @@ mod time;
 
 pub use cores::{CoreKind, parse_cpu_list, pin};
 pub use counter::Counter;
+pub use debuginfod::DebuginfodClient;
 pub use perf::ring::{Backlog, HostSample};
 pub use perf::{PerfEvent, Reading};
 pub use signal::{Kick, Kickable, Kicks, reset_inherited_signals};

@@ -34,6 +34,7 @@ mod refusals;
 mod reports;
 mod sampling;
 mod setup;
+mod shared_names;
 mod sharing;
 mod shipped;
 mod shutdown;

@@ -4,8 +4,9 @@ use std::fs;
 
 use libtest_mimic::Trial;
 
-use crate::support::{Arm, Needs, Scratch, kernel, trial};
-use crate::trials;
+use crate::stacks::Stacks;
+use crate::support::{Arm, Needs, Scratch, finish, kernel, trial};
+use crate::{shared_names, trials};
 
 pub fn tests() -> Vec<Trial> {
     let mut tests = trials![Needs::Nothing;
@@ -18,17 +19,18 @@ pub fn tests() -> Vec<Trial> {
         a_link_from_one_run_does_not_widen_the_next_ones_share,
     ];
     for name in ["6.1-cloud", "6.12-cloud"] {
-        let test = format!("installed_programs_run_and_modules_load::{name}");
+        let test = format!("installed_programs_run_with_names_and_modules_load::{name}");
         tests.push(trial(module_path!(), &test, Needs::Nothing, move || {
-            installed_programs_run_and_modules_load(name);
+            installed_programs_run_with_names_and_modules_load(name);
         }));
     }
     tests
 }
 
-fn installed_programs_run_and_modules_load(name: &str) {
+fn installed_programs_run_with_names_and_modules_load(name: &str) {
     let dir = Scratch::new();
     dir.sh("truncate -s 320M disk");
+    shared_names::build(&dir);
     let script = "set -e
         dd if=/dev/zero bs=1M count=4 | gzip | gunzip | wc -c
         getent hosts 127.0.0.1 localhost >/dev/null; id -un
@@ -38,13 +40,20 @@ fn installed_programs_run_and_modules_load(name: &str) {
         modprobe dummy numdummies=3; ls /sys/class/net; modprobe -r dummy
         test ! -e /sys/module/dummy; ! modprobe no-such-module
         echo changed >>/usr/include/stdio.h; rm /usr/include/errno.h; test ! -e /usr/include/errno.h";
-    dir.linux(name, "run --disk disk", script)
+    let words = format!("monitor --disk disk --timeout 300 {}", shared_names::OPTIONS);
+    let script = [script, shared_names::SCRIPT].concat();
+    let mut command = dir.vmm(&words, &["--kernel", &kernel(name), "--", "sh", "-c", &script]);
+    let stalls = name == "6.1-cloud";
+    shared_names::add_server(&dir, &mut command, stalls);
+    let run = finish(command.spawn().unwrap(), b"")
         .expect(0)
         .prints("4194304\nroot\n")
         .prints("end@if")
         .prints("dummy2")
         .says("modprobe: cannot find the module no-such-module");
     dir.sh("test -e /usr/include/errno.h; ! grep -x changed /usr/include/stdio.h");
+    assert_eq!(run.stderr.contains("did not end in time"), stalls, "{}", run.stderr);
+    shared_names::check(&dir);
 }
 
 fn python_runs_as_typed_and_sees_no_other_file() {
@@ -126,13 +135,16 @@ fn a_kernel_without_virtio_fs_is_told_what_to_build_in() {
 fn an_arm_guest_sees_its_root_and_its_shares() {
     let dir = Scratch::new();
     dir.write("out/file", "shared\n");
+    dir.arm_program(Arm::Bits64, "twin", "-w -DWORK=in_share -DSTEP=1 -DTURNS=20000000");
+    dir.sh("mv twin out");
     let script = "set -e; perf --version; uname -m | cat - out/file >out/both
-        ip link add near type veth; grep -c ^veth /proc/modules";
-    dir.arm_linux(Arm::Bits64, "run --share out,rw", script)
+        ip link add near type veth; grep -c ^veth /proc/modules; out/twin";
+    dir.arm_linux(Arm::Bits64, "monitor --share out,rw", script)
         .expect(0)
         .prints("perf version")
         .prints("\n1\n");
     assert_eq!(dir.read("out/both"), "aarch64\nshared\n");
+    Stacks::of(&dir, "").assert_path(&["_start;", ";main;", "in_share"]);
 }
 
 fn a_link_from_one_run_does_not_widen_the_next_ones_share() {

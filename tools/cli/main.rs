@@ -27,7 +27,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use signal_hook::consts::SIGHUP;
 use tprof_files::stderr;
 use tprof_runner::status::FAILURE;
-use tprof_runner::{Stream, engine};
+use tprof_runner::{Stream, debuginfod, engine};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -156,6 +156,9 @@ fn definition() -> clap::Command {
 fn dispatch() -> anyhow::Result<u8> {
     if engine::is_wanted() {
         return Ok(engine::main().map(|()| 0)?);
+    }
+    if debuginfod::is_wanted() {
+        return Ok(debuginfod::main().map(|()| 0)?);
     }
     tprof_sys::reset_inherited_signals();
     terminal::survive_file_size_limit()?;

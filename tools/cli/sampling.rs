@@ -72,6 +72,7 @@ impl SamplingArgs {
         let mut recording = self.window.recording(&self.events, self.rate)?;
         recording.settings.call_graph = self.call_graph == CallGraph::Auto;
         recording.settings.flat = self.call_graph == CallGraph::Flat;
+        recording.uses_debuginfod = true;
         Ok(recording)
     }
 }

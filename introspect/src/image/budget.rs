@@ -26,6 +26,10 @@ impl ByteBudget {
         Self(self.0.saturating_add(MAX_RATIO.saturating_mul(bytes as u64)))
     }
 
+    pub fn bytes(self) -> u64 {
+        self.0
+    }
+
     /// What is left after making `bytes`, if they may be made.
     pub fn spend(self, bytes: usize) -> Option<Self> {
         self.0.checked_sub(bytes as u64).map(Self)

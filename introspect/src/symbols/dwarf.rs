@@ -46,6 +46,8 @@ type Section = EndianArcSlice<LittleEndian>;
 /// The DWARF of one file.
 pub struct DebugInfo {
     context: addr2line::Context<Section>,
+    /// The size of its sections.
+    pub(super) bytes: usize,
 }
 
 /// A place in the source.
@@ -67,6 +69,7 @@ impl DebugInfo {
         // This refuses an object file, whose DWARF is wrong until it has been relocated.
         let linked = Elf::parse(elf).ok()?;
         let mut bytes_left = ByteBudget::new(0).earn(elf.len());
+        let mut total = 0;
         let mut dwarf = Dwarf::load(|id| {
             let index = if NEEDED.contains(&id) { linked.section_index(id.name()) } else { None };
             let bytes = match index
@@ -75,6 +78,7 @@ impl DebugInfo {
                 Some(section) => unpack(&section, &mut bytes_left).ok_or(())?,
                 None => Arc::default(),
             };
+            total += bytes.len();
             Ok::<_, ()>(Section::new(bytes, LittleEndian))
         })
         .ok()?;
@@ -85,7 +89,7 @@ impl DebugInfo {
         if !(1..=MAX_NESTING).contains(&nesting(&dwarf).ok()?) {
             return None;
         }
-        Some(Self { context: addr2line::Context::from_dwarf(dwarf).ok()? })
+        Some(Self { context: addr2line::Context::from_dwarf(dwarf).ok()?, bytes: total })
     }
 
     /// Where the instruction at this link-time address comes from: innermost first, and the real

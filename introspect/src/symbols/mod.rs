@@ -1,7 +1,7 @@
 //! The symbolizer: from an address in an object to its function, source lines and code.
 //!
 //! ```text
-//! the kernel, the guest's programs, --symbols (file) -> ObjectFiles
+//! the kernel, the guest's programs, their DebugFiles, --symbols (file) -> ObjectFiles
 //!     -> for each object, ObjectSymbols: a SymbolTable and DebugInfo (dwarf)
 //!     -> Symbolizer -> a profile's records
 //! ```
@@ -10,6 +10,7 @@
 //! where a new source of names belongs.
 
 mod budget;
+mod debug_files;
 mod definition;
 pub mod dwarf;
 pub mod file;
@@ -20,6 +21,7 @@ mod symbolizer;
 mod table;
 
 pub(crate) use budget::{MAX_NAME_LENGTH, MAX_SYMBOLS, SymbolBudget, TooManySymbols};
+pub use debug_files::DebugFiles;
 pub(crate) use definition::{
     Binding, Definition, Definitions, Kind, LINUX_CODE, demangle, is_mapping_symbol,
 };

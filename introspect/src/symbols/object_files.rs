@@ -6,8 +6,10 @@ use std::time::SystemTime;
 use tprof_profile::{Object, ObjectKind};
 
 use super::SymbolTable;
+use super::debug_files::{DebugFiles, DebugLink, crc, mini_debug_info};
 use super::dwarf::DebugInfo;
 use super::file::SymbolFiles;
+use crate::image::elf::Elf;
 use crate::image::{Kernel, machine_code};
 use crate::user::Program;
 
@@ -33,9 +35,19 @@ impl<'a> Build<'a> {
         }
     }
 
-    /// `None` if `program` has neither a build id nor code.
-    pub fn of_program(program: &'a Program) -> Option<Self> {
-        Self::program(program.build_id(), program.code_digest())
+    /// Whether `file` is the program that `object` is, or its debug file.
+    pub fn matches(object: &Object, file: &Program) -> bool {
+        match Build::of(object) {
+            Some(Build::Id(id)) => file.build_id() == id,
+            // A debug file has no code to compare.
+            Some(Build::CodeDigest(_))
+                if file.build_id().is_empty() && file.code_digest().is_empty() =>
+            {
+                object.debug_link_crc.is_some_and(|it| it == crc(file))
+            }
+            Some(Build::CodeDigest(digest)) => file.code_digest() == digest,
+            _ => false,
+        }
     }
 
     fn program(id: &'a [u8], code_digest: &'a [u8]) -> Option<Self> {
@@ -60,9 +72,12 @@ pub struct ObjectFiles<'a> {
     pub guest_programs: &'a [Program],
     /// The user's programs and debug files, under any path.
     pub given_programs: &'a [Program],
+    /// Where more debug files are looked for.
+    pub debug_files: Option<&'a DebugFiles>,
 }
 
 /// The names and source lines of one object.
+#[derive(Default)]
 pub struct ObjectSymbols {
     /// Its functions.
     pub table: Arc<SymbolTable>,
@@ -71,6 +86,24 @@ pub struct ObjectSymbols {
 }
 
 impl ObjectSymbols {
+    /// Takes the names and lines that it lacks from a debug file of the same build.
+    pub fn add(&mut self, file: &Program) {
+        Arc::make_mut(&mut self.table).add(file.symbols());
+        if !self.has_lines() {
+            self.debug_info = DebugInfo::new(file.bytes()).map(|it| (it, file.modified));
+        }
+    }
+
+    /// Whether any of its files has DWARF.
+    pub fn has_lines(&self) -> bool {
+        self.debug_info.is_some()
+    }
+
+    /// About how much memory it takes.
+    pub fn bytes(&self) -> usize {
+        self.table.bytes() + self.debug_info.as_ref().map_or(0, |it| it.0.bytes)
+    }
+
     /// The source file of the innermost function at a link-time address.
     pub fn source_path(&self, address: u64) -> Option<String> {
         self.debug_info.as_ref()?.0.locate(address).into_iter().next()?.file
@@ -92,17 +125,53 @@ impl<'a> From<&'a SymbolFiles> for ObjectFiles<'a> {
 impl<'a> ObjectFiles<'a> {
     /// Reads the names of `object` and indexes its DWARF. That is slow, so keep the result.
     pub fn load(&self, object: &Object) -> ObjectSymbols {
-        ObjectSymbols { table: self.symbol_table(object), debug_info: self.debug_info(object) }
+        let (table, debug_info) = (self.own_symbols(object), self.debug_info(object));
+        let mut symbols = ObjectSymbols { table, debug_info };
+        if let Some(file) = self.debug_file(object) {
+            symbols.add(&file);
+        }
+        symbols
     }
 
     /// The functions of `object`, from all sources. Where two disagree, the earlier wins.
     pub fn symbol_table(&self, object: &Object) -> Arc<SymbolTable> {
+        let mut table = self.own_symbols(object);
+        if let Some(file) = self.debug_file(object) {
+            Arc::make_mut(&mut table).add(file.symbols());
+        }
+        table
+    }
+
+    /// The CRC of its debug file, if `object` is a program that has only that to tell it by.
+    pub fn debug_link_crc(&self, object: &Object) -> Option<u32> {
+        let link = |program| Some(DebugLink::of(program)?.crc);
+        object.build_id.is_empty().then(|| self.programs(object).find_map(link))?
+    }
+
+    /// The debug file of a program, unless one of its known files is as good.
+    fn debug_file(&self, object: &Object) -> Option<Program> {
+        let files = self.debug_files?;
+        let has_dwarf = |it: &Program| {
+            Elf::parse(it.bytes()).is_ok_and(|it| it.section(".debug_info").is_some())
+        };
+        if object.kind() != ObjectKind::User || self.programs(object).any(has_dwarf) {
+            return None;
+        }
+        let linked = || self.programs(object).find_map(|it| files.by_link(it));
+        files.by_build_id(&object.build_id).or_else(linked)
+    }
+
+    /// The functions in the known files of `object`.
+    fn own_symbols(&self, object: &Object) -> Arc<SymbolTable> {
         if Build::of(object) == Some(Build::Kernel) {
             return self.kernel_symbols.clone();
         }
         let mut table = SymbolTable::default();
         for program in self.programs(object) {
             table.add(program.symbols());
+            if let Some(more) = mini_debug_info(program) {
+                table.add(&more);
+            }
         }
         table.into()
     }
@@ -129,15 +198,10 @@ impl<'a> ObjectFiles<'a> {
 
     /// The files that are builds of `object`, if it is a user program.
     fn programs(&self, object: &Object) -> impl Iterator<Item = &'a Program> {
-        let build = Build::of(object);
         // Two programs may have the same code under different names, so without a build id only
         // the file that the guest ran counts, and those that the user vouches for.
         let ran = move |it: &&Program| !object.build_id.is_empty() || it.path() == object.name;
         let candidates = self.guest_programs.iter().filter(ran).chain(self.given_programs);
-        candidates.filter(move |program| match build {
-            Some(Build::Id(id)) => program.build_id() == id,
-            Some(Build::CodeDigest(digest)) => program.code_digest() == digest,
-            _ => false,
-        })
+        candidates.filter(move |program| Build::matches(object, program))
     }
 }

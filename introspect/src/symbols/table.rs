@@ -108,6 +108,12 @@ impl SymbolTable {
         self.functions.len()
     }
 
+    /// About how much memory it takes.
+    pub(super) fn bytes(&self) -> usize {
+        let names: usize = self.definitions.iter().map(|it| it.name.len()).sum();
+        names + size_of_val(&self.definitions[..]) + size_of_val(&self.functions[..])
+    }
+
     /// The functions, by ascending address.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = Symbol<'_>> {
         self.functions.iter().map(Function::symbol)

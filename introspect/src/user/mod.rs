@@ -16,6 +16,7 @@ mod plt;
 mod program;
 mod programs;
 mod state;
+mod supply;
 #[cfg(test)]
 mod tests;
 mod walk;
@@ -25,8 +26,9 @@ pub(crate) use cfi::function_starts;
 pub(crate) use header::Header;
 pub use place::Placed;
 pub use program::{Program, UnwindInfo};
-pub use programs::Programs;
+pub use programs::{MAX_ADDED_PROGRAMS, Programs};
 pub use state::Isa;
+pub use supply::{ProgramKey, Supplier};
 pub use walk::UserWalker;
 
 const PAGE_SIZE: usize = 4096;

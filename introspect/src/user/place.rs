@@ -16,7 +16,8 @@ use rustc_hash::FxBuildHasher;
 
 use super::compare::{ALL_PAGES, CodeAt, Pages, choose};
 use super::programs::Match;
-use super::{Header, PAGE, PAGE_SIZE, Programs, page_of};
+use super::supply::Requests;
+use super::{Header, PAGE, PAGE_SIZE, ProgramKey, Programs, page_of};
 use crate::image::elf::MAX_BUILD_ID;
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::user::mapping::{FileId, GuestPath, Mapped, Mappings};
@@ -130,15 +131,16 @@ impl File {
                     programs.get(*program).is_some_and(|it| !it.header.build_id().is_empty())
                 };
                 let namesakes = programs.with_name_and_size(&self.path, self.id.size);
-                let mut all_differ = !namesakes.is_empty();
-                let allowed = namesakes.iter().copied().filter(|program| {
+                let has_namesakes = namesakes.clone().next().is_some();
+                let mut all_differ = has_namesakes;
+                let allowed = namesakes.filter(|program| {
                     let pages = compare(*program, ALL_PAGES);
                     all_differ &= pages == Some(Pages::Different);
                     // A build id will settle it, as soon as any process shows the header.
                     pages == Some(Pages::Equal) || pages == Some(Pages::Absent) && has_id(program)
                 });
                 let mut chosen = choose(programs, allowed, &self.path);
-                if namesakes.is_empty() && self.header.is_none() {
+                if !has_namesakes && self.header.is_none() {
                     chosen = recognise(programs, code.memory, code.address)
                         .and_then(|it| programs.with_build_id(it.header.build_id()));
                 }
@@ -175,16 +177,22 @@ impl Loaded {
     }
 
     /// The known file that this is, when the kernel gives no name for it.
-    fn identify(&self, programs: &Programs, code: &CodeAt<'_, impl VirtualMemory>) -> Option<u32> {
+    fn identify(
+        &self,
+        programs: &Programs,
+        requests: &mut Requests,
+        code: &CodeAt<'_, impl VirtualMemory>,
+    ) -> Option<u32> {
         if let id @ [_, ..] = self.header.build_id() {
-            return programs.with_build_id(id);
+            return requests.with_build_id(programs, id);
         }
+        requests.ask(programs, ProgramKey::Header(self.header.digest), ());
         let candidates = programs.with_header(&self.header);
-        let most = if candidates.len() > 1 { ALL_PAGES } else { NEAR_PAGES };
+        let most = if candidates.clone().count() > 1 { ALL_PAGES } else { NEAR_PAGES };
         let is_equal = |program: &u32| {
             programs.get(*program).map(|it| code.compare(it, self.bias, most)) == Some(Pages::Equal)
         };
-        choose(programs, candidates.iter().copied().filter(is_equal), &[])
+        choose(programs, candidates.filter(is_equal), &[])
     }
 
     fn placed(
@@ -222,12 +230,14 @@ pub(super) struct FileFinder {
     /// The files of this walk, which need no second check.
     current: Box<ArrayVec<SeenFile, 16>>,
     pages_left: u32,
+    requests: Requests,
 }
 
 impl FileFinder {
     pub fn new() -> Self {
         let files = vec![None; CACHED_FILES];
-        Self { files, hints: Box::default(), current: Box::default(), pages_left: 0 }
+        let requests = Requests::new();
+        Self { files, hints: Box::default(), current: Box::default(), pages_left: 0, requests }
     }
 
     /// Starts a walk, which may be of another process.
@@ -285,8 +295,9 @@ impl FileFinder {
             file.read_header(memory, start);
         }
         let (program, page) = match file.header.as_ref().map(Header::build_id) {
-            Some(id @ [_, ..]) => (programs.with_build_id(id), None),
+            Some(id @ [_, ..]) => (self.requests.with_build_id(programs, id), None),
             _ => {
+                self.requests.ask(programs, ProgramKey::name(&file.path, id.size), id);
                 let program = file.identify(programs, &mapped, &code);
                 (program, program.and(Some(page_of(address))))
             }
@@ -309,7 +320,8 @@ impl FileFinder {
         loaded: Loaded,
         code: &CodeAt<'_, impl VirtualMemory>,
     ) -> Placed {
-        let placed = loaded.placed(programs, loaded.identify(programs, code), None);
+        let program = loaded.identify(programs, &mut self.requests, code);
+        let placed = loaded.placed(programs, program, None);
         let is_by_code = placed.program.is_some() && placed.build_id.is_empty();
         self.keep(SeenFile { loaded, placed, page: is_by_code.then(|| page_of(code.address)) })
     }

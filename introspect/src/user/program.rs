@@ -47,6 +47,7 @@ pub struct UnwindInfo {
     pub(super) path: String,
     pub(super) size: u64,
     pub(super) header: Header,
+    pub(super) code_digest: Vec<u8>,
     /// Of the whole file, if it has no build id.
     pub(super) content_hash: Option<u64>,
     /// The function that holds the entry point, if the symbols tell.
@@ -136,6 +137,7 @@ impl Program {
             path: self.path.clone(),
             size: self.size,
             header: self.header.clone(),
+            code_digest: self.code_digest().to_vec(),
             content_hash: self.build_id().is_empty().then(|| FxBuildHasher.hash_one(&bytes)),
             entry_function: elf.as_ref().and_then(|elf| elf.function_at(self.header.entry)),
             pages: self.pages(&bytes),

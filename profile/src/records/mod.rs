@@ -192,6 +192,9 @@ pub struct Object {
     /// For a stripped bare-metal kernel, where its code shows that functions can start.
     #[prost(uint64, repeated, tag = "6")]
     pub outline: Vec<u64>,
+    /// For a program with no build id, the CRC of its debug file, from its `.gnu_debuglink`.
+    #[prost(fixed32, optional, tag = "7")]
+    pub debug_link_crc: Option<u32>,
 }
 
 /// What sort of code an object holds.

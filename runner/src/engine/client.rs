@@ -81,6 +81,11 @@ impl Client {
         match order {
             Order::Stop => self.stop(),
             Order::FuseReply(reply) => self.fuse.deliver(reply.into_vec()),
+            Order::Programs(files) => {
+                if let Some(relay) = &self.guest_info.programs {
+                    relay.deliver(files);
+                }
+            }
             Order::EndCommand => self.end_command(),
             Order::SysRq(key) => {
                 self.update_window(WindowEvent::Stop);
@@ -137,6 +142,9 @@ impl Client {
     fn stop(&self) {
         self.machine.stop();
         self.fuse.cancel();
+        if let Some(relay) = &self.guest_info.programs {
+            relay.set_stopping();
+        }
     }
 
     fn read_input(&self, most: usize) -> Result<Vec<u8>, i32> {

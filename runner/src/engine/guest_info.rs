@@ -7,6 +7,7 @@ use tprof_introspect::os::GuestOs;
 use tprof_machine::{Ram, Snapshot};
 use tprof_sampler::{Description, Guest};
 
+use super::programs::ProgramRelay;
 use super::reporter::Reporter;
 use crate::link::Report;
 
@@ -14,12 +15,19 @@ pub(super) struct LazyGuestInfo {
     reporter: Arc<Reporter>,
     asked: Once,
     known: OnceLock<Arc<Guest>>,
+    /// Present if the guest shares files.
+    pub(super) programs: Option<Arc<ProgramRelay>>,
 }
 
 impl LazyGuestInfo {
-    pub(super) fn new(info: Option<Description>, reporter: &Arc<Reporter>) -> Self {
-        let lazy =
-            Self { reporter: Arc::clone(reporter), asked: Once::new(), known: OnceLock::new() };
+    pub(super) fn new(
+        info: Option<Description>,
+        shares_files: bool,
+        reporter: &Arc<Reporter>,
+    ) -> Self {
+        let (reporter, programs) =
+            (Arc::clone(reporter), shares_files.then(|| ProgramRelay::new().into()));
+        let lazy = Self { reporter, asked: Once::new(), known: OnceLock::new(), programs };
         if let Some(info) = info {
             lazy.set(info);
         }
@@ -28,12 +36,29 @@ impl LazyGuestInfo {
 
     /// Only the first call counts.
     pub(super) fn set(&self, description: Description) {
-        self.known.get_or_init(|| Arc::new(Guest::new(description)));
+        self.known.get_or_init(|| {
+            let mut guest = Guest::new(description);
+            if let Some(relay) = &self.programs {
+                guest.set_supplier(Arc::<ProgramRelay>::clone(relay));
+            }
+            guest.into()
+        });
+    }
+
+    /// Adds the shared programs that vCPUs ask for, until it is cancelled.
+    pub(super) fn fetch_programs(&self) {
+        let send = |key| self.reporter.send(&Report::WantPrograms(key));
+        if let Some(relay) = &self.programs {
+            relay.run(send, |program| self.guest().add_program(program));
+        }
     }
 
     /// Wakes the threads that wait for a supervisor which has gone.
     pub(super) fn cancel(&self) {
         self.set(Description::new(0..0, GuestOs::Bare, &[]));
+        if let Some(relay) = &self.programs {
+            relay.cancel();
+        }
     }
 
     /// May wait for the supervisor, so the thread that reads orders must not call it.

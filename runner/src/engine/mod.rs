@@ -5,6 +5,7 @@ mod fuse;
 mod guest_info;
 mod observer;
 mod pmu_journal;
+mod programs;
 mod reporter;
 
 use std::fs::File;
@@ -96,7 +97,7 @@ fn run(
     #[cfg(target_arch = "x86_64")]
     let machine = if inside::is_inside() { machine.premap_ram()? } else { machine };
     let ram = machine.ram().clone();
-    let guest_info = LazyGuestInfo::new(guest_info, reporter);
+    let guest_info = LazyGuestInfo::new(guest_info, shares_files, reporter);
     let sampler = sampling
         .map(|it| Sampler::new(it, Arc::clone(guest_info.guest()), cpus, machine.clock_hz()));
     let (handle, sampler) = (machine.handle(), sampler.transpose()?);
@@ -113,6 +114,13 @@ fn run(
     });
     thread::Builder::new().name("orders".into()).spawn(listen)?;
     listening.recv()??;
+    if shares_files {
+        let fetcher = Arc::clone(&client);
+        let fetch = move || fetcher.guest_info.fetch_programs();
+        let (fetch, fetching) = confined(confine.then_some(Filter::Worker), fetch);
+        thread::Builder::new().name("programs".into()).spawn(fetch)?;
+        fetching.recv()??;
+    }
 
     reporter.send(&Report::Started);
     if init != Init::PowerOff {

@@ -16,6 +16,7 @@ use rustix::stdio;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use tprof_introspect::user::{ProgramKey, UnwindInfo};
 use tprof_machine::{Config, DiskFailure, Snapshot, Stop};
 use tprof_sampler::{Backtrace, Description, Settings};
 use tprof_vpmu::Entry;
@@ -106,6 +107,8 @@ pub(crate) enum Order {
     CpuTime(u64),
     /// The answer to a [`Report::Fuse`] that has room for one.
     FuseReply(ByteBuf),
+    /// The answer to [`Report::WantPrograms`].
+    Programs(Vec<UnwindInfo>),
 }
 
 /// From the engine to the supervisor.
@@ -129,6 +132,8 @@ pub(crate) enum Report {
     WantInput,
     /// The job had none, and a vCPU waits for it.
     WantGuestInfo,
+    /// A stack has a frame in a file that may be shared, and its vCPU waits for that.
+    WantPrograms(ProgramKey),
     /// An encoded profile batch.
     Batch(ByteBuf),
     /// The next entries in the journal of a vCPU's PMU.

@@ -86,11 +86,15 @@ pub struct Recording {
     pub start_on: Option<When>,
     /// When it stops, if not with them.
     pub stop_on: Option<When>,
+    /// Whether debug files come from the servers of `DEBUGINFOD_URLS`. This starts the program
+    /// once more, so its `main` must begin with [`debuginfod::is_wanted`](crate::debuginfod).
+    pub uses_debuginfod: bool,
 }
 
 impl Recording {
     /// Samples the whole run, and writes no file.
     pub fn new(settings: Settings) -> Self {
-        Self { settings, path: None, max_size: None, start_on: None, stop_on: None }
+        let (path, max_size, start_on, stop_on, uses_debuginfod) = Default::default();
+        Self { settings, path, max_size, start_on, stop_on, uses_debuginfod }
     }
 }

@@ -22,7 +22,8 @@ impl DeferredFiles {
     pub(crate) fn load_into(self, image: &mut Image) -> Result<(), Error> {
         if let Some((path, file)) = self.kernel {
             let kernel = Kernel::parse(&file).map_err(|it| Error::Image(path.clone(), it))?;
-            *image = Image::new(&path, kernel, &[])?;
+            let unread = std::mem::replace(image, Image::new(&path, kernel, &[])?);
+            image.debug_files = unread.debug_files;
         }
         // The guest is running by now, so it is too late to refuse its initrd.
         _ = image.add_initrd(&self.initrd);

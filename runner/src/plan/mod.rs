@@ -99,9 +99,13 @@ impl Plan {
         let mut notices = Vec::new();
         if let Some(target) = &target {
             machine.initrd = initrd.map_or_else(|| own_initrd(options), |it| Ok(it.to_vec()))?;
+            for root in target.software_root().into_iter().chain([Path::new("/")]) {
+                image.debug_files.add_root(root);
+            }
             if packs_init {
                 let packed = options.payload.pack_for(target, &storage)?;
                 append_archive(&mut machine.initrd, packed.archive);
+                image.add_origins(packed.programs);
                 notices = packed.notices;
             }
         }

@@ -67,8 +67,15 @@ impl CodeExtractor {
             self.keep_page(page);
         }
         for sample in &batch.samples {
-            self.store_function(sample.stack, files, &mut batch.code);
+            if let Some(&leaf) = self.leaves.get(sample.stack as usize) {
+                self.store_function(leaf, files, &mut batch.code);
+            }
         }
+    }
+
+    /// The frames of all batches so far.
+    pub(super) fn frames(&self) -> &[Frame] {
+        &self.frames
     }
 
     fn keep_page(&mut self, page: Code) -> Option<()> {
@@ -82,14 +89,14 @@ impl CodeExtractor {
         Some(())
     }
 
-    fn store_function(
+    /// Adds to `out` the code around the frame `leaf` that has yet to be stored.
+    pub(super) fn store_function(
         &mut self,
-        stack: u32,
+        leaf: u32,
         files: &impl CodeSource,
         out: &mut Vec<Code>,
     ) -> Option<()> {
-        let leaf =
-            *self.leaves.get(stack as usize).filter(|&&leaf| self.checked_frames.insert(leaf))?;
+        self.checked_frames.insert(leaf).then_some(())?;
         let frame = *self.frames.get(leaf as usize)?;
         let mapping = frame.mapping?;
         let &Mapping { object, bias, .. } = self.mappings.get(mapping as usize)?;

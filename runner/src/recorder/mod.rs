@@ -15,8 +15,9 @@ use tprof_profile::{Batch, End, Run, Trouble};
 use self::completer::BatchCompleter;
 pub(crate) use self::destination::old_name;
 use self::destination::{Destination, Output};
-use crate::Error;
+use crate::debuginfod::Downloads;
 use crate::image::Image;
+use crate::{Error, Recording};
 
 /// The room that is kept for the record of how the run ended.
 const END_BYTES: u64 = 512;
@@ -41,12 +42,20 @@ pub(crate) enum Recorded {
 }
 
 impl Recorder {
-    /// Checks that `path` can be written, without touching it. With no path, batches are only
+    /// Checks that the path can be written, without touching it. With no path, batches are only
     /// given their names.
-    pub(crate) fn new(path: Option<&Path>, max_size: Option<u64>) -> Result<Self, Error> {
-        let destination = path.map(Destination::check).transpose()?;
-        let completer = BatchCompleter::new();
+    pub(crate) fn new(recording: &Recording) -> Result<Self, Error> {
+        let destination = recording.path.as_deref().map(Destination::check).transpose()?;
+        let downloads = if recording.uses_debuginfod { Downloads::start() } else { Ok(None) };
+        let failed = |it| Error::Refused(format!("cannot download from DEBUGINFOD_URLS: {it}"));
+        let (completer, max_size) =
+            (BatchCompleter::new(downloads.map_err(failed)?), recording.max_size);
         Ok(Self { completer, destination, output: None, max_size, is_full: false })
+    }
+
+    /// The downloads of debug files, whose names go into the next batch.
+    pub(crate) fn downloads(&mut self) -> Option<&mut Downloads> {
+        self.completer.downloads.as_mut()
     }
 
     /// The profile's file, once it has been created.

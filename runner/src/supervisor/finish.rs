@@ -2,7 +2,7 @@
 
 use tprof_introspect::Arch;
 use tprof_machine::check_violations;
-use tprof_profile::End;
+use tprof_profile::{Batch, End};
 
 use super::{Supervisor, copy_out_error};
 use crate::link::Ending;
@@ -68,6 +68,12 @@ impl Supervisor {
         ending: Result<Option<Ending>, Error>,
         watcher: &mut dyn Watcher,
     ) -> Result<Outcome, Error> {
+        if ending.is_ok()
+            && let Some(downloads) = self.recorder.as_mut().and_then(Recorder::downloads)
+            && downloads.finish(&self.handle, watcher)
+        {
+            self.defer_error(|it| it.record(Batch::default(), watcher));
+        }
         let failure = check_violations().err().map(Error::from).or(self.failure.take());
         let last_state = ending.as_ref().ok().and_then(Option::as_ref);
         let troubles = self.kernel_log.take().map(|it| it.finish(last_state)).unwrap_or_default();

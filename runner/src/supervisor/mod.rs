@@ -8,12 +8,12 @@ mod file_server;
 mod finish;
 mod header;
 mod output;
+mod shared_programs;
 mod shutdown;
 mod triggers;
 
 use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
-use std::sync::mpsc::SyncSender;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -24,13 +24,14 @@ use tprof_machine::check_violations;
 use tprof_profile::{self as profile, Batch};
 
 pub(crate) use self::backend::Backend;
+use self::file_server::{FileServerThread, Request};
 use self::header::header;
 use self::output::{WRITE_CONSOLE, console_sinks};
 use self::shutdown::Shutdown;
 use self::triggers::StartStopTriggers;
 use crate::image::Image;
 use crate::link::window::WindowEvent;
-use crate::link::{self, Ending, FuseRequest, Init, Job, Order, Report};
+use crate::link::{self, Ending, Init, Job, Order, Report};
 use crate::plan::{DeferredFiles, SharedFiles};
 use crate::pmu_journal::PmuJournalReader;
 use crate::recorder::{Recorded, Recorder};
@@ -49,7 +50,7 @@ pub(crate) struct Supervisor {
     pub(crate) handle: RunHandle,
     /// Until the file server takes them.
     pub(crate) shared: Option<SharedFiles>,
-    file_server: Option<SyncSender<FuseRequest>>,
+    file_server: Option<FileServerThread>,
     image: Image,
     deferred: Option<DeferredFiles>,
     init: Init,
@@ -129,6 +130,9 @@ impl Supervisor {
         let mut link = BufReader::new(link);
         while let Ok(report) = self.next_report(&mut link) {
             self.defer_error(|_| Ok(check_violations()?));
+            for (program, host) in self.file_server.iter().flat_map(|it| it.programs.try_iter()) {
+                self.image.add_shared(program, host);
+            }
             match report {
                 Report::Started => {
                     self.guest_started(watcher)?;
@@ -158,11 +162,8 @@ impl Supervisor {
                     self.handle.extend_shutdown();
                     self.defer_error(|it| it.copy_out.feed(&piece).map_err(copy_out_error));
                 }
-                Report::Fuse(request) => {
-                    if self.file_server.as_ref().is_none_or(|it| it.send(request).is_err()) {
-                        return Err(Error::Engine("the file server died".to_owned()));
-                    }
-                }
+                Report::Fuse(request) => self.ask_file_server(Request::Fuse(request))?,
+                Report::WantPrograms(key) => self.ask_file_server(Request::Programs(key))?,
                 Report::WantInput => self.handle.want_input(),
                 Report::WantGuestInfo => self.send_guest_info()?,
                 Report::Batch(bytes) => {
@@ -250,6 +251,11 @@ impl Supervisor {
         self.file_server =
             Some(server.map_err(|it| Error::Engine(format!("cannot share files: {it}")))?);
         Ok(())
+    }
+
+    fn ask_file_server(&self, request: Request) -> Result<(), Error> {
+        let sent = self.file_server.as_ref().and_then(|it| it.requests.send(request).ok());
+        sent.ok_or_else(|| Error::Engine("the file server died".to_owned()))
     }
 
     /// Lets the sampler leave out the time in which QEMU had no core.

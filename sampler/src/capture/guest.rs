@@ -1,12 +1,12 @@
 //! What is known of the guest's code before it runs.
 
 use std::ops::Range;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::os::GuestOs;
-use tprof_introspect::user::{Program, Programs, UnwindInfo};
+use tprof_introspect::user::{Program, Programs, Supplier, UnwindInfo};
 use tprof_profile::{Object, ObjectKind};
 
 use super::code::{Code, guest_string};
@@ -16,7 +16,6 @@ use super::code::{Code, guest_string};
 pub struct Description {
     text: Range<u64>,
     os: GuestOs,
-    identities: Vec<ObjectId>,
     programs: Vec<UnwindInfo>,
 }
 
@@ -45,14 +44,7 @@ impl Description {
     /// A kernel that is linked at `text`, and the `programs` that may run on it. If `os` is bare,
     /// the first of them is the kernel itself.
     pub fn new(text: Range<u64>, os: GuestOs, programs: &[Program]) -> Self {
-        let identity = |it: &Program| ObjectId {
-            kind: ObjectKind::User.into(),
-            name: it.path().to_owned(),
-            build_id: it.build_id().to_vec(),
-            code_digest: it.code_digest().to_vec(),
-        };
-        let identities = programs.iter().map(identity).collect();
-        Self { text, os, identities, programs: programs.iter().map(Program::unwind_info).collect() }
+        Self { text, os, programs: programs.iter().map(Program::unwind_info).collect() }
     }
 }
 
@@ -61,16 +53,25 @@ pub struct Guest {
     pub(crate) text: Range<u64>,
     pub(crate) os: GuestOs,
     pub(crate) programs: Programs,
-    identities: Vec<ObjectId>,
     bias: OnceLock<u64>,
 }
 
 impl Guest {
     /// Indexes the programs' unwind tables.
     pub fn new(description: Description) -> Self {
-        let Description { text, os, identities, programs } = description;
+        let Description { text, os, programs } = description;
         let bias = if os.is_relocatable() { OnceLock::new() } else { OnceLock::from(0) };
-        Self { text, os, programs: Programs::new(programs), identities, bias }
+        Self { text, os, programs: Programs::new(programs), bias }
+    }
+
+    /// Has stack walks ask `supplier` for the programs that they do not know.
+    pub fn set_supplier(&mut self, supplier: Arc<dyn Supplier>) {
+        self.programs.set_supplier(supplier);
+    }
+
+    /// Adds a program of the supplier's.
+    pub fn add_program(&self, program: UnwindInfo) {
+        self.programs.add(program);
     }
 
     /// Its operating system.
@@ -136,12 +137,12 @@ impl Guest {
             }
             Code::Bpf(it) => (ObjectId::new("[bpf]", ObjectKind::Bpf), it.range.start),
             Code::User(it) => {
-                let known = it.program.and_then(|index| self.identities.get(index as usize));
-                let unknown = || ObjectId {
-                    build_id: it.build_id.to_vec(),
-                    ..ObjectId::new(guest_string(&it.path), ObjectKind::User)
-                };
-                (known.cloned().unwrap_or_else(unknown), it.bias)
+                let (name, build_id, code_digest) =
+                    match it.program.and_then(|index| self.programs.identity(index)) {
+                        Some((path, id, digest)) => (path.into(), id.into(), digest.into()),
+                        None => (guest_string(&it.path), it.build_id.to_vec(), Vec::new()),
+                    };
+                (ObjectId { kind: ObjectKind::User.into(), name, build_id, code_digest }, it.bias)
             }
         }
     }

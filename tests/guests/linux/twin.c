@@ -4,11 +4,15 @@
  */
 #include <dlfcn.h>
 
+#ifndef TURNS
+#define TURNS 100000000
+#endif
+
 static volatile unsigned long sink;
 
 __attribute__((noipa)) static void WORK(void)
 {
-    for (int i = 0; i < 100000000; i++)
+    for (int i = 0; i < TURNS; i++)
         sink += STEP;
 }
 

@@ -2,6 +2,10 @@
 //!
 //! A `dentry` holds one component of a path and points to its folder's. At the root of a mounted
 //! file system the path goes on from the mount point, in the parent mount (fs/d_path.c).
+//!
+//! What a process maps from an overlay is the file in the layer below, with that layer's inode.
+//! Since Linux 6.7 its path is the layer's too, and the one that was opened lies behind it, in a
+//! `backing_file` (fs/file_table.c).
 
 use serde::{Deserialize, Serialize};
 
@@ -28,6 +32,38 @@ pub(super) struct Files {
     mount_vfsmount: u64,
     mount_parent: u64,
     mount_point: u64,
+    user_path: Option<UserPath>,
+}
+
+/// Offsets of the two parts of a `backing_file`'s second path, and of their superblocks.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+struct UserPath {
+    dentry: u64,
+    vfsmount: u64,
+    dentry_superblock: u64,
+    vfsmount_superblock: u64,
+}
+
+impl UserPath {
+    fn new(types: &Types) -> Option<Self> {
+        let path = types.get("backing_file", "user_path")?;
+        Some(Self {
+            dentry: path.checked_add(types.get("path", "dentry")?)?,
+            vfsmount: path.checked_add(types.get("path", "mnt")?)?,
+            dentry_superblock: types.get("dentry", "d_sb")?,
+            vfsmount_superblock: types.get("vfsmount", "mnt_sb")?,
+        })
+    }
+
+    /// The dentry and the vfsmount, if `file` is a backing file. The flag that says so is in no
+    /// type and has moved, so the path is checked instead: its parts are of one file system.
+    fn of(&self, memory: &impl VirtualMemory, file: VirtAddr) -> Option<(VirtAddr, VirtAddr)> {
+        let vfsmount = pointer(memory, file + self.vfsmount)?;
+        let dentry = pointer(memory, file + self.dentry)?;
+        let superblock = pointer(memory, dentry + self.dentry_superblock)?;
+        (pointer(memory, vfsmount + self.vfsmount_superblock)? == superblock)
+            .then_some((dentry, vfsmount))
+    }
 }
 
 impl Files {
@@ -47,15 +83,20 @@ impl Files {
             mount_vfsmount: types.get("mount", "mnt")?,
             mount_parent: types.get("mount", "mnt_parent")?,
             mount_point: types.get("mount", "mnt_mountpoint")?,
+            user_path: UserPath::new(types),
         })
     }
 
     /// The identity of a `struct file`.
     pub fn id(&self, memory: &impl VirtualMemory, file: VirtAddr) -> Option<FileId> {
         let inode = pointer(memory, file + self.file_inode)?;
-        let vfsmount = pointer(memory, file + self.file_vfsmount)?;
+        let own = || {
+            pointer(memory, file + self.file_dentry).zip(pointer(memory, file + self.file_vfsmount))
+        };
+        let (dentry, vfsmount) =
+            self.user_path.as_ref().and_then(|it| it.of(memory, file)).or_else(own)?;
         Some(FileId {
-            dentry: pointer(memory, file + self.file_dentry)?,
+            dentry,
             mount: list::container(vfsmount, self.mount_vfsmount),
             inode: memory.read_u64(inode + self.inode_number)?,
             size: memory.read_u64(inode + self.inode_size)?,

@@ -254,6 +254,6 @@ fn is_image(bytes: &[u8]) -> bool {
         || bytes.contains(&0) && (is_bzimage(bytes) || is_arm_image(bytes) || is_uki(bytes))
 }
 
-fn hex(bytes: &[u8]) -> String {
+pub(super) fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }

@@ -1,8 +1,10 @@
 //! The programs here are compiled by the tests, so their source says what each stack must be.
 
+mod debug_files;
 mod files;
 mod image;
 mod process;
+mod supplied;
 mod walks;
 
 use std::fs;

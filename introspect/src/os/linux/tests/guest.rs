@@ -27,9 +27,9 @@ pub const DENTRY: [u64; 5] =
     [BASE + 0x2000, BASE + 0x2200, BASE + 0x2400, BASE + 0x2600, BASE + 0x2800];
 pub const KPROBE_TABLE: u64 = BASE + 0x3000;
 const NODE: [u64; 4] = [BASE + 0x1000, BASE + 0x1100, BASE + 0x1200, BASE + 0x1300];
-const FILE: u64 = BASE + 0x1600;
+pub const FILE: u64 = BASE + 0x1600;
 const INODE: u64 = BASE + 0x1680;
-const MOUNT: [u64; 2] = [BASE + 0x1700, BASE + 0x1780];
+pub const MOUNT: [u64; 2] = [BASE + 0x1700, BASE + 0x1780];
 
 /// Where modules and BPF programs have their code.
 pub const TEXT: u64 = 0xffff_ffff_c000_0000;
@@ -69,10 +69,10 @@ impl Era {
         btf.structure("file", 8, &[("of_some_driver", 0)]);
         btf.structure("path", 16, &[("mnt", 0), ("dentry", 8)]);
         btf.structure("inode", 16, &[("i_ino", 0), ("i_size", 8)]);
-        btf.structure("dentry", 24, &[("d_parent", 0), ("d_name", 8)]);
+        btf.structure("dentry", 512, &[("d_parent", 0), ("d_name", 8), ("d_sb", 504)]);
         btf.structure("qstr", 16, &[("len", 4), ("name", 8)]);
-        btf.structure("vfsmount", 8, &[("mnt_root", 0)]);
-        btf.structure("mount", 24, &[("mnt_parent", 0), ("mnt_mountpoint", 8), ("mnt", 16)]);
+        btf.structure("vfsmount", 16, &[("mnt_root", 0), ("mnt_sb", 8)]);
+        btf.structure("mount", 32, &[("mnt_parent", 0), ("mnt_mountpoint", 8), ("mnt", 16)]);
 
         let mut module =
             vec![("state", 0), ("list", 8), ("name", 24), ("arch", 88), ("kallsyms", 112)];
@@ -89,6 +89,7 @@ impl Era {
         } else {
             btf.nested("pcpu_hot", 64, &[("current_task", 8)]);
             btf.structure("fgraph_ops", 16, &[("entryfunc", 0), ("idx", 8)]);
+            btf.structure("backing_file", 48, &[("file", 0), ("user_path", 32)]);
             module.push(("mem", 128));
             kallsyms.push(("typetab", 24));
             btf.structure("module_memory", 16, &[("base", 0), ("size", 8)]);

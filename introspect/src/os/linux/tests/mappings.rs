@@ -50,6 +50,17 @@ fn a_path_crosses_mount_points() {
 }
 
 #[test]
+fn a_backing_file_has_the_path_that_was_opened_and_its_neighbour_in_memory_gives_none() {
+    let mut guest = Guest::new(Era::New);
+    guest.words(FILE + 32, &[MOUNT[0] + 16, DENTRY[1]]);
+    guest.words(MOUNT[0] + 24, &[BASE]);
+    for (superblock, expected) in [(BASE, "/usr"), (BASE + 8, "/usr/lib/libc.so.6")] {
+        guest.words(DENTRY[1] + 504, &[superblock]);
+        assert_eq!(path(&guest), expected);
+    }
+}
+
+#[test]
 fn a_long_path_keeps_its_end() {
     let mut guest = Guest::new(Era::New);
     guest.dentry(DENTRY[3], DENTRY[2], format!("{}z", "a".repeat(254)).as_bytes());

@@ -12,6 +12,7 @@ use std::collections::HashMap;
 const WANTED: &[&str] = &[
     "arch_optimized_insn",
     "arch_specific_insn",
+    "backing_file",
     "bpf_ksym",
     "dentry",
     "fgraph_ops",
