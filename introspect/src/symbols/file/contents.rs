@@ -4,8 +4,8 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
-use super::is_image;
-use crate::image::{Compression, file, is_arm_image, packed};
+use super::{is_image, listing};
+use crate::image::{Compression, elf, file, is_arm_image, packed};
 
 /// A `vmlinux` with DWARF can pass 1 GiB.
 pub(super) const MAX_IMAGE_MIB: u64 = 4096;
@@ -43,15 +43,18 @@ impl Contents {
     }
 }
 
-/// The start of what `file` holds, unpacked.
-pub(super) fn head(file: &File) -> Option<Vec<u8>> {
-    let mut bytes = Vec::new();
-    file.take(HEAD_SIZE).read_to_end(&mut bytes).ok()?;
-    if Compression::of(&bytes).is_none() {
-        return Some(bytes);
+/// Whether `file`, which has no ELF header that we can use, starts as a symbol file does.
+pub(super) fn may_have_names(file: &File) -> Option<bool> {
+    let mut head = Vec::new();
+    file.take(HEAD_SIZE).read_to_end(&mut head).ok()?;
+    if head.starts_with(elf::MAGIC) {
+        return Some(false);
     }
-    file.take(PACKED_HEAD_SIZE).read_to_end(&mut bytes).ok()?;
-    packed::head(&bytes, HEAD_SIZE).ok()
+    if Compression::of(&head).is_some() {
+        file.take(PACKED_HEAD_SIZE).read_to_end(&mut head).ok()?;
+        head = packed::head(&head, HEAD_SIZE).ok()?;
+    }
+    Some(is_image(&head) || listing::begins(&head))
 }
 
 /// No listing holds a NUL, so the head is enough to have an initrd or a disk refused.

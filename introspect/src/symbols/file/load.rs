@@ -18,7 +18,7 @@ use std::time::SystemTime;
 use walkdir::WalkDir;
 
 use super::contents::{self, Contents, MAX_IMAGE_MIB};
-use super::{Identity, ModuleFile, SymbolFile, SymbolFileError, is_image, listing};
+use super::{Identity, ModuleFile, SymbolFile, SymbolFileError};
 use crate::image::elf::Elf;
 use crate::image::elf::relocatable::is_relocatable;
 use crate::image::file;
@@ -150,10 +150,7 @@ impl SymbolFiles {
         }
         let file = File::open(path).ok()?;
         let may_fit = match Header::in_file(|at, into| file.read_exact_at(into, at).ok()) {
-            None => {
-                let head = contents::head(&file)?;
-                is_image(&head) && !is_relocatable(&head) || listing::begins(&head)
-            }
+            None => contents::may_have_names(&file)?,
             // Some tools leave a debug file's id where only its section headers find it.
             Some(header) if header.build_id().is_empty() && !header.holds_code() => true,
             Some(header) if kernel.takes_for_program(&header) => {
