@@ -109,7 +109,7 @@ fn shares_keep_writes_only_with_rw() {
 /// Every request is an exit, so this profile misses none.
 fn a_packed_command_asks_the_host_for_nothing() {
     let dir = Scratch::new();
-    let words = format!("monitor -e exits -c 1 --timeout 300 --kernel {} --", kernel("6.12-cloud"));
+    let words = format!("monitor -e exits,=1 --timeout 300 --kernel {} --", kernel("6.12-cloud"));
     let asks = |command: &str| {
         dir.run(&format!("{words} {command}")).expect(0);
         dir.run("analyze --format folded").expect(0).stdout().contains("virtio_fs")

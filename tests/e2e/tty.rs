@@ -49,7 +49,7 @@ fn a_bare_shell_has_job_control_and_follows_the_window() {
     shell.resize(90);
     shell.wait_for(|it| it.contains("24 90") && is_at_prompt(it));
 
-    shell.type_in("top\n");
+    shell.type_in("top -p $$\n");
     shell.wait_for(|it| it.contains("%CPU") && it.contains(" bash"));
     shell.type_in("q");
     shell.wait_for(is_at_prompt);

@@ -42,6 +42,7 @@ fn under_load<T: Send>(core: usize, work: impl FnOnce() -> T + Send) -> T {
 }
 
 /// The guest's second function has a third of a core at best. Each must get its share of the work.
+/// They take turns, since the speed of a shared core drifts, and work stands for time only at one speed.
 fn shares_follow_the_work(accel: &str, rates: [u32; 3]) {
     let allowed = sched_getaffinity(None).unwrap();
     let core = (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core)).unwrap();
@@ -52,7 +53,11 @@ fn shares_follow_the_work(accel: &str, rates: [u32; 3]) {
         let mut child = dir.vmm(&words, &["--timeout", "100"]).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
         let mut rounds = || lines.next().unwrap().unwrap().trim().parse::<f64>().unwrap();
-        let work = [rounds(), under_load(core, &mut rounds)];
+        let mut work = [0.0; 2];
+        for _ in 0..5 {
+            work[0] += rounds();
+            work[1] += under_load(core, &mut rounds);
+        }
         finish(child, b"").expect(0);
 
         let report = dir.report("");

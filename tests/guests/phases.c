@@ -1,4 +1,4 @@
-/* Does the same work in first() and then in second(), and prints how much after each. */
+/* Does the same work in first() and in second(), by turns, and prints how much after each. */
 #include "runtime.h"
 
 static inline __attribute__((always_inline)) uint64_t work(uint64_t milliseconds)
@@ -14,19 +14,21 @@ static inline __attribute__((always_inline)) uint64_t work(uint64_t milliseconds
 
 __attribute__((noipa, aligned(4096))) uint64_t first(void)
 {
-    return work(3000);
+    return work(600);
 }
 
 __attribute__((noipa, aligned(4096))) uint64_t second(void)
 {
-    return work(7500);
+    return work(1500);
 }
 
 int main(void)
 {
-    print_u64(first());
-    print("\n");
-    print_u64(second());
-    print("\n");
+    for (int turn = 0; turn < 5; turn++) {
+        print_u64(first());
+        print("\n");
+        print_u64(second());
+        print("\n");
+    }
     return 0;
 }

@@ -52,6 +52,8 @@ pub(super) struct Interval {
     pub(super) on_core_ns: u64,
     /// Ready to run, and without a core.
     pub(super) waiting_ns: u64,
+    /// The part of that in which the host, itself a guest, had no core.
+    stolen_ns: u64,
     /// Halted, or blocked in the VMM.
     pub(super) asleep_ns: u64,
 }
@@ -67,25 +69,28 @@ impl ThreadClock {
         let on_core_ns = advance(&mut self.on_core_ns, thread_time_ns());
         let wall_ns = advance(&mut self.wall_ns, monotonic_ns());
         let off_core_ns = wall_ns.saturating_sub(on_core_ns);
-        let waiting_ns = if off_core_ns > CLOCK_SKEW_NS { self.waited(off_core_ns) } else { 0 };
+        let queued_ns =
+            if off_core_ns > CLOCK_SKEW_NS { self.queued(off_core_ns) } else { Some(0) };
+        let waiting_ns = queued_ns.unwrap_or(off_core_ns);
         Interval {
             on_core_ns: on_core_ns.min(wall_ns),
             waiting_ns,
+            stolen_ns: if queued_ns.is_none() { off_core_ns } else { 0 },
             asleep_ns: off_core_ns - waiting_ns,
         }
     }
 
-    /// The part of the last `off_core_ns` in which the thread was ready to run.
-    fn waited(&mut self, off_core_ns: u64) -> u64 {
-        let Some([waiting_ns, turns]) = self.read_schedstat() else { return 0 };
+    /// The part of the last `off_core_ns` in which the thread was ready to run. `None` if it never
+    /// left its core, so that all of it was stolen.
+    fn queued(&mut self, off_core_ns: u64) -> Option<u64> {
+        let Some([waiting_ns, turns]) = self.read_schedstat() else { return Some(0) };
         let added_ns = advance(&mut self.waiting_ns, waiting_ns);
         if advance(&mut self.turns, turns) == 0 && self.early_ns == 0 {
-            // It never left its core. The host is a guest too, and its own vCPU was preempted.
-            return off_core_ns;
+            return None;
         }
         let known_ns = added_ns + self.early_ns;
         self.early_ns = known_ns.saturating_sub(off_core_ns).min(added_ns);
-        known_ns.min(off_core_ns)
+        Some(known_ns.min(off_core_ns))
     }
 
     fn read_schedstat(&self) -> Option<[u64; 2]> {
@@ -102,7 +107,8 @@ pub(super) struct Times {
     /// Running the guest, halted or in the VMM.
     pub(super) own_ns: u64,
     pub(super) waiting_ns: u64,
-    pub(super) sampling_ns: u64,
+    /// What perf's clocks count although the guest does not get it: samples, and stolen time.
+    pub(super) overhead_ns: u64,
 }
 
 /// One vCPU's clock, with the alarm that kicks it.
@@ -222,6 +228,7 @@ impl<'a> VcpuClock<'a> {
     /// A halted vCPU is woken only for our kick, so its wait for a core is still idle time.
     fn interval(&mut self, state: VcpuState) -> Interval {
         let mut interval = self.thread.interval();
+        self.times.overhead_ns += interval.stolen_ns;
         if state == VcpuState::Idle {
             interval.asleep_ns += std::mem::take(&mut interval.waiting_ns);
         }
@@ -230,7 +237,7 @@ impl<'a> VcpuClock<'a> {
 
     fn account(&mut self, waiting_ns: u64, sampling_ns: u64) {
         self.times.waiting_ns += waiting_ns;
-        self.times.sampling_ns += sampling_ns;
+        self.times.overhead_ns += sampling_ns;
         self.tally.waiting_ns.add(waiting_ns);
         self.tally.sampling_ns.add(sampling_ns);
     }

@@ -46,10 +46,10 @@ pub(super) struct HostCounter {
     /// `None` for a clock, which also counts while samples are taken.
     speed: Option<Speed>,
     last: Reading,
-    /// The count as the pacer sees it: a clock's is without the time of samples.
+    /// The count as the pacer sees it: a clock's is without the overhead.
     count: u64,
-    /// How much of that time has been taken off.
-    sampling_ns: u64,
+    /// How much overhead has been taken off.
+    overhead_ns: u64,
 }
 
 impl HostCounter {
@@ -66,7 +66,7 @@ impl HostCounter {
 
     fn of(perf: PerfEvent, event: &Event, pacer: Option<Pacer>) -> Self {
         let speed = (event.measure != Measure::Time).then(Speed::default);
-        Self { event: perf, pacer, speed, last: Reading::default(), count: 0, sampling_ns: 0 }
+        Self { event: perf, pacer, speed, last: Reading::default(), count: 0, overhead_ns: 0 }
     }
 
     /// Starts a span. [`Self::arm`] must follow before it is switched on.
@@ -83,8 +83,8 @@ impl HostCounter {
         let added = now.since(&std::mem::replace(&mut self.last, now));
         tally.enabled_ns.add(added.enabled_ns);
         tally.counting_ns.add(added.running_ns);
-        let sampling_ns = advance(&mut self.sampling_ns, clock.times.sampling_ns);
-        let added = added.count.saturating_sub(if self.speed.is_none() { sampling_ns } else { 0 });
+        let overhead_ns = advance(&mut self.overhead_ns, clock.times.overhead_ns);
+        let added = added.count.saturating_sub(if self.speed.is_none() { overhead_ns } else { 0 });
         self.count += added;
         added
     }
