@@ -36,6 +36,11 @@ impl Stacks {
         Self(lines.map(|(stack, count)| (stack.to_owned(), count.parse().unwrap())).collect())
     }
 
+    /// Those that lack `part`.
+    pub fn without(&self, part: &str) -> Self {
+        Self(self.0.iter().filter(|it| !it.0.contains(part)).cloned().collect())
+    }
+
     /// The samples whose stack has these `parts` in this order.
     pub fn through(&self, parts: &[&str]) -> f64 {
         let has = |stack: &str| {
@@ -134,11 +139,14 @@ fn programs_modules_and_bpf_get_their_names(name: &str) {
     let words = copies.map(|it| format!("--copy-in {it}")).join(" ");
     // The programs take turns on one vCPU, so they get half each however busy the machine is.
     // Each module measures its own routines as it loads, and the second gets the first's addresses.
+    // That takes xor only some milliseconds, which one sample may span, and none if there is AVX.
     let script = "set -e; busybox taskset 1 ./roaming & a=$!; busybox taskset 1 ./shares & b=$!
         read enough; kill $a $b; ./bpf
-        busybox insmod raid6_pq.ko; busybox rmmod raid6_pq; busybox insmod xor.ko; busybox rmmod xor";
+        busybox insmod raid6_pq.ko; busybox rmmod raid6_pq
+        for turn in $(busybox seq 20); do busybox insmod xor.ko; busybox rmmod xor; done";
     let command = ["--timeout", "300", "--kernel", &kernel(name), "--", "sh", "-c", script];
-    let mut child = dir.vmm(&format!("monitor --cpus 2 {words}"), &command).spawn().unwrap();
+    let mut child =
+        dir.vmm(&format!("monitor --cpus 2 --append noxsave {words}"), &command).spawn().unwrap();
     // With so many samples, 3 points are over four sigma.
     let is_at_work = |row: &Value| row["symbol"] == "heavy" || row["symbol"] == "light";
     while child.try_wait().unwrap().is_none()
