@@ -34,6 +34,7 @@ mod live;
 mod names;
 mod netbsd;
 mod notices;
+mod perf_maps;
 mod profile;
 mod rows;
 mod symbol_files;

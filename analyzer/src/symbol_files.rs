@@ -50,11 +50,13 @@ impl Profile {
         if paths.is_empty() {
             return Ok(());
         }
-        let files = self.load(paths)?;
+        let (mut batch, mut paths) = (Batch::default(), paths.to_vec());
+        paths.retain(|path| self.read_perf_map(path, &mut batch).is_none());
+        let files = self.load(&paths)?;
         let module_lines = self.match_modules(&files.modules)?;
         let files = ObjectFiles::from(&files);
         let mut symbolizer = Symbolizer::after(self.strings.len(), self.locations);
-        let (mut batch, mut sources) = (Batch::default(), HashSet::default());
+        let mut sources = HashSet::default();
         for (object, frames) in self.frames_by_build().into_values() {
             let symbols = files.load(object);
             for (frame, position) in frames {

@@ -44,6 +44,15 @@ printf '\20' | dd of=Image bs=1 seek=17 conv=notrunc status=none
 echo 'void g(void); void f(void) { g(); }' | cc -xc -shared -nostdlib -Wl,-z,noseparate-code -o so -
 xz -0 <so >mini
 objcopy --add-section .gnu_debugdata=mini --add-gnu-debuglink=so so stripped
+for machine in "cc -m32" arm-linux-gnueabihf-gcc; do
+    echo 'void g(void); void f(void) { g(); }' |
+        $machine -xc -shared -fPIC -nostdlib -Wl,-z,noseparate-code -o "so32-${machine%%[ -]*}" -
+done
+# Go's table, with one function of 8 bytes that has a frame.
+perl -e 'print pack "V C4 Q8 a8 C8 V4 V11", 0xfffffff1, 0, 0, 1, 8, 1, 0, hex shift, 72, 0, 0,
+    80, 88, "main.f", 0, 2, 2, 32, 6, 0, 0, 0, 0, 16, 8, 0, 0, 0, 0, 0, 1, (0) x 5, 512' \
+    "$(objdump -h so | awk '$2 == ".text" { print $4 }')" >table
+objcopy --add-section .gopclntab=table so go
 echo x86-32 | cpio -o -H newc --quiet >initrd
 perl -e 'print pack "V*", 0x1badb002, 1 << 16, -0x1baeb002, (1 << 20) x 2, 0, 0, 1 << 20' >flat
 printf '.section .modinfo\n.text\nf: nop\ng: nop\n' | cc -g -gz -c -xassembler -o module -
@@ -57,7 +66,7 @@ seed() { { perl -e "print chr($1), chr(0) x 12"; cat; } >"$corpus/$2-$1"; }
 payload() { $1 <"$2"; [ "$1" = gzip ] || perl -e 'print pack "V", -s shift' "$2"; }
 
 for file in dwarf btf btf-layout x86-32 arm64 arm64-bare arm-bare packed-dwarf narrowed \
-    Image so stripped flat module uki frame; do
+    Image so so32-cc so32-arm go stripped flat module uki frame; do
     seed 0 "file-$file" <$file
 done
 seed 1 plain <btf

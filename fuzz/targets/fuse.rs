@@ -38,7 +38,9 @@ impl Request {
             match field {
                 Field::Small(value) => bytes.extend(u64::from(*value).to_le_bytes()),
                 Field::Word(value) => bytes.extend(value.to_le_bytes()),
-                Field::Name(index) => bytes.extend(NAMES[usize::from(index % 8)].bytes().chain([0])),
+                Field::Name(index) => {
+                    bytes.extend(NAMES[usize::from(index % 8)].bytes().chain([0]))
+                }
                 Field::Bytes(more) => bytes.extend(more),
             }
         }
@@ -83,7 +85,9 @@ libfuzzer_sys::fuzz_target!(|requests: Vec<Request>| {
     symlink("../secret", path("ro/b")).unwrap();
     let state = || {
         let status = |name| path(name).metadata().unwrap();
-        ["", "secret", "ro", "ro/a"].map(status).map(|it| (it.mode(), it.len(), it.nlink(), it.mtime_nsec()))
+        ["", "secret", "ro", "ro/a"]
+            .map(status)
+            .map(|it| (it.mode(), it.len(), it.nlink(), it.mtime_nsec()))
     };
     let before = state();
 

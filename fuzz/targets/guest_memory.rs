@@ -90,7 +90,9 @@ fn records(is_new: bool, addresses: &[Word], damage: Damage) {
     let (layout, bytes) = &GUESTS[usize::from(is_new)];
     let memory = Memory::new(vec![(made_up::BASE, bytes.clone())], damage);
     let mut reader = Reader::new(layout);
-    reader.task(&memory, made_up::BIAS, VirtAddr(made_up::PER_CPU));
+    let task = reader.task(&memory, made_up::BIAS, VirtAddr(made_up::PER_CPU));
+    let map = reader.perf_map(&memory, made_up::BIAS, VirtAddr(made_up::TASK));
+    map.map(|it| it.read(&memory, it.size.wrapping_sub(0x1010), &mut [0; 32]));
     let usual = [made_up::TEXT, made_up::BPF_TEXT, made_up::TEXT, PROGRAM, STACK];
     for address in addresses.iter().take(4).map(|&it| memory.word(it)).chain(usual) {
         reader.running_task(&memory, made_up::BIAS, VirtAddr(address));
@@ -98,6 +100,10 @@ fn records(is_new: bool, addresses: &[Word], damage: Damage) {
         reader.kprobe_slot(&memory, made_up::BIAS, VirtAddr(address));
         let code = reader.code(&memory, made_up::BIAS, VirtAddr(address));
         assert!(code.as_ref().map(linux::Code::range).is_none_or(|it| it.contains(&address)));
+        if let Some(mappings) = task.and_then(|task| reader.mappings_of(&memory, &task)) {
+            mappings
+                .undo_probe(Frame { address: VirtAddr(address), is_return: address & 1 == 0 }, 0);
+        }
         let mappings = reader.mappings(&memory, VirtAddr(made_up::MM)).unwrap();
         if let Some(mapped) = mappings.find(VirtAddr(address)) {
             assert!(mapped.range.contains(&address));
@@ -123,13 +129,25 @@ fn user(is_arm64: bool, is_new: Option<bool>, registers: [Word; 4], cfi: &[u8], 
     let frames = RefCell::new(Vec::new());
     let visit = |frame| frames.borrow_mut().push(frame);
     // The second walk finds the caches filled.
-    for _ in 0..2 {
+    for is_32_bit in [false, false, true] {
         if is_arm64 {
-            let from = memory.arm64(registers, 48);
+            let mut from = memory.arm64(registers, 48);
+            let arm64::Registers { ip, sp, fp, lr } = from.registers;
+            let x = |number| {
+                Some(if number == 13 {
+                    sp
+                } else if number == 14 {
+                    lr
+                } else {
+                    fp
+                })
+            };
+            from.aarch32 = arm64::Aarch32::new(ip, 0, x).filter(|_| is_32_bit);
             walker.walk(&programs, &memory, mappings, &from, MAX_FRAMES, |it, _| visit(it));
             walker.walk_image(&programs, &memory, &from, MAX_FRAMES, visit);
         } else {
-            let from = memory.x86(registers);
+            let mut from = memory.x86(registers);
+            from.is_32_bit = is_32_bit;
             walker.walk(&programs, &memory, mappings, &from, MAX_FRAMES, |it, _| visit(it));
             walker.walk_image(&programs, &memory, &from, MAX_FRAMES, visit);
         }

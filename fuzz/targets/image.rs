@@ -13,9 +13,9 @@ use tprof_introspect::image::{ElfImage, Kernel, LoadPlan};
 use tprof_introspect::os::linux::Layout;
 use tprof_introspect::os::linux::entry::Entry;
 use tprof_introspect::symbols::ModuleLines;
-use tprof_introspect::symbols::{DebugFiles, ObjectFiles};
 use tprof_introspect::symbols::dwarf::DebugInfo;
 use tprof_introspect::symbols::file::{ModuleFile, SymbolFile};
+use tprof_introspect::symbols::{DebugFiles, ObjectFiles};
 use tprof_introspect::unwind::Rules;
 use tprof_introspect::user::{Program, Programs};
 use tprof_profile::{Object, ObjectKind};
@@ -60,7 +60,7 @@ fn kernel(kernel: &Kernel) {
     }
     Rules::of(kernel, symbols);
     Layout::of(kernel, symbols, None);
-    Program::vdso(kernel);
+    Program::vdsos(kernel);
     let source = DebugInfo::new(kernel.elf());
     for symbol in symbols.iter().take(4) {
         Entry::all(kernel, symbols, symbol.name);
@@ -81,10 +81,12 @@ fn module(file: ModuleFile) {
 fn programs(programs: Vec<Program>) {
     programs.iter().map(Program::symbols).for_each(check_table);
     let (guest_programs, debug_files) = (&programs[..], DebugFiles::default());
-    let files = ObjectFiles { guest_programs, debug_files: Some(&debug_files), ..Default::default() };
+    let files =
+        ObjectFiles { guest_programs, debug_files: Some(&debug_files), ..Default::default() };
     for program in programs.iter().take(4) {
         let mut object = Object::new(program.path(), ObjectKind::User);
-        (object.build_id, object.code_digest) = (program.build_id().into(), program.code_digest().into());
+        (object.build_id, object.code_digest) =
+            (program.build_id().into(), program.code_digest().into());
         files.debug_link_crc(&object);
         check_table(&files.symbol_table(&object));
     }

@@ -58,6 +58,12 @@ pub trait VirtualMemory {
     /// Fills `into` from `at`, or gives `None` if any of it is not mapped to RAM.
     fn read(&self, at: VirtAddr, into: &mut [u8]) -> Option<()>;
 
+    /// Like [`PhysicalMemory::read`], for RAM that is known only by its physical address. A copy
+    /// of some pages has none.
+    fn read_physical(&self, _at: PhysAddr, _into: &mut [u8]) -> Option<()> {
+        None
+    }
+
     /// Reads one byte.
     fn read_u8(&self, at: VirtAddr) -> Option<u8> {
         read_array(self, at).map(u8::from_le_bytes)

@@ -41,8 +41,7 @@ impl Image {
         symbol_files: &[PathBuf],
     ) -> Result<Self, Error> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let own = kernel.program(&name);
-        let (symbols, programs) = (Arc::new(kernel.symbols().clone()), own.into_iter().collect());
+        let (symbols, programs) = (Arc::new(kernel.symbols().clone()), kernel.programs(&name));
         let (built, (debug_elf, given, modules, debug_files)) =
             (file::modified(path), Default::default());
         let mut image =

@@ -32,6 +32,7 @@ mod pmu;
 mod probes;
 mod refusals;
 mod reports;
+mod runtimes;
 mod sampling;
 mod setup;
 mod shared_names;
@@ -87,6 +88,7 @@ fn main() {
         shipped::tests,
         stacks::tests,
         tracers::tests,
+        runtimes::tests,
         linux_pmu::tests,
         arm_profiles::tests,
         arm_pmu::tests,

@@ -6,7 +6,7 @@ use crate::support::{Arm, Needs, Scratch, trial};
 use crate::trials;
 
 pub fn tests() -> Vec<Trial> {
-    let mut tests = trials![Needs::Nothing; arm64_has_its_real_callers_and_32_bit_stacks_are_cut];
+    let mut tests = trials![Needs::Nothing; arm64_has_its_real_callers];
     for (name, is_new) in [("6.1-cloud", false), ("6.12-cloud", true)] {
         let label = format!("x86_has_its_real_callers::{name}");
         let test = move || x86_has_its_real_callers(name, is_new);
@@ -75,23 +75,14 @@ fn x86_has_its_real_callers(kernel: &str, is_new: bool) {
     }
 }
 
-fn arm64_has_its_real_callers_and_32_bit_stacks_are_cut() {
+fn arm64_has_its_real_callers() {
     let dir = Scratch::new();
     dir.arm_program(Arm::Bits64, "tracers", "-DREADS=30000 -DFPROBE=false -DOPTIMIZE=false");
-    dir.arm_program(Arm::Bits32, "narrow", "");
-    let words = "monitor -F 4000 --copy-in tracers --copy-in narrow";
-    dir.arm_linux(Arm::Bits64, words, "./tracers && ./narrow").expect(0);
+    dir.arm_linux(Arm::Bits64, "monitor -F 4000 --copy-in tracers", "./tracers").expect(0);
     let (graph, kretprobe) = ("ftrace_return_to_handler", "kretprobe_trampoline_handler");
     assert_real_callers(&dir, "kretprobe", &[kretprobe]);
     assert_real_callers(&dir, "both", &[kretprobe, graph]);
     assert_real_callers(&dir, "graph", &[graph]);
     assert_real_callers(&dir, "function", &["ftrace_caller", "function_trace_call"]);
     assert_real_callers(&dir, "kprobe", &["kprobe_dispatcher"]);
-
-    // Until `execve` returns, its stack is that of the 64-bit shell.
-    let mut narrow = stacks(&dir, "narrow");
-    narrow.retain(|it| !it.0.iter().any(|frame| frame.starts_with("el0t_64")));
-    let is_in_kernel = |frames: &[String]| frames.iter().any(|it| it == "el0t_32_sync");
-    assert!(narrow.iter().any(|it| is_in_kernel(&it.0)) && narrow.iter().any(|it| it.0.len() == 3));
-    assert!(narrow.iter().all(|it| it.0[1] == "[cut]"), "{narrow:?}");
 }

@@ -172,7 +172,7 @@ fn x86_code_is_decoded_as_wide_as_it_ran() {
         (Some(16), "0x0 inc %ax\n0x1 mov $0x1,%ax\n0x4 nop\n0x5 nop\n0x6 ret\n"),
     ] {
         let mut batch = batch(&[0x40, 0xb8, 0x01, 0x00, 0x90, 0x90, 0xc3], &[0]);
-        batch.frames[0].x86_bits = bits;
+        batch.frames[0].narrow_bits = bits;
         assert_has(&list(batch, "f"), rows);
     }
 }

@@ -71,13 +71,17 @@ impl Memory {
     pub fn x86(&self, [ip, sp, bp, others]: [Word; 4]) -> Registers {
         let mut general = [self.word(others); 16];
         (general[Registers::SP], general[Registers::BP]) = (self.word(sp), self.word(bp));
-        Registers { ip: self.word(ip), general }
+        Registers { ip: self.word(ip), general, is_32_bit: false }
     }
 
     pub fn arm64(&self, words: [Word; 4], address_bits: u8) -> arm64::Thread {
         let [ip, sp, fp, lr] = words.map(|it| self.word(it));
         let address_bits = [address_bits.into(); 2];
-        arm64::Thread { registers: arm64::Registers { ip, sp, fp, lr }, address_bits }
+        arm64::Thread {
+            registers: arm64::Registers { ip, sp, fp, lr },
+            address_bits,
+            aarch32: None,
+        }
     }
 
     fn fill(&self, at: u64, into: &mut [u8]) -> Option<()> {

@@ -112,12 +112,12 @@ impl Kernel {
         }
     }
 
-    /// The code in this file that is unwound as a program: Linux's vDSO, or the whole of a
+    /// The code in this file that is unwound as a program: Linux's vDSOs, or the whole of a
     /// bare-metal kernel, which is called `name`.
-    pub fn program(&self, name: &str) -> Option<Program> {
+    pub fn programs(&self, name: &str) -> Vec<Program> {
         match self.os() {
-            OsKind::Linux => Program::vdso(self),
-            OsKind::Bare => Program::of_bare_kernel(name, self),
+            OsKind::Linux => Program::vdsos(self),
+            OsKind::Bare => Program::of_bare_kernel(name, self).into_iter().collect(),
         }
     }
 }

@@ -69,6 +69,10 @@ impl<M: PhysicalMemory, P: Translate> VirtualMemory for AddressSpace<'_, M, P> {
         }
         self.memory.read(self.translate(at)?, into)
     }
+
+    fn read_physical(&self, at: PhysAddr, into: &mut [u8]) -> Option<()> {
+        self.memory.read(at, into)
+    }
 }
 
 /// Entry number `index` of a table whose entries have `WIDTH` bytes.

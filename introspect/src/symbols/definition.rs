@@ -47,7 +47,11 @@ pub(crate) struct Definition {
 impl Definition {
     pub fn new(address: u64, size: u64, kind: Kind, binding: Binding, name: &str) -> Self {
         let name = &name[..name.floor_char_boundary(MAX_NAME_LENGTH)];
-        let name = demangle(name).map_or_else(|| name.into(), Arc::from);
+        // mold has symbols of its own for PLT stubs.
+        let name = match name.strip_suffix("$plt").or_else(|| name.strip_suffix("$pltgot")) {
+            Some(callee) => format!("{}@plt", demangle(callee).as_deref().unwrap_or(callee)).into(),
+            None => demangle(name).map_or_else(|| name.into(), Arc::from),
+        };
         Self { address, size, kind, binding, name }
     }
 

@@ -1,10 +1,10 @@
 //! Steps to a caller on AArch64 where there is no call frame information: by the link register or
 //! by a frame record, as [`unwind::arm64`](crate::unwind::arm64) explains.
 
-use super::state::{Isa, State, Value};
+use super::state::{CachedExit, Isa, State, Value};
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::unwind::Frame;
-use crate::unwind::arm64::{self, Registers, Thread};
+use crate::unwind::arm64::{self, Aarch32, Registers, Thread};
 
 /// DWARF's numbers.
 const FP: usize = 29;
@@ -17,8 +17,13 @@ const SIGNAL_REGISTERS: u64 = 128 + 176 + 8;
 
 impl Isa for Thread {
     type General = [Value; 32];
+    type Narrow = Aarch32;
     const SP: usize = 31;
     const IP: usize = 32;
+
+    fn narrow(&self) -> Option<Aarch32> {
+        self.aarch32
+    }
 
     fn leaf(&self) -> State<Self> {
         let Registers { ip, sp, fp, lr } = self.registers;
@@ -29,7 +34,12 @@ impl Isa for Thread {
         VirtAddr(self.strip(saved))
     }
 
-    fn guess(&self, memory: &impl VirtualMemory, callee: &State<Self>) -> Option<State<Self>> {
+    fn guess(
+        &self,
+        memory: &impl VirtualMemory,
+        callee: &State<Self>,
+        _: Option<&mut CachedExit>,
+    ) -> Option<State<Self>> {
         let (ip, fp, sp) = (callee.frame.address, callee.register(FP), callee.register(Self::SP));
         let returning = |address, fp, sp| {
             let is_called = Self::follows_call(memory, address) != Some(false);

@@ -18,7 +18,7 @@ use gimli::{
 };
 use serde::{Deserialize, Serialize};
 
-use super::state::{Isa, State, Value};
+use super::state::{CachedExit, Isa, State, Value};
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::unwind::Frame;
 
@@ -32,7 +32,6 @@ const REGISTERS: usize = 32;
 const CACHED_ROWS: usize = 509;
 /// This only adds `DW_CFA_AARCH64_negate_ra_state`, whose code means nothing on x86-64.
 const VENDOR: Vendor = Vendor::AArch64;
-const ENCODING: Encoding = Encoding { address_size: 8, format: gimli::Format::Dwarf32, version: 4 };
 
 /// `.eh_frame` or `.debug_frame`.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -40,6 +39,7 @@ pub(super) struct Section {
     pub address: u64,
     #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
+    pub is_32_bit: bool,
 }
 
 impl Section {
@@ -47,14 +47,20 @@ impl Section {
         BaseAddresses::default().set_eh_frame(self.address)
     }
 
+    fn address_size(&self) -> u8 {
+        if self.is_32_bit { 4 } else { 8 }
+    }
+
     fn as_eh_frame(&self) -> EhFrame<Reader<'_>> {
         let mut section = EhFrame::new(&self.bytes, LittleEndian);
+        section.set_address_size(self.address_size());
         section.set_vendor(VENDOR);
         section
     }
 
     fn as_debug_frame(&self) -> DebugFrame<Reader<'_>> {
         let mut section = DebugFrame::new(&self.bytes, LittleEndian);
+        section.set_address_size(self.address_size());
         section.set_vendor(VENDOR);
         section
     }
@@ -89,7 +95,8 @@ pub(super) struct Cfi {
 
 /// Where the functions start that the `.eh_frame` at `address` describes.
 pub(crate) fn function_starts(address: u64, eh_frame: &[u8]) -> impl Iterator<Item = u64> + use<> {
-    let cfi = Cfi::new(Section { address, bytes: eh_frame.to_vec() }, Section::default());
+    let eh_frame = Section { address, bytes: eh_frame.to_vec(), is_32_bit: false };
+    let cfi = Cfi::new(eh_frame, Section::default());
     cfi.entries.into_iter().map(|entry| entry.code.start)
 }
 
@@ -229,6 +236,11 @@ impl Row {
         self.rule(self.returns_by) == Some(&RegisterRule::Undefined)
     }
 
+    /// Whether the caller may be on another stack.
+    pub fn sets_stack_pointer<A: Isa>(&self) -> bool {
+        self.rule(A::SP).is_some()
+    }
+
     /// Turns `state` into its caller's if this is a plain row, as nearly all are: amid a function
     /// that has done no more than push registers. Otherwise `state` is left for [`Self::caller`].
     pub fn step_plainly<A: Isa>(
@@ -239,19 +251,19 @@ impl Row {
     ) -> Option<()> {
         let CfaRule::RegisterAndOffset { register, offset } = self.cfa else { return None };
         let return_offset = self.plain_return?;
-        if self.rule(A::SP).is_some() {
+        if self.sets_stack_pointer::<A>() {
             return None;
         }
         let cfa = state.register(register.0.into()).get(memory)?.wrapping_add_signed(offset);
         (cfa > state.register(A::SP).least(memory)?).then_some(())?;
-        let saved = memory.read_u64(VirtAddr(cfa.wrapping_add_signed(return_offset)))?;
+        let saved = A::saved_at(cfa.wrapping_add_signed(return_offset)).get(memory)?;
 
         state.frame = Frame { address: isa.code_address(saved), is_return: true };
         let general = state.general.as_mut();
         general[A::SP] = Value::Is(cfa);
         for (number, rule) in &self.rules {
             if let (Some(value), RegisterRule::Offset(offset)) = (general.get_mut(*number), rule) {
-                *value = Value::SavedAt(cfa.wrapping_add_signed(*offset));
+                *value = A::saved_at(cfa.wrapping_add_signed(*offset));
             }
         }
         Some(())
@@ -278,10 +290,10 @@ impl Row {
         };
         let recover = |number, rule: &RegisterRule<usize>| match rule {
             RegisterRule::SameValue => Some(state.register(number)),
-            RegisterRule::Offset(offset) => Some(Value::SavedAt(cfa.wrapping_add_signed(*offset))),
+            RegisterRule::Offset(offset) => Some(A::saved_at(cfa.wrapping_add_signed(*offset))),
             RegisterRule::ValOffset(offset) => Some(Value::Is(cfa.wrapping_add_signed(*offset))),
             RegisterRule::Register(other) => Some(state.register(other.0.into())),
-            RegisterRule::Expression(it) => evaluate(it, Some(cfa)).map(Value::SavedAt),
+            RegisterRule::Expression(it) => evaluate(it, Some(cfa)).map(A::saved_at),
             RegisterRule::ValExpression(it) => evaluate(it, Some(cfa)).map(Value::Is),
             _ => None,
         };
@@ -303,14 +315,15 @@ impl Row {
     }
 }
 
-fn evaluate(
+fn evaluate<A: Isa>(
     code: &[u8],
     cfa: Option<u64>,
     memory: &impl VirtualMemory,
-    state: &State<impl Isa>,
+    state: &State<A>,
 ) -> Option<u64> {
     let code = Reader::new(code, LittleEndian);
-    let mut evaluation = Evaluation::<_, Storage>::new_in(code, ENCODING);
+    let encoding = Encoding { address_size: A::WORD, format: gimli::Format::Dwarf32, version: 4 };
+    let mut evaluation = Evaluation::<_, Storage>::new_in(code, encoding);
     evaluation.set_max_iterations(MAX_OPERATIONS);
     if let Some(cfa) = cfa {
         evaluation.set_initial_value(cfa);
@@ -342,12 +355,14 @@ struct Slot {
     /// A program and a link-time address, so that all processes share the slot.
     key: Option<(u32, u64)>,
     row: Option<Row>,
+    /// Where there is no row: from an instruction, and from the return address that follows it.
+    exits: [CachedExit; 2],
 }
 
 impl Slot {
     #[cold]
     fn fill(&mut self, key: Option<(u32, u64)>, cfi: &Cfi, context: &mut Context, address: u64) {
-        *self = Self { key, row: cfi.row(context, address) };
+        *self = Self { key, row: cfi.row(context, address), exits: Default::default() };
     }
 }
 
@@ -364,11 +379,26 @@ impl Rows {
 
     #[inline]
     pub fn get(&mut self, program: u32, cfi: &Cfi, address: u64) -> Option<&Row> {
+        self.slot(program, cfi, address)?.row.as_ref()
+    }
+
+    pub fn exit(
+        &mut self,
+        program: u32,
+        cfi: &Cfi,
+        address: u64,
+        is_return: bool,
+    ) -> Option<&mut CachedExit> {
+        Some(&mut self.slot(program, cfi, address)?.exits[usize::from(is_return)])
+    }
+
+    #[inline]
+    fn slot(&mut self, program: u32, cfi: &Cfi, address: u64) -> Option<&mut Slot> {
         let index = usize::try_from(address ^ u64::from(program)).ok()? % CACHED_ROWS;
         let (slot, key) = (self.slots.get_mut(index)?, Some((program, address)));
         if slot.key != key {
             slot.fill(key, cfi, &mut self.context, address);
         }
-        slot.row.as_ref()
+        Some(slot)
     }
 }

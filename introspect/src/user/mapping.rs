@@ -5,6 +5,7 @@ use std::ops::Range;
 use arrayvec::ArrayVec;
 
 use crate::memory::VirtAddr;
+use crate::unwind::Frame;
 
 /// A file's path, as bytes from the guest. Of a longer one the end is kept.
 pub type GuestPath = ArrayVec<u8, 256>;
@@ -33,7 +34,7 @@ pub struct FileId {
     pub size: u64,
 }
 
-/// The mappings of one process. Neither call allocates, and each ends quickly whatever the guest
+/// The mappings of one process. No call allocates, and each ends quickly whatever the guest
 /// holds.
 pub trait Mappings {
     /// The mapping that holds `address`.
@@ -41,4 +42,10 @@ pub trait Mappings {
 
     /// The path of `file`.
     fn path(&self, file: &FileId) -> GuestPath;
+
+    /// The address that `frame` stands for, if it is in the code of the kernel's probes. For a
+    /// return address, the probed function was entered with a stack pointer of at least `entry_sp`.
+    fn undo_probe(&self, _frame: Frame, _entry_sp: u64) -> Option<u64> {
+        None
+    }
 }

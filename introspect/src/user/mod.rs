@@ -5,12 +5,16 @@
 //! that all vCPUs share. There a [`UserWalker`] follows a stack in place, and says of each frame
 //! which file its code came from and how far that has moved ([`Placed`]).
 
+mod arm32;
 mod arm64;
 mod cfi;
 mod compare;
+mod go;
 mod header;
+mod i386;
 mod initrd;
 pub mod mapping;
+mod perf_map;
 mod place;
 mod plt;
 mod program;
@@ -24,6 +28,7 @@ mod x86_64;
 
 pub(crate) use cfi::function_starts;
 pub(crate) use header::Header;
+pub use perf_map::PerfMap;
 pub use place::Placed;
 pub use program::{Program, UnwindInfo};
 pub use programs::{MAX_ADDED_PROGRAMS, Programs};

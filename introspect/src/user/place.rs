@@ -6,10 +6,14 @@
 //! record of the file gives a name and a size, or failing that the header or a page of code
 //! suggests a known file. Such a file names a frame only if the code in memory is the same.
 //!
+//! A program may move its code to other memory, to have it in huge pages. A page there is a known
+//! file's if it has the very bytes of one of that file's pages.
+//!
 //! An address alone proves nothing, since static programs all lie at the same one. So what is
 //! remembered by address is only a hint of where to look, and is checked at every use.
 
 use std::hash::BuildHasher;
+use std::ops::Range;
 
 use arrayvec::ArrayVec;
 use rustc_hash::FxBuildHasher;
@@ -48,6 +52,17 @@ pub struct Placed {
     pub path: GuestPath,
     /// Its build id; empty if it has none, or if that is not known.
     pub build_id: ArrayVec<u8, MAX_BUILD_ID>,
+}
+
+impl Placed {
+    /// Whether it is no program, but memory that Linux gives the form of a file so that it can be
+    /// shared or mapped twice.
+    pub fn is_in_memory(&self) -> bool {
+        let names: [&[u8]; 3] = [b"memfd:", b"dev/zero", b"anon_hugepage"];
+        self.program.is_none()
+            && self.build_id.is_empty()
+            && names.iter().any(|name| self.path.starts_with(name))
+    }
 }
 
 #[derive(Clone)]
@@ -142,6 +157,7 @@ impl File {
                 let mut chosen = choose(programs, allowed, &self.path);
                 if !has_namesakes && self.header.is_none() {
                     chosen = recognise(programs, code.memory, code.address)
+                        .filter(|it| bias(&it.header, mapped, code.address) == Some(it.bias))
                         .and_then(|it| programs.with_build_id(it.header.build_id()));
                 }
                 match chosen {
@@ -218,8 +234,8 @@ impl Loaded {
 struct SeenFile {
     loaded: Loaded,
     placed: Placed,
-    /// If it was told by its code, the one page that this holds for.
-    page: Option<u64>,
+    /// Where this holds: in one mapping, or in one page if the file was told by its code.
+    range: Range<u64>,
 }
 
 /// What one vCPU remembers of the files that it has seen.
@@ -229,6 +245,8 @@ pub(super) struct FileFinder {
     hints: Box<ArrayVec<Loaded, CACHED_HINTS>>,
     /// The files of this walk, which need no second check.
     current: Box<ArrayVec<SeenFile, 16>>,
+    /// The anonymous mapping in which this walk has last found code of no known file.
+    foreign: Range<u64>,
     pages_left: u32,
     requests: Requests,
 }
@@ -237,21 +255,21 @@ impl FileFinder {
     pub fn new() -> Self {
         let files = vec![None; CACHED_FILES];
         let requests = Requests::new();
-        Self { files, hints: Box::default(), current: Box::default(), pages_left: 0, requests }
+        let (hints, current, foreign, pages_left) = Default::default();
+        Self { files, hints, current, foreign, pages_left, requests }
     }
 
     /// Starts a walk, which may be of another process.
     pub fn begin(&mut self) {
         self.current.clear();
+        self.foreign = 0..0;
         self.pages_left = MAX_PAGES_BACK;
     }
 
     /// The file at `address`, if this walk has seen it.
     #[inline]
     pub fn find_seen(&self, address: u64) -> Option<&Placed> {
-        let holds = |it: &&SeenFile| {
-            it.loaded.covers(address) && it.page.is_none_or(|page| page == page_of(address))
-        };
+        let holds = |it: &&SeenFile| it.range.contains(&address) && it.loaded.covers(address);
         self.current.iter().find(holds).map(|it| &it.placed)
     }
 
@@ -266,16 +284,28 @@ impl FileFinder {
         if let Some(placed) = self.find_seen(address) {
             return Some(placed.clone());
         }
+        if self.foreign.contains(&address) {
+            return None;
+        }
         let code = CodeAt { memory, address };
         let Some(mappings) = mappings else {
             let loaded = self.search(programs, memory, address)?;
-            return Some(self.place_nameless(programs, loaded, &code));
+            return Some(self.place_nameless(programs, loaded, &code, 0..u64::MAX));
         };
         let mapped = mappings.find(VirtAddr(address))?;
         let Some(id) = mapped.file else {
             // The vDSO has no file, but starts with its header.
-            let loaded = Loaded::at(memory, mapped.range.start).filter(|it| it.covers(address))?;
-            return Some(self.place_nameless(programs, loaded, &code));
+            return match Loaded::at(memory, mapped.range.start).filter(|it| it.covers(address)) {
+                Some(loaded) => Some(self.place_nameless(programs, loaded, &code, mapped.range)),
+                None => match moved(programs, &code) {
+                    Some(Match::One(seen)) => Some(self.keep(seen)),
+                    Some(Match::Several) => None,
+                    None => {
+                        self.foreign = mapped.range;
+                        None
+                    }
+                },
+            };
         };
 
         let slot = usize::try_from(FxBuildHasher.hash_one(id)).ok()? % CACHED_FILES;
@@ -294,12 +324,20 @@ impl FileFinder {
         {
             file.read_header(memory, start);
         }
-        let (program, page) = match file.header.as_ref().map(Header::build_id) {
-            Some(id @ [_, ..]) => (self.requests.with_build_id(programs, id), None),
+        let (program, range) = match file.header.as_ref().map(Header::build_id) {
+            Some(id @ [_, ..]) => (self.requests.with_build_id(programs, id), mapped.range.clone()),
             _ => {
                 self.requests.ask(programs, ProgramKey::name(&file.path, id.size), id);
                 let program = file.identify(programs, &mapped, &code);
-                (program, program.and(Some(page_of(address))))
+                // At the same offset, the page may be of another build with other names.
+                if program.is_none()
+                    && file.header.is_none()
+                    && let Some(Match::One(seen)) = moved(programs, &code)
+                    && bias(&seen.loaded.header, &mapped, address) != Some(seen.loaded.bias)
+                {
+                    return Some(self.keep(seen));
+                }
+                (program, program.map_or(mapped.range.clone(), |_| page_around(address)))
             }
         };
 
@@ -311,7 +349,7 @@ impl FileFinder {
         };
         let loaded = Loaded { bias: bias(&header, &mapped, address)?, header };
         let placed = loaded.placed(programs, program, Some(&file.path));
-        Some(self.keep(SeenFile { loaded, placed, page }))
+        Some(self.keep(SeenFile { loaded, placed, range }))
     }
 
     fn place_nameless(
@@ -319,11 +357,13 @@ impl FileFinder {
         programs: &Programs,
         loaded: Loaded,
         code: &CodeAt<'_, impl VirtualMemory>,
+        mapping: Range<u64>,
     ) -> Placed {
         let program = loaded.identify(programs, &mut self.requests, code);
         let placed = loaded.placed(programs, program, None);
         let is_by_code = placed.program.is_some() && placed.build_id.is_empty();
-        self.keep(SeenFile { loaded, placed, page: is_by_code.then(|| page_of(code.address)) })
+        let range = if is_by_code { page_around(code.address) } else { mapping };
+        self.keep(SeenFile { loaded, placed, range })
     }
 
     fn keep(&mut self, met: SeenFile) -> Placed {
@@ -359,6 +399,23 @@ impl FileFinder {
         }
         Some(found)
     }
+}
+
+fn page_around(address: u64) -> Range<u64> {
+    page_of(address)..page_of(address).saturating_add(PAGE)
+}
+
+/// The known file that has the very page that `code` is in. `None` if none has.
+fn moved(programs: &Programs, code: &CodeAt<'_, impl VirtualMemory>) -> Option<Match<SeenFile>> {
+    let (range, mut bytes) = (page_around(code.address), [0; PAGE_SIZE]);
+    code.memory.read(VirtAddr(range.start), &mut bytes)?;
+    let Match::One((program, linked)) = programs.with_page(&bytes)? else {
+        return Some(Match::Several);
+    };
+    let header = programs.get(program)?.header.clone();
+    let loaded = Loaded { header, bias: range.start.wrapping_sub(linked) };
+    let placed = loaded.placed(programs, Some(program), None);
+    loaded.covers(code.address).then_some(Match::One(SeenFile { loaded, placed, range }))
 }
 
 /// Where the file of `mapped` has its header: in this mapping, or one of those just below it.

@@ -6,37 +6,57 @@
 use std::collections::HashMap;
 
 use object::LittleEndian as LE;
-use object::elf::{Rela64, Sym64};
+use object::elf::{self, Rel32, Rela64};
 
+use super::header::Machine;
 use super::page_of;
-use crate::bytes::u32_at;
+use crate::bytes::{has, u32_at};
 use crate::image::elf::{Elf, name_at};
 use crate::symbols::{Binding, Definition, Kind};
 
-const ENDBR64: &[u8] = &[0xf3, 0x0f, 0x1e, 0xfa];
-const BND: &[u8] = &[0xf2];
-/// `jmp *displacement(%rip)`.
-const JUMP: &[u8] = &[0xff, 0x25];
-/// x86-64's stubs take 8 or 16 bytes.
+/// What may come before an x86 stub's jump, in this order, with the length of any operand:
+/// `endbr64`, `endbr32`, mold's `mov $index, %r11d` and `mov $offset, %ecx`, and `bnd`.
+const PREFIXES: [(&[u8], usize); 5] = [
+    (b"\xf3\x0f\x1e\xfa", 0),
+    (b"\xf3\x0f\x1e\xfb", 0),
+    (b"\x41\xbb", 4),
+    (b"\xb9", 4),
+    (b"\xf2", 0),
+];
+/// x86's stubs take a multiple of this many bytes.
 const ALIGNMENT: usize = 8;
 const BTI_C: u32 = 0xd503_245f;
+/// `bx pc`, by which Thumb code enters a stub of 32-bit Arm.
+const BX_PC: &[u8] = b"\x78\x47";
 
 /// The stubs, as `read@plt`. They have no size: each runs to the next.
-pub(super) fn stubs<'a>(elf: &'a Elf<'a>, is_arm64: bool) -> impl Iterator<Item = Definition> {
+pub(super) fn stubs<'a>(elf: &'a Elf<'a>, machine: Machine) -> impl Iterator<Item = Definition> {
     let bytes = |section| elf.contents(section).unwrap_or_default().1;
-    let symbols: &[Sym64<LE>] = table(bytes(".dynsym"));
-    let strings = bytes(".dynstr");
-    let relocations = [".rela.dyn", ".rela.plt"].into_iter().flat_map(|it| table(bytes(it)));
-    let slots: HashMap<_, _> = relocations
-        .map(|it: &Rela64<LE>| (it.r_offset.get(LE), it.r_sym(LE, false) as usize))
-        .collect();
+    let (symbols, strings) = elf.symbol_table(elf::SHT_DYNSYM).unwrap_or_default();
+    let wide = [".rela.dyn", ".rela.plt"].into_iter().flat_map(|it| table(bytes(it)));
+    let wide = wide.map(|it: &Rela64<LE>| (it.r_offset.get(LE), it.r_sym(LE, false)));
+    let narrow = [".rel.dyn", ".rel.plt"].into_iter().flat_map(|it| table(bytes(it)));
+    let narrow = narrow.map(|it: &Rel32<LE>| (it.r_offset.get(LE).into(), it.r_sym(LE)));
+    let slots: HashMap<u64, u32> = wide.chain(narrow).collect();
 
     let sections = [".plt", ".plt.sec", ".plt.got"].into_iter().filter_map(|it| elf.contents(it));
+    // Linkers differ in which of these 32-bit x86 code counts from. By the other, some stub misses.
+    let bases = [".got", ".got.plt"].into_iter().filter_map(|it| Some(elf.section(it)?.start));
+    let hits = |&got: &u64| {
+        let jumps = sections.clone().flat_map(|section| x86_jumps(section, Some(got)));
+        jumps.filter(|(_, slot)| slots.contains_key(slot)).count()
+    };
+    let got = bases.max_by_key(hits).unwrap_or(0);
     let jumps = move |section| -> Vec<_> {
-        if is_arm64 { arm64_jumps(section).collect() } else { jumps(section).collect() }
+        match machine {
+            Machine::X86_64 => x86_jumps(section, None).collect(),
+            Machine::I386 => x86_jumps(section, Some(got)).collect(),
+            Machine::Arm64 => arm64_jumps(section).collect(),
+            Machine::Arm => arm_jumps(section).collect(),
+        }
     };
     sections.flat_map(jumps).filter_map(move |(address, slot)| {
-        let symbol = symbols.get(*slots.get(&slot)?)?;
+        let symbol = symbols.get(*slots.get(&slot)? as usize)?;
         let name = String::from_utf8_lossy(name_at(strings, symbol.st_name.get(LE) as usize));
         let stub = Definition::new(address, 0, Kind::Code, Binding::Local, &name);
         // A slot that a resolver fills has no symbol, but its stub must still end the one before.
@@ -45,15 +65,51 @@ pub(super) fn stubs<'a>(elf: &'a Elf<'a>, is_arm64: bool) -> impl Iterator<Item 
     })
 }
 
-/// The address of each stub in a section, and of its slot.
-fn jumps((start, code): (u64, &[u8])) -> impl Iterator<Item = (u64, u64)> {
+/// The address of each stub in a section, and of its slot. 32-bit code has the `got` in EBX.
+fn x86_jumps((start, code): (u64, &[u8]), got: Option<u64>) -> impl Iterator<Item = (u64, u64)> {
+    let mut end = 0;
     (0..code.len()).step_by(ALIGNMENT).filter_map(move |offset| {
-        let rest = code.get(offset..)?;
-        let rest = rest.strip_prefix(ENDBR64).unwrap_or(rest);
-        let rest = rest.strip_prefix(BND).unwrap_or(rest).strip_prefix(JUMP)?;
-        let next = start.wrapping_add((code.len() - rest.len() + size_of::<u32>()) as u64);
-        let slot = next.wrapping_add_signed(u32_at(rest, 0)?.cast_signed().into());
+        let skip = |at, &(prefix, operand): &(&[u8], usize)| match has(code, at, prefix) {
+            true => at + prefix.len() + operand,
+            false => at,
+        };
+        let at = PREFIXES.iter().fold(offset, skip);
+        let (rest, length) = match code.get(at..).filter(|_| offset >= end)? {
+            // A retpoline's stub loads the slot into R11.
+            [0x4c, rest @ ..] => (rest, 7),
+            rest => (rest, 6),
+        };
+        let base = match (rest, got) {
+            ([0xff, 0x25, ..] | [0x8b, 0x1d, ..], None) => start.wrapping_add((at + length) as u64),
+            ([0xff, 0x25, ..], Some(_)) => 0,
+            ([0xff, 0xa3, ..], Some(got)) => got,
+            _ => return None,
+        };
+        end = at + length;
+        let slot = base.wrapping_add_signed(u32_at(rest, 2)?.cast_signed().into());
         Some((start.wrapping_add(offset as u64), slot))
+    })
+}
+
+/// The same, where a stub is `add ip, pc, #a`, more of `add ip, ip, #b`, and `ldr pc, [ip, #c]!`.
+fn arm_jumps((start, code): (u64, &[u8])) -> impl Iterator<Item = (u64, u64)> {
+    (0..code.len()).step_by(4).filter_map(move |offset| {
+        let mut slot = u32::try_from(start.wrapping_add(offset as u64 + 8)).ok()?;
+        for at in (offset..offset + 16).step_by(4) {
+            let word = u32_at(code, at)?;
+            match (word >> 12, at == offset) {
+                (0xe28fc, true) | (0xe28cc, false) => {
+                    slot = slot.wrapping_add((word & 0xff).rotate_right(word >> 7 & 0x1e));
+                }
+                (0xe5bcf, false) => {
+                    let entry = offset.checked_sub(4).filter(|&at| has(code, at, BX_PC));
+                    let stub = start.wrapping_add(entry.unwrap_or(offset) as u64);
+                    return Some((stub, slot.wrapping_add(word & 0xfff).into()));
+                }
+                _ => break,
+            }
+        }
+        None
     })
 }
 

@@ -15,6 +15,8 @@ use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 
 use super::cfi::Section;
+use super::go::GoTable;
+use super::header::Machine;
 use super::{Header, PAGE, PAGE_SIZE, page_of, plt};
 use crate::bytes::slice_at;
 use crate::image::Kernel;
@@ -23,11 +25,12 @@ use crate::symbols::SymbolTable;
 
 /// A kernel holds ELF's magic number a dozen times: in its vDSOs and in its loaders' code.
 const MAX_VDSO_CANDIDATES: usize = 256;
-const VDSO_NAME: &[u8] = b"linux-vdso.so.1\0";
+/// The second is that of 32-bit x86.
+const VDSO_NAMES: [&[u8]; 2] = [b"linux-vdso.so.1\0", b"linux-gate.so.1\0"];
 /// Of a file with more code, the rest is not recognised by its content.
 const MAX_FINGERPRINTS: usize = 1 << 16;
 
-/// A linked x86-64 or AArch64 ELF: an executable, a library, a debug file or a bare-metal kernel.
+/// A linked x86 or Arm ELF: an executable, a library, a debug file or a bare-metal kernel.
 pub struct Program {
     path: String,
     header: Header,
@@ -80,16 +83,19 @@ impl Program {
         Self { path, header, size, on_disk: file, bytes, symbols, code_digest, modified }
     }
 
-    /// The 64-bit vDSO in a Linux image. Its code is patched at boot, but its build id is not.
-    pub fn vdso(kernel: &Kernel) -> Option<Self> {
+    /// The vDSOs in a Linux image, for 64-bit and 32-bit programs. Their code is patched at boot,
+    /// but their build ids are not.
+    pub fn vdsos(kernel: &Kernel) -> Vec<Self> {
         let image = &kernel.binary.bytes;
         let embedded = memmem::find_iter(image, elf::MAGIC).filter(|&at| at > 0);
-        embedded.take(MAX_VDSO_CANDIDATES).find_map(|at| {
-            let rest = image.get(at..).filter(|rest| !elf::is_32_bit(rest))?;
-            memmem::find(rest.get(..PAGE_SIZE).unwrap_or(rest), VDSO_NAME)?;
+        let found = embedded.take(MAX_VDSO_CANDIDATES).filter_map(|at| {
+            let rest = image.get(at..)?;
+            let head = rest.get(..PAGE_SIZE).unwrap_or(rest);
+            VDSO_NAMES.iter().find_map(|name| memmem::find(head, name))?;
             let bytes = slice_at(rest, 0, Elf::parse(rest).ok()?.end_of_section_table())?;
             Self::parse("[vdso]", bytes.to_vec())
-        })
+        });
+        found.take(VDSO_NAMES.len()).collect()
     }
 
     /// Its path in the guest.
@@ -116,12 +122,16 @@ impl Program {
         self.bytes.get_or_init(|| self.read().unwrap_or_default())
     }
 
-    /// The names from `.symtab`, else from `.dynsym`, and of PLT stubs; empty if they are damaged.
+    /// The names from `.symtab`, else from `.dynsym`, of PLT stubs and from Go's table; empty if
+    /// they are damaged.
     pub fn symbols(&self) -> &SymbolTable {
         self.symbols.get_or_init(|| {
-            let elf = Elf::parse(self.bytes());
-            elf.and_then(|elf| elf.program_symbols(plt::stubs(&elf, self.header.is_arm64)))
-                .unwrap_or_default()
+            let (Ok(elf), machine) = (Elf::parse(self.bytes()), self.header.machine) else {
+                return SymbolTable::default();
+            };
+            let go = GoTable::find(&elf, machine);
+            let more = plt::stubs(&elf, machine).chain(go.iter().flat_map(GoTable::definitions));
+            elf.program_symbols(more).unwrap_or_default()
         })
     }
 
@@ -129,10 +139,16 @@ impl Program {
     pub fn unwind_info(&self) -> UnwindInfo {
         let bytes = self.peek();
         let elf = Elf::parse(&bytes).ok();
+        let machine = self.header.machine;
+        let is_32_bit = machine.word_size() == 4;
+        // 32-bit Arm is walked by its code alone.
         let section = |name| {
-            let (address, bytes) = elf.as_ref()?.contents(name)?;
-            Some(Section { address, bytes: bytes.to_vec() })
+            let (address, bytes) =
+                elf.as_ref().filter(|_| machine != Machine::Arm)?.contents(name)?;
+            Some(Section { address, bytes: bytes.to_vec(), is_32_bit })
         };
+        let go = elf.as_ref().and_then(|elf| GoTable::find(elf, machine)?.debug_frame());
+        let go = go.map(|bytes| Section { address: 0, bytes, is_32_bit });
         UnwindInfo {
             path: self.path.clone(),
             size: self.size,
@@ -142,7 +158,7 @@ impl Program {
             entry_function: elf.as_ref().and_then(|elf| elf.function_at(self.header.entry)),
             pages: self.pages(&bytes),
             eh_frame: section(".eh_frame").unwrap_or_default(),
-            debug_frame: section(".debug_frame").unwrap_or_default(),
+            debug_frame: go.or_else(|| section(".debug_frame")).unwrap_or_default(),
         }
     }
 

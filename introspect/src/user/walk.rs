@@ -18,6 +18,8 @@ use crate::user::mapping::Mappings;
 
 /// How long start-up code is taken to be when neither a symbol nor call frame information tells.
 const START_UP_BYTES: u64 = 64;
+/// The largest frame, in words, across which start-up code is looked for.
+const START_UP_REACH: u64 = 16;
 
 /// Walks stacks for one vCPU, always with the same [`Programs`]. A walk neither allocates nor
 /// locks.
@@ -95,9 +97,24 @@ impl UserWalker {
         mappings: Option<&impl Mappings>,
         registers: &A,
         most_frames: usize,
-        mut visit: impl FnMut(Frame, Option<&Placed>),
+        visit: impl FnMut(Frame, Option<&Placed>),
     ) -> bool {
         self.finder.begin();
+        match registers.narrow() {
+            Some(narrow) => self.walk_as(programs, memory, mappings, &narrow, most_frames, visit),
+            None => self.walk_as(programs, memory, mappings, registers, most_frames, visit),
+        }
+    }
+
+    fn walk_as<A: Isa>(
+        &mut self,
+        programs: &Programs,
+        memory: &impl VirtualMemory,
+        mappings: Option<&impl Mappings>,
+        registers: &A,
+        most_frames: usize,
+        mut visit: impl FnMut(Frame, Option<&Placed>),
+    ) -> bool {
         let mut state = registers.leaf();
         for depth in 0..most_frames.max(1) {
             let frame = state.frame;
@@ -108,6 +125,11 @@ impl UserWalker {
             {
                 visit(frame, Some(placed));
                 continue;
+            }
+            let entry_sp = state.register(A::SP).least(memory).unwrap_or(0);
+            let entry_sp = entry_sp.wrapping_sub(A::WORD.into());
+            if let Some(real) = mappings.and_then(|it| it.undo_probe(frame, entry_sp)) {
+                state.frame.address = registers.code_address(real);
             }
             // A signal handler returns to the first byte of a trampoline that never called it.
             if state.frame.is_return && A::is_sigreturn(memory, state.frame.address) {
@@ -120,11 +142,47 @@ impl UserWalker {
             }
             visit(frame, placed.as_ref());
             let site = placed.and_then(|it| Site::new(programs, it.program?, it.bias, frame));
-            if let Err(end) = self.step(registers, site, memory, &mut state) {
-                return end == End::Outermost;
+            let Err(end) = self.step(registers, site, memory, &mut state) else { continue };
+            if end == End::Lost
+                && site.is_some()
+                && depth + 1 < most_frames
+                && let Some(mappings) = mappings
+                && let Some((frame, placed)) =
+                    self.start_up_above(programs, memory, mappings, registers, &state)
+            {
+                visit(frame, Some(&placed));
+                return true;
             }
+            return end == End::Outermost;
         }
         false
+    }
+
+    /// The start-up code, if it has the next return address on the stack. A C library's function
+    /// that calls `main` never returns, so without a table its frame's size is unknown. But each
+    /// frame between the two would have left a return address.
+    fn start_up_above<A: Isa>(
+        &mut self,
+        programs: &Programs,
+        memory: &impl VirtualMemory,
+        mappings: &impl Mappings,
+        isa: &A,
+        state: &State<A>,
+    ) -> Option<(Frame, Placed)> {
+        let sp = state.register(A::SP).get(memory).filter(|_| state.frame.is_return)?;
+        let slots = (0..START_UP_REACH).map(|index| sp.wrapping_add(index * u64::from(A::WORD)));
+        for saved in slots.map_while(|at| A::saved_at(at).get(memory)) {
+            let frame = Frame { address: isa.code_address(saved), is_return: true };
+            let follows_call = A::follows_call(memory, frame.address);
+            if follows_call != Some(false)
+                && let Some(placed) =
+                    self.finder.place(programs, memory, Some(mappings), frame.instruction().0)
+            {
+                let site = Site::new(programs, placed.program?, placed.bias, frame)?;
+                return (follows_call.is_some() && site.is_start_up()).then_some((frame, placed));
+            }
+        }
+        None
     }
 
     /// Like [`Self::walk`], for a bare-metal kernel that is program 0 and runs where it was linked.
@@ -177,18 +235,26 @@ impl UserWalker {
         let described = site.and_then(|Site { program, known, address }| {
             Some((self.rows.get(program, &known.cfi, address)?, &known.cfi))
         });
+        let changes_stack = described.is_some_and(|(row, _)| row.sets_stack_pointer::<A>());
         let caller = match described {
             Some((row, _)) if row.is_outermost() => return Err(End::Outermost),
             Some((row, cfi)) => row.caller(isa, cfi, memory, state).or_else(|| {
                 let lacks_sp = matches!(state.register(A::SP), Value::AtLeast(_));
-                lacks_sp.then(|| isa.guess(memory, state))?
+                lacks_sp.then(|| isa.guess(memory, state, None))?
             }),
-            None => isa.guess(memory, state),
+            None => {
+                let is_return = state.frame.is_return;
+                let cache = site.and_then(|it| {
+                    self.rows.exit(it.program, &it.known.cfi, it.address, is_return)
+                });
+                isa.guess(memory, state, cache)
+            }
         };
         // Start-up code has arguments or zeros where another function has its return address.
         let starts_up = site.is_some_and(Site::is_start_up);
         let is_called = |it: &State<A>| A::follows_call(memory, it.frame.address) == Some(true);
-        match caller.filter(|caller| advances(memory, state, caller) == Some(true)) {
+        match caller.filter(|caller| changes_stack || advances(memory, state, caller) == Some(true))
+        {
             Some(caller) if !starts_up || is_called(&caller) => Ok(caller),
             _ if starts_up => Err(End::Outermost),
             _ => Err(End::Lost),

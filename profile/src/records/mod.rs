@@ -275,9 +275,9 @@ pub struct Frame {
     /// Whether `address` is a return address. If so, the call is the byte before it.
     #[prost(bool, tag = "4")]
     pub is_return: bool,
-    /// 16 or 32, if a sample found x86 code of that width here.
+    /// 16 or 32, if a sample found code of that width here.
     #[prost(uint32, optional, tag = "5")]
-    pub x86_bits: Option<u32>,
+    pub narrow_bits: Option<u32>,
 }
 
 /// Who ran a frame's code.
@@ -448,7 +448,7 @@ impl Task {
 impl Frame {
     /// The instruction at `address`.
     pub fn new(address: u64, mapping: Option<u32>, mode: Mode) -> Self {
-        Self { address, mapping, mode: mode.into(), is_return: false, x86_bits: None }
+        Self { address, mapping, mode: mode.into(), is_return: false, narrow_bits: None }
     }
 
     /// The link-time address to look up for this frame, whose mapping has this `bias`.

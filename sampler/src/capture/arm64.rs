@@ -3,7 +3,7 @@
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::os::linux::{Reader, Task};
 use tprof_introspect::paging::arm::Paging;
-use tprof_introspect::unwind::arm64::{KernelWalker, Register, Registers, Thread};
+use tprof_introspect::unwind::arm64::{Aarch32, KernelWalker, Register, Registers, Thread};
 use tprof_introspect::unwind::{End, Rules, Visitor};
 
 use super::code::Code;
@@ -15,7 +15,7 @@ const MODULES_32: u64 = 32 << 20;
 /// The vectors of page-table isolation, and the return to user code, are within this of VBAR_EL1.
 const TRAMPOLINE: u64 = 3 << 12;
 
-/// arm64. In 32-bit code, only the innermost frame is captured.
+/// arm64. In a 32-bit kernel, only the innermost frame is captured.
 #[derive(Default)]
 pub struct Arm64;
 
@@ -24,6 +24,8 @@ pub struct Arm64;
 pub enum Arm64Register {
     /// One that a stack walk may ask for.
     Walk(Register),
+    /// PSTATE.
+    Pstate,
     /// TPIDR_EL1, in which Linux keeps the offset of a CPU's own variables.
     Tpidr,
     /// VBAR_EL1, the address of the exception vectors.
@@ -66,7 +68,12 @@ impl Architecture for Arm64 {
 
     fn thread(registers: Registers, cpu: &mut impl Vcpu<Arch = Self>) -> Thread {
         let paging = cpu.paging();
-        Thread { registers, address_bits: [true, false].map(|user| paging.address_bits(user)) }
+        let address_bits = [true, false].map(|user| paging.address_bits(user));
+        let aarch32 = cpu.is_32_bit_program_at(registers.ip).then(|| {
+            let state = cpu.register(Arm64Register::Pstate)?;
+            Aarch32::new(registers.ip, state, |it| Self::walk_register(cpu, Register::X(it)))
+        });
+        Thread { registers, address_bits, aarch32: aarch32.flatten() }
     }
 
     fn walk_register(cpu: &mut impl Vcpu<Arch = Self>, register: Register) -> Option<u64> {
@@ -74,7 +81,7 @@ impl Architecture for Arm64 {
     }
 
     fn can_unwind(cpu: &mut impl Vcpu<Arch = Self>) -> bool {
-        cpu.code_bits() == 64
+        cpu.code_bits() == 64 || cpu.is_user() && cpu.register(Arm64Register::Pstate).is_some()
     }
 
     fn bias(

@@ -25,6 +25,12 @@ pub enum Code {
     Module(Module),
     Bpf(Bpf),
     User(Placed),
+    /// User code without a file, and whether the process's perf map has been sent as it now is.
+    Anonymous {
+        has_map: bool,
+    },
+    /// A function of such a map, which is this far from its place in their one object.
+    Jit(u64),
     /// Not code: the reason for an exit from the guest, with its port, address or MSR.
     Exit {
         action: &'static str,

@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::os::GuestOs;
-use tprof_introspect::user::{Program, Programs, Supplier, UnwindInfo};
+use tprof_introspect::user::{PerfMap, Program, Programs, Supplier, UnwindInfo};
 use tprof_profile::{Object, ObjectKind};
 
 use super::code::{Code, guest_string};
@@ -136,6 +136,8 @@ impl Guest {
                 (ObjectId::new(guest_string(&it.name), ObjectKind::Module), it.range.start)
             }
             Code::Bpf(it) => (ObjectId::new("[bpf]", ObjectKind::Bpf), it.range.start),
+            Code::Anonymous { .. } => (ObjectId::new(PerfMap::OTHER_CODE, ObjectKind::User), 0),
+            Code::Jit(bias) => (ObjectId::new(PerfMap::NAMED_CODE, ObjectKind::User), *bias),
             Code::User(it) => {
                 let (name, build_id, code_digest) =
                     match it.program.and_then(|index| self.programs.identity(index)) {

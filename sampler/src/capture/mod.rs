@@ -18,7 +18,8 @@ use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::os::GuestOs;
 use tprof_introspect::os::linux::{Reader, Task};
 use tprof_introspect::unwind::{End, Frame, MAX_FRAMES, Visitor};
-use tprof_introspect::user::UserWalker;
+use tprof_introspect::user::mapping::Mappings;
+use tprof_introspect::user::{Placed, UserWalker};
 
 pub use self::arm64::{Arm64, Arm64Register};
 pub use self::backtrace::{Backtrace, BacktraceFrame};
@@ -29,6 +30,7 @@ use self::kernel_frames::KernelFrames;
 pub(crate) use self::sink::{FrameSink, RawTask};
 pub use self::vcpu::{Architecture, GuestMemory, Vcpu};
 pub use self::x86_64::{X86_64, X86Register};
+use crate::ring::MapFile;
 
 /// A place in some code, with the registers that lead to its callers.
 #[derive(Clone, Copy)]
@@ -123,9 +125,9 @@ impl<'a, A: Architecture> Capturer<'a, A> {
         };
         // Since `at`, it may have entered or left user code of another width.
         if at.is_user == cpu.is_user()
-            && let Some(bits) = A::x86_bits(cpu)
+            && let Some(bits) = cpu.narrow_bits()
         {
-            sink.set_x86_bits(bits);
+            sink.set_narrow_bits(bits);
         }
         is_whole
     }
@@ -227,15 +229,42 @@ impl<'a, A: Architecture> Capturer<'a, A> {
         thread: &A::Thread,
         sink: &mut impl FrameSink,
     ) -> bool {
-        let reader = self.reader.as_ref().zip(task.and_then(|task| task.mm));
-        let mappings = reader.and_then(|(reader, mm)| reader.mappings(memory, mm));
-        let (programs, mut last) = (&self.guest.programs, None);
-        self.user.walk(programs, memory, mappings.as_ref(), thread, max_frames, |frame, placed| {
+        let (guest, reader) = (self.guest, self.reader.as_ref().zip(task));
+        let mappings = reader.and_then(|(reader, task)| reader.mappings_of(memory, &task));
+        let is_anonymous = |at| {
+            let mapped = mappings.as_ref().and_then(|it| it.find(at));
+            mapped.is_some_and(|it| it.file.is_none()) && memory.read_u8(at).is_some()
+        };
+        let (mut last, mut has_map) = (None, None);
+        let visit = |frame: Frame, placed: Option<&Placed>| {
             let program = placed.and_then(|it| Some((it.program?, it.bias)));
             let is_same = std::mem::replace(&mut last, program) == program && program.is_some();
-            if !(is_same && frame.is_return && sink.push_in_same_code(frame.address)) {
-                sink.push(frame, true, placed.cloned().map(Code::User), memory);
+            if is_same && frame.is_return && sink.push_in_same_code(frame.address) {
+                return;
             }
-        })
+            let code =
+                match placed.map_or_else(|| is_anonymous(frame.address), Placed::is_in_memory) {
+                    false => placed.cloned().map(Code::User),
+                    true => {
+                        let keep = || keep_perf_map(reader?, guest.known_bias()?, memory, sink);
+                        Some(Code::Anonymous {
+                            has_map: *has_map.get_or_insert_with(keep) == Some(true),
+                        })
+                    }
+                };
+            sink.push(frame, true, code, memory);
+        };
+        self.user.walk(&guest.programs, memory, mappings.as_ref(), thread, max_frames, visit)
     }
+}
+
+fn keep_perf_map(
+    (reader, task): (&Reader, Task),
+    bias: u64,
+    memory: &impl VirtualMemory,
+    sink: &mut impl FrameSink,
+) -> Option<bool> {
+    let file = reader.perf_map(memory, bias, task.address)?;
+    let read = &|offset, into: &mut [u8]| file.read(memory, offset, into);
+    Some(sink.keep_perf_map(&MapFile { pid: task.pid, inode: file.inode, size: file.size, read }))
 }

@@ -6,6 +6,7 @@ use tprof_introspect::unwind::Frame;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::code::Code;
+use crate::ring::MapFile;
 
 /// A thread, as Linux names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
@@ -39,11 +40,16 @@ pub(crate) trait FrameSink {
         false
     }
 
+    /// Keeps the perf map that is to name the sample's [`Code::Anonymous`]. False if it cannot.
+    fn keep_perf_map(&mut self, _: &MapFile<'_>) -> bool {
+        false
+    }
+
     fn set_task(&mut self, task: Option<RawTask>);
 
     /// Says whether the outermost frame has callers that could not be found.
     fn set_cut(&mut self, is_cut: bool);
 
-    /// Says that the innermost frame ran as 16 or 32-bit x86 code.
-    fn set_x86_bits(&mut self, _: u32) {}
+    /// Says that the innermost frame ran as 16 or 32-bit code.
+    fn set_narrow_bits(&mut self, _: u32) {}
 }

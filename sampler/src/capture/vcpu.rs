@@ -26,6 +26,16 @@ pub trait Vcpu {
     /// The width of the code that it runs: 16, 32 or 64.
     fn code_bits(&mut self) -> u32;
 
+    /// The same, if it is less than 64.
+    fn narrow_bits(&mut self) -> Option<u32> {
+        Some(self.code_bits()).filter(|&bits| bits < 64)
+    }
+
+    /// Whether it is a 32-bit program that is stopped at `ip`.
+    fn is_32_bit_program_at(&mut self, ip: u64) -> bool {
+        self.is_user() && self.ip().0 == ip && self.code_bits() == 32
+    }
+
     /// Whether it is an Arm vCPU with a 32-bit kernel.
     fn has_aarch32_kernel(&self) -> bool {
         false
@@ -97,11 +107,6 @@ pub trait Architecture: Default {
     /// Whether the running code's callers can be found.
     fn can_unwind(_: &mut impl Vcpu<Arch = Self>) -> bool {
         true
-    }
-
-    /// The width of the running code, if it is x86 code of less than 64 bits.
-    fn x86_bits(_: &mut impl Vcpu<Arch = Self>) -> Option<u32> {
-        None
     }
 
     /// The physical address of the root table.

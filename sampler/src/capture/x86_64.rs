@@ -63,12 +63,9 @@ impl Architecture for X86_64 {
         paging.without_isolation()
     }
 
-    fn thread(registers: Registers, _: &mut impl Vcpu<Arch = Self>) -> Registers {
-        registers
-    }
-
-    fn x86_bits(cpu: &mut impl Vcpu<Arch = Self>) -> Option<u32> {
-        Some(cpu.code_bits()).filter(|&bits| bits < 64)
+    fn thread(registers: Registers, cpu: &mut impl Vcpu<Arch = Self>) -> Registers {
+        let is_32_bit = registers.is_32_bit || cpu.is_32_bit_program_at(registers.ip);
+        Registers { is_32_bit, ..registers }
     }
 
     fn bias(

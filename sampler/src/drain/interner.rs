@@ -15,14 +15,17 @@ use tprof_introspect::symbols::SymbolTable;
 use tprof_profile::{Batch, Frame, Mapping, Mode, Sample, Stack, Symbol, Task, limits};
 use zerocopy::IntoBytes;
 
+use super::jit::{JitFunction, JitNames};
 use crate::capture::{Code, Guest, ObjectId, RawTask, guest_string};
 use crate::event::MAX_EVENTS;
-use crate::ring::{CodeId, PackedFrame, Page, RawFrame, RawSample, Visitor};
+use crate::ring::{CodeId, MapPiece, PackedFrame, Page, RawFrame, RawSample, Visitor};
 
 /// When this many chains of callers are known by their hash, all are forgotten.
 const MAX_CHAINS: usize = 1 << 18;
 /// Of the symbol tables of all modules together.
 const MAX_TABLE_BYTES: usize = 256 << 20;
+/// Past this many codes, JIT code gets no more, so that the rest still has room.
+const MAX_JIT_CODES: usize = limits::MAPPINGS / 2;
 
 /// Numbers distinct values in order of appearance, up to `LIMIT` of them.
 struct Numbering<T, const LIMIT: usize>(FxHashMap<T, u32>);
@@ -74,7 +77,8 @@ pub(crate) struct Interner<'a> {
     vmm_stack: Option<u32>,
     module_symbols: FxHashMap<u32, SymbolTable>,
     table_bytes: usize,
-    /// The module symbols that have been stored, by object and start.
+    jit: JitNames,
+    /// The symbols of modules and JIT code that have been stored, by object and start.
     named: FxHashSet<(u32, u64)>,
 }
 
@@ -94,6 +98,7 @@ impl<'a> Interner<'a> {
             vmm_stack: None,
             module_symbols: FxHashMap::default(),
             table_bytes: 0,
+            jit: JitNames::default(),
             named: FxHashSet::default(),
         }
     }
@@ -135,6 +140,34 @@ impl<'a> Interner<'a> {
         Some(())
     }
 
+    /// `sample` with its frames in the functions of its process's perf map, if it has any.
+    fn with_jit_names(&mut self, cpu: u32, sample: &RawSample) -> Option<RawSample> {
+        let pid = sample.task.map(|task| task.pid).filter(|&pid| self.jit.has_map(cpu, pid))?;
+        let (mut named, listed) = (sample.clone(), CodeId::of(&Code::Anonymous { has_map: true }));
+        for frame in named.frames.iter_mut().filter(|it| it.unpack().code == Some(listed)) {
+            if let Some(code) =
+                self.add_jit_function(cpu, pid, frame.unpack().frame.instruction().0)
+            {
+                *frame = frame.in_code(code);
+            }
+        }
+        Some(named)
+    }
+
+    fn add_jit_function(&mut self, cpu: u32, pid: u32, address: u64) -> Option<CodeId> {
+        let bias = self.jit.lookup(cpu, pid, address)?.bias;
+        let (code, id) = (Code::Jit(bias), CodeId::of(&Code::Jit(bias)));
+        if !self.codes.contains_key(&id) && self.codes.len() < MAX_JIT_CODES {
+            self.add_code(id, &code, &Default::default());
+        }
+        let object = self.codes.get(&id)?.1.object;
+        let JitFunction { symbol, .. } = self.jit.lookup(cpu, pid, address)?;
+        if self.named.insert((object, symbol.start)) {
+            self.batch.symbols.push(Symbol::new(object, symbol.start, symbol.size, symbol.name));
+        }
+        Some(id)
+    }
+
     fn add_frame(&mut self, raw: &RawFrame) -> Option<u32> {
         let mapping = match raw.code {
             Some(id) => Some(*self.codes.get(&id)?),
@@ -143,7 +176,7 @@ impl<'a> Interner<'a> {
         let mode = if raw.is_user { Mode::User } else { Mode::Kernel };
         let mut frame = Frame::new(raw.frame.address.0, mapping.map(|it| it.0), mode);
         frame.is_return = raw.frame.is_return;
-        frame.x86_bits = raw.x86_bits;
+        frame.narrow_bits = raw.narrow_bits;
         self.frames.number(frame, |&new| {
             self.batch.frames.push(new);
             if let Some((_, Mapping { object, bias, .. })) = mapping
@@ -223,8 +256,13 @@ impl Visitor for Interner<'_> {
         }
     }
 
+    fn perf_map(&mut self, cpu: u32, piece: &MapPiece) {
+        self.jit.add(cpu, piece);
+    }
+
     fn sample(&mut self, cpu: u32, sample: &RawSample) {
-        if self.add_sample(cpu, sample).is_none() {
+        let named = self.with_jit_names(cpu, sample);
+        if self.add_sample(cpu, named.as_ref().unwrap_or(sample)).is_none() {
             self.lost[usize::from(sample.event)] += sample.weight.unwrap_or(1);
         }
     }
@@ -263,6 +301,63 @@ mod tests {
         };
         assert!(samples.iter().map(read_back).eq(sent));
         assert_eq!(stacks.iter().collect::<FxHashSet<_>>().len(), stacks.len());
+    }
+
+    #[test]
+    fn jit_code_has_the_name_that_its_map_gave_at_the_time() {
+        use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+
+        use crate::capture::FrameSink;
+
+        struct NoMemory;
+        impl VirtualMemory for NoMemory {
+            fn read(&self, _: VirtAddr, _: &mut [u8]) -> Option<()> {
+                None
+            }
+        }
+
+        let guest = Guest::new(Description::new(0..0, GuestOs::Bare, &[]));
+        let ((mut writer, mut reader), mut interner) = (ring::new(), Interner::new(&guest));
+        // It takes two samples to send.
+        let long = format!("1000 10 a\n1004 8 b\n{}1000 8 c\n", "\n".repeat(300 << 10));
+        let steps = [
+            (1, "", "?"),
+            (1, "1000 10 a\n", "a"),
+            (2, "1000 10 z\n", "z"),
+            (1, "1000 10 a\n1004 8 b", "a"),
+            (1, "1000 10 a\n1004 8 b\n", "b"),
+            (1, long.as_str(), "?"),
+            (1, long.as_str(), "c"),
+            (1, "1000 10 d\n", "d"),
+            (1, "1000 10 e\n", "e"),
+            (1, "2000 10 e\n", "?"),
+        ];
+        for (time, (pid, text, _)) in (0..).zip(steps) {
+            let read = &|at: u64, into: &mut [u8]| {
+                into.copy_from_slice(&text.as_bytes()[at.try_into().unwrap()..][..into.len()]);
+                Some(())
+            };
+            writer.begin(time, 0);
+            writer.set_task(Some(RawTask { pid, tid: pid, comm: [0; 16] }));
+            let file = ring::MapFile { pid, inode: VirtAddr(1), size: text.len() as u64, read };
+            let code = Code::Anonymous { has_map: writer.keep_perf_map(&file) };
+            let leaf =
+                tprof_introspect::unwind::Frame { address: VirtAddr(0x1004), is_return: false };
+            writer.push(leaf, true, Some(code), &NoMemory);
+            assert!(writer.send());
+        }
+        reader.drain(0, &mut interner);
+
+        let batch = interner.take();
+        let name = |sample: &Sample| {
+            let frame = batch.frames[batch.stacks[sample.stack as usize].frame as usize];
+            let Mapping { object, bias, .. } = batch.mappings[frame.mapping.unwrap() as usize];
+            let holds = |it: &&Symbol| {
+                it.object == object && frame.lookup_address(bias).wrapping_sub(it.start) < it.size
+            };
+            batch.symbols.iter().find(holds).map_or("?", |it| it.name.as_str())
+        };
+        assert_eq!(Vec::from_iter(batch.samples.iter().map(name)), steps.map(|it| it.2));
     }
 
     #[test]

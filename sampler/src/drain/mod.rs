@@ -1,6 +1,7 @@
 //! The rings and totals of one profile, and the loop that turns them into batches.
 
 mod interner;
+mod jit;
 mod steal;
 mod tally;
 

@@ -1,14 +1,15 @@
-//! The way from a vCPU's thread to the drain thread: four lock-free queues.
+//! The way from a vCPU's thread to the drain thread: five lock-free queues.
 //!
 //! A sample is a few words, and two more for each frame: its address, and a hash that stands for
 //! its code. The first time that a vCPU meets some code it sends the [`Code`] itself, and for a
 //! module also a copy of its symbol tables. Both go ahead of the sample that needs them, and so do
-//! the [`pages`] around its innermost frame.
+//! the [`pages`] around its innermost frame and any [`perf_maps`].
 //!
 //! The drain thread reads the rings at intervals. A vCPU whose ring is filling faster than that
 //! unparks it, which takes no lock.
 
 mod pages;
+mod perf_maps;
 mod sample;
 
 use std::sync::{Arc, OnceLock};
@@ -22,6 +23,8 @@ use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, transmute};
 
 pub(crate) use self::pages::Page;
 use self::pages::{PageCopier, PageOwner};
+use self::perf_maps::MapCopier;
+pub(crate) use self::perf_maps::{MapFile, MapPiece};
 pub(crate) use self::sample::{CodeId, MAX_SAMPLE_FRAMES, PackedFrame, RawFrame, RawSample};
 use crate::capture::{Code, FrameSink, RawTask, TABLE_BYTES, copy_table, table_bytes};
 
@@ -61,18 +64,22 @@ const HEADER_SLOTS: usize = size_of::<Header>() / size_of::<PackedFrame>();
 pub(crate) fn new() -> (Writer, Reader) {
     let (samples, codes) = (RingBuffer::new(SLOTS), RingBuffer::new(CODES));
     let (tables, (copier, pages)) = (RingBuffer::new(TABLE_BYTES), pages::new());
-    let drain_thread = Arc::default();
+    let (drain_thread, (map_copier, maps)) = (Arc::default(), perf_maps::new());
     let writer = Writer {
         sample: RawSample { frames: Vec::with_capacity(MAX_SAMPLE_FRAMES), ..RawSample::default() },
         samples: samples.0,
         codes: codes.0,
         tables: tables.0,
         copier,
+        map_copier,
         sent: vec![None; REMEMBERED],
         lacks_code: false,
         drain_thread: Arc::clone(&drain_thread),
     };
-    (writer, Reader { samples: samples.1, codes: codes.1, tables: tables.1, pages, drain_thread })
+    (
+        writer,
+        Reader { samples: samples.1, codes: codes.1, tables: tables.1, pages, maps, drain_thread },
+    )
 }
 
 /// The vCPU's end. It never allocates, and waits only when asked to.
@@ -82,6 +89,7 @@ pub(crate) struct Writer {
     codes: Producer<CodeRecord>,
     tables: Producer<u8>,
     copier: PageCopier,
+    map_copier: MapCopier,
     sent: Vec<Option<CodeId>>,
     /// Whether the sample needs a code that found no room.
     lacks_code: bool,
@@ -197,6 +205,10 @@ impl FrameSink for Writer {
         true
     }
 
+    fn keep_perf_map(&mut self, file: &MapFile<'_>) -> bool {
+        self.map_copier.update(self.sample.time_ns, file)
+    }
+
     fn set_task(&mut self, task: Option<RawTask>) {
         self.sample.task = task;
     }
@@ -205,8 +217,8 @@ impl FrameSink for Writer {
         self.sample.is_cut = is_cut;
     }
 
-    fn set_x86_bits(&mut self, bits: u32) {
-        self.sample.set_x86_bits(bits);
+    fn set_narrow_bits(&mut self, bits: u32) {
+        self.sample.set_narrow_bits(bits);
     }
 }
 
@@ -215,6 +227,7 @@ pub(crate) trait Visitor {
     /// `tables` are a module's symbols and their strings.
     fn code(&mut self, id: CodeId, code: Code, tables: [Vec<u8>; 2]);
     fn page(&mut self, page: &Page);
+    fn perf_map(&mut self, cpu: u32, piece: &MapPiece);
     fn sample(&mut self, cpu: u32, sample: &RawSample);
 }
 
@@ -224,6 +237,7 @@ pub(crate) struct Reader {
     codes: Consumer<CodeRecord>,
     tables: Consumer<u8>,
     pages: Consumer<Page>,
+    maps: Consumer<MapPiece>,
     drain_thread: Arc<OnceLock<Thread>>,
 }
 
@@ -256,6 +270,12 @@ impl Reader {
             // They were sent in one piece with their header.
             _ = self.samples.pop_entire_slice(&mut frames);
             slots_left -= HEADER_SLOTS + frames.len();
+            while let Ok(piece) = self.maps.peek()
+                && piece.time_ns <= header.time_ns
+            {
+                sink.perf_map(cpu, piece);
+                _ = self.maps.pop();
+            }
             let sample = RawSample {
                 time_ns: header.time_ns,
                 event: header.event,

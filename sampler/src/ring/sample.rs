@@ -16,8 +16,8 @@ pub(crate) const MAX_SAMPLE_FRAMES: usize = 2 * MAX_FRAMES;
 const IS_RETURN: u64 = 1;
 const IS_USER: u64 = 2;
 const HAS_CODE: u64 = 4;
-/// The width of x86 code, as a number: 16, 32, or 0 for 64.
-const X86_BITS: u64 = 16 | 32;
+/// The width of the code, as a number: 16, 32, or 0 for 64.
+const NARROW_BITS: u64 = 16 | 32;
 const FLAGS: u64 = 63;
 
 /// The hash of a [`Code`].
@@ -25,13 +25,13 @@ const FLAGS: u64 = 63;
 pub(crate) struct CodeId(pub(super) u64);
 
 impl CodeId {
-    pub(super) fn of(code: &Code) -> Self {
+    pub(crate) fn of(code: &Code) -> Self {
         Self(FxBuildHasher.hash_one(code) & !FLAGS)
     }
 }
 
 /// A sample. One without frames is of the VMM.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct RawSample {
     pub(crate) time_ns: u64,
     pub(crate) event: u16,
@@ -72,9 +72,14 @@ impl PackedFrame {
         RawFrame {
             frame: Frame { address: VirtAddr(address), is_return: word & IS_RETURN != 0 },
             is_user: word & IS_USER != 0,
-            x86_bits: u32::try_from(word & X86_BITS).ok().filter(|&bits| bits != 0),
+            narrow_bits: u32::try_from(word & NARROW_BITS).ok().filter(|&bits| bits != 0),
             code: (word & HAS_CODE != 0).then_some(CodeId(word & !FLAGS)),
         }
+    }
+
+    /// The same place in other `code`.
+    pub(crate) fn in_code(self, code: CodeId) -> Self {
+        Self([self.0[0], self.0[1] & FLAGS | code.0])
     }
 
     /// A return address in the same code.
@@ -87,15 +92,15 @@ impl PackedFrame {
 pub(crate) struct RawFrame {
     pub(crate) frame: Frame,
     pub(crate) is_user: bool,
-    pub(crate) x86_bits: Option<u32>,
+    pub(crate) narrow_bits: Option<u32>,
     pub(crate) code: Option<CodeId>,
 }
 
 impl RawSample {
-    /// Notes that the innermost frame ran as 16 or 32-bit x86 code.
-    pub(crate) fn set_x86_bits(&mut self, bits: u32) {
+    /// Notes that the innermost frame ran as 16 or 32-bit code.
+    pub(crate) fn set_narrow_bits(&mut self, bits: u32) {
         if let Some(PackedFrame([_, word])) = self.frames.first_mut() {
-            *word = *word & !X86_BITS | u64::from(bits);
+            *word = *word & !NARROW_BITS | u64::from(bits);
         }
     }
 

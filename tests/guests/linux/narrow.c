@@ -2,11 +2,16 @@
 
 #include <unistd.h>
 
+#include "spin.h"
+
+static __attribute__((noipa)) void middle(void)
+{
+    FOR_A_WHILE inner_spin(TURNS);
+    FOR_A_WHILE for (int turn = 0; turn < 100; turn++) getppid();
+}
+
 int main(void)
 {
-    for (int round = 0; round < 20000; round++) {
-        for (volatile int turn = 0; turn < 200; turn++) {}
-        getppid();
-    }
+    middle();
     return 0;
 }

@@ -78,13 +78,16 @@ impl<'p> Disassembler<'p> {
         let ip = function.symbol.start.wrapping_add(offset);
         // A function that changes the mode is decoded by the sample before, or else by its first.
         let before = function.leaves.range(..=offset).next_back();
-        if let Some((_, frame)) = before.or(function.leaves.first_key_value()) {
+        let sampled = before.or(function.leaves.first_key_value()).map(|it| it.1);
+        if let Some(frame) = sampled {
             self.x86.set_mode(frame);
         }
         let name = |target| self.names.of(function, target);
         let decoded = match self.names.profile.arch() {
             Arch::X86_64 => self.x86.decode(bytes, ip, &name),
-            Arch::Arm64 => arm::a64(bytes, ip, &name),
+            Arch::Arm64 if sampled.is_none_or(|it| it.narrow_bits.is_none()) => {
+                arm::a64(bytes, ip, &name)
+            }
             _ => arm::bare_word(bytes),
         };
         let next_sample = function.samples.range(offset + 1..).next();

@@ -28,7 +28,7 @@ impl X86 {
 
     /// Decodes from now on in the mode in which `frame` was sampled.
     pub fn set_mode(&mut self, frame: &Frame) {
-        self.bitness = frame.x86_bits.filter(|bits| matches!(bits, 16 | 32)).unwrap_or(64);
+        self.bitness = frame.narrow_bits.filter(|bits| matches!(bits, 16 | 32)).unwrap_or(64);
     }
 
     pub fn decode(&mut self, bytes: &[u8], ip: u64, name: NameOf) -> Option<Decoded> {

@@ -30,7 +30,7 @@ const UPPER_HALF: u64 = 0xffff_ffff << 32;
 /// An x86 machine becomes x86-64 only if the code is 64-bit.
 pub(super) fn parse(file: &[u8]) -> Result<Elf<'_>, ImageError> {
     let elf = Elf32::parse(file).map_err(malformed)?;
-    if elf.symbols.len() > MAX_SYMBOLS {
+    if elf.symbols.len().max(elf.dynamic_symbols.len()) > MAX_SYMBOLS {
         return Err(ImageError::TooManySymbols);
     }
     if elf.segments.len() > MAX_SEGMENTS {
@@ -57,6 +57,7 @@ struct Elf32<'a> {
     segments: &'a [ProgramHeader32<LE>],
     sections: &'a [SectionHeader32<LE>],
     symbols: &'a [Sym32<LE>],
+    dynamic_symbols: &'a [Sym32<LE>],
 }
 
 impl<'a> Elf32<'a> {
@@ -64,9 +65,12 @@ impl<'a> Elf32<'a> {
         let header = FileHeader32::<LE>::parse(file)?;
         let segments = header.program_headers(LE, file)?;
         let sections = header.section_headers(LE, file)?;
-        let table = sections.iter().find(|it| it.sh_type(LE) == elf::SHT_SYMTAB);
-        let symbols = table.map_or(Ok(&[][..]), |table| table.data_as_array(LE, file))?;
-        Ok(Self { file, header, segments, sections, symbols })
+        let table = |kind| {
+            let section = sections.iter().find(|it| it.sh_type(LE) == kind);
+            section.map_or(Ok(&[][..]), |it| it.data_as_array(LE, file))
+        };
+        let (symbols, dynamic_symbols) = (table(elf::SHT_SYMTAB)?, table(elf::SHT_DYNSYM)?);
+        Ok(Self { file, header, segments, sections, symbols, dynamic_symbols })
     }
 
     fn has_64_bit_code(&self) -> bool {
@@ -158,7 +162,10 @@ impl<'a> Elf32<'a> {
             program_headers: self.segments.iter().map(|it| segment(it, &restore)).collect(),
             sections: self.sections.iter().map(|it| section(it, &restore)).collect(),
             section_names: section_names(old, self.sections.len(), self.file)?,
-            widened_symbols: Some(self.symbols.iter().map(|it| symbol(it, &restore)).collect()),
+            widened_symbols: Some(
+                [self.symbols, self.dynamic_symbols]
+                    .map(|table| table.iter().map(|it| symbol(it, &restore)).collect()),
+            ),
         })
     }
 }

@@ -63,8 +63,8 @@ pub(crate) struct Elf<'a> {
     pub program_headers: Cow<'a, [ProgramHeader64<LE>]>,
     sections: Cow<'a, [SectionHeader64<LE>]>,
     section_names: usize,
-    /// The `.symtab` of a 32-bit file.
-    widened_symbols: Option<Vec<Sym64<LE>>>,
+    /// The `.symtab` and the `.dynsym` of a 32-bit file.
+    widened_symbols: Option<[Vec<Sym64<LE>>; 2]>,
 }
 
 impl<'a> Elf<'a> {
@@ -193,7 +193,7 @@ impl<'a> Elf<'a> {
 
     /// Linkers put the section table last, so this is the length of an embedded file.
     pub fn end_of_section_table(&self) -> u64 {
-        let size = self.sections.len() * size_of::<SectionHeader64<LE>>();
+        let size = self.sections.len() * usize::from(self.header.e_shentsize(LE));
         self.header.e_shoff(LE).saturating_add(size as u64)
     }
 
@@ -336,12 +336,14 @@ impl<'a> Elf<'a> {
     }
 
     /// The entries and the strings of the symbol table of this type. Empty if there is none.
-    fn symbol_table(&self, kind: elf::SectionType) -> Result<(&[Sym64<LE>], &[u8]), ImageError> {
+    pub fn symbol_table(
+        &self,
+        kind: elf::SectionType,
+    ) -> Result<(&[Sym64<LE>], &[u8]), ImageError> {
         let Some(table) = self.section_of_type(kind) else { return Ok((&[], &[])) };
         let symbols = match &self.widened_symbols {
             None => table.data_as_array(LE, self.file).map_err(malformed)?,
-            Some(symbols) if kind == elf::SHT_SYMTAB => &symbols[..],
-            Some(_) => &[],
+            Some(tables) => &tables[usize::from(kind == elf::SHT_DYNSYM)][..],
         };
         let strings = self.section_bytes(table.sh_link(LE) as usize);
         Ok((symbols, strings.ok_or_else(|| malformed("a symbol table has no strings"))?))

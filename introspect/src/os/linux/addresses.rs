@@ -13,8 +13,10 @@ pub(super) struct Addresses {
     pub modules: Option<VirtAddr>,
     pub bpf_kallsyms: Option<VirtAddr>,
     pub kprobe_table: Option<VirtAddr>,
+    pub mem_section: Option<VirtAddr>,
     pub optprobe_template_length: Option<u64>,
     pub has_graph_tracer: bool,
+    pub has_uprobes: bool,
     pub is_smp: bool,
     pub has_canary: bool,
 }
@@ -31,8 +33,10 @@ impl Addresses {
             modules: address("modules"),
             bpf_kallsyms: address("bpf_kallsyms"),
             kprobe_table: address("kprobe_table"),
+            mem_section: address("mem_section"),
             optprobe_template_length: template.and_then(|(start, end)| end.0.checked_sub(start.0)),
             has_graph_tracer: address("return_to_handler").is_some(),
+            has_uprobes: address("uprobe_notify_resume").is_some(),
             is_smp: address("__per_cpu_offset").is_some(),
             has_canary: address("__stack_chk_fail").is_some(),
         }

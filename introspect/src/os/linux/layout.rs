@@ -6,9 +6,11 @@ use super::addresses::Addresses;
 use super::bpf::Programs;
 use super::kprobes::Kprobes;
 use super::module::Modules;
+use super::perf_maps::PerfMaps;
 use super::returns::{GraphStack, ReturnHooks};
 use super::task::Tasks;
 use super::types::Types;
+use super::uprobes::Uprobes;
 use super::vma::Vmas;
 use crate::bytes::{has, u64_at};
 use crate::image::elf::Elf;
@@ -28,6 +30,8 @@ pub struct Layout {
     pub(super) kprobes: Option<Kprobes>,
     pub(super) return_hooks: Option<ReturnHooks>,
     pub(super) graph_stack: Option<GraphStack>,
+    pub(super) uprobes: Option<Uprobes>,
+    pub(super) perf_maps: Option<PerfMaps>,
 }
 
 impl Layout {
@@ -56,8 +60,13 @@ impl Layout {
             let init_task = addresses.init_task.and_then(|at| image.bytes_from(at.0));
             layout.tasks = init_task.and_then(|bytes| Tasks::infer(&addresses, bytes));
         }
-        if let Some((vmas, size)) = layout.vmas.as_mut().zip(arm64_page_size(image)) {
-            vmas.page_size = size;
+        if let Some(size) = arm64_page_size(image) {
+            if let Some(vmas) = &mut layout.vmas {
+                vmas.page_size = size;
+            }
+            if let Some(maps) = &mut layout.perf_maps {
+                maps.cache.page_size = size;
+            }
         }
         Some(layout)
     }
@@ -77,6 +86,8 @@ impl Layout {
             kprobes: Kprobes::new(addresses, types),
             return_hooks: ReturnHooks::new(types),
             graph_stack: GraphStack::new(types),
+            uprobes: Uprobes::new(types),
+            perf_maps: addresses.mem_section.and_then(|it| PerfMaps::new(it, types)),
         }
     }
 
@@ -89,6 +100,8 @@ impl Layout {
             && (addresses.kprobe_table.is_none()
                 || self.kprobes.is_some() && self.return_hooks.is_some())
             && (!addresses.has_graph_tracer || self.graph_stack.is_some())
+            && (!addresses.has_uprobes || self.uprobes.is_some())
+            && self.perf_maps.is_some() == addresses.mem_section.is_some()
     }
 }
 

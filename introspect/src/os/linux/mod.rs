@@ -1,5 +1,5 @@
-//! Linux's own records: the running task, modules, BPF programs, a process's mappings, and what
-//! tracers have displaced.
+//! Linux's own records: the running task, modules, BPF programs, a process's mappings and
+//! perf map, and what tracers have displaced.
 //!
 //! These structs change with every version and configuration, so a [`Layout`] is learnt from the
 //! kernel's own files: from its BTF, else from DWARF, else, for tasks alone, from the values in
@@ -24,6 +24,8 @@ mod list;
 pub mod log;
 mod module;
 mod module_symbols;
+mod page_cache;
+mod perf_maps;
 mod reader;
 mod returns;
 mod task;
@@ -32,6 +34,7 @@ pub mod testing;
 #[cfg(test)]
 mod tests;
 mod types;
+mod uprobes;
 mod vma;
 mod vma_tree;
 
@@ -39,6 +42,7 @@ use arrayvec::ArrayVec;
 pub use bpf::Bpf;
 pub use layout::Layout;
 pub use module::Module;
+pub use perf_maps::CachedFile;
 pub use reader::{Code, Reader};
 pub use returns::{SavedReturn, SavedReturns};
 pub use task::Task;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::vma::Process;
-use super::{Bpf, Layout, Module, SavedReturn, SavedReturns, Task, in_kernel, list};
+use super::{Bpf, CachedFile, Layout, Module, SavedReturn, SavedReturns, Task, in_kernel, list};
 use crate::memory::{VirtAddr, VirtualMemory};
 use crate::unwind::KprobeSlot;
 use crate::user::mapping::Mappings;
@@ -160,6 +160,26 @@ impl Reader {
         memory: &'a M,
         mm: VirtAddr,
     ) -> Option<impl Mappings + 'a> {
-        Some(Process { vmas: self.layout.vmas.as_ref()?, memory, mm })
+        Some(Process { vmas: self.layout.vmas.as_ref()?, memory, mm, probed: None })
+    }
+
+    /// The same as `task` sees them, with what uprobes have done to its frames.
+    pub fn mappings_of<'a, M: VirtualMemory>(
+        &'a self,
+        memory: &'a M,
+        task: &Task,
+    ) -> Option<impl Mappings + use<'a, M>> {
+        let probed = self.layout.uprobes.as_ref().map(|uprobes| (uprobes, task.address));
+        Some(Process { vmas: self.layout.vmas.as_ref()?, memory, mm: task.mm?, probed })
+    }
+
+    /// The `/tmp/perf-PID.map` of the task at `task`.
+    pub fn perf_map(
+        &self,
+        memory: &impl VirtualMemory,
+        bias: u64,
+        task: VirtAddr,
+    ) -> Option<CachedFile<'_>> {
+        self.layout.perf_maps.as_ref()?.find(memory, bias, task)
     }
 }

@@ -4,9 +4,11 @@ use serde::{Deserialize, Serialize};
 
 use super::files::Files;
 use super::types::Types;
+use super::uprobes::Uprobes;
 use super::vma_tree::VmaTree;
 use super::{in_kernel, pointer};
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::unwind::Frame;
 use crate::user::mapping::{FileId, GuestPath, Mapped, Mappings};
 
 /// Offsets in `vm_area_struct`, and the ways to and from one.
@@ -44,11 +46,13 @@ pub(super) struct Process<'a, M> {
     pub vmas: &'a Vmas,
     pub memory: &'a M,
     pub mm: VirtAddr,
+    /// With the task whose frames are asked about.
+    pub probed: Option<(&'a Uprobes, VirtAddr)>,
 }
 
 impl<M: VirtualMemory> Mappings for Process<'_, M> {
     fn find(&self, address: VirtAddr) -> Option<Mapped> {
-        let Self { vmas, memory, mm } = *self;
+        let Self { vmas, memory, mm, .. } = *self;
         let start_of = |vma| memory.read_u64(vma + vmas.start);
         let vma = vmas.tree.find(memory, mm, address, start_of)?;
         let range = start_of(vma)?..memory.read_u64(vma + vmas.end)?;
@@ -66,5 +70,10 @@ impl<M: VirtualMemory> Mappings for Process<'_, M> {
 
     fn path(&self, file: &FileId) -> GuestPath {
         self.vmas.files.path(self.memory, file)
+    }
+
+    fn undo_probe(&self, frame: Frame, entry_sp: u64) -> Option<u64> {
+        let (uprobes, task) = self.probed?;
+        uprobes.undo(self.memory, [task, self.mm], frame, entry_sp)
     }
 }

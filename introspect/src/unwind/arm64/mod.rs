@@ -32,6 +32,27 @@ pub struct Registers {
     pub lr: u64,
 }
 
+/// What the walk of a 32-bit program's stack starts from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Aarch32 {
+    /// With the Thumb bit.
+    pub(crate) pc: u32,
+    pub(crate) r7: u32,
+    pub(crate) r11: u32,
+    pub(crate) sp: u32,
+    pub(crate) lr: u32,
+}
+
+impl Aarch32 {
+    /// From the program counter, PSTATE, and X0 to X14 by number.
+    pub fn new(ip: u64, state: u64, mut x: impl FnMut(u8) -> Option<u64>) -> Option<Self> {
+        let low = |value: u64| u32::try_from(value & u64::from(u32::MAX)).ok();
+        let [r7, r11, sp, lr] = [7, 11, 13, 14].map(|number| low(x(number)?));
+        let is_thumb = state >> 5 & 1;
+        Some(Self { pc: low(ip | is_thumb)?, r7: r7?, r11: r11?, sp: sp?, lr: lr? })
+    }
+}
+
 /// A register that a walk asks for only in entry code or a tracer's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Register {
@@ -52,6 +73,8 @@ pub struct Thread {
     pub registers: Registers,
     /// The width of an address in the lower half of memory, and in the upper.
     pub address_bits: [u32; 2],
+    /// Its other registers, if it is a 32-bit program and they are known.
+    pub aarch32: Option<Aarch32>,
 }
 
 impl Thread {

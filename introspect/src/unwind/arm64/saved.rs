@@ -5,7 +5,7 @@
 //! that record holds the saved X29 and PC, or from Linux 6.13 zeros. At the bottom of a task's
 //! stack it holds zeros.
 
-use super::Registers;
+use super::{Aarch32, Registers};
 use crate::memory::{VirtAddr, VirtualMemory, words};
 
 pub(super) const FP: u64 = 29 * 8;
@@ -29,17 +29,17 @@ pub(super) enum Interrupted {
         registers: Registers,
         saved_at: Option<u64>,
     },
-    User(Registers),
+    User(Registers, Option<Aarch32>),
 }
 
 impl Interrupted {
     /// The code that had `registers`, and `state` in PSTATE.
     pub fn new(registers: Registers, state: u64, saved_at: Option<u64>) -> Option<Self> {
         match (state & MODE, registers.ip.cast_signed()) {
-            (EL0, 1..) => Some(Self::User(registers)),
-            // A 32-bit program's other registers mean nothing to our walks.
+            (EL0, 1..) => Some(Self::User(registers, None)),
+            // A 32-bit program keeps its stack and frame pointers in other registers.
             (EL0_AARCH32, 1..) => {
-                Some(Self::User(Registers { ip: registers.ip, ..Registers::default() }))
+                Some(Self::User(Registers { ip: registers.ip, ..Registers::default() }, None))
             }
             (EL1, ..0) => Some(Self::Kernel { registers, saved_at }),
             _ => None,
@@ -49,7 +49,12 @@ impl Interrupted {
     /// Reads the struct that starts at `start`.
     pub fn at(memory: &impl VirtualMemory, start: u64) -> Option<Self> {
         let [fp, lr, sp, ip, state] = words(memory, start.wrapping_add(FP))?;
-        Self::new(Registers { ip, sp, fp, lr }, state, Some(start))
+        let mut it = Self::new(Registers { ip, sp, fp, lr }, state, Some(start))?;
+        if let (Self::User(_, aarch32), EL0_AARCH32) = (&mut it, state & MODE) {
+            let x = |number| memory.read_u64(VirtAddr(start) + 8 * u64::from(number));
+            *aarch32 = Aarch32::new(ip, state, x);
+        }
+        Some(it)
     }
 
     /// Reads the struct around the record that is at `record` and holds `[fp, lr]`, if there is
@@ -69,7 +74,7 @@ impl Interrupted {
             return None;
         }
         Self::at(memory, start).filter(|it| match it {
-            Self::User(_) => is_blank,
+            Self::User(..) => is_blank,
             Self::Kernel { registers, .. } => {
                 let is_just_below = (16..=TAIL).contains(&registers.sp.wrapping_sub(record));
                 is_just_below && (is_blank || registers.fp == fp)
@@ -83,7 +88,7 @@ impl Registers {
     pub fn from_pt_regs(memory: &impl VirtualMemory, at: VirtAddr) -> Option<(Self, bool)> {
         Some(match Interrupted::at(memory, at.0)? {
             Interrupted::Kernel { registers, .. } => (registers, false),
-            Interrupted::User(registers) => (registers, true),
+            Interrupted::User(registers, _) => (registers, true),
         })
     }
 }

@@ -98,7 +98,7 @@ impl VirtualMemory for Memory {
 }
 
 fn thread(ip: u64, fp: u64, lr: u64) -> Thread {
-    Thread { registers: Registers { ip, sp: STACK, fp, lr }, address_bits: [39, 48] }
+    Thread { registers: Registers { ip, sp: STACK, fp, lr }, address_bits: [39, 48], aarch32: None }
 }
 
 /// What a walk is told, and the frames that it gave.
@@ -228,11 +228,13 @@ fn the_slot_of_an_unknown_kprobe_cuts_the_stack() {
 }
 
 #[test]
-fn a_32_bit_program_is_not_the_bottom_of_a_stack() {
-    let memory = Memory::with(&[(29 * 8, &[1, 2, 3, 0x1_0400, 0x30])]);
+fn a_32_bit_program_has_its_own_registers() {
+    let saved = [7, 8, 9, 10, 11, 12, 13, 14];
+    let memory = Memory::with(&[(7 * 8, &saved), (29 * 8, &[1, 2, 3, 0x1_0400, 0x30])]);
     let leaf = thread(at("framed_loop"), STACK + 304, 0);
     let registers = Registers { ip: 0x1_0400, ..Registers::default() };
-    assert_eq!(walk(&memory, leaf).1, End::User(Thread { registers, ..leaf }));
+    let aarch32 = Some(super::Aarch32 { pc: 0x1_0401, r7: 7, r11: 11, sp: 13, lr: 14 });
+    assert_eq!(walk(&memory, leaf).1, End::User(Thread { registers, aarch32, ..leaf }));
 }
 
 #[test]

@@ -168,7 +168,9 @@ impl<M: VirtualMemory, V: Visitor> Walk<'_, M, V> {
             Interrupted::Kernel { registers, saved_at } => {
                 Ok(Cursor::Stopped { registers, saved_at })
             }
-            Interrupted::User(registers) => Err(End::User(Thread { registers, ..*self.thread })),
+            Interrupted::User(registers, aarch32) => {
+                Err(End::User(Thread { registers, aarch32, ..*self.thread }))
+            }
         }
     }
 }

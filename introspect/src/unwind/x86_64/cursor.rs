@@ -1,7 +1,7 @@
 //! One frame of a walk, and the ways from it to the next.
 
 use super::instructions::{depth_outside_frame, follows_call};
-use super::lookahead::{Exit, leaf_exit, trampoline_exit};
+use super::lookahead::{Exit, Lookahead, trampoline_exit};
 use super::orc::{Anchor, Rule, Saved, SavedBp, Step};
 use super::saved::{DI_IN_PT_REGS, Interrupted};
 use super::{End, Registers};
@@ -194,7 +194,8 @@ impl<'a, M: VirtualMemory, V: Visitor> Cursor<'a, M, V> {
         let is_thunk = |ip: u64| self.rules.places.thunks.contains(ip.wrapping_sub(self.bias));
         if !self.is_return
             && let now = [self.registers.ip, self.sp(), self.bp()]
-            && let Some(exit) = leaf_exit(self.memory, now, is_thunk)
+            && let Some(exit) =
+                (Lookahead { memory: self.memory, bits: 64 }).leaf_exit(now, is_thunk)
         {
             self.take(exit)?;
             return self.pop_return_address();

@@ -31,6 +31,8 @@ pub struct Registers {
     pub ip: u64,
     /// In DWARF's order: rax, rdx, rcx, rbx, rsi, rdi, rbp, rsp, then r8 to r15.
     pub general: [u64; 16],
+    /// Whether they are known to be of a 32-bit program.
+    pub is_32_bit: bool,
 }
 
 impl Registers {

@@ -33,7 +33,7 @@ impl Interrupted {
             (USER_CS | USER32_CS, USER_DS) => true,
             _ => return None,
         };
-        let mut registers = Registers { ip, ..*current };
+        let mut registers = Registers { ip, is_32_bit: cs & 0xffff == USER32_CS, ..*current };
         registers.general[Registers::SP] = sp;
         Some(Self { registers, is_user })
     }

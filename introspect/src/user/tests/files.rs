@@ -31,17 +31,59 @@ fn the_c_library_has_the_names_that_people_know() {
     }
 }
 
+/// Each call in the source is to a function of its own, so their order says which stub is whose.
 #[test]
-fn plt_stubs_are_named_as_objdump_names_them() {
+fn plt_stubs_are_named_whatever_the_linker() {
     let folder = tempfile::tempdir().unwrap();
-    for flags in ["", "-fcf-protection -Wl,-z,ibtplt"] {
-        let program = Program::parse("p", compile(folder.path(), "p", flags)).unwrap();
-        let listing = shell(folder.path(), "objdump -d p | grep '<[a-z_]*@plt>:'");
-        for line in str::from_utf8(&listing).unwrap().lines() {
-            let (address, name) = line.trim_end_matches(">:").split_once(" <").unwrap();
-            let symbol = program.symbols().lookup(u64::from_str_radix(address, 16).unwrap());
-            assert_eq!(symbol.map(|it| it.name), Some(name));
+    let source = "int first(void), second(void), taken(void); void *address(void) { return taken; }
+        int calls(void) { first(); second(); return taken() + 1; }";
+    fs::write(folder.path().join("p.c"), source).unwrap();
+    // Rust's toolchain has an lld, and `tools/setup` installs Debian's where it has not.
+    let linkers = "mkdir mold lld; ln -s $(command -v mold) mold/ld
+        ln -s $(ls $(rustc --print sysroot)/lib/rustlib/*/bin/rust-lld || command -v ld.lld) ld.lld
+        printf '#!/bin/sh\nexec %s/ld.lld \"$@\"' $PWD >lld/ld; chmod +x lld/ld";
+    shell(folder.path(), linkers);
+    let (x86, arm64, arm) = ("", "aarch64-linux-gnu-", "arm-linux-gnueabihf-");
+    let mut builds = vec![(x86, "-Blld -Wl,-z,retpolineplt".to_owned())];
+    for linker in ["-fuse-ld=bfd", "-fuse-ld=gold", "-Blld", "-Bmold"] {
+        let targets = [(x86, ""), (x86, "-Wl,-z,now"), (x86, "-m32"), (arm64, "")];
+        builds.extend(targets.map(|(tools, flags)| (tools, format!("{linker} {flags}"))));
+        if !linker.contains("gold") {
+            builds.push((x86, format!("{linker} -fcf-protection")));
+            builds.push((arm64, format!("{linker} -mbranch-protection=standard")));
         }
+    }
+    builds.extend(["-mthumb", "-marm", "-Wl,--long-plt"].map(|flags| (arm, flags.to_owned())));
+    for (tools, flags) in builds {
+        let build = format!("{tools}gcc -O1 -shared -fPIC -nostdlib {flags} p.c -o p");
+        let calls = format!("{tools}objdump --disassemble=calls --no-show-raw-insn p");
+        let listing =
+            String::from_utf8(shell(folder.path(), &format!("{build}; {calls}"))).unwrap();
+        let target = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+            [_, "call" | "bl" | "blx", target, name] if !name.contains("thunk") => {
+                u64::from_str_radix(target, 16).ok()
+            }
+            _ => None,
+        };
+        for strip in ["true".to_owned(), format!("{tools}strip p")] {
+            let program = Program::parse("p", shell(folder.path(), &format!("{strip}; cat p")));
+            let symbols = program.as_ref().unwrap().symbols();
+            let stubs = listing.lines().filter_map(target).map(|it| symbols.lookup(it));
+            let names: Vec<_> = stubs.map(|it| it.map_or("?", |it| it.name)).collect();
+            assert_eq!(names, ["first@plt", "second@plt", "taken@plt"], "{build}; {strip}");
+        }
+    }
+}
+
+#[test]
+fn a_32_bit_library_is_named_by_its_dynamic_symbols() {
+    let folder = tempfile::tempdir().unwrap();
+    for compiler in ["cc -m32", "arm-linux-gnueabihf-gcc"] {
+        let build =
+            format!("echo 'void f(void) {{}}' | {compiler} -xc -shared -nostdlib -s -o l -");
+        let library =
+            Program::parse("l", shell(folder.path(), &format!("{build}; cat l"))).unwrap();
+        assert_eq!((name_at(&library, "f"), library.build_id().len()), ("f", 20));
     }
 }
 
@@ -85,15 +127,18 @@ fn a_corrupt_initrd_gives_what_came_before_the_damage() {
 }
 
 #[test]
-fn the_vdso_is_cut_out_of_the_kernel() {
+fn the_vdsos_are_cut_out_of_the_kernel() {
     let folder = tempfile::tempdir().unwrap();
-    let script = "echo 'int gettime(void) { return 0; }' > v.c
-        cc -shared -nostdlib -s -Wl,-soname,linux-vdso.so.1 v.c -o v; cat v";
-    let vdso = shell(folder.path(), script);
-    let image = [&image::kernel("")[..], b"\x7fELF", &vdso, &[0xff; 100]].concat();
-    let found = Program::vdso(&Kernel::parse(&image).unwrap()).unwrap();
-    assert_eq!((found.path(), found.bytes()), ("[vdso]", &vdso[..]));
-    assert_eq!(name_at(&found, "gettime"), "gettime");
+    let vdsos = ["-Wl,-soname,linux-vdso.so.1", "-m32 -Wl,-soname,linux-gate.so.1"].map(|flags| {
+        let build = format!("cc -xc -shared -nostdlib -s {flags} -o v -");
+        shell(folder.path(), &format!("echo 'int gettime(void) {{ return 0; }}' | {build}; cat v"))
+    });
+    let image = [&image::kernel("")[..], b"\x7fELF", &vdsos.concat(), &[0xff; 100]].concat();
+    let found = Program::vdsos(&Kernel::parse(&image).unwrap());
+    assert_eq!(paths(&found), ["[vdso]"; 2]);
+    for (found, vdso) in found.iter().zip(vdsos) {
+        assert_eq!((found.bytes(), name_at(found, "gettime")), (&vdso[..], "gettime"));
+    }
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod image;
 mod process;
 mod supplied;
 mod walks;
+mod without_tables;
 
 use std::fs;
 use std::path::Path;

@@ -79,7 +79,8 @@ fn wait(child: &mut Child) -> [Registers; 2] {
         let mut bytes = [0; 17 * 8];
         child.stdout.as_mut().unwrap().read_exact(&mut bytes).unwrap();
         let word = |index: usize| u64_at(&bytes, 8 * index).unwrap();
-        Registers { ip: word(0), general: std::array::from_fn(|index| word(index + 1)) }
+        let general = std::array::from_fn(|index| word(index + 1));
+        Registers { ip: word(0), general, is_32_bit: false }
     })
 }
 

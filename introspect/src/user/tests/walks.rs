@@ -44,6 +44,34 @@ fn frame_pointers_are_followed_in_prologues_and_epilogues_too() {
     check_every_instruction(Process::start(&format!("-fno-omit-frame-pointer {NO_CFI}")), true);
 }
 
+/// `main` never returns, so its own caller stays unknown.
+#[test]
+fn code_with_neither_tables_nor_frame_pointers_is_read_to_its_return() {
+    let mut process = Process::start(&format!("{PIE} {NO_CFI}"));
+    let (mut known, mut seen) = (process.files(), Vec::new());
+    while seen.len() < 5 {
+        let stack = known.stack(&process, true, &process.interrupted);
+        assert_eq!(known.stack(&process, true, &process.handler), format!("handler {stack}"));
+        seen.push(stack);
+        seen.dedup();
+        process.step();
+    }
+    let (main, outer) = ("main cut", "outer main cut");
+    assert_eq!(seen, [main, outer, "inner outer main cut", outer, main]);
+}
+
+#[test]
+fn code_in_anonymous_memory_is_named_only_while_it_has_the_files_bytes() {
+    let mut process = Process::start(PIE);
+    let (mut known, registers) = (process.files(), process.interrupted);
+    for (mapped, _) in process.maps.iter_mut().filter(|it| it.0.range.contains(&registers.ip)) {
+        (mapped.file, mapped.offset) = (None, 0);
+    }
+    assert_eq!(known.stack(&process, true, &registers), "main _start");
+    process.write(page_of(registers.ip) + PAGE - 1, b"!");
+    assert!(known.stack(&process, true, &registers).starts_with('?'));
+}
+
 #[test]
 fn files_are_found_without_mappings_or_build_ids() {
     check_every_instruction(Process::start(PIE), false);

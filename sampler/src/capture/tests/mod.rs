@@ -67,7 +67,7 @@ fn x86_kernel_code_in_the_first_megabyte_is_the_trampoline() {
 }
 
 #[test]
-fn a_32_bit_arm_program_has_only_its_leaf() {
+fn a_32_bit_arm_program_has_only_its_leaf_if_the_source_lacks_pstate() {
     let mut cpu = arm64(true);
     cpu.code_bits = 32;
     let backtrace = Backtrace::of(&linux(), &mut cpu);
@@ -80,7 +80,7 @@ fn without_a_call_graph_a_sample_is_one_frame_with_its_width() {
     cpu.code_bits = 32;
     Capturer::new(&linux(), false).capture(&mut cpu, &mut ring);
     let [leaf] = ring.sample.frames[..] else { panic!("{:?}", ring.sample) };
-    assert_eq!((leaf.address().0, leaf.unpack().x86_bits), (USER_FRAMES[0], Some(32)));
+    assert_eq!((leaf.address().0, leaf.unpack().narrow_bits), (USER_FRAMES[0], Some(32)));
     assert_eq!((ring.sample.task.unwrap().pid, ring.sample.is_cut), (70, false));
 }
 

@@ -22,6 +22,7 @@ pub(super) fn register(cpu: &mut Cpu, register: Arm64Register) -> Option<u64> {
         Arm64Register::Walk(Register::SpEl0) => cpu.sp_el0(),
         Arm64Register::Walk(Register::Elr) => cpu.elr_el1(),
         Arm64Register::Walk(Register::Spsr) => cpu.spsr_el1(),
+        Arm64Register::Pstate => cpu.pstate(),
         Arm64Register::Tpidr => cpu.tpidr_el1(),
         Arm64Register::Vbar => cpu.vectors().0,
     })

@@ -171,9 +171,9 @@ impl<'a> PerfRingReader<'a> {
             // The host's ring has no code width. A bare-metal kernel seldom changes it.
             if guest.os.is_bare()
                 && is_user == cpu.is_user()
-                && let Some(bits) = Host::x86_bits(cpu)
+                && let Some(bits) = crate::capture::Vcpu::narrow_bits(cpu)
             {
-                ring.set_x86_bits(bits);
+                ring.set_narrow_bits(bits);
             }
             return;
         }
@@ -185,7 +185,7 @@ impl<'a> PerfRingReader<'a> {
 
     /// Adds the last interval to `tally`. The samples tell how much of it was the guest's.
     pub(super) fn split_time(&self, tally: &Tally) {
-        let Interval { on_core_ns, waiting_ns, asleep_ns } = self.interval;
+        let Interval { on_core_ns, waiting_ns, asleep_ns, .. } = self.interval;
         let vmm_ns = on_core_ns / (self.in_host + self.in_guest).max(1) * self.in_host;
         tally.running_ns.add(on_core_ns - vmm_ns);
         tally.vmm_ns.add(vmm_ns);

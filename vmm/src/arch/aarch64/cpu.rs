@@ -98,6 +98,11 @@ impl Cpu {
         self.get(Register::PSTATE) & pstate::AARCH32 != 0
     }
 
+    /// PSTATE, in the form in which an exception saves it.
+    pub fn pstate(&mut self) -> u64 {
+        self.get(Register::PSTATE)
+    }
+
     /// X0 to X30. Any other number gives 0, as in most instructions.
     pub fn general(&mut self, number: u8) -> u64 {
         if number <= 30 { self.get(Register::x(number)) } else { 0 }

@@ -207,7 +207,7 @@ impl Cpu {
             r.rax, r.rdx, r.rcx, r.rbx, r.rsi, r.rdi, r.rbp, r.rsp,
             r.r8, r.r9, r.r10, r.r11, r.r12, r.r13, r.r14, r.r15,
         ];
-        Registers { ip, general }
+        Registers { ip, general, is_32_bit: false }
     }
 
     /// At a function's entry, its first two arguments.

@@ -29,6 +29,9 @@ fn question(mut reader: Reader, guest: &Guest) {
         assert!(code.is_none_or(|code| code.range().contains(&address)));
         assert!(guest.reads.take() < 100);
     }
+    reader.perf_map(guest, BIAS, VirtAddr(TASK)).map(|it| it.read(guest, 0xff0, &mut [0; 32]));
+    // Two folders and five lists of mounts, each of 4,096 entries.
+    assert!(guest.reads.take() < 2 * 4096 * 5 + 5 * 4096 * 2 + 1000);
     let Some(mappings) = reader.mappings(guest, VirtAddr(MM)) else { return };
     for address in [0x1000, 0x3000, 0x9000] {
         let Some(mapped) = mappings.find(VirtAddr(address)) else { continue };

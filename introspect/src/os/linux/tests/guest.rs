@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use super::btf::Btf;
-use crate::memory::{VirtAddr, VirtualMemory};
+use crate::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use crate::os::linux::addresses::Addresses;
 use crate::os::linux::types::Types;
 use crate::os::linux::{Layout, Reader};
@@ -26,6 +26,11 @@ pub const VMA: [u64; 3] = [BASE + 0x1400, BASE + 0x1480, BASE + 0x1500];
 pub const DENTRY: [u64; 5] =
     [BASE + 0x2000, BASE + 0x2200, BASE + 0x2400, BASE + 0x2600, BASE + 0x2800];
 pub const KPROBE_TABLE: u64 = BASE + 0x3000;
+/// `/tmp`, the root of what is mounted there, and `perf-7.map` in that.
+pub const TMP: [u64; 3] = [BASE + 0x2a00, BASE + 0x2c00, BASE + 0x2e00];
+/// Where the process has the page of its uprobes.
+pub const UPROBES: u64 = 0x7000_0000;
+const SECTIONS: u64 = BASE + 0x3700;
 const NODE: [u64; 4] = [BASE + 0x1000, BASE + 0x1100, BASE + 0x1200, BASE + 0x1300];
 pub const FILE: u64 = BASE + 0x1600;
 const INODE: u64 = BASE + 0x1680;
@@ -52,7 +57,21 @@ impl Era {
         let mut btf = Btf::new();
         let ids = [("mm", 16), ("pid", 32), ("tgid", 36), ("comm", 112)];
         let returns = [("rethooks", 256), ("ret_stack", 264), ("curr_ret_stack", 272)];
-        btf.nested("task_struct", 512, &[&ids[..], &returns].concat());
+        let links = [("utask", 280), ("group_leader", 288), ("thread_pid", 296), ("fs", 304)];
+        btf.nested("task_struct", 512, &[&ids[..], &returns, &links].concat());
+        btf.structure("pid", 8, &[("level", 0), ("numbers", 8)]);
+        btf.structure("upid", 16, &[("nr", 0)]);
+        btf.structure("fs_struct", 16, &[("root", 0)]);
+        btf.structure("address_space", 16, &[("i_pages", 0)]);
+        btf.structure("xarray", 16, &[("xa_head", 8)]);
+        btf.structure("xa_node", 520, &[("shift", 0), ("slots", 8)]);
+        btf.structure("page", 0x200, &[("mapping", 0), ("index", 8)]);
+        btf.structure("mem_section", 16, &[("section_mem_map", 0)]);
+        btf.structure("uprobes_state", 8, &[("xol_area", 0)]);
+        btf.structure("xol_area", 8, &[("vaddr", 0)]);
+        let state = [("vaddr", 0), ("xol_vaddr", 8), ("return_instances", 16)];
+        btf.structure("uprobe_task", 24, &state);
+        btf.structure("return_instance", 24, &[("stack", 0), ("orig_ret_vaddr", 8), ("next", 16)]);
         btf.structure("rethook_node", 32, &[("llist", 8), ("ret_addr", 16), ("frame", 24)]);
         btf.structure("ftrace_ret_stack", 24, &[("ret", 0), ("retp", 16)]);
         btf.structure("kprobe", 32, &[("hlist", 0), ("addr", 8), ("ainsn", 16)]);
@@ -68,11 +87,20 @@ impl Era {
         btf.function("file");
         btf.structure("file", 8, &[("of_some_driver", 0)]);
         btf.structure("path", 16, &[("mnt", 0), ("dentry", 8)]);
-        btf.structure("inode", 16, &[("i_ino", 0), ("i_size", 8)]);
-        btf.structure("dentry", 512, &[("d_parent", 0), ("d_name", 8), ("d_sb", 504)]);
+        btf.structure("inode", 24, &[("i_ino", 0), ("i_size", 8), ("i_mapping", 16)]);
+        let [children, sibling] =
+            if self == Self::Old { ["d_subdirs", "d_child"] } else { ["d_children", "d_sib"] };
+        let tree = [("d_hash", 440), ("d_inode", 456), (children, 464), (sibling, 480)];
+        let names = [("d_parent", 0), ("d_name", 8), ("d_sb", 504)];
+        btf.structure("dentry", 512, &[&names[..], &tree].concat());
         btf.structure("qstr", 16, &[("len", 4), ("name", 8)]);
         btf.structure("vfsmount", 16, &[("mnt_root", 0), ("mnt_sb", 8)]);
-        btf.structure("mount", 32, &[("mnt_parent", 0), ("mnt_mountpoint", 8), ("mnt", 16)]);
+        let place = [("mnt_parent", 0), ("mnt_mountpoint", 8), ("mnt", 16)];
+        btf.structure(
+            "mount",
+            64,
+            &[&place[..], &[("mnt_mounts", 32), ("mnt_child", 48)]].concat(),
+        );
 
         let mut module =
             vec![("state", 0), ("list", 8), ("name", 24), ("arch", 88), ("kallsyms", 112)];
@@ -84,7 +112,7 @@ impl Era {
             btf.structure("module_layout", 16, &[("base", 0), ("text_size", 8), ("size", 12)]);
             btf.structure("fgraph_ops", 16, &[("entryfunc", 0)]);
             vma.push(("vm_rb", 40));
-            btf.nested("mm_struct", 64, &[("mm_rb", 24)]);
+            btf.nested("mm_struct", 64, &[("mm_rb", 24), ("uprobes_state", 40)]);
             btf.structure("rb_node", 24, &[("rb_right", 8), ("rb_left", 16)]);
         } else {
             btf.nested("pcpu_hot", 64, &[("current_task", 8)]);
@@ -94,7 +122,7 @@ impl Era {
             kallsyms.push(("typetab", 24));
             btf.structure("module_memory", 16, &[("base", 0), ("size", 8)]);
             btf.enumeration("mod_mem_type", &["MOD_TEXT", "MOD_DATA", "MOD_INIT_TEXT"]);
-            btf.nested("mm_struct", 64, &[("mm_mt", 16)]);
+            btf.nested("mm_struct", 64, &[("mm_mt", 16), ("uprobes_state", 40)]);
             btf.structure("maple_tree", 16, &[("ma_root", 8)]);
             btf.structure("maple_range_64", 256, &[("pivot", 8), ("slot", 128)]);
             btf.structure("maple_arange_64", 248, &[("pivot", 8), ("slot", 80)]);
@@ -122,6 +150,8 @@ impl Era {
             kprobe_table: linked(KPROBE_TABLE),
             optprobe_template_length: Some(100),
             has_graph_tracer: true,
+            mem_section: linked(SECTIONS),
+            has_uprobes: true,
         }
     }
 
@@ -146,6 +176,10 @@ impl VirtualMemory for Guest {
         into.copy_from_slice(crate::bytes::slice_at(&self.bytes, offset, into.len() as u64)?);
         Some(())
     }
+
+    fn read_physical(&self, at: PhysAddr, into: &mut [u8]) -> Option<()> {
+        self.read(VirtAddr(BASE) + at.0, into)
+    }
 }
 
 impl Guest {
@@ -161,6 +195,8 @@ impl Guest {
         guest.add_code();
         guest.add_vmas(era);
         guest.add_file();
+        guest.add_perf_map(era);
+        guest.add_uprobes();
         guest
     }
 
@@ -224,6 +260,47 @@ impl Guest {
         // A full leaf, whose last slot has no pivot.
         self.words(high + 8, &Vec::from_iter(0x8ff1..=0x8fff));
         self.words(high + 128 + 15 * 8, &[VMA[2]]);
+    }
+
+    /// The process is number 7 in its namespace. Its map is one folio, of RAM's pages 1 and 2.
+    fn add_perf_map(&mut self, era: Era) {
+        let [mount, fs, pid, inode, mapping] =
+            [0, 0x80, 0xc0, 0x100, 0x140].map(|it| BASE + 0x1800 + it);
+        let ([root, usr, ..], [tmp, tmp_root, map]) = (DENTRY, TMP);
+        self.words(TASK + 288, &[TASK, pid, fs]);
+        self.words(pid, &[1, 70, 0, 7]);
+        self.words(fs, &[MOUNT[0] + 16, root]);
+        self.dentry(tmp, root, b"tmp");
+        self.dentry(map, tmp_root, b"perf-7.map");
+        self.link(&[root + 464, usr + 480, tmp + 480]);
+        self.link(&[tmp_root + 464, map + 480]);
+        for last in [tmp, map] {
+            self.words(last + 448, &[BASE, inode]);
+            if era == Era::New {
+                self.words(last + 480, &[0]);
+            }
+        }
+        self.words(mount, &[MOUNT[0], tmp, tmp_root]);
+        self.link(&[MOUNT[0] + 32, MOUNT[1] + 48, mount + 48]);
+
+        let [pages, folio, node] = [BASE + 0x3000, BASE + 0x3200, BASE + 0x3400];
+        self.words(inode, &[1, 0x2000, mapping]);
+        self.words(mapping + 8, &[node | 2]);
+        // The second slot says that its folio is in slot 0.
+        self.words(node, &[0, folio, 2]);
+        self.words(folio, &[mapping, 0]);
+        self.words(SECTIONS, &[SECTIONS + 8, SECTIONS + 16, 0, 0, pages | 3]);
+    }
+
+    /// It is running the instruction of 0x1100 in a slot, within two functions with return probes.
+    fn add_uprobes(&mut self) {
+        let [state, inner, outer, page] = [0, 0x40, 0x80, 0xc0].map(|it| BASE + 0x3800 + it);
+        self.words(TASK + 280, &[state]);
+        self.words(MM + 40, &[page]);
+        self.words(page, &[UPROBES]);
+        self.words(state, &[0x1100, UPROBES + 0x80, inner]);
+        self.words(inner, &[0x9100, 0x1200, outer]);
+        self.words(outer, &[0x9200, 0x1300, 0]);
     }
 
     /// /usr/lib/libc.so.6, where /usr is a mount.

@@ -61,6 +61,37 @@ fn a_backing_file_has_the_path_that_was_opened_and_its_neighbour_in_memory_gives
 }
 
 #[test]
+fn a_perf_map_is_found_by_the_processs_own_pid_and_mounts_until_it_is_removed() {
+    for era in ERAS {
+        let (mut guest, reader, mut bytes) = (Guest::new(era), era.reader(), [0; 0x1800]);
+        let map = reader.perf_map(&guest, BIAS, VirtAddr(TASK)).unwrap();
+        map.read(&guest, 0x800, &mut bytes).unwrap();
+        assert_eq!((map.size, &bytes[..]), (0x2000, &guest.bytes[0x1800..0x3000]));
+        assert_eq!(map.read(&guest, 0x2000, &mut [0]), None);
+        guest.words(TMP[2] + 448, &[0]);
+        assert!(reader.perf_map(&guest, BIAS, VirtAddr(TASK)).is_none());
+    }
+}
+
+#[test]
+fn frames_in_the_page_of_uprobes_stand_for_others() {
+    let (guest, mut reader) = (Guest::new(Era::New), Era::New.reader());
+    let task = reader.task(&guest, BIAS, VirtAddr(PER_CPU)).unwrap();
+    let mappings = reader.mappings_of(&guest, &task).unwrap();
+    for (offset, is_return, entry_sp, expected) in [
+        (0, true, 0x9100, Some(0x1200)),
+        (0, true, 0x9108, Some(0x1300)),
+        (0, true, 0x9208, None),
+        (8, true, 0x9100, None),
+        (0x83, false, 0, Some(0x1103)),
+        (0, false, 0, None),
+    ] {
+        let frame = crate::unwind::Frame { address: VirtAddr(UPROBES + offset), is_return };
+        assert_eq!(mappings.undo_probe(frame, entry_sp), expected);
+    }
+}
+
+#[test]
 fn a_long_path_keeps_its_end() {
     let mut guest = Guest::new(Era::New);
     guest.dentry(DENTRY[3], DENTRY[2], format!("{}z", "a".repeat(254)).as_bytes());

@@ -10,6 +10,7 @@ use std::collections::HashMap;
 
 /// The tags of the structs and enums that are kept. C has one name space for both.
 const WANTED: &[&str] = &[
+    "address_space",
     "arch_optimized_insn",
     "arch_specific_insn",
     "backing_file",
@@ -17,6 +18,8 @@ const WANTED: &[&str] = &[
     "dentry",
     "fgraph_ops",
     "file",
+    "folio",
+    "fs_struct",
     "ftrace_ret_stack",
     "inode",
     "kprobe",
@@ -25,6 +28,7 @@ const WANTED: &[&str] = &[
     "maple_range_64",
     "maple_tree",
     "maple_type",
+    "mem_section",
     "mm_struct",
     "mod_arch_specific",
     "mod_kallsyms",
@@ -35,14 +39,23 @@ const WANTED: &[&str] = &[
     "module_state",
     "mount",
     "optimized_kprobe",
+    "page",
     "path",
     "pcpu_hot",
+    "pid",
     "qstr",
     "rb_node",
     "rethook_node",
+    "return_instance",
     "task_struct",
+    "upid",
+    "uprobe_task",
+    "uprobes_state",
     "vfsmount",
     "vm_area_struct",
+    "xa_node",
+    "xarray",
+    "xol_area",
 ];
 /// Linux nests anonymous types about three deep. A hostile one may contain itself.
 const MAX_NESTING: u32 = 8;

@@ -81,7 +81,7 @@ fn a_stack_switch_leads_to_the_users_registers() {
     let general =
         [110, 112, 111, 105, 113, 114, 104, 0x7ffc_0000, 109, 108, 107, 106, 103, 102, 101, 100];
     let frames = vec![(within(0), false), (within(1), true), (within(2), true)];
-    let end = End::User(Registers { ip: 0x40_1000, general });
+    let end = End::User(Registers { ip: 0x40_1000, general, is_32_bit: false });
     assert_eq!(guest.walk(at(within(0), STACK, 0)), (frames, end));
 }
 

@@ -95,6 +95,7 @@ mod tests {
     impl Visitor for Sums {
         fn code(&mut self, _: CodeId, _: Code, _: [Vec<u8>; 2]) {}
         fn page(&mut self, _: &Page) {}
+        fn perf_map(&mut self, _: u32, _: &crate::ring::MapPiece) {}
         fn sample(&mut self, _: u32, sample: &RawSample) {
             *self = Self(self.0 + sample.weight.unwrap(), self.1 + 1);
         }
