@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# The system in which the `workloads` suite runs: Debian 13, which has virtme-ng, with Python and a
-# C compiler. It is only unpacked, so what its packages' scripts would have done is done here.
+# The system in which `startup` and `workloads` run: Debian 13, with QEMU, virtme-ng, Python and a C
+# compiler. It is only unpacked, so what its packages' scripts would have done is done here.
 
 fetch_system() {
     local suite=trixie root=${scratch:?}/system kernel=${kernels:?}/6.12-cloud packages release

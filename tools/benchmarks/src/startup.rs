@@ -4,28 +4,23 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use tprof_guest_images::initramfs::Archive;
 
-use crate::emulated::{self, VMM};
 use crate::row::{Row, Target, alternate};
-use crate::work_dir::{WorkDir, kernel};
+use crate::system::{self, OURS, WORK};
+use crate::work_dir::WorkDir;
 
 const PAIRS: usize = 3;
 const GREETING: &str = "the command runs";
 
-const QEMU: &str = "/usr/bin/qemu-system-x86_64";
-/// Debian's QEMU does not start without this module, whichever accelerator it is to use.
-const QEMU_MODULE: &str = "/usr/lib/x86_64-linux-gnu/qemu/accel-tcg-x86_64.so";
-const QEMU_FIRMWARE: &str = "/usr/share/qemu/qboot.rom";
 /// The smallest firmware, and no device or option ROM that the guest can do without.
-const QEMU_OPTIONS: &str = "-M microvm,x-option-roms=off -accel kvm -cpu host -m 512M \
+const QEMU: &str = "qemu-system-x86_64 -M microvm,x-option-roms=off -accel kvm -cpu host -m 512M \
     -bios qboot.rom -nodefaults -no-user-config -no-reboot -nic none -display none -serial stdio \
-    -kernel vmlinuz -initrd initrd";
+    -kernel /boot/vmlinuz-* -initrd initrd";
 /// What `tprof-vmm` gives its guest.
 const QEMU_ARGUMENTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k pci=noearly quiet";
 
@@ -35,22 +30,19 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     let mut initrd = Archive::new();
     initrd.file("/init", 0o755, program.clone());
 
-    let read = |path: &Path| fs::read(path).with_context(|| path.display().to_string());
     let mut files = Archive::new();
-    files.file("/bench/greet", 0o755, program);
-    files.file("/bench/initrd", 0o644, initrd.finish());
-    files.file("/bench/vmlinuz", 0o644, read(&kernel("6.12-cloud")?)?);
-    files.file("/bench/qboot.rom", 0o644, read(QEMU_FIRMWARE.as_ref())?);
-    files.file(QEMU_MODULE, 0o644, read(QEMU_MODULE.as_ref())?);
-    files.program(QEMU)?;
-    emulated::run(dir, "startup", files, Vec::new())
+    files.file(format!("{WORK}/greet"), 0o755, program);
+    files.file(format!("{WORK}/initrd"), 0o644, initrd.finish());
+    system::run(dir, "startup", files)
 }
 
 pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
-    let mut ours = Command::new(VMM);
-    ours.args("run --accel kvm --memory 512M --kernel vmlinuz -- ./greet".split_whitespace());
-    let mut theirs = Command::new(QEMU);
-    theirs.args(QEMU_OPTIONS.split_whitespace()).args(["-append", QEMU_ARGUMENTS]);
+    system::mount()?;
+    let mut ours = system::command(&format!("{OURS} ./greet"));
+    let mut theirs = system::command(&format!("{QEMU} -append '{QEMU_ARGUMENTS}'"));
+    // The first runs bring both tools into the host's page cache.
+    seconds(&mut ours)?;
+    seconds(&mut theirs)?;
     let pairs = alternate(PAIRS, || seconds(&mut ours), || seconds(&mut theirs))?;
     say(format!("seconds, ours and QEMU's: {pairs:.2?}"));
     let what = "Start to the guest's command";
