@@ -15,6 +15,10 @@ fetch_system() {
 
     ln -s gcc "$root/usr/bin/cc"
     ln -s mawk "$root/usr/bin/awk"
+    ln -s ../bin/busybox "$root/usr/sbin/ip"
+    ln -s ../bin/busybox "$root/usr/sbin/poweroff"
+    cat "$root"/usr/share/ca-certificates/mozilla/* >"$root/etc/ssl/certs/ca-certificates.crt"
+    touch "$root"/etc/{fstab,hosts,shadow}
     cp "$root/usr/share/base-passwd/passwd.master" "$root/etc/passwd"
     cp "$root/usr/share/base-passwd/group.master" "$root/etc/group"
     release=$(grep -aoE 'Linux version [0-9][^ ]*' "$kernel/vmlinux" | awk 'NR == 1 { print $3 }')

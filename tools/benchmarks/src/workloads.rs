@@ -32,9 +32,9 @@ pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
     system::mount()?;
     let theirs = "vng --cpus 1 --memory 512M --run /boot/vmlinuz-* --";
     // The first runs bring both tools into the host's page cache.
-    for tool in [OURS, theirs] {
-        seconds(&format!("{tool} echo {DONE}"))?;
-    }
+    seconds(&format!("{OURS} echo {DONE}"))?;
+    // virtme-ng may fall back to 9p, which is slower.
+    seconds(&format!("{theirs} 'grep -q \" / virtiofs\" /proc/mounts && echo {DONE}'"))?;
     let row = |(what, command)| {
         let time = |tool| seconds(&format!("{tool} {command}"));
         let pairs = alternate(PAIRS, || time(OURS), || time(theirs))?;
@@ -47,7 +47,7 @@ pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
 /// How long a shell command takes in the system, from its start to its end.
 fn seconds(script: &str) -> Result<f64> {
     let started = Instant::now();
-    let printed = output(&mut system::command(script))?;
+    let printed = output(&mut system::command(&format!("timeout 300 {script}")))?;
     ensure!(printed.contains(DONE), "{script} printed only:\n{printed}");
     Ok(started.elapsed().as_secs_f64())
 }
