@@ -49,11 +49,14 @@ fn a_packed_file_that_is_a_bomb_or_cut_is_refused() {
     dir.sh("{ cat says; head -c 90M /dev/zero; } | zstd -1 >bomb; gzip <says | head -c -99 >cut
         lz4 <says | head -c -8 >unended; gzip <says >many; : | gzip >empty
         for i in $(seq 11); do cat empty empty >two; mv two empty; done; cat empty >>many");
+    dir.sh("truncate -s 90M zeros; objcopy --add-section .debug_str=zeros says large
+        objcopy --compress-debug-sections large; gzip <large >twice");
     for option in ["--kernel", "--symbols"] {
-        dir.run(&format!("{option} bomb")).expect(125).says("64 MiB plus 32 times its size");
+        for bomb in ["bomb", "many", "twice"] {
+            dir.run(&format!("{option} {bomb}")).expect(125).says("64 MiB plus 32 times its size");
+        }
         dir.run(&format!("{option} cut")).expect(125).says("gzip payload is corrupt");
         dir.run(&format!("{option} unended")).expect(125).says("lz4 payload is corrupt");
-        dir.run(&format!("{option} many")).expect(125).says("64 MiB plus 32 times its size");
     }
 }
 

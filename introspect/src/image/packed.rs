@@ -2,6 +2,7 @@
 
 use std::io::Read;
 
+use super::elf::Elf;
 use super::{Compression, Decompressor, ImageError};
 
 /// A decoder may set up megabytes for a stream of a few bytes, so each stream is charged this.
@@ -30,6 +31,10 @@ pub(crate) fn unpack(mut file: &[u8], limit_mib: u64) -> Result<Vec<u8>, ImageEr
         if decompressor.unpack(compression, &mut file, read)? as u64 > room {
             return Err(ImageError::UnpacksTooLarge { limit_mib });
         }
+    }
+    // Sections that are compressed too would otherwise earn the ratio a second time.
+    for size in Elf::parse(&bytes).iter().flat_map(Elf::unpacked_sizes) {
+        decompressor.charge(0, size.try_into().unwrap_or(usize::MAX))?;
     }
     Ok(bytes)
 }

@@ -16,7 +16,7 @@ use object::read::elf::{FileHeader, NoteIterator, ProgramHeader, SectionHeader, 
 use super::binary::{Binary, Region};
 use super::error::check_length;
 use crate::Arch;
-use crate::bytes::{c_string, has, slice_at, u16_at, u32_at};
+use crate::bytes::{c_string, has, slice_at, u16_at, u32_at, u64_at};
 use crate::image::ImageError;
 use crate::symbols::{
     Binding, Definition, Definitions, Kind, MAX_NAME_LENGTH, SymbolBudget, SymbolTable,
@@ -295,6 +295,14 @@ impl<'a> Elf<'a> {
     /// Empty if the file has none.
     pub fn build_id(&self) -> &'a [u8] {
         self.note(GNU, elf::NT_GNU_BUILD_ID).filter(|id| id.len() <= MAX_BUILD_ID).unwrap_or(&[])
+    }
+
+    /// The size that each compressed section claims to unpack to.
+    pub fn unpacked_sizes(&self) -> impl Iterator<Item = u64> {
+        self.sections.iter().filter(|it| is_compressed(it)).filter_map(|section| {
+            let header = section.data(LE, self.file).ok()?;
+            if is_32_bit(self.file) { u32_at(header, 4).map(u64::from) } else { u64_at(header, 8) }
+        })
     }
 
     /// The contents of `.symtab`; empty if the file is stripped.

@@ -31,7 +31,8 @@ pub(crate) fn link(mut file: Vec<u8>, size_on_disk: usize) -> Option<Vec<u8>> {
     for (index, section) in (0..=u64::from(SHN_LORESERVE)).zip(&mut sections) {
         if is_loaded(section) {
             section.sh_addr.set(LE, index * SECTION_STRIDE);
-        } else if is_compressed(section) {
+        }
+        if is_compressed(section) {
             unpack(&mut file, section, &mut budget)?;
         }
     }
