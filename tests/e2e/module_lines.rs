@@ -45,7 +45,9 @@ fn sample_everywhere(dir: &Scratch, tools: &str) -> Vec<(String, u64)> {
     let mut batch = Batch::default();
     (batch.run, batch.end) = (Some(run), Some(End::new(0, "done")));
     batch.events = vec![Event::new("cycles", Source::Timer, 1000, "ns")];
-    batch.objects = vec![Object::new("my_mod", ObjectKind::Module); 2];
+    let mut module = Object::new("my_mod", ObjectKind::Module);
+    module.build_id = vec![1; 4];
+    batch.objects = vec![module; 2];
     batch.mappings = vec![Mapping::new(0, LOADED_AT), Mapping::new(1, LOADED_AT + 0x1000)];
     let mut expected = Vec::new();
     for line in dir.sh(&format!("{tools}nm -nS my-mod.ko | grep ' T '")).lines() {
@@ -101,6 +103,10 @@ fn another_build_is_refused_or_passed_over() {
     compile(&dir, "", "-g");
     sample_everywhere(&dir, "");
     dir.sh("mkdir -p both/b; cp my-mod.ko both/b");
+    dir.sh("ld -r --build-id=0x01010101 my-mod.ko -o same.ko
+        ld -r --build-id=0x02020202 my-mod.ko -o other.ko");
+    dir.run("analyze --by line --symbols same.ko").expect(0).prints("m.c:");
+    dir.run("analyze --symbols other.ko").expect(125).says("its build id differs");
     for (flags, cause) in [
         ("-g -DMORE=v*v", "another build"),
         ("-g -DRELEASE='\"6.2\"'", "for Linux \"6.2\", not \"6.1\""),

@@ -134,4 +134,11 @@ fn a_ukis_command_has_the_hosts_software_and_its_modules_get_lines() {
         let listed = listing.lines().nth(usize::try_from(line).unwrap() - 1).unwrap();
         assert_eq!(row["symbol"], listed[36..]);
     }
+
+    // The module's build id was read from the guest.
+    dir.sh("mkdir same other; id=$(readelf -n stripped | sed -n 's/.*Build ID: //p')
+        ld -r --build-id=0x$id raid6_pq.ko -o same/raid6_pq.ko
+        ld -r --build-id raid6_pq.ko -o other/raid6_pq.ko");
+    dir.run("analyze --symbols same/raid6_pq.ko").expect(0);
+    dir.run("analyze --symbols other/raid6_pq.ko").expect(125).says("its build id differs");
 }

@@ -4,8 +4,9 @@
 //! So an address is carried over by its function: the guest's symbol table gives the function's
 //! name and the offset in it, and the file's gives the place of that function.
 //!
-//! The same tables tell another build. Each of the guest's functions must be in the file with the
-//! same size, and those of one section must lie at the same distances from each other.
+//! Another build is told by its build id. Either side may lack that, so each of the guest's
+//! functions must also be in the file with the same size, and those of one section must lie at the
+//! same distances from each other.
 
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::PathBuf;
@@ -25,12 +26,12 @@ type Position = (u32, u64);
 /// A module's file that the user named does not fit the module that ran.
 #[derive(Debug, thiserror::Error)]
 #[error(
-    "{}: it is from another build ({function:?} differs); give the module that ran",
+    "{}: it is from another build ({what} differs); give the module that ran",
     path.display()
 )]
 pub struct OtherModuleBuild {
     path: PathBuf,
-    function: String,
+    what: String,
 }
 
 /// Matches the functions of one profile's modules to the user's files.
@@ -41,8 +42,8 @@ pub struct ModuleLines {
 }
 
 struct Module {
-    /// The guest's, so far.
-    functions: Vec<Symbol>,
+    /// The guest's so far, each with its object's build id.
+    functions: Vec<(Symbol, Vec<u8>)>,
     /// The first file that fits them all.
     file: Option<LinkedModule>,
     /// The indices of the later files of this name.
@@ -52,6 +53,7 @@ struct Module {
 struct LinkedModule {
     /// Its index among the files.
     index: usize,
+    build_id: Vec<u8>,
     symbols: ObjectSymbols,
     /// Static functions may share a name.
     starts_by_name: HashMap<String, Vec<u64>>,
@@ -77,19 +79,24 @@ impl ModuleLines {
             let untried = (0..files.len()).filter(|&it| files[it].name == object.name).collect();
             Module { functions: Vec::new(), file: None, untried }
         });
-        module.functions.push(function.clone());
+        module.functions.push((function.clone(), object.build_id.clone()));
         let (mut first_unplaced, mut result) = (module.functions.len() - 1, Ok(()));
         loop {
             if let Some(mut linked) = module.file.take() {
                 let unplaced = &module.functions[first_unplaced..];
-                let Some(misfit) = unplaced.iter().find(|it| !linked.place(it)) else {
+                let misfit = unplaced.iter().find_map(|(function, build_id)| {
+                    if linked.is_other_than(build_id) {
+                        return Some("its build id".to_owned());
+                    }
+                    (!linked.place(function)).then(|| format!("{:?}", function.name))
+                });
+                let Some(what) = misfit else {
                     module.file = Some(linked);
                     return result;
                 };
                 let file = &files[linked.index];
                 if file.is_named() {
-                    let (path, function) = (file.path.clone(), misfit.name.clone());
-                    result = Err(OtherModuleBuild { path, function });
+                    result = Err(OtherModuleBuild { path: file.path.clone(), what });
                 }
             }
             let Some(next) = module.untried.pop_front() else { return result };
@@ -111,7 +118,8 @@ impl ModuleLines {
 impl LinkedModule {
     fn new(index: usize, file: &ModuleFile) -> Option<Self> {
         let linked = file.linked()?;
-        let table = Elf::parse(&linked).ok()?.symbols(SymbolBudget::for_file(linked.len())).ok()?;
+        let elf = Elf::parse(&linked).ok()?;
+        let table = elf.symbols(SymbolBudget::for_file(linked.len())).ok()?;
         let mut starts_by_name = HashMap::<_, Vec<_>>::new();
         for (name, start) in table.code_names() {
             starts_by_name.entry(name.to_owned()).or_default().push(start);
@@ -119,7 +127,18 @@ impl LinkedModule {
         let debug_info = Some((DebugInfo::new(&linked)?, modified(&file.path)));
         let symbols = ObjectSymbols { table: table.into(), debug_info };
         let (shifts, placed) = Default::default();
-        Some(Self { index, symbols, starts_by_name, shifts, placed })
+        Some(Self {
+            index,
+            build_id: elf.build_id().into(),
+            symbols,
+            starts_by_name,
+            shifts,
+            placed,
+        })
+    }
+
+    fn is_other_than(&self, build_id: &[u8]) -> bool {
+        !(build_id.is_empty() || self.build_id.is_empty() || build_id == self.build_id)
     }
 
     /// Looks for the guest's `function` in the file, and says whether it is there.

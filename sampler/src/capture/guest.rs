@@ -133,7 +133,9 @@ impl Guest {
             Code::Exit { action, target: None } => label(&format!("[exit: {action}]")),
             Code::Exit { action, target: Some(it) } => label(&format!("[exit: {action} {it:#x}]")),
             Code::Module(it) => {
-                (ObjectId::new(guest_string(&it.name), ObjectKind::Module), it.range.start)
+                let object = ObjectId::new(guest_string(&it.name), ObjectKind::Module);
+                let build_id = it.build_id.map(Vec::from).unwrap_or_default();
+                (ObjectId { build_id, ..object }, it.range.start)
             }
             Code::Bpf(it) => (ObjectId::new("[bpf]", ObjectKind::Bpf), it.range.start),
             Code::Anonymous { .. } => (ObjectId::new(PerfMap::OTHER_CODE, ObjectKind::User), 0),

@@ -18,12 +18,20 @@ use crate::unwind::OrcTables;
 const SYMBOL_SIZE: u64 = 24;
 /// The limit for the symbols and for their strings. The largest modules have a few MiB of each.
 const MAX_TABLE: u64 = 16 << 20;
+/// Modules are linked with `--build-id=sha1`.
+const BUILD_ID_SIZE: usize = 20;
+/// The sizes of the owner and of the id, `NT_GNU_BUILD_ID`, and the owner.
+const BUILD_ID_HEADER: &[u8] = b"\x04\0\0\0\x14\0\0\0\x03\0\0\0GNU\0";
+/// A module has two or three.
+const MAX_NOTE_SECTIONS: u64 = 4;
 
 /// One piece of a module's text.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Module {
     /// The module's name, as bytes from the guest.
     pub name: ArrayVec<u8, 64>,
+    /// Its GNU build id, if sysfs shows that.
+    pub build_id: Option<[u8; BUILD_ID_SIZE]>,
     /// The addresses of this text.
     pub range: Range<u64>,
     /// Whether it is the init text.
@@ -103,6 +111,41 @@ impl Orc {
     }
 }
 
+/// The way to the files of `/sys/module/NAME/notes`, each of which points to one of the module's
+/// note sections (kernel/module/sysfs.c).
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+struct Notes {
+    pointer: u64,
+    files: u64,
+    file_size: u64,
+    section: u64,
+}
+
+impl Notes {
+    fn new(types: &Types) -> Option<Self> {
+        Some(Self {
+            pointer: types.get("module", "notes_attrs")?,
+            files: types.get("module_notes_attrs", "attrs")?,
+            file_size: types.size("bin_attribute")?,
+            section: types.get("bin_attribute", "private")?,
+        })
+    }
+
+    fn build_id(
+        &self,
+        memory: &impl VirtualMemory,
+        module: VirtAddr,
+    ) -> Option<[u8; BUILD_ID_SIZE]> {
+        let files = pointer(memory, module + self.pointer)? + self.files;
+        let mut note = [0; BUILD_ID_HEADER.len() + BUILD_ID_SIZE];
+        (0..MAX_NOTE_SECTIONS).find_map(|index| {
+            let file = files + index.wrapping_mul(self.file_size);
+            memory.read(pointer(memory, file + self.section)?, &mut note)?;
+            note.strip_prefix(BUILD_ID_HEADER)?.try_into().ok()
+        })
+    }
+}
+
 /// The length of a module's strings is not recorded, but what follows them is
 /// (`layout_symtab` in kernel/module/kallsyms.c).
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -165,6 +208,7 @@ pub(super) struct Modules {
     text: [Region; 2],
     orc: Option<Orc>,
     kallsyms: Option<Kallsyms>,
+    notes: Option<Notes>,
 }
 
 impl Modules {
@@ -178,6 +222,7 @@ impl Modules {
             text: Region::memories(types).or_else(|| Region::layouts(types, "text_size"))?,
             orc: Orc::new(types),
             kallsyms: Kallsyms::new(types),
+            notes: Notes::new(types),
         })
     }
 
@@ -198,6 +243,7 @@ impl Modules {
         let orc = self.orc.and_then(|orc| orc.read(memory, module));
         let [symtab, strtab] =
             self.kallsyms.and_then(|it| it.read(memory, module)).unwrap_or_default();
-        Some(Module { name, range, is_init, orc, symtab, strtab })
+        let build_id = self.notes.and_then(|notes| notes.build_id(memory, module));
+        Some(Module { name, build_id, range, is_init, orc, symtab, strtab })
     }
 }

@@ -18,6 +18,7 @@ fn a_module_is_described_in_either_layout() {
         let (ips, entries) = (VirtAddr(TEXT + 0x1100), VirtAddr(TEXT + 0x1200));
         let core = Module {
             name: b"virtio_blk".iter().copied().collect(),
+            build_id: Some([3; 20]),
             range: TEXT..TEXT + 0x1000,
             is_init: false,
             orc: Some(OrcTables { ips, entries, count: 5 }),

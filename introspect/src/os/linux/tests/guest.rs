@@ -104,6 +104,9 @@ impl Era {
 
         let mut module =
             vec![("state", 0), ("list", 8), ("name", 24), ("arch", 88), ("kallsyms", 112)];
+        module.push(("notes_attrs", 120));
+        btf.structure("module_notes_attrs", 16, &[("attrs", 16)]);
+        btf.structure("bin_attribute", 16, &[("private", 8)]);
         let mut kallsyms = vec![("symtab", 0), ("num_symtab", 8), ("strtab", 16)];
         let mut vma =
             vec![("vm_start", 0), ("vm_end", 8), ("vm_mm", 16), ("vm_pgoff", 24), ("vm_file", 32)];
@@ -232,6 +235,13 @@ impl Guest {
         self.words(module + 88, &[5, TEXT + 0x1100, TEXT + 0x1200, module + 256]);
         self.words(module + 128, &[TEXT, 0x2000 << 32 | 0x1000, 0, 0, INIT_TEXT, 0x100]);
         self.words(module + 256, &[TEXT + 0x1400, 10, STRINGS, STRINGS + 0x80]);
+        // Its second note is the build id.
+        self.words(module + 120, &[module + 288]);
+        self.words(module + 304, &[0, module + 336, 0, module + 376]);
+        for (note, kind) in [(module + 336, 5), (module + 376, 3)] {
+            self.write(note, &[4, 0, 0, 0, 20, 0, 0, 0, kind, 0, 0, 0, b'G', b'N', b'U', 0]);
+            self.write(note + 16, &[kind; 20]);
+        }
 
         self.link(&[PROGRAMS, PROGRAM + 144]);
         self.words(PROGRAM, &[BPF_TEXT, BPF_TEXT + 0x40]);
