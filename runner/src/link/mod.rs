@@ -6,12 +6,9 @@
 pub(crate) mod disks;
 pub(crate) mod window;
 
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
-use std::os::unix::net::UnixStream;
-use std::time::Instant;
 
-use rustix::event::{PollFd, PollFlags, poll};
 use rustix::stdio;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -216,15 +213,6 @@ pub(crate) fn send(mut to: impl Write, message: &impl Serialize) -> io::Result<(
     let length = u32::try_from(bytes.len() - 4).map_err(io::Error::other)?;
     bytes[..4].copy_from_slice(&length.to_le_bytes());
     to.write_all(&bytes)
-}
-
-/// Waits for a message to begin, and says whether `deadline` came first.
-pub(crate) fn is_idle_until(link: &BufReader<UnixStream>, deadline: Instant) -> bool {
-    let wait = || {
-        let time = deadline.saturating_duration_since(Instant::now()).try_into().ok();
-        poll(&mut [PollFd::new(link.get_ref(), PollFlags::IN)], time.as_ref())
-    };
-    link.buffer().is_empty() && rustix::io::retry_on_intr(wait) == Ok(0)
 }
 
 pub(crate) fn receive<T: DeserializeOwned>(mut from: impl Read) -> io::Result<T> {

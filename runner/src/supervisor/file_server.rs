@@ -3,7 +3,7 @@
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
-use std::sync::mpsc::{self, Receiver, SyncSender};
+use std::sync::mpsc::{self, Receiver};
 use std::{io, thread};
 
 use tprof_files::FileSet;
@@ -16,36 +16,28 @@ use crate::RunHandle;
 use crate::link::{FuseRequest, Order};
 use crate::plan::SharedFiles;
 
-/// Requests that take no reply do not make the guest wait. Past this many, the link does.
-const BACKLOG: usize = 16;
-
 /// What the engine asks of the shared files.
 pub(super) enum Request {
     Fuse(FuseRequest),
     Programs(ProgramKey),
 }
 
-/// The way to and from the thread, which ends when this is dropped.
-pub(super) struct FileServerThread {
-    pub(super) requests: SyncSender<Request>,
-    /// Each program is here, with its path on the host, before the engine hears of it.
-    pub(super) programs: Receiver<(Program, PathBuf)>,
-}
-
-/// Starts the thread. The guest cannot change `own_files`.
+/// Starts the thread, which ends when `requests` do. The guest cannot change `own_files`.
+///
+/// Gives the programs that it reads, with their paths on the host, each before the engine has it.
 pub(super) fn start(
     shared: SharedFiles,
+    requests: Receiver<Request>,
     own_files: &FileSet,
     handle: RunHandle,
-) -> io::Result<FileServerThread> {
+) -> io::Result<Receiver<(Program, PathBuf)>> {
     let protected = own_files.own_inodes().map(|(device, inode)| FileId(device, inode)).collect();
     let host = Supplier { modules: shared.modules };
     let mut server = FileServer::new(shared.exports, protected, Box::new(host))?;
-    let (requests, received) = mpsc::sync_channel(BACKLOG);
     let (found, programs) = mpsc::channel();
     let mut reader = ProgramReader::new(found);
     thread::Builder::new().name("files".into()).spawn(move || {
-        for request in received {
+        for request in requests {
             match request {
                 Request::Fuse(FuseRequest { mut bytes, room }) => {
                     let reply = server.serve(&mut bytes, room);
@@ -57,7 +49,7 @@ pub(super) fn start(
             }
         }
     })?;
-    Ok(FileServerThread { requests, programs })
+    Ok(programs)
 }
 
 struct Supplier {

@@ -8,30 +8,33 @@ mod file_server;
 mod finish;
 mod header;
 mod output;
+mod reports;
 mod shared_programs;
 mod shutdown;
 mod triggers;
 
-use std::io::{self, BufReader};
 use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use tprof_emulated_host::Emulator;
 use tprof_files::Usage;
 use tprof_guest_images::copy_out::Receiver;
+use tprof_introspect::user::Program;
 use tprof_machine::check_violations;
 use tprof_profile::{self as profile, Batch};
 
 pub(crate) use self::backend::Backend;
-use self::file_server::{FileServerThread, Request};
+use self::file_server::Request;
 use self::header::header;
 use self::output::{WRITE_CONSOLE, console_sinks};
 use self::shutdown::Shutdown;
 use self::triggers::StartStopTriggers;
 use crate::image::Image;
 use crate::link::window::WindowEvent;
-use crate::link::{self, Ending, Init, Job, Order, Report};
+use crate::link::{Ending, Init, Job, Order, Report};
 use crate::plan::{DeferredFiles, SharedFiles};
 use crate::pmu_journal::PmuJournalReader;
 use crate::recorder::{Recorded, Recorder};
@@ -50,7 +53,7 @@ pub(crate) struct Supervisor {
     pub(crate) handle: RunHandle,
     /// Until the file server takes them.
     pub(crate) shared: Option<SharedFiles>,
-    file_server: Option<FileServerThread>,
+    shared_programs: Option<mpsc::Receiver<(Program, PathBuf)>>,
     image: Image,
     deferred: Option<DeferredFiles>,
     init: Init,
@@ -95,7 +98,7 @@ impl Supervisor {
             handle: RunHandle::new(shutdown.first_order()),
             header: header(options, job, &image, accel),
             shared: None,
-            file_server: None,
+            shared_programs: None,
             image,
             deferred,
             init: job.init,
@@ -127,16 +130,18 @@ impl Supervisor {
         emulator: Option<&mut Emulator>,
         watcher: &mut dyn Watcher,
     ) -> Result<Option<Ending>, Error> {
-        let mut link = BufReader::new(link);
-        while let Ok(report) = self.next_report(&mut link) {
+        let (requests, reports) =
+            reports::split(link).map_err(|it| Error::Engine(format!("cannot start: {it}")))?;
+        let mut requests = Some(requests);
+        while let Some(report) = self.next_report(&reports) {
             self.defer_error(|_| Ok(check_violations()?));
-            for (program, host) in self.file_server.iter().flat_map(|it| it.programs.try_iter()) {
+            for (program, host) in self.shared_programs.iter().flat_map(|it| it.try_iter()) {
                 self.image.add_shared(program, host);
             }
             match report {
                 Report::Started => {
                     self.guest_started(watcher)?;
-                    self.start_file_server()?;
+                    self.start_file_server(requests.take())?;
                     self.report_cpu_time(emulator.as_deref());
                 }
                 Report::InitStarted => self.command_started(watcher),
@@ -162,8 +167,8 @@ impl Supervisor {
                     self.handle.extend_shutdown();
                     self.defer_error(|it| it.copy_out.feed(&piece).map_err(copy_out_error));
                 }
-                Report::Fuse(request) => self.ask_file_server(Request::Fuse(request))?,
-                Report::WantPrograms(key) => self.ask_file_server(Request::Programs(key))?,
+                // These have gone to the file server.
+                Report::Fuse(_) | Report::WantPrograms(_) => {}
                 Report::WantInput => self.handle.want_input(),
                 Report::WantGuestInfo => self.send_guest_info()?,
                 Report::Batch(bytes) => {
@@ -196,12 +201,15 @@ impl Supervisor {
         }))
     }
 
-    fn next_report(&mut self, link: &mut BufReader<UnixStream>) -> io::Result<Report> {
+    fn next_report(&mut self, reports: &mpsc::Receiver<Report>) -> Option<Report> {
         loop {
             let kick = self.needs_kicks.then(|| Instant::now() + KICK_PERIOD);
-            let deadline = self.matcher.deadline().into_iter().chain(kick).min();
-            if !deadline.is_some_and(|it| link::is_idle_until(link, it)) {
-                return link::receive(link);
+            let Some(deadline) = self.matcher.deadline().into_iter().chain(kick).min() else {
+                return reports.recv().ok();
+            };
+            let report = reports.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+            if !matches!(report, Err(RecvTimeoutError::Timeout)) {
+                return report.ok();
             } else if self.matcher.match_due_lines(Instant::now()) {
                 self.handle.shut_down();
             } else if self.needs_kicks {
@@ -245,17 +253,12 @@ impl Supervisor {
     }
 
     /// By now the profile exists, so it can be protected.
-    fn start_file_server(&mut self) -> Result<(), Error> {
-        let Some(shared) = self.shared.take() else { return Ok(()) };
-        let server = file_server::start(shared, self.copy_out.files(), self.handle.clone());
-        self.file_server =
+    fn start_file_server(&mut self, requests: Option<mpsc::Receiver<Request>>) -> Result<(), Error> {
+        let Some((shared, requests)) = self.shared.take().zip(requests) else { return Ok(()) };
+        let server = file_server::start(shared, requests, self.copy_out.files(), self.handle.clone());
+        self.shared_programs =
             Some(server.map_err(|it| Error::Engine(format!("cannot share files: {it}")))?);
         Ok(())
-    }
-
-    fn ask_file_server(&self, request: Request) -> Result<(), Error> {
-        let sent = self.file_server.as_ref().and_then(|it| it.requests.send(request).ok());
-        sent.ok_or_else(|| Error::Engine("the file server died".to_owned()))
     }
 
     /// Lets the sampler leave out the time in which QEMU had no core.
