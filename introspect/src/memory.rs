@@ -64,6 +64,11 @@ pub trait VirtualMemory {
         None
     }
 
+    /// Where `at` leads, if that is known.
+    fn to_physical(&self, _at: VirtAddr) -> Option<PhysAddr> {
+        None
+    }
+
     /// Reads one byte.
     fn read_u8(&self, at: VirtAddr) -> Option<u8> {
         read_array(self, at).map(u8::from_le_bytes)

@@ -54,6 +54,9 @@ fn installed_programs_run_with_names_and_modules_load(name: &str) {
     dir.sh("test -e /usr/include/errno.h; ! grep -x changed /usr/include/stdio.h");
     assert_eq!(run.stderr.contains("did not end in time"), stalls, "{}", run.stderr);
     shared_names::check(&dir);
+    for tasks in [&["dd", "gzip", "wc"][..], &["make", "cc", "cc1", "as", "collect2", "ld"]] {
+        shared_names::assert_named_and_whole(&dir, name, tasks);
+    }
 }
 
 fn python_runs_as_typed_and_sees_no_other_file() {

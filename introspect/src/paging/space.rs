@@ -73,6 +73,10 @@ impl<M: PhysicalMemory, P: Translate> VirtualMemory for AddressSpace<'_, M, P> {
     fn read_physical(&self, at: PhysAddr, into: &mut [u8]) -> Option<()> {
         self.memory.read(at, into)
     }
+
+    fn to_physical(&self, at: VirtAddr) -> Option<PhysAddr> {
+        self.translate(at)
+    }
 }
 
 /// Entry number `index` of a table whose entries have `WIDTH` bytes.

@@ -60,6 +60,11 @@ impl Paging {
         self.root
     }
 
+    /// The same mode with another [root](Self::root).
+    pub fn with_root(&self, root: PhysAddr) -> Self {
+        Self { root, ..*self }
+    }
+
     /// The whole kernel's tables, if these may be the user's under Linux's page-table isolation.
     /// The kernel's root table is the page before the user's.
     pub fn without_isolation(&self) -> Option<Self> {

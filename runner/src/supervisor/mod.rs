@@ -253,9 +253,13 @@ impl Supervisor {
     }
 
     /// By now the profile exists, so it can be protected.
-    fn start_file_server(&mut self, requests: Option<mpsc::Receiver<Request>>) -> Result<(), Error> {
+    fn start_file_server(
+        &mut self,
+        requests: Option<mpsc::Receiver<Request>>,
+    ) -> Result<(), Error> {
         let Some((shared, requests)) = self.shared.take().zip(requests) else { return Ok(()) };
-        let server = file_server::start(shared, requests, self.copy_out.files(), self.handle.clone());
+        let server =
+            file_server::start(shared, requests, self.copy_out.files(), self.handle.clone());
         self.shared_programs =
             Some(server.map_err(|it| Error::Engine(format!("cannot share files: {it}")))?);
         Ok(())

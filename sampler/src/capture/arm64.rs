@@ -1,6 +1,6 @@
 //! Capture on arm64.
 
-use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use tprof_introspect::os::linux::{Reader, Task};
 use tprof_introspect::paging::arm::Paging;
 use tprof_introspect::unwind::arm64::{Aarch32, KernelWalker, Register, Registers, Thread};
@@ -60,6 +60,10 @@ impl Architecture for Arm64 {
 
     fn root(paging: &Paging) -> u64 {
         paging.root().0
+    }
+
+    fn with_root(paging: &Paging, root: PhysAddr) -> Paging {
+        paging.with_root(root)
     }
 
     fn without_isolation(paging: &Paging) -> Option<Paging> {

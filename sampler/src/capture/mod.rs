@@ -168,16 +168,17 @@ impl<'a, A: Architecture> Capturer<'a, A> {
     ) -> bool {
         let (guest, ram, Position { registers, is_user }) = (self.guest, cpu.guest_memory(), *at);
         let leaf = Frame { address: A::ip(&registers), is_return: false };
-        let mut memory = ram.through(cpu.paging());
+        let mut paging = cpu.paging();
+        let mut memory = ram.through(paging);
         if !is_user && let Some(code) = A::special_code(guest, leaf.address, &memory, cpu) {
             sink.push(leaf, false, code, &memory);
             return false;
         }
         let mut bias = A::bias(guest, &memory, cpu);
-        if let Some(paging) = A::without_isolation(&cpu.paging())
+        if let Some(whole) = A::without_isolation(&paging)
             && !bias.is_some_and(|bias| self.maps_kernel(&memory, bias))
         {
-            memory = ram.through(paging);
+            (paging, memory) = (whole, ram.through(whole));
             bias = A::bias(guest, &memory, cpu);
         }
         let Some(bias) = bias else {
@@ -207,11 +208,22 @@ impl<'a, A: Architecture> Capturer<'a, A> {
             frames.visit(leaf);
             return false;
         };
-        match A::walk_kernel(walker, &memory, bias, &thread, frames) {
-            End::User(thread) => self.walk_user(max_frames, &memory, task, &thread, sink),
-            End::Entry => true,
-            End::Cut => false,
+        let thread = match A::walk_kernel(walker, &memory, bias, &thread, frames) {
+            End::User(thread) => thread,
+            End::Entry => return true,
+            End::Cut => return false,
+        };
+        if let Some((reader, task)) = self.reader.as_ref().zip(task) {
+            if reader.has_left_program(&memory, &task) {
+                return true;
+            }
+            if let Some(root) = reader.root_table(&memory, &task)
+                && root.0 != A::root(&paging)
+            {
+                memory = ram.through(A::with_root(&paging, root));
+            }
         }
+        self.walk_user(max_frames, &memory, task, &thread, sink)
     }
 
     fn maps_kernel(&self, memory: &impl VirtualMemory, bias: u64) -> bool {

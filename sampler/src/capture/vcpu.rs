@@ -1,6 +1,6 @@
 //! What capture needs of a source of samples, and of an architecture.
 
-use tprof_introspect::memory::{PhysicalMemory, VirtAddr, VirtualMemory};
+use tprof_introspect::memory::{PhysAddr, PhysicalMemory, VirtAddr, VirtualMemory};
 use tprof_introspect::os::linux::{Reader, Task};
 use tprof_introspect::paging::{AddressSpace, Translate};
 use tprof_introspect::unwind::{End, Rules, Visitor, arm64};
@@ -75,7 +75,7 @@ pub trait Architecture: Default {
     /// See [`Vcpu::register`].
     type Register;
     /// A paging mode and its root tables.
-    type Paging;
+    type Paging: Copy;
     /// The registers, with whatever else a walk needs.
     type Thread: Isa;
     /// Walks Linux's stacks.
@@ -111,6 +111,9 @@ pub trait Architecture: Default {
 
     /// The physical address of the root table.
     fn root(paging: &Self::Paging) -> u64;
+
+    /// The same, with another process's root table.
+    fn with_root(paging: &Self::Paging, root: PhysAddr) -> Self::Paging;
 
     /// The tables that map all of Linux, if page-table isolation may be hiding it from `paging`.
     fn without_isolation(paging: &Self::Paging) -> Option<Self::Paging>;

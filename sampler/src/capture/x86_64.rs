@@ -1,6 +1,6 @@
 //! Capture on x86-64.
 
-use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use tprof_introspect::os::linux::{Reader, Task};
 use tprof_introspect::paging::x86_64::Paging;
 use tprof_introspect::unwind::x86_64::{KernelWalker, Registers};
@@ -57,6 +57,10 @@ impl Architecture for X86_64 {
 
     fn root(paging: &Paging) -> u64 {
         paging.root().0
+    }
+
+    fn with_root(paging: &Paging, root: PhysAddr) -> Paging {
+        paging.with_root(root)
     }
 
     fn without_isolation(paging: &Paging) -> Option<Paging> {

@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::addresses::Addresses;
 use super::bpf::Programs;
 use super::kprobes::Kprobes;
+use super::mm::MmOffsets;
 use super::module::Modules;
 use super::perf_maps::PerfMaps;
 use super::returns::{GraphStack, ReturnHooks};
@@ -26,6 +27,7 @@ pub struct Layout {
     pub(super) tasks: Option<Tasks>,
     pub(super) modules: Option<Modules>,
     pub(super) programs: Option<Programs>,
+    pub(super) mm: Option<MmOffsets>,
     pub(super) vmas: Option<Vmas>,
     pub(super) kprobes: Option<Kprobes>,
     pub(super) return_hooks: Option<ReturnHooks>,
@@ -82,6 +84,7 @@ impl Layout {
             tasks: Tasks::from_types(addresses, types),
             modules: addresses.modules.and_then(|head| Modules::new(head, types)),
             programs: addresses.bpf_kallsyms.and_then(|head| Programs::new(head, types)),
+            mm: MmOffsets::new(types),
             vmas: Vmas::new(types),
             kprobes: Kprobes::new(addresses, types),
             return_hooks: ReturnHooks::new(types),

@@ -22,6 +22,7 @@ mod kprobes;
 mod layout;
 mod list;
 pub mod log;
+mod mm;
 mod module;
 mod module_symbols;
 mod page_cache;

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::vma::Process;
 use super::{Bpf, CachedFile, Layout, Module, SavedReturn, SavedReturns, Task, in_kernel, list};
-use crate::memory::{VirtAddr, VirtualMemory};
+use crate::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use crate::unwind::KprobeSlot;
 use crate::user::mapping::Mappings;
 
@@ -151,6 +151,18 @@ impl Reader {
     /// What a kretprobe's record would hold, if there is one at `address`.
     pub fn return_hook_at(&self, memory: &impl VirtualMemory, address: u64) -> Option<SavedReturn> {
         self.layout.return_hooks.as_ref()?.entry(memory, address)
+    }
+
+    /// Whether `task` is so far into `exit` or `execve` that its saved registers are of a program
+    /// which it no longer has.
+    pub fn has_left_program(&self, memory: &impl VirtualMemory, task: &Task) -> bool {
+        let is_new = |mm| self.layout.mm.as_ref().is_some_and(|it| it.lacks_program(memory, mm));
+        task.mm.is_none_or(is_new)
+    }
+
+    /// The root of the page tables of `task`. Amid a context switch the CPU has another's.
+    pub fn root_table(&self, memory: &impl VirtualMemory, task: &Task) -> Option<PhysAddr> {
+        self.layout.mm.as_ref()?.root_table(memory, task.mm?)
     }
 
     /// The mappings of the process whose [`Task::mm`] is `mm`, if the layout

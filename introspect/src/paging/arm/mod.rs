@@ -98,6 +98,15 @@ impl Paging {
         }
     }
 
+    /// The same regime with another [root](Self::root), if it is AArch64's.
+    pub fn with_root(&self, root: PhysAddr) -> Self {
+        let mut paging = *self;
+        if let Mode::AArch64 { lower, .. } = &mut paging.0 {
+            lower.tree.root = root;
+        }
+        paging
+    }
+
     /// How many low bits of a pointer into the lower (`user`) or upper range are its address.
     /// Pointer authentication keeps its code above them.
     pub fn address_bits(&self, user: bool) -> u32 {

@@ -108,7 +108,7 @@ pub struct CopiedVcpu<A: Architecture> {
 
 impl<A> Vcpu for CopiedVcpu<A>
 where
-    A: Architecture<Register: PartialEq, Paging: Copy>,
+    A: Architecture<Register: PartialEq>,
     Memory: GuestMemory<A::Paging>,
 {
     type Arch = A;
