@@ -12,7 +12,7 @@ use super::{Function, GoTable};
 use crate::bytes::slice_at;
 use crate::user::header::Machine;
 
-/// Functions may share their tables, so a small file can describe any number of rows.
+/// Of rows, and of the names read. Functions may share both, so a small file can have any amount.
 const MAX_BYTES: usize = 64 << 20;
 /// A goroutine or a thread starts in the first three. The others leave a goroutine for the
 /// scheduler, and never return.
@@ -51,14 +51,15 @@ enum Rule {
 impl GoTable<'_> {
     /// `None` for 32-bit Arm, which is not walked by tables.
     pub fn debug_frame(&self) -> Option<Vec<u8>> {
-        let mut out = Writer::new(self.machine)?;
+        let (mut out, mut name_bytes) = (Writer::new(self.machine)?, 0);
         for function in self.functions() {
             // The walker knows a signal's frame by this code.
             if !function.stack_depths.is_empty() && !function.name.starts_with(b"runtime.sigreturn")
             {
                 out.function(&function, &self.rules(&function));
             }
-            if out.bytes.len() > MAX_BYTES {
+            name_bytes += function.name.len();
+            if out.bytes.len().max(name_bytes) > MAX_BYTES {
                 break;
             }
         }
@@ -77,6 +78,10 @@ impl GoTable<'_> {
         if !function.writes_sp {
             return depths.map(|(code, depth)| (code.start, Rule::ByStackPointer(depth))).collect();
         }
+        // Go keeps no frame pointer there.
+        if self.machine == Machine::I386 {
+            return vec![(0, Rule::Unknown)];
+        }
         let mut rules = Vec::new();
         let mut prologue = PROLOGUE;
         for (code, depth) in depths {
@@ -90,7 +95,7 @@ impl GoTable<'_> {
                 }
             }
         }
-        if prologue == 0 && self.machine != Machine::I386 {
+        if prologue == 0 {
             return rules;
         }
         match self.frameless_switch(function) {
@@ -102,8 +107,7 @@ impl GoTable<'_> {
     /// The offset of the call in one of [`FRAMELESS_SWITCHES`].
     fn frameless_switch(&self, function: &Function<'_>) -> Option<u64> {
         let (_, call) = FRAMELESS_SWITCHES.iter().find(|it| it.0 == function.name)?;
-        let (start, text) =
-            self.elf.contents(".text").filter(|_| self.machine == Machine::X86_64)?;
+        let (start, text) = self.code.filter(|_| self.machine == Machine::X86_64)?;
         let code = slice_at(text, function.start.checked_sub(start)?, function.size)?;
         memmem::find(code, call).map(|at| at as u64)
     }

@@ -34,8 +34,9 @@ const WRITES_SP: u8 = 2;
 
 /// The pclntab of one program.
 pub(super) struct GoTable<'a> {
-    elf: &'a Elf<'a>,
     machine: Machine,
+    /// The address and the bytes of `.text`, if the file holds them.
+    code: Option<(u64, &'a [u8])>,
     /// The address that the functions' offsets count from.
     text: u64,
     /// The unit of distances in code.
@@ -85,13 +86,14 @@ impl<'a> GoTable<'a> {
 
         // A linker may leave either word for the loader to fill in. The section's own start will do
         // only if it holds nothing but Go.
-        let (code, size) = (elf.section(".text")?, u64::from(u32_at(index.last()?, 0)?));
+        let (span, size) = (elf.section(".text")?, u64::from(u32_at(index.last()?, 0)?));
         let in_module = elf.contents(".go.module").and_then(|it| word(it.1, MODULE_TEXT));
         let stated = [word(words, TEXT_START), in_module].into_iter().flatten();
-        let fits = |text: &u64| code.contains(text) && size <= code.end - text;
-        let whole = (code.end - code.start == size).then_some(code.start);
+        let fits = |text: &u64| span.contains(text) && size <= span.end - text;
+        let whole = (span.end - span.start == size).then_some(span.start);
         let text = stated.chain(whole).find(fits)?;
-        Some(Self { elf, machine, text, quantum, flags_at, names, values, index, records })
+        let code = elf.contents(".text");
+        Some(Self { machine, code, text, quantum, flags_at, names, values, index, records })
     }
 
     fn functions(&self) -> impl Iterator<Item = Function<'a>> {
