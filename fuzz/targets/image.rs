@@ -18,7 +18,6 @@ use tprof_introspect::symbols::file::{ModuleFile, SymbolFile};
 use tprof_introspect::symbols::{DebugFiles, ObjectFiles};
 use tprof_introspect::unwind::Rules;
 use tprof_introspect::user::{Program, Programs};
-use tprof_profile::{Object, ObjectKind};
 use tprof_profile::{Object, ObjectKind, Symbol};
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

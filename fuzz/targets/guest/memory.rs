@@ -109,6 +109,11 @@ impl VirtualMemory for Memory {
     fn read(&self, at: VirtAddr, into: &mut [u8]) -> Option<()> {
         self.fill(at.0, into)
     }
+
+    /// RAM starts with the first region.
+    fn read_physical(&self, at: PhysAddr, into: &mut [u8]) -> Option<()> {
+        self.fill(self.regions[0].0.wrapping_add(at.0), into)
+    }
 }
 
 impl PhysicalMemory for Memory {
