@@ -17,7 +17,7 @@ const RECORD_SIZE: usize = 128;
 
 /// A process's map as one vCPU has seen it.
 #[derive(Default)]
-struct Copy {
+struct MapCopy {
     map: PerfMap,
     length: u64,
     last_used: u64,
@@ -26,7 +26,7 @@ struct Copy {
 #[derive(Default)]
 pub(super) struct JitNames {
     /// By vCPU and pid.
-    copies: FxHashMap<(u32, u32), Copy>,
+    copies: FxHashMap<(u32, u32), MapCopy>,
     map_memory: usize,
     /// Counts the uses of maps.
     clock: u64,
@@ -48,7 +48,7 @@ impl JitNames {
         let key = (cpu, piece.pid);
         let old = self.copies.remove(&key).inspect(|it| self.map_memory -= it.map.memory());
         let copy = match piece.offset {
-            0 => Some(Copy::default()),
+            0 => Some(MapCopy::default()),
             offset => old.filter(|it| it.length == offset),
         };
         let Some(mut copy) = copy else { return };
