@@ -34,7 +34,7 @@ const SUITES: [Suite; 6] = [
     Suite { name: "sampling", is_default: true, run: sampling::run },
     Suite { name: "startup", is_default: true, run: startup::run },
     Suite { name: "files", is_default: true, run: files::run },
-    Suite { name: "workloads", is_default: true, run: workloads::run },
+    Suite { name: "workloads", is_default: false, run: workloads::run },
     Suite { name: "long-run", is_default: false, run: files::long_run },
 ];
 
