@@ -5,6 +5,8 @@ use std::io::{self, Read};
 use std::path::Path;
 use std::time::SystemTime;
 
+use rustix::fs::{CWD, Mode, OFlags, openat};
+
 /// Only reading shows how long a pipe or a device is, so it is given less than a file.
 const MAX_STREAM: u64 = 512 << 20;
 
@@ -17,6 +19,17 @@ pub fn read(path: &Path, limit: u64) -> io::Result<Vec<u8>> {
 /// When `path` was last written, if it is a regular file.
 pub fn modified(path: &Path) -> Option<SystemTime> {
     path.metadata().ok().filter(|about| about.is_file())?.modified().ok()
+}
+
+/// Opens an absolute `path` that has no link in it. A guest with a writable share can make links
+/// at any moment, and they may lead anywhere.
+pub(crate) fn open_without_links(path: &Path) -> Option<File> {
+    let flags = OFlags::NOFOLLOW | OFlags::CLOEXEC;
+    let mut folder = openat(CWD, "/", flags | OFlags::PATH, Mode::empty()).ok()?;
+    for name in path.parent()?.strip_prefix("/").ok()? {
+        folder = openat(&folder, name, flags | OFlags::PATH, Mode::empty()).ok()?;
+    }
+    openat(&folder, path.file_name()?, flags | OFlags::NONBLOCK, Mode::empty()).ok().map(File::from)
 }
 
 /// Like [`read`], for a `file` whose first `bytes` have been read.

@@ -5,12 +5,14 @@
 //! they claim to hold.
 
 use std::ffi::OsStr;
-use std::fs::{self, File};
+use std::fs;
 use std::io::Read;
 use std::path::Path;
 use std::time::SystemTime;
 
 use md5::{Digest, Md5};
+
+use crate::image::file::open_without_links;
 
 const MAX_BYTES: u64 = 16 << 20;
 /// Of languages that compile to machine code. Those of scripts, which hold passwords, are left out.
@@ -39,7 +41,7 @@ impl SourceFile {
             return None;
         }
         let mut bytes = Vec::new();
-        File::open(real).ok()?.take(about.len()).read_to_end(&mut bytes).ok()?;
+        open_without_links(&real)?.take(about.len()).read_to_end(&mut bytes).ok()?;
         Some(Self { bytes, modified: about.modified().ok()? })
     }
 
