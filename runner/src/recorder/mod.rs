@@ -53,9 +53,9 @@ impl Recorder {
         Ok(Self { completer, destination, output: None, max_size, is_full: false })
     }
 
-    /// The downloads of debug files, whose names go into the next batch.
+    /// The downloads of debug files, whose names go into the next batch. A full file takes none.
     pub(crate) fn downloads(&mut self) -> Option<&mut Downloads> {
-        self.completer.downloads.as_mut()
+        if self.is_full { None } else { self.completer.downloads.as_mut() }
     }
 
     /// The profile's file, once it has been created.
