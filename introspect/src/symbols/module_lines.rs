@@ -39,6 +39,8 @@ pub struct OtherModuleBuild {
 pub struct ModuleLines {
     /// By name.
     modules: HashMap<String, Module>,
+    /// About how much memory the files have taken, those that did not fit included.
+    bytes: usize,
 }
 
 struct Module {
@@ -79,6 +81,9 @@ impl ModuleLines {
             let untried = (0..files.len()).filter(|&it| files[it].name == object.name).collect();
             Module { functions: Vec::new(), file: None, untried }
         });
+        if module.file.is_none() && module.untried.is_empty() {
+            return Ok(());
+        }
         module.functions.push((function.clone(), object.build_id.clone()));
         let (mut first_unplaced, mut result) = (module.functions.len() - 1, Ok(()));
         loop {
@@ -99,8 +104,12 @@ impl ModuleLines {
                     result = Err(OtherModuleBuild { path: file.path.clone(), what });
                 }
             }
+            if self.bytes > ObjectSymbols::MAX_TOTAL_BYTES {
+                module.untried.clear();
+            }
             let Some(next) = module.untried.pop_front() else { return result };
             (module.file, first_unplaced) = (LinkedModule::new(next, &files[next]), 0);
+            self.bytes += module.file.as_ref().map_or(0, LinkedModule::bytes);
         }
     }
 
@@ -135,6 +144,11 @@ impl LinkedModule {
             shifts,
             placed,
         })
+    }
+
+    /// `starts_by_name` takes about as much as the table does.
+    fn bytes(&self) -> usize {
+        self.symbols.bytes() + self.symbols.table.bytes()
     }
 
     fn is_other_than(&self, build_id: &[u8]) -> bool {

@@ -86,6 +86,9 @@ pub struct ObjectSymbols {
 }
 
 impl ObjectSymbols {
+    /// When those of all programs, or of all modules, take this much memory, no more are read.
+    pub const MAX_TOTAL_BYTES: usize = 2 << 30;
+
     /// Takes the names and lines that it lacks from a debug file of the same build.
     pub fn add(&mut self, file: &Program) {
         Arc::make_mut(&mut self.table).add(file.symbols());

@@ -12,9 +12,6 @@ use super::code_extractor::{CodeExtractor, CodeSource};
 use crate::debuginfod::Downloads;
 use crate::image::Image;
 
-/// When the names and DWARF of programs take this much memory, further programs get none.
-const MAX_PROGRAM_SYMBOL_BYTES: usize = 2 << 30;
-
 /// Completes the batches of one profile, in order.
 #[derive(Default)]
 pub(super) struct BatchCompleter {
@@ -106,7 +103,7 @@ impl BatchCompleter {
         let record = &self.objects[object as usize];
         if record.kind() != ObjectKind::User {
             return files.load(record);
-        } else if self.program_symbol_bytes > MAX_PROGRAM_SYMBOL_BYTES {
+        } else if self.program_symbol_bytes > ObjectSymbols::MAX_TOTAL_BYTES {
             return ObjectSymbols::default();
         }
         let symbols = files.load(record);
@@ -123,7 +120,7 @@ impl BatchCompleter {
     fn add_downloads(&mut self) -> Vec<(u32, Frame)> {
         let mut changed = Vec::new();
         for (id, path) in self.downloads.iter_mut().flat_map(Downloads::take_arrived) {
-            if self.program_symbol_bytes <= MAX_PROGRAM_SYMBOL_BYTES
+            if self.program_symbol_bytes <= ObjectSymbols::MAX_TOTAL_BYTES
                 && let Some(owner) = self.by_build_id.get(&id)
                 && let Some(symbols) = self.symbols.get_mut(owner)
                 && let Some(file) = DebugFiles::read(&path, &id)

@@ -32,7 +32,7 @@ pub(super) fn start(
     handle: RunHandle,
 ) -> io::Result<Receiver<(Program, PathBuf)>> {
     let protected = own_files.own_inodes().map(|(device, inode)| FileId(device, inode)).collect();
-    let host = Supplier { modules: shared.modules };
+    let host = GeneratedFiles { modules: shared.modules };
     let mut server = FileServer::new(shared.exports, protected, Box::new(host))?;
     let (found, programs) = mpsc::channel();
     let mut reader = ProgramReader::new(found);
@@ -52,11 +52,11 @@ pub(super) fn start(
     Ok(programs)
 }
 
-struct Supplier {
+struct GeneratedFiles {
     modules: Option<Loader>,
 }
 
-impl Host for Supplier {
+impl Host for GeneratedFiles {
     fn generate(&mut self, name: &OsStr) -> Option<Vec<u8>> {
         self.modules.as_ref()?.file(name.to_str()?)
     }
