@@ -104,7 +104,7 @@ fn preloaded(dir: &Scratch, fault: &str, words: &str) -> Command {
 fn a_forbidden_call_is_not_made_and_ends_the_run() {
     let dir = with_spinner();
     for (fault, message) in [
-        ("SUPERVISOR_RUNS_A_PROGRAM", "thread tprof-vmm made the forbidden system call execve"),
+        ("SUPERVISOR_RUNS_A_PROGRAM", "thread reports made the forbidden system call execve"),
         ("VCPU_MAKES_A_FOLDER", "thread vcpu0 made the forbidden system call mkdirat"),
     ] {
         let child = preloaded(&dir, fault, "monitor --kernel says --timeout 60").spawn().unwrap();

@@ -4,6 +4,7 @@
 #include <linux/filter.h>
 #include <linux/kvm.h>
 #include <linux/seccomp.h>
+#include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -20,10 +21,13 @@ int ioctl(int fd, unsigned long request, void *argument)
 #endif
 
 #ifdef SUPERVISOR_RUNS_A_PROGRAM
-/* It is the main thread, and receives the engine's reports. */
+/* One of its threads receives the engine's reports. */
 ssize_t recv(int fd, void *bytes, size_t length, int flags)
 {
-    if (gettid() == getpid())
+    char thread[16] = "";
+
+    prctl(PR_GET_NAME, thread);
+    if (!strcmp(thread, "reports"))
         execl("/bin/mkdir", "mkdir", "escaped", NULL);
     return syscall(SYS_recvfrom, fd, bytes, length, flags, NULL, NULL);
 }
