@@ -71,10 +71,12 @@ fn assert_names_are_the_guests_own(dir: &Scratch, name: &str) {
     let listing = dir.read("kallsyms");
     let lines = listing.lines().map(|line| line.split_whitespace().collect::<Vec<_>>());
     let is_text = |kind: &str| "tTwW".contains(kind);
-    let theirs: BTreeSet<_> = lines
-        .filter(|words| words.len() == 3 && is_text(words[1]))
-        .map(|words| (u64::from_str_radix(words[0], 16).unwrap(), words[2].to_owned()))
-        .collect();
+    // A module's symbol has the module's name as a fourth word.
+    let (theirs, in_modules): (Vec<_>, Vec<_>) =
+        lines.filter(|words| is_text(words[1])).partition(|words| words.len() == 3);
+    let symbol =
+        |words: Vec<&str>| (u64::from_str_radix(words[0], 16).unwrap(), words[2].to_owned());
+    let mut theirs: BTreeSet<_> = theirs.into_iter().map(symbol).collect();
     let image = Kernel::parse(&fs::read(kernel(name)).unwrap()).unwrap();
     let stext = theirs.iter().find(|it| it.1 == "_stext").unwrap().0;
     let slide = stext - image.symbols().address_of("_stext").unwrap();
@@ -87,6 +89,7 @@ fn assert_names_are_the_guests_own(dir: &Scratch, name: &str) {
     );
 
     // The slide that the sampler found is the guest's own, too.
+    theirs.extend(in_modules.into_iter().map(symbol));
     for row in dir.report("--by address,symbol -k --limit 50").rows() {
         let address = u64::from_str_radix(&row["address"].as_str().unwrap()[2..], 16).unwrap();
         let start = theirs.range(..(address + 1, String::new())).next_back().unwrap().0;
