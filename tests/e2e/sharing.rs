@@ -35,6 +35,9 @@ fn installed_programs_run_with_names_and_modules_load(name: &str) {
         dd if=/dev/zero bs=1M count=4 | gzip | gunzip | wc -c
         getent hosts 127.0.0.1 localhost >/dev/null; id -un
         ip netns add far; ip link add near type veth peer name end netns far; ip -n far -br link
+        ip address add 192.0.2.1/24 dev near; ip -n far address add 192.0.2.2/24 dev end
+        ip link set near up; ip -n far link set end up
+        ip netns exec far iperf3 -s -1 --forceflush | { read a; read b; iperf3 -c 192.0.2.2 -n 1M; cat; }
         mkfs.xfs -q /dev/vda; mount /dev/vda /mnt; grep -c 'vda /mnt xfs' /proc/mounts
         fio --name=job --directory=/mnt --size=1M --rw=randwrite --verify=crc32c | grep 'err= 0'
         modprobe dummy numdummies=3; ls /sys/class/net; modprobe -r dummy
@@ -49,6 +52,7 @@ fn installed_programs_run_with_names_and_modules_load(name: &str) {
         .expect(0)
         .prints("4194304\nroot\n")
         .prints("end@if")
+        .prints("iperf Done")
         .prints("dummy2")
         .says("modprobe: cannot find the module no-such-module");
     dir.sh("test -e /usr/include/errno.h; ! grep -x changed /usr/include/stdio.h");
