@@ -17,6 +17,8 @@ static __attribute__((noipa)) void middle(const char *name)
 
 static void move_code(int flags, int file)
 {
+    /* Amid mremap the code is in no page, and has no name. */
+    name_task("moving");
     char *start = (char *)((long)_init & -4096);
     size_t size = (etext - start + 4095) & -4096;
     char *copy = mmap(NULL, size, PROT_READ | PROT_WRITE | PROT_EXEC, flags, file, 0);
