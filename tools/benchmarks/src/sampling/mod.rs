@@ -1,8 +1,8 @@
 //! What sampling costs a Linux guest, against the floor and against perf, on the emulated host.
 //!
 //! A boot there is slow, so each serves many short turns, and both profilers are switched on and
-//! off around them. A profiler that is throttled is cheap for the wrong reason, so each row also
-//! says how many samples the two really took.
+//! off around them. A profiler that lowers its rate is cheap for the wrong reason, so each side's
+//! slowdown is scaled to the rate that was asked for.
 
 mod guest;
 mod perf;
@@ -76,7 +76,7 @@ fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
         slowdowns.row(
             "Guest slowdown at 1 kHz, with stacks",
             "`perf record -a -g` in the guest",
-            ended.rate,
+            [RATE.into(), ended.rate],
             perf::samples(&ended.errors)?,
         ),
     ])
@@ -106,7 +106,8 @@ fn flat(rate: u32) -> Result<Row> {
     let slowdowns = Slowdowns::measure(&mut guest, |_, order| peer.send(order))?;
     let their_samples = peer.end()?;
     let what = format!("Guest slowdown at {} kHz, flat", rate / 1000);
-    Ok(slowdowns.row(&what, "`perf kvm --guest record`", guest.end()?.rate, their_samples))
+    let rates = [rate.into(), guest.end()?.rate];
+    Ok(slowdowns.row(&what, "`perf kvm --guest record`", rates, their_samples))
 }
 
 /// The time that the guest's work takes under each profiler, over the time under neither.
@@ -148,10 +149,20 @@ impl Slowdowns {
         Ok(all)
     }
 
-    fn row(self, what: &str, against: &str, our_rate: f64, their_samples: f64) -> Row {
+    fn row(
+        self,
+        what: &str,
+        against: &str,
+        [asked, our_rate]: [f64; 2],
+        their_samples: f64,
+    ) -> Row {
         let their_rate = their_samples / self.their_seconds;
+        // At `asked` samples for each second of the guest's own time.
+        let scaled = |slowdown: f64, rate: f64| 1.0 + (slowdown - 1.0) / slowdown * asked / rate;
+        let pairs =
+            self.pairs.iter().map(|it| [scaled(it[0], our_rate), scaled(it[1], their_rate)]);
         let what = format!("{what} (took {our_rate:.0} samples/s)");
         let against = format!("{against} (took {their_rate:.0})");
-        Row::new(&what, &against, "×", Target::AtMost(1.0), self.pairs)
+        Row::new(&what, &against, "×", Target::AtMost(1.0), pairs.collect())
     }
 }
