@@ -34,9 +34,9 @@ fetch_programs() {
             awk '$1 == "Inst" && $2 ~ /^z?lib/ { print $2 }'
     )
     say "downloading $1 from $suite, with ${#libraries[@]} libraries"
-    unpack_packages amd64 "${scratch:?}/$name" "$@" "${libraries[@]}" ||
+    unpack_packages amd64 "${scratch:?}/unpacked-$name" "$@" "${libraries[@]}" ||
         die "could not download $* from Debian's $suite"
-    mv -T "$scratch/$name" "$fetched/$name"
+    mv -T "$scratch/unpacked-$name" "$fetched/$name"
 }
 
 # Prints a shell command that runs program $2 of $fetched/$1, with that folder's loader and libraries.
