@@ -7,6 +7,9 @@ use arrayvec::ArrayVec;
 use crate::memory::VirtAddr;
 use crate::unwind::Frame;
 
+/// What Linux calls the mapping of its vDSO.
+pub(crate) const VDSO: &str = "[vdso]";
+
 /// A file's path, as bytes from the guest. Of a longer one the end is kept.
 pub type GuestPath = ArrayVec<u8, 256>;
 
@@ -42,6 +45,11 @@ pub trait Mappings {
 
     /// The path of `file`.
     fn path(&self, file: &FileId) -> GuestPath;
+
+    /// Whether `address` is in the vDSO.
+    fn is_vdso(&self, _address: VirtAddr) -> bool {
+        false
+    }
 
     /// The address that `frame` stands for, if it is in the code of the kernel's probes. For a
     /// return address, the probed function was entered with a stack pointer of at least `entry_sp`.

@@ -248,6 +248,8 @@ pub(super) struct FileFinder {
     /// The anonymous mapping in which this walk has last found code of no known file.
     foreign: Range<u64>,
     pages_left: u32,
+    /// The bytes in an address of this walk's process.
+    word_size: u8,
     requests: Requests,
 }
 
@@ -255,12 +257,13 @@ impl FileFinder {
     pub fn new() -> Self {
         let files = vec![None; CACHED_FILES];
         let requests = Requests::new();
-        let (hints, current, foreign, pages_left) = Default::default();
-        Self { files, hints, current, foreign, pages_left, requests }
+        let (hints, current, foreign, pages_left, word_size) = Default::default();
+        Self { files, hints, current, foreign, pages_left, word_size, requests }
     }
 
     /// Starts a walk, which may be of another process.
-    pub fn begin(&mut self) {
+    pub fn begin(&mut self, word_size: u8) {
+        self.word_size = word_size;
         self.current.clear();
         self.foreign = 0..0;
         self.pages_left = MAX_PAGES_BACK;
@@ -294,8 +297,16 @@ impl FileFinder {
         };
         let mapped = mappings.find(VirtAddr(address))?;
         let Some(id) = mapped.file else {
-            // The vDSO has no file, but starts with its header.
-            return match Loaded::at(memory, mapped.range.start).filter(|it| it.covers(address)) {
+            // The vDSO has no file. It starts with its header, which a process may never touch.
+            let start = mapped.range.start;
+            let vdso = || {
+                // x32 programs run as 64-bit code, and have a third vDSO at a low address.
+                let is_usual = (self.word_size == 4) == (start <= u32::MAX.into());
+                (is_usual && mappings.is_vdso(VirtAddr(address))).then_some(())?;
+                let header = programs.vdso(self.word_size)?.clone();
+                Some(Loaded { bias: start.wrapping_sub(header.base?), header })
+            };
+            return match Loaded::at(memory, start).or_else(vdso).filter(|it| it.covers(address)) {
                 Some(loaded) => Some(self.place_nameless(programs, loaded, &code, mapped.range)),
                 None => match moved(programs, &code) {
                     Some(Match::One(seen)) => Some(self.keep(seen)),

@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use super::cfi::Section;
 use super::go::GoTable;
 use super::header::Machine;
+use super::mapping::VDSO;
 use super::{Header, PAGE, PAGE_SIZE, page_of, plt};
 use crate::bytes::slice_at;
 use crate::image::Kernel;
@@ -93,7 +94,7 @@ impl Program {
             let head = rest.get(..PAGE_SIZE).unwrap_or(rest);
             VDSO_NAMES.iter().find_map(|name| memmem::find(head, name))?;
             let bytes = slice_at(rest, 0, Elf::parse(rest).ok()?.end_of_section_table())?;
-            Self::parse("[vdso]", bytes.to_vec())
+            Self::parse(VDSO, bytes.to_vec())
         });
         found.take(VDSO_NAMES.len()).collect()
     }

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use rustc_hash::FxBuildHasher;
 
 use super::cfi::Cfi;
+use super::mapping::VDSO;
 use super::program::fingerprint;
 use super::{Header, PAGE_SIZE, ProgramKey, Supplier, UnwindInfo};
 
@@ -142,6 +143,12 @@ impl Programs {
     /// Whether the file is a program, and not only its debug file.
     pub(super) fn holds_code(&self, index: u32) -> bool {
         self.get(index).is_some_and(|it| it.header.holds_code())
+    }
+
+    /// The header of the kernel's vDSO for programs whose addresses have `word_size` bytes.
+    pub(super) fn vdso(&self, word_size: u8) -> Option<&Header> {
+        let vdsos = self.all.iter().filter(|it| it.path == VDSO);
+        vdsos.map(|it| &it.header).find(|it| it.machine.word_size() == word_size)
     }
 
     pub(super) fn with_build_id(&self, id: &[u8]) -> Option<u32> {

@@ -99,7 +99,6 @@ impl UserWalker {
         most_frames: usize,
         visit: impl FnMut(Frame, Option<&Placed>),
     ) -> bool {
-        self.finder.begin();
         match registers.narrow() {
             Some(narrow) => self.walk_as(programs, memory, mappings, &narrow, most_frames, visit),
             None => self.walk_as(programs, memory, mappings, registers, most_frames, visit),
@@ -115,6 +114,7 @@ impl UserWalker {
         most_frames: usize,
         mut visit: impl FnMut(Frame, Option<&Placed>),
     ) -> bool {
+        self.finder.begin(A::WORD);
         let mut state = registers.leaf();
         for depth in 0..most_frames.max(1) {
             let frame = state.frame;

@@ -55,6 +55,7 @@ const WANTED: &[&str] = &[
     "uprobes_state",
     "vfsmount",
     "vm_area_struct",
+    "vm_special_mapping",
     "xa_node",
     "xarray",
     "xol_area",
