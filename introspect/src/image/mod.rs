@@ -14,6 +14,7 @@ mod compression;
 pub(crate) mod elf;
 mod error;
 pub mod file;
+mod flat;
 mod load;
 pub mod machine_code;
 mod multiboot;
@@ -21,6 +22,7 @@ pub mod outline;
 pub(crate) mod packed;
 mod payload;
 mod pe;
+mod running;
 mod uki;
 mod unknown;
 
@@ -73,6 +75,8 @@ pub struct Kernel {
     kallsyms: Option<Vec<Entry>>,
     section_bounds: Vec<(&'static str, u64)>,
     locator: Option<Locator>,
+    /// How far the pointers in its bytes are from their link-time values.
+    slide_of_contents: u64,
 }
 
 impl Kernel {
@@ -173,7 +177,7 @@ impl Kernel {
         Ok(Self { memory_needed, ..kernel })
     }
 
-    /// All but how it is loaded. A flat Arm image has needed its `kallsyms` to find its sections.
+    /// All but how it is loaded. A flat image has needed its `kallsyms` to find its sections.
     fn from_binary(
         binary: Binary,
         mut symbols: SymbolTable,
@@ -191,7 +195,10 @@ impl Kernel {
             return Ok(Self { arch, binary, text, symbols, ..Self::default() });
         };
 
-        let kallsyms = if arch == Arch::X86 { linux.kallsyms(budget)? } else { kallsyms };
+        let kallsyms = match kallsyms {
+            None if arch == Arch::X86 => linux.kallsyms(budget)?,
+            given => given,
+        };
         if let Some(entries) = &kallsyms
             && symbols.is_empty()
         {

@@ -16,7 +16,7 @@ use crate::symbols::SymbolTable;
 use crate::symbols::file::Identity;
 use crate::unwind::Rules;
 use crate::user::Program;
-use linux::{Linux, Reader};
+use linux::{Layout, Linux, Reader};
 
 /// How to read one kernel in a running guest. It holds no names, so it is small enough to send to
 /// where the guest runs. Wherever a `bias` is asked for, it is the KASLR slide.
@@ -74,12 +74,17 @@ impl GuestOs {
         }
     }
 
-    /// A reader of tasks, modules and mappings for one vCPU, if their layout is known.
-    pub fn reader(&self) -> Option<Reader> {
+    /// Where Linux keeps its records, if that is known.
+    pub fn layout(&self) -> Option<&Layout> {
         match self {
-            Self::Linux(linux) => linux.layout.as_ref().map(Reader::new),
+            Self::Linux(linux) => linux.layout.as_ref(),
             Self::Bare => None,
         }
+    }
+
+    /// A reader of tasks, modules and mappings for one vCPU, if their layout is known.
+    pub fn reader(&self) -> Option<Reader> {
+        self.layout().map(Reader::new)
     }
 
     /// Whether the kernel has panicked. `read` gives the 32 bits at a link-time address.

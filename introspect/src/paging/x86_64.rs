@@ -5,8 +5,8 @@
 //! permissions and sets no accessed bit, so the guest cannot tell that it happened. It runs on the
 //! vCPU thread for each sample, and so neither allocates nor locks.
 
-use super::Translate;
 use super::space::entry;
+use super::{TableFormat, Translate};
 use crate::memory::{PhysAddr, PhysicalMemory, VirtAddr};
 
 const CR0_PG: u64 = 1 << 31;
@@ -70,6 +70,18 @@ impl Paging {
     pub fn without_isolation(&self) -> Option<Self> {
         let root = PhysAddr(self.root.0 & !PAGE_SIZE);
         (root != self.root).then_some(Self { root, ..*self })
+    }
+
+    /// The shape of its tables, if this is 64-bit mode.
+    pub fn format(&self) -> Option<TableFormat> {
+        let Mode::Long { levels } = self.mode else { return None };
+        let levels = (0..levels).rev().map(|it| PAGE_BITS + 9 * it).map(|it| it..it + 9).collect();
+        Some(TableFormat {
+            root: self.root.0,
+            levels,
+            frame: FRAME,
+            large_page: (LARGE_PAGE.ilog2(), true),
+        })
     }
 
     /// Where `address` leads, or `None` if it is unmapped or no address in this mode.

@@ -14,6 +14,7 @@ mod header;
 mod i386;
 mod initrd;
 pub mod mapping;
+mod partial;
 mod perf_map;
 mod place;
 mod plt;

@@ -18,7 +18,7 @@ use super::cfi::Section;
 use super::go::GoTable;
 use super::header::Machine;
 use super::mapping::VDSO;
-use super::{Header, PAGE, PAGE_SIZE, page_of, plt};
+use super::{Header, PAGE, PAGE_SIZE, page_of, partial, plt};
 use crate::bytes::slice_at;
 use crate::image::Kernel;
 use crate::image::elf::{self, Elf};
@@ -70,6 +70,30 @@ impl Program {
         Some(Self { bytes: bytes.into(), ..Self::unread(path.into(), header, None, size) })
     }
 
+    /// Like [`Self::parse`], for a file of `size` bytes of which `read` may give only some pages.
+    pub fn from_pages(
+        path: String,
+        size: u64,
+        read: impl Fn(u64, &mut [u8]) -> Option<()>,
+    ) -> Option<Self> {
+        Header::in_file(&read)?;
+        let mut bytes = vec![0; size.try_into().ok()?];
+        let fill = |(offset, page): (u64, &mut [u8])| {
+            read(offset, page)
+                .or_else(|| {
+                    page.fill(0);
+                    None
+                })
+                .is_some()
+        };
+        let present: Vec<_> =
+            (0..).step_by(PAGE_SIZE).zip(bytes.chunks_mut(PAGE_SIZE)).map(fill).collect();
+        if present.contains(&false) {
+            partial::list_whole_sections(&mut bytes, &present)?;
+        }
+        Some(Self { size, ..Self::parse(path, bytes)? })
+    }
+
     /// A bare-metal kernel, which may be 64-bit code in a 32-bit ELF.
     pub(crate) fn of_bare_kernel(name: &str, kernel: &Kernel) -> Option<Self> {
         let file = kernel.elf();
@@ -107,6 +131,11 @@ impl Program {
     /// The GNU build id; empty if there is none.
     pub fn build_id(&self) -> &[u8] {
         self.header.build_id()
+    }
+
+    /// The link-time address of the code at `offset` in the file.
+    pub fn code_address(&self, offset: u64) -> Option<u64> {
+        self.header.code_address(offset)
     }
 
     /// What stands in for a missing build id: a hash of the code, which `strip` does not change.

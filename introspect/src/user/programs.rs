@@ -105,10 +105,15 @@ impl Programs {
     /// Has walks ask `supplier` for the files that they do not know.
     pub fn set_supplier(&mut self, supplier: Arc<dyn Supplier>) {
         self.supplier = Some(supplier);
+        self.make_room();
+    }
+
+    /// Lets [`Self::add`] take files.
+    pub fn make_room(&mut self) {
         self.added.resize_with(MAX_ADDED_PROGRAMS, OnceLock::new);
     }
 
-    /// Adds a file of the supplier's, unless it is known or there is no more room. Walks may go on
+    /// Adds a file, unless it is known or there is no more room. Walks may go on
     /// meanwhile, but only one thread may add.
     pub fn add(&self, file: UnwindInfo) {
         let path = file.path.as_bytes();

@@ -10,7 +10,6 @@
 //! zImage -> its payload -----------------------------+
 //! ```
 
-mod flat;
 mod image;
 mod link;
 mod zimage;
@@ -18,12 +17,12 @@ mod zimage;
 use std::ops::Range;
 
 use super::boot_methods::BootMethods;
+use super::flat::Flat;
 use super::{ImageError, Kernel};
 use crate::Arch;
 use crate::image::elf::Elf;
 use crate::os::OsKind;
-use crate::symbols::{Definitions, SymbolBudget, SymbolTable};
-use flat::Flat;
+use crate::symbols::SymbolBudget;
 use image::Image;
 use zimage::ZImage;
 
@@ -92,13 +91,5 @@ impl Kernel {
                 Self { text: in_ram(image.text_offset)..in_ram(memory_needed), ..Self::default() };
         }
         Ok(Self { arch: Arch::Arm64, memory_needed, loadable: Some(image.bytes), ..kernel })
-    }
-
-    fn from_flat_linux(linux: Option<Flat>, budget: SymbolBudget) -> Result<Self, ImageError> {
-        let Some(linux) = linux else { return Ok(Self::default()) };
-        let (binary, kallsyms) = linux.into_binary();
-        let code_ends = binary.code_sections().map(|section| section.span.end).collect();
-        let no_symbols = SymbolTable::new(Definitions::new(budget), code_ends);
-        Self::from_binary(binary, no_symbols, kallsyms, budget)
     }
 }

@@ -6,10 +6,10 @@
 
 use std::io::Read;
 
-use super::flat::Flat;
 use crate::Arch;
 use crate::bytes::u32_at;
 use crate::image::error::check_length;
+use crate::image::flat::Flat;
 use crate::image::payload::MAX_UNPACKED;
 use crate::image::{Compression, Decompressor, ImageError};
 use crate::symbols::SymbolBudget;

@@ -37,7 +37,7 @@ pub(crate) mod kind {
 
 pub(crate) struct Btf<'a> {
     types: &'a [u8],
-    strings: &'a [u8],
+    pub strings: &'a [u8],
     layout: &'a [u8],
     /// In bytes, with the header.
     pub length: usize,
@@ -60,6 +60,13 @@ pub(crate) struct Record<'a> {
 impl<'a> Btf<'a> {
     /// Reads the header that `bytes` begin with.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let has_strings =
+            |it: &Self| it.strings.first() == Some(&0) && it.strings.last() == Some(&0);
+        Self::parse_split(bytes).filter(has_strings)
+    }
+
+    /// The same for a module's types, which have only the strings that their kernel's lack.
+    pub fn parse_split(bytes: &'a [u8]) -> Option<Self> {
         if !has(bytes, 0, MAGIC) {
             return None;
         }
@@ -73,8 +80,7 @@ impl<'a> Btf<'a> {
         };
         let (types, strings) = (section(TYPES_AT)?, section(STRINGS_AT)?);
         let layout = section(LAYOUT_AT).unwrap_or_default();
-        let has_strings = strings.first() == Some(&0) && strings.last() == Some(&0);
-        has_strings.then_some(Self { types, strings, layout, length: header.len() + end })
+        Some(Self { types, strings, layout, length: header.len() + end })
     }
 
     /// Where each type is, for [`Self::record`], up to the first whose size cannot be told.

@@ -22,7 +22,7 @@ const MAX_STEPS: usize = 256;
 pub(super) struct Files {
     file_dentry: u64,
     file_vfsmount: u64,
-    file_inode: u64,
+    pub file_inode: u64,
     inode_number: u64,
     pub inode_size: u64,
     dentry_parent: u64,

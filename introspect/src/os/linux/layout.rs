@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::addresses::Addresses;
 use super::bpf::Programs;
+use super::cpus::Cpus;
 use super::kprobes::Kprobes;
 use super::mm::MmOffsets;
 use super::module::Modules;
@@ -25,6 +26,7 @@ pub struct Layout {
     /// Some writable data. Page-table isolation may leave text and constants mapped, but not this.
     pub(super) data: VirtAddr,
     pub(super) tasks: Option<Tasks>,
+    pub(super) cpus: Cpus,
     pub(super) modules: Option<Modules>,
     pub(super) programs: Option<Programs>,
     pub(super) mm: Option<MmOffsets>,
@@ -57,7 +59,8 @@ impl Layout {
             .or_else(|| debug_elf.and_then(from_dwarf))
             .or_else(|| from_dwarf(kernel.elf()));
 
-        let mut layout = build(&types.unwrap_or_default());
+        let types = types.unwrap_or_default();
+        let mut layout = Self { cpus: Cpus::new(image.arch, symbols, &types), ..build(&types) };
         if layout.tasks.is_none() {
             let init_task = addresses.init_task.and_then(|at| image.bytes_from(at.0));
             layout.tasks = init_task.and_then(|bytes| Tasks::infer(&addresses, bytes));
@@ -82,6 +85,7 @@ impl Layout {
         Self {
             data,
             tasks: Tasks::from_types(addresses, types),
+            cpus: Cpus::default(),
             modules: addresses.modules.and_then(|head| Modules::new(head, types)),
             programs: addresses.bpf_kallsyms.and_then(|head| Programs::new(head, types)),
             mm: MmOffsets::new(types),

@@ -13,6 +13,7 @@
 mod addresses;
 mod bpf;
 pub(crate) mod btf;
+mod cpus;
 pub mod entry;
 mod files;
 pub(crate) mod image;
@@ -29,6 +30,7 @@ mod page_cache;
 mod perf_maps;
 mod reader;
 mod returns;
+pub mod root_table;
 mod task;
 #[cfg(feature = "testing")]
 pub mod testing;
@@ -41,12 +43,14 @@ mod vma_tree;
 
 use arrayvec::ArrayVec;
 pub use bpf::Bpf;
+pub use cpus::{CpuVariables, StackFields, TaskFields};
 pub use layout::Layout;
 pub use module::Module;
 pub use perf_maps::CachedFile;
 pub use reader::{Code, Reader};
 pub use returns::{SavedReturn, SavedReturns};
 pub use task::Task;
+pub use types::Types;
 
 use crate::bytes::c_string;
 use crate::image::Kernel;

@@ -30,6 +30,8 @@ pub(super) struct PageCache {
     node_slots: u64,
     folio_mapping: u64,
     folio_index: u64,
+    /// The bit of a folio's first word that is set once it has been read from its file.
+    is_filled: Option<u64>,
     section_pages: u64,
     section_size: u64,
     /// Of a `struct page`.
@@ -50,6 +52,7 @@ impl PageCache {
             node_slots: types.get("xa_node", "slots")?,
             folio_mapping: folio("mapping")?,
             folio_index: folio("index")?,
+            is_filled: types.get("pageflags", "PG_uptodate").filter(|&bit| bit < 64),
             section_pages: types.get("mem_section", "section_mem_map")?,
             section_size: types.size("mem_section")?,
             record_size: types.size("page").filter(|&size| size > 0)?,
@@ -72,6 +75,9 @@ impl PageCache {
         while !into.is_empty() {
             let (index, within) = (offset / self.page_size, offset % self.page_size);
             let folio = self.folio(memory, mapping, index)?;
+            if let Some(bit) = self.is_filled {
+                memory.read_u64(folio).filter(|flags| flags >> bit & 1 == 1)?;
+            }
             let first = folio.0.wrapping_sub(records) / self.record_size;
             let further = index.checked_sub(memory.read_u64(folio + self.folio_index)?)?;
             let page = PhysAddr(first.checked_add(further)?.checked_mul(self.page_size)?);

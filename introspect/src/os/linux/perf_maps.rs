@@ -47,8 +47,8 @@ pub(super) struct PerfMaps {
 
 /// A file in the guest's memory, at the time of a sample.
 pub struct CachedFile<'a> {
-    cache: &'a PageCache,
-    bias: u64,
+    pub(super) cache: &'a PageCache,
+    pub(super) bias: u64,
     /// The kernel's record of it.
     pub inode: VirtAddr,
     /// Its length in bytes.

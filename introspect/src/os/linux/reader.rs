@@ -185,6 +185,19 @@ impl Reader {
         Some(Process { vmas: self.layout.vmas.as_ref()?, memory, mm: task.mm?, probed })
     }
 
+    /// The file that the process whose [`Task::mm`] is `mm` has mapped at `address`.
+    pub fn mapped_file(
+        &self,
+        memory: &impl VirtualMemory,
+        bias: u64,
+        mm: VirtAddr,
+        address: VirtAddr,
+    ) -> Option<CachedFile<'_>> {
+        let process = Process { vmas: self.layout.vmas.as_ref()?, memory, mm, probed: None };
+        let (inode, size) = (process.inode(address)?, process.find(address)?.file?.size);
+        Some(CachedFile { cache: &self.layout.perf_maps.as_ref()?.cache, bias, inode, size })
+    }
+
     /// The `/tmp/perf-PID.map` of the task at `task`.
     pub fn perf_map(
         &self,

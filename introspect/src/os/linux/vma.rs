@@ -66,6 +66,12 @@ impl<M: VirtualMemory> Process<'_, M> {
         (range.contains(&address.0) && pointer(memory, vma + vmas.mm)? == mm)
             .then_some((vma, range))
     }
+
+    /// The inode of the file that is mapped at `address`.
+    pub fn inode(&self, address: VirtAddr) -> Option<VirtAddr> {
+        let file = pointer(self.memory, self.vma(address)?.0 + self.vmas.file)?;
+        pointer(self.memory, file + self.vmas.files.file_inode)
+    }
 }
 
 impl<M: VirtualMemory> Mappings for Process<'_, M> {

@@ -8,7 +8,7 @@
 mod long;
 mod short;
 
-use super::Translate;
+use super::{TableFormat, Translate};
 use crate::memory::{PhysAddr, PhysicalMemory, VirtAddr};
 use long::{Granule, Output, Tree};
 
@@ -124,6 +124,20 @@ impl Paging {
         let Mode::AArch64 { lower, mut upper, has_odd_asid: true } = self.0 else { return None };
         upper.tree.root = upper.tree.root + (2 << upper.tree.granule.bits());
         Some(Self(Mode::AArch64 { lower, upper, has_odd_asid: false }))
+    }
+
+    /// The shape of TTBR1's tables, if they are AArch64's. It holds for RAM below 256 TiB.
+    pub fn format(&self) -> Option<TableFormat> {
+        let Mode::AArch64 { upper: Half { tree, .. }, .. } = self.0 else { return None };
+        let (page, stride) = (tree.granule.bits(), tree.granule.bits() - 3);
+        let shifts = (0..(tree.bits - page).div_ceil(stride)).rev().map(|it| page + it * stride);
+        let levels = shifts.map(|it| it..tree.bits.min(it + stride)).collect();
+        Some(TableFormat {
+            root: tree.root.0,
+            levels,
+            frame: keep(u64::MAX, 47, page),
+            large_page: (1, false),
+        })
     }
 
     /// Where `address` leads, or `None` if it is unmapped or no address in this mode.

@@ -81,6 +81,9 @@ pub enum SymbolFileError {
          -g, or with -S"
     )]
     OnlyGlobals,
+    /// The kernel was read from a guest's memory, which does not tell where it was linked.
+    #[error("it is linked at an unusual address; give it to tprof-vmm attach --symbols")]
+    LinkedElsewhere,
     #[error("it is an object file, and no module; give the file that it was linked into")]
     NotAModule,
     #[error("it is a module for Linux {found:?}, not {expected:?}; give this kernel's own")]
@@ -189,6 +192,9 @@ impl SymbolFile {
             if self.build_id != target.build_id {
                 let (found, expected) = (hex(&self.build_id), hex(target.build_id));
                 return Err(SymbolFileError::OtherBuildId { found, expected });
+            }
+            if self.slide(target).is_ok_and(|slide| slide != 0) {
+                return Err(SymbolFileError::LinkedElsewhere);
             }
             return Ok(self.symbols.clone());
         }

@@ -5,6 +5,7 @@
 //! neither applies, as in the thunks that guard against speculation, a word on the stack is taken
 //! for a return address only if it points just past a call.
 
+pub mod calls;
 mod cursor;
 mod instructions;
 pub(crate) mod lookahead;

@@ -35,7 +35,7 @@ pub struct Task {
 
 /// Where a per-CPU variable is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-enum PerCpu {
+pub(super) enum PerCpu {
     /// The symbol is an offset from the CPU's base.
     ZeroBased(u64),
     /// The symbol is the first copy's address, and the base is the distance to this CPU's copy.
@@ -48,14 +48,18 @@ impl PerCpu {
     fn current_task(addresses: &Addresses, types: Option<&Types>) -> Option<Self> {
         let in_hot = types.and_then(|types| types.get("pcpu_hot", "current_task")).unwrap_or(0);
         let symbol = addresses.current_task.or(addresses.pcpu_hot.map(|hot| hot + in_hot))?;
-        Some(match (in_kernel(symbol.0).is_some(), addresses.is_smp) {
+        Some(Self::new(symbol, addresses.is_smp))
+    }
+
+    pub fn new(symbol: VirtAddr, is_smp: bool) -> Self {
+        match (in_kernel(symbol.0).is_some(), is_smp) {
             (false, _) => Self::ZeroBased(symbol.0),
             (true, true) => Self::Linked(symbol),
             (true, false) => Self::Single(symbol),
-        })
+        }
     }
 
-    fn address(self, bias: u64, base: VirtAddr) -> VirtAddr {
+    pub fn address(self, bias: u64, base: VirtAddr) -> VirtAddr {
         match self {
             Self::ZeroBased(offset) => base + offset,
             Self::Linked(symbol) => symbol + bias + base.0,
@@ -88,7 +92,7 @@ impl TaskOffsets {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Tasks {
-    current: PerCpu,
+    pub current: PerCpu,
     pub offsets: TaskOffsets,
     /// Present until offsets that were inferred have been confirmed in the guest.
     unconfirmed: Option<InitTaskLinks>,

@@ -12,33 +12,75 @@ const VALUE_SIZE: usize = 8;
 
 impl Types {
     /// Reads the contents of a `.BTF` section. `None` if it has none of the wanted types.
-    pub fn from_btf(bytes: &[u8]) -> Option<Self> {
-        if bytes.len() > MAX_SIZE {
-            return None;
-        }
-        let btf = Btf::parse(bytes)?;
-        let offsets = btf.offsets();
+    pub(in crate::os::linux) fn from_btf(bytes: &[u8]) -> Option<Self> {
         let mut types = Self::default();
-        for record in offsets.iter().filter_map(|&offset| btf.record(offset)) {
+        types.add(&Numbered::new(Btf::parse(bytes).filter(|_| bytes.len() <= MAX_SIZE)?, None))?;
+        (!types.found.is_empty()).then_some(types)
+    }
+
+    /// Reads the `wanted` structs and enums of a running kernel and of some of its modules, from
+    /// their files in `/sys/kernel/btf`.
+    pub fn of_running_kernel(
+        wanted: &'static [&'static str],
+        kernel: &[u8],
+        modules: &[Vec<u8>],
+    ) -> Option<Self> {
+        let (mut types, base) =
+            (Self { wanted, ..Self::default() }, Numbered::new(Btf::parse(kernel)?, None));
+        types.add(&base)?;
+        for module in modules {
+            types.add(&Numbered::new(Btf::parse_split(module)?, Some(&base)))?;
+        }
+        Some(types)
+    }
+
+    fn add(&mut self, btf: &Numbered<'_>) -> Option<()> {
+        for record in btf.offsets.iter().filter_map(|&offset| btf.own.record(offset)) {
             if matches!(record.kind, kind::STRUCT | kind::ENUM)
-                && let Some(tag) = btf.name(record.name).and_then(|name| types.missing(name))
+                && let Some(tag) = btf.name(record.name).and_then(|name| self.missing(name))
             {
                 let found = Type { size: record.size_or_type.into(), ..Type::default() };
-                let mut flat = Flattener { btf: &btf, offsets: &offsets, found, visits: 0 };
+                let mut flat = Flattener { btf, found, visits: 0 };
                 match record.kind {
                     kind::ENUM => flat.add_values(&record)?,
                     _ => flat.add_members(&record, 0, 0)?,
                 }
-                types.0.insert(tag, flat.found);
+                self.found.insert(tag, flat.found);
             }
         }
-        (!types.0.is_empty()).then_some(types)
+        Some(())
+    }
+}
+
+/// Types by number. A module's numbers, and the offsets of its strings, go on from its kernel's.
+struct Numbered<'a> {
+    own: Btf<'a>,
+    offsets: Vec<u32>,
+    base: Option<&'a Self>,
+}
+
+impl<'a> Numbered<'a> {
+    fn new(own: Btf<'a>, base: Option<&'a Self>) -> Self {
+        Self { offsets: own.offsets(), own, base }
+    }
+
+    fn record(&self, id: u32) -> Option<Record<'a>> {
+        match (id as usize).checked_sub(1 + self.base.map_or(0, |it| it.offsets.len())) {
+            Some(index) => self.own.record(*self.offsets.get(index)?),
+            None => self.base?.record(id),
+        }
+    }
+
+    fn name(&self, offset: u32) -> Option<&'a [u8]> {
+        match (offset as usize).checked_sub(self.base.map_or(0, |it| it.own.strings.len())) {
+            Some(own) => self.own.name(own.try_into().ok()?),
+            None => self.base?.name(offset),
+        }
     }
 }
 
 struct Flattener<'a> {
-    btf: &'a Btf<'a>,
-    offsets: &'a [u32],
+    btf: &'a Numbered<'a>,
     found: Type,
     visits: usize,
 }
@@ -78,8 +120,7 @@ impl Flattener<'_> {
         if depth > MAX_NESTING {
             return None;
         }
-        let offset = id.checked_sub(1).and_then(|index| self.offsets.get(index as usize));
-        let Some(record) = offset.and_then(|&it| self.btf.record(it)) else { return Some(()) };
+        let Some(record) = self.btf.record(id) else { return Some(()) };
         match record.kind {
             kind::STRUCT | kind::UNION => self.add_members(&record, base, depth),
             kind::CONST | kind::VOLATILE | kind::TYPEDEF => {

@@ -29,7 +29,7 @@ const STEPS_PER_BYTE: usize = 8;
 impl Types {
     /// Reads units until `enough` is true, they run out, or one is malformed. `section` gives
     /// the contents of a section by name.
-    pub fn from_dwarf<'a>(
+    pub(in crate::os::linux) fn from_dwarf<'a>(
         section: impl Fn(&str) -> Option<&'a [u8]>,
         enough: impl Fn(&Self) -> bool,
     ) -> Option<Self> {
@@ -47,9 +47,9 @@ impl Types {
         };
         let mut types = Self::default();
         for header in headers() {
-            let known = types.0.len();
+            let known = types.found.len();
             let read = Unit::open(&file, header).and_then(|unit| unit.collect(&mut types));
-            if read.is_none() || types.0.len() > known && enough(&types) {
+            if read.is_none() || types.found.len() > known && enough(&types) {
                 break;
             }
         }
@@ -106,7 +106,7 @@ impl<'a> Unit<'a> {
             if let Some((tag, size)) = tag.zip(size) {
                 let mut found = Type { size, ..Type::default() };
                 self.flatten(entry, 0, 0, &mut found)?;
-                types.0.insert(tag, found);
+                types.found.insert(tag, found);
             }
             Some(())
         })

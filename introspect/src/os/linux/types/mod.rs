@@ -42,9 +42,11 @@ const WANTED: &[&str] = &[
     "mount",
     "optimized_kprobe",
     "page",
+    "pageflags",
     "path",
     "pcpu_hot",
     "pid",
+    "pt_regs",
     "qstr",
     "rb_node",
     "rethook_node",
@@ -73,8 +75,18 @@ struct Type {
 }
 
 /// The wanted types of one kernel.
-#[derive(Debug, Default)]
-pub(super) struct Types(HashMap<&'static str, Type>);
+#[derive(Debug)]
+pub struct Types {
+    wanted: &'static [&'static str],
+    found: HashMap<&'static str, Type>,
+}
+
+/// None yet, of those that a guest's readers use.
+impl Default for Types {
+    fn default() -> Self {
+        Self { wanted: WANTED, found: HashMap::new() }
+    }
+}
 
 impl Types {
     /// The byte offset of a struct's member, or the value of an enum's.
@@ -88,13 +100,17 @@ impl Types {
     }
 
     fn find(&self, tag: &str) -> Option<&Type> {
-        debug_assert!(WANTED.contains(&tag), "{tag} is not kept");
-        self.0.get(tag)
+        debug_assert!(self.wanted.contains(&tag), "{tag} is not kept");
+        self.found.get(tag)
     }
 
     /// `tag`, if it is wanted and still unknown. A driver may reuse a tag for a type of its own,
     /// but the core is linked first, so the first definition is the right one.
     fn missing(&self, tag: &[u8]) -> Option<&'static str> {
-        WANTED.iter().copied().find(|it| it.as_bytes() == tag).filter(|it| !self.0.contains_key(it))
+        self.wanted
+            .iter()
+            .copied()
+            .find(|it| it.as_bytes() == tag)
+            .filter(|it| !self.found.contains_key(it))
     }
 }

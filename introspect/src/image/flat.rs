@@ -9,15 +9,23 @@ use memchr::memmem;
 
 use crate::Arch;
 use crate::bytes::has;
-use crate::image::{Binary, Region, elf};
+use crate::image::{Binary, ImageError, Kernel, Region, elf};
 use crate::os::linux::btf::{self, Btf};
 use crate::os::linux::kallsyms::{self, Entry};
-use crate::symbols::{LINUX_CODE, SymbolBudget, TooManySymbols};
+use crate::symbols::{Definitions, LINUX_CODE, SymbolBudget, SymbolTable, TooManySymbols};
 
 /// The header of a note that holds a SHA-1 build id, which is what the build asks for.
 const BUILD_ID_NOTE: &[u8] = b"\x04\0\0\0\x14\0\0\0\x03\0\0\0GNU\0";
 const BUILD_ID_SIZE: usize = 20;
 const PAGE_SIZE: usize = 4096;
+
+/// Where `_stext` is linked, unless a kernel's configuration says otherwise.
+const X86_TEXT: u64 = 0xffff_ffff_8100_0000;
+/// On arm64 it lies behind the modules, which Linux 6.5 gave more room, and this function.
+const ARM64_TEXT: [u64; 2] = [0xffff_8000_0801_0000, 0xffff_8000_8001_0000];
+const SIGN_OF_MORE_ROOM: &str = "module_init_limits";
+/// x86's `KERNEL_IMAGE_SIZE`.
+const MAX_IMAGE: u64 = 1 << 30;
 
 pub(super) struct Flat {
     arch: Arch,
@@ -44,6 +52,34 @@ impl Flat {
             }
         }
         Ok(Self { arch, bytes, start, size, kallsyms })
+    }
+
+    /// Takes a kernel that was read from memory back to where it was most likely linked, and gives
+    /// the distance. `None` if it has no kallsyms.
+    pub fn undo_slide(&mut self) -> Option<u64> {
+        let text = self.between("_stext", "_etext")?;
+        let linked = match self.arch {
+            Arch::X86 => X86_TEXT,
+            _ => ARM64_TEXT[usize::from(self.address_of(SIGN_OF_MORE_ROOM).is_some())],
+        };
+        let (step, slide) = (self.arch.slide_alignment(), text.start.wrapping_sub(linked));
+        let slide = slide / step * step;
+        // x86 frees the padding after its code, which may hold anything by now.
+        let padding = usize::try_from(text.end - self.start).ok()?;
+        if self.arch == Arch::X86 {
+            let length = padding.next_multiple_of(step.try_into().ok()?) - padding;
+            self.bytes[padding..].iter_mut().take(length).for_each(|byte| *byte = 0);
+        }
+        // Start-up code has been freed too, but the first task keeps frames of it.
+        let ends = ["_einittext", "_end"].into_iter().filter_map(|it| self.address_of(it));
+        let size = ends.map(|end| end.wrapping_sub(self.start)).filter(|&it| it < MAX_IMAGE);
+        self.size = size.fold(self.size, u64::max);
+        let window = self.arch.linux_window();
+        for entry in self.kallsyms.iter_mut().flatten().filter(|it| it.address >= window.start) {
+            entry.address = entry.address.wrapping_sub(slide);
+        }
+        self.start = self.start.wrapping_sub(slide);
+        window.contains(&self.start).then_some(slide)
     }
 
     /// One segment, and the sections that can be found.
@@ -100,12 +136,26 @@ impl Flat {
         Some(self.start + at as u64..self.start + (at + length) as u64)
     }
 
+    fn address_of(&self, name: &str) -> Option<u64> {
+        Some(self.kallsyms.as_ref()?.iter().find(|entry| entry.name == name)?.address)
+    }
+
     fn between(&self, start: &str, end: &str) -> Option<Range<u64>> {
-        let offset = |name| {
-            let entry = self.kallsyms.as_ref()?.iter().find(|entry| entry.name == name)?;
-            usize::try_from(entry.address.checked_sub(self.start)?).ok()
-        };
+        let offset = |name| usize::try_from(self.address_of(name)?.checked_sub(self.start)?).ok();
         let at = offset(start)?;
         self.span(at, offset(end)?.checked_sub(at)?).filter(|span| !span.is_empty())
+    }
+}
+
+impl Kernel {
+    pub(super) fn from_flat_linux(
+        linux: Option<Flat>,
+        budget: SymbolBudget,
+    ) -> Result<Self, ImageError> {
+        let Some(linux) = linux else { return Ok(Self::default()) };
+        let (binary, kallsyms) = linux.into_binary();
+        let code_ends = binary.code_sections().map(|section| section.span.end).collect();
+        let no_symbols = SymbolTable::new(Definitions::new(budget), code_ends);
+        Self::from_binary(binary, no_symbols, kallsyms, budget)
     }
 }
