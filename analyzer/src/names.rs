@@ -32,7 +32,10 @@ pub struct ObjectName<'p> {
 
 impl<'p> ObjectName<'p> {
     fn of(object: &'p Object) -> Self {
-        Self { full: &object.name, is_path: object.kind() == ObjectKind::User }
+        Self {
+            full: &object.name,
+            is_path: matches!(object.kind(), ObjectKind::User | ObjectKind::Host),
+        }
     }
 
     /// The name without a user object's folders.
@@ -96,13 +99,12 @@ impl Profile {
         let mut place =
             ResolvedFrame { mode, object: None, function: Function::Unknown, offset: None };
         let mapping = frame.mapping.map(|number| self.mappings[number as usize]);
-        if mode == Mode::Vmm {
+        let object = mapping.map(|mapping| &self.objects[mapping.object as usize]);
+        if mode == Mode::Vmm && object.is_none_or(|it| it.kind() != ObjectKind::Host) {
             // A label says what the VMM was asked to do: `[exit: out 0x3f8]`.
-            let object = mapping.map(|mapping| &self.objects[mapping.object as usize]);
             let label = object.filter(|object| object.kind() == ObjectKind::Label);
             place.function = Function::Label(label.map_or(VMM, |label| &label.name));
-        } else if let Some(mapping) = mapping {
-            let object = &self.objects[mapping.object as usize];
+        } else if let Some((mapping, object)) = mapping.zip(object) {
             place.object = Some(ObjectName::of(object));
             if object.kind() == ObjectKind::Label {
                 place.function = Function::Label(&object.name);

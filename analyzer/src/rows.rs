@@ -57,7 +57,7 @@ impl<'p> Row<'p> {
         if view.keeps(Key::Object) {
             (row.object, row.mode) = (place.object, Some(place.mode));
         }
-        if view.keeps(Key::Address) && place.mode != Mode::Vmm {
+        if view.keeps(Key::Address) && (place.mode != Mode::Vmm || place.object.is_some()) {
             (row.address, row.offset) = (Some(profile.frames[frame].address), place.offset);
         }
         row.cpu = view.keeps(Key::Cpu).then_some(bucket.cpu);

@@ -35,5 +35,8 @@ pub use error::Error;
 pub use event::{Catalog, Event, Listed, MAX_EVENTS, MAX_PERIOD};
 pub use event_source::check_host_pmu;
 pub use settings::{DEFAULT_RATE, MAX_RATE, Settings, Trigger};
+pub use source::attach::{
+    AttachError, AttachedOutput, AttachedSampler, Detachment, KernelFiles, Method, Target, Vm,
+};
 pub use source::feed::Feed;
 pub use source::vmm::{Sampler, VcpuSampler};

@@ -1,17 +1,18 @@
-//! A host perf event that counts for the calling thread, and at each overflow either kicks it or
-//! writes a sample to a ring.
+//! A host perf event that counts for one thread, and at each overflow kicks it, writes a sample to
+//! a ring, or runs a BPF program.
 
+pub(crate) mod output;
 pub(crate) mod ring;
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd};
 use std::sync::LazyLock;
 
 use kvm_ioctls::Kvm;
 use perf_event_open_sys::bindings::{self as perf, perf_event_attr};
 use perf_event_open_sys::{ioctls, perf_event_open};
-use zerocopy::{FromBytes, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::ring::{Backlog, HostSample, Ring};
 use crate::counter::NEVER;
@@ -127,6 +128,21 @@ impl PerfEvent {
         Ok(event)
     }
 
+    /// Like [`Self::open`], for a `thread` of another process. It overflows every `period`. With
+    /// `counts_host`, a hardware event also counts while the guest does not run.
+    pub fn open_on(
+        thread: u32,
+        (counter, user, kernel): (Counter, bool, bool),
+        counts_host: bool,
+        period: u64,
+    ) -> io::Result<Self> {
+        Self::check_counter(counter)?;
+        let mut attr = attributes(counter, user, kernel, true);
+        attr.__bindgen_anon_1.sample_period = period.clamp(1, NEVER);
+        attr.set_exclude_host(attr.exclude_host() & u64::from(!counts_host));
+        Self::on_thread(thread, None, attr)
+    }
+
     /// Makes [`Self::drain`] attribute to the host every sample that it did not take at `pc`.
     pub fn set_guest_interrupt_pc(&mut self, pc: Option<u64>) {
         self.guest_interrupt_pc = pc;
@@ -189,12 +205,18 @@ impl PerfEvent {
         self.read().unwrap_or_default()
     }
 
-    fn from_attributes(leader: Option<&Self>, mut attr: perf_event_attr) -> io::Result<Self> {
+    fn from_attributes(leader: Option<&Self>, attr: perf_event_attr) -> io::Result<Self> {
+        Self::on_thread(0, leader, attr)
+    }
+
+    /// Thread 0 is the calling one.
+    fn on_thread(id: u32, leader: Option<&Self>, mut attr: perf_event_attr) -> io::Result<Self> {
         attr.size = size_of_val(&attr).try_into().map_err(io::Error::other)?;
         let group = leader.map_or(-1, |leader| leader.file.as_raw_fd());
         let flags = perf::PERF_FLAG_FD_CLOEXEC.into();
         // SAFETY: `attr` is live, and says its own size.
-        let fd = check(unsafe { perf_event_open(&raw mut attr, 0, -1, group, flags) })?;
+        let fd =
+            check(unsafe { perf_event_open(&raw mut attr, id.cast_signed(), -1, group, flags) })?;
         // SAFETY: the descriptor is new, and nobody else owns it.
         let file = unsafe { File::from_raw_fd(fd) };
         Ok(Self { file, ring: None, guest_interrupt_pc: None })
@@ -252,8 +274,14 @@ impl PerfEvent {
     }
 }
 
+impl AsFd for PerfEvent {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
 /// What a [`PerfEvent`] has counted.
-#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes)]
+#[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub struct Reading {
     /// The count.

@@ -187,6 +187,14 @@ impl Drop for Kickable {
     }
 }
 
+/// Keeps the terminal from stopping this process, by Ctrl-Z or because it is in the background.
+pub fn ignore_terminal_stops() {
+    for signal in [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU] {
+        // SAFETY: no handler is involved.
+        unsafe { libc::signal(signal, libc::SIG_IGN) };
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use tprof_profile::{Accel, Event, EventTotals, Mode, Run, Source, Totals, Trouble};
+use tprof_profile::{Accel, Event, EventTotals, Method, Mode, Run, Source, Totals, Trouble};
 
 use super::numbers::{counted, duration, grouped, percent};
 use super::{mode_name, source_name};
@@ -69,11 +69,17 @@ pub fn troubles(troubles: &[Trouble]) -> Vec<(&str, String)> {
     lines
 }
 
-/// The kernel, the command if there was one, and the host if it was emulated.
+/// The kernel, the command or the VM if there was one, and the host if it was emulated.
 pub fn of_run<'a>(run: &Run, events: &[Event]) -> Vec<(&'a str, String)> {
     let mut lines = vec![("kernel", machine(run))];
     if !run.command.is_empty() {
         lines.push(("command", command(&run.command)));
+    }
+    match run.method() {
+        Method::Bpf => lines.push(("vm", format!("{}, by BPF", run.vm))),
+        Method::Ptrace => lines
+            .push(("vm", format!("{}, by ptrace, which pauses a vCPU for each sample", run.vm))),
+        _ => {}
     }
     if run.accel() == Accel::Emulated {
         lines.push(("host", if is_stepped(events) { "emulated" } else { EMULATED }.to_owned()));

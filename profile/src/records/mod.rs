@@ -114,6 +114,24 @@ pub struct Run {
     /// The kernel's GNU build id. Empty if unknown.
     #[prost(bytes = "vec", tag = "12")]
     pub kernel_build_id: Vec<u8>,
+    /// Which VM was attached to, in words. Empty for a guest that we booted.
+    #[prost(string, tag = "13")]
+    pub vm: String,
+    /// How the vCPUs were read.
+    #[prost(enumeration = "Method", tag = "14")]
+    pub method: i32,
+}
+
+/// How a vCPU is read for a sample.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]
+#[non_exhaustive]
+pub enum Method {
+    /// By our own VMM.
+    Own = 0,
+    /// By a program in the host's kernel.
+    Bpf = 1,
+    /// By pausing its thread.
+    Ptrace = 2,
 }
 
 /// An instruction set.
@@ -211,6 +229,8 @@ pub enum ObjectKind {
     Bpf = 3,
     /// A program, a library or the vDSO. Without a build id, addresses may be file offsets.
     User = 4,
+    /// The host's kernel, one of its modules, or a file of another VMM, at run-time addresses.
+    Host = 5,
 }
 
 /// An object at a place in the guest's address space.
@@ -288,7 +308,7 @@ pub enum Mode {
     Kernel = 0,
     /// The guest, unprivileged.
     User = 1,
-    /// The VMM, on the guest's behalf. Shown as `[vmm]`; the frame has no address.
+    /// The VMM, on the guest's behalf. Shown as `[vmm]`, unless the frame has a mapping.
     Vmm = 2,
 }
 
@@ -311,7 +331,7 @@ pub struct Stack {
 #[derive(Clone, Copy, PartialEq, Message)]
 #[non_exhaustive]
 pub struct Sample {
-    /// Nanoseconds since the guest's first instruction.
+    /// Nanoseconds since the guest's first instruction, or since we attached to it.
     #[prost(uint64, tag = "1")]
     pub time_ns: u64,
     /// The vCPU.

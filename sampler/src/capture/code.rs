@@ -31,11 +31,25 @@ pub enum Code {
     },
     /// A function of such a map, which is this far from its place in their one object.
     Jit(u64),
+    /// That of a guest's own guest.
+    NestedGuest,
+    /// The host's kernel, or another VMM.
+    Host(HostFunction),
+    /// Not code: it stands for callers that could not be told.
+    Gap,
     /// Not code: the reason for an exit from the guest, with its port, address or MSR.
     Exit {
         action: &'static str,
         target: Option<u64>,
     },
+}
+
+/// A function of the host, or the unnamed code of one of its objects.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct HostFunction {
+    pub(crate) object: Box<str>,
+    /// Its run-time addresses, and its name.
+    pub(crate) symbol: Option<(Range<u64>, Box<str>)>,
 }
 
 /// The size of a module's symbol and string tables together.

@@ -130,6 +130,9 @@ impl Guest {
             Code::Trampoline => label("[trampoline]"),
             Code::FtraceTrampoline => label("[ftrace]"),
             Code::KprobeSlot => label("[kprobe]"),
+            Code::NestedGuest => label("[nested guest]"),
+            Code::Gap => label("[gap]"),
+            Code::Host(it) => (ObjectId::new(&*it.object, ObjectKind::Host), 0),
             Code::Exit { action, target: None } => label(&format!("[exit: {action}]")),
             Code::Exit { action, target: Some(it) } => label(&format!("[exit: {action} {it:#x}]")),
             Code::Module(it) => {

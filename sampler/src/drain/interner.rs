@@ -16,7 +16,7 @@ use tprof_profile::{Batch, Frame, Mapping, Mode, Sample, Stack, Symbol, Task, li
 use zerocopy::IntoBytes;
 
 use super::jit::{JitFunction, JitNames};
-use crate::capture::{Code, Guest, ObjectId, RawTask, guest_string};
+use crate::capture::{Code, Guest, HostFunction, ObjectId, RawTask, guest_string};
 use crate::event::MAX_EVENTS;
 use crate::ring::{CodeId, MapPiece, PackedFrame, Page, RawFrame, RawSample, Visitor};
 
@@ -135,6 +135,14 @@ impl<'a> Interner<'a> {
                 let size = program.range.end.saturating_sub(program.range.start);
                 self.batch.symbols.push(Symbol::new(object, 0, size, guest_string(&program.name)));
             }
+            Code::Host(HostFunction { symbol: Some((range, name)), .. }) => {
+                self.batch.symbols.push(Symbol::new(
+                    object,
+                    range.start,
+                    range.end.saturating_sub(range.start),
+                    &**name,
+                ));
+            }
             _ => {}
         }
         Some(())
@@ -173,7 +181,11 @@ impl<'a> Interner<'a> {
             Some(id) => Some(*self.codes.get(&id)?),
             None => None,
         };
-        let mode = if raw.is_user { Mode::User } else { Mode::Kernel };
+        let mode = match (raw.is_on_host, raw.is_user) {
+            (true, _) => Mode::Vmm,
+            (false, true) => Mode::User,
+            (false, false) => Mode::Kernel,
+        };
         let mut frame = Frame::new(raw.frame.address.0, mapping.map(|it| it.0), mode);
         frame.is_return = raw.frame.is_return;
         frame.narrow_bits = raw.narrow_bits;

@@ -16,6 +16,7 @@ pub(crate) const MAX_SAMPLE_FRAMES: usize = 2 * MAX_FRAMES;
 const IS_RETURN: u64 = 1;
 const IS_USER: u64 = 2;
 const HAS_CODE: u64 = 4;
+const IS_ON_HOST: u64 = 8;
 /// The width of the code, as a number: 16, 32, or 0 for 64.
 const NARROW_BITS: u64 = 16 | 32;
 const FLAGS: u64 = 63;
@@ -72,6 +73,7 @@ impl PackedFrame {
         RawFrame {
             frame: Frame { address: VirtAddr(address), is_return: word & IS_RETURN != 0 },
             is_user: word & IS_USER != 0,
+            is_on_host: word & IS_ON_HOST != 0,
             narrow_bits: u32::try_from(word & NARROW_BITS).ok().filter(|&bits| bits != 0),
             code: (word & HAS_CODE != 0).then_some(CodeId(word & !FLAGS)),
         }
@@ -92,6 +94,7 @@ impl PackedFrame {
 pub(crate) struct RawFrame {
     pub(crate) frame: Frame,
     pub(crate) is_user: bool,
+    pub(crate) is_on_host: bool,
     pub(crate) narrow_bits: Option<u32>,
     pub(crate) code: Option<CodeId>,
 }
@@ -102,6 +105,11 @@ impl RawSample {
         if let Some(PackedFrame([_, word])) = self.frames.first_mut() {
             *word = *word & !NARROW_BITS | u64::from(bits);
         }
+    }
+
+    /// Notes that the frames so far are the host's, and not the guest's.
+    pub(crate) fn set_on_host(&mut self) {
+        self.frames.iter_mut().for_each(|PackedFrame([_, word])| *word |= IS_ON_HOST);
     }
 
     /// Adds the caller of the last frame, if there is room.

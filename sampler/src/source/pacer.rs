@@ -6,6 +6,9 @@
 //! samples cannot keep up. Nothing that the guest does moves the points: a sample that comes late
 //! stands for every span whose point has passed.
 
+/// A vCPU gets this many times as long as its samples take. perf's default limit is the same.
+pub(crate) const GUEST_SHARE: u64 = 3;
+
 pub(crate) struct Pacer {
     period: u64,
     /// The periods in the present span.

@@ -47,6 +47,20 @@ pub struct Backlog {
     head: u64,
 }
 
+/// A `struct perf_event_header`.
+#[derive(zerocopy::FromBytes)]
+#[repr(C)]
+struct Header {
+    kind: u32,
+    misc: u16,
+    size: u16,
+}
+
+pub(super) fn is_in_guest(misc: u16) -> bool {
+    let mode = u32::from(misc) & perf::PERF_RECORD_MISC_CPUMODE_MASK;
+    matches!(mode, perf::PERF_RECORD_MISC_GUEST_USER | perf::PERF_RECORD_MISC_GUEST_KERNEL)
+}
+
 enum Record {
     Sample(HostSample),
     Lost(u64),
@@ -83,7 +97,13 @@ impl Ring {
 
     pub(super) fn map(event: &File, has_host_pc: bool) -> io::Result<Self> {
         // A sample then has five words, not three.
-        let data_bytes = if has_host_pc { 2 * DATA_BYTES } else { DATA_BYTES };
+        let mut ring =
+            Self::with_room(event, if has_host_pc { 2 * DATA_BYTES } else { DATA_BYTES })?;
+        ring.has_host_pc = has_host_pc;
+        Ok(ring)
+    }
+
+    pub(super) fn with_room(event: &File, data_bytes: usize) -> io::Result<Self> {
         // SAFETY: sysconf takes no pointer.
         let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) };
         let bytes = usize::try_from(page).map_err(io::Error::other)? + data_bytes;
@@ -94,7 +114,7 @@ impl Ring {
                 let error = io::Error::last_os_error();
                 Err(io::Error::other(format!("no memory for a ring ({error}); raise ulimit -l")))
             }
-            start => Ok(Self { start: start.cast(), bytes, data_bytes, has_host_pc }),
+            start => Ok(Self { start: start.cast(), bytes, data_bytes, has_host_pc: false }),
         }
     }
 
@@ -134,25 +154,48 @@ impl Ring {
         &self.words()[offset / WORD]
     }
 
-    /// From the tail up to `head`.
-    fn records(&self, head: u64) -> impl Iterator<Item = Record> {
+    /// Takes out the records that are there now. `visit` gets the kind and the `misc` of each, and
+    /// its other words, which are copied to `buffer`.
+    pub(super) fn take_each(
+        &mut self,
+        buffer: &mut Vec<u64>,
+        mut visit: impl FnMut(u32, u16, &[u64]),
+    ) {
+        let head = self.control(offset_of!(Control, data_head)).load(Acquire);
+        for (Header { kind, misc, size }, at) in self.headers(head) {
+            buffer.clear();
+            buffer.extend((1..usize::from(size) / WORD).map(|index| self.word(at, index)));
+            self.control(offset_of!(Control, data_tail)).store(at + u64::from(size), Release);
+            visit(kind, misc, buffer);
+        }
+    }
+
+    /// Word number `index` of the record that is `at` this many bytes.
+    fn word(&self, at: u64, index: usize) -> u64 {
         let data = &self.words()[(self.bytes - self.data_bytes) / WORD..];
-        let mut at = self.control(offset_of!(Control, data_tail)).load(Relaxed);
+        let first = usize::try_from(at).unwrap_or_default() / WORD;
+        data[(first + index) & (data.len() - 1)].load(Relaxed)
+    }
+
+    /// From the tail up to `head`, each with its place.
+    fn headers(&self, head: u64) -> impl Iterator<Item = (Header, u64)> {
+        let mut next = self.control(offset_of!(Control, data_tail)).load(Relaxed);
         std::iter::from_fn(move || {
-            let first = usize::try_from((at < head).then_some(at)?).ok()? / WORD;
-            let word = |index: usize| data[(first + index) % data.len()].load(Relaxed);
-            let (kind, misc, size): (u32, u16, u16) = {
-                let [a, b, c, d, e, f, g, h] = word(0).to_ne_bytes();
-                let short = u16::from_ne_bytes;
-                (u32::from_ne_bytes([a, b, c, d]), short([e, f]), short([g, h]))
-            };
-            at += u64::from(size).max(WORD as u64);
-            Some(match kind {
+            let at = Some(next).filter(|&at| at < head)?;
+            let header: Header = zerocopy::transmute!(self.word(at, 0));
+            next += u64::from(header.size).max(WORD as u64);
+            Some((header, at))
+        })
+    }
+
+    fn records(&self, head: u64) -> impl Iterator<Item = Record> {
+        self.headers(head).map(|(Header { kind, misc, .. }, at)| {
+            let word = |index| self.word(at, index);
+            match kind {
                 perf::PERF_RECORD_SAMPLE => {
                     let mode = u32::from(misc) & perf::PERF_RECORD_MISC_CPUMODE_MASK;
                     let is_user = mode == perf::PERF_RECORD_MISC_GUEST_USER;
-                    let in_guest = is_user || mode == perf::PERF_RECORD_MISC_GUEST_KERNEL;
-                    let guest_ip = in_guest.then(|| word(1));
+                    let guest_ip = is_in_guest(misc).then(|| word(1));
                     // The registers follow a word that names their ABI.
                     let host_pc = self.has_host_pc.then(|| word(4));
                     Record::Sample(HostSample { time_ns: word(2), guest_ip, is_user, host_pc })
@@ -161,7 +204,7 @@ impl Ring {
                 perf::PERF_RECORD_THROTTLE => Record::Throttle(word(1)),
                 perf::PERF_RECORD_UNTHROTTLE => Record::Unthrottle(word(1)),
                 _ => Record::Other,
-            })
+            }
         })
     }
 }

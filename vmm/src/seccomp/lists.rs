@@ -28,6 +28,10 @@ pub(super) fn of(filter: Filter) -> Policy {
             (vec![entry, (vcpu(opens_counters), Allow), no_files], Trap)
         }
         Filter::Process { child } => (vec![entry, (whole_process(child), Allow)], Trap),
+        Filter::Attached { threads } => {
+            let refused = (not_while_attached(), failure(libc::EACCES));
+            (vec![refused, ([whole_process(None), tracing(threads)].concat(), Allow)], Trap)
+        }
         Filter::Repeater => {
             // Each run has a new link to its engine.
             let link = vec![Call::any(Sysno::socketpair).with(0, libc::AF_UNIX)];
@@ -128,10 +132,8 @@ fn whole_process(child: Option<u32>) -> Vec<Call> {
     list.extend(file_lookups());
     list.extend(calls!(getdents64 lseek readv pread64 pwrite64 fcntl dup dup3; x86_64: dup2));
     list.extend(calls!(flock faccessat statfs fstatfs; x86_64: access lstat));
-    list.extend(calls!(fsync fdatasync ftruncate fallocate fchmod fchmodat utimensat));
-    list.extend(calls!(fchown fgetxattr fsetxattr));
-    list.extend(calls!(mkdirat symlinkat linkat unlinkat renameat renameat2));
-    list.extend(calls!(; x86_64: mkdir rmdir unlink rename));
+    list.extend(calls!(fsync fdatasync ftruncate fallocate fgetxattr));
+    list.extend(file_changes());
 
     // Not TIOCSTI, which would type into the user's shell.
     list.extend([libc::TCGETS, libc::TCSETS, libc::TCSETSW, libc::TCSETSF].map(ioctl));
@@ -142,6 +144,40 @@ fn whole_process(child: Option<u32>) -> Vec<Call> {
     list.extend(ours.map(|id| Call::any(Sysno::kill).with(0, id)));
     list.extend(calls!(wait4 waitid));
     [list, worker()].concat()
+}
+
+/// What changes a file that is not open for writing.
+fn file_changes() -> Vec<Call> {
+    let mut list = Vec::from(calls!(fchmod fchmodat utimensat fchown fsetxattr));
+    list.extend(calls!(mkdirat symlinkat linkat unlinkat renameat renameat2));
+    list.extend(calls!(; x86_64: mkdir rmdir unlink rename));
+    list
+}
+
+/// What [`whole_process`] has only for a machine of our own, and for its outputs.
+fn not_while_attached() -> Vec<Call> {
+    let mut list = vec![
+        Call::any(Sysno::ioctl).with_bits(1, requests::DRIVER, requests::KVM_DRIVER),
+        Call::any(Sysno::perf_event_open),
+        Call::any(Sysno::sched_setaffinity),
+    ];
+    for flag in [libc::O_WRONLY, libc::O_RDWR, libc::O_CREAT, libc::O_TRUNC] {
+        list.push(Call::any(Sysno::openat).with_bits(2, flag.cast_unsigned(), flag));
+        #[cfg(target_arch = "x86_64")]
+        list.push(Call::any(Sysno::open).with_bits(1, flag.cast_unsigned(), flag));
+    }
+    // These could send any signal to any process.
+    list.extend([libc::F_SETOWN, F_SETOWN_EX, F_SETSIG].map(fcntl));
+    [list, file_changes()].concat()
+}
+
+/// Pausing one of `threads`, and reading its registers. No request here writes to it.
+fn tracing(threads: &[u32]) -> Vec<Call> {
+    const GETREGS: u32 = 12;
+    let request = |number: i128| Call::any(Sysno::ptrace).with(0, number);
+    let seize = |&id: &u32| request(libc::PTRACE_SEIZE.into()).with(1, id).with(3, 0);
+    let on_seized = [libc::PTRACE_INTERRUPT.into(), GETREGS.into(), libc::PTRACE_DETACH.into()];
+    threads.iter().map(seize).chain(on_seized.map(request)).collect()
 }
 
 fn never_needed() -> Vec<Call> {

@@ -43,6 +43,12 @@ pub enum Filter {
         /// The one other process that it may send signals to.
         child: Option<u32>,
     },
+    /// Every thread of a process that samples another's VM, often as root. It may read files and
+    /// use the terminal, but writes only to what it has open.
+    Attached {
+        /// The only threads that it may trace.
+        threads: &'static [u32],
+    },
     /// Every thread of a process that has more runs to prepare, all on the machine's own KVM.
     Repeater,
     /// Every thread of a process that has yet to start programs, and those programs. They lose only
@@ -64,7 +70,7 @@ impl Filter {
         monotonic_ns();
         let program = program::compile(lists::of(self)).map_err(io::Error::other);
         let install = match self {
-            Self::Process { .. } | Self::Repeater | Self::Launcher => {
+            Self::Process { .. } | Self::Attached { .. } | Self::Repeater | Self::Launcher => {
                 seccompiler::apply_filter_all_threads
             }
             _ => seccompiler::apply_filter,

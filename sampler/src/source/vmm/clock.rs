@@ -13,17 +13,14 @@
 
 use std::fs::File;
 use std::io;
-use std::os::unix::fs::FileExt;
 
-use tprof_sys::{Alarm, Kick, monotonic_ns, thread_time_ns};
+use tprof_sys::{Alarm, Kick, monotonic_ns, read_schedstat, thread_time_ns};
 
 use crate::drain::Tally;
 use crate::event_source::VcpuState;
 use crate::quartile::{Quartile, advance};
-use crate::source::pacer::{Pacer, Spacing, Weight};
+use crate::source::pacer::{GUEST_SHARE, Pacer, Spacing, Weight};
 
-/// A vCPU gets this many times as long as its samples take. perf's default limit is the same.
-const GUEST_SHARE: u64 = 3;
 /// The two clocks are not read at one instant. A thread whose clocks differ by less kept its core.
 const CLOCK_SKEW_NS: u64 = 5000;
 /// A vCPU that so many kicks in a row have found busy is not taken to have been halted.
@@ -83,7 +80,9 @@ impl ThreadClock {
     /// The part of the last `off_core_ns` in which the thread was ready to run. `None` if it never
     /// left its core, so that all of it was stolen.
     fn queued(&mut self, off_core_ns: u64) -> Option<u64> {
-        let Some([waiting_ns, turns]) = self.read_schedstat() else { return Some(0) };
+        let Some([_, waiting_ns, turns]) = self.schedstat.as_ref().and_then(read_schedstat) else {
+            return Some(0);
+        };
         let added_ns = advance(&mut self.waiting_ns, waiting_ns);
         if advance(&mut self.turns, turns) == 0 && self.early_ns == 0 {
             return None;
@@ -91,13 +90,6 @@ impl ThreadClock {
         let known_ns = added_ns + self.early_ns;
         self.early_ns = known_ns.saturating_sub(off_core_ns).min(added_ns);
         Some(known_ns.min(off_core_ns))
-    }
-
-    fn read_schedstat(&self) -> Option<[u64; 2]> {
-        let mut line = [0; 64];
-        let length = self.schedstat.as_ref()?.read_at(&mut line, 0).ok()?;
-        let mut fields = str::from_utf8(&line[..length]).ok()?.split_whitespace().skip(1);
-        Some([fields.next()?.parse().ok()?, fields.next()?.parse().ok()?])
     }
 }
 
