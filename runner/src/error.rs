@@ -38,6 +38,9 @@ pub enum Error {
     /// The events, or the functions to watch, are not available.
     #[error(transparent)]
     Sampling(#[from] tprof_sampler::Error),
+    /// A running VM cannot be sampled.
+    #[error(transparent)]
+    Attach(#[from] tprof_sampler::AttachError),
     /// An Arm guest needs the aarch64 build.
     #[error("{0}; {cure}", cure = ArmBuildError::CURE)]
     ArmBuild(#[from] ArmBuildError),

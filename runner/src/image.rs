@@ -86,6 +86,11 @@ impl Image {
     /// Adds a shared program, which is at `host` on this machine.
     pub(crate) fn add_shared(&mut self, program: Program, host: PathBuf) {
         self.debug_files.add_origin(program.path().into(), host);
+        self.add_program(program);
+    }
+
+    /// Adds a program that the guest runs.
+    pub(crate) fn add_program(&mut self, program: Program) {
         self.programs.insert(self.programs.len() - self.given, program);
     }
 

@@ -8,6 +8,7 @@
 //! the guest and never from its own.
 
 mod arm_build;
+mod attach;
 mod backtrace;
 mod confinement;
 pub mod debuginfod;
@@ -31,6 +32,7 @@ mod verdict;
 mod watcher;
 
 pub use arm_build::{ArmBuildError, find_arm_build};
+pub use attach::{AttachOptions, Attachment};
 pub use backtrace::VcpuBacktrace;
 pub use confinement::Confinement;
 pub use error::Error;

@@ -11,7 +11,7 @@ use tprof_runner::{Confinement, LogTarget, Update};
 use tprof_sampler::DEFAULT_RATE;
 
 use crate::sampling::WindowArgs;
-use crate::{guest, perf_habits, report, terminal, values};
+use crate::{attach, guest, perf_habits, report, terminal, values};
 
 /// The engine sends its totals this often.
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
@@ -19,9 +19,8 @@ const MIN_INTERVAL: Duration = Duration::from_millis(100);
 #[derive(clap::Args)]
 #[group(id = "count")]
 pub struct Args {
-    /// What to count: NAME[:u|k|uk]; `tprof-vmm list` has the names
+    /// What to count: NAME[:u|k|uk]; `tprof-vmm list` has the names [default: cycles exits, or with --attach cycles]
     #[arg(short, long = "event", alias = "profile", value_name = "EVENT")]
-    #[arg(default_values = ["cycles", "exits"])]
     events: Vec<String>,
     /// Also split the counts by these properties of a Linux guest's tasks
     #[arg(long, value_name = "KEY,...", value_delimiter = ',')]
@@ -31,7 +30,7 @@ pub struct Args {
     #[arg(short, long, value_name = "SECONDS", value_parser = values::seconds)]
     interval: Option<Duration>,
     /// Run N times, and give the median and the spread
-    #[arg(short, long, value_name = "N", default_value_t = 1)]
+    #[arg(short, long, value_name = "N", default_value_t = 1, conflicts_with = "attach")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000))]
     repeat: u32,
     /// The form of the report [default: by OUT's ending, else table]
@@ -47,6 +46,8 @@ pub struct Args {
     window: WindowArgs,
     #[command(flatten)]
     guest: guest::Args,
+    #[command(flatten)]
+    attach: attach::OptionArgs,
     /// The same as -i, in milliseconds
     #[arg(short = 'I', long, value_name = "MS", conflicts_with = "interval")]
     #[arg(help_heading = perf_habits::HEADING)]
@@ -65,7 +66,9 @@ pub fn run(args: Args) -> Result<u8> {
     if args.repeat > 1 && options.confinement == Confinement::Process {
         options.confinement = Confinement::Launcher;
     }
-    let recording = options.recording.insert(args.window.recording(&args.events, DEFAULT_RATE)?);
+    let usual = [if args.attach.is_given() { "cycles" } else { "cycles,exits" }.to_owned()];
+    let events = if args.events.is_empty() { &usual[..] } else { &args.events };
+    let recording = options.recording.insert(args.window.recording(events, DEFAULT_RATE)?);
     recording.settings.counts_only = true;
     recording.settings.by_task = !args.by.is_empty();
 
@@ -90,6 +93,15 @@ pub fn run(args: Args) -> Result<u8> {
     let mut counts = Counts::by(&args.by);
     let mut watcher = |update: Update<'_>| {
         guest::show_and_count(update, &mut counts);
+        // Once attached, we may no longer put a file in place.
+        if let (Update::Recorded(batch), Sink::File(file)) = (update, &mut out)
+            && batch.run.is_some()
+            && args.attach.is_given()
+            && let Err(error) = file.commit()
+        {
+            terminal::stop_for(&error);
+            failure = Some(error);
+        }
         let (Update::Recorded(batch), Some(interval)) = (update, interval) else { return };
         let intervals = u128::from(counts.elapsed_ns()) / interval.as_nanos();
         if (intervals > std::mem::replace(&mut written, intervals) || batch.end.is_some())
@@ -101,12 +113,15 @@ pub fn run(args: Args) -> Result<u8> {
         }
     };
     // Each run opens its files anew, and the one before may have put a link in a writable share.
-    let paths = options.changeable_paths();
+    let (paths, attached) = (options.changeable_paths(), args.attach.options(&options)?);
     let mut statuses = (0..args.repeat).map(|_| {
         if let Some((path, _)) = options.changeable_paths().iter().find(|it| !paths.contains(it)) {
             anyhow::bail!("{} leads elsewhere than before the first run", path.display());
         }
-        guest::run(&options, &mut watcher)
+        match &attached {
+            Some(attached) => attach::record(attached, &mut watcher),
+            None => guest::run(&options, &mut watcher),
+        }
     });
     let status = statuses.find(|status| !matches!(status, Ok(0))).unwrap_or(Ok(0))?;
     let written = match failure {

@@ -2,6 +2,7 @@
 
 mod analyze;
 mod annotate;
+mod attach;
 mod count;
 mod diff;
 mod doctor;
@@ -35,6 +36,7 @@ Examples:
   tprof-vmm --kernel bzImage --profile cycles    profile a kernel's boot
   tprof-vmm --kernel bzImage --cpus 2 -- dd if=/dev/zero of=/dev/null bs=1M count=2000
                                                  profile one of this machine's programs in it
+  tprof-vmm attach web1 --duration 10            profile a guest that QEMU already runs
   tprof-vmm analyze --by symbol,cpu              look at the last profile again";
 
 /// Profiles a guest kernel from outside, with no agent and no symbol file.
@@ -57,6 +59,12 @@ enum Command {
   tprof-vmm monitor --kernel bzImage -e cycles:k -F 4000 -- ./benchmark")]
     #[command(visible_alias = "record")]
     Monitor(monitor::Args),
+    /// Record a profile of a guest that already runs, under any VMM
+    #[command(after_help = "Examples:
+  tprof-vmm attach                              list this machine's guests
+  sudo tprof-vmm attach web1 --duration 10
+  sudo tprof-vmm attach 4242 --host-stacks -o vm.out")]
+    Attach(attach::Args),
     /// Run a guest and watch its hottest symbols
     #[command(after_help = "Examples:
   tprof-vmm top -a
@@ -183,6 +191,7 @@ fn dispatch() -> anyhow::Result<u8> {
     match cli.command {
         None => monitor::run(cli.monitor, monitor::Report::Top),
         Some(Command::Monitor(args)) => monitor::run(args, monitor::Report::Summary),
+        Some(Command::Attach(args)) => attach::run(args),
         Some(Command::Top(args)) => top::run(args),
         Some(Command::Run { guest, .. }) => guest::run(&guest.into_options()?, &mut guest::show),
         Some(Command::Analyze(args)) => analyze::run(args).map(|()| 0),

@@ -1,13 +1,13 @@
 //! `tprof-vmm monitor`, and `tprof-vmm` by itself.
 
 use std::num::NonZeroU64;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use tprof_analyzer::{Counts, Format, Profile};
 use tprof_files::{stderr, stdout};
 use tprof_profile::Sample;
-use tprof_runner::Update;
+use tprof_runner::{Update, Watcher};
 use tprof_sampler::MAX_PERIOD;
 
 use crate::analyze::print_top;
@@ -46,26 +46,44 @@ pub enum Report {
     Summary,
 }
 
-/// Records a profile, and returns the exit status.
-pub fn run(args: Args, report: Report) -> Result<u8> {
-    let mut output = args.output.display().to_string();
+/// Refuses to record to a file whose ending is that of an export.
+pub fn check_name(output: &Path) -> Result<()> {
     // `gmon.out` is also what profilers customarily call their recording.
-    let is_export = Format::of_file(&args.output).is_some_and(|format| format != Format::Gmon);
-    if args.output.extension().is_some() && is_export {
+    let is_export = Format::of_file(output).is_some_and(|format| format != Format::Gmon);
+    if output.extension().is_some() && is_export {
+        let output = output.display();
         bail!("-o names the profile; record without it, then run: tprof-vmm analyze -o {output}");
     }
+    Ok(())
+}
+
+/// Records a profile, and returns the exit status.
+pub fn run(args: Args, report: Report) -> Result<u8> {
+    check_name(&args.output)?;
     let mut options = args.guest.into_options()?;
     let mut recording = args.sampling.recording()?;
     if let Some(period) = args.period.and_then(NonZeroU64::new) {
         recording.settings.set_default_period(period);
     }
-    (recording.path, recording.max_size) = (Some(args.output), args.max_size);
+    (recording.path, recording.max_size) = (Some(args.output.clone()), args.max_size);
     options.recording = Some(recording);
+    let (report, has_command) =
+        ((!args.quiet).then_some(report), !options.payload.command.is_empty());
+    with_report(&args.output, report, has_command, |watcher| guest::run(&options, watcher))
+}
 
+/// Follows `record`, which writes to `output`, and then prints the `report`.
+pub fn with_report(
+    output: &Path,
+    report: Option<Report>,
+    has_command: bool,
+    record: impl FnOnce(&mut dyn Watcher) -> Result<u8>,
+) -> Result<u8> {
+    let mut output = output.display().to_string();
     // The report is made from a copy, since the file may be one that cannot be read back.
     let (mut profile, mut samples) = (None::<Profile>, 0);
     let mut counts = Counts::default();
-    let status = guest::run(&options, &mut |update: Update<'_>| {
+    let status = record(&mut |update: Update<'_>| {
         guest::show_and_count(update, &mut counts);
         if let Update::ProfileRedirected(path) = update {
             output = path.display().to_string();
@@ -76,10 +94,10 @@ pub fn run(args: Args, report: Report) -> Result<u8> {
             }
         }
     })?;
-    let (Some(profile), false) = (profile, args.quiet) else { return Ok(status) };
+    let Some((profile, report)) = profile.zip(report) else { return Ok(status) };
     match report {
         Report::Summary => terminal::say(&format!("{samples} samples are in {output}")),
-        Report::Top if options.payload.command.is_empty() => print_top(&profile, &mut stdout())?,
+        Report::Top if !has_command => print_top(&profile, &mut stdout())?,
         // Standard output is the command's alone.
         Report::Top => print_top(&profile, &mut stderr())?,
     }

@@ -27,7 +27,7 @@ use crate::pmu_journal;
 use crate::{Accel, Error, Options, Recording, When, why_not_kvm};
 
 const MIB: u64 = 1 << 20;
-const MAX_FILE: u64 = 2048 * MIB;
+pub(crate) const MAX_FILE: u64 = 2048 * MIB;
 const DEFAULT_MEMORY: u64 = 512 * MIB;
 
 /// A job, and what the supervisor keeps of its kernel.

@@ -17,7 +17,7 @@ pub(crate) use self::destination::old_name;
 use self::destination::{Destination, Output};
 use crate::debuginfod::Downloads;
 use crate::image::Image;
-use crate::{Error, Recording};
+use crate::{Error, Recording, Update, Watcher};
 
 /// The room that is kept for the record of how the run ended.
 const END_BYTES: u64 = 512;
@@ -68,16 +68,36 @@ impl Recorder {
         self.output.as_ref().filter(|it| it.is_redirected).map(|it| it.path.as_path())
     }
 
-    /// Creates the file, and returns the first batch.
-    pub(crate) fn begin(&mut self, header: Run) -> Result<Batch, Error> {
+    /// Creates the file.
+    pub(crate) fn begin(&mut self, header: Run, watcher: &mut dyn Watcher) -> Result<(), Error> {
         let mut first = Batch::default();
         first.run = Some(header);
         self.output = self.destination.take().map(|it| it.create(&first)).transpose()?;
-        Ok(first)
+        watcher.update(Update::Recorded(&first));
+        if let Some(path) = self.redirected_path() {
+            let shown = path.display();
+            watcher.notice(&format!("another run is writing the profile; this one's is {shown}"));
+            watcher.update(Update::ProfileRedirected(path));
+        }
+        Ok(())
     }
 
     /// Adds the names, lines and code that `batch` needs from `image`, and writes it.
-    pub(crate) fn record(&mut self, batch: &mut Batch, image: &Image) -> Result<Recorded, Error> {
+    pub(crate) fn record(
+        &mut self,
+        mut batch: Batch,
+        image: &Image,
+        watcher: &mut dyn Watcher,
+    ) -> Result<Recorded, Error> {
+        let recorded = self.write(&mut batch, image)?;
+        if matches!(recorded, Recorded::Written) {
+            watcher.update(Update::Recorded(&batch));
+        }
+        self.completer.notices.drain(..).for_each(|text| watcher.notice(&text));
+        Ok(recorded)
+    }
+
+    fn write(&mut self, batch: &mut Batch, image: &Image) -> Result<Recorded, Error> {
         if self.is_full || self.destination.is_some() {
             return Ok(Recorded::Dropped);
         }
@@ -89,11 +109,6 @@ impl Recorder {
             return Ok(Recorded::ReachedMaxSize);
         }
         output.write(batch).map(|()| Recorded::Written)
-    }
-
-    /// What the batches have shown about the user's symbol files since the last call.
-    pub(crate) fn take_notices(&mut self) -> Vec<String> {
-        std::mem::take(&mut self.completer.notices)
     }
 
     /// Writes the last batch, even to a full file, and returns it. Does nothing if the file was

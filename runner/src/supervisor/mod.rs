@@ -31,7 +31,7 @@ use self::file_server::Request;
 use self::header::header;
 use self::output::{WRITE_CONSOLE, console_sinks};
 use self::shutdown::Shutdown;
-use self::triggers::StartStopTriggers;
+pub(crate) use self::triggers::StartStopTriggers;
 use crate::image::Image;
 use crate::link::window::WindowEvent;
 use crate::link::{Ending, Init, Job, Order, Report};
@@ -242,11 +242,8 @@ impl Supervisor {
             self.triggers.start_timers(&self.handle);
         }
         let Some(recorder) = &mut self.recorder else { return Ok(()) };
-        watcher.update(Update::Recorded(&recorder.begin(self.header.clone())?));
+        recorder.begin(self.header.clone(), watcher)?;
         if let Some(path) = recorder.redirected_path() {
-            let shown = path.display();
-            watcher.notice(&format!("another run is writing the profile; this one's is {shown}"));
-            watcher.update(Update::ProfileRedirected(path));
             self.copy_out.files().add(Usage::Output, "-o", [path]);
         }
         Ok(())
@@ -294,18 +291,11 @@ impl Supervisor {
         Ok(())
     }
 
-    fn record(&mut self, mut batch: Batch, watcher: &mut dyn Watcher) -> Result<(), Error> {
+    fn record(&mut self, batch: Batch, watcher: &mut dyn Watcher) -> Result<(), Error> {
         let Some(recorder) = &mut self.recorder else { return Ok(()) };
-        match recorder.record(&mut batch, &self.image)? {
-            Recorded::Written => watcher.update(Update::Recorded(&batch)),
-            Recorded::ReachedMaxSize => {
-                self.handle.send(&Order::Window(WindowEvent::Stop));
-                watcher.notice("the profile has reached --max-size; the guest runs on unsampled");
-            }
-            Recorded::Dropped => {}
-        }
-        for text in recorder.take_notices() {
-            watcher.notice(&text);
+        if matches!(recorder.record(batch, &self.image, watcher)?, Recorded::ReachedMaxSize) {
+            self.handle.send(&Order::Window(WindowEvent::Stop));
+            watcher.notice("the profile has reached --max-size; the guest runs on unsampled");
         }
         Ok(())
     }

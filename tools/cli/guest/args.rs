@@ -20,6 +20,36 @@ use crate::{terminal, values};
 const SHELLS: [&str; 10] =
     ["sh", "ash", "bash", "dash", "ksh", "mksh", "zsh", "csh", "tcsh", "fish"];
 
+/// The arguments that mean nothing for a guest that already runs.
+pub const BOOT_FLAGS: [&str; 26] = [
+    "kernel",
+    "boot",
+    "initrd",
+    "boot_module",
+    "append",
+    "cpus",
+    "pin",
+    "memory",
+    "disk",
+    "modules",
+    "console",
+    "pmu",
+    "pmu_trace",
+    "pmu_check",
+    "pass_on",
+    "fail_on",
+    "accel",
+    "timeout",
+    "copy_in",
+    "copy_out",
+    "share",
+    "isolated",
+    "env",
+    "workdir",
+    "tty",
+    "command",
+];
+
 #[derive(clap::Args)]
 #[group(id = "guest")]
 #[command(next_help_heading = "Guest")]

@@ -10,7 +10,7 @@ use tprof_analyzer::Counts;
 use tprof_files::stderr;
 use tprof_runner::{Options, Run, Update, Watcher};
 
-pub use self::args::Args;
+pub use self::args::{Args, BOOT_FLAGS};
 pub use self::outcome::{report_outcome, write_stack};
 use crate::status::Status;
 use crate::terminal::{self, CommandTerminal};

@@ -14,11 +14,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use tprof_analyzer::{LiveProfile, LiveView};
 use tprof_profile::Batch;
-use tprof_runner::{Run, Stream};
+use tprof_runner::{Error, Outcome, Run, Stream, Watcher};
 
 use crate::sampling::SamplingArgs;
 use crate::status::Status;
-use crate::{guest, terminal, values};
+use crate::{attach, guest, terminal, values};
 
 #[derive(clap::Args)]
 #[group(id = "top")]
@@ -45,7 +45,12 @@ pub struct Args {
     sampling: SamplingArgs,
     #[command(flatten)]
     guest: guest::Args,
+    #[command(flatten)]
+    attach: attach::OptionArgs,
 }
+
+/// Runs the guest, or stays attached to it.
+type Execute = Box<dyn FnOnce(&mut dyn Watcher) -> Result<Outcome, Error>>;
 
 /// The samples so far, and how the user wants to see them.
 struct Dashboard {
@@ -108,19 +113,28 @@ pub fn run(args: Args) -> Result<u8> {
         Dashboard { live: LiveProfile::default(), view, interval, interval_start: None };
 
     let status = Status::start();
-    let run = Run::prepare(&options)?;
-    terminal::forward_signals(run.handle())?;
-    terminal::forward_stream(run.handle(), !io::stdin().is_terminal())?;
+    let (handle, execute): (_, Execute) = match args.attach.options(&options)? {
+        Some(options) => {
+            let attachment = attach::prepare(&options)?;
+            (attachment.handle(), Box::new(|watcher| attachment.execute(watcher)))
+        }
+        None => {
+            let run = Run::prepare(&options)?;
+            terminal::forward_signals(run.handle())?;
+            terminal::forward_stream(run.handle(), !io::stdin().is_terminal())?;
+            (run.handle(), Box::new(|watcher| run.execute(watcher)))
+        }
+    };
     // The view must not mix with a command's redirected output.
     let stdout_is_taken = !options.payload.command.is_empty() && !io::stdout().is_terminal();
     let stream = if stdout_is_taken { Stream::Stderr } else { Stream::Stdout };
     let outcome = if terminal::is_screen(stream) && !terminal::output_is_piped() {
         drop(status);
-        let mut screen = screen::Screen::open(dashboard, stream, run.handle())?;
-        run.execute(&mut screen)
+        let mut screen = screen::Screen::open(dashboard, stream, handle)?;
+        execute(&mut screen)
     } else {
         let mut plain = plain::Plain::new(dashboard, stream);
-        let outcome = run.execute(&mut status.wrap(&mut plain));
+        let outcome = execute(&mut status.wrap(&mut plain));
         plain.finish()?;
         outcome
     };
