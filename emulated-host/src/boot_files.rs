@@ -44,7 +44,7 @@ pub(crate) fn initramfs(modules: &[Module], launch: &Launch) -> Result<File, Err
         archive.file(format!("{MODULES}/{index:03}-{name}"), 0o400, elf.as_slice());
     }
     archive.file(PAYLOAD, 0o400, payload);
-    in_memory(&archive.finish()).map_err(Error::trying_to("store the initramfs"))
+    in_memory([&archive.finish(), &launch.files]).map_err(Error::trying_to("store the initramfs"))
 }
 
 fn add_this_program(archive: &mut Archive) -> Result<(), Error> {
@@ -66,8 +66,8 @@ fn loadable_part(mut image: Vec<u8>) -> io::Result<Vec<u8>> {
     Ok(image)
 }
 
-fn in_memory(bytes: &[u8]) -> io::Result<File> {
+fn in_memory(archives: [&[u8]; 2]) -> io::Result<File> {
     let mut file = File::from(memfd_create("initramfs", MemfdFlags::CLOEXEC)?);
-    file.write_all(bytes)?;
+    archives.into_iter().try_for_each(|it| file.write_all(it))?;
     Ok(file)
 }

@@ -11,6 +11,7 @@
 
 mod board;
 mod boot_files;
+pub mod command;
 mod cpu_time;
 mod emulator;
 mod find_error;
@@ -56,6 +57,8 @@ pub struct Launch {
     pub memory_bytes: u64,
     /// What [`inside::enter`] will return. It is faster than the stream.
     pub payload: Vec<u8>,
+    /// A cpio archive, which the host unpacks as it boots. It may be empty.
+    pub files: Vec<u8>,
     /// What [`inside::open_disk`] will reach. Each is writable if it was opened so.
     pub disks: Vec<File>,
     /// A statically linked program to run in place of this one. A foreign host needs it.
@@ -65,7 +68,8 @@ pub struct Launch {
 impl Launch {
     /// A launch with an empty payload.
     pub fn new(cpus: u32, memory_bytes: u64) -> Self {
-        Self { cpus, memory_bytes, payload: Vec::new(), disks: Vec::new(), program: None }
+        let (payload, files, disks, program) = Default::default();
+        Self { cpus, memory_bytes, payload, files, disks, program }
     }
 }
 

@@ -6,6 +6,8 @@ mod arm_drivers;
 mod arm_host;
 mod arm_pmu;
 mod arm_profiles;
+mod attach;
+mod attach_host;
 mod bare_metal;
 mod boot;
 mod calls;
@@ -49,6 +51,10 @@ mod verdicts;
 mod weights;
 
 fn main() {
+    if tprof_emulated_host::inside::is_inside() {
+        let Err(error) = tprof_emulated_host::command::serve();
+        panic!("{error}");
+    }
     let suites = [
         refusals::tests,
         reports::tests,
@@ -78,6 +84,7 @@ fn main() {
         calls::tests,
         probes::tests,
         exports::tests,
+        attach::tests,
         linux::tests,
         command::tests,
         tty::tests,

@@ -20,6 +20,8 @@ END
 # Runs the command $2... with host $1 as the emulated host, even if this machine's KVM would do.
 on_emulated_host() (
     export XDG_CACHE_HOME=${scratch:?}/$1 TPROF_TEST_ACCEL=emulated
+    # Some checks of attach are only in the full matrix.
+    [[ $* != *attach::* ]] || export TPROF_TEST_MATRIX=full
     unset TPROF_QEMU TPROF_ARM_HOST
     [[ $1 != qemu-* ]] || export TPROF_QEMU=$scratch/$1/qemu
     exec "${@:2}"

@@ -28,13 +28,19 @@ enum Report {
     Done(Result<Vec<Row>, String>),
 }
 
-/// Runs the part called `name`, with `files` unpacked and `disks` attached.
-pub fn run(dir: &WorkDir, name: &str, mut files: Archive, disks: Vec<File>) -> Result<Vec<Row>> {
+/// Runs the part called `name` on `cpus`, with `files` unpacked and `disks` attached.
+pub fn run(
+    dir: &WorkDir,
+    name: &str,
+    cpus: u32,
+    mut files: Archive,
+    disks: Vec<File>,
+) -> Result<Vec<Row>> {
     files.program(&dir.vmm)?;
     files.symlink(VMM, &dir.vmm);
     let busybox = output(Command::new("sh").args(["-c", "command -v busybox"]))?;
     let busybox = fs::read(busybox.trim())?;
-    let mut launch = Launch::new(1, MEMORY);
+    let mut launch = Launch::new(cpus, MEMORY);
     launch.disks = disks;
     let heading = format!("{name} {}\n", busybox.len());
     launch.payload = [heading.into_bytes(), busybox, files.finish()].concat();

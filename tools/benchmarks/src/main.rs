@@ -29,9 +29,10 @@ struct Suite {
     run: fn(&WorkDir) -> Result<Vec<Row>>,
 }
 
-const SUITES: [Suite; 6] = [
+const SUITES: [Suite; 7] = [
     Suite { name: "exits", is_default: true, run: exits::run },
     Suite { name: "sampling", is_default: true, run: sampling::run },
+    Suite { name: "attach", is_default: true, run: sampling::attach::run },
     Suite { name: "startup", is_default: true, run: startup::run },
     Suite { name: "files", is_default: true, run: files::run },
     Suite { name: "workloads", is_default: false, run: workloads::run },
@@ -39,8 +40,9 @@ const SUITES: [Suite; 6] = [
 ];
 
 /// The parts of suites that run on the emulated host, by the name that [`emulated::run`] takes.
-const INSIDE: [(&str, emulated::Part); 3] = [
+const INSIDE: [(&str, emulated::Part); 4] = [
     ("sampling", sampling::inside),
+    ("attach", sampling::attach::inside),
     ("startup", startup::inside),
     ("workloads", workloads::inside),
 ];

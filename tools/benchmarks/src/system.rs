@@ -27,7 +27,7 @@ pub fn run(dir: &WorkDir, name: &str, files: Archive) -> Result<Vec<Row>> {
     let mut mke2fs = Command::new("/sbin/mke2fs");
     mke2fs.args(["-qt", "ext4", "-O", "^has_journal", "-d"]).arg(cache.join("hosts/system"));
     output(mke2fs.arg(&image).arg("4G"))?;
-    emulated::run(dir, name, files, vec![File::options().read(true).write(true).open(image)?])
+    emulated::run(dir, name, 1, files, vec![File::options().read(true).write(true).open(image)?])
 }
 
 /// Mounts the system, inside the emulated host.

@@ -4,6 +4,7 @@
 //! off around them. A profiler that lowers its rate is cheap for the wrong reason, so each side's
 //! slowdown is scaled to the rate that was asked for.
 
+pub mod attach;
 mod guest;
 mod perf;
 
@@ -28,6 +29,10 @@ const PAIRS: usize = 21;
 const LONGEST_GAP: f64 = 4e6;
 
 pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
+    emulated::run(dir, "sampling", 1, files(dir)?, Vec::new())
+}
+
+fn files(dir: &WorkDir) -> Result<Archive> {
     // A signal costs a quarter of a millisecond there, or more: faster ones would stall the floor.
     ensure!(floor::RATE <= 1000, "floor::RATE is too high for the emulated host; make it 1000");
     // perf finds user code's callers only by frame pointers.
@@ -38,7 +43,7 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     files.file(TURNS, 0o755, fs::read(dir.compile("turns", "turns", &flags)?)?);
     let gaps = dir.bare_metal("gaps", "every-gap", &[])?;
     files.file(FLOOR_GUEST, 0o644, fs::read(gaps)?);
-    emulated::run(dir, "sampling", files, Vec::new())
+    Ok(files)
 }
 
 pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
@@ -60,7 +65,11 @@ fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
     // perf answers once it has started up.
     guest.ask("disable")?;
     say("time lost per sample");
-    let gaps = alternate(PAIRS, || typical_gap(&guest.sampled(|it| it.ask("gaps"))?), floor_gap)?;
+    let gaps = alternate(
+        PAIRS,
+        || typical_gap(&guest.sampled(|it| it.ask("gaps"))?),
+        || typical_gap(&floor_gaps()?),
+    )?;
     say("slowdown with stacks");
     let slowdowns = Slowdowns::measure(&mut guest, |guest, order| guest.ask(order).map(drop))?;
     say("ending the guest");
@@ -82,8 +91,9 @@ fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
     ])
 }
 
-fn floor_gap() -> Result<f64> {
-    typical_gap(&output(Command::new(env::current_exe()?).args([floor::COMMAND, FLOOR_GUEST]))?)
+/// The gaps that the floor's guest sees.
+fn floor_gaps() -> Result<String> {
+    output(Command::new(env::current_exe()?).args([floor::COMMAND, FLOOR_GUEST]))
 }
 
 /// The median by time lost. The emulator's own interruptions are as many as the samples, but short.
