@@ -1,6 +1,7 @@
 //! Kernel files, programs and initrds, and all that is learnt from them before a guest starts.
 //!
-//! An input is a byte that picks a header, four changes to that header, and the contents.
+//! An input is a byte that picks a header and a missing page, four changes to that header, and the
+//! contents.
 
 #![no_main]
 
@@ -45,9 +46,23 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
         SymbolFile::parse(&file).map_err(check_message).ok();
         let parsed = ModuleFile::parse(Path::new("m.ko"), file.clone(), file.len(), Some("6.1.0"));
         parsed.map(module).map_err(check_message).ok();
+        programs(with_hole(&file, (kind / 6).into()).into_iter().collect());
         programs(Program::parse("program", file).into_iter().collect());
     }
 });
+
+/// As from a guest's page cache. A further page at the end is always missing, and so is the page
+/// with the number `hole`, unless that is the header's.
+fn with_hole(file: &[u8], hole: u64) -> Option<Program> {
+    const PAGE_SIZE: usize = 4096;
+    let mut pages = file.to_vec();
+    pages.resize(file.len().next_multiple_of(PAGE_SIZE), 0);
+    Program::from_pages("partial".into(), (pages.len() + PAGE_SIZE) as u64, |at, into| {
+        (hole == 0 || at / PAGE_SIZE as u64 != hole).then_some(())?;
+        into.copy_from_slice(pages.get(usize::try_from(at).ok()?..)?.get(..into.len())?);
+        Some(())
+    })
+}
 
 fn kernel(kernel: &Kernel) {
     let symbols = kernel.symbols();

@@ -1,4 +1,5 @@
-//! The search for kallsyms. The arrays prove each other, so an input damages a sound table.
+//! The search for kallsyms, in a file and in a running guest's memory. The arrays prove each other,
+//! so an input damages a sound table.
 
 #![no_main]
 
@@ -8,8 +9,10 @@ use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
 use guest::kallsyms::{Encoding, Order, entries, layouts, write};
-use guest::{BANNER, TEXT, check_message, check_table, files};
+use guest::{BANNER, RODATA, TEXT, check_message, check_table, files};
+use tprof_introspect::Arch;
 use tprof_introspect::image::Kernel;
+use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
 use tprof_introspect::os::linux::kallsyms::Entry;
 
 const SYMBOLS: u64 = 260;
@@ -57,7 +60,45 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<Change>)| {
     let found = kernel.as_ref().and_then(Kernel::kallsyms);
     assert!(!is_sound || found.is_some_and(|all| all.len() as u64 == SYMBOLS));
     kernel.inspect(|it| check_table(it.symbols()));
+    match text {
+        TEXT => running(Arch::X86, text, &table),
+        ARM64_TEXT => running(Arch::Arm64, text, &table),
+        _ => {}
+    }
 });
+
+/// A kernel's image at the start of RAM, which is mapped at `start`.
+struct Running {
+    start: u64,
+    ram: Vec<u8>,
+}
+
+impl VirtualMemory for Running {
+    fn read(&self, at: VirtAddr, into: &mut [u8]) -> Option<()> {
+        self.read_physical(self.to_physical(at)?, into)
+    }
+
+    fn read_physical(&self, at: PhysAddr, into: &mut [u8]) -> Option<()> {
+        into.copy_from_slice(self.ram.get(usize::try_from(at.0).ok()?..)?.get(..into.len())?);
+        Some(())
+    }
+
+    fn to_physical(&self, at: VirtAddr) -> Option<PhysAddr> {
+        at.0.checked_sub(self.start).filter(|&it| it < self.ram.len() as u64).map(PhysAddr)
+    }
+}
+
+fn running(arch: Arch, start: u64, table: &[u8]) {
+    let mut ram = vec![0; (RODATA - TEXT) as usize];
+    ram.extend(table);
+    // The code that the table names must lie in the image.
+    ram.resize(ram.len().next_multiple_of(64 << 10), 0);
+    let found = Kernel::from_memory(arch, &Running { start, ram }, VirtAddr(start));
+    if let Ok(Some(kernel)) = found.map_err(check_message) {
+        check_table(kernel.symbols());
+        kernel.address_taken_functions(kernel.symbols());
+    }
+}
 
 fn apply(table: &mut Vec<u8>, change: Change) {
     let end = table.len();

@@ -3,6 +3,7 @@
 mod debug_files;
 mod files;
 mod image;
+mod partial;
 mod process;
 mod supplied;
 mod walks;
