@@ -22,6 +22,7 @@
 #![forbid(unsafe_code)]
 
 mod decode;
+mod event_name;
 mod framing;
 pub mod limits;
 mod reader;
@@ -29,6 +30,7 @@ mod records;
 mod validator;
 mod writer;
 
+pub use event_name::{Apart, without_mode};
 pub use reader::{Ending, ReadError, Reader};
 pub use records::*;
 pub use validator::{InvalidBatch, Validator};

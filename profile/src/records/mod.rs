@@ -160,7 +160,7 @@ pub enum Accel {
 #[derive(Clone, PartialEq, Message)]
 #[non_exhaustive]
 pub struct Event {
-    /// Its name, with `:u` or `:k` if only one mode was sampled.
+    /// Its name, with `:u` or `:k` if only one mode was sampled. See also [`crate::Apart`].
     #[prost(string, tag = "1")]
     pub name: String,
     /// What counted it.
