@@ -1,5 +1,7 @@
 //! Finds a profile's events by the names that a user gives.
 
+use tprof_profile::without_mode;
+
 use crate::{Profile, printable};
 
 #[derive(Debug, thiserror::Error)]
@@ -41,6 +43,5 @@ impl Profile {
 
 /// Whether a user's `name` means `event`: in any letter case, and `cycles` means `cycles:k` too.
 pub fn name_matches(name: &str, event: &str) -> bool {
-    let without_mode = event.strip_suffix(":u").or(event.strip_suffix(":k"));
-    without_mode.into_iter().chain([event]).any(|it| it.eq_ignore_ascii_case(name))
+    [without_mode(event), event].iter().any(|it| it.eq_ignore_ascii_case(name))
 }

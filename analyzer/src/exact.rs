@@ -6,14 +6,12 @@
 //! innermost frames of each are an arc of the call graph.
 
 use std::cmp::Reverse;
-use std::ops::AddAssign;
 
-use tprof_profile::{Accel, Event, Source, Stack};
+use tprof_profile::{Accel, Event, Source};
 
-use crate::calls::Numbering;
-use crate::count::Count;
 use crate::events::name_matches;
-use crate::rows::Row;
+use crate::inclusive::InclusiveCosts;
+use crate::rows::{self, Row};
 use crate::{Key, Profile, View};
 
 /// Whether `event`'s samples are all of its occurrences, found by stepping.
@@ -56,6 +54,15 @@ impl Profile {
         Some(CallEvents { calls: find("calls")?, instructions: find("instructions")? })
     }
 
+    /// The calls that `view` keeps: the stack at the callee's first instruction, and how often it
+    /// was entered. Only a call profile has any: a sampled stack says where time went, not how
+    /// often a call was made.
+    pub(crate) fn counted_calls(&self, view: &View) -> impl Iterator<Item = (u32, u64)> {
+        let events = self.call_events(view).into_iter();
+        let samples = events.flat_map(|events| view.filter.apply_to_event(self, events.calls));
+        samples.map(|(bucket, count)| (bucket.stack, count.periods))
+    }
+
     /// Whether what was measured depends on an emulated CPU's speed. Stepping does not.
     pub(crate) fn has_emulated_times(&self) -> bool {
         self.run.as_ref().is_some_and(|run| run.accel() == Accel::Emulated)
@@ -81,57 +88,68 @@ pub fn costs<'p>(profile: &'p Profile, view: &View) -> Option<Vec<(Row<'p>, Cost
     }
     let events = profile.call_events(view)?;
 
-    let mut rows = Numbering::new();
-    let of_frame: Vec<_> = profile.places().map(|it| rows.number(Row::of_function(it))).collect();
-    let mut costs = vec![Cost::default(); rows.values.len()];
-    // The instructions of each stack, and then also of the stacks that it called.
-    let mut below = vec![0; profile.stacks.len()];
-    for (bucket, Count { periods: count, .. }) in view.filter.apply(profile) {
-        let cost = &mut costs[of_frame[profile.leaf(bucket)]];
-        if bucket.event as usize == events.calls {
-            cost.calls += count;
-        } else if bucket.event as usize == events.instructions {
-            cost.own += count;
-            below[bucket.stack as usize] += count;
-        }
+    let (rows, of_frame) = rows::functions(profile);
+    let mut costs = vec![Cost::default(); rows.len()];
+    for (callee, calls) in profile.counted_calls(view) {
+        costs[of_frame[profile.stacks[callee as usize].frame as usize]].calls += calls;
     }
-    add_to_callers(&profile.stacks, &mut below);
-    // Only a function's outermost calls count: those that lie past the end of its last one.
-    let mut ends = vec![0; costs.len()];
-    for (at, (stack, length)) in depth_first(&profile.stacks).into_iter().enumerate() {
-        let function = of_frame[profile.stacks[stack].frame as usize];
-        if at >= ends[function] {
-            ends[function] = at + length;
-            costs[function].total += below[stack];
-        }
+    for (bucket, count) in view.filter.apply_to_event(profile, events.instructions) {
+        costs[of_frame[profile.leaf(bucket)]].own += count.periods;
+    }
+    for (stack, total) in InclusiveCosts::new(profile, &of_frame).of(view, events.instructions) {
+        costs[of_frame[stack.frame as usize]].total += total;
     }
 
     let mut rows: Vec<_> =
-        rows.values.into_iter().zip(costs).filter(|(_, cost)| *cost != Cost::default()).collect();
+        rows.into_iter().zip(costs).filter(|(_, cost)| *cost != Cost::default()).collect();
     rows.sort_unstable_by_key(|&(row, cost)| (Reverse((cost.own, cost.total)), row));
     Some(rows)
 }
 
-/// Makes each stack's amount include those of all the stacks that it called.
-fn add_to_callers<T: AddAssign + Copy>(stacks: &[Stack], amounts: &mut [T]) {
-    for (number, stack) in stacks.iter().enumerate().rev() {
-        if let Some(caller) = stack.caller {
-            let amount = amounts[number];
-            amounts[caller as usize] += amount;
+#[cfg(test)]
+mod tests {
+    use tprof_profile::Batch;
+
+    use crate::made_up::{assert_has, batch, report, text, view};
+    use crate::{Direction, Focus, Format, LiveProfile, LiveView};
+
+    /// A call profile, without and with events that are counted apart.
+    fn profiles() -> [Batch; 2] {
+        let own = batch(["calls", "instructions"], &[("main", [0, 10]), ("main;f", [3, 90])]);
+        let events = ["calls", "instructions", "calls/interrupts", "instructions/interrupts"];
+        let stacks =
+            [("main", [0, 10, 0, 0]), ("main;f", [3, 90, 1, 7]), ("main;f;tick", [0, 0, 2, 500])];
+        [own, batch(events, &stacks)]
+    }
+
+    #[test]
+    fn events_counted_apart_add_only_lines_of_the_heading() {
+        let lines = "event   calls/interrupts (exact): 3\n\
+                     event   instructions/interrupts (exact): 507\n";
+        let mut view = view(&[]);
+        for focus in [None, Some(Focus::new(Direction::Callees, "main"))] {
+            view.focus = focus;
+            let [own, all] = profiles().map(|batch| text(Format::Table, &batch, &view));
+            assert_has(&own, "\ncalls ");
+            assert_eq!(all, own.replace("(exact): 100\n", &format!("(exact): 100\n{lines}")));
+        }
+        let mut live = LiveProfile::default();
+        live.add(profiles()[1].clone()).unwrap();
+        assert_eq!(live.snapshot(LiveView::default(), 80, 10).tables.len(), 2);
+    }
+
+    #[test]
+    fn events_counted_apart_change_no_export() {
+        use Format::{Callgrind, Csv, Folded, Gmon, Pprof, Svg};
+        for format in [Callgrind, Csv, Folded, Gmon, Pprof, Svg] {
+            let [own, all] = profiles().map(|batch| report(format, &batch, &view(&[])));
+            assert!(own == all, "{format:?}");
         }
     }
-}
 
-/// The stacks' numbers, each followed by all that it called, and each with the length of that run.
-fn depth_first(stacks: &[Stack]) -> Vec<(usize, usize)> {
-    let mut lengths = vec![1; stacks.len()];
-    add_to_callers(stacks, &mut lengths);
-    let mut order = vec![(0, 0); stacks.len()];
-    let (mut next_root, mut next_callee) = (0, vec![0; stacks.len()]);
-    for (number, (stack, length)) in stacks.iter().zip(lengths).enumerate() {
-        let next = stack.caller.map_or(&mut next_root, |it| &mut next_callee[it as usize]);
-        let at = std::mem::replace(next, *next + length);
-        (order[at], next_callee[number]) = ((number, length), at + 1);
+    #[test]
+    fn an_event_counted_apart_is_shown_when_it_is_named() {
+        let folded = text(Format::Folded, &profiles()[1], &view(&["instructions/interrupts"]));
+        assert_eq!(folded, "main_[k];f_[k];tick_[k] 500\nmain_[k];f_[k] 7\n");
     }
-    order
 }

@@ -30,7 +30,10 @@ mod exact;
 mod flame;
 mod focus;
 mod format;
+mod inclusive;
 mod live;
+#[cfg(test)]
+mod made_up;
 mod names;
 mod netbsd;
 mod notices;
@@ -45,7 +48,7 @@ mod trees;
 mod view;
 
 pub use annotate::Annotation;
-pub use diff::Comparison;
+pub use diff::{BadGrowthLimit, Comparison, GrowthLimit, Refusal, Verdict};
 pub use focus::{Direction, Focus};
 pub use format::{Counts, Format, PerfSymbolFiles, source_name};
 pub use live::{LiveProfile, LiveView, Snapshot};

@@ -16,7 +16,7 @@ use crate::format::numbers::{counted, duration, grouped};
 use crate::names::{Function, ObjectName};
 use crate::rows::hottest;
 use crate::text::clipped;
-use crate::{Profile, printable};
+use crate::{Filter, Profile, printable};
 
 /// The most characters of a symbol, and of an object, that a row shows before an ellipsis.
 const SYMBOL_CHARS: usize = WIDEST_COLUMN - 1;
@@ -64,7 +64,7 @@ pub struct LiveView {
 pub struct Snapshot {
     /// What was measured.
     pub heading: Vec<String>,
-    /// A table for each event, whose first line has the titles.
+    /// A table for each event that is not counted apart. Its first line has the titles.
     pub tables: Vec<Vec<String>>,
 }
 
@@ -123,7 +123,7 @@ impl LiveProfile {
         let latest = self.last.as_ref().unwrap_or(&self.current);
         let interval = if view.accumulate { &self.total } else { latest };
         let table = |event| self.table(interval, event, view, width, rows);
-        let tables = (0..self.profile.events.len()).map(table).collect();
+        let tables = Filter::default().shown_events(&self.profile).into_iter().map(table).collect();
         Snapshot { heading: self.heading(interval, view), tables }
     }
 

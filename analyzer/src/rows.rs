@@ -4,9 +4,10 @@ use std::cmp::Reverse;
 use std::mem::take;
 
 use foldhash::HashMap;
-use tprof_profile::{Event, Mode};
+use tprof_profile::{Apart, Event, Mode};
 
 use crate::buckets::Bucket;
+use crate::calls::Numbering;
 use crate::count::Count;
 use crate::names::{Function, ObjectName, ResolvedFrame};
 use crate::{Key, Profile, View};
@@ -69,9 +70,16 @@ impl<'p> Row<'p> {
     }
 
     /// The row that the default view has for `place`.
-    pub fn of_function(ResolvedFrame { function, object, mode, .. }: ResolvedFrame<'p>) -> Self {
+    fn of_function(ResolvedFrame { function, object, mode, .. }: ResolvedFrame<'p>) -> Self {
         Self { function: Some(function), object, mode: Some(mode), ..Self::default() }
     }
+}
+
+/// The default view's row for each function, and for each frame the number of its function.
+pub fn functions(profile: &Profile) -> (Vec<Row<'_>>, Vec<usize>) {
+    let mut rows = Numbering::new();
+    let of_frame = profile.places().map(|place| rows.number(Row::of_function(place))).collect();
+    (rows.values, of_frame)
 }
 
 /// A ranking for each event that the view shows.
@@ -109,6 +117,18 @@ pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
         Ranking { event, number, all, kept, rows }
     };
     view.filter.shown_events(profile).into_iter().map(ranking).collect()
+}
+
+/// A ranking with no rows for each event that is counted [`Apart`], unless the view names its events.
+pub fn totals_apart<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
+    let is_listed = |(_, event): &(_, &Event)| {
+        view.filter.events.is_empty() && Apart::of(&event.name).is_some()
+    };
+    let total = |(number, event)| {
+        let all = profile.count_of(number);
+        Ranking { event, number, all, kept: Count::default(), rows: Vec::new() }
+    };
+    profile.events.iter().enumerate().filter(is_listed).map(total).collect()
 }
 
 /// Up to `limit` entries, by falling count and then by key.

@@ -52,6 +52,13 @@ pub fn spreadsheet_cell(text: &str) -> String {
     printable(text).split(';').map(quote).collect::<Vec<_>>().join(";")
 }
 
+/// `text` as a Markdown code span, in which nothing is markup, a link or a mention. No escape works
+/// in one, so a character that could end the span or its table's cell is spelled out.
+pub fn code_span(text: &str) -> String {
+    let text = printable(text).replace('`', r"\u{60}").replace('|', r"\u{7c}");
+    if text.is_empty() { text } else { format!("`{text}`") }
+}
+
 /// [`printable`], and at most `chars` characters before an ellipsis.
 pub fn clipped(text: &str, chars: usize) -> String {
     let mut text = printable(text).into_owned();

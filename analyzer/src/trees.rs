@@ -85,11 +85,12 @@ pub fn build<'p>(profile: &'p Profile, view: &View, focus: &Focus) -> Vec<Tree<'
             }
         }
         graph.add_up(&mut weights);
-        let call_events = profile.call_events(view).filter(|it| it.instructions == number as usize);
-        if let Some(events) = call_events {
-            graph.add_calls(profile, view, events.calls, &mut weights);
+        let has_calls =
+            profile.call_events(view).is_some_and(|it| it.instructions == number as usize);
+        if has_calls {
+            graph.add_calls(profile, view, &mut weights);
         }
-        let (has_calls, limit) = (call_events.is_some(), view.limit.unwrap_or(usize::MAX));
+        let limit = view.limit.unwrap_or(usize::MAX);
         Tree { event, all, has_calls, lines: graph.lines(&weights, limit, has_calls) }
     };
     (0..).zip(&profile.events).map(tree).collect()
@@ -149,14 +150,13 @@ impl<'p> Graph<'p> {
         }
     }
 
-    fn add_calls(&self, profile: &Profile, view: &View, event: usize, weights: &mut [Weight]) {
-        for (bucket, count) in view.filter.apply(profile).filter(|it| it.0.event as usize == event)
-        {
-            let callee = self.tree.real_leaf(bucket.stack);
-            let caller = profile.stacks[bucket.stack as usize].caller;
+    fn add_calls(&self, profile: &Profile, view: &View, weights: &mut [Weight]) {
+        for (stack, calls) in profile.counted_calls(view) {
+            let callee = self.tree.real_leaf(stack);
+            let caller = profile.stacks[stack as usize].caller;
             match caller.is_some_and(|caller| self.tree.leaf(caller) == callee) {
-                true => weights[callee].recursive_calls += count.samples,
-                false => weights[callee].calls += count.samples,
+                true => weights[callee].recursive_calls += calls,
+                false => weights[callee].calls += calls,
             }
         }
     }

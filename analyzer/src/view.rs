@@ -2,7 +2,7 @@
 
 use foldhash::HashSet;
 use strum::VariantArray;
-use tprof_profile::Mode;
+use tprof_profile::{Apart, Mode};
 
 use crate::buckets::Bucket;
 use crate::count::Count;
@@ -108,7 +108,7 @@ impl Merge {
     }
 }
 
-/// Conditions that a sample must all meet. The default has none.
+/// Conditions that a sample must all meet.
 #[derive(Clone, Debug, Default)]
 pub struct Filter {
     /// It interrupted the guest's kernel.
@@ -119,7 +119,8 @@ pub struct Filter {
     pub comm: Option<String>,
     /// It is of this vCPU.
     pub cpu: Option<u32>,
-    /// It is of one of these events, unless there are none. Reports show them in this order.
+    /// It is of one of these events, which reports show in this order. If there are none, it is of
+    /// any event but those that are counted [`Apart`].
     pub events: Vec<String>,
 }
 
@@ -127,7 +128,8 @@ impl Filter {
     /// The numbers of the events to report on.
     pub(crate) fn shown_events(&self, profile: &Profile) -> Vec<usize> {
         if self.events.is_empty() {
-            return (0..profile.events.len()).collect();
+            let is_kept = |&event: &usize| self.keeps_event(&profile.events[event].name);
+            return (0..profile.events.len()).filter(is_kept).collect();
         }
         let mut seen = HashSet::default();
         let named = self.events.iter().flat_map(|name| profile.events_named(name));
@@ -139,11 +141,28 @@ impl Filter {
         profile.counts.iter().filter(|&(bucket, _)| self.keeps(profile, bucket))
     }
 
+    /// The samples of `event` that pass.
+    pub(crate) fn apply_to_event(
+        &self,
+        profile: &Profile,
+        event: usize,
+    ) -> impl Iterator<Item = (Bucket, Count)> {
+        let of_event = profile.counts.iter().filter(move |(it, _)| it.event as usize == event);
+        of_event.filter(|&(bucket, _)| self.keeps(profile, bucket))
+    }
+
+    fn keeps_event(&self, event: &str) -> bool {
+        match self.events.as_slice() {
+            [] => Apart::of(event).is_none(),
+            names => names.iter().any(|name| name_matches(name, event)),
+        }
+    }
+
     pub(crate) fn keeps(&self, profile: &Profile, bucket: Bucket) -> bool {
         let task = profile.task(bucket);
         let event = &profile.events[bucket.event as usize].name;
         (!self.kernel_only || profile.frames[profile.leaf(bucket)].mode() == Mode::Kernel)
-            && (self.events.is_empty() || self.events.iter().any(|name| name_matches(name, event)))
+            && self.keeps_event(event)
             && self.cpu.is_none_or(|cpu| cpu == bucket.cpu)
             && self.pid.is_none_or(|pid| task.is_some_and(|task| task.pid == pid))
             && self.comm.as_deref().is_none_or(|comm| profile.comm(bucket) == Some(comm))

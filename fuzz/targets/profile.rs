@@ -194,7 +194,11 @@ fn report(old: &Profile, new: &Profile, u: &mut Unstructured) -> Result<()> {
         }
         1 => {
             let format = *u.choose(Comparison::FORMATS)?;
-            _ = Comparison::new(old, new, &view).write(format, &mut out);
+            let comparison = Comparison::new(old, new, &view);
+            _ = match comparison.judge("1".parse().unwrap()) {
+                Ok(verdict) if is_on(8) => verdict.write(format, &mut out),
+                _ => comparison.write(format, &mut out),
+            };
             format
         }
         _ => {

@@ -18,7 +18,8 @@ pub fn tests() -> Vec<Trial> {
         calls_and_instructions_equal_the_arithmetic,
         tail_calls_and_retpolines_enter_a_function,
         a_profile_may_be_named_like_gprofs,
-        gprof_shows_the_same_counts,
+        gprof_and_callgrind_annotate_show_the_same_counts,
+        the_gate_passes_the_same_guest_and_fails_one_that_does_more,
         within_keeps_to_a_function_and_its_callees,
         a_period_gives_exactly_its_share_of_samples,
     ]
@@ -95,8 +96,13 @@ fn a_profile_may_be_named_like_gprofs() {
     }
 }
 
-fn gprof_shows_the_same_counts() {
+fn gprof_and_callgrind_annotate_show_the_same_counts() {
     let (dir, _) = recorded("-e calls");
+    check_gprof(&dir);
+    check_callgrind_annotate(&dir);
+}
+
+fn check_gprof(dir: &Scratch) {
     dir.run("analyze -o gmon.out").expect(0);
     let flat = dir.sh("LC_ALL=C gprof -b -p recursive");
     assert_has(&flat, "Each sample counts as 1 instructions");
@@ -104,6 +110,64 @@ fn gprof_shows_the_same_counts() {
     assert_eq!(line(&flat, " spin_twice")[2..4], ["5.00", "1"]);
     assert_eq!([" is_even", " is_odd"].map(|it| line(&flat, it)[3]), ["6", "5"]);
     assert_has(&dir.sh("LC_ALL=C gprof -b -q recursive"), &format!(" 1+{} ", FIB_CALLS - 1));
+}
+
+fn check_callgrind_annotate(dir: &Scratch) {
+    dir.run("analyze -o callgrind.out").expect(0);
+    let report = dir.report("");
+    let [own, total, tree] = ["", "--inclusive=yes", "--tree=caller"]
+        .map(|words| dir.callgrind_annotate(&format!("--auto=no {words} callgrind.out")));
+    let figures = |text, last: &str| [0, 1].map(|at| number(line(text, last)[at]));
+    assert_eq!(report.0["events"][1]["count"], figures(&own, "PROGRAM TOTALS")[0]);
+
+    let functions = report.0["functions"].as_array().unwrap();
+    assert_eq!(own.matches(" [recursive]\n").count(), functions.len());
+    for name in functions.iter().map(|function| function["symbol"].as_str().unwrap()) {
+        let last = format!(":{name} [recursive]");
+        let [instructions, calls] = figures(&own, &last);
+        assert_eq!([calls, instructions, figures(&total, &last)[0]], cost(&report, name), "{name}");
+    }
+
+    // A function's paragraph has a line for each caller, the costliest first, such as
+    // `8,002 2 < FILE:NAME (2x) [OBJECT]`.
+    let callers = |name: &str| {
+        let is_wanted = |text: &&str| text.trim_end().ends_with(&format!(":{name} [recursive]"));
+        let paragraph = tree.split("\n\n").find(is_wanted).unwrap();
+        let calls = paragraph.lines().filter(|line| line.contains(" < "));
+        calls
+            .map(|line| line.rsplit_once(':').unwrap().1.replace(" [recursive]", ""))
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(callers("spin"), ["spin_twice (2x)"]);
+    assert_eq!(callers("fib"), ["main (1x)".to_owned(), format!("fib ({}x)", FIB_CALLS - 1)]);
+    assert_eq!(callers("is_even"), ["main (1x)", "is_odd (5x)"]);
+    assert_eq!(figures(&tree, ":spin_twice (2x) [recursive]")[0], SPIN);
+}
+
+/// A figure of `callgrind_annotate`, which writes `.` for none.
+fn number(word: &str) -> u64 {
+    if word == "." { 0 } else { word.replace(',', "").parse().unwrap() }
+}
+
+fn the_gate_passes_the_same_guest_and_fails_one_that_does_more() {
+    let (dir, _) = recorded("-e instructions -o old");
+    let record = |file| dir.run(&format!("--kernel recursive --exact -e instructions -o {file}"));
+    record("again").expect(0);
+    dir.run("diff --fail-above 0 old again").expect(0).prints("PASS");
+
+    // 27 more rounds in each of two spins are 108 instructions, of about 10,800.
+    dir.bare_metal("recursive", "-DSPINS=2027");
+    record("new").expect(0);
+    dir.run("diff --fail-above 0.5 -o gate.md old new").expect(1).says("FAIL: `instructions`");
+    let comment = dir.read("gate.md");
+    let rows: Vec<_> = comment.lines().filter(|line| line.starts_with('|')).skip(2).collect();
+    assert_eq!(rows, ["|  8,002 | 8,110 |   +108 |  +1.35% | `spin` | `recursive` | `kernel` |"]);
+    dir.run("diff --fail-above 0.5 --format json old new").expect(1).prints(r#""passed":false"#);
+    dir.run("diff --fail-above 1.5% old new").expect(0);
+    dir.run("diff --fail-above 0 new old").expect(0);
+
+    dir.sh("head -c -1 new >cut");
+    dir.run("diff --fail-above 1.5 old cut").expect(125).says("cannot judge these profiles: new:");
 }
 
 fn within_keeps_to_a_function_and_its_callees() {

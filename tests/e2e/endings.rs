@@ -129,7 +129,8 @@ fn a_killed_run_leaves_a_profile_that_every_report_calls_cut_short() {
     let report = dir.report("");
     assert!(report.0["complete"] == false && report.number("duration_ns") >= seen);
     assert_eq!(report.top_symbol(), "spin_for_good");
-    let exports = "a.json a.csv a.folded a.svg a.pb.gz a.json.gz a.data a.gmon".split(' ');
+    let exports =
+        "a.json a.csv a.folded a.svg a.pb.gz a.json.gz a.data a.gmon a.callgrind".split(' ');
     let others = [
         "analyze",
         "analyze --callers spin_for_good",

@@ -1,4 +1,4 @@
-//! Other profilers' formats, as perf and pprof themselves read them.
+//! Other profilers' formats, as perf, pprof and `callgrind_annotate` themselves read them.
 
 use std::fs::File;
 
@@ -28,6 +28,7 @@ pub fn tests() -> Vec<Trial> {
         perf_takes_no_name_from_this_machine,
         an_unnamed_frame_shows_its_object,
         pprof_gets_events_labels_mappings_and_inlined_calls,
+        callgrind_annotate_gets_events_objects_and_source_lines,
         firefox_has_a_track_for_each_thread_or_vcpu,
         filters_apply,
         hostile_names_stay_text,
@@ -273,6 +274,27 @@ fn pprof_gets_events_labels_mappings_and_inlined_calls() {
     }
 }
 
+fn callgrind_annotate_gets_events_objects_and_source_lines() {
+    let dir = exported("outer", &["a.callgrind"]);
+    dir.write("a.c", format!("{}the_hot_line();\n", "\n".repeat(39)));
+    dir.sh("touch -r a.callgrind a.c");
+    let own = squeezed(&dir.callgrind_annotate("a.callgrind"));
+    for part in [
+        "timerCycles branches",
+        "5 1 PROGRAM TOTALS",
+        "2 0 a.c:inner [vmlinux]",
+        "1 0 ???:first [one]",
+        "1 0 ???:[outer] [/bin/outer]",
+        "0 1 ???:[unknown]",
+        "2 0 the_hot_line();",
+    ] {
+        assert_has(&own, part);
+    }
+    let total = squeezed(&dir.callgrind_annotate("--inclusive=yes a.callgrind"));
+    assert_has(&total, "2 0 ???:main [/bin/outer]");
+    assert_has(&total, "2 0 ???:outer [vmlinux]");
+}
+
 fn firefox_has_a_track_for_each_thread_or_vcpu() {
     let dir = exported("outer", &["a.json.gz", "a.firefox.json --by cpu"]);
     let deep = "main/User outer/Kernel inner/Kernel inlined/Kernel";
@@ -302,7 +324,7 @@ fn filters_apply() {
 }
 
 fn hostile_names_stay_text() {
-    let dir = exported(HOSTILE, &["perf.data", "a.pb.gz", "a.firefox.json"]);
+    let dir = exported(HOSTILE, &["perf.data", "a.pb.gz", "a.firefox.json", "a.callgrind"]);
     // As a task's name, a function's, and, but for firefox, part of a path.
     for (text, places) in [
         (perf(&dir, "script"), 3),
@@ -310,6 +332,7 @@ fn hostile_names_stay_text() {
         (pprof(&dir, "-raw a.pb.gz"), 3),
         (pprof(&dir, "-traces a.pb.gz"), 2),
         (tracks(&dir.read("a.firefox.json")).concat(), 2),
+        (dir.callgrind_annotate("a.callgrind"), 3),
     ] {
         assert!(text.matches(ESCAPED).count() >= places && !text.contains('\u{1b}'), "{text}");
     }
@@ -321,6 +344,7 @@ fn what_makes_no_sense_is_refused() {
         dir.run(&format!("monitor -o {output}")).expect(125).says("tprof-vmm analyze -o");
     }
     dir.run("analyze -o perf.data --by cpu").expect(125).says("leave out --by");
+    dir.run("analyze --format callgrind --by line").expect(125).says("leave out --by");
     dir.run("analyze -o a.json.gz --by line").expect(125).says("--by cpu");
     dir.run("analyze -o a.pb.gz --limit 3").expect(125).says("--limit");
 

@@ -232,6 +232,14 @@ impl Scratch {
         self.sh(&format!("HOME=$PWD perf {words} -i perf.data --kallsyms kallsyms </dev/null"))
     }
 
+    /// Every function as Valgrind's reader shows it, with no percentages. It must not warn.
+    pub fn callgrind_annotate(&self, words: &str) -> String {
+        let text = self
+            .sh(&format!("callgrind_annotate --threshold=100 --show-percs=no {words} 2>warnings"));
+        assert_eq!(self.read("warnings"), "");
+        text
+    }
+
     /// `analyze` of the last profile.
     pub fn report(&self, words: &str) -> Report {
         let json = self.run(&format!("analyze --format json {words}")).expect(0).stdout();

@@ -1,7 +1,9 @@
 /* Makes a number of calls, and runs a number of instructions, that arithmetic can tell. */
 #include "runtime.h"
 
+#ifndef SPINS
 #define SPINS 2000
+#endif
 
 /* Entered 2 F(n + 1) - 1 times. */
 __attribute__((noipa)) static unsigned fib(unsigned n)

@@ -40,7 +40,8 @@ pub struct Args {
     #[arg(long, value_parser = one_of(Format::ALL, Format::name))]
     format: Option<Format>,
     /// Write to this file, not to standard output (.txt, .json, .csv, .folded, .svg; .pb.gz for
-    /// pprof, .json.gz for firefox, .data for perf, gmon.out or .gmon for gmon)
+    /// pprof, .json.gz for firefox, .data for perf, gmon.out or .gmon for gmon, callgrind.out* or
+    /// .callgrind for callgrind)
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
     #[command(flatten)]
@@ -178,7 +179,7 @@ impl Args {
                 matches!(keys.as_deref(), None | Some([Key::Cpu | Key::Tid])),
                 "firefox output has a track for each thread or vCPU; give --by tid or --by cpu"
             ),
-            Format::Pprof | Format::Perf | Format::Gmon => ensure!(
+            Format::Pprof | Format::Perf | Format::Gmon | Format::Callgrind => ensure!(
                 keys.is_none(),
                 "{name} output has whole stacks, not rows; leave out --by and -CLPs"
             ),

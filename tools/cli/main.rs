@@ -100,7 +100,8 @@ enum Command {
     #[command(after_help = "\
 Examples:
   tprof-vmm diff --limit 20 before.out after.out
-  tprof-vmm diff -o change.svg before.out after.out")]
+  tprof-vmm diff -o change.svg before.out after.out
+  tprof-vmm diff -k --fail-above 1 before.out after.out")]
     Diff(diff::Args),
     /// Show a function's instructions, each with its share of the samples
     Annotate(annotate::Args),
@@ -195,7 +196,7 @@ fn dispatch() -> anyhow::Result<u8> {
         Some(Command::Top(args)) => top::run(args),
         Some(Command::Run { guest, .. }) => guest::run(&guest.into_options()?, &mut guest::show),
         Some(Command::Analyze(args)) => analyze::run(args).map(|()| 0),
-        Some(Command::Diff(args)) => diff::run(args).map(|()| 0),
+        Some(Command::Diff(args)) => diff::run(args),
         Some(Command::Annotate(args)) => annotate::run(args).map(|()| 0),
         Some(Command::Count(args)) => count::run(args),
         Some(Command::List(args)) => list::run(args).map(|()| 0),

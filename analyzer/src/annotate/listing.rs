@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use tprof_profile::Source;
+use tprof_profile::{Apart, Event, Source};
 use unicode_width::UnicodeWidthStr;
 
 use super::code::{FunctionCode, Origin};
@@ -57,9 +57,9 @@ fn heading(
         ("function", format!("{} at {:#x}, {size}", symbol.name, symbol.start)),
         ("object", function.object.full.to_owned()),
     ];
-    for (number, (event, &total)) in profile.events.iter().zip(totals).enumerate() {
-        let samples = function.samples_of(number);
-        let (share, samples) = (samples.percent_of(total), counted(samples.samples, "sample"));
+    for (number, event, samples) in shown_events(profile, function) {
+        let (share, samples) =
+            (samples.percent_of(totals[number]), counted(samples.samples, "sample"));
         let source = match event.source() {
             Source::Timer => " (timer)",
             Source::Exact => " (exact)",
@@ -72,6 +72,17 @@ fn heading(
         lines.push(("host", EMULATED.to_owned()));
     }
     lines
+}
+
+/// Each event's number, and the function's samples of it. One that is counted [`Apart`] is left
+/// out where it has none.
+fn shown_events<'p>(
+    profile: &'p Profile,
+    function: &Function,
+) -> impl Iterator<Item = (usize, &'p Event, Count)> {
+    let all = profile.events.iter().enumerate();
+    all.map(|(number, event)| (number, event, function.samples_of(number)))
+        .filter(|(_, event, samples)| Apart::of(&event.name).is_none() || !samples.is_empty())
 }
 
 fn code_origin(code: &FunctionCode) -> String {
@@ -97,10 +108,10 @@ fn write_rows(
 ) -> io::Result<()> {
     writeln!(out)?;
     let mut columns = Vec::new();
-    for (number, event) in profile.events.iter().enumerate() {
+    for (number, event, samples) in shown_events(profile, function) {
         let name = printable(&event.name);
         write!(out, "{name:>6}  ")?;
-        columns.push((name.width().clamp(6, WIDEST_COLUMN), function.samples_of(number)));
+        columns.push((number, name.width().clamp(6, WIDEST_COLUMN), samples));
     }
     writeln!(out, "offset  instruction")?;
 
@@ -108,7 +119,7 @@ fn write_rows(
     for Row { offsets, text } in rows {
         let (mut line, mut hottest) = (String::new(), 0.0_f64);
         let samples = function.samples.get(&offsets.start);
-        for (event, &(width, total)) in columns.iter().enumerate() {
+        for &(event, width, total) in &columns {
             let count = samples.map(|it| it[event]).filter(|it| !it.is_empty());
             let share = count.map(|it| it.percent_of(total));
             hottest = hottest.max(share.unwrap_or_default());

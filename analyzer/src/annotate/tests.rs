@@ -77,6 +77,20 @@ fn each_event_has_a_column_and_targets_have_names() {
 }
 
 #[test]
+fn an_event_counted_apart_has_a_column_only_where_it_has_samples() {
+    let mut batch = batch(&[0x90, 0xc3], &[0, 1]);
+    for name in ["cycles/interrupts", "cycles/other-tasks"] {
+        batch.events.push(Event::new(name, Source::Exact, 1, "events"));
+    }
+    batch.samples.push(Sample::new(0, 0, 2, 1, None));
+    let rows =
+        "cycles cycles/other-tasks offset instruction\n50.0% 0x0 nop\n50.0% 100.0% 0x1 ret\n";
+    let text = list(batch, "f");
+    assert_has(&text, rows);
+    assert!(!text.contains("interrupts"), "{text}");
+}
+
+#[test]
 fn namesakes_are_each_listed_and_say_where_their_code_is_from() {
     let mut batch = batch(&[0x90], &[0, 0x10, 0x12]);
     batch.symbols.push(Symbol::new(0, START + 0x10, u64::MAX, "f"));

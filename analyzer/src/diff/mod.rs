@@ -9,11 +9,13 @@
 //! every event adds nothing to it.
 
 mod clones;
+mod gate;
 mod warnings;
 
 use foldhash::HashMap;
 
 pub use clones::original;
+pub use gate::{BadGrowthLimit, GrowthLimit, Refusal, Verdict};
 
 use crate::count::Count;
 use crate::exact::counts_every_event;
@@ -106,6 +108,11 @@ impl<'p> Comparison<'p> {
 }
 
 impl<'p> EventChanges<'p> {
+    /// The event's name in the new profile.
+    pub fn name(&self) -> &'p str {
+        &self.rankings[1].event.name
+    }
+
     fn new(profiles: [&'p Profile; 2], rankings: [Ranking<'p>; 2], view: &View) -> Self {
         let [old, new] = rankings.each_ref().map(|ranking| ranking.event);
         let (unit, weights) = match old.unit == new.unit && old.period != 0 && new.period != 0 {

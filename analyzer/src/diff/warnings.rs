@@ -3,9 +3,10 @@
 use tprof_profile::{Event, Run};
 
 use super::Comparison;
-use crate::format::heading::{command, multiplexing, period};
+use crate::format::heading::{command, failure, multiplexing, period};
 use crate::format::numbers::counted;
 use crate::format::{accel_name, source_name};
+use crate::rows::Ranking;
 use crate::{Profile, notices, printable};
 
 /// A setting's name, and how to read it from a record.
@@ -57,7 +58,7 @@ impl Comparison<'_> {
     }
 
     /// In order of name: the order of recording changes nothing.
-    fn event_names(&self, profile: &Profile) -> String {
+    pub(super) fn event_names(&self, profile: &Profile) -> String {
         let shown = self.view.filter.shown_events(profile);
         let mut names: Vec<_> = shown.iter().map(|&it| profile.events[it].name.as_str()).collect();
         names.sort_unstable();
@@ -69,28 +70,33 @@ impl Comparison<'_> {
         let profile = self.profiles[side];
         let mut lines: Vec<_> =
             notices(profile, self.view).iter().map(|it| it.to_string()).collect();
-        if let Some(end) = profile.end.as_ref().filter(|end| end.status != 0) {
-            lines.push(format!("{} (status {})", end.reason, end.status));
-        }
+        lines.extend(failure(profile));
         for ranking in self.events.iter().map(|event| &event.rankings[side]) {
             let name = &ranking.event.name;
-            let totals = profile.event_totals(ranking.number);
-            // Format 1 has throttled periods that no sample stands for.
-            let missed = totals.map_or(0, |it| match ranking.all.is_weighted() {
-                true => it.lost,
-                false => it.lost.saturating_add(it.throttled),
-            });
-            if missed != 0 {
-                lines.push(format!("{} of {name} lost or throttled", counted(missed, "sample")));
-            }
-            if profile.is_partial(ranking.number) {
-                lines.push(format!("{name} is partial: some entries may have been missed"));
-            }
+            lines.extend(gaps(profile, ranking));
             let shared = multiplexing(profile, ranking.number);
             lines.extend(shared.map(|it| format!("{name} was {it}, and is scaled up")));
         }
         lines
     }
+}
+
+/// Why the samples of `ranking` stand for less than what happened.
+pub fn gaps(profile: &Profile, ranking: &Ranking) -> Vec<String> {
+    let (name, mut lines) = (&ranking.event.name, Vec::new());
+    let totals = profile.event_totals(ranking.number);
+    // Format 1 has throttled periods that no sample stands for.
+    let missed = totals.map_or(0, |it| match ranking.all.is_weighted() {
+        true => it.lost,
+        false => it.lost.saturating_add(it.throttled),
+    });
+    if missed != 0 {
+        lines.push(format!("{} of {name} lost or throttled", counted(missed, "sample")));
+    }
+    if profile.is_partial(ranking.number) {
+        lines.push(format!("{name} is partial: some entries may have been missed"));
+    }
+    lines
 }
 
 fn difference(setting: &str, [old, new]: [String; 2]) -> Option<String> {

@@ -6,6 +6,7 @@ use foldhash::HashSet;
 use serde::Serialize;
 
 use super::numbers::{counted, duration, grouped};
+use super::verdict::Gate;
 use super::{Format, csv, heading, json, svg, table};
 use crate::diff::{Change, Comparison, EventChanges, NOISE_DEVIATIONS, original};
 use crate::flame::Flame;
@@ -26,7 +27,7 @@ impl Comparison<'_> {
         let mut out = BufWriter::new(out);
         match format {
             Format::Table => self.write_table(&mut out),
-            Format::Json => self.write_json(&mut out),
+            Format::Json => self.write_json(None, &mut out),
             Format::Csv => self.write_csv(&mut out),
             Format::Svg => self.write_svg(&mut out),
             _ => Err(io::ErrorKind::Unsupported.into()),
@@ -53,7 +54,7 @@ impl Comparison<'_> {
     }
 
     /// One side's kernel, with what sets it apart from the other's.
-    fn kernel(&self, side: usize) -> Option<String> {
+    pub(super) fn kernel(&self, side: usize) -> Option<String> {
         let run = self.profiles[side].run.as_ref()?;
         let mut text = heading::machine(run);
         let Some(other) = &self.profiles[1 - side].run else { return Some(text) };
@@ -94,28 +95,28 @@ impl Comparison<'_> {
         })
     }
 
-    fn write_json(&self, out: &mut impl Write) -> io::Result<()> {
+    pub(super) fn write_json(&self, gate: Option<Gate>, out: &mut impl Write) -> io::Result<()> {
         let events = self.events.iter().map(|event| {
             let [old, new] =
                 [0, 1].map(|it| json::Event::new(self.profiles[it], &event.rankings[it]));
-            let (name, total) = (name(event), Figures::new(&event.total));
+            let (name, total) = (event.name(), Figures::new(&event.total));
             Event { name, unit: event.unit, old, new, total }
         });
         let rows = self.shown_rows().map(|(event, row, figures)| Row {
-            event: name(event),
+            event: event.name(),
             figures,
             offset: offset(row),
             keys: json::Keys::new(*row),
         });
         let (events, rows) = (events.collect(), rows.collect());
         let [old, new] = [0, 1].map(|side| self.kernel(side));
-        json::write_value(&Report { old, new, warnings: self.warnings(), events, rows }, out)
+        json::write_value(&Report { old, new, gate, warnings: self.warnings(), events, rows }, out)
     }
 
     fn write_csv(&self, out: &mut impl Write) -> io::Result<()> {
         let records = self.shown_rows().map(|(event, row, it)| {
             let figures = [
-                spreadsheet_cell(name(event)),
+                spreadsheet_cell(event.name()),
                 spreadsheet_cell(event.unit),
                 it.old_samples.to_string(),
                 it.new_samples.to_string(),
@@ -156,10 +157,6 @@ impl Comparison<'_> {
     }
 }
 
-fn name<'p>(event: &EventChanges<'p>) -> &'p str {
-    &event.rankings[1].event.name
-}
-
 /// What stands in for an address.
 fn offset(row: &rows::Row) -> Option<String> {
     row.offset.map(|offset| format!("{offset:#x}"))
@@ -167,9 +164,14 @@ fn offset(row: &rows::Row) -> Option<String> {
 
 /// The change, its percentage, and the old and new amounts.
 fn cells(change: &Change, unit: &str) -> [String; 4] {
+    cells_with_decimals(change, unit, 1)
+}
+
+/// Likewise, with this many `decimals` in the percentage.
+pub fn cells_with_decimals(change: &Change, unit: &str, decimals: usize) -> [String; 4] {
     let mark = if change.is_noise() && change.counts_every_event != [true; 2] { "~" } else { "" };
     let percent = match change.percent() {
-        Some(percent) => format!("{percent:+.1}%"),
+        Some(percent) => format!("{percent:+.decimals$}%"),
         None if change.counts[1].is_empty() => "-".to_owned(),
         None => "new".to_owned(),
     };
@@ -177,12 +179,12 @@ fn cells(change: &Change, unit: &str) -> [String; 4] {
     [format!("{mark}{}", signed(change.growth(), unit)), percent, old, new]
 }
 
-fn signed(growth: f64, unit: &str) -> String {
+pub fn signed(growth: f64, unit: &str) -> String {
     format!("{}{}", if growth < 0.0 { '-' } else { '+' }, amount(growth.abs(), unit))
 }
 
 /// Times are all in one unit, so that a column can be compared by eye.
-fn amount(amount: f64, unit: &str) -> String {
+pub fn amount(amount: f64, unit: &str) -> String {
     #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "it saturates")]
     let whole = |amount: f64| amount.round() as u64;
     match unit {
@@ -213,6 +215,7 @@ const CSV_TITLES: [&str; 11] = [
 struct Report<'p> {
     old: Option<String>,
     new: Option<String>,
+    gate: Option<Gate<'p>>,
     warnings: Vec<String>,
     events: Vec<Event<'p>>,
     rows: Vec<Row<'p>>,

@@ -74,8 +74,6 @@ impl Histogram {
     fn new(profile: &Profile, view: &View, event: usize) -> io::Result<Self> {
         let too_large =
             || io::Error::other("too many samples for gmon.out; use --time or a filter");
-        // Sampled stacks say where time went, not how often a call was made: they give no arcs.
-        let calls = profile.call_events(view).map(|events| events.calls);
         let in_kernel = |stack: u32| {
             let frame = profile.stacks[stack as usize].frame as usize;
             let (object, address) = profile.position(&profile.frames[frame])?;
@@ -84,22 +82,20 @@ impl Histogram {
         let all = profile.count_of(event);
         let mut histogram =
             Self { stride: (all.periods / all.samples.max(1)).max(1), ..Self::default() };
-        for (bucket, count) in view.filter.apply(profile) {
+        for (bucket, count) in view.filter.apply_to_event(profile, event) {
             let Some(address) = in_kernel(bucket.stack) else { continue };
-            if bucket.event as usize == event {
-                let address = binned(address, profile.symbol(profile.leaf(bucket)));
-                let offset = address % RANGE_BYTES;
-                let bins = histogram.ranges.entry(address - offset).or_insert([0; BINS]);
-                bins[(offset / BIN_BYTES) as usize] += count.periods;
-            }
-            if Some(bucket.event as usize) == calls
-                && let Some(caller) = profile.stacks[bucket.stack as usize].caller
-                && let Some(caller) = in_kernel(caller)
-            {
-                *histogram.arcs.entry((caller, address)).or_default() += count.periods;
-            }
+            let address = binned(address, profile.symbol(profile.leaf(bucket)));
+            let offset = address % RANGE_BYTES;
+            let bins = histogram.ranges.entry(address - offset).or_insert([0; BINS]);
+            bins[(offset / BIN_BYTES) as usize] += count.periods;
             if histogram.ranges.len() as u64 > MAX_RANGES {
                 return Err(too_large());
+            }
+        }
+        for (callee, calls) in profile.counted_calls(view) {
+            let caller = profile.stacks[callee as usize].caller;
+            if let Some(arc) = caller.and_then(in_kernel).zip(in_kernel(callee)) {
+                *histogram.arcs.entry(arc).or_default() += calls;
             }
         }
         let mut remainder = histogram.stride / 2;

@@ -39,12 +39,18 @@ impl<'a> Grid<'a> {
     }
 
     pub fn line(&self, cells: &[String]) -> String {
+        let mut line = self.join(cells, GAP);
+        line.truncate(line.trim_end().len());
+        line
+    }
+
+    /// Pads each cell to its column's width, and follows it with `gap`.
+    fn join(&self, cells: &[String], gap: &str) -> String {
         let mut line = String::new();
         for ((cell, is_number), width) in cells.iter().zip(self.is_number).zip(&self.widths) {
             let (cell, padding) = (&**cell, &*" ".repeat(width.saturating_sub(cell.width())));
-            line.extend(if *is_number { [padding, cell, GAP] } else { [cell, padding, GAP] });
+            line.extend(if *is_number { [padding, cell, gap] } else { [cell, padding, gap] });
         }
-        line.truncate(line.trim_end().len());
         line
     }
 }
@@ -57,4 +63,20 @@ pub fn write<L: Iterator<Item = Vec<String>>>(
 ) -> io::Result<()> {
     let grid = Grid::measure(is_number, lines());
     lines().try_for_each(|cells| writeln!(out, "{}", grid.line(&cells)))
+}
+
+/// Writes `lines`, of which the first has the titles, as a Markdown table that lines up as text too.
+pub fn write_markdown(
+    is_number: &[bool],
+    lines: &[Vec<String>],
+    out: &mut impl Write,
+) -> io::Result<()> {
+    let Some((titles, rows)) = lines.split_first() else { return Ok(()) };
+    let grid = Grid::measure(is_number, lines.iter());
+    let dashes = |(&width, &is_number): (&usize, &bool)| {
+        format!("{:->width$}", if is_number { "-:" } else { "-" })
+    };
+    let rule = grid.widths.iter().zip(is_number).map(dashes).collect();
+    let mut lines = [titles, &rule].into_iter().chain(rows);
+    lines.try_for_each(|cells| writeln!(out, "| {}", grid.join(cells, " | ").trim_end()))
 }

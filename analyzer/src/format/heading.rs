@@ -22,9 +22,9 @@ const TROUBLE_LINES: usize = 4;
 /// A trouble's kind is a label, and the longest label sets every line's indentation.
 const KIND_BYTES: usize = 16;
 
-pub fn write(
+pub fn write<'p>(
     profile: &Profile,
-    rankings: &[Ranking],
+    rankings: impl Iterator<Item = &'p Ranking<'p>>,
     notices: &[Notice],
     out: &mut impl Write,
 ) -> io::Result<()> {
@@ -42,15 +42,17 @@ pub fn write(
     }
     lines.extend(stacks(profile).map(|text| ("stacks", text)));
     lines.extend(troubles(&profile.troubles));
-    if let Some(end) = profile.end.as_ref().filter(|end| end.status != 0) {
-        let status = format!("status {}", end.status);
-        let has_status = end.reason.ends_with(&status);
-        let text =
-            if has_status { end.reason.clone() } else { format!("{} ({status})", end.reason) };
-        lines.push(("ended", text));
-    }
+    lines.extend(failure(profile).map(|text| ("ended", text)));
     lines.extend(notices.iter().map(|notice| ("note", notice.to_string())));
     write_lines(&lines, out)
+}
+
+/// Why the run ended, if its status was not 0.
+pub fn failure(profile: &Profile) -> Option<String> {
+    let end = profile.end.as_ref().filter(|end| end.status != 0)?;
+    let status = format!("status {}", end.status);
+    let has_status = end.reason.ends_with(&status);
+    Some(if has_status { end.reason.clone() } else { format!("{} ({status})", end.reason) })
 }
 
 /// The first lines of each of the kernel's reports, under its kind.

@@ -143,7 +143,7 @@ struct Branch<'p> {
 }
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
-    let rankings = rows::rank(profile, view);
+    let (rankings, apart) = (rows::rank(profile, view), rows::totals_apart(profile, view));
     let totals = profile.totals.as_ref();
     let sum = |field: fn(&EventTotals) -> u64| {
         let shown = rankings.iter().filter_map(|ranking| profile.event_totals(ranking.number));
@@ -178,7 +178,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         kernel_stacks_cut: kernel.map(|counts| counts.cut),
         user_stacks: user.map(|counts| counts.stacks),
         user_stacks_cut: user.map(|counts| counts.cut),
-        events: rankings.iter().map(|ranking| Event::new(profile, ranking)).collect(),
+        events: rankings.iter().chain(&apart).map(|it| Event::new(profile, it)).collect(),
         rows: rankings.iter().flat_map(rows_of).collect(),
         tree: view.focus.as_ref().map(|focus| tree(profile, view, focus)),
         functions: costs.as_ref().map(|it| view.split(it).0.iter().copied().map(cost).collect()),

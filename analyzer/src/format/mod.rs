@@ -1,5 +1,6 @@
 //! The forms that a report takes, and the words that they share.
 
+mod callgrind;
 mod counts;
 mod csv;
 mod diff;
@@ -17,6 +18,7 @@ mod svg;
 mod table;
 mod task_counts;
 mod tree;
+mod verdict;
 
 pub use counts::Counts;
 pub use perf::PerfSymbolFiles;
@@ -58,6 +60,9 @@ pub enum Format {
     /// For GNU gprof: the kernel's samples of one event, and a call profile's arcs. Of the view,
     /// only the filter counts.
     Gmon,
+    /// For `callgrind_annotate` and KCachegrind: the costs of each instruction and each call. Of the
+    /// view, only the filter counts.
+    Callgrind,
 }
 
 impl Format {
@@ -97,6 +102,9 @@ impl Format {
             "data" => Some(Self::Perf),
             "gmon" => Some(Self::Gmon),
             "out" if path.file_stem()?.eq_ignore_ascii_case("gmon") => Some(Self::Gmon),
+            "callgrind" => Some(Self::Callgrind),
+            "gz" => None,
+            _ if path.file_name()?.to_str()?.starts_with("callgrind.out") => Some(Self::Callgrind),
             _ => None,
         }
     }
@@ -115,6 +123,7 @@ impl Format {
             Self::FirefoxGzip => gzip(&mut out, |out| firefox::write(profile, view, out)),
             Self::Perf => perf::write(profile, view, &PerfSymbolFiles::default(), &mut out),
             Self::Gmon => gmon::write(profile, view, &mut out),
+            Self::Callgrind => callgrind::write(profile, view, &mut out),
         }?;
         out.flush()
     }

@@ -30,7 +30,8 @@ const KEYS: [Key; 9] = [
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     // A row that is shown has its figure for every event, however low it ranks there.
     let rankings = rows::rank(profile, &View { limit: None, ..view.clone() });
-    heading::write(profile, &rankings, &notices(profile, view), out)?;
+    let apart = rows::totals_apart(profile, view);
+    heading::write(profile, rankings.iter().chain(&apart), &notices(profile, view), out)?;
     if profile.counts.is_empty() {
         return writeln!(out, "\nNo samples: {}.", why_empty(profile));
     }
@@ -163,21 +164,46 @@ pub fn write_grid<'p, L: Iterator<Item = (Vec<String>, &'p Row<'p>)>>(
     view: &View,
     out: &mut impl Write,
 ) -> io::Result<()> {
-    let keys: Vec<_> = KEYS.into_iter().filter(|&key| view.keeps(key)).collect();
-    let has_mode = view.keeps(Key::Object);
+    let columns = KeyColumns::new(view);
     let lines = || {
-        let names = keys.iter().map(|key| key.name()).chain(has_mode.then_some("mode"));
         let rows = lines().map(|(mut cells, row)| {
-            cells.extend(keys.iter().map(|&key| cell(key, row).unwrap_or_else(|| "-".to_owned())));
-            cells.extend(has_mode.then(|| row.mode.map_or("-", mode_name).to_owned()));
+            cells.extend(columns.cells(row));
             cells
         });
-        [titles.iter().cloned().chain(names.map(String::from)).collect()].into_iter().chain(rows)
+        [titles.iter().cloned().chain(columns.titles()).collect()].into_iter().chain(rows)
     };
-    let mut is_number = vec![true; titles.len()];
-    is_number.extend(keys.iter().map(|key| matches!(key, Key::Cpu | Key::Pid | Key::Tid)));
-    is_number.extend(has_mode.then_some(false));
-    grid::write(&is_number, lines, out)
+    grid::write(&columns.is_number_after(titles.len()), lines, out)
+}
+
+/// The columns that tell a view's rows apart.
+pub struct KeyColumns {
+    keys: Vec<Key>,
+    has_mode: bool,
+}
+
+impl KeyColumns {
+    pub fn new(view: &View) -> Self {
+        let keys = KEYS.into_iter().filter(|&key| view.keeps(key)).collect();
+        Self { keys, has_mode: view.keeps(Key::Object) }
+    }
+
+    pub fn titles(&self) -> impl Iterator<Item = String> {
+        let names = self.keys.iter().map(|key| key.name());
+        names.chain(self.has_mode.then_some("mode")).map(String::from)
+    }
+
+    pub fn cells(&self, row: &Row) -> impl Iterator<Item = String> {
+        let cells = self.keys.iter().map(|&key| cell(key, row).unwrap_or_else(|| "-".to_owned()));
+        cells.chain(self.has_mode.then(|| row.mode.map_or("-", mode_name).to_owned()))
+    }
+
+    /// For each column of a table that starts with this many `figures`, whether it has numbers.
+    pub fn is_number_after(&self, figures: usize) -> Vec<bool> {
+        let mut is_number = vec![true; figures];
+        is_number.extend(self.keys.iter().map(|key| matches!(key, Key::Cpu | Key::Pid | Key::Tid)));
+        is_number.extend(self.has_mode.then_some(false));
+        is_number
+    }
 }
 
 /// Some `samples` of each ranking, in words.

@@ -9,6 +9,7 @@ use std::io::{self, Write};
 
 use foldhash::HashMap;
 use prost::Message;
+use tprof_profile::Apart;
 
 use self::messages::{Function, Label, Line, Location, Mapping, Sample, Text, ValueType};
 use super::export::{check_frames, event_name, gzip, is_time, outwards};
@@ -27,7 +28,7 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     counts.sort_unstable_by_key(|(it, _)| (it.event, it.stack, it.task, it.cpu, it.data_address));
     let shown_first = counts.first().map_or(0, |(bucket, _)| bucket.event as usize);
 
-    let mut tables = Tables::new(profile);
+    let mut tables = Tables::new(profile, view);
     gzip(out, |out| {
         for (bucket, count) in counts {
             let samples = vec![tables.sample(bucket, count.periods)];
@@ -40,6 +41,8 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
 /// All that the samples so far refer to.
 struct Tables<'p> {
     profile: &'p Profile,
+    /// The event of each sample type.
+    events: Vec<usize>,
     message: messages::Profile,
     texts: HashMap<String, Text>,
     /// By name and file.
@@ -51,9 +54,14 @@ struct Tables<'p> {
 }
 
 impl<'p> Tables<'p> {
-    fn new(profile: &'p Profile) -> Self {
+    fn new(profile: &'p Profile, view: &View) -> Self {
+        let shown = view.filter.shown_events(profile);
+        let has_type = |&event: &usize| {
+            Apart::of(&profile.events[event].name).is_none() || shown.contains(&event)
+        };
+        let events = (0..profile.events.len()).filter(has_type).collect();
         let (message, texts, functions, locations, mappings) = Default::default();
-        let mut tables = Self { profile, message, texts, functions, locations, mappings };
+        let mut tables = Self { profile, events, message, texts, functions, locations, mappings };
         // The format requires string 0 to be empty.
         tables.text("");
         tables
@@ -68,8 +76,8 @@ impl<'p> Tables<'p> {
                 location_ids.push(self.location(None));
             }
         }
-        let mut values = vec![0; profile.events.len()];
-        values[bucket.event as usize] = count;
+        let value = |&event: &usize| if event == bucket.event as usize { count } else { 0 };
+        let values = self.events.iter().map(value).collect();
 
         // Numbers go as text, because pprof drops a numeric label that is 0.
         let task = profile.task(bucket);
@@ -175,7 +183,8 @@ impl<'p> Tables<'p> {
 
     fn finish(mut self, shown_first: usize) -> messages::Profile {
         let profile = self.profile;
-        for (number, event) in profile.events.iter().enumerate() {
+        for number in std::mem::take(&mut self.events) {
+            let event = &profile.events[number];
             let title = event_name(event);
             let (name, count) = (self.text(&title), self.text("count"));
             self.message.sample_types.push(ValueType { name, unit: count });
