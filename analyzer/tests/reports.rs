@@ -157,7 +157,7 @@ fn json_has_the_documented_keys() {
         "running_ns": 1_900_000_000, "idle_ns": 500_000_000, "vmm_ns": 100_000_000,
         "waiting_ns": 0, "sampling_ns": 0, "accel": "kvm", "complete": true, "tree": null,
         "troubles": [],
-        "kernel_stacks": null, "kernel_stacks_cut": null,
+        "method": null, "kernel_stacks": null, "kernel_stacks_cut": null,
         "user_stacks": null, "user_stacks_cut": null,
         "events": [{"name": "cycles", "source": "timer", "count": 2_000_000_000, "unit": "ns",
                     "period": 1_003_009, "multiplexed": null, "partial": false,

@@ -50,11 +50,13 @@ pub(crate) struct EventSource {
 
 impl EventSource {
     /// The default period gives `rate` samples a second of an event that happens once a cycle.
-    /// Returns a notice too, if the user could have had a better source.
+    /// Returns a notice too, if the user could have had a better source. If the event cannot be
+    /// counted, the error ends with `remedy`.
     pub(crate) fn choose(
         event: Event,
         settings: &Settings,
         clock_hz: u64,
+        remedy: &str,
     ) -> Result<(Self, Option<String>), Error> {
         let period = |per_second: u64| match event.period {
             Period::Scaled(scale) => (per_second / u64::from(settings.rate) / scale).max(1),
@@ -88,7 +90,7 @@ impl EventSource {
             source.counter_period =
                 if source.is_split_by_sampling() { None } else { counter_period.and(Some(NEVER)) };
         }
-        source.try_counter().map(|notice| (source, notice))
+        source.try_counter(remedy).map(|notice| (source, notice))
     }
 
     pub(crate) fn refuse(&self, why: String) -> Error {
@@ -97,16 +99,13 @@ impl EventSource {
     }
 
     /// Gives the counter up if it does not open and the timer can stand in.
-    fn try_counter(&mut self) -> Result<Option<String>, Error> {
+    fn try_counter(&mut self, remedy: &str) -> Result<Option<String>, Error> {
         let Event { counter, user, kernel, .. } = self.event;
         let opened = self.counter_period.map(|_| PerfEvent::open(counter, user, kernel));
         let Some(Err(error)) = opened else { return Ok(None) };
         let why = PerfEvent::explain(&error);
         if self.timer_period.is_none() {
-            let remedy = self.event.retired().map_or("", |_| ", and so does this with --exact");
-            return Err(self.refuse(format!(
-                "{why}; cycles, cpu-clock, wall-clock and exits work on any host{remedy}"
-            )));
+            return Err(self.refuse(format!("{why}; {remedy}")));
         }
         self.counter_period = None;
         // Many hosts simply have no PMU. Any other reason gets a notice.

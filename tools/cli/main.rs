@@ -59,7 +59,7 @@ enum Command {
   tprof-vmm monitor --kernel bzImage -e cycles:k -F 4000 -- ./benchmark")]
     #[command(visible_alias = "record")]
     Monitor(monitor::Args),
-    /// Record a profile of a guest that already runs, under any VMM
+    /// Record a profile of a guest that already runs, under QEMU or another KVM VMM
     #[command(after_help = "Examples:
   tprof-vmm attach                              list this machine's guests
   sudo tprof-vmm attach web1 --duration 10

@@ -37,7 +37,8 @@ pub(super) fn choose(
             (Measure::Occurrences | Measure::Cycles | Measure::Time, ..) => {}
             _ => return needs(&event.name, OWN_GUEST),
         }
-        let (mut source, notice) = EventSource::choose(event, settings, clock_hz())?;
+        let remedy = "cycles and cpu-clock work on any host";
+        let (mut source, notice) = EventSource::choose(event, settings, clock_hz(), remedy)?;
         // The threads cannot be kept to the cores of one PMU.
         if target.method() == Method::Ptrace
             || cores.is_some() && source.event.measure == Measure::Cycles

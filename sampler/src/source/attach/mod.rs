@@ -21,6 +21,8 @@ mod time_split;
 mod vcpu_recorder;
 mod vm;
 #[cfg(target_arch = "x86_64")]
+mod wait;
+#[cfg(target_arch = "x86_64")]
 mod x86_kernel;
 
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};

@@ -1,7 +1,5 @@
 //! A VM that has been opened: its vCPUs' threads, its RAM, and the way to its kernel.
 
-use std::time::{Duration, Instant};
-
 use tprof_introspect::image::{ImageError, Kernel};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::paging::AddressSpace;
@@ -120,18 +118,5 @@ impl Target {
         // A kernel may patch or free a few of its functions.
         let landmarks = kernel.landmarks();
         4 * landmarks.iter().filter(|it| is_loaded(it)).count() > 3 * landmarks.len()
-    }
-}
-
-/// Calls `attempt` until it gives something, for two seconds at most.
-pub(super) fn wait_for<T>(
-    mut attempt: impl FnMut() -> Result<Option<T>, AttachError>,
-) -> Result<Option<T>, AttachError> {
-    let deadline = Instant::now() + Duration::from_secs(2);
-    loop {
-        match attempt()? {
-            None if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(2)),
-            found => return Ok(found),
-        }
     }
 }

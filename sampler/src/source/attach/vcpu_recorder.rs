@@ -14,7 +14,7 @@ use super::target::RunningVcpu;
 use super::time_split::{Interval, TimeSplit};
 use super::{AttachedOutput, Host, Shared};
 use crate::capture::{Architecture, Capturer, Code, FrameSink, GuestMemory};
-use crate::drain::{Output, Tally};
+use crate::drain::Tally;
 use crate::event_source::VcpuState;
 use crate::ring::Writer;
 use crate::source::pacer::Weight;
@@ -68,8 +68,9 @@ impl<'a> VcpuRecorder<'a> {
         })
     }
 
+    #[cfg(target_arch = "x86_64")]
     pub(super) fn notice(&self, text: String) {
-        (self.emit)(AttachedOutput::Drained(Output::Notice(text)));
+        (self.emit)(AttachedOutput::Drained(crate::Output::Notice(text)));
     }
 
     /// Follows the sampler's switch, and says whether that has changed.

@@ -21,6 +21,7 @@ pub struct Vm {
     /// By ascending id.
     pub(super) vcpus: Vec<VcpuFile>,
     /// Whether its state may be encrypted, by the descriptors that such a VM takes.
+    #[cfg_attr(target_arch = "aarch64", expect(dead_code, reason = "ptrace serves only x86"))]
     pub(super) may_be_protected: bool,
     has_several_vms: bool,
 }

@@ -7,7 +7,7 @@ use tprof_introspect::memory::{PhysAddr, PhysicalMemory, VirtAddr};
 use tprof_introspect::os::linux::root_table::{image_start, search};
 
 use super::ram::{Ram, Slot};
-use super::target::wait_for;
+use super::wait::wait_for;
 use super::{AttachError, Paging};
 
 /// The start of the image's data has the first CPU's stack and the tick count.

@@ -70,7 +70,10 @@ impl Sampler {
             {
                 event.aim(kind)?;
             }
-            let (mut source, mut notice) = EventSource::choose(event, &settings, clock_hz)?;
+            let exact = event.retired().map_or("", |_| ", and so does this with --exact");
+            let remedy = format!("cycles, cpu-clock, wall-clock and exits work on any host{exact}");
+            let (mut source, mut notice) =
+                EventSource::choose(event, &settings, clock_hz, &remedy)?;
             source.check_statistic()?;
             if settings.flat && !settings.call_graph && !settings.counts_only {
                 notice = source.try_ring(cpus, &guest);

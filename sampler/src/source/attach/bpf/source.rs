@@ -152,10 +152,8 @@ impl Unpacker<'_, '_> {
         };
         (weight.periods > 0 && self.recorder.count(event, state, weight)).then_some(())?;
 
-        let mut copies = Copies {
-            pieces,
-            stale: Vec::from([self.task_variable..self.task_variable.saturating_add(8)]),
-        };
+        let task_variable = self.task_variable..self.task_variable.saturating_add(8);
+        let mut copies = Copies { pieces, stale: vec![task_variable] };
         let wants_guest = state != VcpuState::Vmm || self.host_code.is_some();
         let cpu = cpu.filter(|_| wants_guest && head.is_nested == 0).map(|mut cpu| {
             let mut state = State { cpu, memory: Memory { ram: self.ram, copies: &copies } };

@@ -12,7 +12,8 @@ use tprof_sys::{Process, Thread, ThreadState};
 pub(super) use self::source::Source;
 use super::ram::Ram;
 use super::state::Cpu;
-use super::target::{Found, RunningVcpu, wait_for};
+use super::target::{Found, RunningVcpu};
+use super::wait::wait_for;
 use super::{AttachError, Paging, Shared, Vm, x86_kernel};
 use crate::capture::X86Register;
 
