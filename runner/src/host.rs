@@ -20,3 +20,11 @@ pub(crate) fn why_no_pmu_model(pmu: &Choice) -> Option<String> {
     let why = "this kernel's KVM answers RDPMC with 0, in place of a PMU model";
     (matches!(pmu, Choice::Model(_)) && kvm_answers_rdpmc()).then(|| why.to_owned())
 }
+
+/// Whether a hardware KVM has nested paging switched off.
+pub(crate) fn shadows_page_tables() -> bool {
+    ["kvm_intel/parameters/ept", "kvm_amd/parameters/npt"].iter().any(|parameter| {
+        std::fs::read_to_string(format!("/sys/module/{parameter}"))
+            .is_ok_and(|it| it.starts_with(['N', '0']))
+    })
+}

@@ -3,7 +3,7 @@
 use std::io;
 use std::sync::OnceLock;
 
-use tprof_profile as profile;
+use tprof_profile::{self as profile, Apart};
 use tprof_sys::{Counter, PerfEvent};
 
 use crate::error::Error;
@@ -30,6 +30,7 @@ pub(crate) enum VcpuState {
 }
 
 /// An event, and how all vCPUs count it.
+#[derive(Clone)]
 pub(crate) struct EventSource {
     pub(crate) event: Event,
     /// Whether only its total is wanted.
@@ -42,8 +43,10 @@ pub(crate) struct EventSource {
     pub(crate) timer_period: Option<u64>,
     /// The period, if the VMM sees each occurrence: an exit, a probe's hit or a step.
     pub(crate) own_period: Option<u64>,
-    /// The instructions that it counts, if it comes from stepping.
+    /// The instructions that it counts, if it is exact.
     pub(crate) retired: Option<Retired>,
+    /// If it is what an exact event counts apart, which part. Such sources follow all others.
+    pub(crate) apart: Option<Apart>,
     /// Whether the counter really fires: some hypervisors offer a PMU that doesn't.
     pub(crate) counter_fires: OnceLock<bool>,
 }
@@ -84,6 +87,7 @@ impl EventSource {
             timer_period,
             own_period,
             retired,
+            apart: None,
             counter_fires,
         };
         if counts_only {
@@ -91,6 +95,11 @@ impl EventSource {
                 if source.is_split_by_sampling() { None } else { counter_period.and(Some(NEVER)) };
         }
         source.try_counter(remedy).map(|notice| (source, notice))
+    }
+
+    /// The source that counts this part of an exact event.
+    pub(crate) fn part(&self, apart: Apart) -> Self {
+        Self { apart: Some(apart), ..self.clone() }
     }
 
     pub(crate) fn refuse(&self, why: String) -> Error {
@@ -170,6 +179,8 @@ impl EventSource {
                 _ if self.event.name.ends_with("_ns") => (Software, 0, "ns"),
                 _ => (Software, 0, unit),
             };
-        profile::Event::new(self.event.to_string(), source, period, unit)
+        let name = self.event.to_string();
+        let name = self.apart.map(|it| it.name_for(&name)).unwrap_or(name);
+        profile::Event::new(name, source, period, unit)
     }
 }

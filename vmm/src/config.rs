@@ -137,6 +137,10 @@ pub struct Config {
     /// Whether an [`Observer`](crate::Observer) may ask for steps or breakpoints. An x86 guest
     /// then gets only the CPU features that those are right under, as it does with a PMU model.
     pub is_instrumented: bool,
+    /// Whether exact counting on x86 may run instructions outside KVM. The host's PMU does not
+    /// count those. And a hardware KVM must have nested paging, or it would miss their writes to
+    /// page tables.
+    pub interprets: bool,
     /// The virtio disks. Being open files, they are left out when this is serialized.
     #[serde(skip)]
     pub disks: Vec<Disk>,
@@ -166,6 +170,7 @@ impl Config {
             exits_on_efer_read: false,
             has_polled_console: true,
             is_instrumented: true,
+            interprets: true,
             disks,
             file_server: None,
         }

@@ -38,12 +38,13 @@ pub use devices::virtio::fs::FuseServer;
 #[cfg(all(fuzzing, target_arch = "x86_64"))]
 pub use devices::virtio::fuzzing;
 pub use error::Error;
-pub use exact::{Flow, Step};
+pub use exact::Diversion;
 pub use machine::{Ending, Machine, check_kvm};
-pub use observer::{Exit, Observer, Site};
+pub use observer::{Exit, Interest, LazyCpu, Observer, Site};
 pub use pmu::{PmuUsage, countable_events};
 pub use ram::Ram;
 pub use seccomp::{Filter, check_seccomp, check_violations};
 pub use snapshot::Snapshot;
 pub use statistics::{Statistic, statistic_names};
 pub use stop::{Stop, UnhandledExit};
+pub use tprof_interpreter::{Block, Counts, Flow, Instruction};

@@ -44,6 +44,7 @@ pub struct Machine {
     clock_hz: u64,
     cores: Vec<usize>,
     confine: bool,
+    interprets: bool,
     /// What the user must know of the PMU.
     notice: Option<String>,
 }
@@ -87,7 +88,8 @@ impl Machine {
             _ => emulation.as_ref().and_then(Emulation::notice),
         };
         let (cores, confine) = (config.pin.clone(), config.confine);
-        Ok(Self { vm, emulation, vcpus, shared, clock_hz, cores, confine, notice })
+        let interprets = config.interprets && !matches!(config.pmu, Choice::Host(_));
+        Ok(Self { vm, emulation, vcpus, shared, clock_hz, cores, confine, interprets, notice })
     }
 
     /// Maps the guest's RAM now, so that it takes no nested page fault as it runs. A guest with
@@ -120,6 +122,7 @@ impl Machine {
     ) -> Result<Ending, Error> {
         let (shared, vm, observe) = (&*self.shared, &*self.vm, &observe);
         let (emulation, clock_hz, cores) = (self.emulation.as_ref(), self.clock_hz, &self.cores);
+        let interprets = self.interprets;
         if let Some(text) = &self.notice {
             client.notice(text);
         }
@@ -135,7 +138,7 @@ impl Machine {
                     let _stop = StopOnDrop(shared);
                     let pmu =
                         emulation.map(|it| EmulatedPmu::new(it, index, clock_hz)).transpose()?;
-                    let vcpu = Vcpu::new(index, fd, pmu, vm, shared, client);
+                    let vcpu = Vcpu::new(index, fd, pmu, interprets, vm, shared, client);
                     let observer = observe(index, &vcpu.cpu).doing("watch a vCPU")?;
                     // Last, because keeping to one kind of core sets the affinity too.
                     if let Some(&core) = cores.iter().cycle().nth(usize::from(index)) {

@@ -1,11 +1,13 @@
 //! The hook through which a vCPU is watched.
 
+use std::ops::Range;
+
 use kvm_ioctls::VcpuExit;
 use tprof_introspect::memory::VirtAddr;
 use tprof_sys::Kicks;
 use tprof_vpmu::Entry;
 
-use crate::{Cpu, Step};
+use crate::{Block, Counts, Cpu, Diversion};
 
 /// What a vCPU's thread was doing when it was kicked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +47,42 @@ impl Exit {
     }
 }
 
+/// What an observer wants of the instructions that are about to run, beside their [`Counts`].
+#[derive(Clone, Debug, Default)]
+pub struct Interest {
+    /// Whether it is to be shown each [`Block`].
+    pub wants_blocks: bool,
+    /// Virtual addresses. After a write to one, it is asked again before the next instruction.
+    pub watches: [Range<u64>; 2],
+}
+
+/// A vCPU whose registers the interpreter may hold. Getting them takes longer than a block does.
+pub struct LazyCpu<'a> {
+    cpu: &'a mut Cpu,
+    update: Option<&'a mut dyn FnMut(&mut Cpu)>,
+}
+
+impl<'a> LazyCpu<'a> {
+    #[cfg(target_arch = "x86_64")]
+    pub(crate) fn new(cpu: &'a mut Cpu, update: &'a mut dyn FnMut(&mut Cpu)) -> Self {
+        Self { cpu, update: Some(update) }
+    }
+
+    /// The vCPU, up to date.
+    pub fn get(&mut self) -> &mut Cpu {
+        if let Some(update) = self.update.take() {
+            update(self.cpu);
+        }
+        self.cpu
+    }
+}
+
+impl<'a> From<&'a mut Cpu> for LazyCpu<'a> {
+    fn from(cpu: &'a mut Cpu) -> Self {
+        Self { cpu, update: None }
+    }
+}
+
 /// Watches one vCPU from that vCPU's own thread. The guest waits during each call.
 pub trait Observer {
     /// The vCPU was stopped by `kicks`.
@@ -53,16 +91,27 @@ pub trait Observer {
     /// The guest has exited to the VMM.
     fn exited(&mut self, exit: Exit, cpu: &mut Cpu);
 
-    /// Whether the guest is to be single-stepped. It is asked before each entry.
+    /// Whether every instruction is to be seen. It is asked before each entry.
     fn wants_steps(&self) -> bool {
         false
     }
 
-    /// An instruction has retired while steps were wanted. `cpu` is as it left it.
-    fn stepped(&mut self, _step: &Step, _cpu: &mut Cpu) {}
+    /// Some instructions are about to run in one mode, and steps are wanted. They no longer need
+    /// to be after this call.
+    fn before_steps(&mut self, _cpu: &mut Cpu) -> Interest {
+        Interest::default()
+    }
 
-    /// While steps were wanted, a fault or an interrupt has led to a handler's first instruction.
-    fn diverted(&mut self, _cpu: &mut Cpu) {}
+    /// A block of them has retired, and left `cpu` as it is. False ends them.
+    fn ran(&mut self, _block: &Block, _cpu: &mut LazyCpu<'_>) -> bool {
+        true
+    }
+
+    /// They have ended, and these were all of them.
+    fn counted(&mut self, _counts: &Counts) {}
+
+    /// After them, the vCPU has gone to a handler's first instruction.
+    fn diverted(&mut self, _why: Diversion, _cpu: &mut Cpu) {}
 
     /// The kernel addresses at which to be told. It is asked before each entry, and the observers
     /// of all vCPUs must agree. The guest's code is changed at each of them.

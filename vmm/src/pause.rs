@@ -4,7 +4,7 @@
 //! `in_guest`. So one of them always sees the other, and entering takes no lock unless there is a
 //! pause.
 
-use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU64, Ordering::SeqCst};
 use std::thread;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -15,13 +15,14 @@ pub(crate) struct PauseGate {
     closed: AtomicBool,
     /// Held for the length of a pause.
     pause: Mutex<()>,
+    pauses: AtomicU64,
 }
 
 #[derive(Default)]
 pub(crate) struct VcpuThread {
     /// The thread's id, or 0 until it runs.
     id: AtomicI32,
-    /// Whether it is in `KVM_RUN`, or about to be.
+    /// Whether it is in `KVM_RUN` or the interpreter, or about to be.
     in_guest: AtomicBool,
 }
 
@@ -34,7 +35,8 @@ pub(crate) struct Paused<'a> {
 impl PauseGate {
     pub(crate) fn new(cpus: u8) -> Self {
         let vcpus = (0..cpus).map(|_| VcpuThread::default()).collect();
-        Self { vcpus, closed: AtomicBool::new(false), pause: Mutex::new(()) }
+        let (closed, pause, pauses) = Default::default();
+        Self { vcpus, closed, pause, pauses }
     }
 
     /// Records the calling thread as that of vCPU `index`.
@@ -65,6 +67,15 @@ impl PauseGate {
         vcpu.in_guest.store(false, SeqCst);
     }
 
+    pub(crate) fn vcpus(&self) -> usize {
+        self.vcpus.len()
+    }
+
+    /// How many pauses have begun.
+    pub(crate) fn pauses(&self) -> u64 {
+        self.pauses.load(SeqCst)
+    }
+
     /// The caller's own vCPU must be out of the guest.
     pub(crate) fn pause(&self) -> Paused<'_> {
         let guard = self.pause.lock();
@@ -76,6 +87,7 @@ impl PauseGate {
         while inside().next().is_some() {
             thread::yield_now();
         }
+        self.pauses.fetch_add(1, SeqCst);
         Paused { closed: &self.closed, _guard: guard }
     }
 }

@@ -10,16 +10,21 @@ use crate::arch::{self, Breakpoints};
 use crate::control::Shared;
 use crate::devices::Effect;
 use crate::error::Doing;
-use crate::exact::Stepper;
+use crate::exact::{BlockHook, Stepper};
 use crate::pause::VcpuThread;
 use crate::sys::{ioctl::Vm, kvm_run};
-use crate::{Client, Cpu, Error, Exit, Observer, PmuUsage, Site, Snapshot, Stop};
+use crate::{
+    Block, Client, Counts, Cpu, Error, Exit, Interest, LazyCpu, Observer, PmuUsage, Site, Snapshot,
+    Stop,
+};
 
 pub(crate) struct Vcpu<'a> {
     index: u8,
     pub(crate) cpu: Cpu,
     pmu: Option<EmulatedPmu<'a>>,
     stepper: Stepper<'a>,
+    /// `Some` if the observer wants to see the instructions that run next.
+    interest: Option<Interest>,
     breakpoints: Breakpoints,
     vm: &'a Vm,
     thread: &'a VcpuThread,
@@ -33,14 +38,15 @@ impl<'a> Vcpu<'a> {
         index: u8,
         fd: VcpuFd,
         pmu: Option<EmulatedPmu<'a>>,
+        interprets: bool,
         vm: &'a Vm,
         shared: &'a Shared,
         client: &'a dyn Client,
     ) -> Self {
         let cpu = Cpu::new(fd, vm.ram().clone());
         let thread = shared.pause_gate.register(index);
-        let (stepper, breakpoints) = (Stepper::new(shared), Breakpoints::default());
-        Self { index, cpu, pmu, stepper, breakpoints, vm, thread, shared, client }
+        let (stepper, breakpoints) = (Stepper::new(vm, shared, interprets), Breakpoints::default());
+        Self { index, cpu, pmu, stepper, interest: None, breakpoints, vm, thread, shared, client }
     }
 
     /// Runs until the machine stops, and says where this vCPU was by then.
@@ -50,15 +56,11 @@ impl<'a> Vcpu<'a> {
     ) -> Result<(Snapshot, Option<PmuUsage>), Error> {
         let mut kicks = Kicks::default();
         while self.shared.why_stopped().is_none() {
-            let (exit, effect) = {
-                let _guard = self.prepare(kicks, &mut observer)?;
-                self.enter()?
+            let guard = self.prepare(kicks, &mut observer)?;
+            let site = match self.interpret(&mut observer)? {
+                true => Site::Guest,
+                false => self.run_in_kvm(guard, &mut observer)?,
             };
-            if let Some(exit) = exit {
-                observer.exited(exit, &mut self.cpu);
-            }
-            let site = if exit.is_some() { Site::Vmm } else { Site::Guest };
-            self.serve(site, effect, &mut observer)?;
             kicks = Kicks::take();
             if kicks.contains(Kick::CONTROL) {
                 self.report_liveness(site);
@@ -75,7 +77,7 @@ impl<'a> Vcpu<'a> {
         Ok((self.cpu.snapshot(), used))
     }
 
-    /// Before each entry: the PMU's interrupt, the observer's breakpoints, and the next step.
+    /// Before the guest runs: the PMU's interrupt, the observer's breakpoints, and what it wants.
     fn prepare(&mut self, kicks: Kicks, observer: &mut impl Observer) -> Result<EntryGuard, Error> {
         let (cpu, shared, mut pending) = (&mut self.cpu, self.shared, EntryGuard::default());
         if !self.stepper.has_paused_others() {
@@ -85,8 +87,58 @@ impl<'a> Vcpu<'a> {
             self.breakpoints.follow(observer, cpu, self.vm, shared)?;
             self.forward_journal(observer);
         }
-        self.stepper.before_entry(self.wants_steps(observer), &mut self.cpu)?;
+        let interest = observer.wants_steps().then(|| observer.before_steps(&mut self.cpu));
+        self.interest = if observer.wants_steps() { interest } else { None };
+        self.stepper.count(self.wants_steps(observer), &mut self.cpu);
         Ok(pending)
+    }
+
+    /// Runs some instructions outside KVM, if they are being counted. False if the next is KVM's.
+    fn interpret(&mut self, observer: &mut impl Observer) -> Result<bool, Error> {
+        if !self.stepper.may_interpret(&mut self.cpu) {
+            return Ok(false);
+        }
+        let Interest { wants_blocks, watches } = self.interest.clone().unwrap_or_default();
+        let limit = self.pmu.as_ref().map_or(u64::MAX, EmulatedPmu::headroom);
+        let show: BlockHook = &mut |block: &Block, cpu: &mut LazyCpu| observer.ran(block, cpu);
+        let hook = wants_blocks.then_some(show);
+        let Some(counts) =
+            self.stepper.interpret(limit, &watches, self.thread, &mut self.cpu, hook)?
+        else {
+            return Ok(false);
+        };
+        if counts.instructions > 0 {
+            self.count(&counts, observer);
+        }
+        Ok(true)
+    }
+
+    fn count(&mut self, counts: &Counts, observer: &mut impl Observer) {
+        if let Some(pmu) = &mut self.pmu {
+            pmu.retire(counts);
+        }
+        self.forward_journal(observer);
+        if self.interest.is_some() {
+            observer.counted(counts);
+        }
+    }
+
+    /// Enters KVM once, and serves the exit.
+    fn run_in_kvm(
+        &mut self,
+        guard: EntryGuard,
+        observer: &mut impl Observer,
+    ) -> Result<Site, Error> {
+        let (exit, effect) = {
+            let _guard = guard;
+            self.stepper.before_entry(&mut self.cpu)?;
+            self.enter()?
+        };
+        if let Some(exit) = exit {
+            observer.exited(exit, &mut self.cpu);
+        }
+        let site = if exit.is_some() { Site::Vmm } else { Site::Guest };
+        self.serve(site, effect, observer).map(|()| site)
     }
 
     fn wants_steps(&self, observer: &impl Observer) -> bool {
@@ -170,17 +222,18 @@ impl<'a> Vcpu<'a> {
         observer: &mut impl Observer,
     ) -> Result<(), Error> {
         let outcome = self.stepper.after_exit(has_stepped, &mut self.cpu)?;
-        for step in outcome.steps.iter().flatten() {
-            if let Some(pmu) = &mut self.pmu {
-                pmu.retire(step);
-            }
-            self.forward_journal(observer);
-            if observer.wants_steps() {
-                observer.stepped(step, &mut self.cpu);
-            }
+        // The exit may have switched the sampling off.
+        if !observer.wants_steps() {
+            self.interest = None;
         }
-        if outcome.is_diverted && observer.wants_steps() {
-            observer.diverted(&mut self.cpu);
+        for step in outcome.steps.iter().flatten() {
+            if self.interest.as_ref().is_some_and(|it| it.wants_blocks) && observer.wants_steps() {
+                observer.ran(step, &mut LazyCpu::from(&mut self.cpu));
+            }
+            self.count(&step.counts(), observer);
+        }
+        if let (Some(why), true) = (outcome.diversion, self.interest.is_some()) {
+            observer.diverted(why, &mut self.cpu);
         }
         Ok(())
     }

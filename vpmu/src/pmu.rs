@@ -139,6 +139,21 @@ impl Pmu {
         x86.read_counter(ecx)
     }
 
+    /// How many instructions, at least 1, may retire before one that could overflow a counter or
+    /// raise the interrupt has.
+    pub fn headroom(&self) -> u64 {
+        let Core::X86(x86) = &self.core else { return 1 };
+        x86.headroom()
+    }
+
+    /// Like [`retire`](Self::retire), for from 1 to [`headroom`](Self::headroom) instructions, of
+    /// which `amount` are each event.
+    pub fn retire_many(&mut self, user: bool, amount: impl Fn(Event) -> u64) {
+        if let Some(x86) = self.x86() {
+            x86.retire_many(user, amount);
+        }
+    }
+
     /// Whether the interrupt has been raised since the last call.
     #[inline]
     pub fn take_interrupt(&mut self) -> bool {

@@ -110,8 +110,21 @@ impl X86Pmu {
     }
 
     pub fn retire(&mut self, user: bool, is: impl Fn(Event) -> bool) {
+        self.retire_many(user, |event| is(event).into());
+    }
+
+    /// While an interrupt skids, that is one instruction.
+    pub fn retire_many(&mut self, user: bool, amount: impl Fn(Event) -> u64) {
         self.line.retire();
-        self.count(|_, it| u64::from((if user { it.user } else { it.kernel }) && is(it.event)));
+        let counts = |it: &Program| if user { it.user } else { it.kernel };
+        self.count(|_, it| if counts(it) { amount(it.event) } else { 0 });
+    }
+
+    pub fn headroom(&self) -> u64 {
+        let rooms = self.running.iter().map(|slot| {
+            self.counters.until_overflow(slot).min(self.line.held_for(slot).unwrap_or(u64::MAX))
+        });
+        if self.line.is_skidding() { 1 } else { rooms.min().unwrap_or(u64::MAX) }
     }
 
     #[inline]

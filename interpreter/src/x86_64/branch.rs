@@ -25,8 +25,9 @@ pub fn flow(it: &Instruction, rflags: u64, has_branched: bool) -> Flow {
         Jmp => Flow::Jump,
         _ if it.flow_control() == FlowControl::ConditionalBranch => {
             // A branch to the next instruction shows only in the flags whether it was taken.
-            let holds =
-                || it.is_jcc_short_or_near() && Flags::from_rflags(rflags).meet(it.condition_code());
+            let holds = || {
+                it.is_jcc_short_or_near() && Flags::from_rflags(rflags).meet(it.condition_code())
+            };
             Flow::conditional(has_branched || holds())
         }
         _ => Flow::Straight,

@@ -79,7 +79,8 @@ fn set_operands(it: &Instruction, op: &mut Op) -> Option<()> {
 }
 
 fn is_source_third(it: &Instruction) -> bool {
-    let has_three = it.op_count() >= 3 && matches!(it.op2_kind(), OpKind::Register | OpKind::Memory);
+    let has_three =
+        it.op_count() >= 3 && matches!(it.op2_kind(), OpKind::Register | OpKind::Memory);
     let is_vector = it.op0_register().is_vector_register();
     has_three && (is_vector || matches!(it.mnemonic(), Mnemonic::Andn | Mnemonic::Mulx))
 }
@@ -115,7 +116,8 @@ fn set_address(it: &Instruction, op: &mut Op) -> Option<Place> {
         _ => register.is_gpr64().then(|| number(register)),
     };
     (op.base, op.index) = (part(it.memory_base())?, part(it.memory_index())?);
-    (op.scale, op.displacement) = (it.memory_index_scale().ilog2() as u8, it.memory_displacement64());
+    (op.scale, op.displacement) =
+        (it.memory_index_scale().ilog2() as u8, it.memory_displacement64());
     op.segment = match it.memory_segment() {
         _ if it.mnemonic() == Mnemonic::Lea => ZERO,
         Register::FS => FS_BASE,

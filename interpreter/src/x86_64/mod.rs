@@ -172,7 +172,9 @@ impl<'m> Interpreter<'m> {
     ) -> Exit {
         loop {
             let Self { core, blocks } = self;
-            let Some(slot) = blocks.find(core, outcome.counts.is_user) else { return Exit::Refused };
+            let Some(slot) = blocks.find(core, outcome.counts.is_user) else {
+                return Exit::Refused;
+            };
             let decoded = blocks.found(slot);
             if u64::from(decoded.count) > limits.instructions - outcome.counts.instructions {
                 return Exit::Paused;

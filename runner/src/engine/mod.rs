@@ -24,7 +24,7 @@ use self::observer::VcpuObserver;
 use self::reporter::Reporter;
 use crate::Confinement;
 use crate::confinement::confined;
-use crate::host::why_no_pmu_model;
+use crate::host::{shadows_page_tables, why_no_pmu_model};
 use crate::link::window::WindowEvent;
 use crate::link::{self, Ending, Init, Job, Report};
 
@@ -79,6 +79,8 @@ fn run(
     config.confine = confine;
     config.exits_on_efer_read = sampling.as_ref().is_some_and(Settings::watches_x86_linux);
     config.is_instrumented = sampling.as_ref().is_some_and(Settings::instruments_guest);
+    config.interprets &=
+        !sampling.as_ref().is_some_and(Settings::needs_host_pmu) && !shadows_page_tables();
     if let Some(why) = why_no_pmu_model(&config.pmu) {
         let text = format!("{why}; use a newer host kernel, such as the one of tools/setup");
         // Linux always reads its counters that way. Another guest may use RDMSR alone.

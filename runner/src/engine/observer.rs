@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use tprof_introspect::memory::VirtAddr;
-use tprof_machine::{Cpu, Exit, Observer, Site, Step};
+use tprof_machine::{Block, Counts, Cpu, Diversion, Exit, Interest, LazyCpu, Observer, Site};
 use tprof_sampler::{Backtrace, Trigger, VcpuSampler};
 use tprof_sys::{Kick, Kicks};
 use tprof_vpmu::Entry;
@@ -65,15 +65,23 @@ impl Observer for VcpuObserver<'_> {
         self.sampler.as_ref().is_some_and(VcpuSampler::wants_steps)
     }
 
-    fn stepped(&mut self, step: &Step, cpu: &mut Cpu) {
+    fn before_steps(&mut self, cpu: &mut Cpu) -> Interest {
+        self.sampler.as_mut().map(|sampler| sampler.before_steps(cpu)).unwrap_or_default()
+    }
+
+    fn ran(&mut self, block: &Block, cpu: &mut LazyCpu<'_>) -> bool {
+        self.sampler.as_mut().is_none_or(|sampler| sampler.ran(block, cpu))
+    }
+
+    fn counted(&mut self, counts: &Counts) {
         if let Some(sampler) = &mut self.sampler {
-            sampler.stepped(step, cpu);
+            sampler.counted(counts);
         }
     }
 
-    fn diverted(&mut self, cpu: &mut Cpu) {
+    fn diverted(&mut self, why: Diversion, cpu: &mut Cpu) {
         if let Some(sampler) = &mut self.sampler {
-            sampler.diverted(cpu);
+            sampler.diverted(why, cpu);
         }
     }
 

@@ -8,6 +8,7 @@ mod shares;
 mod storage;
 mod uki;
 
+use std::env;
 use std::path::Path;
 
 use tprof_guest_images::{DEMO, INIT_PATH, protocol};
@@ -29,6 +30,8 @@ use crate::{Accel, Error, Options, Recording, When, why_not_kvm};
 const MIB: u64 = 1 << 20;
 pub(crate) const MAX_FILE: u64 = 2048 * MIB;
 const DEFAULT_MEMORY: u64 = 512 * MIB;
+/// For tests: set, it makes exact counting single-step every instruction.
+const STEP_VARIABLE: &str = "TPROF_VMM_STEP";
 
 /// A job, and what the supervisor keeps of its kernel.
 pub(crate) struct Plan {
@@ -86,7 +89,8 @@ impl Plan {
 
         let mut image = Image::new(path, kernel, &options.symbols)?;
 
-        let sampling = options.recording.as_ref().map(|it| sampling(it, &image)).transpose()?;
+        let sampling =
+            options.recording.as_ref().map(|it| sampling(it, &image, init)).transpose()?;
 
         let mut machine = Config::new(protocol, image.kernel.bytes_to_load(file), 0);
         machine.code = image.kernel.code_in_file();
@@ -94,6 +98,7 @@ impl Plan {
         machine.pin = pin(&options.pin)?;
         machine.pmu = options.pmu.clone();
         machine.journal = journal;
+        machine.interprets = env::var_os(STEP_VARIABLE).is_none_or(|it| it.is_empty());
         machine.has_polled_console = protocol.os().is_bare();
         machine.modules = boot::modules(options, protocol)?;
         let mut notices = Vec::new();
@@ -145,10 +150,11 @@ fn pin(cores: &[usize]) -> Result<Vec<usize>, Error> {
     }
 }
 
-fn sampling(recording: &Recording, image: &Image) -> Result<Settings, Error> {
+fn sampling(recording: &Recording, image: &Image, init: Init) -> Result<Settings, Error> {
     let mut settings = recording.settings.clone();
     settings.start_on = recording.start_on.as_ref().and_then(When::symbol);
     settings.stop_on = recording.stop_on.as_ref().and_then(When::symbol);
+    settings.is_of_command = init == Init::Command;
     settings.resolve(&image.kernel, &image.symbols)?;
     Ok(settings)
 }

@@ -14,6 +14,8 @@ mod tests;
 mod vcpu;
 mod x86_64;
 
+use std::ops::Range;
+
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::os::GuestOs;
 use tprof_introspect::os::linux::{Reader, Task};
@@ -97,11 +99,40 @@ impl<'a, A: Architecture> Capturer<'a, A> {
         self.walk(1, at, cpu, sink);
     }
 
-    /// The Linux task that `cpu` is running, if the kernel's data is mapped.
-    pub(crate) fn task(&mut self, cpu: &mut impl Vcpu<Arch = A>) -> Option<RawTask> {
-        let (bias, ram) = (self.guest.known_bias()?, cpu.guest_memory());
-        let memory = ram.through(cpu.paging());
-        self.arch.current_task(self.reader.as_mut()?, &memory, bias, cpu).map(RawTask::from)
+    /// The Linux task that `cpu` is running.
+    pub(crate) fn task(&mut self, cpu: &mut impl Vcpu<Arch = A>) -> Option<Task> {
+        self.reader.as_ref()?;
+        let ram = cpu.guest_memory();
+        let (paging, bias) = self.locate_kernel(&ram, cpu);
+        self.arch.current_task(self.reader.as_mut()?, &ram.through(paging), bias?, cpu)
+    }
+
+    /// The addresses at which a write changes which task is running, or the name of `task`.
+    pub(crate) fn task_places(&self, task: &Task) -> [Range<u64>; 2] {
+        let (Some(reader), Some(bias)) = (&self.reader, self.guest.known_bias()) else {
+            return Default::default();
+        };
+        let pointer = self.arch.per_cpu_base().and_then(|base| reader.task_pointer(bias, base));
+        [(pointer, 8), (reader.name_address(task), task.comm.len() as u64)]
+            .map(|(start, length)| start.map_or(0..0, |it| it.0..it.0.saturating_add(length)))
+    }
+
+    /// Page tables that map the kernel, and how far that has moved.
+    #[inline]
+    fn locate_kernel<C: Vcpu<Arch = A>>(
+        &self,
+        ram: &C::Memory,
+        cpu: &mut C,
+    ) -> (A::Paging, Option<u64>) {
+        let paging = cpu.paging();
+        let memory = ram.through(paging);
+        let bias = A::bias(self.guest, &memory, cpu);
+        match A::without_isolation(&paging) {
+            Some(whole) if !bias.is_some_and(|bias| self.maps_kernel(&memory, bias)) => {
+                (whole, A::bias(self.guest, &ram.through(whole), cpu))
+            }
+            _ => (paging, bias),
+        }
     }
 
     /// The Linux task whose record is at `address`.
@@ -170,19 +201,13 @@ impl<'a, A: Architecture> Capturer<'a, A> {
     ) -> bool {
         let (guest, ram, Position { registers, is_user }) = (self.guest, cpu.guest_memory(), *at);
         let leaf = Frame { address: A::ip(&registers), is_return: false };
-        let mut paging = cpu.paging();
-        let mut memory = ram.through(paging);
+        let mut memory = ram.through(cpu.paging());
         if !is_user && let Some(code) = A::special_code(guest, leaf.address, &memory, cpu) {
             sink.push(leaf, false, code, &memory);
             return false;
         }
-        let mut bias = A::bias(guest, &memory, cpu);
-        if let Some(whole) = A::without_isolation(&paging)
-            && !bias.is_some_and(|bias| self.maps_kernel(&memory, bias))
-        {
-            (paging, memory) = (whole, ram.through(whole));
-            bias = A::bias(guest, &memory, cpu);
-        }
+        let (paging, bias) = self.locate_kernel(&ram, cpu);
+        memory = ram.through(paging);
         let Some(bias) = bias else {
             sink.push(leaf, is_user, None, &memory);
             return false;

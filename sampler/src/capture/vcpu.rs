@@ -141,4 +141,9 @@ pub trait Architecture: Default {
         bias: u64,
         cpu: &mut impl Vcpu<Arch = Self>,
     ) -> Option<Task>;
+
+    /// Where the CPU's own variables were when its task was last read, if that is remembered.
+    fn per_cpu_base(&self) -> Option<VirtAddr> {
+        None
+    }
 }

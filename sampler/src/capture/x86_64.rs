@@ -116,4 +116,8 @@ impl Architecture for X86_64 {
             .or_else(|| if_kernel(cpu.register(X86Register::KernelGsBase)));
         reader.task(memory, bias, self.per_cpu_base?)
     }
+
+    fn per_cpu_base(&self) -> Option<VirtAddr> {
+        self.per_cpu_base
+    }
 }

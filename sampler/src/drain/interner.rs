@@ -17,7 +17,7 @@ use zerocopy::IntoBytes;
 
 use super::jit::{JitFunction, JitNames};
 use crate::capture::{Code, Guest, HostFunction, ObjectId, RawTask, guest_string};
-use crate::event::MAX_EVENTS;
+use crate::event::MAX_SOURCES;
 use crate::ring::{CodeId, MapPiece, PackedFrame, Page, RawFrame, RawSample, Visitor};
 
 /// When this many chains of callers are known by their hash, all are forgotten.
@@ -64,7 +64,7 @@ enum ObjectKey {
 pub(crate) struct Interner<'a> {
     guest: &'a Guest,
     /// For each event.
-    pub(crate) lost: [u64; MAX_EVENTS],
+    pub(crate) lost: [u64; MAX_SOURCES],
     batch: Batch,
     codes: FxHashMap<CodeId, (u32, Mapping)>,
     objects: Numbering<ObjectKey, { limits::OBJECTS }>,
@@ -86,7 +86,7 @@ impl<'a> Interner<'a> {
     pub(crate) fn new(guest: &'a Guest) -> Self {
         Self {
             guest,
-            lost: [0; MAX_EVENTS],
+            lost: [0; MAX_SOURCES],
             batch: Batch::default(),
             codes: FxHashMap::default(),
             objects: Numbering::default(),

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use tprof_profile::{EventTotals, Totals};
 use tprof_sys::Reading;
 
-use crate::event::MAX_EVENTS;
+use crate::event::MAX_SOURCES;
 
 /// A total with one writer.
 #[derive(Default)]
@@ -45,7 +45,6 @@ impl EventTally {
 }
 
 /// On a cache line of its own, so that vCPUs don't contend.
-#[derive(Default)]
 #[repr(align(64))]
 pub(crate) struct Tally {
     pub(crate) running_ns: Total,
@@ -57,7 +56,25 @@ pub(crate) struct Tally {
     pub(crate) slow_sampling_ns: Total,
     /// The last `StealTime::slowdown`. The drain thread sets it.
     pub(crate) slowdown: Total,
-    pub(crate) events: [EventTally; MAX_EVENTS],
+    pub(crate) events: [EventTally; MAX_SOURCES],
+}
+
+impl Default for Tally {
+    fn default() -> Self {
+        let [running_ns, idle_ns, vmm_ns, waiting_ns, sampling_ns, slow_sampling_ns, slowdown] =
+            Default::default();
+        let events = std::array::from_fn(|_| EventTally::default());
+        Self {
+            running_ns,
+            idle_ns,
+            vmm_ns,
+            waiting_ns,
+            sampling_ns,
+            slow_sampling_ns,
+            slowdown,
+            events,
+        }
+    }
 }
 
 impl Tally {

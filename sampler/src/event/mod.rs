@@ -29,6 +29,8 @@ use self::cpu::Cpu;
 
 /// The most events in one run.
 pub const MAX_EVENTS: usize = 16;
+/// The same, with what exact events count apart.
+pub(crate) const MAX_SOURCES: usize = MAX_EVENTS * (1 + tprof_profile::Apart::ALL.len());
 /// The largest period or scale.
 pub const MAX_PERIOD: u64 = 1 << 60;
 

@@ -97,6 +97,11 @@ pub(crate) struct Writer {
 }
 
 impl Writer {
+    /// Whether there was no room for what names a frame of the sample.
+    pub(crate) fn lacks_code(&self) -> bool {
+        self.lacks_code
+    }
+
     pub(crate) fn begin(&mut self, time_ns: u64, event: usize) {
         let event = event.try_into().unwrap_or_default();
         let mut frames = std::mem::take(&mut self.sample.frames);

@@ -84,6 +84,11 @@ impl PackedFrame {
         Self([self.0[0], self.0[1] & FLAGS | code.0])
     }
 
+    /// Another instruction in the same code.
+    pub(crate) fn moved_to(self, address: u64) -> Self {
+        Self([address, self.0[1]])
+    }
+
     /// A return address in the same code.
     pub(crate) fn returning_to(self, address: VirtAddr) -> Self {
         Self([address.0, self.0[1] | IS_RETURN])

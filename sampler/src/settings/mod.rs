@@ -6,6 +6,7 @@ mod hook;
 use std::num::NonZeroU64;
 
 use serde::{Deserialize, Serialize};
+use tprof_profile::Apart;
 
 pub(crate) use self::functions::Functions;
 pub use self::hook::Trigger;
@@ -33,9 +34,11 @@ pub struct Settings {
     pub counts_only: bool,
     /// Whether, with `counts_only`, one-frame samples are to tell each task's part of the totals.
     pub by_task: bool,
-    /// Whether instructions, cycles and branches are counted by stepping the guest.
+    /// Whether instructions, cycles and branches are counted by seeing each one.
     pub exact: bool,
-    /// The function outside of which nothing is stepped. It needs `exact`.
+    /// Whether the guest is a Linux that runs one command, whose exact counts are to be its own.
+    pub is_of_command: bool,
+    /// The function outside of which nothing is counted. It needs `exact`.
     pub within: Option<String>,
     /// The function whose first entry is [`Trigger::Start`].
     pub start_on: Option<String>,
@@ -60,6 +63,7 @@ impl Settings {
             counts_only: false,
             by_task: false,
             exact: false,
+            is_of_command: false,
             within: None,
             start_on: None,
             stop_on: None,
@@ -85,6 +89,22 @@ impl Settings {
             }
             _ => Ok(()),
         }
+    }
+
+    /// What each exact event leaves to an event of its own. `within` asks for a function, whichever
+    /// task runs it.
+    pub(crate) fn counted_apart(&self) -> Vec<Apart> {
+        match (self.exact && self.is_of_command, &self.within) {
+            (false, _) => Vec::new(),
+            (true, Some(_)) => vec![Apart::Interrupts],
+            (true, None) => Apart::ALL.into(),
+        }
+    }
+
+    /// Whether an event can come only from the host's PMU, which sees only what KVM runs.
+    pub fn needs_host_pmu(&self) -> bool {
+        let is_exact = |event: &Event| self.exact && event.retired().is_some();
+        self.events.iter().any(|it| it.measure == Measure::Occurrences && !is_exact(it))
     }
 
     /// The event that makes this a profile of calls.

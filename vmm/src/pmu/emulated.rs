@@ -7,7 +7,7 @@ use super::host_clock::HostClock;
 use super::{Clock, Emulation, ExactClock, ExitCause, Source, TimeClock};
 use crate::arch::pmu::PmuState;
 use crate::error::Doing;
-use crate::{Client, Cpu, Error, PmuUsage, Site, Step};
+use crate::{Client, Counts, Cpu, Error, PmuUsage, Site};
 
 pub(crate) struct EmulatedPmu<'a> {
     pub(crate) emulation: &'a Emulation,
@@ -55,9 +55,9 @@ impl<'a> EmulatedPmu<'a> {
         self.emulation.is_exact() && self.model.is_counting()
     }
 
-    pub(crate) fn retire(&mut self, step: &Step) {
+    pub(crate) fn retire(&mut self, counts: &Counts) {
         if self.emulation.is_exact() {
-            self.count_step(step);
+            self.count_retired(counts);
         }
     }
 

@@ -96,6 +96,11 @@ fn vcpu(opens_counters: bool) -> Vec<Call> {
     list.extend(requests::THIS_VCPU.map(ioctl));
     list.extend(requests::PERF.map(ioctl));
     list.push(ioctl(requests::KVM_IRQ_LINE));
+    // Only such a KVM has shadow page tables that the interpreter must make it drop.
+    #[cfg(target_arch = "x86_64")]
+    if !crate::has_hardware_virtualization() {
+        list.push(ioctl(requests::KVM_SET_USER_MEMORY_REGION));
+    }
     list.extend(calls!(timer_settime timer_delete timerfd_settime));
     // Disks, and KVM's statistics.
     list.extend(calls!(pread64 pwrite64 fdatasync));

@@ -13,6 +13,10 @@ pub(super) const KVM_DRIVER: u32 = KVMIO << 8;
 pub(super) const KVM_RUN: c_ulong = kvm::<()>(_IOC_NONE, 0x80);
 pub(super) const KVM_IRQ_LINE: c_ulong = kvm::<kvm_irq_level>(_IOC_WRITE, 0x61);
 
+#[cfg(target_arch = "x86_64")]
+pub(super) const KVM_SET_USER_MEMORY_REGION: c_ulong =
+    kvm::<kvm_bindings::kvm_userspace_memory_region>(_IOC_WRITE, 0x46);
+
 pub(super) const PERF: [u32; 3] = [perf::PERIOD, perf::ENABLE, perf::DISABLE];
 
 pub(super) const ANY_VCPU: [c_ulong; 2] = [
@@ -21,9 +25,10 @@ pub(super) const ANY_VCPU: [c_ulong; 2] = [
 ];
 
 #[cfg(target_arch = "x86_64")]
-pub(super) const THIS_VCPU: [c_ulong; 14] = {
+pub(super) const THIS_VCPU: [c_ulong; 18] = {
     use kvm_bindings::{
-        kvm_irqchip, kvm_lapic_state, kvm_msi, kvm_msrs, kvm_regs, kvm_sregs, kvm_vcpu_events,
+        kvm_debugregs, kvm_irqchip, kvm_lapic_state, kvm_msi, kvm_msrs, kvm_regs, kvm_sregs,
+        kvm_vcpu_events, kvm_xcrs, kvm_xsave,
     };
     [
         kvm::<kvm_msrs>(_IOC_READ | _IOC_WRITE, 0x88), // KVM_GET_MSRS
@@ -37,6 +42,10 @@ pub(super) const THIS_VCPU: [c_ulong; 14] = {
         kvm::<()>(_IOC_NONE, 0x9a),                    // KVM_NMI
         kvm::<kvm_vcpu_events>(_IOC_READ, 0x9f),       // KVM_GET_VCPU_EVENTS
         kvm::<kvm_vcpu_events>(_IOC_WRITE, 0xa0),      // KVM_SET_VCPU_EVENTS
+        kvm::<kvm_debugregs>(_IOC_READ, 0xa1),         // KVM_GET_DEBUGREGS
+        kvm::<kvm_xsave>(_IOC_READ, 0xa4),             // KVM_GET_XSAVE
+        kvm::<kvm_xsave>(_IOC_WRITE, 0xa5),            // KVM_SET_XSAVE
+        kvm::<kvm_xcrs>(_IOC_READ, 0xa6),              // KVM_GET_XCRS
         kvm::<kvm_msi>(_IOC_WRITE, 0xa5),              // KVM_SIGNAL_MSI
         kvm::<kvm_irqchip>(_IOC_READ | _IOC_WRITE, 0x62), // KVM_GET_IRQCHIP
         kvm::<kvm_irqchip>(_IOC_READ, 0x63),           // KVM_SET_IRQCHIP

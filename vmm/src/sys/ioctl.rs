@@ -38,6 +38,14 @@ pub(super) fn unblock_signals_in_guest(vcpu: std::os::fd::RawFd, unblock: bool) 
     check(unsafe { ioctl_with_ptr(&vcpu, KVM_SET_SIGNAL_MASK(), mask) })
 }
 
+/// Sets a vCPU's XSAVE area.
+#[cfg(target_arch = "x86_64")]
+pub(crate) fn set_xsave(vcpu: &VcpuFd, area: &kvm_bindings::kvm_xsave) -> io::Result<()> {
+    // SAFETY: KVM reads more than a `kvm_xsave` only for states that a process must ask for with
+    // arch_prctl, which we never do.
+    Ok(unsafe { vcpu.set_xsave(area) }?)
+}
+
 /// Runs a guest of our own until it exits, whatever signals come, and gives `read` the exit.
 pub(crate) fn run_until_exit<T>(
     vcpu: &mut VcpuFd,
@@ -69,19 +77,24 @@ pub(crate) struct Vm {
 
 impl Vm {
     pub(crate) fn new(fd: VmFd, ram: Ram) -> Result<Self, Error> {
-        for (slot, bank) in (0..).zip(ram.mmap().iter()) {
+        let this = Self { fd, ram, irqs: Mutex::default() };
+        this.set_banks(true).doing("give the guest its memory").map(|()| this)
+    }
+
+    fn set_banks(&self, are_present: bool) -> Result<(), kvm_ioctls::Error> {
+        for (slot, bank) in (0..).zip(self.ram.mmap().iter()) {
             let region = kvm_userspace_memory_region {
                 slot,
                 flags: 0,
                 guest_phys_addr: bank.start_addr().0,
-                memory_size: bank.len(),
+                memory_size: if are_present { bank.len() } else { 0 },
                 userspace_addr: bank.as_ptr() as u64,
             };
             // SAFETY: the banks are disjoint mappings. They outlive the guest, because this value
             // and each `Cpu` hold a clone of `ram`.
-            unsafe { fd.set_user_memory_region(region) }.doing("give the guest its memory")?;
+            unsafe { self.fd.set_user_memory_region(region) }?;
         }
-        Ok(Self { fd, ram, irqs: Mutex::default() })
+        Ok(())
     }
 
     pub(crate) fn ram(&self) -> &Ram {
@@ -115,6 +128,11 @@ impl Vm {
 
 #[cfg(target_arch = "x86_64")]
 impl Vm {
+    /// Makes KVM forget its copies of the guest's page tables. No vCPU may be running.
+    pub(crate) fn drop_shadow_tables(&self) -> Result<(), kvm_ioctls::Error> {
+        self.set_banks(false).and_then(|()| self.set_banks(true))
+    }
+
     /// Sends a message-signalled interrupt, which has likewise arrived when this returns.
     pub(crate) fn send_msi(&self, message: kvm_bindings::kvm_msi) -> io::Result<()> {
         let _guard = self.hold_irqs();

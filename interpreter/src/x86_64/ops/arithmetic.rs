@@ -116,7 +116,8 @@ fn multiply_wide(it: &mut Operands) -> Option<()> {
 #[inline(always)]
 fn multiply_wide_signed(it: &mut Operands) -> Option<()> {
     let size = it.size();
-    let product = i128::from(signed(it.target()?, size)) * i128::from(signed(it.register(RAX), size));
+    let product =
+        i128::from(signed(it.target()?, size)) * i128::from(signed(it.register(RAX), size));
     set_product(it, product.cast_unsigned(), !fits(product, size))
 }
 

@@ -15,7 +15,8 @@ impl<F: Fn(&mut Operands, u64) -> Option<u64>> Elements for F {}
 
 pub(super) fn handler(it: &Instruction, op: &mut Op) -> Option<Handler> {
     use Mnemonic::*;
-    let is_plain = |kind| matches!(kind, OpKind::Register | OpKind::MemorySegRSI | OpKind::MemoryESRDI);
+    let is_plain =
+        |kind| matches!(kind, OpKind::Register | OpKind::MemorySegRSI | OpKind::MemoryESRDI);
     if !it.op_kinds().all(is_plain) || matches!(it.segment_prefix(), Register::FS | Register::GS) {
         return None;
     }

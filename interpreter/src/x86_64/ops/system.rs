@@ -6,8 +6,8 @@ use crate::x86_64::flags::ARITHMETIC;
 use crate::x86_64::op::{End, Handler, Op, handler};
 use crate::x86_64::operands::Operands;
 use crate::x86_64::state::{
-    AC, CR4_FSGSBASE, CR4_SMAP, CR4_TSD, CS, Control, DF, EFER_SCE, FS_BASE, GS_BASE, IF, IOPL, R11,
-    RAX, RCX, RDX, SS, TF,
+    AC, CR4_FSGSBASE, CR4_SMAP, CR4_TSD, CS, Control, DF, EFER_SCE, FS_BASE, GS_BASE, IF, IOPL,
+    R11, RAX, RCX, RDX, SS, TF,
 };
 use crate::x86_64::{Exit, Msrs, Need};
 

@@ -64,7 +64,9 @@ pub(super) fn handler(it: &Instruction, op: &mut Op) -> Option<Handler> {
         Movq | Vmovq => lanes!(|_, b, _| b & LOW_WORD),
         Movlps | Movlpd | Vmovlps | Vmovlpd if !is_vector(0) => handler!(rare, form, mov),
         Movhps | Movhpd | Vmovhps | Vmovhpd if !is_vector(0) => handler!(rare, form, store_high),
-        Movlps | Movlpd | Vmovlps | Vmovlpd | Movsd => lanes!(|a, b, _| a & !LOW_WORD | b & LOW_WORD),
+        Movlps | Movlpd | Vmovlps | Vmovlpd | Movsd => {
+            lanes!(|a, b, _| a & !LOW_WORD | b & LOW_WORD)
+        }
         Movhps | Movhpd | Vmovhps | Vmovhpd | Movlhps => lanes!(|a, b, _| a & LOW_WORD | b << 64),
         Movhlps => lanes!(|a, b, _| a & !LOW_WORD | b >> 64),
         Pxor | Xorps | Xorpd | Vpxor | Vxorps | Vxorpd => lanes!(|a, b, _| a ^ b),

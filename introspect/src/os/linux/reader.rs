@@ -75,7 +75,17 @@ impl Reader {
         self.layout.tasks.as_mut()?.current(memory, bias, per_cpu_base)
     }
 
-    /// The same, where a register says that its `task_struct` is at `address`.
+    /// Where that CPU keeps the address of its running task.
+    pub fn task_pointer(&self, bias: u64, per_cpu_base: VirtAddr) -> Option<VirtAddr> {
+        Some(self.layout.tasks.as_ref()?.current.address(bias, per_cpu_base))
+    }
+
+    /// Where the name of `task` is.
+    pub fn name_address(&self, task: &Task) -> Option<VirtAddr> {
+        Some(task.address + self.layout.tasks.as_ref()?.offsets.comm)
+    }
+
+    /// The running task, where a register says that its `task_struct` is at `address`.
     pub fn running_task(
         &mut self,
         memory: &impl VirtualMemory,

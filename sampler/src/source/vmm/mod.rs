@@ -23,11 +23,11 @@ use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 
 use tprof_machine::Cpu;
-use tprof_profile::Totals;
+use tprof_profile::{Apart, Totals};
 use tprof_sys::CoreKind;
 
 use self::breakpoints::Hooks;
-use self::exact::SuspendedScopes;
+use self::exact::{SuspendedScopes, WaitingTasks};
 pub use self::vcpu_sampler::VcpuSampler;
 use crate::capture::{self, Guest};
 use crate::drain::{Collector, Output};
@@ -45,6 +45,9 @@ pub struct Sampler {
     hooks: Hooks,
     functions: Functions,
     suspended: SuspendedScopes,
+    /// What exact events count apart.
+    apart: Vec<Apart>,
+    waiting: WaitingTasks,
     cores: Option<CoreKind>,
     notices: Vec<String>,
 }
@@ -81,6 +84,10 @@ impl Sampler {
             sources.push(source);
             notices.extend(notice);
         }
+        let apart = settings.counted_apart();
+        let exact = sources.iter().filter(|it| it.retired.is_some());
+        let parts: Vec<_> = exact.flat_map(|it| apart.iter().map(|&kind| it.part(kind))).collect();
+        sources.extend(parts);
         let on_pmu =
             |it: &EventSource| it.counter_period.is_some() && !it.event.counter.is_software();
         let cores = if sources.iter().any(on_pmu) { cores } else { None };
@@ -91,6 +98,8 @@ impl Sampler {
             hooks: Hooks::new(&settings.hooks),
             functions: settings.functions,
             suspended: SuspendedScopes::new(),
+            waiting: WaitingTasks::new(!apart.is_empty()),
+            apart,
             cores,
             notices,
         })

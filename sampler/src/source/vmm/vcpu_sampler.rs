@@ -4,7 +4,7 @@ use std::io;
 
 use tprof_introspect::memory::VirtAddr;
 use tprof_introspect::unwind::Frame;
-use tprof_machine::{Cpu, Exit, Observer, Site, Step};
+use tprof_machine::{Block, Counts, Cpu, Diversion, Exit, Interest, LazyCpu, Observer, Site};
 use tprof_sys::{Kick, Kicks, monotonic_ns};
 
 use super::arch::{self, Registers};
@@ -12,7 +12,7 @@ use super::breakpoints::Breakpoints;
 use super::clock::{Timer, VcpuClock};
 use super::cpu::Context;
 use super::event_state::{EventState, open_counters};
-use super::exact::Stepper;
+use super::exact::{ExactCounter, LazyContext};
 use super::perf_ring::PerfRingReader;
 use super::{Capturer, Position, Sampler};
 use crate::capture::{Code, FrameSink};
@@ -39,7 +39,7 @@ pub struct VcpuSampler<'a> {
     clock: VcpuClock<'a>,
     perf_rings: Option<PerfRingReader<'a>>,
     on: bool,
-    stepper: Option<Stepper<'a>>,
+    exact: Option<ExactCounter<'a>>,
     breakpoints: Breakpoints<'a>,
     trigger: Option<Trigger>,
 }
@@ -49,7 +49,8 @@ impl<'a> VcpuSampler<'a> {
         let (ring, tally) = sampler.collector.take_vcpu(index)?;
         let mut kicks = Kick::spare();
         let clock = VcpuClock::new(kicks.next().ok_or(io::ErrorKind::NotFound)?, tally)?;
-        let sources = sampler.collector.sources.iter().zip(&tally.events).zip(kicks);
+        let sources = sampler.collector.sources.iter().take_while(|it| it.apart.is_none());
+        let sources = sources.zip(&tally.events).zip(kicks);
         let events =
             sources.map(|((source, tally), kick)| EventState::new(source, tally, kick, cpu));
         let mut events = events.collect::<io::Result<Vec<_>>>()?;
@@ -71,7 +72,7 @@ impl<'a> VcpuSampler<'a> {
             clock,
             perf_rings,
             on: false,
-            stepper: Stepper::new(sampler, tally, index),
+            exact: ExactCounter::new(sampler, tally, index),
             breakpoints: Breakpoints::new(&sampler.hooks, &sampler.collector.guest),
             trigger: None,
         };
@@ -102,8 +103,8 @@ impl<'a> VcpuSampler<'a> {
             timer.restart(&self.clock, 0);
         }
         self.set_alarm();
-        if !on && let Some(stepper) = &mut self.stepper {
-            stepper.stop(&mut self.ring);
+        if !on && let Some(exact) = &mut self.exact {
+            exact.stop(&mut self.ring);
         }
     }
 
@@ -199,8 +200,8 @@ impl<'a> VcpuSampler<'a> {
         for event in self.events.iter_mut().filter(|event| !event.has_ring()) {
             event.update(state, time_ns, &self.clock);
         }
-        if let Some(stepper) = &mut self.stepper {
-            stepper.tick(now, &mut self.ring);
+        if let Some(exact) = &mut self.exact {
+            exact.tick(now, &mut self.ring);
         }
     }
 
@@ -277,10 +278,13 @@ impl<'a> VcpuSampler<'a> {
         self.clock.exclude(monotonic_ns() - now);
     }
 
-    fn with_stepper(&mut self, cpu: &mut Cpu, act: impl FnOnce(&mut Stepper<'a>, &mut Context)) {
-        if let Some(stepper) = &mut self.stepper {
-            act(stepper, &mut Context { cpu, capturer: &mut self.capturer, ring: &mut self.ring });
-        }
+    fn with_exact<T: Default>(
+        &mut self,
+        cpu: &mut Cpu,
+        act: impl FnOnce(&mut ExactCounter<'a>, &mut Context) -> T,
+    ) -> T {
+        let mut context = Context { cpu, capturer: &mut self.capturer, ring: &mut self.ring };
+        self.exact.as_mut().map(|exact| act(exact, &mut context)).unwrap_or_default()
     }
 
     /// The `exit` becomes the leaf, over the code that caused it.
@@ -341,15 +345,26 @@ impl Observer for VcpuSampler<'_> {
     }
 
     fn wants_steps(&self) -> bool {
-        self.stepper.as_ref().is_some_and(Stepper::is_active) && self.sampler.collector.is_on()
+        self.exact.as_ref().is_some_and(ExactCounter::is_active) && self.sampler.collector.is_on()
     }
 
-    fn stepped(&mut self, step: &Step, cpu: &mut Cpu) {
-        self.with_stepper(cpu, |stepper, context| stepper.step(step, context));
+    fn before_steps(&mut self, cpu: &mut Cpu) -> Interest {
+        self.with_exact(cpu, ExactCounter::before_steps)
     }
 
-    fn diverted(&mut self, cpu: &mut Cpu) {
-        self.with_stepper(cpu, Stepper::divert);
+    fn ran(&mut self, block: &Block, cpu: &mut LazyCpu<'_>) -> bool {
+        let mut context = LazyContext { cpu, capturer: &mut self.capturer, ring: &mut self.ring };
+        self.exact.as_mut().is_none_or(|exact| exact.ran(block, &mut context))
+    }
+
+    fn counted(&mut self, counts: &Counts) {
+        if let Some(exact) = &mut self.exact {
+            exact.count(counts);
+        }
+    }
+
+    fn diverted(&mut self, why: Diversion, cpu: &mut Cpu) {
+        self.with_exact(cpu, |exact, context| exact.divert(why, context));
     }
 
     fn breakpoints(&mut self, cpu: &mut Cpu) -> &[VirtAddr] {
@@ -373,9 +388,9 @@ impl Observer for VcpuSampler<'_> {
                 _ if !self.on => {}
                 Purpose::Event(index) => self.on_hit(index, entry.start + bias, cpu),
                 Purpose::Within => {
-                    self.with_stepper(cpu, |it, context| it.enter(entry, bias, context))
+                    self.with_exact(cpu, |it, context| it.enter(entry, bias, context))
                 }
-                Purpose::Resume => self.with_stepper(cpu, Stepper::resume),
+                Purpose::Resume => self.with_exact(cpu, ExactCounter::resume),
                 Purpose::Trigger(_) => {}
             }
         }
@@ -391,8 +406,8 @@ impl Drop for VcpuSampler<'_> {
     fn drop(&mut self) {
         self.switch(false);
         // A step may have retired after sampling was switched off.
-        if let Some(stepper) = &mut self.stepper {
-            stepper.stop(&mut self.ring);
+        if let Some(exact) = &mut self.exact {
+            exact.stop(&mut self.ring);
         }
     }
 }

@@ -20,7 +20,9 @@ use crate::{Ram, Snapshot};
 
 const RESET_VECTOR: VirtAddr = VirtAddr(0xffff_fff0);
 const HLT: u8 = 0xf4;
-const KERNEL_GS_BASE: u32 = 0xc000_0102;
+/// The flags that SYSCALL clears.
+pub(crate) const FMASK: u32 = 0xc000_0084;
+pub(crate) const KERNEL_GS_BASE: u32 = 0xc000_0102;
 const TSS_BUSY: u8 = 1 << 1;
 const EFER_SCE: u64 = 1;
 const EFER_LMA: u64 = 1 << 10;
@@ -157,8 +159,15 @@ impl Cpu {
     }
 
     pub(crate) fn read_msr(&self, index: u32) -> Option<u64> {
-        let mut msrs = Msrs::from_entries(&[kvm_msr_entry { index, ..Default::default() }]).ok()?;
-        (self.fd.get_msrs(&mut msrs) == Ok(1)).then(|| msrs.as_slice()[0].data)
+        self.read_msrs([index])[0]
+    }
+
+    /// KVM stops at the first that it lacks.
+    pub(crate) fn read_msrs<const N: usize>(&self, indices: [u32; N]) -> [Option<u64>; N] {
+        let entries = indices.map(|index| kvm_msr_entry { index, ..Default::default() });
+        let Ok(mut msrs) = Msrs::from_entries(&entries) else { return [None; N] };
+        let count = self.fd.get_msrs(&mut msrs).unwrap_or(0);
+        std::array::from_fn(|at| (at < count).then(|| msrs.as_slice()[at].data))
     }
 
     pub(crate) fn write_msr(&self, index: u32, data: u64) -> Option<()> {

@@ -1,6 +1,6 @@
 //! What stepping and traps must know of an instruction.
 
-use iced_x86::{CpuidFeature, Decoder, DecoderOptions, FlowControl, Mnemonic, OpKind, Register};
+use iced_x86::{CpuidFeature, Decoder, DecoderOptions, Mnemonic, OpKind, Register};
 use tprof_introspect::memory::VirtAddr;
 
 use crate::{Cpu, Flow};
@@ -106,55 +106,14 @@ impl Instruction {
         let is_old =
             |it: &_| matches!(it, INTEL8086 | INTEL186 | INTEL386 | X64 | CMOV | MULTIBYTENOP);
         matches!(self.kind(), Kind::Plain | Kind::Nop)
-            && !matches!(self.flow(0, false), Flow::Enter | Flow::Leave | Flow::Far)
+            && !self.flow(0, false).is_far()
             && !self.0.is_privileged()
             && self.0.cpuid_features().iter().all(is_old)
     }
 
     /// `rflags` are those that it ran with, and `has_branched` says that it did not go straight on.
     pub(crate) fn flow(&self, rflags: u64, has_branched: bool) -> Flow {
-        use Mnemonic::*;
-        let it = &self.0;
-        if it.flow_control() == FlowControl::Next {
-            return Flow::Straight;
-        }
-        let is_far = it.is_jmp_far()
-            || it.is_jmp_far_indirect()
-            || it.is_call_far()
-            || it.is_call_far_indirect();
-        match it.mnemonic() {
-            Syscall | Sysenter | Int | Int1 | Int3 => Flow::Enter,
-            Sysret | Sysretq | Sysexit | Sysexitq | Iret | Iretd | Iretq => Flow::Leave,
-            Retf => Flow::Far,
-            _ if is_far => Flow::Far,
-            Call => Flow::Call,
-            Ret => Flow::Return,
-            Jmp => Flow::Jump,
-            _ if it.flow_control() == FlowControl::ConditionalBranch => {
-                Flow::Conditional { taken: has_branched || self.jcc_holds(rflags) }
-            }
-            _ => Flow::Straight,
-        }
-    }
-
-    /// A branch to the next instruction shows only in the flags whether it was taken.
-    fn jcc_holds(&self, rflags: u64) -> bool {
-        use iced_x86::ConditionCode as Cc;
-        let [carry, parity, zero, sign, overflow] = [0, 2, 6, 7, 11].map(|n| rflags >> n & 1 != 0);
-        let (below_or_equal, less) = (carry || zero, sign != overflow);
-        let conditions = [
-            (Cc::o, Cc::no, overflow),
-            (Cc::b, Cc::ae, carry),
-            (Cc::e, Cc::ne, zero),
-            (Cc::be, Cc::a, below_or_equal),
-            (Cc::s, Cc::ns, sign),
-            (Cc::p, Cc::np, parity),
-            (Cc::l, Cc::ge, less),
-            (Cc::le, Cc::g, less || zero),
-        ];
-        let code = self.0.condition_code();
-        self.0.is_jcc_short_or_near()
-            && conditions.iter().any(|&(set, clear, is)| code == if is { set } else { clear })
+        tprof_interpreter::x86_64::flow(&self.0, rflags, has_branched)
     }
 }
 
@@ -178,10 +137,10 @@ mod tests {
     fn a_branch_to_the_next_instruction_is_judged_by_the_flags() {
         let (zero, sign) = (1 << 6, 1 << 7);
         let taken = |opcode, flags| decode(&[opcode, 0]).flow(flags, false);
-        assert_eq!(taken(0x74, zero), Flow::Conditional { taken: true }); // je
-        assert_eq!(taken(0x75, zero), Flow::Conditional { taken: false }); // jne
-        assert_eq!(taken(0x7c, sign), Flow::Conditional { taken: true }); // jl
-        assert_eq!(taken(0x7f, sign), Flow::Conditional { taken: false }); // jg
+        assert_eq!(taken(0x74, zero), Flow::Taken); // je
+        assert_eq!(taken(0x75, zero), Flow::NotTaken); // jne
+        assert_eq!(taken(0x7c, sign), Flow::Taken); // jl
+        assert_eq!(taken(0x7f, sign), Flow::NotTaken); // jg
     }
 
     #[test]

@@ -32,7 +32,6 @@ pub(crate) use perf::guest_interrupt_pc;
 pub use perf::ring_tells_mode;
 pub(crate) use request::Request;
 pub(crate) use tprof_introspect::paging::x86_64::AddressSpace;
-pub use tprof_introspect::unwind::x86_64::Registers;
 pub(crate) use trap::Traps;
 pub use vm::MAX_CPUS;
 pub(crate) use vm::{NEEDED_CAPS, clock_hz, create};

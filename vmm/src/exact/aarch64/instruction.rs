@@ -27,9 +27,7 @@ impl Instruction {
     /// `has_branched` says that it did not go straight on.
     pub(super) fn flow(self, has_branched: bool) -> Flow {
         match self.0 {
-            _ if self.condition_target(VirtAddr(0)).is_some() => {
-                Flow::Conditional { taken: has_branched }
-            }
+            _ if self.condition_target(VirtAddr(0)).is_some() => Flow::conditional(has_branched),
             _ if self.is(0xfc00_0000, 0x1400_0000) => Flow::Jump,
             _ if self.is(0xfc00_0000, 0x9400_0000) => Flow::Call,
             _ if self.is(0xffe0_001f, 0xd400_0001) => Flow::Enter,

@@ -11,6 +11,7 @@ mod instruction;
 mod sequence;
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::thread;
 
 use kvm_bindings::{KVM_EXIT_DEBUG, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, kvm_guest_debug};
@@ -18,13 +19,15 @@ use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 
 use self::instruction::{Instruction, LENGTH, MaskUse};
 use self::sequence::Sequence;
-use super::{InterruptGate, LastInstruction, STARTUP_POLL, StepOutcome};
+use super::{BlockHook, Diversion, InterruptGate, LastInstruction, STARTUP_POLL, StepOutcome};
 use crate::arch::Registers;
 use crate::arch::aarch64::debug::{Hit, with_breakpoints};
 use crate::arch::aarch64::register::{Register, pstate};
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::{Cpu, Error, Flow, Step};
+use crate::pause::VcpuThread;
+use crate::sys::ioctl::Vm;
+use crate::{Block, Counts, Cpu, Error, Flow};
 
 /// The most instructions that one entry retires.
 pub(crate) const MAX_STEPS: usize = sequence::MAX_INSTRUCTIONS;
@@ -53,9 +56,12 @@ impl Plan {
         self.address() + LENGTH
     }
 
-    fn step(&self, address: VirtAddr, flow: Flow) -> Step {
-        let registers = Registers { ip: address.0, ..self.registers };
-        Step { registers, next: address + LENGTH, is_user: self.is_user, flow }
+    /// The instruction at `address`, having retired and left `cpu` as it is.
+    fn step(&self, address: VirtAddr, flow: Flow, cpu: &mut Cpu) -> Block {
+        let instruction =
+            crate::Instruction { address: address.0, next: (address + LENGTH).0, flow };
+        let after = cpu.registers();
+        Block::single(instruction, self.is_user, after.ip, [self.registers.sp, after.sp])
     }
 }
 
@@ -75,7 +81,7 @@ pub(crate) struct Stepper<'a> {
 }
 
 impl<'a> Stepper<'a> {
-    pub(crate) fn new(_: &'a Shared) -> Self {
+    pub(crate) fn new(_: &'a Vm, _: &'a Shared, _interprets: bool) -> Self {
         Self::default()
     }
 
@@ -99,12 +105,32 @@ impl<'a> Stepper<'a> {
         self.has_overflow = level;
     }
 
-    /// Makes the next entry a step if that is `wanted`, or needed.
-    pub(crate) fn before_entry(&mut self, wanted: bool, cpu: &mut Cpu) -> Result<(), Error> {
-        if !std::mem::replace(&mut self.is_counting, wanted) {
-            self.gate = InterruptGate::new(LastInstruction::Other);
+    /// Says whether the instructions that run next are to be counted.
+    pub(crate) fn count(&mut self, on: bool, _: &mut Cpu) {
+        if !std::mem::replace(&mut self.is_counting, on) {
+            self.gate = InterruptGate::default();
         }
-        if !wanted && !self.is_at_breakpoint {
+    }
+
+    /// Arm has no interpreter.
+    pub(crate) fn may_interpret(&self, _: &mut Cpu) -> bool {
+        false
+    }
+
+    pub(crate) fn interpret(
+        &mut self,
+        _limit: u64,
+        _watches: &[Range<u64>; 2],
+        _: &VcpuThread,
+        _: &mut Cpu,
+        _: Option<BlockHook<'_>>,
+    ) -> Result<Option<Counts>, Error> {
+        Ok(None)
+    }
+
+    /// Makes the next entry a step if instructions are being counted, or a breakpoint needs one.
+    pub(crate) fn before_entry(&mut self, cpu: &mut Cpu) -> Result<(), Error> {
+        if !self.is_counting && !self.is_at_breakpoint {
             return self.apply(cpu.debug, cpu);
         }
         if !self.has_started && !self.is_at_breakpoint {
@@ -176,7 +202,7 @@ impl<'a> Stepper<'a> {
         match (plan.sequence, exception) {
             (Some(sequence), _) => retire_sequence(&plan, sequence, exception, &mut outcome, cpu),
             (None, Some((_, back))) if back == plan.address() => {}
-            (None, Some(_)) => outcome.steps[0] = Some(plan.step(plan.address(), Flow::Enter)),
+            (None, Some(_)) => outcome.steps[0] = Some(plan.step(plan.address(), Flow::Enter, cpu)),
             (None, None) => outcome.steps[0] = retire(&plan, has_stepped, cpu)?,
         }
         let has_retired = outcome.steps[0].is_some();
@@ -185,14 +211,16 @@ impl<'a> Stepper<'a> {
         self.is_at_breakpoint &= !has_retired && exception.is_none();
         if has_retired {
             let spins = plan.instruction.spins();
-            self.gate.retired(if spins { LastInstruction::Spin } else { LastInstruction::Other });
+            self.gate
+                .retired(1, if spins { LastInstruction::Spin } else { LastInstruction::Other });
         }
         // A kernel waits with interrupts masked, and takes the one that woke it a little later.
         if has_retired && plan.instruction.is_wfi() {
             self.gate.expect(0);
         }
         if let Some((kind, _)) = exception {
-            outcome.is_diverted = !has_retired || plan.sequence.is_some();
+            let why = if kind == SYNCHRONOUS { Diversion::Fault } else { Diversion::Interrupt };
+            outcome.diversion = (!has_retired || plan.sequence.is_some()).then_some(why);
             if kind != SYNCHRONOUS {
                 self.gate.diverted(|_| true);
             }
@@ -220,7 +248,7 @@ fn exception(plan: &Plan, cpu: &mut Cpu) -> Option<(u64, VirtAddr)> {
 }
 
 /// The planned instruction, if it has retired with no exception.
-fn retire(plan: &Plan, has_stepped: bool, cpu: &mut Cpu) -> Result<Option<Step>, Error> {
+fn retire(plan: &Plan, has_stepped: bool, cpu: &mut Cpu) -> Result<Option<Block>, Error> {
     let ip = cpu.ip();
     if !has_stepped && ip == plan.address() {
         return Ok(None);
@@ -229,7 +257,7 @@ fn retire(plan: &Plan, has_stepped: bool, cpu: &mut Cpu) -> Result<Option<Step>,
         Flow::Straight if ip != plan.next() => {
             Err(Error::Step(ip, format!("it has run unseen since {}", plan.address())))
         }
-        flow => Ok(Some(plan.step(plan.address(), flow))),
+        flow => Ok(Some(plan.step(plan.address(), flow, cpu))),
     }
 }
 
@@ -254,8 +282,8 @@ fn retire_sequence(
     let addresses = (start.0..past_last.0).step_by(4).map(VirtAddr);
     for (slot, address) in outcome.steps.iter_mut().zip(addresses) {
         let is_branch = escape.is_some_and(|(branch, _)| branch == address);
-        let conditional = Flow::Conditional { taken: escaped.is_some() };
-        *slot = Some(plan.step(address, if is_branch { conditional } else { Flow::Straight }));
+        let flow = if is_branch { Flow::conditional(escaped.is_some()) } else { Flow::Straight };
+        *slot = Some(plan.step(address, flow, cpu));
     }
 }
 

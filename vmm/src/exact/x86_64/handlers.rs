@@ -5,10 +5,10 @@
 
 use tprof_introspect::memory::VirtAddr;
 
-use crate::arch::x86_64::idt::Idt;
+use crate::arch::x86_64::idt::{Idt, NMI};
 use crate::arch::x86_64::trap::{Purpose, TrapError};
 use crate::control::Shared;
-use crate::{Cpu, Error};
+use crate::{Cpu, Diversion, Error};
 
 /// Whether this CPU can raise `vector`. Linux leaves the other gates pointing into memory that it
 /// has freed, where a trap would do harm.
@@ -21,6 +21,8 @@ pub(super) struct Handlers {
     /// The table that they were read from, and what it held. `None` if they must be read anew.
     idt: Option<Idt>,
     gates: Vec<u8>,
+    /// Whether the kernel may have changed them unseen.
+    is_stale: bool,
     buffer: Box<[u8; Idt::LARGEST]>,
     by_vector: [Option<VirtAddr>; 256],
 }
@@ -28,7 +30,7 @@ pub(super) struct Handlers {
 impl Handlers {
     pub(super) fn new() -> Self {
         let buffer = Box::new([0; Idt::LARGEST]);
-        Self { idt: None, gates: Vec::new(), buffer, by_vector: [None; 256] }
+        Self { idt: None, gates: Vec::new(), is_stale: false, buffer, by_vector: [None; 256] }
     }
 
     /// Their traps may be removed from now on.
@@ -40,10 +42,14 @@ impl Handlers {
         self.idt.is_some()
     }
 
+    pub(super) fn mark_stale(&mut self) {
+        self.is_stale = true;
+    }
+
     /// Follows any change to the table.
     pub(super) fn watch(&mut self, cpu: &mut Cpu, shared: &Shared) -> Result<(), Error> {
         let idt = Idt::of(cpu);
-        if self.idt == Some(idt) && cpu.is_user() {
+        if !std::mem::take(&mut self.is_stale) && self.idt == Some(idt) && cpu.is_user() {
             return Ok(());
         }
         let gates = idt.read(cpu, &mut self.buffer);
@@ -68,6 +74,12 @@ impl Handlers {
 
     pub(super) fn of(&self, vector: u8) -> Option<VirtAddr> {
         self.by_vector[usize::from(vector)]
+    }
+
+    /// What has led to the handler at `address`.
+    pub(super) fn diversion(&self, address: VirtAddr) -> Diversion {
+        let serves_interrupt = (32..=u8::MAX).chain([NMI]).any(|it| self.of(it) == Some(address));
+        if serves_interrupt { Diversion::Interrupt } else { Diversion::Fault }
     }
 
     pub(super) fn contains(&self, address: VirtAddr) -> bool {

@@ -1,4 +1,8 @@
-//! Single-steps a vCPU, and reports exactly what it ran.
+//! Interprets or single-steps a vCPU, and reports exactly what it ran.
+//!
+//! The interpreter takes over wherever KVM holds nothing back: no unfinished exit, no pending event
+//! and no interrupt shadow. What it refuses is stepped, and so is each instruction before which an
+//! interrupt may come.
 //!
 //! Before each entry the next instruction is decoded, and after the exit the vCPU's position tells
 //! the result: it has retired, it is still to come, or a handler has been entered instead.
@@ -8,9 +12,12 @@
 
 mod emulate;
 mod handlers;
+mod interpreter;
 mod pv_records;
 mod trap_flag;
+mod xsave;
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread;
 
@@ -18,24 +25,30 @@ use kvm_bindings::{
     KVM_GUESTDBG_BLOCKIRQ, KVM_GUESTDBG_ENABLE, KVM_GUESTDBG_SINGLESTEP, KVM_GUESTDBG_USE_HW_BP,
     kvm_guest_debug,
 };
+use tprof_interpreter::x86_64::{Exit, Limits};
 use tprof_introspect::memory::VirtAddr;
-use tprof_introspect::unwind::x86_64::Registers;
 
 use self::handlers::Handlers;
+use self::interpreter::Interpreter;
 use self::pv_records::PvRecords;
 use self::trap_flag::Saved;
-use super::{InterruptGate, LastInstruction, STARTUP_POLL, StepOutcome};
-use crate::arch::x86_64::cpu::RFLAGS_TF;
+use super::interrupt_gate::Mode;
+use super::{BlockHook, InterruptGate, LastInstruction, STARTUP_POLL, StepOutcome};
+use crate::arch::x86_64::cpu::{RFLAGS_IF, RFLAGS_TF};
 use crate::arch::x86_64::has_hardware_virtualization;
 use crate::arch::x86_64::instruction::{Instruction, Kind};
 use crate::arch::x86_64::trap::{DisarmedTrap, Hit};
 use crate::control::Shared;
 use crate::error::Doing;
-use crate::{Cpu, Error, Flow, Step};
+use crate::pause::VcpuThread;
+use crate::sys::ioctl::Vm;
+use crate::{Block, Counts, Cpu, Error, Flow};
 
 /// The most instructions that one entry retires.
 pub(crate) const MAX_STEPS: usize = 2;
 
+/// The most instructions that are interpreted before kicks are looked for, and a pause may begin.
+const MAX_INTERPRETED: u64 = 1 << 15;
 /// Makes DR0 a breakpoint on an instruction.
 const DR7_L0: u64 = 1;
 const OWN_TRAP_FLAG: &str = "it sets the trap flag itself; stop its debugger";
@@ -44,7 +57,8 @@ const OWN_TRAP_FLAG: &str = "it sets the trap flag itself; stop its debugger";
 #[derive(Clone, Copy)]
 struct Plan {
     instruction: Instruction,
-    registers: Registers,
+    address: VirtAddr,
+    sp: u64,
     rflags: u64,
     is_user: bool,
     /// Whether it reads or writes an MSR of the [`PvRecords`].
@@ -59,7 +73,8 @@ impl Plan {
         let (instruction, regs) = (Instruction::at(cpu, address), cpu.state().regs);
         Self {
             instruction,
-            registers: Registers { ip: address.0, ..cpu.registers() },
+            address,
+            sp: regs.rsp,
             rflags: regs.rflags,
             is_user: cpu.is_user(),
             names_pv_record: matches!(instruction.kind(), Kind::ReadMsr | Kind::WriteMsr)
@@ -69,12 +84,8 @@ impl Plan {
         }
     }
 
-    fn address(&self) -> VirtAddr {
-        VirtAddr(self.registers.ip)
-    }
-
     fn next(&self) -> VirtAddr {
-        self.address() + self.instruction.len()
+        self.address + self.instruction.len()
     }
 
     /// Whether a breakpoint on the next instruction must end the step. A KVM that interprets ring 0
@@ -87,17 +98,22 @@ impl Plan {
 
     /// Whether `ip` is further than this instruction alone could have led.
     fn has_overshot(&self, ip: VirtAddr) -> bool {
-        ip != self.next() && self.step(ip).flow == Flow::Straight
+        ip != self.next() && self.flow(ip) == Flow::Straight
     }
 
-    /// The instruction as a [`Step`] that has retired and led to `ip`.
-    fn step(&self, ip: VirtAddr) -> Step {
-        let flow = self.instruction.flow(self.rflags, ip != self.next());
-        Step { registers: self.registers, next: self.next(), is_user: self.is_user, flow }
+    fn flow(&self, ip: VirtAddr) -> Flow {
+        self.instruction.flow(self.rflags, ip != self.next())
+    }
+
+    /// The instruction, having retired and left the vCPU at `ip` with this `sp`.
+    fn step(&self, ip: VirtAddr, sp: u64) -> Block {
+        let (address, next, flow) = (self.address.0, self.next().0, self.flow(ip));
+        Block::single(crate::Instruction { address, next, flow }, self.is_user, ip.0, [self.sp, sp])
     }
 }
 
 pub(crate) struct Stepper<'a> {
+    vm: &'a Vm,
     shared: &'a Shared,
     /// Whether every instruction is wanted, and not only those under a trap.
     is_counting: bool,
@@ -111,11 +127,17 @@ pub(crate) struct Stepper<'a> {
     plan: Option<Plan>,
     handlers: Handlers,
     gate: InterruptGate,
+    interprets: bool,
+    /// It is made when it is first used.
+    interpreter: Option<Box<Interpreter<'a>>>,
+    /// Whether the registers are all that there is to the vCPU's state.
+    is_settled: bool,
 }
 
 impl<'a> Stepper<'a> {
-    pub(crate) fn new(shared: &'a Shared) -> Self {
+    pub(crate) fn new(vm: &'a Vm, shared: &'a Shared, interprets: bool) -> Self {
         Self {
+            vm,
             shared,
             is_counting: false,
             control: 0,
@@ -125,7 +147,10 @@ impl<'a> Stepper<'a> {
             pv_records: PvRecords::default(),
             plan: None,
             handlers: Handlers::new(),
-            gate: InterruptGate::new(LastInstruction::Other),
+            gate: InterruptGate::default(),
+            interprets,
+            interpreter: None,
+            is_settled: false,
         }
     }
 
@@ -139,6 +164,7 @@ impl<'a> Stepper<'a> {
         // The trap before this one may still be disarmed, and its pause must end first.
         self.disarmed = None;
         self.disarmed = hit.pass(cpu, wanted, &self.shared.traps, &self.shared.pause_gate);
+        self.is_settled = wanted;
     }
 
     /// An overflow's interrupt has been sent to `vector`, and must not be held back.
@@ -146,11 +172,65 @@ impl<'a> Stepper<'a> {
         self.gate.expect(vector);
     }
 
-    /// Makes the next entry a step if that is `wanted`, or needed.
-    pub(crate) fn before_entry(&mut self, wanted: bool, cpu: &mut Cpu) -> Result<(), Error> {
-        self.count(wanted, cpu);
-        let last = self.last.take();
+    /// Whether [`Self::interpret`] may be called.
+    pub(crate) fn may_interpret(&self, cpu: &mut Cpu) -> bool {
+        self.is_counting
+            && self.interprets
+            && self.is_settled
+            && cpu.bitness() == 64
+            && self.check_cpu(cpu).is_ok()
+    }
+
+    /// Runs at most `limit` instructions. `None` if the next one is KVM's.
+    pub(crate) fn interpret(
+        &mut self,
+        limit: u64,
+        watches: &[Range<u64>; 2],
+        thread: &VcpuThread,
+        cpu: &mut Cpu,
+        hook: Option<BlockHook<'_>>,
+    ) -> Result<Option<Counts>, Error> {
+        let (pause_gate, is_alone) = (&self.shared.pause_gate, self.has_paused_others());
+        let allowance = if is_alone { 1 } else { self.gate.allowance() };
+        let instructions = limit.min(allowance).min(MAX_INTERPRETED);
+        if instructions == 0 {
+            return Ok(None);
+        }
+        let limits = Limits { instructions, stops_for_interrupts: self.gate.awaits_unmasking() };
+        let interpreter = self.interpreter.get_or_insert_with(|| {
+            Box::new(Interpreter::new(self.vm.ram(), pause_gate.vcpus() == 1))
+        });
+        if !is_alone {
+            pause_gate.enter(thread);
+        }
+        let outcome = interpreter.run(limits, watches, pause_gate.pauses(), cpu, hook);
+        pause_gate.leave(thread);
+
+        let Some(outcome) = outcome? else { return Ok(None) };
+        let count = outcome.counts.instructions;
+        if count == 0 {
+            return Ok((outcome.exit != Exit::Refused).then_some(outcome.counts));
+        }
+        self.last = None;
+        if !outcome.counts.is_user {
+            self.handlers.mark_stale();
+        }
+        self.pv_records.add_delay(count);
+        if outcome.is_in_shadow {
+            self.gate.retired(count, LastInstruction::InterruptShadow);
+        } else {
+            self.gate.retired(count, LastInstruction::Other);
+            self.disarmed = None;
+        }
+        Ok(Some(outcome.counts))
+    }
+
+    /// Makes the next entry a step if instructions are being counted, or a trap needs one.
+    pub(crate) fn before_entry(&mut self, cpu: &mut Cpu) -> Result<(), Error> {
+        self.sync_shadow_tables()?;
+        let (wanted, last) = (self.is_counting, self.last.take());
         if !wanted && self.disarmed.is_none() {
+            self.hand_over(None, cpu)?;
             return if self.control == 0 { Ok(()) } else { self.arm(0, cpu) };
         }
         if !self.has_started && !cpu.is_protected() {
@@ -171,6 +251,7 @@ impl<'a> Stepper<'a> {
         if plan.names_pv_record {
             self.pv_records.thaw(cpu);
         }
+        self.hand_over(Some(&plan.instruction), cpu)?;
         self.plan = Some(plan);
         let mut control = KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_SINGLESTEP;
         if !is_open {
@@ -188,7 +269,27 @@ impl<'a> Stepper<'a> {
         }
     }
 
-    fn count(&mut self, on: bool, cpu: &mut Cpu) {
+    fn hand_over(&mut self, instruction: Option<&Instruction>, cpu: &Cpu) -> Result<(), Error> {
+        self.interpreter.as_mut().map_or(Ok(()), |it| it.hand_over(instruction, cpu))
+    }
+
+    /// A KVM that interprets ring 0 runs ring 3 on shadow page tables, and keeps those up to date
+    /// by trapping the guest's writes. It does not see ours, and only a vCPU that is not counted
+    /// can enter ring 3 there.
+    fn sync_shadow_tables(&mut self) -> Result<(), Error> {
+        let Shared { traps, pause_gate, .. } = self.shared;
+        if !has_hardware_virtualization()
+            && (traps.steppers.load(SeqCst) as usize) < pause_gate.vcpus()
+            && self.interpreter.as_mut().is_some_and(|it| it.take_has_written())
+        {
+            let _others = self.disarmed.is_none().then(|| pause_gate.pause());
+            self.vm.drop_shadow_tables().doing("renew the guest's page tables")?;
+        }
+        Ok(())
+    }
+
+    /// Says whether the instructions that run next are to be counted.
+    pub(crate) fn count(&mut self, on: bool, cpu: &mut Cpu) {
         match (std::mem::replace(&mut self.is_counting, on), on) {
             (false, true) => {
                 self.shared.traps.steppers.fetch_add(1, SeqCst);
@@ -202,6 +303,10 @@ impl<'a> Stepper<'a> {
                 self.pv_records.thaw(cpu);
             }
             _ => {}
+        }
+        if on {
+            let masks_interrupts = cpu.state().regs.rflags & RFLAGS_IF == 0;
+            self.gate.set_mode(Mode { is_user: cpu.is_user(), masks_interrupts });
         }
     }
 
@@ -253,31 +358,44 @@ impl<'a> Stepper<'a> {
         has_stepped: bool,
         cpu: &mut Cpu,
     ) -> Result<StepOutcome, Error> {
+        let was_settled = std::mem::take(&mut self.is_settled);
         let Some(plan) = self.plan.take() else { return Ok(StepOutcome::default()) };
         plan.saved.restore(cpu);
         let outcome = self.classify_exit(&plan, has_stepped || plan.is_done, cpu)?;
         let (kind, has_retired) = (plan.instruction.kind(), outcome.steps[0].is_some());
         self.last = (has_stepped && plan.instruction.is_basic()).then_some(plan.instruction);
+        self.is_settled = match kind {
+            Kind::Halt | Kind::LoadSs => false,
+            _ if plan.is_done => was_settled,
+            _ => has_stepped && kind != Kind::Sti,
+        };
         if has_retired && kind == Kind::Halt {
             cpu.halt().doing("halt a vCPU")?;
         }
         if has_stepped && self.is_counting && !plan.names_pv_record {
+            self.pv_records.add_delay(1);
             self.pv_records.freeze(cpu);
         }
         // No interrupt may come right after STI, so the next instruction is stepped too.
         let is_in_shadow = kind == Kind::Sti && plan.is_done;
-        if (has_retired || cpu.ip() != plan.address()) && !is_in_shadow {
+        if (has_retired || cpu.ip() != plan.address) && !is_in_shadow {
             self.disarmed = None;
         }
-        if has_retired {
-            self.gate.retired(match kind {
-                Kind::Halt => LastInstruction::Halt,
-                Kind::Pause => LastInstruction::Spin,
-                _ if is_in_shadow => LastInstruction::InterruptShadow,
-                _ => LastInstruction::Other,
-            });
+        if has_stepped && self.control & KVM_GUESTDBG_BLOCKIRQ == 0 && outcome.diversion.is_none() {
+            self.gate.found_none();
         }
-        if outcome.is_diverted {
+        if has_retired {
+            self.gate.retired(
+                1,
+                match kind {
+                    Kind::Halt => LastInstruction::Halt,
+                    Kind::Pause => LastInstruction::Spin,
+                    _ if is_in_shadow => LastInstruction::InterruptShadow,
+                    _ => LastInstruction::Other,
+                },
+            );
+        }
+        if outcome.diversion.is_some() {
             if self.gate.is_open() {
                 self.pv_records.report_delay(cpu);
             }
@@ -295,38 +413,40 @@ impl<'a> Stepper<'a> {
     ) -> Result<StepOutcome, Error> {
         let (ip, kind) = (cpu.ip(), plan.instruction.kind());
         let is_int = matches!(kind, Kind::Interrupt(_));
-        let has_pushed = cpu.state().regs.rsp != plan.registers.general[Registers::SP];
-        let lost =
-            |cpu: &mut Cpu| refuse(cpu, format!("it has run unseen since {}", plan.address()));
+        let sp = cpu.state().regs.rsp;
+        let has_pushed = sp != plan.sp;
+        let lost = |cpu: &mut Cpu| refuse(cpu, format!("it has run unseen since {}", plan.address));
 
         if (is_int || !has_stepped) && has_pushed && self.handlers.contains(ip) {
-            let back = trap_flag::clear_in_frame(cpu, [plan.address(), plan.next()]);
+            let back = trap_flag::clear_in_frame(cpu, [plan.address, plan.next()]);
             let has_retired = back.ok_or_else(|| lost(cpu))? == plan.next();
-            let step = has_retired.then(|| plan.step(ip));
+            let step = has_retired.then(|| plan.step(ip, sp));
             let is_diverted = step.is_none_or(|step| step.flow != Flow::Enter);
-            return Ok(StepOutcome { steps: [step, None], is_diverted });
+            let diversion = is_diverted.then(|| self.handlers.diversion(ip));
+            return Ok(StepOutcome { steps: [step, None], diversion });
         }
         // An instruction that exits may be complete by then, and report no step.
         let has_retired = match has_stepped {
-            true => kind != Kind::Repeated || ip != plan.address(),
-            false if ip == plan.address() => false,
+            true => kind != Kind::Repeated || ip != plan.address,
+            false if ip == plan.address => false,
             false if ip == plan.next() || !self.is_counting => true,
             false => return Err(lost(cpu)),
         };
         if !has_retired {
             return Ok(StepOutcome::default());
         }
-        let mut steps = [Some(plan.step(ip)), None];
+        let mut steps = [Some(plan.step(ip, sp)), None];
         let mut last = *plan;
         if plan.has_overshot(ip) && self.is_counting {
             last = Plan::at(plan.next(), cpu);
             if !may_run_next_too(kind) || last.has_overshot(ip) {
                 return Err(lost(cpu));
             }
-            steps[1] = Some(last.step(ip));
+            last.sp = plan.sp;
+            steps = [plan.step(plan.next(), plan.sp), last.step(ip, sp)].map(Some);
         }
         trap_flag::clear_after(last.instruction.kind(), cpu);
-        Ok(StepOutcome { steps, is_diverted: false })
+        Ok(StepOutcome { steps, diversion: None })
     }
 }
 

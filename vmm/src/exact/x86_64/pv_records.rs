@@ -25,7 +25,7 @@ const PREEMPTED: u64 = 16;
 const CLOCK_FLAGS: u64 = 29;
 const GUEST_STOPPED: u8 = 1 << 1;
 /// Fewer steps than this take too little time to look like a stall.
-const STEPS_BEFORE_STALL: u32 = 10_000;
+const STEPS_BEFORE_STALL: u64 = 10_000;
 
 /// Whether an access to the MSR in `rcx` is to one of the records.
 pub(super) fn is_named_by(rcx: u64) -> bool {
@@ -37,14 +37,18 @@ pub(super) struct PvRecords {
     /// While the records are frozen: the guest's value of each of [`MSRS`] that it has switched on.
     frozen: Option<[Option<u64>; 2]>,
     /// Since the guest was last told that it had been held up.
-    steps: u32,
+    steps: u64,
 }
 
 impl PvRecords {
+    /// Notes that more instructions have run slowly.
+    pub(super) fn add_delay(&mut self, instructions: u64) {
+        self.steps = self.steps.saturating_add(instructions);
+    }
+
     /// Call it after each step but an access to the MSRs, for KVM fills a new record in only as it
     /// next enters the guest.
     pub(super) fn freeze(&mut self, cpu: &Cpu) {
-        self.steps = self.steps.saturating_add(1);
         if self.frozen.is_some() {
             return;
         }

@@ -7,11 +7,8 @@
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 
 use crate::Cpu;
-use crate::arch::x86_64::cpu::RFLAGS_TF;
+use crate::arch::x86_64::cpu::{FMASK, RFLAGS_TF};
 use crate::arch::x86_64::instruction::Kind;
-
-/// The flags that SYSCALL clears.
-const FMASK: u32 = 0xc000_0084;
 
 /// What must be put back after a step.
 #[derive(Clone, Copy)]

@@ -1,32 +1,35 @@
-//! Events that come from stepping the guest: every instruction is seen, so nothing is estimated.
+//! Exact events: every instruction is seen, so nothing is estimated.
 //!
 //! ```text
-//! step -> Scope (is it wanted?) -> totals -> ShadowStack (its callers) -> Merger -> ring
+//! counts -> Attribution (whose are they?) -> totals
+//! block -> Scope (is it wanted?) -> Profile (under which callers?) -> Merger -> ring
 //! ```
-//!
-//! A sample belongs to the instruction that has just retired. A sample of `calls` is an entry to
-//! one of the kernel's functions. It belongs to the instruction that was reached, under the address
-//! to which that will return, which makes it an edge of the call graph.
 
+mod attribution;
+mod call_tree;
 mod merge;
+mod profile;
 mod scope;
 mod shadow;
 
-use tprof_introspect::memory::VirtAddr;
+use tprof_introspect::os::linux::Task;
 use tprof_introspect::os::linux::entry::Entry;
-use tprof_machine::{Flow, Step};
+use tprof_machine::{Block, Counts, Diversion, Flow, Instruction, Interest, LazyCpu};
+use tprof_profile::Apart;
 use tprof_sys::monotonic_ns;
 use tprof_vpmu::Event;
 
-use self::merge::{Label, Merger};
+use self::attribution::Attribution;
+pub(super) use self::attribution::WaitingTasks;
+use self::profile::Profile;
 pub(super) use self::scope::SuspendedScopes;
 use self::scope::{Scope, TaskKey};
-use self::shadow::{Link, ShadowStack};
 use super::cpu::Context;
-use super::{Position, Sampler, arch};
+use super::{Capturer, Position, Sampler, arch};
 use crate::capture::RawTask;
-use crate::drain::Tally;
+use crate::drain::{EventTally, Tally};
 use crate::event::Retired;
+use crate::event_source::EventSource;
 use crate::ring::{PackedFrame, Writer};
 use crate::settings::Purpose;
 
@@ -53,143 +56,221 @@ impl Retired {
     }
 }
 
-/// An instruction's frame, and the task that runs it.
-type Leaf = (PackedFrame, Option<RawTask>);
+/// An exact event on one vCPU.
+#[derive(Clone, Copy)]
+struct ExactEvent<'a> {
+    index: usize,
+    kind: Retired,
+    period: u64,
+    source: &'a EventSource,
+    tally: &'a EventTally,
+}
 
-impl Context<'_, '_> {
-    fn leaf(&mut self, position: &Position) -> Option<Leaf> {
-        self.ring.begin(0, 0);
-        self.capturer.capture_leaf(position, self.cpu, self.ring);
-        Some((*self.ring.sample.frames.first()?, self.ring.sample.task))
+impl ExactEvent<'_> {
+    fn applies(&self, is_user: bool, apart: Option<Apart>) -> bool {
+        self.source.apart == apart && self.source.event.counts_in(is_user)
+    }
+
+    /// The addresses of the instructions in `block` that it counts.
+    fn occurrences(
+        &self,
+        block: &Block,
+        apart: Option<Apart>,
+    ) -> impl Iterator<Item = u64> + use<> {
+        let event = self.kind.event();
+        let instructions = self.applies(block.is_user, apart).then(|| block.instructions());
+        instructions.into_iter().flatten().filter(move |it| it.flow.is(event)).map(|it| it.address)
     }
 }
 
-/// Counts and samples the steps of one vCPU.
-pub(super) struct Stepper<'a> {
+/// A [`Context`] whose vCPU is brought up to date only if it is used.
+pub(super) struct LazyContext<'a, 'cpu, 'guest> {
+    pub(super) cpu: &'a mut LazyCpu<'cpu>,
+    pub(super) capturer: &'a mut Capturer<'guest>,
+    pub(super) ring: &'a mut Writer,
+}
+
+impl<'guest> LazyContext<'_, '_, 'guest> {
+    fn get(&mut self) -> Context<'_, 'guest> {
+        Context { cpu: self.cpu.get(), capturer: self.capturer, ring: self.ring }
+    }
+}
+
+impl Context<'_, '_> {
+    /// The frame of the instruction at `ip`, which the vCPU has just run or is about to.
+    fn leaf(&mut self, ip: u64, is_user: bool) -> Option<PackedFrame> {
+        let mut position = Position { is_user, ..Position::of(self.cpu) };
+        position.registers.ip = ip;
+        self.ring.begin(0, 0);
+        self.capturer.capture_leaf(&position, self.cpu, self.ring);
+        self.ring.sample.frames.first().copied()
+    }
+}
+
+/// Where a vCPU is.
+#[derive(Clone, Copy, Default)]
+struct Place {
+    ip: u64,
+    sp: u64,
+    is_user: bool,
+}
+
+/// Counts and samples the exact events of one vCPU.
+pub(super) struct ExactCounter<'a> {
     sampler: &'a Sampler,
-    tally: &'a Tally,
     index: u8,
-    /// Whether there are samples to take, and not only totals.
-    takes_samples: bool,
+    events: Vec<ExactEvent<'a>>,
+    /// `None` if only totals are wanted.
+    profile: Option<Profile<'a>>,
+    attribution: Attribution<'a>,
+    /// Whose the instructions are that run now.
+    apart: Option<Apart>,
+    /// Whether a handler may have returned since that was worked out.
+    has_resumed: bool,
     is_confined: bool,
     scope: Option<Scope>,
-    shadow: ShadowStack,
-    /// The Linux task that the shadow is of.
-    tid: Option<u32>,
-    /// The instruction that is to retire next.
-    next: Option<Position>,
-    merger: Merger,
+    /// Where the next instruction is.
+    next: Place,
     flushed_ns: u64,
 }
 
-impl<'a> Stepper<'a> {
-    /// `None` if no event comes from steps.
+impl<'a> ExactCounter<'a> {
+    /// `None` if no event is exact.
     pub(super) fn new(sampler: &'a Sampler, tally: &'a Tally, index: u8) -> Option<Self> {
-        let source = sampler.collector.sources.iter().find(|source| source.retired.is_some())?;
+        let sources = sampler.collector.sources.iter().zip(&tally.events).enumerate();
+        let events = sources.filter_map(|(index, (source, tally))| {
+            Some(ExactEvent {
+                index,
+                kind: source.retired?,
+                period: source.own_period?,
+                source,
+                tally,
+            })
+        });
+        let events: Vec<_> = events.collect();
+        let takes_samples = !events.first()?.source.counts_only;
         Some(Self {
             sampler,
-            tally,
             index,
-            takes_samples: !source.counts_only,
+            profile: takes_samples.then(|| Profile::new(sampler, tally, &events)),
+            events,
+            attribution: Attribution::new(&sampler.apart, &sampler.waiting),
+            apart: None,
+            has_resumed: false,
             is_confined: sampler.hooks.has(Purpose::Within),
             scope: None,
-            shadow: ShadowStack::new(),
-            tid: None,
-            next: None,
-            merger: Merger::new(),
+            next: Place::default(),
             flushed_ns: monotonic_ns(),
         })
     }
 
-    /// Whether the vCPU is where it should be stepped.
+    /// Whether the vCPU is where its instructions count.
     pub(super) fn is_active(&self) -> bool {
         !self.is_confined || self.scope.is_some()
     }
 
-    /// The vCPU has entered the function that confines the stepping, in a kernel that has moved by
+    /// The vCPU has entered the function that confines the counting, in a kernel that has moved by
     /// `bias`.
     pub(super) fn enter(&mut self, entry: &Entry, bias: u64, context: &mut Context<'_, '_>) {
         if self.scope.is_some() {
             return;
         }
-        let position = Position::of(context.cpu);
-        self.scope = Some(Scope::new(arch::sp(&position.registers), self.task(context)));
-        let mut leaf = None;
-        if self.takes_samples {
-            context.ring.begin(0, 0);
-            context.capture_entry(entry.start + bias, self.sampler.call_graph);
-            leaf = self.seed(context.ring);
+        let Position { registers, is_user } = Position::of(context.cpu);
+        let (sp, task) = (arch::sp(&registers), self.task(context));
+        self.scope = Some(Scope::new(sp, self.key(task)));
+        self.attribution.forget();
+        self.apart = None;
+        if let Some(profile) = &mut self.profile {
+            if let Some(leaf) = profile.enter(entry.start + bias, context) {
+                profile.count_call(leaf, is_user, None, context.ring);
+            }
+        } else {
+            let calls = self.events.iter().filter(|it| it.kind == Retired::Call);
+            for event in calls.filter(|it| it.applies(is_user, None)) {
+                event.tally.count.add(1);
+            }
         }
-        self.next = Some(position);
-        self.count(|kind| kind == Retired::Call, position.is_user, leaf, context.ring);
-        for address in entry.prologue() {
-            let mut before = position;
-            before.registers.ip = (address + bias).0;
-            let leaf = self.locate(&before, context);
-            self.count(|kind| kind == Retired::Any, position.is_user, leaf, context.ring);
+        let Context { cpu, capturer, ring } = context;
+        let mut context = LazyContext { cpu: &mut LazyCpu::from(&mut **cpu), capturer, ring };
+        for address in entry.prologue().map(|it| (it + bias).0) {
+            let instruction = Instruction { address, next: address, flow: Flow::Straight };
+            let block = Block::single(instruction, is_user, address, [sp; 2]);
+            self.count(&block.counts());
+            if let Some(profile) = &mut self.profile {
+                profile.sample(&block, None, &mut context);
+            }
         }
     }
 
     /// Linux has given the vCPU to another task.
     pub(super) fn resume(&mut self, context: &mut Context<'_, '_>) {
         if self.scope.is_none() {
-            self.scope = self.task(context).and_then(|task| self.sampler.suspended.take(task));
-            self.shadow.is_stale = true;
+            let task = self.task(context);
+            self.scope = self.key(task).and_then(|task| self.sampler.suspended.take(task));
+            self.lose_track();
         }
     }
 
-    pub(super) fn step(&mut self, step: &Step, context: &mut Context<'_, '_>) {
-        if !self.is_active() || self.suspend_if_switched_out(context) {
-            return;
+    /// Works out whose the next instructions are.
+    pub(super) fn before_steps(&mut self, context: &mut Context<'_, '_>) -> Interest {
+        let task = self.task(context);
+        if self.suspend_if_switched_out(task) {
+            return Interest::default();
         }
-        let before = Position { registers: step.registers, is_user: step.is_user };
-        let after = Position::of(context.cpu);
-        let leaf = self.locate(&before, context);
-        let is_its_own = |kind: Retired| kind != Retired::Call && step.is(kind.event());
-        self.count(is_its_own, step.is_user, leaf, context.ring);
-        let (source, target) = (VirtAddr(before.registers.ip), VirtAddr(after.registers.ip));
-        let (sp_before, sp_after) = (arch::sp(&before.registers), arch::sp(&after.registers));
-        let functions = &self.sampler.functions;
-        let bias = self.sampler.collector.guest.known_bias().unwrap_or_default();
-        if self.sampler.call_graph
-            && let Some((frame, _)) = leaf
-        {
-            match step.flow {
-                Flow::Call => {
-                    let caller = frame.returning_to(functions.caller(step.next, bias));
-                    self.shadow.push(caller, Link::Called(sp_after));
-                }
-                Flow::Return => self.shadow.returned(sp_before, target),
-                Flow::Enter => self.shadow.push(frame.returning_to(step.next), Link::Trapped),
-                Flow::Leave => self.shadow.resumed(target),
-                Flow::Jump => self.shadow.jumped(sp_after),
-                _ => {}
+        let Position { registers, is_user } = Position::of(context.cpu);
+        self.next = Place { ip: registers.ip, sp: arch::sp(&registers), is_user };
+        if let Some(task) = &task {
+            self.attribution.follow(task);
+        }
+        if std::mem::take(&mut self.has_resumed) {
+            self.attribution.resume(self.next.sp, is_user);
+        }
+        self.apart = self.attribution.apart();
+        if let Some(profile) = &mut self.profile {
+            let task = match self.sampler.collector.guest.os.is_bare() {
+                true => context.leaf(registers.ip, is_user).and(context.ring.sample.task),
+                false => task.map(RawTask::from),
+            };
+            profile.follow(task, context);
+        }
+        Interest {
+            wants_blocks: self.profile.is_some() || self.is_confined,
+            watches: task.map(|it| context.capturer.task_places(&it)).unwrap_or_default(),
+        }
+    }
+
+    /// False if the block has left the function that confines the counting.
+    #[inline]
+    pub(super) fn ran(&mut self, block: &Block, context: &mut LazyContext) -> bool {
+        if let Some(profile) = &mut self.profile {
+            profile.ran(block, self.apart, context);
+        }
+        let rise = if block.flow == Flow::Return { arch::RETURN_RISE } else { 0 };
+        let sp_after = block.sp_after.wrapping_add(rise);
+        self.next.ip = block.target;
+        self.scope.take_if(|it| !it.follow(block.flow, block.sp_before, sp_after)).is_none()
+    }
+
+    /// A profile counts entries to functions itself, in place of calls.
+    pub(super) fn count(&mut self, counts: &Counts) {
+        self.has_resumed |= counts.matching(|flow| flow == Flow::Leave) > 0;
+        for event in self.events.iter().filter(|it| it.applies(counts.is_user, self.apart)) {
+            if event.kind != Retired::Call || self.profile.is_none() {
+                event.tally.count.add(counts.matching(|flow| flow.is(event.kind.event())));
             }
         }
-        let is_taken = matches!(
-            step.flow,
-            Flow::Call | Flow::Jump | Flow::Return | Flow::Conditional { taken: true }
-        );
-        if is_taken && functions.is_entry(step.flow == Flow::Call, source, target, bias) {
-            let callee = leaf.and_then(|_| self.locate(&after, context));
-            self.count(|kind| kind == Retired::Call, step.is_user, callee, context.ring);
-        }
-        let rise = if step.flow == Flow::Return { arch::RETURN_RISE } else { 0 };
-        self.scope.take_if(|it| !it.follow(step.flow, sp_before, sp_after.wrapping_add(rise)));
-        self.next = Some(after);
     }
 
     /// A fault or an interrupt has come before the next instruction.
-    pub(super) fn divert(&mut self, context: &mut Context<'_, '_>) {
+    pub(super) fn divert(&mut self, why: Diversion, context: &mut Context<'_, '_>) {
         if let Some(scope) = &mut self.scope {
             scope.trap();
         }
-        let interrupted = self.next.replace(Position::of(context.cpu));
-        if self.sampler.call_graph
-            && let Some(position) = interrupted
-            && let Some((frame, _)) = context.leaf(&position)
-        {
-            self.shadow.push(frame, Link::Trapped);
+        if why == Diversion::Interrupt {
+            self.attribution.interrupt(self.next.sp);
+        }
+        if let Some(profile) = &mut self.profile {
+            profile.divert(self.next.ip, self.next.is_user, context);
         }
     }
 
@@ -203,77 +284,50 @@ impl<'a> Stepper<'a> {
     /// Sampling has been switched off.
     pub(super) fn stop(&mut self, ring: &mut Writer) {
         self.flush(ring);
-        (self.scope, self.shadow.is_stale) = (None, true);
+        self.scope = None;
+        self.lose_track();
+    }
+
+    fn lose_track(&mut self) {
+        self.attribution.forget();
+        if let Some(profile) = &mut self.profile {
+            profile.mark_stale();
+        }
     }
 
     fn flush(&mut self, ring: &mut Writer) {
+        if let Some(profile) = &mut self.profile {
+            profile.flush(ring);
+        }
         self.flushed_ns = monotonic_ns();
-        self.merger.flush(self.sampler.collector.sample_time(self.flushed_ns), ring, self.tally);
     }
 
-    /// The running task, if we would see it being switched in again.
-    fn task(&self, context: &mut Context<'_, '_>) -> Option<TaskKey> {
-        let is_followed = self.sampler.hooks.has(Purpose::Resume);
-        let task = is_followed.then(|| context.capturer.task(context.cpu))??;
-        Some(TaskKey::new(task.tid, self.index))
+    /// The running task of Linux, if anything depends on it.
+    fn task(&self, context: &mut Context<'_, '_>) -> Option<Task> {
+        let is_needed =
+            self.profile.is_some() || self.is_confined || !self.sampler.apart.is_empty();
+        if is_needed { context.capturer.task(context.cpu) } else { None }
+    }
+
+    /// `None` unless we would see the task being switched in again.
+    fn key(&self, task: Option<Task>) -> Option<TaskKey> {
+        let task = task?;
+        self.sampler.hooks.has(Purpose::Resume).then(|| TaskKey::new(task.tid, self.index))
     }
 
     /// Suspends the scope, and returns true, if its task has just lost the vCPU.
-    fn suspend_if_switched_out(&mut self, context: &mut Context<'_, '_>) -> bool {
+    fn suspend_if_switched_out(&mut self, task: Option<Task>) -> bool {
         let Some(scope) = self.scope else { return false };
-        if scope.task.zip(self.task(context)).is_none_or(|(own, running)| own == running) {
+        if scope.task.zip(self.key(task)).is_none_or(|(own, running)| own == running) {
             return false;
         }
         self.scope = None;
+        self.attribution.switch_out();
         if self.sampler.suspended.put(scope).is_none() {
-            let events = self.sampler.collector.sources.iter().zip(&self.tally.events);
-            for (_, tally) in events.filter(|(it, _)| it.retired.is_some()) {
-                tally.lost.add(1);
+            for event in self.events.iter().filter(|it| it.source.apart.is_none()) {
+                event.tally.lost.add(1);
             }
         }
         true
-    }
-
-    /// The leaf at `position`, if samples are taken. The shadow then holds its callers.
-    fn locate(&mut self, position: &Position, context: &mut Context<'_, '_>) -> Option<Leaf> {
-        let (frame, task) = self.takes_samples.then(|| context.leaf(position))??;
-        let is_new_task = !self.sampler.collector.guest.os.is_bare()
-            && task.is_some_and(|it| Some(it.tid) != self.tid);
-        if self.shadow.is_stale || is_new_task {
-            context.ring.begin(0, 0);
-            context.capturer.capture_at(position, context.cpu, context.ring);
-            self.seed(context.ring);
-        }
-        Some((frame, task))
-    }
-
-    /// Takes the shadow from the stack that `ring` is building, and gives its leaf.
-    fn seed(&mut self, ring: &Writer) -> Option<Leaf> {
-        let (frames, task) = (&ring.sample.frames, ring.sample.task);
-        self.shadow.seed(frames.get(1..).unwrap_or_default(), ring.sample.is_cut);
-        self.tid = task.map(|it| it.tid);
-        Some((*frames.first()?, task))
-    }
-
-    /// Counts one of each event whose kind `occurs`, and samples those whose period ends here.
-    fn count(
-        &mut self,
-        occurs: impl Fn(Retired) -> bool,
-        is_user: bool,
-        leaf: Option<Leaf>,
-        ring: &mut Writer,
-    ) {
-        for (event, source) in self.sampler.collector.sources.iter().enumerate() {
-            if source.retired.is_some_and(&occurs)
-                && source.count_occurrence(is_user, &self.tally.events[event])
-                && let Some((frame, task)) = leaf
-            {
-                let label = Label { event, task, is_cut: self.shadow.is_cut };
-                self.merger.add(label, self.shadow.callers(), frame);
-                if self.merger.is_full() {
-                    self.flush(ring);
-                }
-            }
-        }
     }
 }

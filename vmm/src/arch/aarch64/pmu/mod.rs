@@ -27,7 +27,7 @@ use crate::exact::Stepper;
 pub(crate) use crate::pmu::EmulatedPmu;
 use crate::pmu::Emulation;
 use crate::sys::ioctl::Vm;
-use crate::{Client, Config, Cpu, Error, Protocol, Step};
+use crate::{Client, Config, Counts, Cpu, Error, Protocol};
 
 /// The interrupt's number in the GIC, where private ones start at 16.
 const INTERRUPT: u32 = 16 + ppi::PMU;
@@ -98,9 +98,15 @@ pub(super) fn compatible(config: &Config) -> Option<&'static str> {
 pub(crate) struct EntryGuard {}
 
 impl EmulatedPmu<'_> {
-    pub(crate) fn count_step(&mut self, step: &Step) {
+    /// `step` is one instruction.
+    pub(crate) fn count_retired(&mut self, step: &Counts) {
         self.state.uncounted = None;
-        self.model.retire(step.is_user, |event| step.is(event));
+        self.model.retire(step.is_user, |event| step.matching(|it| it.is(event)) > 0);
+    }
+
+    /// Arm has no interpreter.
+    pub(crate) fn headroom(&self) -> u64 {
+        0
     }
 
     /// Serves a debug exception, if it stands for an access of ours.

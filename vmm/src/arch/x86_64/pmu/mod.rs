@@ -24,7 +24,7 @@ use crate::error::Doing;
 use crate::exact::Stepper;
 pub(crate) use crate::pmu::EmulatedPmu;
 use crate::sys::{dry_run::DryRun, ioctl::Vm};
-use crate::{Client, Cpu, Error, Flow, Step, Stop};
+use crate::{Client, Counts, Cpu, Error, Flow, Stop};
 
 pub(crate) fn host_is_intel() -> bool {
     raw_cpuid::CpuId::new().get_vendor_info().is_some_and(|it| it.as_str() == "GenuineIntel")
@@ -49,12 +49,20 @@ pub(crate) fn set_up(vm: &Vm, choice: &Choice, leaves: &[Leaf]) -> Result<(), Er
 pub(crate) type EntryGuard = Option<DryRun>;
 
 impl EmulatedPmu<'_> {
-    pub(crate) fn count_step(&mut self, step: &Step) {
+    pub(crate) fn count_retired(&mut self, counts: &Counts) {
         // Intel's event is of near branches only.
-        let is_far = matches!(step.flow, Flow::Enter | Flow::Leave | Flow::Far);
-        let is_left_out = is_far && self.emulation.spec.vendor() == Vendor::Intel;
-        let is = |event| step.is(event) && !(is_left_out && event == Event::TakenBranches);
-        self.model.retire(step.is_user, is);
+        let is_intel = self.emulation.spec.vendor() == Vendor::Intel;
+        let is = |flow: Flow, event| {
+            flow.is(event) && !(is_intel && flow.is_far() && event == Event::TakenBranches)
+        };
+        self.model.retire_many(counts.is_user, |event| counts.matching(|flow| is(flow, event)));
+    }
+
+    /// How many instructions may be interpreted before the counters must be brought up to date.
+    /// None while an interrupt waits for KVM, or while a counter runs on another clock.
+    pub(crate) fn headroom(&self) -> u64 {
+        let needs_kvm = !self.emulation.is_exact() && self.model.is_counting();
+        if needs_kvm || self.state.wants_interrupt { 0 } else { self.model.headroom() }
     }
 
     /// Serves a read of `msr`, or a write of `value` to it.
