@@ -19,7 +19,10 @@ pub(super) fn handler(it: &Instruction, op: &mut Op) -> Option<Handler> {
         Call_rel32_64 | Call_rm64 => handler!(on_words, form, call),
         Retnq => handler!(on_words, form, ret),
         Jrcxz_rel8_64 => handler!(on_words, form, jrcxz),
-        Loop_rel8_64_RCX | Loope_rel8_64_RCX | Loopne_rel8_64_RCX => {
+        // On AMD, a repeat prefix changes the condition.
+        Loop_rel8_64_RCX | Loope_rel8_64_RCX | Loopne_rel8_64_RCX
+            if !it.has_rep_prefix() && !it.has_repne_prefix() =>
+        {
             conditional_handler!(rare, form, it.condition_code(), count_down)
         }
         _ if is_fixed && it.is_jcc_short_or_near() => {

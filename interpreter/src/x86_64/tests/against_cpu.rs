@@ -1,6 +1,6 @@
 //! Random programs give the registers, flags, memory and flows that the real CPU gives.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use iced_x86::{Code, Instruction, Mnemonic, RflagsBits};
 
@@ -78,15 +78,20 @@ fn every_form_does_what_the_cpu_does() {
 
     let answers = oracle.answers();
     assert_eq!(answers.len(), steps.len());
+    let mut faults = BTreeMap::new();
     for ((it, before, mut ours, counts), mut real) in steps.iter().copied().zip(answers) {
         ours.rflags &= !undefined_flags(&it);
         real.rflags &= !undefined_flags(&it);
-        let code = it.code();
-        assert!(ours == real, "{it} ({code:?})\nfrom {before:x?}\nours {ours:x?}\nreal {real:x?}");
+        if ours != real {
+            let report = || format!("{it} from {:x?}: {}", before.general, ours.difference(&real));
+            faults.entry(it.code()).or_insert_with(report);
+            continue;
+        }
         let real_flow = flow(&it, before.rflags, real.ip != it.next_ip());
         let is_ambiguous = it.near_branch_target() == it.next_ip() && !it.is_jcc_short_or_near();
         assert!(is_ambiguous || counts.matching(|flow| flow == real_flow) == 1, "{it}");
     }
+    assert!(faults.is_empty(), "{faults:#?}");
     let compared: BTreeSet<_> = steps.iter().map(|(it, ..)| it.code()).collect();
     let is_missed = |code: &&Code| !compared.contains(code) && !is_a_kernels(**code);
     assert_eq!(generator.forms.keys().filter(is_missed).collect::<Vec<_>>(), [&Code::INVALID; 0]);

@@ -33,6 +33,13 @@ impl Snapshot {
         let (general, vectors) = (state.general(), state.extended.unwrap().vectors);
         Self { general, ip: state.ip, rflags: state.rflags(), data_hash, note: 0, vectors }
     }
+
+    /// The lines in which the two differ when they are printed.
+    pub(super) fn difference(&self, real: &Self) -> String {
+        let [ours, real] = [self, real].map(|it| format!("{it:#x?}"));
+        let pairs = ours.lines().zip(real.lines()).filter(|(ours, real)| ours != real);
+        pairs.map(|(ours, real)| format!("{} not {} ", ours.trim(), real.trim())).collect()
+    }
 }
 
 /// Questions, each of one instruction. Memory carries over from one to the next.

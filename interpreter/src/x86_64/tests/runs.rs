@@ -27,7 +27,7 @@ fn trace(machine: &mut Machine, total: usize, limit: u64) -> Vec<crate::Instruct
         let ip = machine.cpu.state().ip;
         if outcome.exit != Exit::Paused && trace.len() == before {
             match code.get(ip.wrapping_sub(CODE) as usize..) {
-                Some(rest @ [..0xcc | 0xcd.., ..]) => {
+                Some(rest @ [first, ..]) if *first != 0xcc => {
                     machine.cpu.state().ip = decode_at(rest, ip).next_ip();
                 }
                 _ => break,
@@ -64,7 +64,7 @@ fn a_write_to_code_is_seen_by_the_next_instruction() {
     while left > 0 {
         left -= machine.run(left).counts.instructions;
     }
-    assert_eq!(machine.cpu.state()[RAX], (1..=10).sum());
+    assert_eq!(machine.cpu.state()[RAX], 55);
 }
 
 #[test]
@@ -73,7 +73,7 @@ fn code_that_another_has_changed_is_decoded_again_after_a_flush() {
     for value in [1, 2] {
         machine.load(CODE, &[0xb0, value, 0xcc]); // mov $value,%al; int3
         assert_eq!(machine.run(100).counts.instructions, 1);
-        assert_eq!(machine.cpu.state()[RAX], value.into());
+        assert_eq!(machine.cpu.state()[RAX], u64::from(value));
     }
     machine.ram.write_obj(0xe7u8, CODE_FRAME).unwrap();
     machine.load(CODE, &[]);
