@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Trial> {
     trials![Needs::Kvm;
         calls_and_instructions_equal_the_arithmetic,
         tail_calls_and_retpolines_enter_a_function,
+        stepping_gives_the_same_profile_as_interpreting,
         a_profile_may_be_named_like_gprofs,
         gprof_and_callgrind_annotate_show_the_same_counts,
         the_gate_passes_the_same_guest_and_fails_one_that_does_more,
@@ -87,6 +88,20 @@ fn tail_calls_and_retpolines_enter_a_function() {
 
     // A round has five call instructions of its own, two in retpolines and five in return thunks.
     assert_eq!(count(&dir, "-e calls --within detours")[0]["count"], 1 + 12 * ROUNDS);
+}
+
+fn stepping_gives_the_same_profile_as_interpreting() {
+    let mut dir = Scratch::new();
+    dir.bare_metal("recursive", "-DDETOURS=7");
+    for words in ["-e calls,taken-branches", "-e calls --within detours", "-e branches,=7"] {
+        let [interpreted, stepped] = [false, true].map(|steps| {
+            dir.steps = steps;
+            dir.run(&format!("--kernel recursive --exact {words}")).expect(0);
+            let rows = dir.report("--by address --limit 0").0["rows"].take();
+            (rows, dir.run("analyze --format callgrind").expect(0).stdout())
+        });
+        assert_eq!(interpreted, stepped, "{words}");
+    }
 }
 
 fn a_profile_may_be_named_like_gprofs() {

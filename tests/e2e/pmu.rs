@@ -85,6 +85,12 @@ impl Guest {
         self
     }
 
+    /// Makes exact counting single-step every instruction.
+    pub fn stepped(mut self) -> Self {
+        self.dir.steps = true;
+        self
+    }
+
     pub fn emulated(self) -> Self {
         self.with("--accel emulated")
     }

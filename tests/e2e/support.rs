@@ -119,11 +119,13 @@ pub fn perf_record(words: &str) -> (String, &'static str) {
 pub struct Scratch {
     folder: tempfile::TempDir,
     arm_host: &'static str,
+    /// Whether exact counting single-steps every instruction.
+    pub steps: bool,
 }
 
 impl Scratch {
     pub fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), arm_host: "" }
+        Self { folder: tempfile::tempdir().unwrap(), arm_host: "", steps: false }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -143,6 +145,9 @@ impl Scratch {
         let mut command = Command::new(program);
         command.current_dir(self.folder.path()).env("TPROF_ARM_HOST", self.arm_host);
         command.env_remove("DEBUGINFOD_URLS");
+        if self.steps {
+            command.env("TPROF_VMM_STEP", "1");
+        }
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         command
     }

@@ -289,3 +289,91 @@ void goes_to_ring3(void)
 {
     INSTRUCTIONS_IN(IN_RING3("nop"));
 }
+
+/* The entry that maps the 2 MiB at `address`. */
+static volatile uint64_t *directory_entry(uintptr_t address)
+{
+    const uint64_t frame = 0x000ffffffffff000;
+    uint64_t table;
+    __asm__ volatile("mov %%cr3, %0" : "=r"(table));
+    for (int shift = 39; shift > 21; shift -= 9)
+        table = ((uint64_t *)(table & frame))[address >> shift & 511];
+    return (uint64_t *)(table & frame) + (address >> 21 & 511);
+}
+
+static uint64_t read_in_ring3(volatile uint64_t *word)
+{
+    enter_ring3();
+    value = *word;
+    leave_ring3();
+    return value;
+}
+
+/* A KVM with shadow page tables keeps the old mapping unless it learns of the write. */
+void ring3_sees_a_page_table_that_was_written_while_counting(void)
+{
+    enum { LARGE_PAGE = 2 << 20, FIRST = 8 * LARGE_PAGE, USER_PAGE = 4 };
+    volatile uint64_t *first = (uint64_t *)FIRST, *second = (uint64_t *)(FIRST + LARGE_PAGE);
+    set_handler(TIMER, 0);
+    *directory_entry(FIRST) |= USER_PAGE;
+    *first = 1;
+    *second = 2;
+    CHECK_EQUAL(read_in_ring3(first), 1);
+    value = (uintptr_t)directory_entry(FIRST);
+    CHECK_EQUAL(INSTRUCTIONS_IN("nop; mov value, %%rsi; addq $0x200000, (%%rsi); invlpg 0x1000000"), 4);
+    CHECK_EQUAL(read_in_ring3(first), 2);
+}
+
+void rewritten_code_runs_as_it_now_is(void)
+{
+    /* Each round adds one to the immediate of the instruction after the INC. */
+    CHECK_EQUAL(INSTRUCTIONS_IN("xor %%edi, %%edi; mov $10, %%esi; movb $0, 2f + 2\n"
+                                "1: incb 2f + 2; 2: add $0, %%edi; dec %%esi; jnz 1b; mov %%rdi, value"),
+                4 + 4 * 10);
+    CHECK_EQUAL(value, 55);
+}
+
+/* The moves and the sum of integers are interpreted, and the floating point between them is not. */
+void vectors_pass_between_the_interpreter_and_the_cpu(void)
+{
+    enum { CR4_OSFXSR = 1 << 9 };
+    __asm__ volatile("mov %%cr4, %%rax; or %0, %%rax; mov %%rax, %%cr4" : : "i"(CR4_OSFXSR) : "rax");
+    CHECK_EQUAL(INSTRUCTIONS_IN("mov $7, %%esi; movd %%esi, %%xmm1; cvtdq2ps %%xmm1, %%xmm2\n"
+                                "mulps %%xmm2, %%xmm2; cvtps2dq %%xmm2, %%xmm2; paddd %%xmm2, %%xmm1"),
+                6);
+    __asm__ volatile("movq %%xmm1, %0" : "=m"(value));
+    CHECK_EQUAL(value, 7 * 7 + 7);
+}
+
+enum { ADDITIONS = 20000 };
+
+volatile uint64_t shared_sum;
+static volatile uint64_t overflowed_at[2], arrived;
+
+static void note_register(struct frame *frame)
+{
+    stop_counter();
+    overflowed_at[this_cpu()] = frame->rsi;
+    acknowledge_overflow();
+}
+
+/* The overflow comes with the DEC that leaves ESI at 5,000. One instruction sooner it was 5,001. */
+static void add_and_overflow(void)
+{
+    on_overflow(note_register);
+    write_counter(-(2 + 3 * (ADDITIONS - 5000) - 1));
+    __atomic_fetch_add(&arrived, 1, __ATOMIC_SEQ_CST);
+    AWAIT(arrived >= 2);
+    MEASURE(OS | INT | INSTRUCTIONS, "mov $20000, %%esi; 1: lock incq shared_sum; dec %%esi; jnz 1b");
+    __atomic_fetch_add(&arrived, 1, __ATOMIC_SEQ_CST);
+}
+
+void two_vcpus_add_atomically_and_each_overflows_at_its_instruction(void)
+{
+    start_second_cpu(add_and_overflow);
+    add_and_overflow();
+    AWAIT(arrived == 4);
+    CHECK_EQUAL(shared_sum, 2 * ADDITIONS);
+    CHECK_EQUAL(overflowed_at[0], 5000);
+    CHECK_EQUAL(overflowed_at[1], 5000);
+}

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::Result;
 
+use crate::exact::STEP_VARIABLE;
 use crate::floor;
 use crate::row::{Row, Target, alternate, median};
 use crate::work_dir::{WorkDir, output};
@@ -30,7 +31,7 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
             1.2,
         ),
         (
-            "`clock=exact`, per instruction",
+            "`clock=exact`, per instruction that is stepped",
             "a single step that does nothing",
             "steps",
             "run --pmu amd,clock=exact",
@@ -40,7 +41,7 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     let compare = |(what, against, function, words, most): (_, _, &str, &str, _)| {
         let guest = dir.bare_metal("exits", function, &[&format!("-DMEASURE={function}")])?;
         let mut ours = dir.vmm(words);
-        ours.args(["--accel", "kvm", "--kernel"]).arg(&guest);
+        ours.args(["--accel", "kvm", "--kernel"]).arg(&guest).env(STEP_VARIABLE, "1");
         let mut theirs = Command::new(env::current_exe()?);
         theirs.arg(floor::COMMAND).arg(&guest);
         let pairs = alternate(PAIRS, || ticks(&mut ours), || ticks(&mut theirs))?;

@@ -2,6 +2,7 @@
 //! and `docs/internals/performance.md` explains each row.
 
 mod emulated;
+mod exact;
 mod exits;
 mod files;
 mod floor;
@@ -29,10 +30,12 @@ struct Suite {
     run: fn(&WorkDir) -> Result<Vec<Row>>,
 }
 
-const SUITES: [Suite; 7] = [
+const SUITES: [Suite; 9] = [
     Suite { name: "exits", is_default: true, run: exits::run },
     Suite { name: "sampling", is_default: true, run: sampling::run },
     Suite { name: "attach", is_default: true, run: sampling::attach::run },
+    Suite { name: "exact", is_default: true, run: exact::run },
+    Suite { name: "exact-linux", is_default: true, run: exact::linux },
     Suite { name: "startup", is_default: true, run: startup::run },
     Suite { name: "files", is_default: true, run: files::run },
     Suite { name: "workloads", is_default: false, run: workloads::run },
