@@ -301,11 +301,21 @@ static volatile uint64_t *directory_entry(uintptr_t address)
     return (uint64_t *)(table & frame) + (address >> 21 & 511);
 }
 
+static void go_on_in_ring0(struct frame *frame)
+{
+    frame->rip += 2;
+    frame->cs = 0x08;
+    frame->ss = 0x10;
+}
+
+/* It comes back by a fault, since a KVM that interprets ring 0 has no INT in ring 3. */
 static uint64_t read_in_ring3(volatile uint64_t *word)
 {
+    enum { INVALID_OPCODE = 6 };
+    set_handler(INVALID_OPCODE, go_on_in_ring0);
     enter_ring3();
     value = *word;
-    leave_ring3();
+    __asm__ volatile("ud2" : : : "memory");
     return value;
 }
 
@@ -314,7 +324,6 @@ void ring3_sees_a_page_table_that_was_written_while_counting(void)
 {
     enum { LARGE_PAGE = 2 << 20, FIRST = 8 * LARGE_PAGE, USER_PAGE = 4 };
     volatile uint64_t *first = (uint64_t *)FIRST, *second = (uint64_t *)(FIRST + LARGE_PAGE);
-    set_handler(TIMER, 0);
     *directory_entry(FIRST) |= USER_PAGE;
     *first = 1;
     *second = 2;

@@ -427,7 +427,9 @@ impl<'a> Stepper<'a> {
         }
         // An instruction that exits may be complete by then, and report no step.
         let has_retired = match has_stepped {
-            true => kind != Kind::Repeated || ip != plan.address,
+            // A step may end amid a repeated instruction, or before a locked one that KVM's
+            // emulator has lost a race for.
+            true => ip != plan.address || plan.flow(ip) != Flow::Straight,
             false if ip == plan.address => false,
             false if ip == plan.next() || !self.is_counting => true,
             false => return Err(lost(cpu)),
