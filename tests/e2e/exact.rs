@@ -156,9 +156,10 @@ fn a_commands_own_count_is_the_same_in_each_run() {
     let dir = Scratch::new();
     dir.program("system_calls", "-static");
     let count = || {
-        let words = "count --exact -e instructions:k --format json --timeout 300 --kernel";
-        let run = dir.run_with(words, &[&kernel("6.12-cloud"), "--", "./system_calls", "100000"]);
-        let report: Value = serde_json::from_str(&run.expect(0).stdout()).unwrap();
+        let words =
+            "count --exact -e instructions:k -o counts.json --format json --timeout 300 --kernel";
+        dir.run_with(words, &[&kernel("6.12-cloud"), "--", "./system_calls", "100000"]).expect(0);
+        let report: Value = serde_json::from_str(&dir.read("counts.json")).unwrap();
         let events = report["events"].as_array().unwrap();
         let names = ["instructions:k", "instructions/interrupts:k", "instructions/other-tasks:k"];
         assert_eq!(events.iter().map(|it| &it["name"]).collect::<Vec<_>>(), names);
@@ -173,7 +174,7 @@ fn a_commands_own_count_is_the_same_in_each_run() {
 fn a_whole_pipeline_is_profiled_with_the_rest_apart() {
     let dir = Scratch::new();
     let script = "seq 3000 | gzip | gunzip | sha256sum";
-    let run = dir.linux("6.12-cloud", "run --cpus 2 --exact -e calls", script).expect(0);
+    let run = dir.linux("6.12-cloud", "monitor --cpus 2 --exact -e calls", script).expect(0);
     assert!(!run.stderr.contains("stall") && !run.stderr.contains("lockup"), "{}", run.stderr);
     run.prints(&dir.sh(script));
 

@@ -51,7 +51,9 @@ fn on_x86_64() {
         stacks.assert_path(&[switch, ";runtime.Stack.func1"]);
     }
     let lines = dir.report("--symbols go_full --comm go_full --by line");
-    assert!(lines.rows()[0]["file"].as_str().unwrap().ends_with("gopher.go"), "{:#}", lines.0);
+    // All of the kernel is one row with no line, which may be the largest.
+    let hottest = lines.rows().iter().find(|row| row["mode"] == "user").unwrap();
+    assert!(hottest["file"].as_str().unwrap().ends_with("gopher.go"), "{:#}", lines.0);
 }
 
 /// Its folders keep their entries in another kind of list.

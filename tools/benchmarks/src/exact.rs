@@ -85,15 +85,16 @@ impl<'a> Workload<'a> {
     }
 
     fn count(&self) -> Result<u64> {
-        self.instructions("count --exact -e instructions")
+        self.instructions("count --exact -e instructions --accel kvm --kernel guest")
     }
 
     fn profile(&self) -> Result<u64> {
-        self.instructions("--exact -e calls -o calls.tprof")
+        output(&mut self.0.vmm("monitor -q --exact -e calls --accel kvm --kernel guest"))?;
+        self.instructions("analyze")
     }
 
     fn instructions(&self, words: &str) -> Result<u64> {
-        let mut command = self.0.vmm(&format!("{words} --accel kvm --kernel guest --format json"));
+        let mut command = self.0.vmm(&format!("{words} --format json"));
         let report: Value = serde_json::from_str(&output(&mut command)?)?;
         let mut events = report["events"].as_array().into_iter().flatten();
         let event = events.find(|event| event["name"] == "instructions");

@@ -87,7 +87,9 @@ impl Sampler {
         let apart = settings.counted_apart();
         let exact = sources.iter().filter(|it| it.retired.is_some());
         let parts: Vec<_> = exact.flat_map(|it| apart.iter().map(|&kind| it.part(kind))).collect();
-        sources.extend(parts);
+        // A handler runs no user code.
+        let can_occur = |it: &EventSource| it.event.kernel || it.apart != Some(Apart::Interrupts);
+        sources.extend(parts.into_iter().filter(can_occur));
         let on_pmu =
             |it: &EventSource| it.counter_period.is_some() && !it.event.counter.is_software();
         let cores = if sources.iter().any(on_pmu) { cores } else { None };
