@@ -4,12 +4,14 @@
 //! It is known by its virtual and its physical address. The first time that it runs after a flush,
 //! its bytes are compared with memory's, and from then on they are guarded against writes.
 
-use iced_x86::{Decoder, DecoderOptions};
+use std::cell::Cell;
+
+use iced_x86::{Decoder, DecoderOptions, Instruction};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::op::{End, Op};
+use super::op::Op;
 use super::paging::{Access, PAGE};
-use super::{Core, decode};
+use super::{Core, decode, flow};
 use crate::{Block, Flow};
 
 const MAX_INSTRUCTION: usize = 15;
@@ -17,31 +19,29 @@ const MAX_BYTES: usize = Block::MAX_COUNT as usize * MAX_INSTRUCTION;
 const MAX_OPS: usize = Block::MAX_COUNT as usize + 1;
 /// When any of these is reached, the cache is emptied.
 const BLOCKS: usize = 100_000;
-const OPS: usize = 1 << 20;
+const OPS: usize = 1 << 19;
 const BYTES: usize = 4 << 20;
 const RECENT: usize = 1 << 13;
 /// The first ops are those of an instruction that runs alone.
 const SCRATCH: usize = 2;
 
 /// A block that is ready to run.
-#[derive(Clone, Copy, Default)]
-pub(super) struct Decoded {
-    pub(super) start: u64,
+#[derive(Clone, Copy)]
+pub(super) struct Decoded<'a> {
+    pub(super) first: &'a Op,
+    /// Its ops from the first on, and those of other blocks.
+    pub(super) ops: &'a [Op],
     /// See [`Block`].
     pub(super) lengths: u64,
     pub(super) serial: u32,
-    first_op: u32,
-    /// The most instructions that it can retire.
-    pub(super) count: u8,
-    /// The bytes that it was decoded from.
-    length: u8,
-    /// In `recent`: the [`BlockCache::epoch`] in which it was last found, and the mode.
-    stamp: u32,
 }
 
+/// Where a block's ops and bytes are.
+#[derive(Clone, Copy)]
 struct Kept {
-    decoded: Decoded,
+    first_op: u32,
     first_byte: usize,
+    length: usize,
 }
 
 /// The code from one address on, as far as it may be run.
@@ -53,108 +53,123 @@ struct Fetched {
 }
 
 pub(super) struct BlockCache {
-    /// By virtual address: blocks that need no check while the epoch lasts.
-    recent: Box<[Decoded; RECENT]>,
-    /// Even, and never 0.
-    epoch: u32,
     ops: Vec<Op>,
+    /// For each op that is a block's first, the lengths of that block's instructions.
+    lengths: Vec<u64>,
     bytes: Vec<u8>,
     kept: FxHashMap<(u64, u64), Kept>,
-    last_serial: u32,
+    /// By virtual address, a guess at a block's first op.
+    recent: Box<[u32; RECENT]>,
+    /// Even, and never 0. A block needs no check while its stamp is this, with 1 for user mode.
+    epoch: u32,
+    /// How many ops the cache has dropped.
+    dropped: u32,
 }
 
 impl BlockCache {
     pub(super) fn new() -> Self {
-        let mut ops = Vec::with_capacity(OPS);
-        ops.resize(SCRATCH, Op::REFUSED);
-        Self {
-            recent: Box::new([Decoded::default(); RECENT]),
-            epoch: 2,
-            ops,
+        let mut this = Self {
+            ops: Vec::with_capacity(OPS),
+            lengths: Vec::with_capacity(OPS),
             bytes: Vec::with_capacity(BYTES),
             kept: FxHashMap::with_capacity_and_hasher(BLOCKS, FxBuildHasher),
-            last_serial: 0,
-        }
+            recent: Box::new([0; RECENT]),
+            epoch: 2,
+            dropped: 0,
+        };
+        this.clear();
+        this
+    }
+
+    fn clear(&mut self) {
+        self.dropped = self.dropped.wrapping_add(self.ops.len() as u32);
+        self.ops.resize(SCRATCH, Op::refused());
+        self.lengths.resize(SCRATCH, 0);
+        self.bytes.clear();
+        self.kept.clear();
     }
 
     pub(super) fn mark_stale(&mut self) {
         self.epoch = self.epoch.checked_add(2).unwrap_or_else(|| {
-            self.recent.fill(Decoded::default());
+            self.clear();
             2
         });
     }
 
-    /// A block's ops, and others after them.
     #[inline(always)]
-    pub(super) fn ops(&self, decoded: &Decoded) -> &[Op] {
-        self.ops.get(decoded.first_op as usize..).unwrap_or_default()
+    pub(super) fn stamp(&self, is_user: bool) -> u32 {
+        self.epoch | u32::from(is_user)
     }
 
-    /// The block at the instruction pointer. `None` if its page may not be run.
+    /// The block at `ip` if it needs no check. `guess` is tried first, and is then corrected.
     #[inline(always)]
-    pub(super) fn find(&mut self, core: &mut Core<'_>, is_user: bool) -> Option<usize> {
-        let (ip, slot) = (core.state.ip, slot(core.state.ip));
-        let recent = &self.recent[slot];
-        if recent.start != ip || recent.stamp != self.epoch | u32::from(is_user) {
-            self.recent[slot] = self.find_in_memory(core, is_user)?;
-        }
-        Some(slot)
+    pub(super) fn find(&self, ip: u64, stamp: u32, guess: &Cell<u32>) -> Option<Decoded<'_>> {
+        let is_right = |it: &Decoded| it.first.stamp.get() == stamp && it.first.address == ip;
+        self.starting_with(guess.get()).filter(is_right).or_else(|| {
+            guess.set(self.recent[slot(ip)]);
+            self.starting_with(guess.get()).filter(is_right)
+        })
     }
 
     #[inline(always)]
-    pub(super) fn found(&self, slot: usize) -> &Decoded {
-        &self.recent[slot % RECENT]
+    fn starting_with(&self, index: u32) -> Option<Decoded<'_>> {
+        let (first, ops) = (self.ops.get(index as usize)?, self.ops.get(index as usize..)?);
+        let lengths = self.lengths.get(index as usize).copied().unwrap_or(0);
+        Some(Decoded { first, ops, lengths, serial: self.dropped.wrapping_add(index) })
     }
 
+    /// Makes the block at the instruction pointer one that [`Self::find`] finds, perhaps under a new
+    /// stamp. `None` if its page may not be run, or it starts with no valid instruction.
     #[cold]
-    fn find_in_memory(&mut self, core: &mut Core<'_>, is_user: bool) -> Option<Decoded> {
-        let is_full = self.kept.len() == BLOCKS
+    pub(super) fn load(&mut self, core: &mut Core<'_>) -> Option<()> {
+        if self.kept.len() == BLOCKS
             || self.ops.len() + MAX_OPS > OPS
-            || self.bytes.len() + MAX_BYTES > BYTES;
-        if is_full {
-            self.kept.clear();
-            self.ops.truncate(SCRATCH);
-            self.bytes.clear();
+            || self.bytes.len() + MAX_BYTES > BYTES
+        {
+            self.clear();
         }
-        if is_full || core.memory.is_full() {
+        if core.memory.is_full() {
             core.memory.flush();
             self.mark_stale();
         }
         let (start, code) = (core.state.ip, fetch(core)?);
         let (key, bytes) = ((start, code.parts[0].0), &code.bytes[..code.length]);
-        let is_same = |it: &&Kept| {
-            bytes.starts_with(&self.bytes[it.first_byte..][..it.decoded.length.into()])
-        };
-        let decoded = match self.kept.get(&key).filter(is_same) {
-            Some(kept) => kept.decoded,
+        let is_same = |it: &Kept| bytes.starts_with(&self.bytes[it.first_byte..][..it.length]);
+        let kept = match self.kept.get(&key).copied().filter(is_same) {
+            Some(kept) => kept,
             None => {
-                self.last_serial = self.last_serial.wrapping_add(1);
-                let (first_op, first_byte) = (self.ops.len() as u32, self.bytes.len());
-                let decoded = decode_block(start, bytes, Block::MAX_COUNT, |op| self.ops.push(op))?;
-                let decoded = Decoded { serial: self.last_serial, first_op, ..decoded };
-                self.bytes.extend_from_slice(&bytes[..decoded.length.into()]);
-                self.kept.insert(key, Kept { decoded, first_byte });
-                decoded
+                let (first_op, first_byte) = (self.ops.len(), self.bytes.len());
+                let shape = decode_block(start, bytes, Block::MAX_COUNT, |op| self.ops.push(op))?;
+                self.ops[first_op].block_count = shape.count;
+                self.lengths.resize(self.ops.len(), shape.lengths);
+                self.bytes.extend_from_slice(&bytes[..shape.length.into()]);
+                let kept =
+                    Kept { first_op: first_op as u32, first_byte, length: shape.length.into() };
+                self.kept.insert(key, kept);
+                kept
             }
         };
-        let mut left = usize::from(decoded.length);
+        let mut left = kept.length;
         for (physical, length) in code.parts {
             if length.min(left) > 0 {
                 core.memory.guard_code(physical, length.min(left) as u64);
             }
             left -= length.min(left);
         }
-        Some(Decoded { stamp: self.epoch | u32::from(is_user), ..decoded })
+        self.ops[kept.first_op as usize].stamp.set(self.stamp(core.state.is_user()));
+        self.recent[slot(start)] = kept.first_op;
+        Some(())
     }
 
     /// A block of the one instruction at the instruction pointer, which is not kept.
-    pub(super) fn decode_one(&mut self, core: &mut Core<'_>) -> Option<Decoded> {
+    pub(super) fn decode_one(&mut self, core: &mut Core<'_>) -> Option<Decoded<'_>> {
         let (code, mut scratch) = (fetch(core)?, self.ops.iter_mut());
-        decode_block(core.state.ip, &code.bytes[..code.length], 1, |op| {
+        let shape = decode_block(core.state.ip, &code.bytes[..code.length], 1, |op| {
             if let Some(slot) = scratch.next() {
                 *slot = op;
             }
-        })
+        })?;
+        Some(Decoded { lengths: shape.lengths, serial: 0, ..self.starting_with(0)? })
     }
 }
 
@@ -178,46 +193,66 @@ fn fetch(core: &mut Core<'_>) -> Option<Fetched> {
     (code.length > 0).then_some(code)
 }
 
+/// Of a block: its instructions that can run, and the bytes that it was decoded from.
+#[derive(Default)]
+struct Shape {
+    count: u8,
+    lengths: u64,
+    length: u8,
+}
+
 /// Gives `add` the ops of at most `max_count` instructions, and then one that ends the block.
 /// `None` if the first instruction is not valid, or is cut short.
-fn decode_block(
+fn decode_block(start: u64, bytes: &[u8], max_count: u8, mut add: impl FnMut(Op)) -> Option<Shape> {
+    let (instructions, count) = read_block(start, bytes, max_count);
+    let instructions = instructions.get(..count).filter(|it| !it.is_empty())?;
+    let mut sets_flags = [true; Block::MAX_COUNT as usize];
+    for (index, it) in instructions.iter().enumerate().skip(1).rev() {
+        sets_flags[index - 1] = decode::are_flags_live(it, sets_flags[index]);
+    }
+    let (mut block, mut not_taken) = (Shape::default(), 0u16);
+    let place = |op, not_taken: u16, count| Op {
+        count,
+        not_taken,
+        not_taken_count: not_taken.count_ones() as u8,
+        ..op
+    };
+    for (it, sets_flags) in instructions.iter().zip(sets_flags) {
+        let (op, length) = (decode::op(it, sets_flags), it.len() as u8);
+        let flow = op.as_ref().map(|it| it.flow);
+        add(place(
+            op.unwrap_or(Op { address: it.ip(), ..Op::refused() }),
+            not_taken,
+            block.count + 1,
+        ));
+        block.length += length;
+        let Some(flow) = flow else { break };
+        block.lengths |= u64::from(length) << (4 * block.count);
+        not_taken |= u16::from(flow == Flow::Taken) << block.count;
+        block.count += 1;
+    }
+    let mut last = Op { address: start.wrapping_add(block.length.into()), ..Op::refused() };
+    last.handler = |core, ops| ops.first().inspect(|op| core.state.ip = op.address);
+    add(place(last, not_taken, block.count));
+    Some(block)
+}
+
+/// The instructions up to the first that always branches, and their number. One that is cut short
+/// now is left out, since it may be whole once the next page is mapped.
+fn read_block(
     start: u64,
     bytes: &[u8],
     max_count: u8,
-    mut add: impl FnMut(Op),
-) -> Option<Decoded> {
+) -> ([Instruction; Block::MAX_COUNT as usize], usize) {
     // A branch with a size prefix differs by vendor. As AMD's it has 16 bits, and so is refused.
     let mut decoder = Decoder::with_ip(64, bytes, start, DecoderOptions::AMD);
-    let mut block = Decoded { start, ..Decoded::default() };
-    let mut not_taken = 0u16;
-    let place = |op, block: &Decoded, not_taken: u16, count| {
-        let not_taken_count = not_taken.count_ones() as u8;
-        Op { offset: block.length, count, not_taken, not_taken_count, ..op }
-    };
-    while block.count < max_count {
-        let instruction = decoder.decode();
-        // What is cut short now may be whole once the next page is mapped.
-        if instruction.is_invalid() {
+    let (mut instructions, mut count) = ([Instruction::default(); Block::MAX_COUNT as usize], 0);
+    for it in &mut instructions[..max_count.into()] {
+        decoder.decode_out(it);
+        count += usize::from(!it.is_invalid());
+        if it.is_invalid() || !matches!(flow(it, 0, true), Flow::Straight | Flow::Taken) {
             break;
         }
-        let op = decode::op(&instruction);
-        add(place(op.unwrap_or(Op::REFUSED), &block, not_taken, block.count + 1));
-        block.length += instruction.len() as u8;
-        let Some(op) = op else { return Some(block) };
-        block.lengths |= u64::from(op.length) << (4 * block.count);
-        not_taken |= u16::from(op.flow == Flow::Taken) << block.count;
-        block.count += 1;
-        if !matches!(op.flow, Flow::Straight | Flow::Taken) {
-            return Some(block);
-        }
     }
-    let mut last = Op { next: start.wrapping_add(block.length.into()), ..Op::REFUSED };
-    last.handler = |core, op, _| {
-        core.state.ip = op.next;
-        (op, End::Retired)
-    };
-    (block.count > 0).then(|| {
-        add(place(last, &block, not_taken, block.count));
-        block
-    })
+    (instructions, count)
 }

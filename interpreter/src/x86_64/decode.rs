@@ -7,14 +7,33 @@ use super::operands::Place;
 use super::state::{FS_BASE, GS_BASE, ZERO};
 use super::{flow, ops};
 
+/// Whether the flags may be seen before `it` has run, given whether they may be after it.
+///
+/// Only an instruction that can neither decline nor branch keeps them hidden.
+pub(super) fn are_flags_live(it: &Instruction, are_live_after: bool) -> bool {
+    use Mnemonic::*;
+    let is_plain = |index| match it.op_kind(index) {
+        OpKind::Register => it.op_register(index).is_gpr(),
+        OpKind::Memory => it.mnemonic() == Lea && set_address(it, &mut Op::refused()).is_some(),
+        _ => true,
+    };
+    match it.mnemonic() {
+        _ if it.is_invalid() || !(0..it.op_count()).all(is_plain) => true,
+        Add | Sub | Cmp | Neg | And | Or | Xor | Test | Imul => false,
+        Mov | Movzx | Movsx | Lea | Not | Inc | Dec | Shl | Shr | Sar | Rol | Ror => are_live_after,
+        _ => true,
+    }
+}
+
 /// `None` if the instruction is left to KVM.
-pub(super) fn op(it: &Instruction) -> Option<Op> {
+pub(super) fn op(it: &Instruction, sets_flags: bool) -> Option<Op> {
     let is_known = matches!(it.encoding(), EncodingKind::Legacy | EncodingKind::VEX);
     if it.is_invalid() || !is_known || !it.cpuid_features().iter().copied().all(host_has) {
         return None;
     }
-    let (length, next) = (it.len() as u8, it.next_ip());
-    let mut op = Op { flow: flow(it, 0, true), length, next, ..Op::REFUSED };
+    let (length, address) = (it.len() as u8, it.ip());
+    let mut op = Op { flow: flow(it, 0, true), length, address, ..Op::refused() };
+    op.form.sets_flags = sets_flags;
     op.handler = match does_nothing(it) {
         true => handler!(on_words, op.form, |_| Some(())),
         false => {

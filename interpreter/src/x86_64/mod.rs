@@ -23,6 +23,7 @@ mod state;
 mod tests;
 mod tlb;
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use self::block_cache::{BlockCache, Decoded};
@@ -77,8 +78,15 @@ pub struct Outcome {
     pub counts: Counts,
     /// Why it has ended.
     pub exit: Exit,
-    /// Whether the last instruction was an STI, right after which no interrupt may come.
-    pub is_in_shadow: bool,
+    /// How many instructions had retired with the last STI that turned interrupts on.
+    last_sti: Option<u64>,
+}
+
+impl Outcome {
+    /// Whether that STI was the last instruction, right after which no interrupt may come.
+    pub fn is_in_shadow(&self) -> bool {
+        self.last_sti == Some(self.counts.instructions)
+    }
 }
 
 /// It is shown each block with the state after it, and says whether to go on.
@@ -88,6 +96,8 @@ pub type BlockHook<'a> = &'a mut dyn FnMut(&Block, &State) -> bool;
 struct Core<'m> {
     state: State,
     memory: Memory<'m>,
+    /// How the block that has just run has ended.
+    end: End,
     /// Why the instruction that has just declined to run did so.
     exit: Exit,
     /// What is left of [`STRING_BYTES`].
@@ -114,7 +124,14 @@ impl<'m> Interpreter<'m> {
     /// `is_only_cpu` says that no other CPU uses this RAM.
     pub fn new(ram: Vec<Bank<'m>>, is_only_cpu: bool) -> Self {
         let (state, memory) = (State::default(), Memory::new(ram));
-        let core = Core { state, memory, exit: Exit::Refused, string_bytes: 0, is_only_cpu };
+        let core = Core {
+            state,
+            memory,
+            end: End::Retired,
+            exit: Exit::Refused,
+            string_bytes: 0,
+            is_only_cpu,
+        };
         Self { core, blocks: BlockCache::new() }
     }
 
@@ -123,10 +140,15 @@ impl<'m> Interpreter<'m> {
         &mut self.core.state
     }
 
-    /// Forgets translations, and compares each block with memory before it next runs. Call it
-    /// whenever the real CPU has run, or another has changed code that this one must see.
+    /// Forgets translations, and checks code as [`Self::recheck_code`] does.
     pub fn flush(&mut self) {
         self.core.memory.flush();
+        self.blocks.mark_stale();
+    }
+
+    /// Compares each block with memory before it next runs. Call it when another may have changed
+    /// code that this CPU must see.
+    pub fn recheck_code(&mut self) {
         self.blocks.mark_stale();
     }
 
@@ -143,12 +165,12 @@ impl<'m> Interpreter<'m> {
     /// Runs 64-bit code from the state's instruction pointer.
     pub fn run(&mut self, limits: Limits, mut hook: Option<BlockHook<'_>>) -> Outcome {
         let counts = Counts { is_user: self.core.state.is_user(), ..Counts::default() };
-        let mut outcome = Outcome { counts, exit: Exit::Refused, is_in_shadow: false };
+        let mut outcome = Outcome { counts, exit: Exit::Refused, last_sti: None };
         if !self.core.state.is_supported() {
             return outcome;
         }
         self.core.memory.set_mode(counts.is_user);
-        self.core.string_bytes = STRING_BYTES;
+        (self.core.string_bytes, self.core.exit) = (STRING_BYTES, Exit::Refused);
         if limits.instructions > 1 {
             outcome.exit = match &mut hook {
                 None => self.run_blocks(limits, &mut outcome, |_, _| true),
@@ -170,24 +192,33 @@ impl<'m> Interpreter<'m> {
         outcome: &mut Outcome,
         mut hook: impl FnMut(&Block, &State) -> bool,
     ) -> Exit {
+        let (Self { core, blocks }, no_guess) = (self, Cell::new(0));
         loop {
-            let Self { core, blocks } = self;
-            let Some(slot) = blocks.find(core, outcome.counts.is_user) else {
-                return Exit::Refused;
-            };
-            let decoded = blocks.found(slot);
-            if u64::from(decoded.count) > limits.instructions - outcome.counts.instructions {
-                return Exit::Paused;
-            }
-            let (end, may_go_on) = core.run_block(decoded, blocks.ops(decoded), outcome, &mut hook);
-            match end {
-                End::Retired if may_go_on => {}
-                End::Declined => {
-                    let exit = std::mem::take(&mut self.core.exit);
-                    return if may_go_on { exit } else { Exit::Paused };
+            let (stamp, mut guess) = (blocks.stamp(outcome.counts.is_user), &no_guess);
+            while let Some(decoded) = blocks.find(core.state.ip, stamp, guess) {
+                if u64::from(decoded.first.block_count) + outcome.counts.instructions
+                    > limits.instructions
+                {
+                    return Exit::Paused;
                 }
-                End::Enabled | End::Shadowed if may_go_on && !limits.stops_for_interrupts => {}
-                _ => return Exit::Paused,
+                let Some(last) = (decoded.first.handler)(core, decoded.ops) else {
+                    return Exit::Refused;
+                };
+                guess = &last.successor;
+                if core.end == End::Retired {
+                    if core.retire(decoded, last, last.count, last.flow, outcome, &mut hook) {
+                        continue;
+                    }
+                    return Exit::Paused;
+                }
+                match core.end_block(decoded, last, outcome, &mut hook) {
+                    (End::Declined, true) => return std::mem::take(&mut core.exit),
+                    (End::Enabled | End::Shadowed, true) if !limits.stops_for_interrupts => {}
+                    _ => return Exit::Paused,
+                }
+            }
+            if blocks.load(core).is_none() {
+                return Exit::Refused;
             }
         }
     }
@@ -197,7 +228,8 @@ impl<'m> Interpreter<'m> {
         let Some(decoded) = self.blocks.decode_one(&mut self.core) else { return Exit::Refused };
         self.core.memory.lift_guards();
         let hook = |block: &Block, state: &State| hook.as_mut().is_none_or(|it| it(block, state));
-        let (end, _) = self.core.run_block(&decoded, self.blocks.ops(&decoded), outcome, hook);
+        let last = (decoded.first.handler)(&mut self.core, decoded.ops).unwrap_or(decoded.first);
+        let (end, _) = self.core.end_block(decoded, last, outcome, hook);
         let passed = self.core.memory.restore_guards();
         if passed.code {
             self.flush();
@@ -211,20 +243,19 @@ impl<'m> Interpreter<'m> {
 }
 
 impl Core<'_> {
-    /// Says how the block has ended, and what `hook` has answered.
+    /// Follows a block that has ended in any way at `last`. Says how, and what `hook` has answered.
     #[inline(always)]
-    fn run_block(
+    fn end_block(
         &mut self,
-        decoded: &Decoded,
-        ops: &[Op],
+        decoded: Decoded<'_>,
+        last: &Op,
         outcome: &mut Outcome,
-        mut hook: impl FnMut(&Block, &State) -> bool,
+        hook: impl FnMut(&Block, &State) -> bool,
     ) -> (End, bool) {
-        let (core, start) = (self, decoded.start);
-        let (last, end) = Op::run_all(core, ops);
+        let end = std::mem::replace(&mut self.end, End::Retired);
         let (count, flow) = match end {
             End::Declined => {
-                core.state.ip = start.wrapping_add(last.offset.into());
+                self.state.ip = last.address;
                 (last.count - 1, Flow::Straight)
             }
             _ => (last.count, last.flow),
@@ -232,24 +263,40 @@ impl Core<'_> {
         if count == 0 {
             return (end, true);
         }
+        if end == End::Shadowed {
+            outcome.last_sti = Some(outcome.counts.instructions + u64::from(count));
+        }
+        (end, self.retire(decoded, last, count, flow, outcome, hook))
+    }
+
+    /// Counts a block's first `count` instructions, and shows them to `hook`.
+    #[inline(always)]
+    fn retire(
+        &self,
+        Decoded { first, lengths, serial, .. }: Decoded<'_>,
+        last: &Op,
+        count: u8,
+        flow: Flow,
+        outcome: &mut Outcome,
+        mut hook: impl FnMut(&Block, &State) -> bool,
+    ) -> bool {
         let Counts { is_user, instructions, branches } = &mut outcome.counts;
         *instructions += u64::from(count);
         branches[flow as usize] += 1;
         branches[Flow::NotTaken as usize] += u64::from(last.not_taken_count);
-        outcome.is_in_shadow = end == End::Shadowed;
 
-        let sp_after = core.state.sp();
+        let sp_after = self.state.sp();
         let sp_before = match flow {
             Flow::Call => sp_after.wrapping_add(8),
             Flow::Return => sp_after.wrapping_sub(8),
             _ => sp_after,
         };
-        let Decoded { lengths, serial, .. } = *decoded;
-        let (is_user, target, not_taken) = (*is_user, core.state.ip, last.not_taken);
+        let (start, is_user, target, not_taken) =
+            (first.address, *is_user, self.state.ip, last.not_taken);
         #[rustfmt::skip]
         let block = Block {
             start, is_user, flow, target, sp_before, sp_after, count, lengths, not_taken, serial,
         };
-        (end, hook(&block, &core.state))
+        hook(&block, &self.state)
     }
 }

@@ -7,6 +7,8 @@
 //! make handlers of it. A *quick* handler has its [`Form`] as a constant, and reaches memory only
 //! through the TLB. Where that fails, and for rarer forms, the *general* handler does the work.
 
+use std::cell::Cell;
+
 use super::Core;
 use super::operands::{Form, Operands, Place};
 use super::state::ZERO;
@@ -27,13 +29,14 @@ pub(super) enum End {
     Declined,
 }
 
-/// The last op that was tried, and what came of it.
-pub(super) type Ending<'a> = (&'a Op, End);
+/// Runs the first of some ops, and then the rest of its block. It gives the last op that was tried,
+/// and leaves any other end than [`End::Retired`] in the core. With a pair as its result it would
+/// be called, and not jumped to.
+pub(super) type Handler = for<'a> fn(&mut Core<'_>, &'a [Op]) -> Option<&'a Op>;
 
-/// Runs an op, and then the rest of its block.
-pub(super) type Handler = for<'a> fn(&mut Core<'_>, &'a Op, &'a [Op]) -> Ending<'a>;
-
-#[derive(Clone, Copy, Debug)]
+/// It fills one cache line.
+#[derive(Clone, Debug)]
+#[repr(align(64))]
 pub(super) struct Op {
     pub(super) handler: Handler,
     /// An immediate operand, or a branch's target.
@@ -56,50 +59,67 @@ pub(super) struct Op {
     /// Where it leads, if it ends its block.
     pub(super) flow: Flow,
     pub(super) length: u8,
-    /// Its distance in bytes from the block's start.
-    pub(super) offset: u8,
     /// The block's instructions up to and with this one.
     pub(super) count: u8,
     /// The conditional branches before it: one bit for each by its place, and their number.
     pub(super) not_taken: u16,
     pub(super) not_taken_count: u8,
-    /// The address just past it.
-    pub(super) next: u64,
+    pub(super) address: u64,
+    /// Where the block is that has last run after this op. It is only a guess at the next.
+    pub(super) successor: Cell<u32>,
+    /// Of a block's first op: when it was last compared with memory, and in which mode.
+    pub(super) stamp: Cell<u32>,
+    /// Of a block's first op: the most instructions that the block can retire.
+    pub(super) block_count: u8,
 }
 
 impl Op {
     /// An instruction that is left to KVM.
-    pub(super) const REFUSED: Self = Self {
-        handler: |_, op, _| (op, End::Declined),
-        immediate: 0,
-        displacement: 0,
-        base: ZERO,
-        index: ZERO,
-        scale: 0,
-        segment: ZERO,
-        target: ZERO,
-        source: ZERO,
-        third: ZERO,
-        form: Form { size: 8, target: Place::Immediate, source: Place::Immediate },
-        memory_size: 0,
-        alignment: 1,
-        is_vex: false,
-        flow: Flow::Straight,
-        length: 0,
-        offset: 0,
-        count: 1,
-        not_taken: 0,
-        not_taken_count: 0,
-        next: 0,
-    };
-
-    /// Runs ops until one ends the block.
-    #[inline(always)]
-    pub(super) fn run_all<'a>(core: &mut Core<'_>, ops: &'a [Self]) -> Ending<'a> {
-        match ops {
-            [op, rest @ ..] => (op.handler)(core, op, rest),
-            [] => (&Self::REFUSED, End::Declined),
+    pub(super) const fn refused() -> Self {
+        Self {
+            handler: decline,
+            immediate: 0,
+            displacement: 0,
+            base: ZERO,
+            index: ZERO,
+            scale: 0,
+            segment: ZERO,
+            target: ZERO,
+            source: ZERO,
+            third: ZERO,
+            form: Form {
+                size: 8,
+                target: Place::Immediate,
+                source: Place::Immediate,
+                sets_flags: true,
+            },
+            memory_size: 0,
+            alignment: 1,
+            is_vex: false,
+            flow: Flow::Straight,
+            length: 0,
+            count: 1,
+            not_taken: 0,
+            not_taken_count: 0,
+            address: 0,
+            successor: Cell::new(0),
+            stamp: Cell::new(0),
+            block_count: 0,
         }
+    }
+
+    /// The address just past it.
+    #[inline(always)]
+    pub(super) fn next(&self) -> u64 {
+        self.address.wrapping_add(self.length.into())
+    }
+
+    #[inline(always)]
+    fn end(&self, core: &mut Core<'_>, end: End) -> Option<&Self> {
+        if end != End::Retired {
+            core.end = end;
+        }
+        Some(self)
     }
 }
 
@@ -134,30 +154,46 @@ impl IntoEnd for Option<End> {
     }
 }
 
-#[inline(never)]
-pub(super) fn run_general<'a, O: Operation>(
+/// Runs the first of `ops` in this `form`. If that declines, `otherwise` runs.
+#[inline(always)]
+fn run<'a, O: Operation>(
     core: &mut Core<'_>,
-    op: &'a Op,
-    rest: &'a [Op],
-) -> Ending<'a> {
-    match O::run(&mut Operands::new(core, op, op.form, false)) {
-        Some(None) => Op::run_all(core, rest),
-        Some(Some(end)) => (op, end),
-        None => (op, End::Declined),
+    ops: &'a [Op],
+    form: impl FnOnce(&Op) -> Form,
+    is_quick: bool,
+    otherwise: Handler,
+) -> Option<&'a Op> {
+    let [op, next, ..] = ops else { return None };
+    match O::run(&mut Operands::new(core, op, form(op), is_quick)) {
+        Some(None) => (next.handler)(core, &ops[1..]),
+        Some(Some(end)) => op.end(core, end),
+        None => otherwise(core, ops),
     }
 }
 
-fn run_quick<'a, O: Operation, const SIZE: u8, const TARGET: usize, const SOURCE: usize>(
+fn decline<'a>(core: &mut Core<'_>, ops: &'a [Op]) -> Option<&'a Op> {
+    ops.first()?.end(core, End::Declined)
+}
+
+#[inline(never)]
+pub(super) fn run_general<'a, O: Operation>(core: &mut Core<'_>, ops: &'a [Op]) -> Option<&'a Op> {
+    run::<O>(core, ops, |op| op.form, false, decline)
+}
+
+fn run_quick<
+    'a,
+    O: Operation,
+    const SIZE: u8,
+    const TARGET: usize,
+    const SOURCE: usize,
+    const FLAGS: bool,
+>(
     core: &mut Core<'_>,
-    op: &'a Op,
-    rest: &'a [Op],
-) -> Ending<'a> {
-    let form = Form { size: SIZE, target: Place::QUICK[TARGET], source: Place::QUICK[SOURCE] };
-    match O::run(&mut Operands::new(core, op, form, true)) {
-        Some(None) => Op::run_all(core, rest),
-        Some(Some(end)) => (op, end),
-        None => run_general::<O>(core, op, rest),
-    }
+    ops: &'a [Op],
+) -> Option<&'a Op> {
+    let (target, source) = (Place::QUICK[TARGET], Place::QUICK[SOURCE]);
+    let form = Form { size: SIZE, target, source, sets_flags: FLAGS };
+    run::<O>(core, ops, |_| form, true, run_general::<O>)
 }
 
 /// Defines a function that gives the quick handler for these forms, and else the general one.
@@ -172,9 +208,15 @@ macro_rules! handlers {
         }
     };
     (@ $form:ident, [$($size:literal),*], $target:ident, $source:ident) => {
-        match $form.size {
-            $($size => run_quick::<O, $size, { Place::$target as _ }, { Place::$source as _ }>,)*
-            _ => run_general::<O>,
+        {
+            const T: usize = Place::$target as _;
+            const S: usize = Place::$source as _;
+            const IS_IN_REGISTERS: bool = !Place::$target.is_memory() && !Place::$source.is_memory();
+            match $form.size {
+                $($size if IS_IN_REGISTERS && !$form.sets_flags => run_quick::<O, $size, T, S, false>,
+                  $size => run_quick::<O, $size, T, S, true>,)*
+                _ => run_general::<O>,
+            }
         }
     };
 }

@@ -29,7 +29,7 @@ impl Place {
         [Self::Register, Self::Immediate, Self::Based, Self::Indexed];
 
     #[inline(always)]
-    pub(super) fn is_memory(self) -> bool {
+    pub(super) const fn is_memory(self) -> bool {
         matches!(self, Self::Based | Self::Indexed | Self::Segmented | Self::Locked)
     }
 }
@@ -40,6 +40,8 @@ pub(super) struct Form {
     pub(super) size: u8,
     pub(super) target: Place,
     pub(super) source: Place,
+    /// False if its flags are certain to be written again before anything can see them.
+    pub(super) sets_flags: bool,
 }
 
 /// An instruction that is being run. Values are zero-extended.
@@ -86,7 +88,9 @@ impl<'a, 'm> Operands<'a, 'm> {
 
     #[inline(always)]
     pub(super) fn set_flags(&mut self, flags: Flags) -> Option<()> {
-        self.core.state.flags = flags;
+        if self.form.sets_flags {
+            self.core.state.flags = flags;
+        }
         Some(())
     }
 

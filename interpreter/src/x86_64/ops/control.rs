@@ -52,7 +52,7 @@ fn jump(it: &mut Operands) -> Option<End> {
 #[inline(always)]
 fn call(it: &mut Operands) -> Option<End> {
     let target = destination(it)?;
-    it.push(it.op.next)?;
+    it.push(it.op.next())?;
     Some(go_to(it, target))
 }
 

@@ -90,7 +90,7 @@ fn set_ac(it: &mut Operands, is_set: bool) -> Option<()> {
 fn load_flags(it: &mut Operands, rflags: u64, end: End) -> Option<Option<End>> {
     let enables = rflags & !it.state().system_flags & IF != 0;
     it.state().set_rflags(rflags);
-    it.state().ip = it.op.next;
+    it.state().ip = it.op.next();
     Some(enables.then_some(end))
 }
 
@@ -112,7 +112,7 @@ fn popf(it: &mut Operands) -> Option<Option<End>> {
 
 /// The vendors differ in what they make of a selector whose ring is not the one that is entered.
 fn syscall(it: &mut Operands) -> Option<End> {
-    let (Msrs { star, lstar, fmask, .. }, next) = (msrs(it)?, it.op.next);
+    let (Msrs { star, lstar, fmask, .. }, next) = (msrs(it)?, it.op.next());
     let (state, code) = (it.state(), (star >> 32) as u16);
     if !state.is_user() || state.control.efer & EFER_SCE == 0 || code & 3 != 0 {
         return None;

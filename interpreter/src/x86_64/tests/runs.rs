@@ -108,8 +108,8 @@ fn sti_ends_a_run_that_waits_for_it_and_tells_of_its_shadow() {
     machine.cpu.state().selectors[1] = 0x10;
     machine.load(CODE, &[0x90, 0xfb, 0x90, 0xf4]); // nop; sti; nop; hlt
     let outcome = machine.cpu.run(Limits { instructions: 100, stops_for_interrupts: true }, None);
-    assert_eq!((outcome.counts.instructions, outcome.is_in_shadow), (2, true));
+    assert_eq!((outcome.counts.instructions, outcome.is_in_shadow()), (2, true));
     assert_ne!(machine.cpu.state().rflags() & IF, 0);
     let outcome = machine.run(100);
-    assert_eq!((outcome.counts.instructions, outcome.is_in_shadow), (1, false));
+    assert_eq!((outcome.counts.instructions, outcome.is_in_shadow()), (1, false));
 }

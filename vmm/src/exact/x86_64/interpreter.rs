@@ -38,6 +38,8 @@ pub(super) struct Interpreter<'a> {
     has_breakpoints: Option<bool>,
     /// How many pauses the machine had had at the last run. `None` if KVM has run the vCPU since.
     pauses: Option<u64>,
+    /// Whether KVM may have flushed the guest's TLB since.
+    must_flush: bool,
 }
 
 impl<'a> Interpreter<'a> {
@@ -47,7 +49,7 @@ impl<'a> Interpreter<'a> {
             bytes: VolatileMemory::as_volatile_slice(&**bank),
         });
         let inner = x86::Interpreter::new(banks.collect(), is_only_cpu);
-        Self { inner, kernel_gs_base: 0, xsave: Xsave::new(), has_breakpoints: None, pauses: None }
+        Self { inner, kernel_gs_base: 0, xsave: Xsave::new(), has_breakpoints: None, pauses: None, must_flush: false }
     }
 
     /// Runs from where `cpu` is, and leaves it where that ends. `pauses` counts the machine's
@@ -68,6 +70,9 @@ impl<'a> Interpreter<'a> {
             return Ok(None);
         }
         if self.pauses.replace(pauses) != Some(pauses) {
+            self.inner.recheck_code();
+        }
+        if std::mem::take(&mut self.must_flush) {
             self.inner.flush();
         }
         self.inner.watch(watches);
@@ -124,7 +129,7 @@ impl<'a> Interpreter<'a> {
         state.tsc = None;
         let is_harmless = |it: &Instruction| it.is_basic() || matches!(it.kind(), Kind::Iret(_));
         if !instruction.is_some_and(is_harmless) {
-            state.extended = None;
+            (state.extended, self.must_flush) = (None, true);
         }
         if instruction.is_none_or(|it| it.decoded().is_privileged()) {
             state.msrs = None;

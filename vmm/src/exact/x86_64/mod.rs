@@ -174,8 +174,10 @@ impl<'a> Stepper<'a> {
 
     /// Whether [`Self::interpret`] may be called.
     pub(crate) fn may_interpret(&self, cpu: &mut Cpu) -> bool {
+        let is_alone = self.has_paused_others() || self.shared.pause_gate.vcpus() == 1;
         self.is_counting
             && self.interprets
+            && (is_alone || self.pv_records.are_frozen())
             && self.is_settled
             && cpu.bitness() == 64
             && self.check_cpu(cpu).is_ok()
@@ -216,7 +218,7 @@ impl<'a> Stepper<'a> {
             self.handlers.mark_stale();
         }
         self.pv_records.add_delay(count);
-        if outcome.is_in_shadow {
+        if outcome.is_in_shadow() {
             self.gate.retired(count, LastInstruction::InterruptShadow);
         } else {
             self.gate.retired(count, LastInstruction::Other);

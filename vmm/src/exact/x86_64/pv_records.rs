@@ -41,6 +41,11 @@ pub(super) struct PvRecords {
 }
 
 impl PvRecords {
+    /// Until they are, another vCPU may leave a flush of this one's TLB to KVM's next entry.
+    pub(super) fn are_frozen(&self) -> bool {
+        self.frozen.is_some()
+    }
+
     /// Notes that more instructions have run slowly.
     pub(super) fn add_delay(&mut self, instructions: u64) {
         self.steps = self.steps.saturating_add(instructions);
