@@ -4,7 +4,6 @@
 //! [`Flow::is`] holds the rules of what counts. Only x86-64 has an interpreter.
 
 #![forbid(unsafe_code)]
-#![expect(clippy::cast_possible_truncation, reason = "an operand is the low bytes of a word")]
 
 mod retired;
 #[cfg(target_arch = "x86_64")]

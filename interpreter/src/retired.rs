@@ -128,9 +128,6 @@ pub struct Instruction {
 }
 
 impl Block {
-    /// The most instructions in one.
-    pub(crate) const MAX_COUNT: u8 = 16;
-
     /// One instruction, with the stack pointer before and after it.
     pub fn single(it: Instruction, is_user: bool, target: u64, sp: [u64; 2]) -> Self {
         Self {

@@ -12,11 +12,13 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::op::Op;
 use super::paging::{Access, PAGE};
 use super::{Core, decode, flow};
-use crate::{Block, Flow};
+use crate::Flow;
 
+/// The most instructions in a block.
+const MAX_COUNT: u8 = 16;
 const MAX_INSTRUCTION: usize = 15;
-const MAX_BYTES: usize = Block::MAX_COUNT as usize * MAX_INSTRUCTION;
-const MAX_OPS: usize = Block::MAX_COUNT as usize + 1;
+const MAX_BYTES: usize = MAX_COUNT as usize * MAX_INSTRUCTION;
+const MAX_OPS: usize = MAX_COUNT as usize + 1;
 /// When any of these is reached, the cache is emptied.
 const BLOCKS: usize = 100_000;
 const OPS: usize = 1 << 19;
@@ -31,7 +33,7 @@ pub(super) struct Decoded<'a> {
     pub(super) first: &'a Op,
     /// Its ops from the first on, and those of other blocks.
     pub(super) ops: &'a [Op],
-    /// See [`Block`].
+    /// See [`crate::Block`].
     pub(super) lengths: u64,
     pub(super) serial: u32,
 }
@@ -139,7 +141,7 @@ impl BlockCache {
             Some(kept) => kept,
             None => {
                 let (first_op, first_byte) = (self.ops.len(), self.bytes.len());
-                let shape = decode_block(start, bytes, Block::MAX_COUNT, |op| self.ops.push(op))?;
+                let shape = decode_block(start, bytes, MAX_COUNT, |op| self.ops.push(op))?;
                 self.ops[first_op].block_count = shape.count;
                 self.lengths.resize(self.ops.len(), shape.lengths);
                 self.bytes.extend_from_slice(&bytes[..shape.length.into()]);
@@ -206,7 +208,7 @@ struct Shape {
 fn decode_block(start: u64, bytes: &[u8], max_count: u8, mut add: impl FnMut(Op)) -> Option<Shape> {
     let (instructions, count) = read_block(start, bytes, max_count);
     let instructions = instructions.get(..count).filter(|it| !it.is_empty())?;
-    let mut sets_flags = [true; Block::MAX_COUNT as usize];
+    let mut sets_flags = [true; MAX_COUNT as usize];
     for (index, it) in instructions.iter().enumerate().skip(1).rev() {
         sets_flags[index - 1] = decode::are_flags_live(it, sets_flags[index]);
     }
@@ -243,10 +245,10 @@ fn read_block(
     start: u64,
     bytes: &[u8],
     max_count: u8,
-) -> ([Instruction; Block::MAX_COUNT as usize], usize) {
+) -> ([Instruction; MAX_COUNT as usize], usize) {
     // A branch with a size prefix differs by vendor. As AMD's it has 16 bits, and so is refused.
     let mut decoder = Decoder::with_ip(64, bytes, start, DecoderOptions::AMD);
-    let (mut instructions, mut count) = ([Instruction::default(); Block::MAX_COUNT as usize], 0);
+    let (mut instructions, mut count) = ([Instruction::default(); MAX_COUNT as usize], 0);
     for it in &mut instructions[..max_count.into()] {
         decoder.decode_out(it);
         count += usize::from(!it.is_invalid());

@@ -9,6 +9,8 @@
 //! bytes -> decode -> Ops of a block -> BlockCache -> run -> Counts, and a Block for each
 //! ```
 
+#![expect(clippy::cast_possible_truncation, reason = "an operand is the low bytes of a word")]
+
 mod block_cache;
 mod branch;
 mod decode;

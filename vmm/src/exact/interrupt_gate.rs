@@ -86,6 +86,10 @@ impl InterruptGate {
         self.is_overdue || self.expects_overflow()
     }
 
+    pub(crate) fn is_in_shadow(&self) -> bool {
+        self.last == LastInstruction::InterruptShadow
+    }
+
     pub(crate) fn is_halted(&self) -> bool {
         self.last == LastInstruction::Halt
     }

@@ -75,6 +75,11 @@ impl Reader {
         self.layout.tasks.as_mut()?.current(memory, bias, per_cpu_base)
     }
 
+    /// Whether the layout says how to find that.
+    pub fn knows_tasks(&self) -> bool {
+        self.layout.tasks.is_some()
+    }
+
     /// Where that CPU keeps the address of its running task.
     pub fn task_pointer(&self, bias: u64, per_cpu_base: VirtAddr) -> Option<VirtAddr> {
         Some(self.layout.tasks.as_ref()?.current.address(bias, per_cpu_base))

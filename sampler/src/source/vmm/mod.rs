@@ -38,6 +38,9 @@ use crate::settings::{Functions, Settings};
 type Capturer<'a> = capture::Capturer<'a, arch::Host>;
 type Position = capture::Position<arch::Registers>;
 
+const NO_TASKS: &str = "this kernel's tasks cannot be read, so exact counts include interrupts and \
+    other tasks, and vary from run to run; build it with CONFIG_KALLSYMS_ALL, or give --symbols";
+
 /// What the [`VcpuSampler`]s of one machine share. It starts switched off.
 pub struct Sampler {
     pub(super) collector: Collector,
@@ -84,7 +87,11 @@ impl Sampler {
             sources.push(source);
             notices.extend(notice);
         }
-        let apart = settings.counted_apart();
+        let mut apart = settings.counted_apart();
+        if !apart.is_empty() && !guest.os.reader().is_some_and(|it| it.knows_tasks()) {
+            apart.clear();
+            notices.push(NO_TASKS.to_owned());
+        }
         let exact = sources.iter().filter(|it| it.retired.is_some());
         let parts: Vec<_> = exact.flat_map(|it| apart.iter().map(|&kind| it.part(kind))).collect();
         // A handler runs no user code.
@@ -117,7 +124,10 @@ impl Sampler {
 
     /// Starts or stops sampling. Each vCPU follows before it next enters the guest.
     pub fn switch(&self, on: bool) {
-        self.collector.switch(on, || self.suspended.clear());
+        self.collector.switch(on, || {
+            self.suspended.clear();
+            self.waiting.forget_interrupts();
+        });
     }
 
     /// On an emulated host, says for how long its CPUs have really run. Call it more than ten

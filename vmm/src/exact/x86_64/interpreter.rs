@@ -49,7 +49,14 @@ impl<'a> Interpreter<'a> {
             bytes: VolatileMemory::as_volatile_slice(&**bank),
         });
         let inner = x86::Interpreter::new(banks.collect(), is_only_cpu);
-        Self { inner, kernel_gs_base: 0, xsave: Xsave::new(), has_breakpoints: None, pauses: None, must_flush: false }
+        Self {
+            inner,
+            kernel_gs_base: 0,
+            xsave: Xsave::new(),
+            has_breakpoints: None,
+            pauses: None,
+            must_flush: false,
+        }
     }
 
     /// Runs from where `cpu` is, and leaves it where that ends. `pauses` counts the machine's
@@ -116,7 +123,7 @@ impl<'a> Interpreter<'a> {
         Ok(())
     }
 
-    /// KVM is about to step `instruction`, or with `None` to run the vCPU freely.
+    /// KVM is about to step `instruction`, or with `None` to run anything.
     pub(super) fn hand_over(
         &mut self,
         instruction: Option<&Instruction>,

@@ -127,7 +127,7 @@ pub(crate) struct Stepper<'a> {
     plan: Option<Plan>,
     handlers: Handlers,
     gate: InterruptGate,
-    interprets: bool,
+    is_interpreter_on: bool,
     /// It is made when it is first used.
     interpreter: Option<Box<Interpreter<'a>>>,
     /// Whether the registers are all that there is to the vCPU's state.
@@ -148,7 +148,7 @@ impl<'a> Stepper<'a> {
             plan: None,
             handlers: Handlers::new(),
             gate: InterruptGate::default(),
-            interprets,
+            is_interpreter_on: interprets,
             interpreter: None,
             is_settled: false,
         }
@@ -176,7 +176,7 @@ impl<'a> Stepper<'a> {
     pub(crate) fn may_interpret(&self, cpu: &mut Cpu) -> bool {
         let is_alone = self.has_paused_others() || self.shared.pause_gate.vcpus() == 1;
         self.is_counting
-            && self.interprets
+            && self.is_interpreter_on
             && (is_alone || self.pv_records.are_frozen())
             && self.is_settled
             && cpu.bitness() == 64
@@ -253,7 +253,8 @@ impl<'a> Stepper<'a> {
         if plan.names_pv_record {
             self.pv_records.thaw(cpu);
         }
-        self.hand_over(Some(&plan.instruction), cpu)?;
+        let is_alone = !may_run_next_too(plan.instruction.kind());
+        self.hand_over(is_alone.then_some(&plan.instruction), cpu)?;
         self.plan = Some(plan);
         let mut control = KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_SINGLESTEP;
         if !is_open {
@@ -292,6 +293,8 @@ impl<'a> Stepper<'a> {
 
     /// Says whether the instructions that run next are to be counted.
     pub(crate) fn count(&mut self, on: bool, cpu: &mut Cpu) {
+        // KVM does not know of the shadow of an STI that we have run.
+        let on = on || self.is_counting && self.gate.is_in_shadow();
         match (std::mem::replace(&mut self.is_counting, on), on) {
             (false, true) => {
                 self.shared.traps.steppers.fetch_add(1, SeqCst);
@@ -378,6 +381,8 @@ impl<'a> Stepper<'a> {
             self.pv_records.add_delay(1);
             self.pv_records.freeze(cpu);
         }
+        // A record that is not frozen by now is one that KVM must first bring up to date.
+        self.is_settled &= !has_stepped || self.pv_records.are_frozen();
         // No interrupt may come right after STI, so the next instruction is stepped too.
         let is_in_shadow = kind == Kind::Sti && plan.is_done;
         if (has_retired || cpu.ip() != plan.address) && !is_in_shadow {

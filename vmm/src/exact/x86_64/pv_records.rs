@@ -24,8 +24,8 @@ const PREEMPTED: u64 = 16;
 /// The offset of `flags` in `struct pvclock_vcpu_time_info`, and `PVCLOCK_GUEST_STOPPED`.
 const CLOCK_FLAGS: u64 = 29;
 const GUEST_STOPPED: u8 = 1 << 1;
-/// Fewer steps than this take too little time to look like a stall.
-const STEPS_BEFORE_STALL: u64 = 10_000;
+/// Fewer than this, even if all are stepped, take too little time to look like a stall.
+const INSTRUCTIONS_BEFORE_STALL: u64 = 10_000;
 
 /// Whether an access to the MSR in `rcx` is to one of the records.
 pub(super) fn is_named_by(rcx: u64) -> bool {
@@ -37,7 +37,7 @@ pub(super) struct PvRecords {
     /// While the records are frozen: the guest's value of each of [`MSRS`] that it has switched on.
     frozen: Option<[Option<u64>; 2]>,
     /// Since the guest was last told that it had been held up.
-    steps: u64,
+    instructions: u64,
 }
 
 impl PvRecords {
@@ -48,7 +48,7 @@ impl PvRecords {
 
     /// Notes that more instructions have run slowly.
     pub(super) fn add_delay(&mut self, instructions: u64) {
-        self.steps = self.steps.saturating_add(instructions);
+        self.instructions = self.instructions.saturating_add(instructions);
     }
 
     /// Call it after each step but an access to the MSRs, for KVM fills a new record in only as it
@@ -77,9 +77,11 @@ impl PvRecords {
     pub(super) fn report_delay(&mut self, cpu: &Cpu) {
         let Some([Some(clock), _]) = self.frozen else { return };
         let (physical, mut flags) = (PhysAddr(clock & !ENABLED) + CLOCK_FLAGS, [0]);
-        if self.steps >= STEPS_BEFORE_STALL && cpu.ram.read(physical, &mut flags).is_some() {
+        if self.instructions >= INSTRUCTIONS_BEFORE_STALL
+            && cpu.ram.read(physical, &mut flags).is_some()
+        {
             cpu.ram.write(physical, &[flags[0] | GUEST_STOPPED]);
-            self.steps = 0;
+            self.instructions = 0;
         }
     }
 

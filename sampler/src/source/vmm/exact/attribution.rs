@@ -33,6 +33,13 @@ impl WaitingTasks {
         Self(std::iter::repeat_with(Default::default).take(slots).collect())
     }
 
+    /// Their handlers may return while nobody is watching.
+    pub(crate) fn forget_interrupts(&self) {
+        for [_, sp] in &self.0 {
+            sp.store(0, SeqCst);
+        }
+    }
+
     fn slot(&self, tid: u32) -> Option<&[AtomicU64; 2]> {
         // Each vCPU has an idle task with the id 0.
         if tid == 0 { None } else { self.0.get(tid as usize % SLOTS) }
@@ -71,9 +78,9 @@ impl<'a> Attribution<'a> {
         Self { kinds, waiting, task: None }
     }
 
-    /// `None` for the command's own.
+    /// `None` for the command's own. Until the kernel has tasks, it has not begun.
     pub(super) fn apart(&self) -> Option<Apart> {
-        let kind = match self.task? {
+        let kind = match self.task.unwrap_or_default() {
             TaskState { interrupted_sp: Some(_), .. } => Apart::Interrupts,
             TaskState { is_commands: false, .. } => Apart::OtherTasks,
             _ => return None,

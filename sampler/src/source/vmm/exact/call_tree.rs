@@ -28,6 +28,14 @@ pub(super) struct Label {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct NodeId(u32);
 
+impl NodeId {
+    /// A number of 32 bits that no other node has.
+    #[inline]
+    pub(super) fn bits(self) -> u64 {
+        self.0.into()
+    }
+}
+
 #[derive(Clone, Copy)]
 enum Node {
     Root(Label),

@@ -11,6 +11,7 @@ mod merge;
 mod profile;
 mod scope;
 mod shadow;
+mod sites;
 
 use tprof_introspect::os::linux::Task;
 use tprof_introspect::os::linux::entry::Entry;

@@ -3,18 +3,15 @@
 //! A sample belongs to the instruction that has just retired. A sample of `calls` is an entry to
 //! one of the kernel's functions. It belongs to the instruction that was reached, under the address
 //! to which that will return, which makes it an edge of the call graph.
-//!
-//! A block that has run before under the same callers costs one lookup of its [`Site`]. Its hits
-//! become samples of its instructions when they are sent.
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
 use tprof_introspect::memory::VirtAddr;
 use tprof_machine::{Block, Flow};
 use tprof_profile::Apart;
 
-use super::call_tree::{CallTree, Label, NodeId};
+use super::call_tree::{CallTree, Label};
 use super::merge::{Key, Merger};
 use super::shadow::{Link, MAX_DEPTH, ShadowStack};
+use super::sites::{Site, SiteKey, Sites};
 use super::{ExactEvent, LazyContext};
 use crate::capture::RawTask;
 use crate::drain::Tally;
@@ -23,37 +20,6 @@ use crate::ring::{PackedFrame, Writer};
 use crate::source::vmm::cpu::Context;
 use crate::source::vmm::{Position, Sampler};
 
-const SITES: usize = 50_000;
-
-/// A block, with the stack that it has run under and the place that it has led to.
-#[derive(Clone, Copy)]
-struct Site {
-    hits: u64,
-    end: SiteEnd,
-    /// Its first instruction.
-    leaf: PackedFrame,
-    callers: NodeId,
-    apart: Option<Apart>,
-    block: Block,
-}
-
-/// What a site's last instruction does.
-#[derive(Clone, Copy)]
-pub(super) struct SiteEnd {
-    /// For a call or a system call: the frame that it adds, and the stack that results.
-    pushed: Option<(PackedFrame, NodeId)>,
-    /// The function that it enters, if any.
-    entered: Option<PackedFrame>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct SiteKey {
-    block: u64,
-    target: u64,
-    callers: NodeId,
-    apart: u8,
-}
-
 pub(super) struct Profile<'a> {
     sampler: &'a Sampler,
     /// The events that every instruction of a kind is a sample of.
@@ -61,11 +27,12 @@ pub(super) struct Profile<'a> {
     /// Those with a longer period, and how many of each have occurred since its last sample.
     periodic: Vec<(ExactEvent<'a>, u64)>,
     calls: Vec<ExactEvent<'a>>,
+    /// Whether every call is a sample, so that their order does not matter.
+    samples_all_calls: bool,
     shadow: ShadowStack,
     task: Option<RawTask>,
     tree: CallTree,
-    sites: Vec<Site>,
-    site_indices: FxHashMap<SiteKey, usize>,
+    sites: Sites,
     merger: Merger<'a>,
 }
 
@@ -79,12 +46,12 @@ impl<'a> Profile<'a> {
             sampler,
             constant,
             periodic: periodic.into_iter().map(|it| (it, 0)).collect(),
+            samples_all_calls: calls.iter().all(|it| it.period == 1),
             calls,
             shadow: ShadowStack::new(),
             task: None,
             tree: CallTree::new(),
-            sites: Vec::with_capacity(SITES),
-            site_indices: FxHashMap::with_capacity_and_hasher(SITES, FxBuildHasher),
+            sites: Sites::new(),
             merger: Merger::new(&sampler.collector, tally),
         };
         this.relink();
@@ -104,8 +71,7 @@ impl<'a> Profile<'a> {
             self.walk(context);
         } else if task.is_some() && task != self.task {
             self.task = task;
-            self.make_room(context.ring);
-            self.relink();
+            self.relink_with_room(context.ring);
         }
     }
 
@@ -137,6 +103,12 @@ impl<'a> Profile<'a> {
         self.relink();
     }
 
+    #[cold]
+    fn relink_with_room(&mut self, ring: &mut Writer) {
+        self.make_room(ring);
+        self.relink();
+    }
+
     fn relink(&mut self) {
         let root = self.tree.root(Label { task: self.task, is_cut: self.shadow.is_cut });
         self.shadow.relink(root, |caller, frame| self.tree.callee(caller, frame));
@@ -144,55 +116,59 @@ impl<'a> Profile<'a> {
 
     #[inline]
     pub(super) fn ran(&mut self, block: &Block, apart: Option<Apart>, context: &mut LazyContext) {
-        let Some(SiteEnd { pushed, entered }) = self.sample(block, apart, context) else { return };
-        let target = VirtAddr(block.target);
-        match (block.flow, pushed) {
-            _ if !self.sampler.call_graph => {}
-            (Flow::Call, Some(it)) => self.push(it, Link::Called(block.sp_after), context.ring),
-            (_, Some(it)) => self.push(it, Link::Trapped, context.ring),
-            (Flow::Return, _) => self.shadow.returned(block.sp_before, target),
-            (Flow::Leave, _) => self.shadow.resumed(target),
-            (Flow::Jump, _) => self.shadow.jumped(block.sp_after),
+        let Some(index) = self.sample(block, apart, context) else { return };
+        let (site, shadow) = (&mut self.sites[index], &mut self.shadow);
+        let (target, mut is_linked) = (VirtAddr(block.target), true);
+        match (block.flow, &site.pushed) {
+            (Flow::Call, &Some((frame, node))) => {
+                is_linked = shadow.push(frame, Link::Called(block.sp_after), node);
+            }
+            (_, &Some((frame, node))) => is_linked = shadow.push(frame, Link::Trapped, node),
+            (Flow::Return, _) if self.sampler.call_graph => {
+                shadow.returned(block.sp_before, target)
+            }
+            (Flow::Leave, _) if self.sampler.call_graph => shadow.resumed(target),
+            (Flow::Jump, _) => shadow.jumped(block.sp_after),
             _ => {}
         }
+        if is_linked && !shadow.is_stale {
+            if site.entered.is_none() {
+                return;
+            }
+            if self.samples_all_calls && (site.entries.1 == 0 || site.entries.0 == shadow.node()) {
+                site.entries = (shadow.node(), site.entries.1 + 1);
+                return;
+            }
+        }
+        let entered = site.entered;
         if self.shadow.is_stale {
             self.walk(&mut context.get());
+        } else if !is_linked {
+            self.relink_with_room(context.ring);
         }
         if let Some(callee) = entered {
             self.count_call(callee, block.is_user, apart, context.ring);
         }
     }
 
-    /// Samples a block's instructions, and leaves the stack as it is.
+    /// Samples a block's instructions, leaves the stack as it is, and gives the block's site.
     #[inline]
     pub(super) fn sample(
         &mut self,
         block: &Block,
         apart: Option<Apart>,
         context: &mut LazyContext,
-    ) -> Option<SiteEnd> {
-        let index = self.key(block, apart).and_then(|key| self.site_indices.get(&key));
-        let (leaf, end) = match index {
-            Some(&index) => {
-                let site = &mut self.sites[index];
-                site.hits += 1;
-                (site.leaf, site.end)
-            }
-            None => {
-                let site = self.add_site(block, apart, &mut context.get())?;
-                (site.leaf, site.end)
-            }
+    ) -> Option<usize> {
+        let key = SiteKey::new(block, self.shadow.node(), apart);
+        let index = match key.and_then(|key| self.sites.find(key)) {
+            Some(index) => index,
+            None => self.add_site(block, apart, &mut context.get())?,
         };
+        self.sites[index].hits += 1;
         if !self.periodic.is_empty() {
-            self.sample_periodic(block, leaf, apart, context.ring);
+            self.sample_periodic(block, self.sites[index].leaf, apart, context.ring);
         }
-        Some(end)
-    }
-
-    #[inline]
-    fn key(&self, block: &Block, apart: Option<Apart>) -> Option<SiteKey> {
-        let (callers, apart) = (self.shadow.node(), apart.map_or(0, |it| 1 + it as u8));
-        Some(SiteKey { block: block.id()?, target: block.target, callers, apart })
+        Some(index)
     }
 
     #[cold]
@@ -201,7 +177,7 @@ impl<'a> Profile<'a> {
         block: &Block,
         apart: Option<Apart>,
         context: &mut Context<'_, '_>,
-    ) -> Option<Site> {
+    ) -> Option<usize> {
         self.make_room(context.ring);
         let (leaf, last) =
             (context.leaf(block.start, block.is_user)?, block.instructions().last()?);
@@ -227,18 +203,22 @@ impl<'a> Profile<'a> {
             entered = context.leaf(block.target, block.is_user);
             is_named &= !context.ring.lacks_code();
         }
-        let site =
-            Site { hits: 1, end: SiteEnd { pushed, entered }, leaf, callers, apart, block: *block };
-        match self.key(block, apart) {
-            Some(key) if is_named => {
-                self.site_indices.insert(key, self.sites.len());
-                self.sites.push(site);
-            }
-            _ => self.merge(&site, context.ring),
-        }
-        Some(site)
+        let key = if is_named { SiteKey::new(block, callers, apart) } else { None };
+        let (entries, block) = ((callers, 0), *block);
+        Some(self.sites.add(Site {
+            key,
+            hits: 0,
+            pushed,
+            entered,
+            entries,
+            leaf,
+            callers,
+            apart,
+            block,
+        }))
     }
 
+    #[inline(never)]
     fn sample_periodic(
         &mut self,
         block: &Block,
@@ -260,7 +240,6 @@ impl<'a> Profile<'a> {
     }
 
     /// Counts an entry to the function of `leaf`, under the present stack.
-    #[inline]
     pub(super) fn count_call(
         &mut self,
         leaf: PackedFrame,
@@ -283,46 +262,44 @@ impl<'a> Profile<'a> {
             && let Some(frame) = context.leaf(ip, is_user)
         {
             let node = self.tree.callee(self.shadow.node(), frame);
-            self.push((frame, node), Link::Trapped, context.ring);
-        }
-    }
-
-    #[inline]
-    fn push(&mut self, (frame, node): (PackedFrame, NodeId), link: Link, ring: &mut Writer) {
-        if !self.shadow.push(frame, link, node) {
-            self.make_room(ring);
-            self.relink();
+            if !self.shadow.push(frame, Link::Trapped, node) {
+                self.relink_with_room(context.ring);
+            }
         }
     }
 
     /// Ensures room for one more site and one more whole stack.
     fn make_room(&mut self, ring: &mut Writer) {
-        if self.sites.len() == SITES || !self.tree.has_room(MAX_DEPTH) {
+        if !self.tree.has_room(MAX_DEPTH) {
             self.flush(ring);
+        } else if self.sites.is_full() {
+            self.merge_sites(ring);
         }
     }
 
-    fn merge(&mut self, site: &Site, ring: &mut Writer) {
-        for event in &self.constant {
-            for address in event.occurrences(&site.block, site.apart) {
-                let (callers, leaf) = (site.callers, site.leaf.moved_to(address));
-                self.merger.add(
-                    Key { event: event.index, callers, leaf },
-                    site.hits,
-                    &self.tree,
-                    ring,
-                );
+    fn merge_sites(&mut self, ring: &mut Writer) {
+        for site in self.sites.drain() {
+            let Site { callers, apart, block, entries: (entered_under, entries), .. } = site;
+            for event in &self.constant {
+                for address in event.occurrences(&block, apart) {
+                    let key =
+                        Key { event: event.index, callers, leaf: site.leaf.moved_to(address) };
+                    self.merger.add(key, site.hits, &self.tree, ring);
+                }
+            }
+            let (Some(leaf), 1..) = (site.entered, entries) else { continue };
+            for event in self.calls.iter().filter(|it| it.applies(block.is_user, apart)) {
+                event.tally.count.add(entries);
+                let key = Key { event: event.index, callers: entered_under, leaf };
+                self.merger.add(key, entries, &self.tree, ring);
             }
         }
     }
 
     /// Sends all samples.
     pub(super) fn flush(&mut self, ring: &mut Writer) {
-        while let Some(site) = self.sites.pop() {
-            self.merge(&site, ring);
-        }
+        self.merge_sites(ring);
         self.merger.flush(&self.tree, ring);
-        self.site_indices.clear();
         self.tree.clear();
         self.relink();
     }

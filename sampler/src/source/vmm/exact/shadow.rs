@@ -90,6 +90,7 @@ impl ShadowStack {
     }
 
     /// A return has taken `target` from `slot`.
+    #[inline]
     pub(super) fn returned(&mut self, slot: u64, target: VirtAddr) {
         self.jumped(slot);
         self.is_stale |= !match self.callers.pop() {
@@ -100,6 +101,7 @@ impl ShadowStack {
     }
 
     /// Drops the calls that a `longjmp` to this stack pointer has abandoned.
+    #[inline]
     pub(super) fn jumped(&mut self, sp: u64) {
         while let Some(&Caller { link: Link::Called(slot), .. }) = self.callers.last()
             && has_left(slot, sp)
