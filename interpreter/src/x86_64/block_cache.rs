@@ -212,7 +212,7 @@ fn decode_block(start: u64, bytes: &[u8], max_count: u8, mut add: impl FnMut(Op)
     for (index, it) in instructions.iter().enumerate().skip(1).rev() {
         sets_flags[index - 1] = decode::are_flags_live(it, sets_flags[index]);
     }
-    let (mut block, mut not_taken) = (Shape::default(), 0u16);
+    let (mut block, mut not_taken, mut last) = (Shape::default(), 0u16, None);
     let place = |op, not_taken: u16, count| Op {
         count,
         not_taken,
@@ -220,7 +220,8 @@ fn decode_block(start: u64, bytes: &[u8], max_count: u8, mut add: impl FnMut(Op)
         ..op
     };
     for (it, sets_flags) in instructions.iter().zip(sets_flags) {
-        let (op, length) = (decode::op(it, sets_flags), it.len() as u8);
+        let (op, length) = (decode::op(it, sets_flags, last), it.len() as u8);
+        last = op.as_ref().filter(|it| it.form.target.is_register()).map(|it| it.target);
         let flow = op.as_ref().map(|it| it.flow);
         add(place(
             op.unwrap_or(Op { address: it.ip(), ..Op::refused() }),
@@ -233,9 +234,9 @@ fn decode_block(start: u64, bytes: &[u8], max_count: u8, mut add: impl FnMut(Op)
         not_taken |= u16::from(flow == Flow::Taken) << block.count;
         block.count += 1;
     }
-    let mut last = Op { address: start.wrapping_add(block.length.into()), ..Op::refused() };
-    last.handler = |core, ops| ops.first().inspect(|op| core.state.ip = op.address);
-    add(place(last, not_taken, block.count));
+    let mut end = Op { address: start.wrapping_add(block.length.into()), ..Op::refused() };
+    end.handler = |core, ops, _| ops.first().inspect(|op| core.state.ip = op.address);
+    add(place(end, not_taken, block.count));
     Some(block)
 }
 

@@ -25,8 +25,8 @@ pub(super) fn are_flags_live(it: &Instruction, are_live_after: bool) -> bool {
     }
 }
 
-/// `None` if the instruction is left to KVM.
-pub(super) fn op(it: &Instruction, sets_flags: bool) -> Option<Op> {
+/// `None` if the instruction is left to KVM. `last` is the register of [`Place::Last`], if any.
+pub(super) fn op(it: &Instruction, sets_flags: bool, last: Option<u8>) -> Option<Op> {
     let is_known = matches!(it.encoding(), EncodingKind::Legacy | EncodingKind::VEX);
     if it.is_invalid() || !is_known || !it.cpuid_features().iter().copied().all(host_has) {
         return None;
@@ -38,6 +38,13 @@ pub(super) fn op(it: &Instruction, sets_flags: bool) -> Option<Op> {
         true => handler!(on_words, op.form, |_| Some(())),
         false => {
             set_operands(it, &mut op)?;
+            for (place, register) in
+                [(&mut op.form.target, op.target), (&mut op.form.source, op.source)]
+            {
+                if *place == Place::Register && Some(register) == last {
+                    *place = Place::Last;
+                }
+            }
             ops::handler(it, &mut op)?
         }
     };

@@ -203,7 +203,7 @@ impl<'m> Interpreter<'m> {
                 {
                     return Exit::Paused;
                 }
-                let Some(last) = (decoded.first.handler)(core, decoded.ops) else {
+                let Some(last) = (decoded.first.handler)(core, decoded.ops, 0) else {
                     return Exit::Refused;
                 };
                 guess = &last.successor;
@@ -230,7 +230,7 @@ impl<'m> Interpreter<'m> {
         let Some(decoded) = self.blocks.decode_one(&mut self.core) else { return Exit::Refused };
         self.core.memory.lift_guards();
         let hook = |block: &Block, state: &State| hook.as_mut().is_none_or(|it| it(block, state));
-        let last = (decoded.first.handler)(&mut self.core, decoded.ops).unwrap_or(decoded.first);
+        let last = (decoded.first.handler)(&mut self.core, decoded.ops, 0).unwrap_or(decoded.first);
         let (end, _) = self.core.end_block(decoded, last, outcome, hook);
         let passed = self.core.memory.restore_guards();
         if passed.code {

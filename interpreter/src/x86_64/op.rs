@@ -31,8 +31,8 @@ pub(super) enum End {
 
 /// Runs the first of some ops, and then the rest of its block. It gives the last op that was tried,
 /// and leaves any other end than [`End::Retired`] in the core. With a pair as its result it would
-/// be called, and not jumped to.
-pub(super) type Handler = for<'a> fn(&mut Core<'_>, &'a [Op]) -> Option<&'a Op>;
+/// be called, and not jumped to. Its last argument is the value of [`Place::Last`].
+pub(super) type Handler = for<'a> fn(&mut Core<'_>, &'a [Op], u64) -> Option<&'a Op>;
 
 /// It fills one cache line.
 #[derive(Clone, Debug)]
@@ -159,25 +159,34 @@ impl IntoEnd for Option<End> {
 fn run<'a, O: Operation>(
     core: &mut Core<'_>,
     ops: &'a [Op],
+    last: u64,
     form: impl FnOnce(&Op) -> Form,
     is_quick: bool,
     otherwise: Handler,
 ) -> Option<&'a Op> {
     let [op, next, ..] = ops else { return None };
-    match O::run(&mut Operands::new(core, op, form(op), is_quick)) {
-        Some(None) => (next.handler)(core, &ops[1..]),
+    let form = form(op);
+    match O::run(&mut Operands::new(core, op, form, is_quick.then_some(last))) {
+        Some(None) => {
+            let last = if form.target.is_register() { core.state[op.target] } else { 0 };
+            (next.handler)(core, &ops[1..], last)
+        }
         Some(Some(end)) => op.end(core, end),
-        None => otherwise(core, ops),
+        None => otherwise(core, ops, last),
     }
 }
 
-fn decline<'a>(core: &mut Core<'_>, ops: &'a [Op]) -> Option<&'a Op> {
+fn decline<'a>(core: &mut Core<'_>, ops: &'a [Op], _: u64) -> Option<&'a Op> {
     ops.first()?.end(core, End::Declined)
 }
 
 #[inline(never)]
-pub(super) fn run_general<'a, O: Operation>(core: &mut Core<'_>, ops: &'a [Op]) -> Option<&'a Op> {
-    run::<O>(core, ops, |op| op.form, false, decline)
+pub(super) fn run_general<'a, O: Operation>(
+    core: &mut Core<'_>,
+    ops: &'a [Op],
+    _: u64,
+) -> Option<&'a Op> {
+    run::<O>(core, ops, 0, |op| op.form, false, decline)
 }
 
 fn run_quick<
@@ -190,10 +199,11 @@ fn run_quick<
 >(
     core: &mut Core<'_>,
     ops: &'a [Op],
+    last: u64,
 ) -> Option<&'a Op> {
     let (target, source) = (Place::QUICK[TARGET], Place::QUICK[SOURCE]);
     let form = Form { size: SIZE, target, source, sets_flags: FLAGS };
-    run::<O>(core, ops, |_| form, true, run_general::<O>)
+    run::<O>(core, ops, last, |_| form, true, run_general::<O>)
 }
 
 /// Defines a function that gives the quick handler for these forms, and else the general one.
@@ -203,6 +213,8 @@ macro_rules! handlers {
         pub(super) fn $name<O: Operation>(form: Form) -> Handler {
             match (form.target, form.source) {
                 $((Place::$target, Place::$source) => handlers!(@ form, $sizes, $target, $source),)*
+                (Place::Last, _) => $name::<O>(Form { target: Place::Register, ..form }),
+                (_, Place::Last) => $name::<O>(Form { source: Place::Register, ..form }),
                 _ => run_general::<O>,
             }
         }
@@ -225,17 +237,19 @@ handlers! {
     /// For the commonest instructions, which may read or write memory.
     anywhere, [1, 4, 8],
     [Register, Register], [Register, Immediate], [Register, Based], [Register, Indexed],
-    [Based, Register], [Based, Immediate], [Indexed, Register], [Indexed, Immediate]
+    [Based, Register], [Based, Immediate], [Indexed, Register], [Indexed, Immediate],
+    [Last, Register], [Last, Immediate], [Register, Last]
 }
 
 handlers! {
     /// For those that combine a register or memory into a register.
-    loading, [4, 8], [Register, Register], [Register, Based], [Register, Indexed]
+    loading, [4, 8], [Register, Register], [Register, Based], [Register, Indexed],
+    [Last, Register], [Register, Last]
 }
 
 handlers! {
     /// For those that are seldom used on memory.
-    in_registers, [1, 4, 8], [Register, Register], [Register, Immediate]
+    in_registers, [1, 4, 8], [Register, Register], [Register, Immediate], [Last, Immediate]
 }
 
 handlers! {

@@ -15,7 +15,10 @@ pub(super) enum Place {
     Based,
     /// The same, and a scaled index.
     Indexed,
-    /// The same, and the base of FS or GS.
+    /// In the register that was the target of the op before. That op passes the value on, which
+    /// spares a chain of instructions the wait for a store and a load at each link.
+    Last,
+    /// In memory, with an index and the base of FS or GS.
     Segmented,
     /// Anywhere in memory, to be changed atomically.
     Locked,
@@ -25,8 +28,13 @@ pub(super) enum Place {
 
 impl Place {
     /// Those that quick handlers are made for, by their numbers.
-    pub(super) const QUICK: [Self; 4] =
-        [Self::Register, Self::Immediate, Self::Based, Self::Indexed];
+    pub(super) const QUICK: [Self; 5] =
+        [Self::Register, Self::Immediate, Self::Based, Self::Indexed, Self::Last];
+
+    #[inline(always)]
+    pub(super) fn is_register(self) -> bool {
+        matches!(self, Self::Register | Self::Last)
+    }
 
     #[inline(always)]
     pub(super) const fn is_memory(self) -> bool {
@@ -51,13 +59,14 @@ pub(super) struct Operands<'a, 'm> {
     pub(super) form: Form,
     /// What a bit's number adds to the address of the memory operand.
     pub(super) extra_offset: u64,
-    is_quick: bool,
+    /// In a quick handler, the value of [`Place::Last`].
+    last: Option<u64>,
 }
 
 impl<'a, 'm> Operands<'a, 'm> {
     #[inline(always)]
-    pub(super) fn new(core: &'a mut Core<'m>, op: &'a Op, form: Form, is_quick: bool) -> Self {
-        Self { core, op, form, extra_offset: 0, is_quick }
+    pub(super) fn new(core: &'a mut Core<'m>, op: &'a Op, form: Form, last: Option<u64>) -> Self {
+        Self { core, op, form, extra_offset: 0, last }
     }
 
     /// Lets the compiler infer the argument of a closure.
@@ -181,7 +190,7 @@ impl<'a, 'm> Operands<'a, 'm> {
 
     #[inline(always)]
     pub(super) fn load(&mut self, address: u64, size: u8) -> Option<u64> {
-        match self.is_quick {
+        match self.last.is_some() {
             true => self.core.memory.load_quickly(address, size),
             false => self.core.load(address, size),
         }
@@ -189,7 +198,7 @@ impl<'a, 'm> Operands<'a, 'm> {
 
     #[inline(always)]
     fn store(&mut self, address: u64, size: u8, value: u64) -> Option<()> {
-        match self.is_quick {
+        match self.last.is_some() {
             true => self.core.memory.store_quickly(address, size, value),
             false => self.core.store(address, size, value),
         }
@@ -199,6 +208,7 @@ impl<'a, 'm> Operands<'a, 'm> {
     fn get(&mut self, place: Place, register: u8, size: u8) -> Option<u64> {
         match place {
             Place::Register => Some(self.core.state[register] & mask(size)),
+            Place::Last => Some(self.last.unwrap_or(self.core.state[register]) & mask(size)),
             Place::HighByte => Some(self.core.state[register] >> 8 & 0xff),
             Place::Immediate => Some(self.op.immediate & mask(size)),
             _ => self.load(self.address(place), size),
@@ -208,7 +218,7 @@ impl<'a, 'm> Operands<'a, 'm> {
     #[inline(always)]
     fn set(&mut self, place: Place, register: u8, value: u64) -> Option<()> {
         match place {
-            Place::Register => self.set_register(register, value),
+            Place::Register | Place::Last => self.set_register(register, value),
             Place::HighByte => {
                 let whole = &mut self.core.state[register];
                 *whole = *whole & !0xff00 | (value & 0xff) << 8;

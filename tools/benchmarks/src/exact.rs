@@ -14,7 +14,9 @@ use crate::work_dir::{WorkDir, kernel, output};
 pub const STEP_VARIABLE: &str = "TPROF_VMM_STEP";
 const PAIRS: usize = 3;
 const UNIT: &str = "M instructions/s";
-const WORKLOADS: [&str; 5] = ["loop", "sieve", "quicksort", "hash_table", "fibonacci"];
+/// The interpreter was tuned on all but the last two.
+const WORKLOADS: [&str; 7] =
+    ["loop", "sieve", "quicksort", "hash_table", "fibonacci", "compressor", "search_tree"];
 
 pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     let empty = Workload::build(dir, "empty")?;
@@ -22,17 +24,19 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     let (mut counting, mut profiling) = (Vec::new(), Vec::new());
     for name in WORKLOADS {
         let workload = Workload::build(dir, name)?;
-        let expected = workload.callgrind()? - overheads[1];
-        // Each side is timed from its start to its end, and must give the same count.
-        let rate = |count: &dyn Fn() -> Result<u64>, overhead| {
-            let started = Instant::now();
-            let counted = count()? - overhead;
-            ensure!(counted == expected, "{name}: {counted} instructions, and not {expected}");
-            Ok(counted as f64 / started.elapsed().as_secs_f64() / 1e6)
-        };
-        let theirs = || rate(&|| workload.callgrind(), overheads[1]);
-        counting.push(alternate(PAIRS, || rate(&|| workload.count(), overheads[0]), theirs)?);
-        profiling.push(alternate(PAIRS, || rate(&|| workload.profile(), overheads[0]), theirs)?);
+        let (mut counted, mut profiled) = (Vec::new(), Vec::new());
+        // Callgrind's one run gives both a count and a call profile, so it goes between our two.
+        for _ in 0..PAIRS {
+            let (count, count_time) = timed(|| Ok(workload.count()? - overheads[0]))?;
+            let (theirs, their_time) = timed(|| Ok(workload.callgrind()? - overheads[1]))?;
+            let (profile, profile_time) = timed(|| Ok(workload.profile()? - overheads[0]))?;
+            ensure!([count, profile] == [theirs; 2], "{name}: {count} and {profile}, not {theirs}");
+            let rate = |seconds| theirs as f64 / seconds / 1e6;
+            counted.push([count_time, their_time].map(rate));
+            profiled.push([profile_time, their_time].map(rate));
+        }
+        counting.push(counted);
+        profiling.push(profiled);
     }
     let row = |what: String, least, pairs| {
         Row::new(&what, "callgrind", UNIT, Target::AtLeast(least), pairs)
@@ -59,6 +63,12 @@ pub fn linux(dir: &WorkDir) -> Result<Vec<Row>> {
     let (what, pairs) =
         ("Counting Linux's system calls", alternate(PAIRS, || rate(""), || rate("1"))?);
     Ok(vec![Row::new(what, "single-stepping", UNIT, Target::AtLeast(200.0), pairs)])
+}
+
+/// A count, and the seconds that it took from the command's start to its end.
+fn timed(count: impl FnOnce() -> Result<u64>) -> Result<(u64, f64)> {
+    let started = Instant::now();
+    Ok((count()?, started.elapsed().as_secs_f64()))
 }
 
 /// For each turn, over all workloads.

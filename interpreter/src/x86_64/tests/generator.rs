@@ -32,7 +32,7 @@ impl Generator {
             let mut bytes = this.encoding();
             let it = decode_at(&bytes, CODE);
             // The base of FS is the C library's in the process that the tests compare with.
-            if it.segment_prefix() != Register::FS && decode::op(&it, true).is_some() {
+            if it.segment_prefix() != Register::FS && decode::op(&it, true, None).is_some() {
                 bytes.truncate(it.len());
                 let known = this.forms.entry(it.code()).or_default();
                 if known.len() < ENCODINGS_PER_FORM {
