@@ -37,10 +37,10 @@ pub struct WindowArgs {
     /// Stop once it has booted, after some seconds, on console:REGEX or on symbol:NAME
     #[arg(long, value_name = "WHEN")]
     stop_on: Option<When>,
-    /// Count cycles, instructions, branches and calls by single-stepping the guest, which is slow
+    /// Count cycles, instructions, branches and calls exactly, which slows the guest
     #[arg(long)]
     exact: bool,
-    /// With --exact, step only inside this kernel function and its callees
+    /// With --exact, count only inside this kernel function and its callees
     #[arg(long, value_name = "SYMBOL")]
     within: Option<String>,
 }
