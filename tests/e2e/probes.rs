@@ -200,7 +200,10 @@ fn linux_is_probed_from_its_first_function() {
     let run = run.says("probe:psi_show may have missed entries: the guest ran before");
     run.says("probe:native_sched_clock may have missed entries: the guest patched");
     let totals = totals(&dir.read("counts.json"));
-    assert!(matches!(totals[..], [(1, false), (0, true), (_, true), (1.., false)]), "{totals:?}");
+    assert!(
+        matches!(totals[..], [(1, false), (0, true), (_, true), (1.., false), _]),
+        "{totals:?}"
+    );
 }
 
 /// The kprobe in `getpgid` is on its third instruction, after `endbr64` and ftrace's call.

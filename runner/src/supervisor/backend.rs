@@ -7,6 +7,8 @@ use std::thread;
 
 use tprof_emulated_host::{Arm64, Emulator, FindError, Host, Launch};
 use tprof_machine::{Config, Protocol};
+use tprof_profile::limits;
+use tprof_vpmu::Choice;
 
 use crate::arm_build::{ArmBuild, stale_warning};
 use crate::host::{why_no_pmu_model, why_not_kvm};
@@ -106,7 +108,7 @@ impl Backend {
         let has_scratch: Vec<_> = disks.iter().map(|disk| disk.scratch.is_some()).collect();
         let payload = postcard::to_stdvec(&(&job, has_scratch)).map_err(|it| failed(&it))?;
         // The job is in memory twice while it is decoded.
-        let memory = job.machine.memory + 2 * payload.len() as u64;
+        let memory = job.machine.memory + 2 * payload.len() as u64 + exact_memory(&job);
         let mut launch = Launch::new(job.machine.cpus.into(), memory);
         (launch.program, launch.payload) = (engine, payload);
         launch.disks = link::disks::to_files(disks).map_err(|it| failed(&it))?;
@@ -114,4 +116,18 @@ impl Backend {
         job.confinement.confine_process(Some(emulator.id()))?;
         Ok((link, Some(emulator)))
     }
+}
+
+/// What exact counting may take: the decoded code and the tables of each vCPU, and for a profile
+/// the most stacks that a file may hold, twice over while their table grows.
+fn exact_memory(job: &Job) -> u64 {
+    const PER_VCPU: u64 = 96 << 20;
+    const PER_STACK: u64 = 80;
+    let stacks = match &job.sampling {
+        Some(settings) if settings.exact && !settings.counts_only => limits::STACKS as u64,
+        Some(settings) if settings.exact => 0,
+        _ if matches!(job.machine.pmu, Choice::Model(_)) => 0,
+        _ => return 0,
+    };
+    PER_VCPU * u64::from(job.machine.cpus) + PER_STACK * stacks
 }

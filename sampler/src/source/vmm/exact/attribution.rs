@@ -11,6 +11,9 @@ use tprof_profile::Apart;
 
 /// Of two tasks whose ids are a multiple of this apart, only the one that ran last is remembered.
 const SLOTS: usize = 1 << 15;
+/// Linux's handler finishes a return thunk that it has interrupted, which raises the stack pointer.
+/// A nested interrupt's is lower than that by at least the saved registers.
+const MAX_RISE: u64 = 64;
 const INIT: u32 = 1;
 
 /// What is known of a task.
@@ -119,7 +122,7 @@ impl<'a> Attribution<'a> {
     /// A handler has returned. If it has set a signal up, a user's stack pointer has moved.
     pub(super) fn resume(&mut self, sp: u64, is_user: bool) {
         if let Some(task) = &mut self.task {
-            task.interrupted_sp.take_if(|interrupted| is_user || *interrupted == sp);
+            task.interrupted_sp.take_if(|it| is_user || sp.wrapping_sub(*it) <= MAX_RISE);
         }
     }
 }
@@ -149,7 +152,7 @@ mod tests {
         second.interrupt(0x8000);
         second.resume(0x8000, false);
         assert_eq!(second.apart(), Some(Apart::Interrupts));
-        second.resume(0x9000, false);
+        second.resume(0x9008, false);
         assert_eq!(second.apart(), None);
     }
 

@@ -232,7 +232,7 @@ impl<'a> ExactCounter<'a> {
                 true => context.leaf(registers.ip, is_user).and(context.ring.sample.task),
                 false => task.map(RawTask::from),
             };
-            profile.follow(task, context);
+            profile.follow(task, self.apart, context);
         }
         Interest {
             wants_blocks: self.profile.is_some() || self.is_confined,

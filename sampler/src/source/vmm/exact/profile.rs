@@ -31,6 +31,9 @@ pub(super) struct Profile<'a> {
     samples_all_calls: bool,
     shadow: ShadowStack,
     task: Option<RawTask>,
+    /// Whether an interrupt is being counted apart. Its stacks then begin at its handler, since
+    /// every place that it may interrupt would otherwise have a copy of them all.
+    is_in_interrupt: bool,
     tree: CallTree,
     sites: Sites,
     merger: Merger<'a>,
@@ -50,6 +53,7 @@ impl<'a> Profile<'a> {
             calls,
             shadow: ShadowStack::new(),
             task: None,
+            is_in_interrupt: false,
             tree: CallTree::new(),
             sites: Sites::new(),
             merger: Merger::new(&sampler.collector, tally),
@@ -64,7 +68,15 @@ impl<'a> Profile<'a> {
     }
 
     /// Makes the stack that of `task`, which the vCPU is running.
-    pub(super) fn follow(&mut self, task: Option<RawTask>, context: &mut Context<'_, '_>) {
+    pub(super) fn follow(
+        &mut self,
+        task: Option<RawTask>,
+        apart: Option<Apart>,
+        context: &mut Context<'_, '_>,
+    ) {
+        let is_in_interrupt = apart == Some(Apart::Interrupts);
+        self.shadow.is_stale |=
+            std::mem::replace(&mut self.is_in_interrupt, is_in_interrupt) != is_in_interrupt;
         let is_switched = !self.sampler.collector.guest.os.is_bare()
             && task.is_some_and(|new| self.task.is_none_or(|old| old.tid != new.tid));
         if self.shadow.is_stale || is_switched {
@@ -92,13 +104,18 @@ impl<'a> Profile<'a> {
         self.make_room(context.ring);
         context.ring.begin(0, 0);
         context.capture_entry(start, self.sampler.call_graph);
+        self.is_in_interrupt = false;
         self.seed(context.ring);
         context.ring.sample.frames.first().copied()
     }
 
     /// Takes the stack that `ring` is building.
     fn seed(&mut self, ring: &Writer) {
-        self.shadow.seed(ring.sample.frames.get(1..).unwrap_or_default(), ring.sample.is_cut);
+        let callers = ring.sample.frames.get(1..).unwrap_or_default();
+        match callers.iter().position(|it| self.is_in_interrupt && !it.unpack().frame.is_return) {
+            Some(interrupted) => self.shadow.seed(&callers[..interrupted], false),
+            None => self.shadow.seed(callers, ring.sample.is_cut),
+        }
         self.task = ring.sample.task;
         self.relink();
     }
