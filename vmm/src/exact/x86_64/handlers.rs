@@ -3,8 +3,10 @@
 //! The CPU clears the trap flag as it takes a fault or an interrupt, so a handler would run
 //! unseen. While a vCPU is stepped, each handler that its IDT names has a trap on its first byte.
 
-use tprof_introspect::memory::VirtAddr;
+use tprof_introspect::memory::{VirtAddr, VirtualMemory};
+use zerocopy::IntoBytes;
 
+use crate::arch::x86_64::cpu::RFLAGS_IF;
 use crate::arch::x86_64::idt::{Idt, NMI};
 use crate::arch::x86_64::trap::{Purpose, TrapError};
 use crate::control::Shared;
@@ -80,6 +82,23 @@ impl Handlers {
     pub(super) fn diversion(&self, address: VirtAddr) -> Diversion {
         let serves_interrupt = (32..=u8::MAX).chain([NMI]).any(|it| self.of(it) == Some(address));
         if serves_interrupt { Diversion::Interrupt } else { Diversion::Fault }
+    }
+
+    /// QEMU delivers an injected interrupt again if its CPU's thread is woken before the next exit.
+    /// The second frame then says that the handler was interrupted at its start with interrupts
+    /// masked, which no CPU does. It is dropped.
+    pub(super) fn undo_second_delivery(&self, cpu: &mut Cpu) {
+        let (ip, sp, mut frame) = (cpu.ip(), cpu.sp(), [0u64; 4]);
+        if cpu.in_long_mode()
+            && self.diversion(ip) == Diversion::Interrupt
+            && self.of(NMI) != Some(ip)
+            && cpu.memory().read(sp, frame.as_mut_bytes()).is_some()
+            && let [rip, _, rflags, rsp] = frame
+            && rip == ip.0
+            && rflags & RFLAGS_IF == 0
+        {
+            cpu.regs_mut().rsp = rsp;
+        }
     }
 
     pub(super) fn contains(&self, address: VirtAddr) -> bool {

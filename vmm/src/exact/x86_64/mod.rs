@@ -420,6 +420,9 @@ impl<'a> Stepper<'a> {
     ) -> Result<StepOutcome, Error> {
         let (ip, kind) = (cpu.ip(), plan.instruction.kind());
         let is_int = matches!(kind, Kind::Interrupt(_));
+        if !has_stepped && ip != plan.address {
+            self.handlers.undo_second_delivery(cpu);
+        }
         let sp = cpu.state().regs.rsp;
         let has_pushed = sp != plan.sp;
         let lost = |cpu: &mut Cpu| refuse(cpu, format!("it has run unseen since {}", plan.address));
