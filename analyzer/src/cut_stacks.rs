@@ -1,6 +1,6 @@
 //! How many stacks were followed all the way to an entry point.
 
-use tprof_profile::Mode;
+use tprof_profile::{GAP, Mode};
 
 use crate::Profile;
 
@@ -8,7 +8,7 @@ use crate::Profile;
 #[derive(Clone, Copy, Default)]
 pub struct StackCounts {
     pub stacks: u64,
-    /// Those that break off in that mode. A kernel stack that is cut only among the user frames
+    /// Those that break off or have a gap in that mode. A kernel stack that is cut only among the user frames
     /// that called it has reached its entry point.
     pub cut: u64,
 }
@@ -20,9 +20,14 @@ impl Profile {
             return None;
         }
         let mode_of = |frame: usize| self.frames[frame].mode();
+        let is_gap = |frame: usize| {
+            let mapping = self.frames[frame].mapping.map(|it| &self.mappings[it as usize]);
+            mapping.is_some_and(|it| self.objects[it.object as usize].name == GAP)
+        };
         let mut is_cut = Vec::with_capacity(self.stacks.len());
         for stack in &self.stacks {
             is_cut.push(match stack.caller {
+                _ if is_gap(stack.frame as usize) => true,
                 Some(caller) => is_cut[caller as usize],
                 None => stack.is_cut && mode_of(stack.frame as usize) == mode,
             });

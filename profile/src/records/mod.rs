@@ -188,6 +188,9 @@ pub enum Source {
     Exact = 3,
 }
 
+/// The label of a frame that stands for callers which could not be told.
+pub const GAP: &str = "[gap]";
+
 /// A body of code with its own symbols.
 #[derive(Clone, PartialEq, Message)]
 #[non_exhaustive]

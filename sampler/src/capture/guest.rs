@@ -131,7 +131,7 @@ impl Guest {
             Code::FtraceTrampoline => label("[ftrace]"),
             Code::KprobeSlot => label("[kprobe]"),
             Code::NestedGuest => label("[nested guest]"),
-            Code::Gap => label("[gap]"),
+            Code::Gap => label(tprof_profile::GAP),
             Code::Host(it) => (ObjectId::new(&*it.object, ObjectKind::Host), 0),
             Code::Exit { action, target: None } => label(&format!("[exit: {action}]")),
             Code::Exit { action, target: Some(it) } => label(&format!("[exit: {action} {it:#x}]")),
