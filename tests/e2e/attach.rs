@@ -167,8 +167,11 @@ fn a_hidden_stack_pointer_is_found() {
     assert!(dir.report("").number("kernel_stacks_cut") >= marked);
 }
 
+/// The RAM is shared, since only there does a read take up a page. That also keeps it in small pages:
+/// with huge ones, the guest's own work adds 2 MiB at a time.
 fn a_hundred_attachments_do_no_harm() {
-    let script = "start_qemu
+    let script = "ram='-object memory-backend-memfd,id=ram,size=3G -machine memory-backend=ram'
+        start_qemu
         guest 'sum() { seq 20000 | md5sum; }; sum >first; while :; do sum; done >sums &'
         guest 'sleep 3; wc -l <sums >before'
         attach_often 100

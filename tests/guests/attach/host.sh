@@ -18,12 +18,13 @@ await() {
     done
 }
 
-# Starts QEMU as a user with no privilege. A third of the guest's RAM lies above 4 GiB.
+# Starts QEMU as a user with no privilege. A third of the guest's RAM lies above 4 GiB. $ram has
+# more options for it.
 start_qemu() {
     mkfifo -m 666 /tmp/keys /tmp/monitor.in /tmp/monitor.out
     truncate -s 64M /tmp/disk && chmod 666 /tmp/disk
     : >console
-    su nobody -c "exec qemu -name guest=web,debug-threads=on -M q35 -accel kvm -cpu host -m 3G \
+    su nobody -c "exec qemu -name guest=web,debug-threads=on -M q35 -accel kvm -cpu host -m 3G ${ram-} \
         -smp 2,maxcpus=3 -nodefaults -nic none -display none -serial stdio -monitor pipe:/tmp/monitor \
         -drive file=/tmp/disk,format=raw,if=virtio -kernel /guest/vmlinuz -initrd /guest/initrd \
         -append 'console=ttyS0 quiet cryptomgr.notests no_timer_check $*'" <>/tmp/keys >console 2>&1 &
