@@ -167,16 +167,16 @@ fn a_hidden_stack_pointer_is_found() {
     assert!(dir.report("").number("kernel_stacks_cut") >= marked);
 }
 
-/// The RAM is shared, since only there does a read take up a page. That also keeps it in small pages:
-/// with huge ones, the guest's own work adds 2 MiB at a time.
+/// The RAM is shared, since only there does a read take up a page. The work is one process, since
+/// a guest that starts many goes on touching new pages by itself.
 fn a_hundred_attachments_do_no_harm() {
-    let script = "ram='-object memory-backend-memfd,id=ram,size=3G -machine memory-backend=ram'
+    let script = r#"ram='-object memory-backend-memfd,id=ram,size=3G -machine memory-backend=ram'
         start_qemu
-        guest 'sum() { seq 20000 | md5sum; }; sum >first; while :; do sum; done >sums &'
+        guest 'awk "BEGIN { for (;;) { for (s = i = 0; i < 50000; i++) s += i; print s; fflush() } }" >sums &'
         guest 'sleep 3; wc -l <sums >before'
         attach_often 100
-        guest 'test $(wc -l <sums) -gt $(cat before) && sort -u sums | cmp - first && echo sound'
-        guest 'dmesg | grep -E \"BUG|WARNING|Oops\" || echo quiet'";
+        guest 'test $(wc -l <sums) -gt $(cat before) && test "$(sort -u sums)" = 1249975000 && echo sound'
+        guest 'dmesg | grep -E "BUG|WARNING|Oops" || echo quiet'"#;
     let dir = run_script(KERNEL, &[], script);
     assert_unharmed(&dir, 100);
     ["sound", "quiet"].iter().for_each(|it| assert_has(&dir.read("console"), it));

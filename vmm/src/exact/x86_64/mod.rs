@@ -4,15 +4,12 @@
 //! and no interrupt shadow. What it refuses is stepped, and so is each instruction before which an
 //! interrupt may come.
 //!
-//! Before each entry the next instruction is decoded, and after the exit the vCPU's position tells
-//! the result: it has retired, it is still to come, or a handler has been entered instead.
-//! Anything else is an error, because the count might be wrong.
-//!
 //! The same steps take a vCPU that is not being counted over one of our traps.
 
 mod emulate;
 mod handlers;
 mod interpreter;
+mod plan;
 mod pv_records;
 mod trap_flag;
 mod xsave;
@@ -26,12 +23,11 @@ use kvm_bindings::{
     kvm_guest_debug,
 };
 use tprof_interpreter::x86_64::{Exit, Limits};
-use tprof_introspect::memory::VirtAddr;
 
 use self::handlers::Handlers;
 use self::interpreter::Interpreter;
+use self::plan::{Plan, may_run_next_too};
 use self::pv_records::PvRecords;
-use self::trap_flag::Saved;
 use super::interrupt_gate::Mode;
 use super::{BlockHook, InterruptGate, LastInstruction, STARTUP_POLL, StepOutcome};
 use crate::arch::x86_64::cpu::{RFLAGS_IF, RFLAGS_TF};
@@ -42,7 +38,7 @@ use crate::control::Shared;
 use crate::error::Doing;
 use crate::pause::VcpuThread;
 use crate::sys::ioctl::Vm;
-use crate::{Block, Counts, Cpu, Error, Flow};
+use crate::{Counts, Cpu, Error};
 
 /// The most instructions that one entry retires.
 pub(crate) const MAX_STEPS: usize = 2;
@@ -52,65 +48,6 @@ const MAX_INTERPRETED: u64 = 1 << 15;
 /// Makes DR0 a breakpoint on an instruction.
 const DR7_L0: u64 = 1;
 const OWN_TRAP_FLAG: &str = "it sets the trap flag itself; stop its debugger";
-
-/// The instruction that an entry is to run.
-#[derive(Clone, Copy)]
-struct Plan {
-    instruction: Instruction,
-    address: VirtAddr,
-    sp: u64,
-    rflags: u64,
-    is_user: bool,
-    /// Whether it reads or writes an MSR of the [`PvRecords`].
-    names_pv_record: bool,
-    saved: Saved,
-    /// Whether we have run it ourselves.
-    is_done: bool,
-}
-
-impl Plan {
-    fn at(address: VirtAddr, cpu: &mut Cpu) -> Self {
-        let (instruction, regs) = (Instruction::at(cpu, address), cpu.state().regs);
-        Self {
-            instruction,
-            address,
-            sp: regs.rsp,
-            rflags: regs.rflags,
-            is_user: cpu.is_user(),
-            names_pv_record: matches!(instruction.kind(), Kind::ReadMsr | Kind::WriteMsr)
-                && pv_records::is_named_by(regs.rcx),
-            saved: Saved::None,
-            is_done: false,
-        }
-    }
-
-    fn next(&self) -> VirtAddr {
-        self.address + self.instruction.len()
-    }
-
-    /// Whether a breakpoint on the next instruction must end the step. A KVM that interprets ring 0
-    /// reports none for some of the rarer ones, such as the fences, ENDBR, SWAPGS and RDRAND.
-    fn needs_breakpoint(&self) -> bool {
-        !has_hardware_virtualization()
-            && matches!(self.instruction.kind(), Kind::Plain | Kind::Endbr)
-            && !self.instruction.is_basic()
-    }
-
-    /// Whether `ip` is further than this instruction alone could have led.
-    fn has_overshot(&self, ip: VirtAddr) -> bool {
-        ip != self.next() && self.flow(ip) == Flow::Straight
-    }
-
-    fn flow(&self, ip: VirtAddr) -> Flow {
-        self.instruction.flow(self.rflags, ip != self.next())
-    }
-
-    /// The instruction, having retired and left the vCPU at `ip` with this `sp`.
-    fn step(&self, ip: VirtAddr, sp: u64) -> Block {
-        let (address, next, flow) = (self.address.0, self.next().0, self.flow(ip));
-        Block::single(crate::Instruction { address, next, flow }, self.is_user, ip.0, [self.sp, sp])
-    }
-}
 
 pub(crate) struct Stepper<'a> {
     vm: &'a Vm,
@@ -366,7 +303,8 @@ impl<'a> Stepper<'a> {
         let was_settled = std::mem::take(&mut self.is_settled);
         let Some(plan) = self.plan.take() else { return Ok(StepOutcome::default()) };
         plan.saved.restore(cpu);
-        let outcome = self.classify_exit(&plan, has_stepped || plan.is_done, cpu)?;
+        let outcome =
+            plan.outcome(has_stepped || plan.is_done, self.is_counting, &self.handlers, cpu)?;
         let (kind, has_retired) = (plan.instruction.kind(), outcome.steps[0].is_some());
         self.last = (has_stepped && plan.instruction.is_basic()).then_some(plan.instruction);
         self.is_settled = match kind {
@@ -411,61 +349,6 @@ impl<'a> Stepper<'a> {
         }
         Ok(if self.is_counting { outcome } else { StepOutcome::default() })
     }
-
-    fn classify_exit(
-        &self,
-        plan: &Plan,
-        has_stepped: bool,
-        cpu: &mut Cpu,
-    ) -> Result<StepOutcome, Error> {
-        let (ip, kind) = (cpu.ip(), plan.instruction.kind());
-        let is_int = matches!(kind, Kind::Interrupt(_));
-        if !has_stepped && ip != plan.address {
-            self.handlers.undo_second_delivery(cpu);
-        }
-        let sp = cpu.state().regs.rsp;
-        let has_pushed = sp != plan.sp;
-        let lost = |cpu: &mut Cpu| refuse(cpu, format!("it has run unseen since {}", plan.address));
-
-        if (is_int || !has_stepped) && has_pushed && self.handlers.contains(ip) {
-            let back = trap_flag::clear_in_frame(cpu, [plan.address, plan.next()]);
-            let has_retired = back.ok_or_else(|| lost(cpu))? == plan.next();
-            let step = has_retired.then(|| plan.step(ip, sp));
-            let is_diverted = step.is_none_or(|step| step.flow != Flow::Enter);
-            let diversion = is_diverted.then(|| self.handlers.diversion(ip));
-            return Ok(StepOutcome { steps: [step, None], diversion });
-        }
-        // An instruction that exits may be complete by then, and report no step.
-        let has_retired = match has_stepped {
-            // A step may end amid a repeated instruction, or before a locked one that KVM's
-            // emulator has lost a race for.
-            true => ip != plan.address || plan.flow(ip) != Flow::Straight,
-            false if ip == plan.address => false,
-            false if ip == plan.next() || !self.is_counting => true,
-            false => return Err(lost(cpu)),
-        };
-        if !has_retired {
-            return Ok(StepOutcome::default());
-        }
-        let mut steps = [Some(plan.step(ip, sp)), None];
-        let mut last = *plan;
-        if plan.has_overshot(ip) && self.is_counting {
-            last = Plan::at(plan.next(), cpu);
-            if !may_run_next_too(kind) || last.has_overshot(ip) {
-                return Err(lost(cpu));
-            }
-            last.sp = plan.sp;
-            steps = [plan.step(plan.next(), plan.sp), last.step(ip, sp)].map(Some);
-        }
-        trap_flag::clear_after(last.instruction.kind(), cpu);
-        Ok(StepOutcome { steps, diversion: None })
-    }
-}
-
-/// Whether some host runs the next instruction in the same step. Except for a load of SS, KVM runs
-/// these only when [`emulate`] has left them to it for an interrupt that then did not come.
-fn may_run_next_too(kind: Kind) -> bool {
-    matches!(kind, Kind::LoadSs | Kind::Pause | Kind::WriteMsr)
 }
 
 fn refuse(cpu: &mut Cpu, why: impl Into<String>) -> Error {
