@@ -370,6 +370,8 @@ static void note_register(struct frame *frame)
 static void add_and_overflow(void)
 {
     on_overflow(note_register);
+    /* Under Bochs, a vCPU that waits with interrupts off keeps the host's one CPU. */
+    enable_interrupts();
     write_counter(-(2 + 3 * (ADDITIONS - 5000) - 1));
     __atomic_fetch_add(&arrived, 1, __ATOMIC_SEQ_CST);
     AWAIT(arrived >= 2);
