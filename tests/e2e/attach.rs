@@ -55,7 +55,7 @@ fn assert_unharmed(dir: &Scratch, turns: usize) {
     let footprint: Vec<f64> = dir.read("footprint").lines().map(|it| it.parse().unwrap()).collect();
     println!("KiB before and after {turns} attachments: {footprint:?}");
     // Nine tenths of the RAM are untouched, and the search for the kernel passes over all of it.
-    assert!(footprint[1] - footprint[0] < 4096.0);
+    assert!(footprint[0] > 100_000.0 && footprint[1] - footprint[0] < 4096.0);
     assert_eq!(dir.read("held"), "");
     let statuses = dir.read("statuses");
     let killed = turns.div_ceil(5);

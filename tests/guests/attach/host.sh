@@ -85,7 +85,11 @@ await_samples() {
 # KiB of RAM before and after in "footprint", and its threads that are held in "held".
 attach_often() {
     local turn method=ptrace signal
-    footprint() { awk '/^Rss(Anon|Shmem)/ { sum += $2 } END { print sum }' "/proc/$vm/status"; }
+    # Of the guest's RAM alone: khugepaged makes QEMU's own heap grow.
+    footprint() {
+        awk '$1 == "Size:" { is_ram = $2 >= 1048576 } is_ram && $1 == "Rss:" { sum += $2 } END { print sum }' \
+            "/proc/$vm/smaps"
+    }
     footprint >footprint
     for turn in $(seq "$1"); do
         signal=INT
