@@ -173,7 +173,7 @@ fn a_hundred_attachments_do_no_harm() {
     let script = r#"ram='-object memory-backend-memfd,id=ram,size=3G -machine memory-backend=ram'
         start_qemu
         guest 'awk "BEGIN { for (;;) { for (s = i = 0; i < 50000; i++) s += i; print s; fflush() } }" >sums &'
-        guest 'sleep 3; wc -l <sums >before'
+        guest 'sleep 3; wc -l <sums >before; dmesg -c >boot'
         attach_often 100
         guest 'test $(wc -l <sums) -gt $(cat before) && test "$(sort -u sums)" = 1249975000 && echo sound'
         guest 'dmesg | grep -E "BUG|WARNING|Oops" || echo quiet'"#;
