@@ -174,7 +174,9 @@ fn a_commands_own_count_is_the_same_in_each_run() {
 fn a_whole_pipeline_is_profiled_with_the_rest_apart() {
     let dir = Scratch::new();
     let script = "seq 3000 | gzip | gunzip | sha256sum";
-    let run = dir.linux("6.12-cloud", "monitor --cpus 2 --exact -e calls", script).expect(0);
+    let run = dir
+        .linux("6.12-cloud", "monitor --cpus 2 --exact -e calls --call-graph none", script)
+        .expect(0);
     assert!(!run.stderr.contains("stall") && !run.stderr.contains("lockup"), "{}", run.stderr);
     run.prints(&dir.sh(script));
 

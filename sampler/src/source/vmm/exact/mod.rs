@@ -34,8 +34,11 @@ use crate::event_source::EventSource;
 use crate::ring::{PackedFrame, Writer};
 use crate::settings::Purpose;
 
-/// How long samples are held back to be merged.
-const FLUSH_PERIOD_NS: u64 = 1_000_000_000;
+/// How long samples are held back to be merged: this many times as long as the last took to send,
+/// within these bounds. Code that runs on would otherwise be sent again and again, in place of running.
+const HOLD_RATIO: u64 = 20;
+const MIN_HOLD_NS: u64 = 1_000_000_000;
+const MAX_HOLD_NS: u64 = 30 * MIN_HOLD_NS;
 /// A stack pointer further than this from a frame is on another stack. Linux's are 20 KiB apart.
 const SAME_STACK: u64 = 8 << 10;
 
@@ -132,7 +135,7 @@ pub(super) struct ExactCounter<'a> {
     scope: Option<Scope>,
     /// Where the next instruction is.
     next: Place,
-    flushed_ns: u64,
+    flush_at_ns: u64,
 }
 
 impl<'a> ExactCounter<'a> {
@@ -161,7 +164,7 @@ impl<'a> ExactCounter<'a> {
             is_confined: sampler.hooks.has(Purpose::Within),
             scope: None,
             next: Place::default(),
-            flushed_ns: monotonic_ns(),
+            flush_at_ns: monotonic_ns() + MIN_HOLD_NS,
         })
     }
 
@@ -277,7 +280,7 @@ impl<'a> ExactCounter<'a> {
 
     /// Sends the samples that have waited for long enough.
     pub(super) fn tick(&mut self, now: u64, ring: &mut Writer) {
-        if now.saturating_sub(self.flushed_ns) >= FLUSH_PERIOD_NS {
+        if now >= self.flush_at_ns {
             self.flush(ring);
         }
     }
@@ -297,10 +300,12 @@ impl<'a> ExactCounter<'a> {
     }
 
     fn flush(&mut self, ring: &mut Writer) {
+        let began = monotonic_ns();
         if let Some(profile) = &mut self.profile {
             profile.flush(ring);
         }
-        self.flushed_ns = monotonic_ns();
+        let now = monotonic_ns();
+        self.flush_at_ns = now + (HOLD_RATIO * (now - began)).clamp(MIN_HOLD_NS, MAX_HOLD_NS);
     }
 
     /// The running task of Linux, if anything depends on it.
