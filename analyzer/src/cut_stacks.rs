@@ -8,8 +8,8 @@ use crate::Profile;
 #[derive(Clone, Copy, Default)]
 pub struct StackCounts {
     pub stacks: u64,
-    /// Those that break off or have a gap in that mode. A kernel stack that is cut only among the user frames
-    /// that called it has reached its entry point.
+    /// Those that break off or have a gap in that mode. A kernel stack that is cut only among the
+    /// user frames that called it has reached its entry point.
     pub cut: u64,
 }
 

@@ -90,12 +90,12 @@ impl Handlers {
     pub(super) fn undo_second_delivery(&self, cpu: &mut Cpu) {
         let (ip, sp, mut frame) = (cpu.ip(), cpu.sp(), [0u64; 4]);
         if cpu.in_long_mode()
-            && self.diversion(ip) == Diversion::Interrupt
-            && self.of(NMI) != Some(ip)
             && cpu.memory().read(sp, frame.as_mut_bytes()).is_some()
             && let [rip, _, rflags, rsp] = frame
             && rip == ip.0
             && rflags & RFLAGS_IF == 0
+            && self.diversion(ip) == Diversion::Interrupt
+            && self.of(NMI) != Some(ip)
         {
             cpu.regs_mut().rsp = rsp;
         }

@@ -111,10 +111,10 @@ impl<'a> Stepper<'a> {
 
     /// Whether [`Self::interpret`] may be called.
     pub(crate) fn may_interpret(&self, cpu: &mut Cpu) -> bool {
-        let is_alone = self.has_paused_others() || self.shared.pause_gate.vcpus() == 1;
+        let runs_alone = self.has_paused_others() || self.shared.pause_gate.vcpus() == 1;
         self.is_counting
             && self.is_interpreter_on
-            && (is_alone || self.pv_records.are_frozen())
+            && (runs_alone || self.pv_records.are_frozen())
             && self.is_settled
             && cpu.bitness() == 64
             && self.check_cpu(cpu).is_ok()
@@ -129,8 +129,8 @@ impl<'a> Stepper<'a> {
         cpu: &mut Cpu,
         hook: Option<BlockHook<'_>>,
     ) -> Result<Option<Counts>, Error> {
-        let (pause_gate, is_alone) = (&self.shared.pause_gate, self.has_paused_others());
-        let allowance = if is_alone { 1 } else { self.gate.allowance() };
+        let (pause_gate, is_passing_trap) = (&self.shared.pause_gate, self.has_paused_others());
+        let allowance = if is_passing_trap { 1 } else { self.gate.allowance() };
         let instructions = limit.min(allowance).min(MAX_INTERPRETED);
         if instructions == 0 {
             return Ok(None);
@@ -139,7 +139,7 @@ impl<'a> Stepper<'a> {
         let interpreter = self.interpreter.get_or_insert_with(|| {
             Box::new(Interpreter::new(self.vm.ram(), pause_gate.vcpus() == 1))
         });
-        if !is_alone {
+        if !is_passing_trap {
             pause_gate.enter(thread);
         }
         let outcome = interpreter.run(limits, watches, pause_gate.pauses(), cpu, hook);
@@ -190,8 +190,8 @@ impl<'a> Stepper<'a> {
         if plan.names_pv_record {
             self.pv_records.thaw(cpu);
         }
-        let is_alone = !may_run_next_too(plan.instruction.kind());
-        self.hand_over(is_alone.then_some(&plan.instruction), cpu)?;
+        let is_one_instruction = !may_run_next_too(plan.instruction.kind());
+        self.hand_over(is_one_instruction.then_some(&plan.instruction), cpu)?;
         self.plan = Some(plan);
         let mut control = KVM_GUESTDBG_ENABLE | KVM_GUESTDBG_SINGLESTEP;
         if !is_open {

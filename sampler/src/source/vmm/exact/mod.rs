@@ -35,7 +35,7 @@ use crate::ring::{PackedFrame, Writer};
 use crate::settings::Purpose;
 
 /// How long samples are held back to be merged: this many times as long as the last took to send,
-/// within these bounds. Code that runs on would otherwise be sent again and again, in place of running.
+/// within these bounds. Otherwise sending a large profile each second would leave the guest no time.
 const HOLD_RATIO: u64 = 20;
 const MIN_HOLD_NS: u64 = 1_000_000_000;
 const MAX_HOLD_NS: u64 = 30 * MIN_HOLD_NS;
