@@ -292,7 +292,7 @@ fn find_kernel(target: &Target, symbols: &[PathBuf]) -> Result<Image, Error> {
     };
     in_memory.or_else(|error| {
         let runs = |path: &Path| {
-            let kernel = Kernel::parse(&file::read(path, MAX_FILE).ok()?).ok()?.loaded_anywhere();
+            let kernel = Kernel::parse(&file::read(path, MAX_FILE).ok()?).ok()?.relocatable(true);
             target.runs(&kernel).then(|| Image::new(path, kernel, symbols))
         };
         symbols.iter().find_map(|it| runs(it)).unwrap_or(Err(error))

@@ -41,7 +41,9 @@ impl Image {
         symbol_files: &[PathBuf],
     ) -> Result<Self, Error> {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let (symbols, programs) = (Arc::new(kernel.symbols().clone()), kernel.programs(&name));
+        let mut symbols = kernel.symbols().clone();
+        symbols.add(&kernel.labels());
+        let (symbols, programs) = (Arc::new(symbols), kernel.programs(&name));
         let (built, (debug_elf, given, modules, debug_files)) =
             (file::modified(path), Default::default());
         let mut image =

@@ -199,5 +199,6 @@ fn a_vmlinux_without_kallsyms_still_profiles() {
     dir.sh("zstd -1 vmlinux; gzip -1 System.map");
     let run = dir.run("--kernel vmlinux.zst").expect(0).prints("[unknown]");
     assert_has(&run.stdout(), "--symbols");
-    assert!(named_share(&dir.report("--symbols System.map.gz")) > 0.99);
+    let report = dir.report("--symbols System.map.gz");
+    assert!(named_share(&report) > 0.99, "{}", named_share(&report));
 }

@@ -44,7 +44,7 @@ pub(crate) use uki::is_uki;
 use crate::Arch;
 use crate::bytes::slice_at;
 use crate::os::OsKind;
-use crate::os::linux::image::{LinuxImage, release};
+use crate::os::linux::image::{LinuxImage, release, unnamed_code};
 use crate::os::linux::kallsyms::Entry;
 use crate::os::linux::kaslr::Locator;
 use crate::symbols::{Definition, Definitions, SymbolBudget, SymbolTable};
@@ -128,7 +128,7 @@ impl Kernel {
         let multiboot_end = multiboot_plan(file).ok().flatten().map_or(0, |plan| plan.end());
         let memory_needed = kernel.memory_needed.max(multiboot_end);
         // It is the decompressor that moves a kernel, and a bare ELF has none.
-        Ok(Self { boot_methods, memory_needed, locator: None, ..kernel })
+        Ok(Self { boot_methods, memory_needed, ..kernel }.relocatable(false))
     }
 
     fn from_flat(file: &[u8], plan: LoadPlan) -> Self {
@@ -156,9 +156,14 @@ impl Kernel {
             os: OsKind::Linux,
             memory_needed: image.memory_needed,
             version: inner.version.or_else(|| image.version.and_then(release)),
-            locator: if image.relocatable { inner.locator } else { None },
             ..inner
-        })
+        }
+        .relocatable(image.relocatable))
+    }
+
+    /// This kernel, as a loader runs it that may move a Linux, or that does not.
+    pub fn relocatable(self, is_relocatable: bool) -> Self {
+        Self { locator: self.locator.map(|it| Locator { is_relocatable, ..it }), ..self }
     }
 
     /// `budget` is that of the file as the user has it, which may be compressed.
@@ -275,6 +280,11 @@ impl Kernel {
         &self.symbols
     }
 
+    /// Labels for the code that no build has symbols for.
+    pub fn labels(&self) -> SymbolTable {
+        unnamed_code(&self.binary).unwrap_or_default()
+    }
+
     /// Every entry of Linux's kallsyms, in the order of /proc/kallsyms.
     pub fn kallsyms(&self) -> Option<&[Entry]> {
         self.kallsyms.as_deref()
@@ -285,7 +295,7 @@ impl Kernel {
         self.text.clone()
     }
 
-    /// The means to find this kernel in a guest, if it may run away from its link-time address.
+    /// The means to find this kernel in a guest, if it is Linux.
     pub fn locator(&self) -> Option<Locator> {
         self.locator.clone()
     }

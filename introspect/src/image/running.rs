@@ -9,7 +9,6 @@ use super::flat::Flat;
 use super::{ImageError, Kernel};
 use crate::Arch;
 use crate::memory::{VirtAddr, VirtualMemory};
-use crate::os::linux::image::LinuxImage;
 use crate::symbols::{SymbolBudget, SymbolTable};
 
 const PAGE_SIZE: usize = 4096;
@@ -37,11 +36,6 @@ impl Kernel {
         let kernel =
             Self { slide_of_contents: slide, ..Self::from_flat_linux(Some(flat), budget)? };
         Ok(kernel.is_linux().then_some(kernel))
-    }
-
-    /// This kernel as another loader may run it: a Linux is then anywhere, even from an ELF.
-    pub fn loaded_anywhere(self) -> Self {
-        Self { locator: LinuxImage::recognise(&self.binary).map(|it| it.locator()), ..self }
     }
 
     /// The starts of the functions of an x86-64 Linux whose addresses its code or data holds. An

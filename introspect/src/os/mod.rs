@@ -45,7 +45,7 @@ impl GuestOs {
     /// Whether the kernel may run away from its link-time address.
     pub fn is_relocatable(&self) -> bool {
         match self {
-            Self::Linux(linux) => linux.locator.is_some(),
+            Self::Linux(linux) => linux.locator.as_ref().is_some_and(|it| it.is_relocatable()),
             Self::Bare => false,
         }
     }
@@ -58,7 +58,7 @@ impl GuestOs {
         }
     }
 
-    /// Searches for the bias that puts `ip` in the code of a relocatable kernel.
+    /// Searches for the bias that puts `ip` in Linux's code.
     pub fn find_bias_around(&self, memory: &impl VirtualMemory, ip: VirtAddr) -> Option<u64> {
         match self {
             Self::Linux(linux) => linux.locator.as_ref()?.find_around(memory, ip),

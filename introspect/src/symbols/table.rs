@@ -7,6 +7,7 @@
 //! profile that says "unknown" misleads less than one that names a neighbour.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::definition::{Binding, Definition, Definitions, Kind};
@@ -83,6 +84,12 @@ impl SymbolTable {
     pub(crate) fn from_listing(mut definitions: Definitions) -> Self {
         definitions.confine_linux_code();
         Self::new(definitions, Vec::new())
+    }
+
+    /// A table with one function, which cannot be looked up by name.
+    pub(crate) fn of_one(name: &str, Range { start, end }: Range<u64>) -> Self {
+        let function = Function { start, end, is_sized: true, name: name.into() };
+        Self { functions: vec![function], definitions: Vec::new() }
     }
 
     /// The function that holds `address`.

@@ -62,8 +62,13 @@ fn the_banner_alone_is_no_match() {
 }
 
 #[test]
-fn a_kernel_that_cannot_move_has_no_locator() {
+fn a_kernel_that_cannot_move_is_still_found_at_its_physical_address() {
     let mut file = bzimage(&linux(&[]));
     file[0x234] = 0;
-    assert_eq!(Kernel::parse(&file).unwrap().locator(), None);
+    for file in [file, linux(&[])] {
+        let fixed = Kernel::parse(&file).unwrap().locator().unwrap();
+        assert!(locator().is_relocatable() && !fixed.is_relocatable());
+        let bias = fixed.find_around(&Loaded::at(PHYSICAL), VirtAddr(PHYSICAL + 0x40));
+        assert_eq!(bias, Some(PHYSICAL.wrapping_sub(TEXT)));
+    }
 }

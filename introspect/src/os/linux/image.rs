@@ -7,7 +7,7 @@ use super::kaslr::{Locator, Marker};
 use crate::Arch;
 use crate::image::{Binary, Region};
 use crate::memory::VirtAddr;
-use crate::symbols::{SymbolBudget, TooManySymbols};
+use crate::symbols::{SymbolBudget, SymbolTable, TooManySymbols};
 
 const BANNER: &[u8] = b"Linux version ";
 const MAX_BANNER: usize = 256;
@@ -26,6 +26,9 @@ const NAMED_SECTIONS: [(&str, &str, &str); 3] = [
     (".init.text", "_sinittext", "_einittext"),
     ("__ex_table", "__start___ex_table", "__stop___ex_table"),
 ];
+
+/// Code that has no symbols: the tests of CPU features that x86 runs until it has patched them out.
+const UNNAMED_CODE: &str = ".altinstr_aux";
 
 pub(crate) struct LinuxImage<'a> {
     binary: &'a Binary,
@@ -73,7 +76,8 @@ impl<'a> LinuxImage<'a> {
             let first = code.iter().map(|span| span.start).min();
             code.extend(binary.segments.first().zip(first).map(|(it, end)| it.span.start..end));
         }
-        Locator { arch: binary.arch, banner: self.banner.clone(), build_id: self.build_id(), code }
+        let (banner, build_id) = (self.banner.clone(), self.build_id());
+        Locator { arch: binary.arch, banner, build_id, code, is_relocatable: true }
     }
 
     fn build_id(&self) -> Option<Marker> {
@@ -91,6 +95,12 @@ impl<'a> LinuxImage<'a> {
         };
         NAMED_SECTIONS.into_iter().filter_map(bounds).flatten().collect()
     }
+}
+
+/// The section of code that has no symbols, as one function.
+pub(crate) fn unnamed_code(binary: &Binary) -> Option<SymbolTable> {
+    let span = &binary.section(UNNAMED_CODE)?.span;
+    Some(SymbolTable::of_one("[alternatives]", span.clone()))
 }
 
 fn searched(binary: &Binary) -> impl Iterator<Item = &Region> {

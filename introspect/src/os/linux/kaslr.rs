@@ -55,9 +55,16 @@ pub struct Locator {
     pub(crate) build_id: Option<Marker>,
     /// The link-time spans of executable code.
     pub(crate) code: Vec<Range<u64>>,
+    pub(crate) is_relocatable: bool,
 }
 
 impl Locator {
+    /// Whether the kernel may be mapped away from its link-time address. Even one that is not starts
+    /// at its physical address.
+    pub fn is_relocatable(&self) -> bool {
+        self.is_relocatable
+    }
+
     /// Searches the kernel's virtual window. `None` until the kernel has mapped itself there.
     /// On Arm it tries only the link-time address.
     pub fn find(&self, memory: &impl VirtualMemory) -> Option<u64> {

@@ -63,7 +63,7 @@ use serde::{Deserialize, Serialize};
 /// How to read one build of Linux.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Linux {
-    /// How to find the image, if it moves itself.
+    /// How to find the image.
     pub locator: Option<Locator>,
     /// How to walk its stacks.
     pub rules: Rules,
