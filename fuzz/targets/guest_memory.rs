@@ -144,12 +144,12 @@ fn user(is_arm64: bool, is_new: Option<bool>, registers: [Word; 4], cfi: &[u8], 
             };
             from.aarch32 = arm64::Aarch32::new(ip, 0, x).filter(|_| is_32_bit);
             walker.walk(&programs, &memory, mappings, &from, MAX_FRAMES, |it, _| visit(it));
-            walker.walk_image(&programs, &memory, &from, MAX_FRAMES, visit);
+            walker.walk_image(&programs, 0, &memory, &from, MAX_FRAMES, visit);
         } else {
             let mut from = memory.x86(registers);
             from.is_32_bit = is_32_bit;
             walker.walk(&programs, &memory, mappings, &from, MAX_FRAMES, |it, _| visit(it));
-            walker.walk_image(&programs, &memory, &from, MAX_FRAMES, visit);
+            walker.walk_image(&programs, 0, &memory, &from, MAX_FRAMES, visit);
         }
         assert!((2..=2 * MAX_FRAMES).contains(&frames.take().len()));
     }

@@ -31,8 +31,8 @@ impl Flow {
         [Jump, Taken, NotTaken, Call, Return, Enter, Leave, Far]
     };
 
-    /// The events that can be counted. An instruction takes one cycle.
-    pub const EVENTS: [Event; 8] = [
+    /// The events that flows tell. An instruction takes one cycle, so no cycle is a stall.
+    pub const EVENTS: [Event; 14] = [
         Event::Cycles,
         Event::RefCycles,
         Event::Instructions,
@@ -41,6 +41,12 @@ impl Flow {
         Event::TakenBranches,
         Event::Calls,
         Event::Returns,
+        Event::TakenConditionalBranches,
+        Event::NotTakenBranches,
+        Event::FarBranches,
+        Event::ExceptionReturns,
+        Event::FrontendStalls,
+        Event::BackendStalls,
     ];
 
     /// That of a conditional branch.
@@ -55,7 +61,11 @@ impl Flow {
             (Event::Cycles | Event::RefCycles | Event::Instructions, _) => true,
             (_, Self::Straight) => false,
             (Event::TakenBranches, flow) => flow != Self::NotTaken,
+            (Event::FarBranches, flow) => flow.is_far(),
             (Event::Branches, _)
+            | (Event::TakenConditionalBranches, Self::Taken)
+            | (Event::NotTakenBranches, Self::NotTaken)
+            | (Event::ExceptionReturns, Self::Leave)
             | (Event::ConditionalBranches, Self::Taken | Self::NotTaken)
             | (Event::Calls, Self::Call)
             | (Event::Returns, Self::Return) => true,
@@ -69,7 +79,59 @@ impl Flow {
     }
 }
 
-/// How many instructions of each flow have retired in one mode.
+/// What an instruction does, as far as a PMU has an event for it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Operation {
+    /// None of the rest.
+    #[default]
+    Other,
+    /// It reads memory, be that the stack.
+    Load,
+    /// It writes memory.
+    Store,
+    /// It does both.
+    LoadAndStore,
+    /// It only hints that memory will be used.
+    Prefetch,
+    /// NOP or ENDBR.
+    Nop,
+    /// CPUID.
+    Cpuid,
+    /// CLFLUSH.
+    CacheFlush,
+}
+
+impl Operation {
+    const ALL: [Self; 8] = {
+        use Operation::*;
+        [Other, Load, Store, LoadAndStore, Prefetch, Nop, Cpuid, CacheFlush]
+    };
+
+    /// The events that operations tell.
+    pub const EVENTS: [Event; 6] = {
+        use Event::*;
+        [Loads, Stores, MemoryAccesses, Nops, Cpuids, CacheFlushes]
+    };
+
+    /// That of an instruction which is none of the special ones.
+    pub fn of_accesses(loads: bool, stores: bool) -> Self {
+        Self::ALL[usize::from(loads) | usize::from(stores) << 1]
+    }
+
+    /// Whether an instruction with this operation counts as one `event`.
+    pub fn is(self, event: Event) -> bool {
+        matches!(
+            (event, self),
+            (Event::Loads | Event::MemoryAccesses, Self::Load | Self::LoadAndStore)
+                | (Event::Stores | Event::MemoryAccesses, Self::Store | Self::LoadAndStore)
+                | (Event::Nops, Self::Nop)
+                | (Event::Cpuids, Self::Cpuid)
+                | (Event::CacheFlushes, Self::CacheFlush)
+        )
+    }
+}
+
+/// How many instructions of each flow and operation have retired in one mode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     /// Whether they began unprivileged.
@@ -78,6 +140,8 @@ pub struct Counts {
     pub instructions: u64,
     /// By [`Flow`]. The slot of the straight ones is not read.
     pub(crate) branches: [u64; 1 + Flow::BRANCHES.len()],
+    /// By [`Operation`]. The interpreter fills these only when it is asked to.
+    pub(crate) operations: [u64; Operation::ALL.len()],
 }
 
 impl Counts {
@@ -88,6 +152,23 @@ impl Counts {
         let straight = self.instructions - branches.iter().map(|it| it.1).sum::<u64>();
         let all = branches.into_iter().chain([(Flow::Straight, straight)]);
         all.filter(|&(flow, _)| test(flow)).map(|(_, count)| count).sum()
+    }
+
+    /// How many have an operation that passes `test`.
+    pub fn performing(&self, test: impl Fn(Operation) -> bool) -> u64 {
+        Operation::ALL
+            .into_iter()
+            .filter(|&it| test(it))
+            .map(|it| self.operations[it as usize])
+            .sum()
+    }
+
+    /// Adds the operations of a block that has been counted.
+    #[inline]
+    pub(crate) fn add_operations(&mut self, block: &Block) {
+        for index in 0..block.count {
+            self.operations[(block.operations >> (4 * index) & 7) as usize] += 1;
+        }
     }
 }
 
@@ -109,6 +190,8 @@ pub struct Block {
     pub(crate) count: u8,
     /// Four bits for each instruction, from the low ones.
     pub(crate) lengths: u64,
+    /// Likewise, each one's [`Operation`].
+    pub(crate) operations: u64,
     /// One bit for each that is a branch that was not taken.
     pub(crate) not_taken: u16,
     /// The same for two blocks only if they start with the same code in the same page. 0 if that is
@@ -139,9 +222,15 @@ impl Block {
             sp_after: sp[1],
             count: 1,
             lengths: it.next.wrapping_sub(it.address),
+            operations: 0,
             not_taken: 0,
             serial: 0,
         }
+    }
+
+    /// This block of one instruction, which performs `operation`.
+    pub fn performing(self, operation: Operation) -> Self {
+        Self { operations: operation as u64, ..self }
     }
 
     /// A number that two blocks share only if they are the same instructions with the same flows.
@@ -167,13 +256,14 @@ impl Block {
         })
     }
 
-    /// Its instructions, by flow.
+    /// Its instructions, by flow and operation.
     pub fn counts(&self) -> Counts {
         let (is_user, instructions) = (self.is_user, self.count.into());
         let mut counts = Counts { is_user, instructions, ..Counts::default() };
         for instruction in self.instructions() {
             counts.branches[instruction.flow as usize] += 1;
         }
+        counts.add_operations(self);
         counts
     }
 }

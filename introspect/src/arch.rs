@@ -32,6 +32,15 @@ impl Arch {
         }
     }
 
+    /// Where an Arm kernel that names no address is loaded: where QEMU puts it.
+    pub fn raw_load_address(self) -> u64 {
+        match self {
+            Self::X86 => 0,
+            Self::Arm64 => 0x4008_0000,
+            Self::Arm => 0x4001_0000,
+        }
+    }
+
     /// The addresses at which Linux may be linked (each architecture's `asm/memory.h`, and
     /// Documentation/arch/x86/x86_64/mm.rst).
     pub(crate) const fn linux_window(self) -> Range<u64> {

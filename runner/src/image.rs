@@ -99,7 +99,7 @@ impl Image {
     /// What the sampler needs to know of the guest.
     pub(crate) fn describe(&self) -> Description {
         let os = GuestOs::of(&self.kernel, &self.symbols, self.debug_elf.as_deref());
-        Description::new(self.kernel.text(), os, &self.programs)
+        Description::new(self.kernel.text(), os, &self.programs).loaded_at(self.kernel.load_bias())
     }
 
     /// Where the names, source lines and code of the guest's objects come from.
@@ -119,7 +119,7 @@ impl Image {
     /// The name to show for one of the engine's objects.
     pub(crate) fn object_name<'a>(&'a self, object: &'a Object) -> &'a str {
         match object.kind() {
-            ObjectKind::Kernel if self.kernel.os().is_bare() => &self.name,
+            ObjectKind::Kernel if !self.kernel.is_linux() => &self.name,
             // The built-in init has moved what we packed to the root.
             ObjectKind::User => object.name.trim_start_matches(STAGED_ROOT),
             _ => &object.name,

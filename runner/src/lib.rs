@@ -46,6 +46,7 @@ pub use outcome::{Interruption, Outcome};
 pub use run::Run;
 pub use tprof_introspect::image::Boot;
 pub use tprof_introspect::os::OsKind;
+pub use tprof_machine::Transport;
 pub use watcher::{Stage, Update, Watcher};
 
 /// The most RAM that a guest may have.

@@ -157,6 +157,7 @@ fn a_write_that_the_host_refuses_ends_an_emulated_run() {
     finish(run, b"").expect(125).says("cannot write to the disk second");
 }
 
+/// Without PCI the disk is on virtio-mmio, whose announcement must not reach init.
 fn a_partitions_own_init_runs_on_the_console() {
     let dir = with_image();
     let image = fs::read(dir.path("a,b.img")).unwrap();
@@ -165,7 +166,8 @@ fn a_partitions_own_init_runs_on_the_console() {
     mbr[450..462].copy_from_slice(&[0x83, 0, 0, 0, 1, 0, 0, 0, 0, 0, 1, 0]);
     mbr[510..].copy_from_slice(&[0x55, 0xaa]);
     dir.write("parted.img", [&mbr[..], &image].concat());
-    let rest = ["--append", "quiet root=/dev/vda1 -- word", "--kernel", &kernel("6.12-cloud")];
+    let rest =
+        ["--append", "quiet pci=off root=/dev/vda1 -- word", "--kernel", &kernel("6.12-cloud")];
     dir.run_with("monitor --timeout 300 --disk parted.img", &rest).expect(0).prints("init 1 word");
     assert!(dir.report("").samples_in("[decompressor]") > 0.0);
 }
@@ -173,6 +175,8 @@ fn a_partitions_own_init_runs_on_the_console() {
 fn unfit_disks_and_modules_are_refused() {
     let dir = Scratch::new();
     dir.sh("touch empty; mkdir folder; truncate -s 513 odd; truncate -s 1M good busy");
+    dir.write("vmdk", [&b"KDMV"[..], &[0; 508]].concat());
+    dir.write("vhdx", [&b"vhdxfile"[..], &[0; 504]].concat());
     dir.write("qcow", [&b"QFI\xfb"[..], &[0; 508]].concat());
     fs::copy(kernel("6.1-cloud"), dir.path("lonely")).unwrap();
     std::os::unix::fs::symlink(kernel_folder("6.12-cloud"), dir.path("other")).unwrap();
@@ -185,6 +189,8 @@ fn unfit_disks_and_modules_are_refused() {
         ("--disk empty", "is empty"),
         ("--disk folder", "is a directory"),
         ("--disk qcow", "qcow2"),
+        ("--disk vmdk", "is a VMDK image"),
+        ("--disk vhdx", "is a VHDX image"),
         ("--disk odd", "512 bytes"),
         ("--disk busy,rw", "in use"),
         (&"--disk good ".repeat(5), "at most 4"),

@@ -36,7 +36,15 @@ pub struct Bug {
     pub wrong: &'static str,
 }
 
-const BUGS: [Bug; 11] = [
+const BUGS: [Bug; 12] = [
+    Bug {
+        check: Check::EarlyReload,
+        pmu: "intel",
+        file: "core.c",
+        right: "interrupts.stray +=",
+        wrong: "FOR_EACH_COUNTER(n, opened & ~overflowed) backend->write(n, -counters[n].period); \
+                interrupts.stray +=",
+    },
     Bug {
         check: Check::UnacknowledgedOverflow,
         pmu: "intel,counters=1",

@@ -10,7 +10,8 @@ use crate::trials;
 pub fn tests() -> Vec<Trial> {
     let on_kvm = trials![Needs::Kvm;
         a_known_loop_counts_exactly_on_every_model_in_20_runs,
-        kinds_of_branch_are_told_apart,
+        kinds_of_branch_and_of_instruction_are_told_apart,
+        reference_cycles_keep_to_the_tsc,
         awkward_instructions_count_once,
         a_fault_counts_only_its_handler,
         ticks_neither_starve_the_guest_nor_are_lost,
@@ -54,8 +55,12 @@ fn a_known_loop_counts_exactly_on_every_model_in_20_runs() {
     passes(Guest::new("exact", "known_loop"), &[INTEL, AMD, INTEL, AMD].concat());
 }
 
-fn kinds_of_branch_are_told_apart() {
-    passes(Guest::new("exact", "kinds_of_branch"), &["intel", "amd"]);
+fn kinds_of_branch_and_of_instruction_are_told_apart() {
+    passes(Guest::new("exact", "kinds_of_branch kinds_of_instruction"), &["intel", "amd"]);
+}
+
+fn reference_cycles_keep_to_the_tsc() {
+    passes(Guest::new("exact", "x2apic reference_cycles_keep_to_the_tsc"), &["intel"]);
 }
 
 fn awkward_instructions_count_once() {
@@ -114,6 +119,7 @@ fn the_emulated_host_counts_exactly_in_both_rings() {
     let steps = format!(
         "known_loop kinds_of_branch awkward_instructions faults_count_only_their_handler \
          {OVERFLOWS} ticks_wait_for_a_halt deadlines_and_ipis rings_are_told_apart \
+         kinds_of_instruction reference_cycles_keep_to_the_tsc \
          kvms_records_can_be_read vectors_pass_between_the_interpreter_and_the_cpu"
     );
     passes(Guest::new("exact", &steps).emulated(), &["intel"]);

@@ -29,6 +29,7 @@ mod linux;
 mod linux_pmu;
 mod module_lines;
 mod names;
+mod other_systems;
 mod perf_habits;
 mod pmu;
 mod probes;
@@ -75,6 +76,7 @@ fn main() {
         perf_habits::tests,
         pmu::tests,
         boot::tests,
+        other_systems::tests,
         verdicts::tests,
         hostile::tests,
         endings::tests,

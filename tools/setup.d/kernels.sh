@@ -78,6 +78,19 @@ fetch_kernel() {
     mv -T "$work/kernel" "$kernels/$name"
 }
 
+# Debian's Xen and its debug file, as xen/{xen.gz,xen-syms}.
+fetch_xen() {
+    local work=${scratch:?}/xen package
+    package=$(dependencies amd64 xen-system-amd64 '^xen-hypervisor-[0-9.]+-amd64$')
+    [[ -n $package ]] || return
+    say "downloading $package"
+    mkdir -p "$work/kept"
+    unpack_packages amd64 "$work/root" "$package" "$package-dbg" &&
+        mv "$work"/root/boot/xen-*.gz "$work/kept/xen.gz" &&
+        mv "$work"/root/usr/lib/debug/boot/xen-syms-*-amd64 "$work/kept/xen-syms" &&
+        mv -T "$work/kept" "$kernels/xen"
+}
+
 # QEMU boots an ELF kernel directly, which spares the emulated host's CPU the decompression.
 # The offsets are those of setup_sects, payload_offset and payload_length in the x86 boot protocol.
 unpack_host_kernel() {

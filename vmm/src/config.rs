@@ -27,14 +27,20 @@ pub enum Protocol {
     Pvh,
     /// A `vmlinux`, by its PVH note.
     LinuxPvh,
+    /// FreeBSD's kernel, as its loader starts it.
+    FreeBsd,
     /// An arm64 Linux `Image`, unpacked.
     Arm64Image,
     /// Any other kernel with the header of such an `Image`.
     Arm64Flat,
+    /// An arm64 kernel with no header, at its first byte.
+    Arm64Raw,
     /// Any other arm64 ELF, at its entry point.
     Arm64Elf,
     /// A 32-bit Arm Linux `zImage`.
     ArmZImage,
+    /// A 32-bit Arm kernel with no header, at its first byte.
+    ArmRaw,
     /// Any other 32-bit Arm ELF, at its entry point.
     ArmElf,
 }
@@ -48,6 +54,7 @@ impl Protocol {
             | Self::LinuxPvh
             | Self::Arm64Image
             | Self::ArmZImage => OsKind::Linux,
+            Self::FreeBsd => OsKind::FreeBsd,
             _ => OsKind::Bare,
         }
     }
@@ -55,8 +62,8 @@ impl Protocol {
     /// The kernel's architecture.
     pub fn arch(self) -> Arch {
         match self {
-            Self::Arm64Image | Self::Arm64Flat | Self::Arm64Elf => Arch::Arm64,
-            Self::ArmZImage | Self::ArmElf => Arch::Arm,
+            Self::Arm64Image | Self::Arm64Flat | Self::Arm64Raw | Self::Arm64Elf => Arch::Arm64,
+            Self::ArmZImage | Self::ArmRaw | Self::ArmElf => Arch::Arm,
             _ => Arch::X86,
         }
     }
@@ -75,6 +82,16 @@ impl Protocol {
     pub fn is_native(self) -> bool {
         self.is_arm() == cfg!(target_arch = "aarch64")
     }
+}
+
+/// How an x86 guest finds its virtio devices. An Arm guest's are always memory-mapped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Transport {
+    /// On a PCI bus.
+    #[default]
+    Pci,
+    /// At addresses that its command line and ACPI give.
+    Mmio,
 }
 
 /// A file that a Multiboot or PVH kernel finds in RAM.
@@ -141,6 +158,8 @@ pub struct Config {
     /// count those. And a hardware KVM must have nested paging, or it would miss their writes to
     /// page tables.
     pub interprets: bool,
+    /// What carries the virtio devices.
+    pub transport: Transport,
     /// The virtio disks. Being open files, they are left out when this is serialized.
     #[serde(skip)]
     pub disks: Vec<Disk>,
@@ -171,6 +190,7 @@ impl Config {
             has_polled_console: true,
             is_instrumented: true,
             interprets: true,
+            transport: Transport::default(),
             disks,
             file_server: None,
         }

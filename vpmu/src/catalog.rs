@@ -74,6 +74,10 @@ impl Register {
         self.find().map(|(_, role, _)| role)
     }
 
+    pub fn is_status(self) -> bool {
+        matches!(self.0, IA32_PERF_GLOBAL_STATUS | PERF_CNTR_GLOBAL_STATUS)
+    }
+
     /// The slot of the one counter that it belongs to.
     pub fn slot(self) -> Option<usize> {
         let (_, role, index) = self.find()?;

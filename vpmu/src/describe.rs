@@ -71,8 +71,9 @@ impl Spec {
             }
             Activity::ReadCounter { selector, value } => Description {
                 kind: "rdpmc",
-                register: (Controls::new(self).and_then(|it| it.rdpmc_slot(selector)))
-                    .map(|slot| Counter::in_slot(slot).to_string()),
+                register: (Controls::new(self)
+                    .and_then(|it| it.rdpmc_slot(self.rdpmc_read(selector).0)))
+                .map(|slot| Counter::in_slot(slot).to_string()),
                 number: Some(selector),
                 value,
                 faulted: value.is_none(),

@@ -36,6 +36,30 @@ pub enum Event {
     Calls,
     /// Near returns retired.
     Returns,
+    /// Conditional branches retired that were taken.
+    TakenConditionalBranches,
+    /// Conditional branches retired that were not.
+    NotTakenBranches,
+    /// Far transfers retired: system calls, software interrupts, their returns, and far branches.
+    FarBranches,
+    /// Returns from a handler.
+    ExceptionReturns,
+    /// Instructions retired that read memory. Intel counts prefetches too.
+    Loads,
+    /// Instructions retired that write memory.
+    Stores,
+    /// Instructions retired that do either.
+    MemoryAccesses,
+    /// NOP and ENDBR instructions retired.
+    Nops,
+    /// CPUID instructions retired.
+    Cpuids,
+    /// CLFLUSH instructions retired.
+    CacheFlushes,
+    /// Cycles in which no instruction was issued because there was none to issue.
+    FrontendStalls,
+    /// Cycles in which one was ready, and could not be issued.
+    BackendStalls,
     /// Any other selector: the event, unit mask, edge, invert and counter mask fields, in place.
     Unknown(u64),
     /// Any other event number of Arm's.
@@ -44,7 +68,7 @@ pub enum Event {
 
 impl Event {
     /// The names are those of Linux's `perf`, where it has one.
-    pub(crate) const NAMES: [(&str, Self); 12] = [
+    pub(crate) const NAMES: [(&str, Self); 24] = [
         ("cycles", Self::Cycles),
         ("ref-cycles", Self::RefCycles),
         ("instructions", Self::Instructions),
@@ -57,6 +81,18 @@ impl Event {
         ("taken-branches", Self::TakenBranches),
         ("calls", Self::Calls),
         ("returns", Self::Returns),
+        ("taken-conditional-branches", Self::TakenConditionalBranches),
+        ("not-taken-branches", Self::NotTakenBranches),
+        ("far-branches", Self::FarBranches),
+        ("exception-returns", Self::ExceptionReturns),
+        ("loads", Self::Loads),
+        ("stores", Self::Stores),
+        ("memory-accesses", Self::MemoryAccesses),
+        ("nops", Self::Nops),
+        ("cpuids", Self::Cpuids),
+        ("cache-flushes", Self::CacheFlushes),
+        ("stalled-cycles-frontend", Self::FrontendStalls),
+        ("stalled-cycles-backend", Self::BackendStalls),
     ];
 }
 
@@ -73,12 +109,16 @@ impl fmt::Display for Event {
 /// A vendor's named events, each with its unit mask and event select as they lie in the register.
 pub(crate) type Codes = [(u64, Event)];
 
-/// `first`, then `second`, which together are `N` long.
-pub(crate) const fn join<const N: usize>(first: &Codes, second: &Codes) -> [(u64, Event); N] {
-    let mut all = [first[0]; N];
-    let (head, tail) = all.split_at_mut(first.len());
-    head.copy_from_slice(first);
-    tail.copy_from_slice(second);
+/// `parts` in a row, which together are `N` long.
+pub(crate) const fn join<const N: usize>(mut parts: &[&Codes]) -> [(u64, Event); N] {
+    let mut all = [(0, Event::Cycles); N];
+    let mut rest = all.as_mut_slice();
+    while let [part, later @ ..] = parts {
+        let (head, tail) = rest.split_at_mut(part.len());
+        head.copy_from_slice(part);
+        (rest, parts) = (tail, later);
+    }
+    assert!(rest.is_empty());
     all
 }
 

@@ -99,8 +99,19 @@ impl Model {
             (Design::Intel(_), _) => setting.number_in(intel::WIDTHS),
             (Design::Amd(_), Some(amd::WIDTH)) => Ok(amd::WIDTH),
             (Design::Amd(_), _) => Err(setting.refuse("48 on AMD, whose CPUID gives no width")),
-            (Design::Armv8 | Design::Armv7, Some(arm::WIDTH)) => Ok(arm::WIDTH),
-            (Design::Armv8 | Design::Armv7, _) => Err(setting.refuse("32 on Arm")),
+            (Design::Armv8, Some(bits @ (arm::WIDTH | arm::LONG_WIDTH)))
+            | (Design::Armv7, Some(bits @ arm::WIDTH)) => Ok(bits),
+            (Design::Armv8, _) => Err(setting.refuse("32 or 64 on armv8")),
+            (Design::Armv7, _) => Err(setting.refuse("32 on armv7")),
+        }
+    }
+
+    /// Whether `rdpmc=` asks for fast reads.
+    pub fn parse_rdpmc(&self, setting: Setting) -> Result<bool, SpecError> {
+        match (self.design, setting.value) {
+            (Design::Intel(_), "fast") => Ok(true),
+            (Design::Intel(_), _) => Err(setting.refuse("fast")),
+            _ => Err(setting.refuse("left out, except on an Intel model")),
         }
     }
 

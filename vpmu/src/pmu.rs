@@ -22,6 +22,7 @@ pub struct Pmu {
 }
 
 #[derive(Clone, Debug)]
+#[expect(clippy::large_enum_variant, reason = "a vCPU has one, which is never moved")]
 enum Core {
     X86(X86Pmu),
     Arm(ArmPmu),

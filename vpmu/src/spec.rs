@@ -62,8 +62,8 @@ pub struct Inventory {
     pub events: &'static [(u64, Event)],
 }
 
-/// An emulated PMU: `MODEL[,counters=N][,width=BITS][,cpu=FAMILY-MODEL][,clock=time|host|exact]`
-/// `[,skid=N][,quirk=NAME]...[,seed=N]`.
+/// An emulated PMU: `MODEL[,counters=N][,width=BITS][,cpu=FAMILY-MODEL][,rdpmc=fast]`
+/// `[,clock=time|host|exact][,skid=N][,quirk=NAME]...[,seed=N]`.
 ///
 /// It is displayed and serialized as that text, so every `Spec` has passed the parser's checks.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -72,8 +72,9 @@ pub struct Spec {
     model: &'static Model,
     counters: u8,
     width: u8,
-    /// Only x86 has one.
+    /// The one that was asked for, if any.
     cpu: Option<Signature>,
+    asks_for_fast_rdpmc: bool,
     clock: Option<Clock>,
     pub(crate) skid: u16,
     pub(crate) quirks: Quirks,
@@ -84,6 +85,13 @@ impl Spec {
     /// The clock, if one was asked for.
     pub fn clock(&self) -> Option<Clock> {
         self.clock
+    }
+
+    /// This PMU in a CPU that drivers know by its model number, if it is not in one yet. By default
+    /// an Intel model is in none, since Linux would expect that CPU's other registers too.
+    pub fn in_real_cpu(&self) -> Option<Self> {
+        let (Design::Intel(version), None) = (self.design(), self.cpu) else { return None };
+        Some(Self { cpu: Signature::new(6, version.real_model()), ..self.clone() })
     }
 
     /// The quirks that were asked for.
@@ -128,8 +136,10 @@ impl Spec {
     /// (`armv7`). For x86 it is 0, which says that there is no such PMU.
     pub fn id_field(&self) -> u8 {
         const PMU_V3P1: u8 = 4;
+        const PMU_V3P5: u8 = 6;
         const PMU_V2: u8 = 2;
         match self.family() {
+            Family::Armv8 if self.width == arm::LONG_WIDTH => PMU_V3P5,
             Family::Armv8 => PMU_V3P1,
             Family::Armv7 => PMU_V2,
             Family::Intel | Family::Amd => 0,
@@ -159,7 +169,7 @@ impl Spec {
     /// monitoring hardware. Events that are not `countable` are hidden where CPUID can say so.
     pub fn edit_cpuid(&self, leaves: &mut Vec<Leaf>, countable: impl Fn(Event) -> bool) {
         cpuid::hide_monitoring(leaves);
-        if let Some(cpu) = self.cpu {
+        if let Some(cpu) = self.cpu.or(self.model.cpu) {
             cpuid::identify(leaves, self.vendor(), cpu);
         }
         match self.design() {
@@ -175,6 +185,18 @@ impl Spec {
 
     pub(crate) fn design(&self) -> Design {
         self.model.design
+    }
+
+    /// The counter that RDPMC's `ecx` selects, and the bits that it reads. The SDM gives fast reads
+    /// to NetBurst alone, which is family 15. KVM had them on every Intel CPU before Linux 6.9.
+    pub(crate) fn rdpmc_read(&self, ecx: u32) -> (u32, u64) {
+        const FAST: u32 = 1 << 31;
+        let is_netburst =
+            self.family() == Family::Intel && self.cpu.is_some_and(|it| it.family == 15);
+        match ecx & FAST != 0 && (self.asks_for_fast_rdpmc || is_netburst) {
+            true => (ecx & !FAST, u32::MAX.into()),
+            false => (ecx, u64::MAX),
+        }
     }
 
     pub(crate) fn general_counters(&self) -> u8 {
@@ -258,13 +280,14 @@ impl FromStr for Spec {
         let name = syntax::name(&text);
         let model =
             Model::named(name).ok_or_else(|| syntax::unknown("PMU model", name, Model::names()))?;
-        let [counters, width, cpu, clock, skid, _, seed] =
-            syntax::options(&text, ["counters", "width", "cpu", "clock", "skid", "quirk", "seed"])?;
+        let keys = ["counters", "width", "cpu", "rdpmc", "clock", "skid", "quirk", "seed"];
+        let [counters, width, cpu, rdpmc, clock, skid, _, seed] = syntax::options(&text, keys)?;
         let spec = Self {
             model,
             counters: counters.map_or(Ok(model.counters), |n| model.parse_counters(n))?,
             width: width.map_or(Ok(model.width), |bits| model.parse_width(bits))?,
-            cpu: cpu.map(|it| model.parse_cpu(it)).transpose()?.or(model.cpu),
+            cpu: cpu.map(|it| model.parse_cpu(it)).transpose()?,
+            asks_for_fast_rdpmc: rdpmc.map_or(Ok(false), |it| model.parse_rdpmc(it))?,
             clock: clock.map(Clock::parse).transpose()?,
             skid: skid.map_or(Ok(0), |n| n.number("0 to 65535"))?,
             quirks: Quirks::parse(syntax::values(&text, "quirk"))?,
@@ -287,10 +310,11 @@ impl fmt::Display for Spec {
         if self.width != self.model.width {
             write!(f, ",width={}", self.width)?;
         }
-        if let Some(cpu) = self.cpu
-            && self.cpu != self.model.cpu
-        {
+        if let Some(cpu) = self.cpu {
             write!(f, ",cpu={:#x}-{:#x}", cpu.family, cpu.model)?;
+        }
+        if self.asks_for_fast_rdpmc {
+            f.write_str(",rdpmc=fast")?;
         }
         if let Some(clock) = self.clock {
             write!(f, ",clock={clock}")?;

@@ -62,7 +62,7 @@ impl X86Pmu {
             foreign: state.started,
             late: Slots::NONE,
             trace: Trace::default(),
-            checker: Checker::new(state.started, spec.vendor() == Vendor::Amd),
+            checker: Checker::new(state.started),
             countable: [true; _],
         };
         pmu.refresh();
@@ -75,22 +75,22 @@ impl X86Pmu {
 
     pub fn read_msr(&mut self, msr: u32) -> Result<u64, Refusal> {
         let result =
-            self.check_access(msr, 0).and_then(|()| self.controls.read(&self.counters, msr));
+            self.check_access(msr, None).and_then(|()| self.controls.read(&self.counters, msr));
         self.trace.push(Activity::Read { register: msr, value: result.ok() });
         result
     }
 
     pub fn write_msr(&mut self, msr: u32, value: u64) -> Result<(), Refusal> {
-        let result = self.check_access(msr, value);
+        let (result, counters) = (self.check_access(msr, Some(value)), self.counters.clone());
         let result = result.and_then(|()| self.controls.write(&mut self.counters, msr, value));
         self.trace.push(Activity::Write { register: msr, value, faulted: result.is_err() });
-        result.map(|()| self.follow_write(Register(msr), value))
+        result.map(|()| self.follow_write(Register(msr), value, &counters))
     }
 
     pub fn rdpmc(&mut self, ecx: u32) -> Option<u64> {
         let value = self.read_counter(ecx);
         self.trace.push(Activity::ReadCounter { selector: ecx, value });
-        self.checker.read_counter(ecx, self.controls.rdpmc_slot(ecx));
+        self.checker.read_counter(ecx, self.rdpmc_source(ecx).map(|(slot, _)| slot));
         value
     }
 
@@ -98,7 +98,13 @@ impl X86Pmu {
         if self.has(Quirk::FaultingRegisters) {
             return None;
         }
-        self.controls.rdpmc_slot(ecx).map(|slot| self.counters.get(slot))
+        self.rdpmc_source(ecx).map(|(slot, bits)| self.counters.get(slot) & bits)
+    }
+
+    /// The counter that RDPMC reads, and which of its bits.
+    fn rdpmc_source(&self, ecx: u32) -> Option<(usize, u64)> {
+        let (ecx, bits) = self.spec.rdpmc_read(ecx);
+        Some((self.controls.rdpmc_slot(ecx)?, bits))
     }
 
     pub fn advance(&mut self, mut amount: impl FnMut(&Running) -> u64) {
@@ -134,7 +140,7 @@ impl X86Pmu {
 
     pub fn note_delivery(&mut self, delivered: bool) {
         self.trace.push(Activity::Interrupt { delivered });
-        self.checker.interrupt(self.causes - self.foreign, delivered, &self.state);
+        self.checker.interrupt(self.causes - self.foreign, delivered, &self.state, &self.counters);
     }
 
     pub fn masks_on_delivery(&self) -> bool {
@@ -146,7 +152,7 @@ impl X86Pmu {
     }
 
     /// Shows an access to the checker, and faults it if a quirk has taken the registers away.
-    fn check_access(&mut self, msr: u32, written: u64) -> Result<(), Refusal> {
+    fn check_access(&mut self, msr: u32, written: Option<u64>) -> Result<(), Refusal> {
         let absent = self.has(Quirk::ShortCpuid);
         let reserved = if absent { None } else { self.controls.reserved(&self.counters, msr) };
         self.checker.access(Register(msr), written, reserved);
@@ -156,14 +162,15 @@ impl X86Pmu {
         Ok(())
     }
 
-    fn follow_write(&mut self, register: Register, value: u64) {
+    fn follow_write(&mut self, register: Register, value: u64, old_counters: &Counters) {
         let reloaded = register.count_slot().map_or(Slots::NONE, Slots::only);
         // A handler's commonest write is a new count, which changes nothing else.
         let is_control = reloaded.is_empty();
         let (before, after) =
             (self.state, if is_control { self.controls.state() } else { self.state });
+        let counters = &self.counters;
         let write =
-            Write { register, value, before: &before, after: &after, counters: &self.counters };
+            Write { register, value, before: &before, after: &after, old_counters, counters };
         self.checker.wrote(&write, |slot, event| {
             let mut architectural = intel::EVENTS.iter().zip(self.countable);
             let uncountable = architectural.any(|(&(_, it), countable)| it == event && !countable);

@@ -11,7 +11,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::op::Op;
 use super::paging::{Access, PAGE};
-use super::{Core, decode, flow};
+use super::{Core, decode, flow, operation};
 use crate::Flow;
 
 /// The most instructions in a block.
@@ -33,9 +33,16 @@ pub(super) struct Decoded<'a> {
     pub(super) first: &'a Op,
     /// Its ops from the first on, and those of other blocks.
     pub(super) ops: &'a [Op],
+    pub(super) shape: Shape,
     /// See [`crate::Block`].
-    pub(super) lengths: u64,
     pub(super) serial: u32,
+}
+
+/// Four bits for each of a block's instructions, as in [`crate::Block`].
+#[derive(Clone, Copy, Default)]
+pub(super) struct Shape {
+    pub(super) lengths: u64,
+    pub(super) operations: u64,
 }
 
 /// Where a block's ops and bytes are.
@@ -56,8 +63,10 @@ struct Fetched {
 
 pub(super) struct BlockCache {
     ops: Vec<Op>,
-    /// For each op that is a block's first, the lengths of that block's instructions.
-    lengths: Vec<u64>,
+    /// For each op that is a block's first, that block's shape.
+    shapes: Vec<Shape>,
+    /// Whether the shapes have their operations, which take time to decode.
+    has_operations: bool,
     bytes: Vec<u8>,
     kept: FxHashMap<(u64, u64), Kept>,
     /// By virtual address, a guess at a block's first op.
@@ -72,7 +81,8 @@ impl BlockCache {
     pub(super) fn new() -> Self {
         let mut this = Self {
             ops: Vec::with_capacity(OPS),
-            lengths: Vec::with_capacity(OPS),
+            shapes: Vec::with_capacity(OPS),
+            has_operations: false,
             bytes: Vec::with_capacity(BYTES),
             kept: FxHashMap::with_capacity_and_hasher(BLOCKS, FxBuildHasher),
             recent: Box::new([0; RECENT]),
@@ -86,9 +96,16 @@ impl BlockCache {
     fn clear(&mut self) {
         self.dropped = self.dropped.wrapping_add(self.ops.len() as u32);
         self.ops.resize(SCRATCH, Op::refused());
-        self.lengths.resize(SCRATCH, 0);
+        self.shapes.resize(SCRATCH, Shape::default());
         self.bytes.clear();
         self.kept.clear();
+    }
+
+    /// From now on, blocks tell their operations.
+    pub(super) fn keep_operations(&mut self) {
+        if !std::mem::replace(&mut self.has_operations, true) {
+            self.clear();
+        }
     }
 
     pub(super) fn mark_stale(&mut self) {
@@ -116,8 +133,8 @@ impl BlockCache {
     #[inline(always)]
     fn starting_with(&self, index: u32) -> Option<Decoded<'_>> {
         let (first, ops) = (self.ops.get(index as usize)?, self.ops.get(index as usize..)?);
-        let lengths = self.lengths.get(index as usize).copied().unwrap_or(0);
-        Some(Decoded { first, ops, lengths, serial: self.dropped.wrapping_add(index) })
+        let shape = self.shapes.get(index as usize).copied().unwrap_or_default();
+        Some(Decoded { first, ops, shape, serial: self.dropped.wrapping_add(index) })
     }
 
     /// Makes the block at the instruction pointer one that [`Self::find`] finds, perhaps under a new
@@ -141,12 +158,13 @@ impl BlockCache {
             Some(kept) => kept,
             None => {
                 let (first_op, first_byte) = (self.ops.len(), self.bytes.len());
-                let shape = decode_block(start, bytes, MAX_COUNT, |op| self.ops.push(op))?;
-                self.ops[first_op].block_count = shape.count;
-                self.lengths.resize(self.ops.len(), shape.lengths);
-                self.bytes.extend_from_slice(&bytes[..shape.length.into()]);
-                let kept =
-                    Kept { first_op: first_op as u32, first_byte, length: shape.length.into() };
+                let add = |op| self.ops.push(op);
+                let Extent { shape, count, length } =
+                    decode_block(start, bytes, MAX_COUNT, self.has_operations, add)?;
+                self.ops[first_op].block_count = count;
+                self.shapes.resize(self.ops.len(), shape);
+                self.bytes.extend_from_slice(&bytes[..length.into()]);
+                let kept = Kept { first_op: first_op as u32, first_byte, length: length.into() };
                 self.kept.insert(key, kept);
                 kept
             }
@@ -166,12 +184,13 @@ impl BlockCache {
     /// A block of the one instruction at the instruction pointer, which is not kept.
     pub(super) fn decode_one(&mut self, core: &mut Core<'_>) -> Option<Decoded<'_>> {
         let (code, mut scratch) = (fetch(core)?, self.ops.iter_mut());
-        let shape = decode_block(core.state.ip, &code.bytes[..code.length], 1, |op| {
+        let (start, bytes) = (core.state.ip, &code.bytes[..code.length]);
+        let Extent { shape, .. } = decode_block(start, bytes, 1, self.has_operations, |op| {
             if let Some(slot) = scratch.next() {
                 *slot = op;
             }
         })?;
-        Some(Decoded { lengths: shape.lengths, serial: 0, ..self.starting_with(0)? })
+        Some(Decoded { shape, serial: 0, ..self.starting_with(0)? })
     }
 }
 
@@ -197,22 +216,28 @@ fn fetch(core: &mut Core<'_>) -> Option<Fetched> {
 
 /// Of a block: its instructions that can run, and the bytes that it was decoded from.
 #[derive(Default)]
-struct Shape {
+struct Extent {
+    shape: Shape,
     count: u8,
-    lengths: u64,
     length: u8,
 }
 
 /// Gives `add` the ops of at most `max_count` instructions, and then one that ends the block.
 /// `None` if the first instruction is not valid, or is cut short.
-fn decode_block(start: u64, bytes: &[u8], max_count: u8, mut add: impl FnMut(Op)) -> Option<Shape> {
+fn decode_block(
+    start: u64,
+    bytes: &[u8],
+    max_count: u8,
+    with_operations: bool,
+    mut add: impl FnMut(Op),
+) -> Option<Extent> {
     let (instructions, count) = read_block(start, bytes, max_count);
     let instructions = instructions.get(..count).filter(|it| !it.is_empty())?;
     let mut sets_flags = [true; MAX_COUNT as usize];
     for (index, it) in instructions.iter().enumerate().skip(1).rev() {
         sets_flags[index - 1] = decode::are_flags_live(it, sets_flags[index]);
     }
-    let (mut block, mut not_taken, mut last) = (Shape::default(), 0u16, None);
+    let (mut block, mut not_taken, mut last) = (Extent::default(), 0u16, None);
     let place = |op, not_taken: u16, count| Op {
         count,
         not_taken,
@@ -230,7 +255,10 @@ fn decode_block(start: u64, bytes: &[u8], max_count: u8, mut add: impl FnMut(Op)
         ));
         block.length += length;
         let Some(flow) = flow else { break };
-        block.lengths |= u64::from(length) << (4 * block.count);
+        block.shape.lengths |= u64::from(length) << (4 * block.count);
+        if with_operations {
+            block.shape.operations |= (operation(it) as u64) << (4 * block.count);
+        }
         not_taken |= u16::from(flow == Flow::Taken) << block.count;
         block.count += 1;
     }

@@ -18,6 +18,7 @@ mod flags;
 mod memory;
 mod op;
 mod operands;
+mod operation;
 mod ops;
 mod paging;
 mod state;
@@ -28,11 +29,12 @@ mod tlb;
 use std::cell::Cell;
 use std::ops::Range;
 
-use self::block_cache::{BlockCache, Decoded};
+use self::block_cache::{BlockCache, Decoded, Shape};
 pub use self::branch::flow;
 pub use self::memory::Bank;
 use self::memory::Memory;
 use self::op::{End, Op};
+pub use self::operation::operation;
 pub use self::state::{Control, Extended, Msrs, State};
 use crate::{Block, Counts, Flow};
 
@@ -71,6 +73,8 @@ pub struct Limits {
     pub instructions: u64,
     /// Whether to stop after an instruction that turns interrupts on.
     pub stops_for_interrupts: bool,
+    /// Whether to count operations too, which is slower.
+    pub counts_operations: bool,
 }
 
 /// What a run has done.
@@ -166,6 +170,21 @@ impl<'m> Interpreter<'m> {
 
     /// Runs 64-bit code from the state's instruction pointer.
     pub fn run(&mut self, limits: Limits, mut hook: Option<BlockHook<'_>>) -> Outcome {
+        if !limits.counts_operations {
+            return self.run_with_hook(limits, hook);
+        }
+        self.blocks.keep_operations();
+        let mut counts = Counts::default();
+        let count = &mut |block: &Block, state: &State| {
+            counts.add_operations(block);
+            hook.as_mut().is_none_or(|it| it(block, state))
+        };
+        let mut outcome = self.run_with_hook(limits, Some(count));
+        outcome.counts.operations = counts.operations;
+        outcome
+    }
+
+    fn run_with_hook(&mut self, limits: Limits, mut hook: Option<BlockHook<'_>>) -> Outcome {
         let counts = Counts { is_user: self.core.state.is_user(), ..Counts::default() };
         let mut outcome = Outcome { counts, exit: Exit::Refused, last_sti: None };
         if !self.core.state.is_supported() {
@@ -275,14 +294,14 @@ impl Core<'_> {
     #[inline(always)]
     fn retire(
         &self,
-        Decoded { first, lengths, serial, .. }: Decoded<'_>,
+        Decoded { first, shape: Shape { lengths, operations, .. }, serial, .. }: Decoded<'_>,
         last: &Op,
         count: u8,
         flow: Flow,
         outcome: &mut Outcome,
         mut hook: impl FnMut(&Block, &State) -> bool,
     ) -> bool {
-        let Counts { is_user, instructions, branches } = &mut outcome.counts;
+        let Counts { is_user, instructions, branches, .. } = &mut outcome.counts;
         *instructions += u64::from(count);
         branches[flow as usize] += 1;
         branches[Flow::NotTaken as usize] += u64::from(last.not_taken_count);
@@ -297,7 +316,8 @@ impl Core<'_> {
             (first.address, *is_user, self.state.ip, last.not_taken);
         #[rustfmt::skip]
         let block = Block {
-            start, is_user, flow, target, sp_before, sp_after, count, lengths, not_taken, serial,
+            start, is_user, flow, target, sp_before, sp_after, count, lengths, operations,
+            not_taken, serial,
         };
         hook(&block, &self.state)
     }

@@ -9,7 +9,7 @@ use std::str::FromStr;
 pub enum Boot {
     /// By its Multiboot 1 header.
     Multiboot,
-    /// At the entry point of a 64-bit ELF: Linux's 64-bit entry, or a bare-metal program's.
+    /// At the entry point of a 64-bit ELF: Linux's 64-bit entry, FreeBSD's, or a bare-metal program's.
     Elf,
     /// At the address in its Xen PVH note.
     Pvh,

@@ -5,6 +5,7 @@
 use super::elf::{self, Elf};
 use super::load::pvh_entry;
 use super::{Boot, ImageError, multiboot};
+use crate::os::OsKind;
 
 /// The ways to start one file.
 #[derive(Default)]
@@ -17,14 +18,14 @@ pub(super) struct BootMethods {
 
 impl BootMethods {
     /// `elf` is `file` parsed, if it is an ELF.
-    pub fn of(file: &[u8], elf: Option<&Elf<'_>>, is_linux: bool) -> Self {
+    pub fn of(file: &[u8], elf: Option<&Elf<'_>>, os: OsKind) -> Self {
         let multiboot = multiboot::Header::find(file).map(|_| Boot::Multiboot);
         let pvh = elf.and_then(pvh_entry).map(|_| Boot::Pvh);
         let entry = (elf.is_some() && elf::is_64_bit(file)).then_some(Boot::Elf);
-        let order = if is_linux { [multiboot, entry, pvh] } else { [multiboot, pvh, entry] };
+        let order = if os.is_bare() { [multiboot, pvh, entry] } else { [multiboot, entry, pvh] };
         Self {
             offered: order.into_iter().flatten().collect(),
-            is_multiboot_2_only: !is_linux
+            is_multiboot_2_only: os.is_bare()
                 && multiboot.or(pvh).is_none()
                 && multiboot::has_version_2(file),
         }

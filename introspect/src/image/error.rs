@@ -25,7 +25,9 @@ pub enum ImageError {
     /// It is the ELF of a Linux for 32-bit Arm, which does not say where it is loaded.
     #[error("a 32-bit Arm vmlinux cannot be booted; boot its zImage, and give this to --symbols")]
     ArmVmlinux,
-    #[error("it loads at {0:#x}, below an Arm guest's RAM; link it at 0x40000000 or above")]
+    #[error(
+        "it loads at {0:#x}, below an Arm guest's RAM; link it at 0x40000000 or above, or at 0 with -pie"
+    )]
     BelowRam(u64),
     #[error("the ELF is corrupt ({0}); copy or build it again")]
     MalformedElf(String),

@@ -28,6 +28,8 @@ pub struct ElfImage<'a> {
     pub entry: u64,
     /// Where that is loaded.
     pub physical_entry: u64,
+    /// The bytes of `.symtab` and of its strings. Empty if it is stripped.
+    pub symbol_table: [&'a [u8]; 2],
 }
 
 impl<'a> ElfImage<'a> {
@@ -36,7 +38,9 @@ impl<'a> ElfImage<'a> {
         let elf = Elf::parse(file)?;
         let (segments, entry) = (elf.segments()?, elf.entry());
         check_copying(&segments, file)?;
-        Ok(Self { segments, entry, physical_entry: elf.physical_entry().unwrap_or(entry) })
+        let (physical_entry, symbol_table) =
+            (elf.physical_entry().unwrap_or(entry), elf.symbol_table_bytes().unwrap_or_default());
+        Ok(Self { segments, entry, physical_entry, symbol_table })
     }
 }
 

@@ -1,8 +1,8 @@
 //! Opens a kernel file and learns all that can be known before it boots.
 //!
 //! A kernel is an ELF, be it bare, compressed or inside a bzImage, or a flat file: one with a
-//! Multiboot header, an arm64 Image or a zImage. Linux may also be inside a [`Uki`]. Content tells
-//! which, never the file's name. Anything else is refused with what it seems to be.
+//! Multiboot header, an arm64 Image, a zImage or raw Arm code. Linux may also be inside a [`Uki`].
+//! Content tells which, never the file's name. Anything else is refused with what it seems to be.
 
 mod arm;
 mod binary;
@@ -43,10 +43,10 @@ pub(crate) use uki::is_uki;
 
 use crate::Arch;
 use crate::bytes::slice_at;
-use crate::os::OsKind;
 use crate::os::linux::image::{LinuxImage, release, unnamed_code};
 use crate::os::linux::kallsyms::Entry;
 use crate::os::linux::kaslr::Locator;
+use crate::os::{OsKind, freebsd};
 use crate::symbols::{Definition, Definitions, SymbolBudget, SymbolTable};
 use boot_methods::BootMethods;
 use bzimage::BzImage;
@@ -66,12 +66,15 @@ pub struct Kernel {
     boot_methods: BootMethods,
     loadable: Option<Vec<u8>>,
     is_packed_elf: bool,
+    is_raw: bool,
+    load_bias: u64,
     code_in_file: Vec<Range<u64>>,
     /// What a flat Multiboot image loads.
     pub(crate) flat: Option<LoadPlan>,
 
-    // What only Linux has.
     version: Option<String>,
+
+    // What only Linux has.
     kallsyms: Option<Vec<Entry>>,
     section_bounds: Vec<(&'static str, u64)>,
     locator: Option<Locator>,
@@ -99,9 +102,15 @@ impl Kernel {
         } else if packed::head(file, elf::MAGIC.len() as u64)? == elf::MAGIC {
             let elf = packed::unpack(file, u64::from(payload::MAX_UNPACKED >> 20))?;
             Ok(Self { is_packed_elf: true, ..Self::from_elf(&elf, file.len())? })
-        } else {
-            let plan = multiboot_plan(file)?.ok_or_else(|| unknown::describe(file))?;
+        } else if let Some(plan) = multiboot_plan(file)? {
             Ok(Self::from_flat(file, plan))
+        } else {
+            let arch = arm::raw::arch(file).filter(|_| Compression::of(file).is_none());
+            let arch = arch.ok_or_else(|| unknown::describe(file))?;
+            if memchr::memmem::find(file, b"Linux version ").is_some() {
+                return Err(ImageError::NotAKernel("Linux without its header (give the zImage)"));
+            }
+            Ok(Self::from_raw_arm(file, arch))
         }
     }
 
@@ -122,11 +131,15 @@ impl Kernel {
         if elf.arch() != Arch::X86 {
             return kernel.with_arm_loading(&elf, size_on_disk);
         }
-        let boot_methods = BootMethods::of(file, Some(&elf), kernel.is_linux());
+        let boot_methods = BootMethods::of(file, Some(&elf), kernel.os);
         boot_methods.check()?;
         // Wrong address fields matter only if the kernel is started by them.
         let multiboot_end = multiboot_plan(file).ok().flatten().map_or(0, |plan| plan.end());
-        let memory_needed = kernel.memory_needed.max(multiboot_end);
+        let memory_needed = match kernel.os {
+            // Before version 12, its physical addresses are its virtual ones.
+            OsKind::FreeBsd => kernel.text.end - freebsd::KERNBASE,
+            _ => kernel.memory_needed.max(multiboot_end),
+        };
         // It is the decompressor that moves a kernel, and a bare ELF has none.
         Ok(Self { boot_methods, memory_needed, ..kernel }.relocatable(false))
     }
@@ -135,7 +148,7 @@ impl Kernel {
         Self {
             text: plan.pieces.first().map_or(0, |piece| piece.at.0)..plan.end(),
             memory_needed: plan.end(),
-            boot_methods: BootMethods::of(file, None, false),
+            boot_methods: BootMethods::of(file, None, OsKind::Bare),
             flat: Some(plan),
             ..Self::default()
         }
@@ -197,7 +210,11 @@ impl Kernel {
             .reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))
             .ok_or(ImageError::NotAKernel("an ELF with nothing to load"))?;
         let Some(linux) = linux else {
-            return Ok(Self { arch, binary, text, symbols, ..Self::default() });
+            let (os, version) = match freebsd::is_kernel(&binary) {
+                true => (OsKind::FreeBsd, freebsd::release(&binary, &symbols)),
+                false => (OsKind::Bare, None),
+            };
+            return Ok(Self { arch, os, version, binary, text, symbols, ..Self::default() });
         };
 
         let kallsyms = match kallsyms {
@@ -237,7 +254,17 @@ impl Kernel {
         self.loadable().or(self.is_packed_elf.then(|| self.elf())).map_or(file, Vec::from)
     }
 
-    /// The unpacked Image of an arm64 kernel, be the file an Image or a `vmlinux`.
+    /// Whether it is Arm code with no header, which starts at its first byte.
+    pub fn is_raw(&self) -> bool {
+        self.is_raw
+    }
+
+    /// How far from its link-time addresses it is loaded, if it is position-independent.
+    pub fn load_bias(&self) -> u64 {
+        self.load_bias
+    }
+
+    /// The unpacked Image of an arm64 kernel, be the file an Image or a `vmlinux`, or a raw kernel.
     pub fn loadable(&self) -> Option<&[u8]> {
         self.loadable.as_deref()
     }
@@ -255,7 +282,8 @@ impl Kernel {
         self.boot_methods.choose(asked)
     }
 
-    /// Linux if this is a bzImage or a zImage, or has Linux's version banner.
+    /// Linux if this is a bzImage or a zImage, or has Linux's version banner. FreeBSD if it is an
+    /// ELF with that brand, linked where that kernel is.
     pub fn os(&self) -> OsKind {
         self.os
     }
@@ -265,7 +293,7 @@ impl Kernel {
         self.os == OsKind::Linux
     }
 
-    /// Linux's release, as `uname -r` prints it. It is printable ASCII.
+    /// Its release, as `uname -r` prints it. It is printable ASCII.
     pub fn version(&self) -> Option<&str> {
         self.version.as_deref()
     }

@@ -1,12 +1,16 @@
 //! What is known of an operating system without reading its kernel.
 
+use serde::{Deserialize, Serialize};
+
 use crate::Arch;
 
 /// Which operating system a kernel is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OsKind {
     /// Linux.
     Linux,
+    /// FreeBSD, on amd64.
+    FreeBsd,
     /// A bare-metal program, or a kernel whose insides we do not know.
     #[default]
     Bare,
@@ -20,7 +24,12 @@ impl OsKind {
 
     /// Whether it always reads its counters with RDPMC, and so cannot do with RDMSR alone.
     pub fn reads_counters_with_rdpmc(self) -> bool {
-        self == Self::Linux
+        !self.is_bare()
+    }
+
+    /// Whether its PMU driver takes only the CPU models that it knows.
+    pub fn chooses_pmu_by_model(self) -> bool {
+        self == Self::FreeBsd
     }
 
     /// The start of the kernel's command line.
@@ -33,6 +42,10 @@ impl OsKind {
             }
             // The device tree tells where the early console is.
             (Self::Linux, Arch::Arm64 | Arch::Arm) => Some("console=ttyS0 earlycon panic=-1"),
+            (Self::FreeBsd, _) => Some(
+                "-h hint.uart.0.at=isa hint.uart.0.port=0x3f8 hint.uart.0.irq=4 \
+                 hint.uart.0.flags=0x10 debug.debugger_on_panic=0 kern.panic_reboot_wait_time=0",
+            ),
             (Self::Bare, _) => None,
         }
     }
@@ -44,6 +57,7 @@ impl OsKind {
         match self {
             // Linux copies its initrd to a file system that may fill half of the RAM.
             Self::Linux => (2 * loaded + (16 + cpus) * MIB, 4 * loaded + (128 + 8 * cpus) * MIB),
+            Self::FreeBsd => (loaded + 64 * MIB, loaded + (256 + 8 * cpus) * MIB),
             Self::Bare => (loaded, loaded + 64 * MIB),
         }
     }

@@ -4,11 +4,14 @@
 //! guest. [`OsKind`] is its tag: that much is known from a kernel's header.
 
 mod bare;
+pub mod freebsd;
 mod kind;
 pub mod linux;
+mod task;
 
 pub use kind::OsKind;
 use serde::{Deserialize, Serialize};
+pub use task::Task;
 
 use crate::image::Kernel;
 use crate::memory::{VirtAddr, VirtualMemory};
@@ -16,6 +19,7 @@ use crate::symbols::SymbolTable;
 use crate::symbols::file::Identity;
 use crate::unwind::Rules;
 use crate::user::Program;
+use freebsd::FreeBsd;
 use linux::{Layout, Linux, Reader};
 
 /// How to read one kernel in a running guest. It holds no names, so it is small enough to send to
@@ -24,6 +28,8 @@ use linux::{Layout, Linux, Reader};
 pub enum GuestOs {
     /// Linux.
     Linux(Box<Linux>),
+    /// FreeBSD.
+    FreeBsd(Box<FreeBsd>),
     /// The kernel stays where it was linked, has no tasks, and is unwound like a user program.
     Bare,
 }
@@ -33,6 +39,7 @@ impl GuestOs {
     pub fn of(kernel: &Kernel, symbols: &SymbolTable, debug_elf: Option<&[u8]>) -> Self {
         match kernel.os() {
             OsKind::Linux => Self::Linux(Box::new(Linux::of(kernel, symbols, debug_elf))),
+            OsKind::FreeBsd => Self::FreeBsd(Box::new(FreeBsd::of(kernel, symbols))),
             OsKind::Bare => Self::Bare,
         }
     }
@@ -42,11 +49,16 @@ impl GuestOs {
         matches!(self, Self::Bare)
     }
 
+    /// Whether it is Linux.
+    pub fn is_linux(&self) -> bool {
+        matches!(self, Self::Linux(_))
+    }
+
     /// Whether the kernel may run away from its link-time address.
     pub fn is_relocatable(&self) -> bool {
         match self {
             Self::Linux(linux) => linux.locator.as_ref().is_some_and(|it| it.is_relocatable()),
-            Self::Bare => false,
+            _ => false,
         }
     }
 
@@ -54,7 +66,7 @@ impl GuestOs {
     pub fn find_bias(&self, memory: &impl VirtualMemory) -> Option<u64> {
         match self {
             Self::Linux(linux) => linux.locator.as_ref()?.find(memory),
-            Self::Bare => None,
+            _ => None,
         }
     }
 
@@ -62,7 +74,7 @@ impl GuestOs {
     pub fn find_bias_around(&self, memory: &impl VirtualMemory, ip: VirtAddr) -> Option<u64> {
         match self {
             Self::Linux(linux) => linux.locator.as_ref()?.find_around(memory, ip),
-            Self::Bare => None,
+            _ => None,
         }
     }
 
@@ -70,6 +82,7 @@ impl GuestOs {
     pub fn unwind_rules(&self) -> Option<&Rules> {
         match self {
             Self::Linux(linux) => Some(&linux.rules),
+            Self::FreeBsd(freebsd) => Some(&freebsd.rules),
             Self::Bare => None,
         }
     }
@@ -78,7 +91,7 @@ impl GuestOs {
     pub fn layout(&self) -> Option<&Layout> {
         match self {
             Self::Linux(linux) => linux.layout.as_ref(),
-            Self::Bare => None,
+            _ => None,
         }
     }
 
@@ -91,6 +104,7 @@ impl GuestOs {
     pub fn has_panicked(&self, read: impl FnOnce(VirtAddr) -> Option<u32>) -> Option<bool> {
         match self {
             Self::Linux(linux) => Some(read(linux.panic_cpu?)? != u32::MAX),
+            Self::FreeBsd(freebsd) => Some(read(freebsd.panicstr?)? != 0),
             Self::Bare => None,
         }
     }
@@ -99,7 +113,7 @@ impl GuestOs {
     pub fn taint(&self, read: impl FnOnce(VirtAddr) -> Option<u32>) -> Option<u64> {
         match self {
             Self::Linux(linux) => read(linux.tainted_mask?).map(u64::from),
-            Self::Bare => None,
+            _ => None,
         }
     }
 }
@@ -113,7 +127,7 @@ impl Kernel {
                 release: self.version(),
                 ..Identity::new(self.build_id(), self.landmarks())
             },
-            OsKind::Bare => bare::identity(self),
+            OsKind::FreeBsd | OsKind::Bare => bare::identity(self),
         }
     }
 
@@ -122,6 +136,7 @@ impl Kernel {
     pub fn programs(&self, name: &str) -> Vec<Program> {
         match self.os() {
             OsKind::Linux => Program::vdsos(self),
+            OsKind::FreeBsd => Vec::new(),
             OsKind::Bare => Program::of_bare_kernel(name, self).into_iter().collect(),
         }
     }

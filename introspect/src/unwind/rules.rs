@@ -11,15 +11,16 @@ use super::x86_64::orc::{ENTRY_SIZE, IP_SIZE, Layout};
 use crate::bytes::slice_at;
 use crate::image::{Binary, Kernel};
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::os::OsKind;
 use crate::symbols::SymbolTable;
 
-/// Linux keeps its image, modules and generated code in the top 2 GiB.
-const LINUX_CODE: Range<u64> = 0xffff_ffff_8000_0000..u64::MAX;
+/// Linux and FreeBSD keep their image, modules and generated code in the top 2 GiB.
+const KERNEL_CODE: Range<u64> = 0xffff_ffff_8000_0000..u64::MAX;
 
 /// How to walk a kernel's stacks. This is small: the tables stay in the guest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Rules {
-    pub(super) is_linux: bool,
+    pub(super) os: OsKind,
     /// Where there can be code at all, at run time.
     pub(super) code: Range<u64>,
     pub(super) orc: Option<Orc>,
@@ -35,7 +36,7 @@ pub(super) struct Orc {
     pub count: u32,
 }
 
-/// The code of Linux that its tables describe badly, at link-time addresses.
+/// The code of a kernel that its tables describe badly, at link-time addresses.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(super) struct SpecialCode {
     /// The thunks that stand in for returns and indirect branches.
@@ -47,6 +48,8 @@ pub(super) struct SpecialCode {
     pub starts: Spans,
     /// Where the kernel is entered and left.
     pub entry_text: Range<u64>,
+    /// The same in FreeBSD, where it is not in one piece.
+    pub entry_stubs: Spans,
     /// Start-up code, which is freed while the first idle task still has frames of it.
     pub init_text: Range<u64>,
     /// The first instruction of a new task.
@@ -61,12 +64,15 @@ pub(super) struct SpecialCode {
 impl Rules {
     /// Chooses ORC if `kernel` has it in a known layout, and frame pointers otherwise.
     pub fn of(kernel: &Kernel, symbols: &SymbolTable) -> Self {
-        if kernel.is_linux() {
-            let (orc, places) = (Orc::of(&kernel.binary, symbols), SpecialCode::of(symbols));
-            Self { is_linux: true, code: LINUX_CODE, orc, places }
-        } else {
-            Self { is_linux: false, code: kernel.text(), orc: None, places: SpecialCode::default() }
-        }
+        let os = kernel.os();
+        let (code, orc, places) = match os {
+            OsKind::Linux => {
+                (KERNEL_CODE, Orc::of(&kernel.binary, symbols), SpecialCode::of(symbols))
+            }
+            OsKind::FreeBsd => (KERNEL_CODE, None, SpecialCode::of_freebsd(symbols)),
+            OsKind::Bare => (kernel.text(), None, SpecialCode::default()),
+        };
+        Self { os, code, orc, places }
     }
 
     /// Whether the kernel can have code at `address`, once it is up.
@@ -126,6 +132,7 @@ impl SpecialCode {
             framed: symbols.iter().filter(|it| it.name == "clear_bhb_loop").collect(),
             starts: starts.collect(),
             entry_text: between("__entry_text_start", "__entry_text_end"),
+            entry_stubs: Spans::default(),
             init_text: between("_sinittext", "_einittext"),
             fork,
             syscall: syscall.map_or(0..0, |first| {
@@ -134,6 +141,21 @@ impl SpecialCode {
             }),
             sysret: address("syscall_return_via_sysret"),
             trampolines: Trampolines::of(symbols),
+        }
+    }
+
+    /// FreeBSD's functions have sizes, be they in C or in assembly. Its entry code has only labels.
+    fn of_freebsd(symbols: &SymbolTable) -> Self {
+        let labels = symbols.iter().filter(|it| symbols.stated_size(it.start).is_none());
+        let syscall =
+            symbols.address_of("Xfast_syscall_pti").or(symbols.address_of("Xfast_syscall"));
+        let starts = ["btext", "init_secondary"].into_iter();
+        let syscall = syscall.zip(symbols.address_of("Xfast_syscall32"));
+        Self {
+            entry_stubs: labels.collect(),
+            starts: starts.filter_map(|it| symbols.lookup(symbols.address_of(it)?)).collect(),
+            syscall: syscall.map_or(0..0, |(start, end)| start..end),
+            ..Self::default()
         }
     }
 }

@@ -168,8 +168,8 @@ impl Header {
             entry: if machine == Machine::Arm { entry & !THUMB_BIT } else { entry },
             base: first.map(|it| it.p_vaddr(LE).into()),
             code: code.collect(),
-            needs_system: of_type(elf::PT_INTERP).next().is_some()
-                || raw.e_type(LE) == elf::ET_DYN && entry == 0,
+            needs_system: of_type(elf::PT_INTERP).next().is_some() && entry >> 63 == 0
+                || raw.e_type(LE) == elf::ET_DYN && entry == 0 && first.is_some(),
         })
     }
 

@@ -185,11 +185,12 @@ impl UserWalker {
         None
     }
 
-    /// Like [`Self::walk`], for a bare-metal kernel that is program 0 and runs where it was linked.
-    /// The function that holds its entry point is outermost.
+    /// Like [`Self::walk`], for a bare-metal kernel that is program 0 and runs `bias` above where it
+    /// was linked. The function that holds its entry point is outermost.
     pub fn walk_image<A: Isa>(
         &mut self,
         programs: &Programs,
+        bias: u64,
         memory: &impl VirtualMemory,
         registers: &A,
         most_frames: usize,
@@ -197,7 +198,7 @@ impl UserWalker {
     ) -> bool {
         let mut state = registers.leaf();
         for depth in 0..most_frames.max(1) {
-            let site = Site::new(programs, 0, 0, state.frame);
+            let site = Site::new(programs, 0, bias, state.frame);
             if depth > 0 && site.is_none() {
                 return false;
             }

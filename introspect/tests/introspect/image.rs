@@ -42,7 +42,7 @@ fn a_bare_vmlinux_describes_itself() {
     assert_eq!(kernel.text(), TEXT..TEXT + IMAGE_SIZE);
     assert_eq!(kernel.memory_needed(), PHYSICAL + IMAGE_SIZE + 0x1000);
     assert_eq!(kernel.landmarks(), [("_text", TEXT), ("_etext", TEXT + 0x4000)]);
-    assert!(kernel.symbols().is_empty() && kernel.locator().is_none());
+    assert!(kernel.symbols().is_empty() && kernel.locator().is_some_and(|it| !it.is_relocatable()));
 }
 
 #[test]

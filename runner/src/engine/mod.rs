@@ -16,6 +16,7 @@ use std::thread;
 use tprof_emulated_host::inside;
 use tprof_machine::{Cpu, Filter, Machine, check_violations};
 use tprof_sampler::{Output, Sampler, Settings};
+use tprof_vpmu::Choice;
 
 use self::client::Client;
 use self::fuse::FuseRelay;
@@ -83,7 +84,7 @@ fn run(
         !sampling.as_ref().is_some_and(Settings::needs_host_pmu) && !shadows_page_tables();
     if let Some(why) = why_no_pmu_model(&config.pmu) {
         let text = format!("{why}; use a newer host kernel, such as the one of tools/setup");
-        // Linux always reads its counters that way. Another guest may use RDMSR alone.
+        // A bare-metal guest may use RDMSR alone.
         if config.protocol.os().reads_counters_with_rdpmc() {
             return Err(text.into());
         }
@@ -94,6 +95,10 @@ fn run(
         config.file_server = Some(Arc::<FuseRelay>::clone(&fuse));
     }
     let (machine, cpus) = (Machine::new(&config)?, config.cpus);
+    let real_cpu = match &config.pmu {
+        Choice::Model(spec) if config.protocol.os().is_bare() => spec.in_real_cpu(),
+        _ => None,
+    };
     drop(config);
     // QEMU leaves wrong flags when a SETcc to memory meets a nested page fault.
     #[cfg(target_arch = "x86_64")]
@@ -156,6 +161,10 @@ fn run(
     let taint = if init.finished { init.taint } else { client.guest_info.taint(&end.cpus, &ram) };
     check_violations()?;
     let pmu_accesses = end.pmu.iter().map(|used| used.accesses).sum();
+    if let (0, Some(spec)) = (pmu_accesses, real_cpu) {
+        let advice = "the guest never used its PMU; if its driver takes only CPUs that it knows";
+        reporter.send(&Report::Notice(format!("{advice}, give --pmu {spec}")));
+    }
     Ok(Ending {
         stop: end.stop,
         panicked,

@@ -12,7 +12,7 @@ use tprof_share::Share;
 use tprof_vpmu::Choice;
 
 pub use self::values::{Accel, BootModule, DiskFile, LogTarget, Pattern, Strictness, When};
-use crate::{Boot, Confinement};
+use crate::{Boot, Confinement, Transport};
 
 /// One run. The default boots the demo guest and records nothing.
 #[derive(Clone, Debug, Default)]
@@ -22,7 +22,7 @@ pub struct Options {
     pub kernel: Option<PathBuf>,
     /// The boot protocol; the kernel's first if left out.
     pub boot: Option<Boot>,
-    /// The user's own initrd, or the first module of a kernel that takes `boot_modules`.
+    /// The user's own initrd, FreeBSD's memory disk, or the first of `boot_modules`.
     pub initrd: Option<PathBuf>,
     /// The modules of a Multiboot or PVH kernel other than Linux.
     pub boot_modules: Vec<BootModule>,
@@ -36,6 +36,8 @@ pub struct Options {
     pub memory: Option<u64>,
     /// The guest's disks, from `/dev/vda` on.
     pub disks: Vec<DiskFile>,
+    /// What carries an x86 guest's virtio devices; what its kernel has a driver for if left out.
+    pub virtio: Option<Transport>,
     /// The kernel's modules; those beside it if left out.
     pub modules: Option<PathBuf>,
     /// The command for the built-in init, and its files.

@@ -2,6 +2,7 @@
 
 use tprof_introspect::Arch;
 use tprof_introspect::image::{Boot, ImageError, Kernel};
+use tprof_introspect::os::OsKind;
 use tprof_machine::{Module, Protocol};
 
 use super::read;
@@ -21,6 +22,8 @@ pub(crate) fn one_word(file_name: &str) -> String {
 /// The protocol that was `asked` for, or else the kernel's first.
 pub(crate) fn protocol(kernel: &Kernel, asked: Option<Boot>) -> Result<Protocol, ImageError> {
     Ok(match (kernel.arch(), kernel.boot(asked)?, kernel.is_linux()) {
+        (Arch::Arm64, ..) if kernel.is_raw() => Protocol::Arm64Raw,
+        (Arch::Arm, ..) if kernel.is_raw() => Protocol::ArmRaw,
         (Arch::Arm64, _, true) if kernel.loadable().is_some() => Protocol::Arm64Image,
         (Arch::Arm64, _, false) if kernel.loadable().is_some() => Protocol::Arm64Flat,
         (Arch::Arm64, _, _) => Protocol::Arm64Elf,
@@ -31,6 +34,7 @@ pub(crate) fn protocol(kernel: &Kernel, asked: Option<Boot>) -> Result<Protocol,
         (_, Some(Boot::Pvh), true) => Protocol::LinuxPvh,
         (_, Some(Boot::Pvh), false) => Protocol::Pvh,
         (_, Some(_), true) => Protocol::LinuxElf,
+        (_, Some(_), false) if kernel.os() == OsKind::FreeBsd => Protocol::FreeBsd,
         (_, Some(_), false) => Protocol::PlainElf,
     })
 }
@@ -40,9 +44,14 @@ pub(crate) fn takes_modules(protocol: Protocol) -> bool {
     matches!(protocol, Protocol::Multiboot | Protocol::Pvh)
 }
 
+/// Whether the kernel has a way to be told of a file in RAM.
+pub(crate) fn takes_initrd(protocol: Protocol) -> bool {
+    protocol != Protocol::PlainElf
+}
+
 pub(crate) fn modules(options: &Options, protocol: Protocol) -> Result<Vec<Module>, Error> {
     if !takes_modules(protocol) {
-        let refusal = "--boot-module needs a Multiboot or PVH kernel; Linux takes --initrd";
+        let refusal = "--boot-module needs a Multiboot or PVH kernel; this one takes --initrd";
         let is_unasked = options.boot_modules.is_empty();
         return if is_unasked { Ok(Vec::new()) } else { Err(Error::Refused(refusal.to_owned())) };
     }

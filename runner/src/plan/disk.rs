@@ -14,6 +14,25 @@ use crate::{DiskFile, Error};
 const MAX_DISKS: usize = 4;
 const WRITE: &str = "write to the disk";
 
+/// Formats that are not raw, each with its magic number and the offset of that.
+const OTHER_FORMATS: [(&str, &[u8], u64); 8] = [
+    ("qcow2", b"QFI\xfb", 0),
+    ("QED", b"QED\0", 0),
+    ("VMDK", b"KDMV", 0),
+    ("VMDK", b"COWD", 0),
+    ("VMDK", b"# Disk DescriptorFile", 0),
+    ("VHDX", b"vhdxfile", 0),
+    ("VHD", b"conectix", 0),
+    ("VDI", b"\x7f\x10\xda\xbe", 0x40),
+];
+
+fn other_format(image: &File) -> Option<&'static str> {
+    OTHER_FORMATS.into_iter().find_map(|(name, magic, offset)| {
+        let mut found = vec![0; magic.len()];
+        (image.read_exact_at(&mut found, offset).is_ok() && found == magic).then_some(name)
+    })
+}
+
 fn open_one(file: &DiskFile) -> Result<Disk, Error> {
     let path = &file.path;
     let failed = || Error::file("open the disk", path);
@@ -26,9 +45,8 @@ fn open_one(file: &DiskFile) -> Result<Disk, Error> {
     }
     let image = File::options().read(true).write(file.keeps_writes).open(path);
     let (image, bytes) = (image.map_err(failed())?, metadata.len());
-    let mut magic = [0; 4];
-    if image.read_exact_at(&mut magic, 0).is_ok() && magic == *b"QFI\xfb" {
-        return refuse("is a qcow2 image; convert it with qemu-img convert -O raw");
+    if let Some(format) = other_format(&image) {
+        return refuse(&format!("is a {format} image; convert it with qemu-img convert -O raw"));
     } else if bytes == 0 {
         return refuse("is empty; give it a size with truncate -s");
     } else if !bytes.is_multiple_of(Disk::SECTOR) {

@@ -6,6 +6,7 @@ mod deferred;
 mod disk;
 mod shares;
 mod storage;
+mod transport;
 mod uki;
 
 use std::env;
@@ -16,7 +17,7 @@ use tprof_introspect::image::{Kernel, Uki};
 use tprof_introspect::os::OsKind;
 use tprof_machine::{Config, Protocol};
 use tprof_sampler::Settings;
-use tprof_vpmu::Journal;
+use tprof_vpmu::{Choice, Journal};
 
 pub(crate) use self::deferred::DeferredFiles;
 pub(crate) use self::disk::OpenDisks;
@@ -78,9 +79,10 @@ impl Plan {
         arch::check(protocol, &options.pmu)?;
         let init = choose_init(options, protocol)?;
         let disks = disk::open(&options.disks)?;
+        let transport = transport::choose(options, &kernel)?;
         let target = protocol.os().takes_initramfs().then(|| arch::target(protocol)).transpose()?;
         let (storage, shared) = match &target {
-            Some(target) => storage::plan(options, &kernel, target, &disks)?,
+            Some(target) => storage::plan(options, &kernel, target, transport, &disks)?,
             None => Default::default(),
         };
         // Given a root on disk and no command, the built-in init hands over to the disk's.
@@ -96,7 +98,8 @@ impl Plan {
         machine.code = image.kernel.code_in_file();
         machine.cpus = options.cpus.unwrap_or(1);
         machine.pin = pin(&options.pin)?;
-        machine.pmu = options.pmu.clone();
+        machine.pmu = pmu(&options.pmu, image.kernel.os());
+        machine.transport = transport;
         machine.journal = journal;
         machine.interprets = env::var_os(STEP_VARIABLE).is_none_or(|it| it.is_empty());
         machine.has_polled_console = protocol.os().is_bare();
@@ -113,6 +116,8 @@ impl Plan {
                 image.add_origins(packed.programs);
                 notices = packed.notices;
             }
+        } else if !boot::takes_modules(protocol) {
+            machine.initrd = own_initrd(options)?;
         }
         machine.disks = disks;
         machine.arguments = arguments(options, protocol, &image.name, init, packs_init);
@@ -124,7 +129,9 @@ impl Plan {
         let (guest_info, deferred) = if is_unprofiled {
             (None, Some(DeferredFiles { kernel: unread, initrd: machine.initrd.clone() }))
         } else {
-            image.add_initrd(&machine.initrd)?;
+            if protocol.os().takes_initramfs() {
+                image.add_initrd(&machine.initrd)?;
+            }
             (Some(image.describe()), None)
         };
         let (shares_files, confinement) = (shared.is_some(), options.confinement);
@@ -140,6 +147,16 @@ fn may_skim(options: &Options) -> bool {
     let needs_symbols =
         !options.symbols.is_empty() || !options.disks.is_empty() || options.modules.is_some();
     !needs_symbols && options.accel != Some(Accel::Emulated) && why_not_kvm(OsKind::Linux).is_none()
+}
+
+/// The PMU that was `asked` for, in a CPU that the guest's driver will take.
+fn pmu(asked: &Choice, os: OsKind) -> Choice {
+    match asked {
+        Choice::Model(spec) if os.chooses_pmu_by_model() => {
+            spec.in_real_cpu().map_or_else(|| asked.clone(), Choice::Model)
+        }
+        _ => asked.clone(),
+    }
 }
 
 fn pin(cores: &[usize]) -> Result<Vec<usize>, Error> {
@@ -194,7 +211,7 @@ fn choose_init(options: &Options, protocol: Protocol) -> Result<Init, Error> {
     ];
     let for_linux = [
         ("a command", has_command),
-        ("--initrd", options.initrd.is_some() && !boot::takes_modules(protocol)),
+        ("--initrd", options.initrd.is_some() && !boot::takes_initrd(protocol)),
         ("--disk", options.kernel.is_none() && !options.disks.is_empty()),
         ("--modules", options.modules.is_some()),
     ];

@@ -6,9 +6,8 @@ use tprof_emulated_host::cache_folder;
 use tprof_guest_images::modules::{Loader, Tree};
 use tprof_guest_images::storage::{self, Root, Storage};
 use tprof_guest_images::target::Target;
-use tprof_introspect::Arch;
 use tprof_introspect::image::Kernel;
-use tprof_machine::Disk;
+use tprof_machine::{Disk, Transport};
 
 use super::shares::{self, SharedFiles};
 use crate::{Error, Options};
@@ -24,6 +23,7 @@ pub(super) fn plan(
     options: &Options,
     kernel: &Kernel,
     target: &Target,
+    transport: Transport,
     disks: &[Disk],
 ) -> Result<(Storage, Option<SharedFiles>), Error> {
     let mut storage = Storage::default();
@@ -45,7 +45,7 @@ pub(super) fn plan(
     }
 
     let tree = named_tree.or_else(|| Tree::beside(options.kernel.as_deref()?, kernel.version()?));
-    let transport = if kernel.arch() == Arch::X86 { PCI } else { MMIO };
+    let transport = if transport == Transport::Pci { PCI } else { MMIO };
     let (mut required, mut optional) = (Vec::new(), Vec::new());
     if !storage.disks.is_empty() {
         let missing =

@@ -11,7 +11,7 @@ use tprof_profile::limits;
 use tprof_vpmu::Choice;
 
 use crate::arm_build::{ArmBuild, stale_warning};
-use crate::host::{why_no_pmu_model, why_not_kvm};
+use crate::host::{why_no_pmu_model, why_not_kvm, why_too_slow};
 use crate::link::{self, Job};
 use crate::{Accel, Error, Stage, Update, Watcher, engine};
 
@@ -50,7 +50,10 @@ impl Backend {
             }
             Some(Accel::Emulated) => None,
             None if is_foreign => Some("the guest is for Arm".to_owned()),
-            None => match why_not_kvm(guest.os()).or_else(|| why_no_pmu_model(&machine.pmu)) {
+            None => match why_not_kvm(guest.os())
+                .or_else(|| why_no_pmu_model(&machine.pmu))
+                .or_else(|| why_too_slow(guest, &machine.pmu))
+            {
                 None => return Ok(Self::Native),
                 why => why,
             },

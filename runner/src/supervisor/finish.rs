@@ -17,7 +17,10 @@ use crate::{Error, Interruption, Outcome, Update, Watcher, status};
 const SIGPIPE_STATUS: u8 = 128 + 13;
 
 fn not_shared(arch: Arch) -> String {
-    let transport = if arch == Arch::X86 { "PCI_MSI, CONFIG_VIRTIO_PCI" } else { "VIRTIO_MMIO" };
+    let transport = match arch {
+        Arch::X86 => "PCI_MSI, CONFIG_VIRTIO_PCI (or give --virtio mmio)",
+        _ => "VIRTIO_MMIO",
+    };
     format!(
         "this kernel cannot mount the host's files; build it with CONFIG_{transport}, \
          CONFIG_FUSE_FS, CONFIG_VIRTIO_FS and CONFIG_OVERLAY_FS, or name its modules with --modules"

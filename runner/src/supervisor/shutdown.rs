@@ -36,7 +36,7 @@ pub(crate) struct Shutdown {
 
 impl Shutdown {
     pub(crate) fn new(options: &Options, init: Init, os: OsKind) -> Self {
-        let is_written = !os.is_bare() && init != Init::PowerOff;
+        let is_written = os == OsKind::Linux && init != Init::PowerOff;
         let disks = options.disks.iter().filter(|it| is_written && it.keeps_writes);
         Self {
             init,

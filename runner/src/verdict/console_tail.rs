@@ -1,5 +1,7 @@
 //! The end of the console's text, kept for when the guest fails.
 
+use tprof_introspect::os::OsKind;
+
 const KEPT_BYTES: usize = 64 << 10;
 const SHOWN_LINES: usize = 60;
 
@@ -26,11 +28,23 @@ impl ConsoleTail {
         last
     }
 
-    /// What Linux gave as the reason for its panic.
-    pub(crate) fn panic_message(&self) -> Option<String> {
+    /// What the kernel gave as the reason for its panic.
+    pub(crate) fn panic_message(&self, os: OsKind) -> Option<String> {
         let text = String::from_utf8_lossy(&self.0);
-        let line = text.lines().rfind(|line| line.contains(PANIC) && !line.contains(PANIC_END))?;
-        Some(line.split_once(PANIC)?.1.trim().to_owned())
+        let reason = text.lines().rev().find_map(|line| match os {
+            OsKind::Linux if !line.contains(PANIC_END) => Some(line.split_once(PANIC)?.1),
+            OsKind::FreeBsd => line.strip_prefix("panic: "),
+            _ => None,
+        });
+        Some(reason?.trim().to_owned())
+    }
+
+    /// The status that kvm-unit-tests print last where they have no device to give it to. They
+    /// double it and add one, as that device of QEMU's would.
+    pub(crate) fn printed_status(&self) -> Option<u8> {
+        let last = self.last_lines().pop()?;
+        let printed: u32 = last.strip_prefix("EXIT: STATUS=")?.parse().ok()?;
+        Some((printed / 2).try_into().unwrap_or(u8::MAX))
     }
 
     /// Whether the last whole line closes a panic.
@@ -53,7 +67,7 @@ mod tests {
         assert!(!tail.ends_a_panic());
         tail.push(b"\r\n");
         assert!(tail.ends_a_panic());
-        assert_eq!(tail.panic_message().as_deref(), Some("no init"));
+        assert_eq!(tail.panic_message(OsKind::Linux).as_deref(), Some("no init"));
         assert_eq!(tail.last_lines().len(), SHOWN_LINES);
         assert!(tail.0.len() <= 2 * KEPT_BYTES);
     }

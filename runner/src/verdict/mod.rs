@@ -39,7 +39,7 @@ impl Evidence<'_> {
     fn verdict(&self, ending: &Ending, cpus: &[VcpuBacktrace]) -> Outcome {
         let crash = |reason: String| Outcome::abrupt(status::CRASH, reason);
         let init = &ending.init;
-        let panic = if self.os.has_kernel_log() { self.console.panic_message() } else { None };
+        let panic = self.console.panic_message(self.os);
         if let Some(text) = &init.failure {
             return Outcome::abrupt(status::FAILURE, format!("the built-in init failed: {text}"));
         }
@@ -57,7 +57,13 @@ impl Evidence<'_> {
             let message = panic.map(|text| format!(": {text}")).unwrap_or_default();
             return crash(format!("the guest's kernel panicked{message}"));
         }
-        let (status, how) = match ending.stop {
+        let stop = match (ending.stop, self.os) {
+            (Stop::PowerOff, OsKind::Bare) => {
+                self.console.printed_status().map_or(Stop::PowerOff, Stop::Exit)
+            }
+            (stop, _) => stop,
+        };
+        let (status, how) = match stop {
             Stop::PowerOff => (0, "powered off".to_owned()),
             Stop::Reset => (0, "rebooted".to_owned()),
             Stop::Exit(status) => (status, format!("exited with status {status}")),

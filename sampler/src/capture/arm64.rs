@@ -1,7 +1,8 @@
 //! Capture on arm64.
 
 use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
-use tprof_introspect::os::linux::{Reader, Task};
+use tprof_introspect::os::Task;
+use tprof_introspect::os::linux::Reader;
 use tprof_introspect::paging::arm::Paging;
 use tprof_introspect::unwind::arm64::{Aarch32, KernelWalker, Register, Registers, Thread};
 use tprof_introspect::unwind::{End, Rules, Visitor};

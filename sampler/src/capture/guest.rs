@@ -17,6 +17,7 @@ pub struct Description {
     text: Range<u64>,
     os: GuestOs,
     programs: Vec<UnwindInfo>,
+    load_bias: u64,
 }
 
 /// What tells an object from all others: the part of its record that is known without symbols.
@@ -44,7 +45,13 @@ impl Description {
     /// A kernel that is linked at `text`, and the `programs` that may run on it. If `os` is bare,
     /// the first of them is the kernel itself.
     pub fn new(text: Range<u64>, os: GuestOs, programs: &[Program]) -> Self {
-        Self { text, os, programs: programs.iter().map(Program::unwind_info).collect() }
+        let programs = programs.iter().map(Program::unwind_info).collect();
+        Self { text, os, programs, load_bias: 0 }
+    }
+
+    /// The same kernel, loaded this far from where it was linked.
+    pub fn loaded_at(self, load_bias: u64) -> Self {
+        Self { load_bias, ..self }
     }
 }
 
@@ -59,8 +66,8 @@ pub struct Guest {
 impl Guest {
     /// Indexes the programs' unwind tables.
     pub fn new(description: Description) -> Self {
-        let Description { text, os, programs } = description;
-        let bias = if os.is_relocatable() { OnceLock::new() } else { OnceLock::from(0) };
+        let Description { text, os, programs, load_bias } = description;
+        let bias = if os.is_relocatable() { OnceLock::new() } else { OnceLock::from(load_bias) };
         Self { text, os, programs: Programs::new(programs), bias }
     }
 

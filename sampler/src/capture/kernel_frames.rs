@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-use tprof_introspect::os::linux::{self, Reader, SavedReturn, SavedReturns, Task};
+use tprof_introspect::os::Task;
+use tprof_introspect::os::linux::{self, Reader, SavedReturn, SavedReturns};
 use tprof_introspect::unwind::{self, Frame, Visitor, arm64};
 
 use super::code::Code;

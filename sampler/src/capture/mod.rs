@@ -18,7 +18,8 @@ use std::ops::Range;
 
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::os::GuestOs;
-use tprof_introspect::os::linux::{Reader, Task};
+use tprof_introspect::os::Task;
+use tprof_introspect::os::linux::{NAME_BYTES, Reader};
 use tprof_introspect::unwind::{End, Frame, MAX_FRAMES, Visitor};
 use tprof_introspect::user::mapping::Mappings;
 use tprof_introspect::user::{Placed, UserWalker};
@@ -99,21 +100,44 @@ impl<'a, A: Architecture> Capturer<'a, A> {
         self.walk(1, at, cpu, sink);
     }
 
-    /// The Linux task that `cpu` is running.
+    /// The task that `cpu` is running.
     pub(crate) fn task(&mut self, cpu: &mut impl Vcpu<Arch = A>) -> Option<Task> {
-        self.reader.as_ref()?;
+        if self.guest.os.is_bare() {
+            return None;
+        }
         let ram = cpu.guest_memory();
         let (paging, bias) = self.locate_kernel(&ram, cpu);
-        self.arch.current_task(self.reader.as_mut()?, &ram.through(paging), bias?, cpu)
+        self.current_task(&ram.through(paging), bias?, cpu)
     }
 
-    /// The addresses at which a write changes which task is running, or the name of `task`.
-    pub(crate) fn task_places(&self, task: &Task) -> [Range<u64>; 2] {
-        let (Some(reader), Some(bias)) = (&self.reader, self.guest.known_bias()) else {
-            return Default::default();
+    #[inline]
+    fn current_task(
+        &mut self,
+        memory: &impl VirtualMemory,
+        bias: u64,
+        cpu: &mut impl Vcpu<Arch = A>,
+    ) -> Option<Task> {
+        let GuestOs::FreeBsd(freebsd) = &self.guest.os else {
+            return self.arch.current_task(self.reader.as_mut()?, memory, bias, cpu);
         };
-        let pointer = self.arch.per_cpu_base().and_then(|base| reader.task_pointer(bias, base));
-        [(pointer, 8), (reader.name_address(task), task.comm.len() as u64)]
+        let pcpu = self.arch.find_per_cpu_base(cpu)?;
+        freebsd.task(memory, pcpu).or_else(|| {
+            let paging = A::with_root(&cpu.paging(), freebsd.root_table(memory)?);
+            freebsd.task(&cpu.guest_memory().through(paging), pcpu)
+        })
+    }
+
+    /// The addresses at which a write changes which task is running, or in Linux the name of `task`.
+    pub(crate) fn task_places(&self, task: &Task) -> [Range<u64>; 2] {
+        let base = self.arch.per_cpu_base();
+        let (pointer, name) = match (&self.guest.os, &self.reader, self.guest.known_bias()) {
+            (GuestOs::FreeBsd(_), ..) => (base, None),
+            (_, Some(reader), Some(bias)) => {
+                (base.and_then(|it| reader.task_pointer(bias, it)), reader.name_address(task))
+            }
+            _ => (None, None),
+        };
+        [(pointer, 8), (name, NAME_BYTES as u64)]
             .map(|(start, length)| start.map_or(0..0, |it| it.0..it.0.saturating_add(length)))
     }
 
@@ -128,7 +152,10 @@ impl<'a, A: Architecture> Capturer<'a, A> {
         let memory = ram.through(paging);
         let bias = A::bias(self.guest, &memory, cpu);
         match A::without_isolation(&paging) {
-            Some(whole) if !bias.is_some_and(|bias| self.maps_kernel(&memory, bias)) => {
+            Some(whole)
+                if self.guest.os.is_linux()
+                    && !bias.is_some_and(|bias| self.maps_kernel(&memory, bias)) =>
+            {
                 (whole, A::bias(self.guest, &ram.through(whole), cpu))
             }
             _ => (paging, bias),
@@ -153,8 +180,8 @@ impl<'a, A: Architecture> Capturer<'a, A> {
         sink: &mut impl FrameSink,
     ) -> bool {
         let is_whole = match self.guest.os {
-            GuestOs::Linux(_) => self.walk_linux(max_frames, at, cpu, sink),
             GuestOs::Bare => self.walk_bare(max_frames, at, cpu, sink),
+            _ => self.walk_os(max_frames, at, cpu, sink),
         };
         // Since `at`, it may have entered or left user code of another width.
         if at.is_user == cpu.is_user()
@@ -175,13 +202,14 @@ impl<'a, A: Architecture> Capturer<'a, A> {
     ) -> bool {
         let (guest, ram, paging) = (self.guest, cpu.guest_memory(), cpu.paging());
         let root = (A::root(&paging) >> 12).try_into().unwrap_or(u32::MAX);
-        sink.set_task(Some(RawTask { pid: root, tid: root, comm: [0; 16] }));
+        sink.set_task(Some(RawTask { pid: root, tid: root, comm: [0; _] }));
         let (memory, mut was_in_image) = (ram.through(paging), false);
+        let bias = guest.known_bias().unwrap_or_default();
         let mut visit = |frame: Frame| {
-            let in_image = guest.text.contains(&frame.instruction().0);
+            let in_image = guest.text.contains(&frame.instruction().0.wrapping_sub(bias));
             let is_same = std::mem::replace(&mut was_in_image, in_image) && in_image;
             if !(is_same && frame.is_return && sink.push_in_same_code(frame.address)) {
-                sink.push(frame, at.is_user, in_image.then_some(Code::Image(0)), &memory);
+                sink.push(frame, at.is_user, in_image.then_some(Code::Image(bias)), &memory);
             }
         };
         if max_frames == 1 {
@@ -189,10 +217,10 @@ impl<'a, A: Architecture> Capturer<'a, A> {
             return false;
         }
         let thread = A::thread(at.registers, cpu);
-        self.user.walk_image(&guest.programs, &memory, &thread, max_frames, visit)
+        self.user.walk_image(&guest.programs, bias, &memory, &thread, max_frames, visit)
     }
 
-    fn walk_linux(
+    fn walk_os(
         &mut self,
         max_frames: usize,
         at: &Position<A::Registers>,
@@ -212,8 +240,7 @@ impl<'a, A: Architecture> Capturer<'a, A> {
             sink.push(leaf, is_user, None, &memory);
             return false;
         };
-        let task =
-            self.reader.as_mut().and_then(|it| self.arch.current_task(it, &memory, bias, cpu));
+        let task = self.current_task(&memory, bias, cpu);
         sink.set_task(task.map(RawTask::from));
 
         let thread = A::thread(registers, cpu);

@@ -1,20 +1,20 @@
 //! Where capture puts what it finds.
 
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-use tprof_introspect::os::linux::Task;
+use tprof_introspect::os::Task;
 use tprof_introspect::unwind::Frame;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::code::Code;
 use crate::ring::MapFile;
 
-/// A thread, as Linux names it.
+/// A thread, as its kernel names it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 pub(crate) struct RawTask {
     pub(crate) pid: u32,
     pub(crate) tid: u32,
-    pub(crate) comm: [u8; 16],
+    pub(crate) comm: [u8; Task::NAME_BYTES],
 }
 
 impl From<Task> for RawTask {

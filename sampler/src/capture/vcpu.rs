@@ -1,7 +1,8 @@
 //! What capture needs of a source of samples, and of an architecture.
 
 use tprof_introspect::memory::{PhysAddr, PhysicalMemory, VirtAddr, VirtualMemory};
-use tprof_introspect::os::linux::{Reader, Task};
+use tprof_introspect::os::Task;
+use tprof_introspect::os::linux::Reader;
 use tprof_introspect::paging::{AddressSpace, Translate};
 use tprof_introspect::unwind::{End, Rules, Visitor, arm64};
 use tprof_introspect::user::Isa;
@@ -141,6 +142,11 @@ pub trait Architecture: Default {
         bias: u64,
         cpu: &mut impl Vcpu<Arch = Self>,
     ) -> Option<Task>;
+
+    /// Where the kernel keeps this CPU's own variables, if a register of x86's tells.
+    fn find_per_cpu_base(&mut self, _: &mut impl Vcpu<Arch = Self>) -> Option<VirtAddr> {
+        None
+    }
 
     /// Where the CPU's own variables were when its task was last read, if that is remembered.
     fn per_cpu_base(&self) -> Option<VirtAddr> {

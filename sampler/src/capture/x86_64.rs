@@ -1,7 +1,8 @@
 //! Capture on x86-64.
 
 use tprof_introspect::memory::{PhysAddr, VirtAddr, VirtualMemory};
-use tprof_introspect::os::linux::{Reader, Task};
+use tprof_introspect::os::Task;
+use tprof_introspect::os::linux::Reader;
 use tprof_introspect::paging::x86_64::Paging;
 use tprof_introspect::unwind::x86_64::{KernelWalker, Registers};
 use tprof_introspect::unwind::{End, Rules, Visitor};
@@ -16,11 +17,11 @@ const HIGH_MEMORY: u64 = 1 << 20;
 /// x86-64, with its 16 and 32-bit modes.
 #[derive(Default)]
 pub struct X86_64 {
-    /// Where Linux last had this CPU's own variables.
+    /// Where the kernel last had this CPU's own variables.
     per_cpu_base: Option<VirtAddr>,
 }
 
-/// The registers in which Linux keeps the address of a CPU's own variables.
+/// The registers in which a kernel keeps the address of a CPU's own variables.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum X86Register {
     /// The base of GS.
@@ -100,8 +101,6 @@ impl Architecture for X86_64 {
         }))
     }
 
-    /// In user mode and in entry code, GS is the user's. The kernel's is then in an MSR, which is
-    /// slow to read, but does not change.
     fn current_task(
         &mut self,
         reader: &mut Reader,
@@ -109,12 +108,18 @@ impl Architecture for X86_64 {
         bias: u64,
         cpu: &mut impl Vcpu<Arch = Self>,
     ) -> Option<Task> {
+        reader.task(memory, bias, self.find_per_cpu_base(cpu)?)
+    }
+
+    /// In user mode and in entry code, GS is the user's. The kernel's is then in an MSR, which is
+    /// slow to read, but does not change.
+    fn find_per_cpu_base(&mut self, cpu: &mut impl Vcpu<Arch = Self>) -> Option<VirtAddr> {
         let if_kernel = |base: Option<u64>| base.filter(|it| it.cast_signed() < 0).map(VirtAddr);
         let live = if cpu.is_user() { None } else { if_kernel(cpu.register(X86Register::GsBase)) };
         self.per_cpu_base = live
             .or(self.per_cpu_base)
             .or_else(|| if_kernel(cpu.register(X86Register::KernelGsBase)));
-        reader.task(memory, bias, self.per_cpu_base?)
+        self.per_cpu_base
     }
 
     fn per_cpu_base(&self) -> Option<VirtAddr> {

@@ -350,7 +350,7 @@ mod tests {
                 Some(())
             };
             writer.begin(time, 0);
-            writer.set_task(Some(RawTask { pid, tid: pid, comm: [0; 16] }));
+            writer.set_task(Some(RawTask { pid, tid: pid, comm: [0; _] }));
             let file = ring::MapFile { pid, inode: VirtAddr(1), size: text.len() as u64, read };
             let code = Code::Anonymous { has_map: writer.keep_perf_map(&file) };
             let leaf =

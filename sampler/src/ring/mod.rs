@@ -51,13 +51,16 @@ struct Header {
     /// Zero for none.
     periods: u64,
     data_address: u64,
-    frames: u16,
     event: u16,
-    has_data_address: u16,
-    is_cut: u8,
-    has_task: u8,
+    /// The number of frames, under the flags below.
+    frames_and_flags: u16,
     task: RawTask,
 }
+
+const HAS_DATA_ADDRESS: u16 = 1 << 13;
+const IS_CUT: u16 = 1 << 14;
+const HAS_TASK: u16 = 1 << 15;
+const FRAMES: u16 = HAS_DATA_ADDRESS - 1;
 
 const HEADER_SLOTS: usize = size_of::<Header>() / size_of::<PackedFrame>();
 
@@ -126,16 +129,17 @@ impl Writer {
     pub(crate) fn send(&mut self) -> bool {
         let RawSample { time_ns, event, weight, periods, data_address, task, is_cut, ref frames } =
             self.sample;
+        let flag = |flag, is_set| if is_set { flag } else { 0 };
         let header: [PackedFrame; HEADER_SLOTS] = transmute!(Header {
             time_ns,
             weight: weight.unwrap_or(0),
             periods: periods.unwrap_or(0),
             data_address: data_address.unwrap_or(0),
             event,
-            has_data_address: data_address.is_some().into(),
-            frames: frames.len().try_into().unwrap_or_default(),
-            is_cut: is_cut.into(),
-            has_task: task.is_some().into(),
+            frames_and_flags: u16::try_from(frames.len()).unwrap_or_default()
+                | flag(HAS_DATA_ADDRESS, data_address.is_some())
+                | flag(IS_CUT, is_cut)
+                | flag(HAS_TASK, task.is_some()),
             task: task.unwrap_or_else(RawTask::new_zeroed),
         });
         let is_sent = !self.lacks_code
@@ -271,7 +275,8 @@ impl Reader {
         let (mut raw, mut frames) = ([PackedFrame::new_zeroed(); HEADER_SLOTS], Vec::new());
         while slots_left > 0 && self.samples.pop_entire_slice(&mut raw).is_ok() {
             let header: Header = transmute!(raw);
-            frames.resize(header.frames.into(), PackedFrame::new_zeroed());
+            let has = |flag| header.frames_and_flags & flag != 0;
+            frames.resize((header.frames_and_flags & FRAMES).into(), PackedFrame::new_zeroed());
             // They were sent in one piece with their header.
             _ = self.samples.pop_entire_slice(&mut frames);
             slots_left -= HEADER_SLOTS + frames.len();
@@ -286,9 +291,9 @@ impl Reader {
                 event: header.event,
                 weight: (header.weight != 0).then_some(header.weight),
                 periods: (header.periods != 0).then_some(header.periods),
-                data_address: (header.has_data_address != 0).then_some(header.data_address),
-                task: (header.has_task != 0).then_some(header.task),
-                is_cut: header.is_cut != 0,
+                data_address: has(HAS_DATA_ADDRESS).then_some(header.data_address),
+                task: has(HAS_TASK).then_some(header.task),
+                is_cut: has(IS_CUT),
                 frames,
             };
             sink.sample(cpu, &sample);

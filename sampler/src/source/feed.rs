@@ -42,6 +42,7 @@ impl Feed {
     /// False if it is lost for lack of room.
     pub fn send(&mut self, time_ns: u64, pid: u32, comm: [u8; 16], stack: &[u64]) -> bool {
         self.0.begin(time_ns, 0);
+        let comm = std::array::from_fn(|index| comm.get(index).copied().unwrap_or(0));
         self.0.sample.task = Some(RawTask { pid, tid: pid, comm });
         for (depth, &address) in stack.iter().enumerate() {
             let frame = Frame { address: VirtAddr(address), is_return: depth > 0 };

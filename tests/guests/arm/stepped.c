@@ -68,6 +68,33 @@ static void plain_instructions(void)
     EXPECT(value, OVERHEAD + 1);
 }
 
+/* Six loads and four stores, and then an atomic and a compare-and-swap, which are both. */
+#define ACCESSES \
+    ".arch armv8.3-a; ldr x11, [x10]; ldrsw x11, [x10, xzr]; ldur w11, [x10]; ldar x11, [x10]\n" \
+    "ldr x11, =0x123456789; stp x11, x12, [sp, #-16]!; ldp x11, x12, [sp], #16; strb w11, [x10]\n" \
+    "stlr x11, [x10]; str x11, [x10, xzr]; prfm pldl1keep, [x10]; adr x11, .; add x11, x11, #1\n" \
+    "ldadd x11, x12, [x10]; cas x11, x12, [x10]"
+
+static uint64_t accesses(unsigned event)
+{
+    write_register("pmevtyper0_el0", event);
+    write_register("pmevcntr0_el0", 0);
+    uint64_t count = MEASURE(ACCESSES);
+    write_register("pmevtyper0_el0", INST_RETIRED);
+    return count;
+}
+
+static void loads_and_stores(void)
+{
+    enum { LD_RETIRED = 0x06, ST_RETIRED = 0x07, MEM_ACCESS = 0x13, STALL_BACKEND = 0x24 };
+    EXPECT(accesses(LD_RETIRED), 6 + 2);
+    EXPECT(accesses(ST_RETIRED), 4 + 2);
+    EXPECT(accesses(MEM_ACCESS), 6 + 4 + 2);
+    EXPECT(accesses(STALL_BACKEND), 0);
+    /* PMUv3p1 requires both stalls. */
+    EXPECT(read_register("pmceid1_el0") >> 3 & 3, 3);
+}
+
 static void the_guest_keeps_its_own_mask(void)
 {
     EXPECT(INSTRUCTIONS_IN("msr daifclr, #2; mrs x11, daif; str x11, [x10]; msr daifset, #2"), 4);
@@ -131,6 +158,7 @@ int main(void)
     write_register("pmevtyper0_el0", INST_RETIRED);
     write_register("pmcr_el0", 1);
     plain_instructions();
+    loads_and_stores();
     the_guest_keeps_its_own_mask();
     exclusive_stores_succeed();
     interrupts_after_exactly_n();

@@ -50,6 +50,26 @@ void kinds_of_branch(void)
         CHECK_EQUAL(COUNT(OS | 0x02c4, LOOP), ROUNDS);
 }
 
+/* Six loads, five stores and a prefetch. Two of them are both, and the CALL and RET use the stack. */
+#define ACCESSES \
+    "mov (%%rsp), %%rsi; push %%rsi; addq $1, (%%rsp); pushq (%%rsp); pop %%rsi; pop %%rsi\n" \
+    "lea 8(%%rsp), %%rsi; nopl (%%rsi); prefetcht0 (%%rsi); call leaf; mov %%rsi, -8(%%rsp)"
+
+void kinds_of_instruction(void)
+{
+    if (!pmu.intel) {
+        CHECK_EQUAL(COUNT(OS | 0x27, "push %%rbx; cpuid; cpuid; pop %%rbx"), 2);
+        CHECK_EQUAL(COUNT(OS | 0x26, ACCESSES "; clflush (%%rsp)"), 1);
+        return;
+    }
+    CHECK_EQUAL(COUNT(OS | 0x81d0, ACCESSES), 6 + 1);
+    CHECK_EQUAL(COUNT(OS | 0x82d0, ACCESSES), 5);
+    CHECK_EQUAL(COUNT(OS | 0x83d0, ACCESSES), 6 + 5 - 2 + 1);
+    CHECK_EQUAL(COUNT(OS | 0x83d0, LOOP), 2 * ROUNDS);
+    CHECK_EQUAL(COUNT(OS | 0x02c0, LOOP), ROUNDS);
+    CHECK_EQUAL(COUNT(OS | 0x10c4, LOOP), ROUNDS + 1);
+}
+
 /* Handlers of known length. They are reached by gates of their own, not the runtime's. */
 
 volatile uint64_t seen, seen_flags, seen_rip;
@@ -133,6 +153,23 @@ void ticks_wait_for_a_halt(void)
     apic_timer_once(TIMER, 50000000);
     CHECK_EQUAL(INSTRUCTIONS_IN("sti; hlt; cli"), 3 + 10);
     CHECK_EQUAL(seen, 1);
+}
+
+/* Reference cycles, and the TSC meanwhile, are one for each instruction. */
+void reference_cycles_keep_to_the_tsc(void)
+{
+    extern uint64_t value;
+    uint64_t cycles = COUNT(OS | 0x013c, "nop; rdtsc; mov %%eax, %%edi\n" LOOP
+                                         "; rdtsc; sub %%edi, %%eax; mov %%rax, value");
+    CHECK_EQUAL(cycles, 7 + 7 * ROUNDS + OVERHEAD);
+    CHECK_EQUAL(value, 3 + 7 * ROUNDS);
+
+    /* But a halt takes its real time. */
+    set_gate(TIMER, count_tick);
+    uint64_t before = rdtsc();
+    apic_timer_once(TIMER, 50000000);
+    COUNT(OS | 0x013c, "sti; hlt; cli; rdtsc; mov %%eax, value; mov %%edx, value + 4");
+    CHECK(value - before >= 49 * millisecond, value - before);
 }
 
 /* KVM has a fast path for these two registers. Each write must count once, and take effect. */

@@ -11,7 +11,7 @@ use tprof_guest_images::payload::{CopyIn, CopyOut, Tty};
 use tprof_machine::MAX_CPUS;
 use tprof_runner::{
     Accel, Boot, BootModule, Confinement, DiskFile, LogTarget, MAX_MEMORY, Options, Pattern,
-    Strictness,
+    Strictness, Transport,
 };
 use tprof_share::Share;
 
@@ -21,7 +21,7 @@ const SHELLS: [&str; 10] =
     ["sh", "ash", "bash", "dash", "ksh", "mksh", "zsh", "csh", "tcsh", "fish"];
 
 /// The arguments that mean nothing for a guest that already runs.
-pub const BOOT_FLAGS: [&str; 26] = [
+pub const BOOT_FLAGS: [&str; 27] = [
     "kernel",
     "boot",
     "initrd",
@@ -31,6 +31,7 @@ pub const BOOT_FLAGS: [&str; 26] = [
     "pin",
     "memory",
     "disk",
+    "virtio",
     "modules",
     "console",
     "pmu",
@@ -54,13 +55,13 @@ pub const BOOT_FLAGS: [&str; 26] = [
 #[group(id = "guest")]
 #[command(next_help_heading = "Guest")]
 pub struct Args {
-    /// A bzImage, an arm64 Image, a zImage, a UKI, an ELF or a Multiboot kernel [default: the built-in demo guest]
+    /// A bzImage, an arm64 Image, a zImage, a UKI, an ELF, a raw Arm image or a Multiboot kernel [default: the built-in demo guest]
     #[arg(long, value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// The way into a kernel that offers several: multiboot, elf or pvh
     #[arg(long, value_name = "HOW")]
     boot: Option<Boot>,
-    /// An initrd, or a first boot module. Without a command its own init runs, on this terminal (Ctrl-A x quits)
+    /// An initrd, FreeBSD's root image, or a first boot module. Without a command its own init runs, on this terminal (Ctrl-A x quits)
     #[arg(long, value_name = "FILE")]
     initrd: Option<PathBuf>,
     /// A module for a Multiboot or PVH kernel, with any arguments in the same word
@@ -81,6 +82,9 @@ pub struct Args {
     /// A raw image as a virtio disk, up to 4. Writes are thrown away without ,rw
     #[arg(long, value_name = "FILE[,rw]")]
     disk: Vec<OsString>,
+    /// What carries an x86 guest's disks and shared files [default: pci, unless the kernel has none]
+    #[arg(long, value_enum, value_name = "TRANSPORT")]
+    virtio: Option<TransportArg>,
     /// The kernel's modules, installed or in a build tree [default: those beside the kernel]
     #[arg(long, value_name = "DIR")]
     modules: Option<PathBuf>,
@@ -152,6 +156,14 @@ struct CommandArgs {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
+enum TransportArg {
+    /// A PCI bus
+    Pci,
+    /// Fixed addresses, which the kernel's command line and ACPI give
+    Mmio,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
 enum AccelArg {
     /// This machine's KVM if it can run the guest, else the emulated host
     Auto,
@@ -199,6 +211,10 @@ impl Args {
         }
         options.memory = self.memory;
         options.disks = self.disk.iter().map(|it| DiskFile::parse(it)).collect();
+        options.virtio = self.virtio.map(|it| match it {
+            TransportArg::Pci => Transport::Pci,
+            TransportArg::Mmio => Transport::Mmio,
+        });
         options.modules = self.modules;
         options.console = self.console.map(file_or_stderr);
         options.symbols = self.symbols;

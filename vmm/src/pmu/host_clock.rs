@@ -26,6 +26,11 @@ const INTEL_ONLY: [(Event, u32); 2] = [
     (Event::CacheReferences, perf::PERF_COUNT_HW_CACHE_REFERENCES),
     (Event::CacheMisses, perf::PERF_COUNT_HW_CACHE_MISSES),
 ];
+/// These stand for the architecture's own events on Arm. x86 hosts each have a meaning for them.
+const ARM_ONLY: [(Event, u32); 2] = [
+    (Event::FrontendStalls, perf::PERF_COUNT_HW_STALLED_CYCLES_FRONTEND),
+    (Event::BackendStalls, perf::PERF_COUNT_HW_STALLED_CYCLES_BACKEND),
+];
 
 /// The events that this host can count for a guest.
 pub(super) struct HostEvents {
@@ -44,7 +49,8 @@ impl HostEvents {
             return Err("this KVM does not run guests on the hardware".to_owned());
         }
         let intel_only: &[_] = if arch::pmu::host_is_intel() { &INTEL_ONLY } else { &[] };
-        let wanted = PORTABLE.iter().chain(intel_only);
+        let arm_only: &[_] = if cfg!(target_arch = "aarch64") { &ARM_ONLY } else { &[] };
+        let wanted = PORTABLE.iter().chain(intel_only).chain(arm_only);
         let counters = wanted.map(|&(event, config)| (event, aim(Counter::hardware(config))));
         Ok(Self { counters: counters.filter(|it| open(it.1).is_ok()).collect(), cores })
     }

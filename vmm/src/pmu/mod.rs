@@ -15,7 +15,7 @@ use tprof_vpmu::{self as vpmu, Event, Journal, Pmu, Spec};
 pub(crate) use self::emulated::EmulatedPmu;
 use self::host_clock::HostEvents;
 use self::time_clock::TimeClock;
-use crate::{Client, Error, Flow};
+use crate::{Client, Error, Flow, Operation};
 
 /// A guest that tries every event code gets no more warnings than this.
 const MAX_WARNINGS: usize = 32;
@@ -133,7 +133,7 @@ impl Emulation {
         match &self.source {
             Source::Time => TimeClock::can_count(event),
             Source::Host(host) => host.counter(event).is_some(),
-            Source::Exact => Flow::EVENTS.contains(&event),
+            Source::Exact => Flow::EVENTS.contains(&event) || Operation::EVENTS.contains(&event),
         }
     }
 

@@ -20,17 +20,20 @@ pub(crate) const WIDTH: u8 = 48;
 
 /// The events whose codes and meanings are the same from family 10h on. The core counters cannot
 /// see the last-level cache, so no cache event is among them.
-pub(crate) const EVENTS: [(u64, Event); 6] = [
+pub(crate) const EVENTS: [(u64, Event); 9] = [
     (0x76, Event::Cycles),
     (0xc0, Event::Instructions),
     (0xc2, Event::Branches),
     (0xc3, Event::BranchMisses),
     (0xc4, Event::TakenBranches),
     (0xc8, Event::Returns),
+    (0xc6, Event::FarBranches),
+    (0x27, Event::Cpuids),
+    (0x26, Event::CacheFlushes),
 ];
 
 /// Zen gives 0xd1 to conditional branches. No family has an event for calls.
-const ZEN_EVENTS: [(u64, Event); 7] = join(&EVENTS, &[(0xd1, Event::ConditionalBranches)]);
+const ZEN_EVENTS: [(u64, Event); 10] = join(&[&EVENTS, &[(0xd1, Event::ConditionalBranches)]]);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Generation {

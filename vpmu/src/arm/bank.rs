@@ -7,9 +7,9 @@ use fastrand::Rng;
 
 use super::fields::{Defined, EventType, Pmcr, Pmuserenr};
 use super::register::{Bits, Register, Role};
-use super::{CHAIN, CPU_CYCLES, CYCLE_SLOT, SLOTS, SW_INCR};
-use crate::Family;
+use super::{CHAIN, CPU_CYCLES, CYCLE_SLOT, LONG_WIDTH, SLOTS, SW_INCR};
 use crate::counters::Slots;
+use crate::{Family, Spec};
 
 const LOW_HALF: u64 = u32::MAX as u64;
 const SEL: u64 = 0x1f;
@@ -37,11 +37,15 @@ pub struct Bank {
 }
 
 impl Bank {
-    pub fn new(family: Family, counters: u8) -> Self {
-        let is_v8 = family == Family::Armv8;
+    pub fn new(spec: &Spec) -> Self {
+        let (is_v8, counters) = (spec.family() == Family::Armv8, spec.general_counters());
         Self {
             is_v8,
-            defined: if is_v8 { &Defined::V8 } else { &Defined::V7 },
+            defined: match (is_v8, spec.counter_width()) {
+                (true, LONG_WIDTH) => &Defined::V8P5,
+                (true, _) => &Defined::V8,
+                (false, _) => &Defined::V7,
+            },
             present: Slots::from_bits((1 << counters) - 1) | Slots::only(CYCLE_SLOT),
             events: 0,
             control: Pmcr::new().with_n(counters),
@@ -111,8 +115,14 @@ impl Bank {
         match register.role() {
             Role::Increment => writes,
             Role::Events(_) => !writes,
+            Role::Machine => self.has_long_counters() && !writes,
             _ => self.is_v8 || !register.is_direct(),
         }
+    }
+
+    /// Whether it is a PMUv3p5.
+    pub fn has_long_counters(&self) -> bool {
+        self.defined.count == u64::MAX
     }
 
     pub fn read(&self, role: Role) -> u64 {
@@ -128,7 +138,7 @@ impl Bank {
             Role::UserEnable => self.user_enable.into(),
             Role::Count(slot) => self.counts[slot],
             Role::Type(slot) => self.types[slot].into(),
-            Role::Increment | Role::SelectedCount | Role::SelectedType => 0,
+            Role::Increment | Role::Machine | Role::SelectedCount | Role::SelectedType => 0,
         }
     }
 
@@ -152,10 +162,11 @@ impl Bank {
                 self.counts[CYCLE_SLOT] = value & self.defined.cycles;
                 self.remainder = 0;
             }
-            Role::Count(slot) => self.counts[slot] = value & LOW_HALF,
+            Role::Count(slot) => self.counts[slot] = value & self.defined.count,
             Role::Type(CYCLE_SLOT) => self.types[CYCLE_SLOT] = (value & self.defined.filter).into(),
             Role::Type(slot) => self.types[slot] = value.into(),
-            Role::Increment | Role::Events(_) | Role::SelectedCount | Role::SelectedType => {}
+            Role::Increment | Role::Events(_) | Role::Machine => {}
+            Role::SelectedCount | Role::SelectedType => {}
         }
     }
 
@@ -205,9 +216,10 @@ impl Bank {
         events.checked_shr(self.event(slot).into()).is_some_and(|rest| rest & 1 == 1)
     }
 
-    /// The odd counter that is counting the overflows of the even one in `slot`.
+    /// The odd counter that is counting the overflows of the even one in `slot`. With PMCR.LP,
+    /// there is no CHAIN event.
     pub fn chained_to(&self, slot: usize) -> Option<usize> {
-        let is_even = self.is_v8 && slot.is_multiple_of(2);
+        let is_even = self.is_v8 && !self.control.lp() && slot.is_multiple_of(2);
         Some(slot + 1).filter(|&odd| is_even && self.started().has(odd) && self.event(odd) == CHAIN)
     }
 
@@ -227,15 +239,16 @@ impl Bank {
             (ticks, self.remainder) = (ticks / DIVISOR, ticks % DIVISOR);
         }
         let (range, count) = (self.range(slot), u128::from(self.counts[slot]));
-        // Whatever PMCR.LC says, PMUv3's cycle counter carries into its upper half.
-        let kept = if slot == CYCLE_SLOT { self.defined.cycles } else { LOW_HALF };
+        // Whatever PMCR.LC and PMCR.LP say, a counter of 64 bits carries into its upper half.
+        let kept = if slot == CYCLE_SLOT { self.defined.cycles } else { self.defined.count };
         self.counts[slot] = (count + ticks) as u64 & kept;
         (((count & (range - 1)) + ticks) >> range.ilog2()) as u64
     }
 
     /// The distance between a counter's overflows.
     fn range(&self, slot: usize) -> u128 {
-        if slot == CYCLE_SLOT && self.control.lc() { 1 << 64 } else { 1 << 32 }
+        let is_long = if slot == CYCLE_SLOT { self.control.lc() } else { self.control.lp() };
+        if is_long { 1 << 64 } else { 1 << 32 }
     }
 
     fn divides(&self, slot: usize) -> bool {

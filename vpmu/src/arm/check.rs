@@ -79,7 +79,9 @@ impl Checker {
                 }
             }
             // A period that was negated in 64 bits loses nothing.
-            Role::Count(..CYCLE_SLOT) if value >> 32 != 0 && !value >> 32 != 0 => {
+            Role::Count(..CYCLE_SLOT)
+                if !bank.has_long_counters() && value >> 32 != 0 && !value >> 32 != 0 =>
+            {
                 let register = register.index();
                 self.findings.report(Mistake::Truncated { register, written: value });
             }

@@ -7,7 +7,8 @@ use crate::counters::Slots;
 use crate::describe::{Fields, Flags, flags, list};
 use crate::{Event, Family};
 
-const CONTROL: &Flags = &[(0, "e"), (1, "p"), (2, "c"), (3, "d"), (4, "x"), (5, "dp"), (6, "lc")];
+const CONTROL: &Flags =
+    &[(0, "e"), (1, "p"), (2, "c"), (3, "d"), (4, "x"), (5, "dp"), (6, "lc"), (7, "lp")];
 const FILTER: &Flags = &[(31, "p"), (30, "u"), (29, "nsk"), (28, "nsu"), (27, "nsh"), (26, "m")];
 const USER_ENABLE: &Flags = &[(0, "en"), (1, "sw"), (2, "cr"), (3, "er")];
 
@@ -34,7 +35,7 @@ impl Register {
                 let numbers = named.iter().map(|bit| bit + 32 * usize::from(half));
                 list("events", numbers.map(|it| format!("{it:#x}"))).into_iter().collect()
             }
-            Role::Select => Fields::new(),
+            Role::Select | Role::Machine => Fields::new(),
             Role::UserEnable => flags(USER_ENABLE, value).collect(),
             Role::Count(_) | Role::SelectedCount => period(value).into_iter().collect(),
             Role::Type(CYCLE_SLOT) => flags(FILTER, value).collect(),

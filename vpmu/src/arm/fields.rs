@@ -17,7 +17,9 @@ pub struct Pmcr {
     dp: bool,
     /// The cycle counter overflows at 64 bits, not 32.
     pub lc: bool,
-    #[bits(4)]
+    /// The same for the event counters of PMUv3p5.
+    pub lp: bool,
+    #[bits(3)]
     __: u8,
     /// The number of event counters.
     #[bits(5)]
@@ -75,6 +77,7 @@ pub struct Defined {
     pub event: u64,
     pub user_enable: u64,
     pub cycles: u64,
+    pub count: u64,
 }
 
 impl Defined {
@@ -84,6 +87,7 @@ impl Defined {
         event: 0xff,
         user_enable: 0x1,
         cycles: u32::MAX as u64,
+        count: u32::MAX as u64,
     };
     pub const V8: Self = Self {
         control: 0x7f,
@@ -91,5 +95,7 @@ impl Defined {
         event: 0xffff,
         user_enable: 0xf,
         cycles: u64::MAX,
+        count: u32::MAX as u64,
     };
+    pub const V8P5: Self = Self { control: 0xff, count: u64::MAX, ..Self::V8 };
 }

@@ -1,9 +1,9 @@
 //! Arm's Performance Monitors Extension: PMUv3 (Arm ARM for A-profile) and PMUv2 (ARMv7-A ARM).
 //!
-//! A PMU has a cycle counter and up to 31 event counters of 32 bits. Three sets of bits, each with
-//! a register that sets and one that clears, say which counters are enabled, which have overflowed
-//! and which may interrupt. The interrupt is a level: it stands while PMCR.E is set and some
-//! counter is in the last two sets.
+//! A PMU has a cycle counter and up to 31 event counters of 32 bits, or from PMUv3p5 of 64. Three
+//! sets of bits, each with a register that sets and one that clears, say which counters are
+//! enabled, which have overflowed and which may interrupt. The interrupt is a level: it stands while
+//! PMCR.E is set and some counter is in the last two sets.
 //!
 //! ```
 //! use tprof_vpmu::{Pmu, arm::Register};
@@ -34,6 +34,8 @@ use crate::{Counter, Event, Family};
 
 pub(crate) const MAX_COUNTERS: u8 = 31;
 pub(crate) const WIDTH: u8 = 32;
+/// That of PMUv3p5's event counters.
+pub(crate) const LONG_WIDTH: u8 = 64;
 
 /// A counter's slot is its bit in the set and clear registers.
 const CYCLE_SLOT: usize = MAX_COUNTERS as usize;
@@ -46,18 +48,25 @@ const CHAIN: u16 = 0x1e;
 const CPU_CYCLES: u16 = 0x11;
 
 /// The cache events and branch misses are the ones that Linux gives those names on Arm.
-const V7_EVENTS: [(u64, Event); 7] = [
+const V7_EVENTS: [(u64, Event); 11] = [
     (CPU_CYCLES as u64, Event::Cycles),
-    (0x08, Event::Instructions),    // INST_RETIRED
-    (0x04, Event::CacheReferences), // L1D_CACHE
-    (0x03, Event::CacheMisses),     // L1D_CACHE_REFILL
-    (0x10, Event::BranchMisses),    // BR_MIS_PRED
-    (0x0c, Event::TakenBranches),   // PC_WRITE_RETIRED
-    (0x0e, Event::Returns),         // BR_RETURN_RETIRED
+    (0x08, Event::Instructions),     // INST_RETIRED
+    (0x04, Event::CacheReferences),  // L1D_CACHE
+    (0x03, Event::CacheMisses),      // L1D_CACHE_REFILL
+    (0x10, Event::BranchMisses),     // BR_MIS_PRED
+    (0x0c, Event::TakenBranches),    // PC_WRITE_RETIRED
+    (0x0e, Event::Returns),          // BR_RETURN_RETIRED
+    (0x0a, Event::ExceptionReturns), // EXC_RETURN
+    (0x06, Event::Loads),            // LD_RETIRED
+    (0x07, Event::Stores),           // ST_RETIRED
+    (0x13, Event::MemoryAccesses),   // MEM_ACCESS
 ];
 
-/// Adds BR_RETIRED.
-const V8_EVENTS: [(u64, Event); 8] = join(&V7_EVENTS, &[(0x21, Event::Branches)]);
+/// Adds BR_RETIRED, and the two stalls that PMUv3p1 requires.
+const V8_EVENTS: [(u64, Event); 14] = join(&[
+    &V7_EVENTS,
+    &[(0x21, Event::Branches), (0x23, Event::FrontendStalls), (0x24, Event::BackendStalls)],
+]);
 
 /// The access is UNDEFINED, or trapped by PMUSERENR. Nothing has changed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]

@@ -30,7 +30,7 @@ pub(crate) struct ArmPmu {
 
 impl ArmPmu {
     pub fn new(spec: &Spec, mut rng: Rng) -> Self {
-        let mut bank = Bank::new(spec.family(), spec.general_counters());
+        let mut bank = Bank::new(spec);
         if spec.quirks.has(Quirk::JunkAtReset) {
             bank.randomize(&mut rng);
         }
@@ -252,5 +252,6 @@ fn changed(before: &Bank, after: &Bank) -> Slots {
             || before.types[slot] != after.types[slot]
             || before.interrupting.has(slot) != after.interrupting.has(slot)
             || (slot == CYCLE_SLOT && rate(before) != rate(after))
+            || (slot != CYCLE_SLOT && before.control.lp() != after.control.lp())
     })
 }

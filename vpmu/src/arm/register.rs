@@ -19,6 +19,8 @@ pub(crate) enum Role {
     /// Half of the list of common events.
     Events(u8),
     UserEnable,
+    /// PMMIR, which describes the pipeline and the bus. Zeros say nothing of either.
+    Machine,
     Count(usize),
     Type(usize),
     SelectedCount,
@@ -52,11 +54,12 @@ const SINGLES: [((u8, u8), &str, Role); 15] = [
     ((14, 3), "PMOVSSET", Role::Set(Bits::Overflowed)),
 ];
 
-/// Indices run through the singles, the event counts, the event types and PMCCFILTR.
+/// Indices run through the singles, the event counts, the event types, PMCCFILTR and PMMIR.
 #[expect(clippy::cast_possible_truncation, reason = "there are 15")]
 const FIRST_COUNT: u8 = SINGLES.len() as u8;
 const FIRST_TYPE: u8 = FIRST_COUNT + MAX_COUNTERS;
 const PMCCFILTR: u8 = FIRST_TYPE + MAX_COUNTERS;
+const PMMIR: u8 = PMCCFILTR + 1;
 
 impl Register {
     /// The register that an MRS or MSR with these operands names.
@@ -69,6 +72,7 @@ impl Register {
     pub fn from_a32(opc1: u8, crn: u8, crm: u8, opc2: u8) -> Option<Self> {
         let number = || (crm & 3) << 3 | opc2;
         match (opc1, crn, crm, opc2) {
+            (0, 9, 14, 6) => Some(PMMIR),
             (0, 9, ..) => (0..).zip(SINGLES).find(|(_, it)| it.0 == (crm, opc2)).map(|it| it.0),
             (0, 14, 8..12, 0..8) if number() < MAX_COUNTERS => Some(FIRST_COUNT + number()),
             (0, 14, 12..16, 0..8) => Some(FIRST_TYPE + number()),
@@ -84,7 +88,7 @@ impl Register {
 
     /// The register with this [`index`](Self::index).
     pub fn from_index(index: u8) -> Option<Self> {
-        (index <= PMCCFILTR).then_some(Self(index))
+        (index <= PMMIR).then_some(Self(index))
     }
 
     /// Its AArch64 name, such as `PMEVCNTR3_EL0`.
@@ -104,7 +108,8 @@ impl Register {
         match self.0 {
             ..FIRST_COUNT => SINGLES[usize::from(self.0)].2,
             FIRST_COUNT..FIRST_TYPE => Role::Count((self.0 - FIRST_COUNT).into()),
-            FIRST_TYPE.. => Role::Type((self.0 - FIRST_TYPE).into()),
+            FIRST_TYPE..PMMIR => Role::Type((self.0 - FIRST_TYPE).into()),
+            PMMIR.. => Role::Machine,
         }
     }
 
@@ -115,7 +120,8 @@ impl Register {
 
     /// Whether EL0 can never reach it.
     pub(super) fn is_el1(self) -> bool {
-        matches!(self.role(), Role::Set(Bits::Interrupting) | Role::Clear(Bits::Interrupting))
+        use Role::{Clear, Machine, Set};
+        matches!(self.role(), Set(Bits::Interrupting) | Clear(Bits::Interrupting) | Machine)
     }
 
     fn stem(self) -> String {
@@ -123,7 +129,8 @@ impl Register {
             ..FIRST_COUNT => SINGLES[usize::from(self.0)].1.to_owned(),
             FIRST_COUNT..FIRST_TYPE => format!("PMEVCNTR{}", self.0 - FIRST_COUNT),
             FIRST_TYPE..PMCCFILTR => format!("PMEVTYPER{}", self.0 - FIRST_TYPE),
-            PMCCFILTR.. => "PMCCFILTR".to_owned(),
+            PMCCFILTR => "PMCCFILTR".to_owned(),
+            PMMIR.. => "PMMIR".to_owned(),
         }
     }
 }

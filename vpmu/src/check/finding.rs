@@ -33,6 +33,8 @@ pub(crate) enum Mistake {
     Uninitialised(Counter),
     #[error("a write to {register} stopped or changed {counter}, someone else's")]
     Foreign { register: Register, counter: Counter },
+    #[error("the handler reloaded {0}, which had not overflowed, and its count was lost")]
+    EarlyReload(Counter),
     #[error(transparent)]
     Arm(#[from] ArmMistake),
 }
@@ -77,6 +79,7 @@ impl Finding {
             Mistake::Truncated { .. } => Check::TruncatedReload,
             Mistake::Uninitialised(_) => Check::UninitialisedState,
             Mistake::Foreign { .. } => Check::ForeignCounterDisabled,
+            Mistake::EarlyReload(_) => Check::EarlyReload,
             Mistake::Arm(mistake) => mistake.check(),
         }
     }

@@ -10,7 +10,7 @@ use crate::controls::State;
 use crate::counters::{SLOTS, Slots};
 
 /// A short period can run out once more inside the handler that set it. Twice more, it cannot.
-const MAX_REPEATS: u8 = 3;
+pub(super) const MAX_REPEATS: u8 = 3;
 
 /// Overflows whose status bit should have been cleared.
 #[derive(Clone, Debug, Default)]

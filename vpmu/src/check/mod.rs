@@ -7,6 +7,7 @@
 mod arm;
 mod finding;
 mod handler;
+mod reloads;
 mod rules;
 
 pub(crate) use arm::{ArmMistake, Unset};
@@ -14,6 +15,7 @@ pub use finding::Finding;
 pub(crate) use finding::Findings;
 use finding::Mistake;
 use handler::{Acknowledgements, LostInterrupts};
+use reloads::EarlyReloads;
 pub use rules::Check;
 
 use crate::catalog::{Register, Role};
@@ -29,10 +31,12 @@ pub(crate) struct Checker {
     known: Slots,
     /// The counters that have overflowed, and that the driver has not stopped since.
     expecting: Slots,
-    /// Whether the driver must clear the status register.
+    /// Whether the driver has written a global register or read the status. One from before those
+    /// registers does neither, and need not clear the status.
     must_acknowledge: bool,
     acknowledgements: Acknowledgements,
     lost_interrupts: LostInterrupts,
+    early_reloads: EarlyReloads,
 }
 
 /// A write that was carried out.
@@ -41,18 +45,18 @@ pub(crate) struct Write<'a> {
     pub value: u64,
     pub before: &'a State,
     pub after: &'a State,
+    pub old_counters: &'a Counters,
     pub counters: &'a Counters,
 }
 
 impl Checker {
-    /// With `optional_status`, a driver may ignore the global registers, but only all of them.
-    pub fn new(foreign: Slots, optional_status: bool) -> Self {
-        Self { known: foreign, must_acknowledge: !optional_status, ..Self::default() }
+    pub fn new(foreign: Slots) -> Self {
+        Self { known: foreign, ..Self::default() }
     }
 
     /// Any access, with the bits that it must not set; `reserved` is `None` if there is no such
     /// register. Registers that are not a counter's may be probed for.
-    pub fn access(&mut self, register: Register, written: u64, reserved: Option<u64>) {
+    pub fn access(&mut self, register: Register, written: Option<u64>, reserved: Option<u64>) {
         let Some(reserved) = reserved else {
             if register.slot().is_some() {
                 self.findings.report(Mistake::NoSuchRegister(register));
@@ -61,7 +65,8 @@ impl Checker {
         };
         // Even with a reserved bit, the driver did try to set the count.
         self.saw_count(register.count_slot());
-        match reserved & written {
+        match reserved & written.unwrap_or(0) {
+            0 if written.is_none() => self.must_acknowledge |= register.is_status(),
             0 => self.must_acknowledge |= register.role() == Some(Role::Global),
             bits => self.findings.report(Mistake::Reserved { register, bits }),
         }
@@ -76,7 +81,7 @@ impl Checker {
     }
 
     pub fn wrote(&mut self, write: &Write, enumerated: impl Fn(usize, Event) -> bool) {
-        let &Write { register, value, before, after, counters } = write;
+        let &Write { register, value, before, after, counters, .. } = write;
         if let Some(slot) = register.count_slot() {
             // With the upper half 0, the driver is relying on the sign's extension.
             let kept = counters.get(slot);
@@ -99,6 +104,9 @@ impl Checker {
         if let Some(mistake) = self.lost_interrupts.wrote(reloaded, before, after) {
             self.findings.report(mistake);
         }
+        if let Some(mistake) = self.early_reloads.wrote(write) {
+            self.findings.report(mistake);
+        }
     }
 
     pub fn disturbed(&mut self, register: Register, slot: usize) {
@@ -108,12 +116,14 @@ impl Checker {
     /// One of the driver's counters has asked for an interrupt.
     pub fn overflowed(&mut self, slot: usize) {
         self.expecting = self.expecting | Slots::only(slot);
+        self.early_reloads.overflowed(slot);
     }
 
     /// An interrupt was delivered or lost, with the driver's counters that it was for.
-    pub fn interrupt(&mut self, causes: Slots, delivered: bool, state: &State) {
+    pub fn interrupt(&mut self, causes: Slots, delivered: bool, state: &State, now: &Counters) {
         let mistake = if delivered {
             self.lost_interrupts.delivered(causes);
+            self.early_reloads.delivered(now);
             let mistake = self.acknowledgements.delivered(causes, state);
             if self.must_acknowledge { mistake } else { None }
         } else {

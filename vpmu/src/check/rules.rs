@@ -24,10 +24,12 @@ pub enum Check {
     UninitialisedState,
     /// A counter that was running before the driver came was stopped or changed.
     ForeignCounterDisabled,
+    /// A handler reloaded a counter that had not overflowed.
+    EarlyReload,
 }
 
 /// In the order of the variants.
-pub(super) const CHECKS: [(Check, &str, &str); 8] = [
+pub(super) const CHECKS: [(Check, &str, &str); 9] = [
     (
         Check::UnacknowledgedOverflow,
         "unacknowledged-overflow",
@@ -77,6 +79,13 @@ pub(super) const CHECKS: [(Check, &str, &str); 8] = [
         "A counter that is found enabled is in use by another agent: leave it, and its bit of \
          global control, alone (SDM 3B, IA32_PERF_GLOBAL_INUSE MSR).",
     ),
+    (
+        Check::EarlyReload,
+        "early-reload",
+        "All counters share one interrupt, so a handler must test each: by its status bit, or by \
+         the top bit of its real width (SDM 3B, Architectural Performance Monitoring Version 2; \
+         APM 2, Performance Monitoring Counters).",
+    ),
 ];
 
 impl Check {
@@ -120,7 +129,7 @@ pub(super) fn arm_rule(check: Check) -> Option<&'static str> {
             "The interrupt is a level, which stands until every overflow flag behind it is \
              cleared, whoever owns the counter (Arm ARM, PMOVSCLR_EL0)."
         }
-        Check::LvtpcLeftMasked => return None,
+        Check::LvtpcLeftMasked | Check::EarlyReload => return None,
         Check::NoSuchCounter => {
             "Only event counters below PMCR.N exist, and N may be 0, which leaves the cycle \
              counter (Arm ARM, PMCR_EL0)."

@@ -42,17 +42,34 @@ pub(crate) const EVENTS: [(u64, Event); 8] = [
 
 /// The unit masks of BR_INST_RETIRED are not architectural. These hold from Sandy Bridge on, but
 /// for the one of conditional branches, which Ice Lake changed.
-const fn branch_kinds(conditional: u64) -> [(u64, Event); 4] {
+const fn branch_kinds(conditional: u64) -> [(u64, Event); 6] {
     [
         (conditional, Event::ConditionalBranches),
         (0x20c4, Event::TakenBranches),
         (0x02c4, Event::Calls),
         (0x08c4, Event::Returns),
+        (0x10c4, Event::NotTakenBranches),
+        (0x40c4, Event::FarBranches),
     ]
 }
 
-const SANDY_BRIDGE_EVENTS: [(u64, Event); 11] = join(EVENTS.split_at(7).0, &branch_kinds(0x01c4));
-const ICE_LAKE_EVENTS: [(u64, Event); 12] = join(&EVENTS, &branch_kinds(0x11c4));
+/// MEM_INST_RETIRED and INST_RETIRED.NOP. Before Skylake, event 0xd0 counts micro-operations.
+const INSTRUCTION_KINDS: [(u64, Event); 4] = [
+    (0x81d0, Event::Loads),
+    (0x82d0, Event::Stores),
+    (0x83d0, Event::MemoryAccesses),
+    (0x02c0, Event::Nops),
+];
+
+const SANDY_BRIDGE_EVENTS: [(u64, Event); 13] =
+    join(&[EVENTS.split_at(7).0, &branch_kinds(0x01c4)]);
+const SKYLAKE_EVENTS: [(u64, Event); 17] = join(&[&SANDY_BRIDGE_EVENTS, &INSTRUCTION_KINDS]);
+const ICE_LAKE_EVENTS: [(u64, Event); 19] = join(&[
+    &EVENTS,
+    &branch_kinds(0x11c4),
+    &[(0x01c4, Event::TakenConditionalBranches)],
+    &INSTRUCTION_KINDS,
+]);
 
 /// What each fixed counter counts.
 pub(crate) const FIXED_EVENTS: [Event; MAX_FIXED as usize] =
@@ -81,12 +98,25 @@ impl Version {
         if self >= Self::V5 { 8 } else { 7 }
     }
 
-    /// The architectural events, then the kinds of branch.
+    /// The architectural events, then the kinds of branch and of instruction.
     pub(crate) fn codes(self) -> &'static Codes {
         match self {
             Self::V1 | Self::V2 => &EVENTS[..self.events().into()],
-            Self::V3 | Self::V4 => &SANDY_BRIDGE_EVENTS,
+            Self::V3 => &SANDY_BRIDGE_EVENTS,
+            Self::V4 => &SKYLAKE_EVENTS,
             Self::V5 => &ICE_LAKE_EVENTS,
+        }
+    }
+
+    /// The model number of a real CPU with this version and these codes: Core, Core 2, Sandy
+    /// Bridge EP, Skylake and Ice Lake SP. FreeBSD expects no uncore counters of them.
+    pub(crate) fn real_model(self) -> u8 {
+        match self {
+            Self::V1 => 0x0e,
+            Self::V2 => 0x17,
+            Self::V3 => 0x2d,
+            Self::V4 => 0x5e,
+            Self::V5 => 0x6a,
         }
     }
 

@@ -25,18 +25,53 @@ fn an_overflow_must_be_acknowledged() {
             }
         }
     };
+    let after = |access: fn(&mut Pmu), rounds| {
+        move |pmu: &mut Pmu| {
+            access(pmu);
+            forgetful(rounds)(pmu);
+        }
+    };
+    let enables = |pmu: &mut Pmu| write(pmu, &[(0x38f, 1)]);
     let mut pmu = journalled(&spec("intel"));
-    forgetful(3)(&mut pmu);
+    after(enables, 3)(&mut pmu);
     assert_eq!(findings(&mut pmu), ["unacknowledged-overflow"]);
-    assert_eq!(tripped("intel", forgetful(2)), ["unacknowledged-overflow"]);
-    assert_eq!(tripped("intel", forgetful(1)), NONE, "the run ended inside the handler");
-    assert_eq!(tripped("intel-v1", forgetful(9)), NONE);
-    assert_eq!(tripped("amd-zen4", forgetful(9)), NONE, "a driver from before PerfMonV2");
-    let found = tripped("amd-zen4", |pmu| {
-        write(pmu, &[(0xc000_0301, 1)]);
-        forgetful(9)(pmu);
-    });
-    assert_eq!(found, ["unacknowledged-overflow"]);
+    let found = ["unacknowledged-overflow"];
+    assert_eq!(tripped("intel", after(enables, 2)), found);
+    assert_eq!(tripped("intel", after(enables, 1)), NONE, "the run ended inside the handler");
+    assert_eq!(tripped("intel", after(|pmu| _ = pmu.read_msr(0x38e), 9)), found);
+    assert_eq!(tripped("amd-zen4", after(|pmu| write(pmu, &[(0xc000_0301, 1)]), 9)), found);
+    for model in ["intel-v1", "intel-v5", "amd-zen4"] {
+        assert_eq!(tripped(model, forgetful(9)), NONE, "a driver from before the global registers");
+    }
+}
+
+#[test]
+fn a_handler_must_reload_only_what_has_overflowed() {
+    let driver = |between_interrupts: fn(&mut Pmu), in_handler: fn(&mut Pmu)| {
+        move |pmu: &mut Pmu| {
+            sample(pmu, 0, 100);
+            sample(pmu, 1, 1000);
+            for _ in 0..5 {
+                pmu.retire_many(false, |_| 50);
+                between_interrupts(pmu);
+                interrupt(pmu, true);
+                pmu.retire_many(false, |_| 5);
+                sample(pmu, 0, 100);
+                in_handler(pmu);
+            }
+        }
+    };
+    let reload = |pmu: &mut Pmu| sample(pmu, 1, 1000);
+    let restart = |pmu: &mut Pmu| {
+        write(pmu, &[(registers(pmu, 1).0, 0)]);
+        sample(pmu, 1, 1000);
+    };
+    for model in ["intel", "amd"] {
+        assert_eq!(tripped(model, driver(|_| (), reload)), ["early-reload"]);
+        assert_eq!(tripped(model, driver(|_| (), |_| ())), NONE);
+        assert_eq!(tripped(model, driver(reload, |_| ())), NONE, "a watchdog is put off");
+        assert_eq!(tripped(model, driver(|_| (), restart)), NONE, "the counter is given away");
+    }
 }
 
 #[test]

@@ -45,7 +45,7 @@ fn a_kind_of_branch_has_its_familys_code() {
         ("intel-v4", 0x02c4, "calls"),
         ("intel-v4", 0x08c4, "returns"),
         ("intel-v4", 0x20c4, "taken-branches"),
-        ("intel-v5", 0x01c4, "event 0xc4, unit mask 0x1"),
+        ("intel-v5", 0x01c4, "taken-conditional-branches"),
         ("intel-v5", 0x11c4, "conditional-branches"),
         ("amd-15h", 0xd1, "event 0xd1, unit mask 0x0"),
         ("amd-17h", 0xd1, "conditional-branches"),

@@ -109,3 +109,16 @@ fn in_use_shows_programmed_counters_whether_or_not_they_run() {
     write(&mut pmu, &[(FIXED_CTRL, 0x800)]);
     assert_eq!(pmu.read_msr(IN_USE), Ok(1 << 63 | 1 << 2));
 }
+
+#[test]
+fn a_fast_rdpmc_reads_the_low_half_where_the_model_has_it() {
+    let low_half = Some(0x2345_6789);
+    for (text, expected) in
+        [("intel", None), ("intel,rdpmc=fast", low_half), ("intel,cpu=15-4", low_half)]
+    {
+        let mut pmu = pmu(text);
+        write(&mut pmu, &[(0x4c2, 0x1_2345_6789), (0x309, 0x1_2345_6789)]);
+        assert_eq!([0x8000_0001, 0xc000_0000].map(|ecx| pmu.rdpmc(ecx)), [expected; 2], "{text}");
+        assert_eq!([1, 0x8000_0004].map(|ecx| pmu.rdpmc(ecx)), [Some(0x1_2345_6789), None]);
+    }
+}

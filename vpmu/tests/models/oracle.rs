@@ -226,5 +226,7 @@ fn no_sequence_panics_or_repeats_a_finding_whatever_the_quirks() {
         }
         seen.extend(found);
     }
-    assert_eq!(seen, tprof_vpmu::Check::all().collect());
+    // That one takes the same reload after three interrupts, which chance does not give.
+    let by_chance = tprof_vpmu::Check::all().filter(|&it| it != tprof_vpmu::Check::EarlyReload);
+    assert_eq!(seen, by_chance.collect());
 }

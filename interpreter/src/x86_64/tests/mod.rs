@@ -83,6 +83,9 @@ impl Machine {
     }
 
     fn run(&mut self, instructions: u64) -> Outcome {
-        self.cpu.run(Limits { instructions, stops_for_interrupts: false }, None)
+        self.cpu.run(
+            Limits { instructions, stops_for_interrupts: false, counts_operations: false },
+            None,
+        )
     }
 }

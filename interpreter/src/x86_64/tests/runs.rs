@@ -18,8 +18,10 @@ fn trace(machine: &mut Machine, total: usize, limit: u64) -> Vec<crate::Instruct
             trace.extend(block.instructions());
             true
         };
-        let outcome =
-            machine.cpu.run(Limits { instructions, stops_for_interrupts: false }, Some(hook));
+        let outcome = machine.cpu.run(
+            Limits { instructions, stops_for_interrupts: false, counts_operations: false },
+            Some(hook),
+        );
         for event in Flow::EVENTS {
             let seen = trace[before..].iter().filter(|it| it.flow.is(event)).count();
             assert_eq!(outcome.counts.matching(|flow| flow.is(event)), seen as u64);
@@ -107,7 +109,10 @@ fn sti_ends_a_run_that_waits_for_it_and_tells_of_its_shadow() {
     let mut machine = Machine::new();
     machine.cpu.state().selectors[1] = 0x10;
     machine.load(CODE, &[0x90, 0xfb, 0x90, 0xf4]); // nop; sti; nop; hlt
-    let outcome = machine.cpu.run(Limits { instructions: 100, stops_for_interrupts: true }, None);
+    let outcome = machine.cpu.run(
+        Limits { instructions: 100, stops_for_interrupts: true, counts_operations: false },
+        None,
+    );
     assert_eq!((outcome.counts.instructions, outcome.is_in_shadow()), (2, true));
     assert_ne!(machine.cpu.state().rflags() & IF, 0);
     let outcome = machine.run(100);

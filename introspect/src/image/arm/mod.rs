@@ -12,6 +12,7 @@
 
 mod image;
 mod link;
+pub(super) mod raw;
 mod zimage;
 
 use std::ops::Range;
@@ -44,6 +45,20 @@ impl Kernel {
         Ok(Self { arch: Arch::Arm, os: OsKind::Linux, memory_needed, ..kernel })
     }
 
+    /// Nothing tells its code from its data, nor how much RAM it takes past its end.
+    pub(super) fn from_raw_arm(file: &[u8], arch: Arch) -> Self {
+        let (start, length) = (arch.raw_load_address(), file.len() as u64);
+        Self {
+            arch,
+            text: start..start + length,
+            memory_needed: start + length - RAM_START,
+            loadable: Some(file.to_vec()),
+            is_raw: true,
+            code_in_file: std::iter::once(0..length).collect(),
+            ..Self::default()
+        }
+    }
+
     /// Works out how to load this kernel, which was read from `elf`.
     pub(super) fn with_arm_loading(
         self,
@@ -71,8 +86,9 @@ impl Kernel {
         }
         let mut code_in_file = elf.instructions_in_file();
         code_in_file.retain(|code| code.end <= self.elf().len() as u64);
-        let memory_needed = self.memory_needed - RAM_START;
-        Ok(Self { memory_needed, code_in_file, boot_methods: BootMethods::plain_entry(), ..self })
+        let (memory_needed, load_bias) = (self.memory_needed - RAM_START, elf.load_bias());
+        let boot_methods = BootMethods::plain_entry();
+        Ok(Self { memory_needed, load_bias, code_in_file, boot_methods, ..self })
     }
 
     fn from_image(image: Image, budget: SymbolBudget) -> Result<Self, ImageError> {

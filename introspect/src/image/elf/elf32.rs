@@ -8,7 +8,7 @@
 //! upper half of its addresses. A mistake in either leaves samples without a name; it gives none a
 //! wrong one.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use memchr::memmem;
 use object::elf::{
@@ -103,14 +103,40 @@ impl<'a> Elf32<'a> {
         };
         let functions: HashSet<u64> =
             self.symbols.iter().filter(is_code).map(|it| it.st_value(LE).into()).collect();
-        let tops = memmem::find_iter(self.file, b"\xff\xff");
+        self.far_pointers().find(|pointer| {
+            pointer >> 32 & 0xf == 0 && functions.contains(&(pointer & !UPPER_HALF))
+        })
+    }
+
+    /// Each 8 bytes of the file that are an address in the higher half.
+    fn far_pointers(&self) -> impl Iterator<Item = u64> + use<'a> {
+        let (file, tops) = (self.file, memmem::find_iter(self.file, b"\xff\xff"));
         // In a run of three, the search reports only the first two.
         let starts = tops.flat_map(|top| [top.checked_sub(6), top.checked_sub(5)]).flatten();
-        starts.filter_map(|at| u64_at(self.file, at)).find(|pointer| {
-            pointer >> 47 == 0x1_ffff
-                && pointer >> 32 & 0xf == 0
-                && functions.contains(&(pointer & !UPPER_HALF))
-        })
+        starts.filter_map(move |at| u64_at(file, at)).filter(|pointer| pointer >> 47 == 0x1_ffff)
+    }
+
+    /// For a file with no symbols that gives only physical addresses, as Xen's does: the start of
+    /// the gibibyte that it is linked in, if more of its pointers lead there than to where it is
+    /// loaded.
+    fn far_base(&self) -> Option<u64> {
+        const GIB: u64 = 1 << 30;
+        let is_physical = |it: &ProgramHeader32<LE>| it.p_vaddr(LE) == it.p_paddr(LE);
+        if !self.symbols.is_empty() || !self.loaded().all(is_physical) {
+            return None;
+        }
+        let span = |it: &ProgramHeader32<LE>| {
+            u64::from(it.p_vaddr(LE))..u64::from(it.p_vaddr(LE)) + u64::from(it.p_memsz(LE))
+        };
+        let image =
+            self.loaded().map(span).reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))?;
+        let mut votes = BTreeMap::<u64, usize>::new();
+        for pointer in self.far_pointers().filter(|it| image.contains(&(it % GIB))) {
+            *votes.entry(pointer - pointer % GIB).or_default() += 1;
+        }
+        let words = self.file.as_chunks().0.iter().map(|&it| u64::from_le_bytes(it));
+        let near = words.filter(|it| *it != 0 && image.contains(it)).count();
+        votes.into_iter().max_by_key(|it| it.1).filter(|it| it.1 > near).map(|it| it.0)
     }
 
     /// Gives a virtual address its upper half back.
@@ -120,6 +146,7 @@ impl<'a> Elf32<'a> {
             let low = u32::try_from(pointer & !UPPER_HALF).ok()?;
             Some((self.displacement(low)?, pointer & UPPER_HALF))
         });
+        let far = far.or_else(|| Some((0, is_64_bit.then(|| self.far_base())??)));
         move |address| {
             let address = address.get(LE);
             let upper = match (self.displacement(address), far) {
@@ -129,7 +156,7 @@ impl<'a> Elf32<'a> {
                 (Some(1..), _) if address.cast_signed() < 0 => UPPER_HALF,
                 _ => 0,
             };
-            U64::new(LE, upper | u64::from(address))
+            U64::new(LE, upper.wrapping_add(address.into()))
         }
     }
 

@@ -142,16 +142,45 @@ impl<'a> Elf<'a> {
     }
 
     /// Whether this expects an operating system under it: it names a dynamic linker or an ABI, or
-    /// it is a library, which has no entry point.
+    /// it is a library, whose entry point of zero is its header. FreeBSD's kernel names a dynamic
+    /// linker too.
     pub fn is_user_program(&self) -> bool {
-        self.program_headers.iter().any(|segment| segment.p_type(LE) == elf::PT_INTERP)
+        let (entry, has_header) = (self.header.e_entry(LE), self.loads_header());
+        self.program_headers.iter().any(|it| it.p_type(LE) == elf::PT_INTERP) && entry >> 63 == 0
             || self.note(GNU, elf::NT_GNU_ABI_TAG).is_some()
-            || self.header.e_type(LE) == elf::ET_DYN && self.header.e_entry(LE) == 0
+            || self.header.e_type(LE) == elf::ET_DYN && entry == 0 && has_header
+    }
+
+    fn loaded(&self) -> impl Iterator<Item = &ProgramHeader64<LE>> {
+        self.program_headers.iter().filter(|it| it.p_type(LE) == elf::PT_LOAD && it.p_memsz(LE) > 0)
+    }
+
+    fn loads_header(&self) -> bool {
+        self.loaded().any(|it| it.p_offset(LE) == 0)
+    }
+
+    /// How far from its own addresses it is loaded. An Arm kernel that is position-independent and
+    /// linked at zero goes where it would as a raw image.
+    pub fn load_bias(&self) -> u64 {
+        let is_movable = self.header.e_type(LE) == elf::ET_DYN;
+        match is_movable && self.loaded().any(|it| it.p_paddr(LE) == 0) {
+            true => self.arch().raw_load_address(),
+            false => 0,
+        }
+    }
+
+    /// `.symtab` and its strings, as the file has them.
+    pub fn symbol_table_bytes(&self) -> Option<[&'a [u8]; 2]> {
+        let table = self.sections.iter().find(|it| it.sh_type(LE) == elf::SHT_SYMTAB)?;
+        let strings = self.sections.get(table.sh_link(LE) as usize)?;
+        Some([table.data(LE, self.file).ok()?, strings.data(LE, self.file).ok()?])
     }
 
     /// The loadable segments that take up memory.
     pub fn segments(&self) -> Result<Vec<Segment<'a>>, ImageError> {
+        let bias = self.load_bias();
         let read = |segment: &ProgramHeader64<LE>| {
+            let physical = segment.p_paddr(LE).saturating_add(bias);
             let (offset, length) = segment.file_range(LE);
             let (size, expected) = (self.file.len() as u64, offset.saturating_add(length));
             let bytes = slice_at(self.file, offset, length).or((length == 0).then_some(&[]));
@@ -162,14 +191,12 @@ impl<'a> Elf<'a> {
             Ok(Segment {
                 bytes: bytes.ok_or(ImageError::Truncated { size, expected })?,
                 span: segment.p_vaddr(LE)..end(segment.p_vaddr(LE))?,
-                physical: segment.p_paddr(LE)..end(segment.p_paddr(LE))?,
+                physical: physical..end(physical)?,
                 executable: segment.p_flags(LE).contains(elf::PF_X),
                 offset,
             })
         };
-        let loaded =
-            |it: &&ProgramHeader64<LE>| it.p_type(LE) == elf::PT_LOAD && it.p_memsz(LE) > 0;
-        self.program_headers.iter().filter(loaded).map(read).collect()
+        self.loaded().map(read).collect()
     }
 
     /// Where the entry point is loaded. One that lies in no segment is taken to be physical.

@@ -22,7 +22,7 @@ pub(super) fn identity(kernel: &Kernel) -> Identity<'_> {
 /// Nothing tells a flat image's code from its data.
 fn flat_outline(kernel: &Kernel) -> Outline {
     if let Some(image) = kernel.loadable() {
-        return Outline::of(&[InstructionSet::A64], &[(kernel.text().start, image)], []);
+        return Outline::of(arm_sets(kernel.arch()), &[(kernel.text().start, image)], []);
     }
     let pieces = kernel.flat.iter().flat_map(|plan| &plan.pieces);
     let code: Vec<_> = pieces.map(|piece| (piece.at.0, &piece.bytes[..])).collect();
@@ -31,12 +31,18 @@ fn flat_outline(kernel: &Kernel) -> Outline {
     Outline::of(&[set], &code, kernel.flat.as_ref().map(|plan| plan.entry.into()))
 }
 
+fn arm_sets(arch: Arch) -> &'static [InstructionSet] {
+    match arch {
+        Arch::Arm => &[InstructionSet::A32, InstructionSet::Thumb],
+        _ => &[InstructionSet::A64],
+    }
+}
+
 fn elf_outline(elf: &Elf<'_>) -> Outline {
     let sets: &[_] = match elf.arch() {
         Arch::X86 if elf.is_i386() => &[InstructionSet::I386],
         Arch::X86 => &[InstructionSet::X86_64],
-        Arch::Arm64 => &[InstructionSet::A64],
-        Arch::Arm => &[InstructionSet::A32, InstructionSet::Thumb],
+        arm => arm_sets(arm),
     };
     // Call frame information is read with 8-byte addresses.
     let eh_frame =

@@ -49,7 +49,7 @@ pub use module::Module;
 pub use perf_maps::CachedFile;
 pub use reader::{Code, Reader};
 pub use returns::{SavedReturn, SavedReturns};
-pub use task::Task;
+pub use task::NAME_BYTES;
 pub use types::Types;
 
 use crate::bytes::c_string;

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use super::vma::Process;
-use super::{Bpf, CachedFile, Layout, Module, SavedReturn, SavedReturns, Task, in_kernel, list};
+use super::{Bpf, CachedFile, Layout, Module, SavedReturn, SavedReturns, in_kernel, list};
 use crate::memory::{PhysAddr, VirtAddr, VirtualMemory};
+use crate::os::Task;
 use crate::unwind::KprobeSlot;
 use crate::user::mapping::Mappings;
 

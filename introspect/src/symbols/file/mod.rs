@@ -213,7 +213,14 @@ impl SymbolFile {
     fn fit_by_addresses(&self, target: &Identity<'_>) -> Result<SymbolTable, SymbolFileError> {
         let symbols = self.symbols.without_slide(self.slide(target)?);
         if !target.outline.is_empty() {
-            outline_check::confine(symbols, &target.outline)
+            // A position-independent Arm kernel is linked at zero, and a raw one does not say so.
+            let bases = [Arch::Arm64, Arch::Arm].map(Arch::raw_load_address);
+            let is_at_zero = symbols.lookup(0).is_some();
+            let moved = bases.into_iter().filter(|_| is_at_zero).find_map(|base| {
+                outline_check::confine(symbols.without_slide(base.wrapping_neg()), &target.outline)
+                    .ok()
+            });
+            moved.map_or_else(|| outline_check::confine(symbols, &target.outline), Ok)
         } else if symbols.len() >= MANY_FUNCTIONS && symbols.may_lack_statics() {
             Err(SymbolFileError::OnlyGlobals)
         } else {

@@ -134,7 +134,7 @@ fn walk_on(mut vcpu: Vcpu, memory: &Memory, thread: Thread) -> (Vec<u64>, End<Th
         copied: Vec::new(),
     };
     let places = SpecialCode { entry_text, init_text, trampolines, ..SpecialCode::default() };
-    let rules = Rules { is_linux: true, code: 0..0, orc: None, places };
+    let rules = Rules { os: crate::os::OsKind::Linux, code: 0..0, orc: None, places };
     let end = KernelWalker::new(&rules).walk(memory, 0, &thread, &mut vcpu);
     (vcpu.frames, end)
 }
@@ -295,7 +295,9 @@ fn call_frame_information_and_records_take_turns() {
     let (programs, mut frames) = (Programs::new(vec![IMAGE.unwind_info()]), Vec::new());
     let leaf = thread(at("described_leaf"), STACK + 32, at("in_described"));
     let visit = |frame: Frame| frames.push(frame.address.0);
-    assert!(UserWalker::new::<Thread>().walk_image(&programs, &memory, &leaf, MAX_FRAMES, visit));
+    assert!(
+        UserWalker::new::<Thread>().walk_image(&programs, 0, &memory, &leaf, MAX_FRAMES, visit)
+    );
     assert_eq!(frames, ["described_leaf", "in_described", "in_outer", "in_start"].map(at));
 }
 
@@ -334,7 +336,7 @@ proptest! {
         let (memory, leaf) = (Memory::with(&[(0, &words)]), thread(at("_start") + picks[0].1, words[1], words[2]));
         prop_assert!((1..=MAX_FRAMES).contains(&walk(&memory, leaf).0.len()));
         let (programs, mut count) = (Programs::new(vec![IMAGE.unwind_info()]), 0);
-        UserWalker::new::<Thread>().walk_image(&programs, &memory, &leaf, 9, |_| count += 1);
+        UserWalker::new::<Thread>().walk_image(&programs, 0, &memory, &leaf, 9, |_| count += 1);
         prop_assert!(count <= 9);
     }
 }

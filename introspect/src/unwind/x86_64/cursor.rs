@@ -3,9 +3,10 @@
 use super::instructions::{depth_outside_frame, follows_call};
 use super::lookahead::{Exit, Lookahead, trampoline_exit};
 use super::orc::{Anchor, Rule, Saved, SavedBp, Step};
-use super::saved::{DI_IN_PT_REGS, Interrupted};
-use super::{End, Registers};
+use super::saved::{DI_IN_PT_REGS, Interrupted, LINUX};
+use super::{End, Registers, freebsd};
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::os::OsKind;
 use crate::unwind::{Code, Frame, KprobeSlot, Rules, Visitor};
 
 /// `call_depth_return_thunk` pushes 16 words, and may have a retpoline's target under them.
@@ -173,10 +174,31 @@ impl<'a, M: VirtualMemory, V: Visitor> Cursor<'a, M, V> {
             Saved::Registers => Interrupted::from_pt_regs(self.memory, anchor),
             // `error_entry` and `paranoid_entry` push the other registers under their own return
             // address. What they jump to finds more on the stack than the call's rule says.
-            Saved::Iret => Interrupted::from_iret(self.memory, anchor, &self.registers)
+            Saved::Iret => Interrupted::from_iret(self.memory, anchor, &self.registers, &LINUX)
                 .or_else(|| Interrupted::from_pt_regs(self.memory, self.sp())),
         };
         self.resume(interrupted, step.signal)
+    }
+
+    /// Steps out of any of FreeBSD's code.
+    pub fn leave_freebsd_code(&mut self) -> Result<(), Stop> {
+        let (places, linked, now) = (&self.rules.places, self.linked(), &self.registers);
+        if places.starts.contains(linked) {
+            return Err(Stop::Entry);
+        }
+        let is_stub = places.entry_stubs.contains(linked);
+        let interrupted = match (self.is_return, is_stub) {
+            (true, _) => freebsd::under_call(self.memory, now),
+            _ if places.syscall.contains(&linked) => freebsd::in_system_call(self.memory, now),
+            (false, true) => freebsd::in_handler(self.memory, now),
+            (false, false) => None,
+        };
+        match interrupted {
+            Some(_) => self.resume(interrupted, true),
+            // The frame pointer of entry code is not its own, but at the bottom of a stack it is 0.
+            None if is_stub && !(self.is_return && self.bp() == 0) => self.leave_stub(),
+            None => self.follow_frame_pointer(),
+        }
     }
 
     /// Steps by the chain of frame pointers.
@@ -200,7 +222,7 @@ impl<'a, M: VirtualMemory, V: Visitor> Cursor<'a, M, V> {
             self.take(exit)?;
             return self.pop_return_address();
         }
-        match (self.bp(), self.rules.is_linux) {
+        match (self.bp(), self.rules.os == OsKind::Linux) {
             // The psABI marks the deepest frame so.
             (0, false) if self.is_return => Err(Stop::Entry),
             // System-call entry clears the frame pointer, and calls with `pt_regs` on top.

@@ -7,6 +7,7 @@
 
 pub mod calls;
 mod cursor;
+mod freebsd;
 mod instructions;
 pub(crate) mod lookahead;
 pub(super) mod orc;

@@ -6,6 +6,7 @@ use super::cursor::Cursor;
 use super::orc::Rule;
 use super::{End, Registers, lookahead};
 use crate::memory::VirtualMemory;
+use crate::os::OsKind;
 use crate::unwind::rules::Orc;
 use crate::unwind::{Code, MAX_FRAMES, Rules, Visitor};
 
@@ -55,6 +56,7 @@ impl KernelWalker {
                 highest = highest.max(sp);
             }
             let stepped = match (code, self.rules.orc) {
+                (Some(_), _) if self.rules.os == OsKind::FreeBsd => cursor.leave_freebsd_code(),
                 (Some(Code::KprobeSlot(slot)), _) => cursor.leave_kprobe_slot(slot),
                 (Some(Code::Image), _) if trampoline.is_some() => cursor.leave_return_trampoline(),
                 (Some(Code::Image), _) if cursor.is_in_thunk() => cursor.leave_thunk(),

@@ -58,6 +58,7 @@ fn walk(program: &Program, stack: &[u64], sp: u64, bp: u64) -> (Vec<(u64, bool)>
     let (programs, mut frames) = (Programs::new(vec![program.unwind_info()]), Vec::new());
     let complete = UserWalker::new::<Registers>().walk_image(
         &programs,
+        0,
         &memory,
         &registers,
         MAX_FRAMES,

@@ -139,7 +139,7 @@ impl AttachedSampler {
         let memory = AddressSpace::new(&ram, found.paging);
         let around = found.in_kernel.iter().find_map(|&it| guest.bias_around(&memory, it));
         let bias = around.or(guest.known_bias()).ok_or(AttachError::Ended)?;
-        if !guest.os.is_bare() && guest.os.layout().and_then(|it| it.task_fields()).is_none() {
+        if guest.os.is_linux() && guest.os.layout().and_then(|it| it.task_fields()).is_none() {
             notices.push("this kernel does not name its variables, so tasks are unknown; give its vmlinux or System.map with --symbols".to_owned());
         }
         if found.vcpus.len() < vm.cpus() {

@@ -4,7 +4,8 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-use tprof_introspect::os::linux::{Reader, Task};
+use tprof_introspect::os::Task;
+use tprof_introspect::os::linux::Reader;
 use tprof_introspect::unwind::Frame;
 
 use super::programs::{MissingProgram, Unknown};

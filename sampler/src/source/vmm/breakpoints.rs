@@ -257,7 +257,7 @@ impl<'a> Breakpoints<'a> {
 
     /// Notes the hooks that were wanted, and not ready, when the vCPU last ran.
     pub(super) fn note_gaps(&self, cpu: &mut Cpu) {
-        let is_before_linux = !self.guest.os.is_bare() && !arch::may_have_started_linux(cpu);
+        let is_before_linux = self.guest.os.is_linux() && !arch::may_have_started_linux(cpu);
         if self.made_from.is_none() || is_before_linux {
             return;
         }

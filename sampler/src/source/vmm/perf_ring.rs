@@ -164,7 +164,7 @@ impl<'a> PerfRingReader<'a> {
         let bias = guest.known_bias();
         let image = bias.filter(|&bias| guest.text.contains(&address.0.wrapping_sub(bias)));
         // Page-table isolation may be hiding the image, whose code is copied with the frame.
-        let is_hidden = !guest.os.is_bare() && Host::without_isolation(&cpu.paging()).is_some();
+        let is_hidden = guest.os.is_linux() && Host::without_isolation(&cpu.paging()).is_some();
         if is_user || image.is_some() && !is_hidden {
             let leaf = Frame { address, is_return: false };
             ring.push(leaf, is_user, image.map(Code::Image), &cpu.memory());

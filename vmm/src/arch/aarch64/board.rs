@@ -12,7 +12,7 @@ use vm_superio::rtc_pl031::NoEvents;
 use super::gic;
 use super::layout::{self, DEVICE_SIZE, spi};
 use crate::devices::disk::{Disk, stop_if_failed};
-use crate::devices::virtio::{self, mmio::MmioTransport};
+use crate::devices::virtio::{self, mmio::MmioBus};
 use crate::devices::{Effect, Role, StopFlag, Uart};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
@@ -28,7 +28,7 @@ pub(crate) struct Devices {
     rtc: Mutex<Rtc<NoEvents>>,
     has_mailbox: bool,
     pub(crate) disks: Vec<Disk>,
-    virtio: Vec<Mutex<MmioTransport>>,
+    virtio: MmioBus,
     vm: Arc<Vm>,
 }
 
@@ -48,7 +48,7 @@ impl Devices {
             rtc: Mutex::new(Rtc::new()),
             has_mailbox: config.mailbox.is_some(),
             disks: config.disks.clone(),
-            virtio: devices.into_iter().map(|it| MmioTransport::new(it).into()).collect(),
+            virtio: MmioBus::new(layout::virtio_slots(), devices),
             vm: Arc::clone(vm),
         })
     }
@@ -61,12 +61,6 @@ impl Devices {
         }
     }
 
-    /// The virtio device at `base`, and its interrupt line.
-    fn virtio_at(&self, base: u64) -> Option<(&Mutex<MmioTransport>, u32)> {
-        let index = u32::try_from(base.checked_sub(layout::FIRST_VIRTIO)? / DEVICE_SIZE).ok()?;
-        Some((self.virtio.get(index as usize)?, gic::line(spi::FIRST_VIRTIO + index)))
-    }
-
     pub(super) fn read(&self, address: u64, data: &mut [u8], client: &dyn Client) -> Effect {
         let (base, offset) = split(address);
         if let Some(uart) = self.uart_at(base) {
@@ -75,11 +69,9 @@ impl Devices {
             if let (..UART_REGISTERS, [first, ..]) = (offset, data) {
                 *first = uart.read(offset.to_le_bytes()[0], client);
             }
-        } else if let Some((device, _)) = self.virtio_at(base) {
-            device.lock().read(offset, data);
         } else if let (layout::RTC, Ok(word)) = (base, <&mut [u8; 4]>::try_from(&mut *data)) {
             self.rtc.lock().read(offset, word);
-        } else {
+        } else if self.virtio.read(address, data).is_none() {
             data.fill(u8::MAX);
         }
         Effect::None
@@ -98,16 +90,12 @@ impl Devices {
             if offset < UART_REGISTERS {
                 uart.write(offset.to_le_bytes()[0], byte, client);
             }
-        } else if let Some(((device, line), word)) = self.virtio_at(base).zip(word) {
-            let mut device = device.lock();
-            if device.write(offset, u32::from_le_bytes(word)) {
-                // The line is one that the GIC has.
-                let _ = self.vm.pulse_irq(line);
-            }
-            return stop_if_failed(&self.disks);
         } else if let (layout::RTC, Some(word)) = (base, word) {
             self.rtc.lock().write(offset, &word);
+        } else if let Some(irq) = self.virtio.write(address, data) {
+            // The line is one that the GIC has.
+            let _ = self.vm.pulse_irq(gic::line(irq));
         }
-        Effect::None
+        stop_if_failed(&self.disks)
     }
 }

@@ -43,6 +43,10 @@ pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
         Protocol::ArmZImage => {
             put(ram, PhysAddr(ZIMAGE), file).map(|()| (ZIMAGE, ZIMAGE + file.len() as u64))?
         }
+        Protocol::Arm64Raw | Protocol::ArmRaw => {
+            let start = protocol.arch().raw_load_address();
+            put(ram, PhysAddr(start), file).map(|()| (start, start + file.len() as u64))?
+        }
         Protocol::Arm64Elf | Protocol::ArmElf => load_elf(ram, config)?,
         _ => return Err(refuse("it is not for Arm")),
     };
@@ -97,7 +101,7 @@ impl Entry {
         let (tree, stack) = (self.device_tree.0, self.initrd.start);
         let registers: &[_] = match self.protocol {
             Protocol::Arm64Image | Protocol::Arm64Flat => &[(Register::x(0), tree)],
-            Protocol::Arm64Elf => &[
+            Protocol::Arm64Raw | Protocol::Arm64Elf => &[
                 (Register::x(0), tree),
                 (Register::SP_EL1, stack),
                 (Register::CPACR_EL1, FP_ENABLED),

@@ -164,9 +164,8 @@ impl Tree {
             tree.property_u32("clocks", CLOCK)?;
             tree.property_string("clock-names", "apb_pclk")
         })?;
-        (0..).zip(0..config.virtio_devices()).try_for_each(|(index, _)| {
-            let place = ("virtio", layout::FIRST_VIRTIO + u64::from(index) * DEVICE_SIZE);
-            let irq = Some(spi::FIRST_VIRTIO + index);
+        layout::virtio_slots().take(config.virtio_devices()).try_for_each(|slot| {
+            let (place, irq) = (("virtio", slot.address), Some(slot.irq));
             self.device(place, "virtio,mmio", irq, |tree| tree.property_null("dma-coherent"))
         })
     }

@@ -14,8 +14,9 @@ use acpi_tables::{Aml, rsdp::Rsdp, sdt::Sdt, xsdt::XSDT};
 use super::board::{RESET_CPU, SLEEP_TYPE_OFF};
 use super::layout::{self, irq, port};
 use super::rtc;
-use crate::Config;
 use crate::devices::pci;
+use crate::devices::virtio::mmio::Slot;
+use crate::{Config, Transport};
 
 const OEM: [u8; 6] = *b"TPROF ";
 const TABLE: [u8; 8] = *b"TPROFVMM";
@@ -63,7 +64,7 @@ fn madt(cpus: u8) -> MADT {
     for id in 0..cpus {
         madt.add_structure(ProcessorLocalApic::new(id, id, EnabledStatus::Enabled));
     }
-    madt.add_structure(IoApic::new(cpus, layout::IO_APIC, 0));
+    madt.add_structure(IoApic::new(layout::IO_APIC_ID, layout::IO_APIC, 0));
     madt
 }
 
@@ -73,11 +74,17 @@ fn dsdt(config: &Config) -> Sdt {
     if config.mailbox.is_some() {
         uart("\\_SB_.COM2", 1, port::COM2, irq::COM2, &mut code);
     }
-    if config.virtio_devices() > 0 {
+    if config.virtio_devices() > 0 && config.transport == Transport::Pci {
         pci_root(&mut code);
     }
+    for (id, slot) in (0..).zip(layout::virtio_slots(config)) {
+        virtio_mmio(id, slot, &mut code);
+    }
     let rtc_ports = aml::IO::new(port::RTC_INDEX, port::RTC_INDEX, 1, 2);
-    device("\\_SB_.RTC_", "PNP0B00", 0, vec![&rtc_ports], &mut code);
+    device("\\_SB_.RTC_", &EISAName::new("PNP0B00"), 0, vec![&rtc_ports], &mut code);
+    // Without it, FreeBSD 12 has no clock that it trusts on several vCPUs.
+    let pit_ports = aml::IO::new(port::PIT, port::PIT, 1, 4);
+    device("\\_SB_.TMR_", &EISAName::new("PNP0100"), 0, vec![&pit_ports], &mut code);
     Name::new("_S5_".into(), &Package::new(vec![&SLEEP_TYPE_OFF])).to_aml_bytes(&mut code);
     let mut dsdt = Sdt::new(*b"DSDT", HEADER_SIZE, 6, OEM, TABLE, 1);
     dsdt.append_slice(&code);
@@ -87,7 +94,7 @@ fn dsdt(config: &Config) -> Sdt {
 fn uart(path: &str, id: u8, base: u16, irq: u32, code: &mut Vec<u8>) {
     let ports = aml::IO::new(base, base, 1, port::UART_SIZE.to_le_bytes()[0]);
     let edge = aml::Interrupt::new(true, true, false, false, irq);
-    device(path, "PNP0501", id, vec![&ports, &edge], code);
+    device(path, &EISAName::new("PNP0501"), id, vec![&ports, &edge], code);
 }
 
 fn pci_root(code: &mut Vec<u8>) {
@@ -96,11 +103,18 @@ fn pci_root(code: &mut Vec<u8>) {
     let (first, last) = (pci::MEMORY_WINDOW.start, pci::MEMORY_WINDOW.end - 1);
     let uncached = aml::AddressSpaceCacheable::NotCacheable;
     let window = aml::AddressSpace::new_memory(uncached, true, first, last, None);
-    device("\\_SB_.PCI0", "PNP0A03", 0, vec![&buses, &ports, &window], code);
+    device("\\_SB_.PCI0", &EISAName::new("PNP0A03"), 0, vec![&buses, &ports, &window], code);
 }
 
-fn device(path: &str, kind: &str, id: u8, resources: Vec<&dyn Aml>, code: &mut Vec<u8>) {
-    let hid = Name::new("_HID".into(), &EISAName::new(kind));
+fn virtio_mmio(id: u8, Slot { address, irq }: Slot, code: &mut Vec<u8>) {
+    let address = address.try_into().expect("the devices lie below 4 GiB");
+    let registers = aml::Memory32Fixed::new(true, address, Slot::SIZE.into());
+    let edge = aml::Interrupt::new(true, true, false, false, irq);
+    device(&format!("\\_SB_.VIO{id}"), &"LNRO0005", id, vec![&registers, &edge], code);
+}
+
+fn device(path: &str, kind: &dyn Aml, id: u8, resources: Vec<&dyn Aml>, code: &mut Vec<u8>) {
+    let hid = Name::new("_HID".into(), kind);
     let uid = Name::new("_UID".into(), &id);
     let resources = Name::new("_CRS".into(), &ResourceTemplate::new(resources));
     aml::Device::new(path.into(), vec![&hid, &uid, &resources]).to_aml_bytes(code);

@@ -7,15 +7,16 @@ use std::sync::Arc;
 use tprof_introspect::memory::VirtAddr;
 
 use super::Request;
-use super::layout::{irq, port};
+use super::fw_cfg::FwCfg;
+use super::layout::{self, irq, port};
 use super::rtc::Rtc;
 use crate::devices::disk::{Disk, stop_if_failed};
 use crate::devices::pci::Bus;
-use crate::devices::virtio::{self, pci::PciTransport};
+use crate::devices::virtio::{self, mmio::MmioBus, pci::PciTransport};
 use crate::devices::{Effect, Role, StopFlag, Uart};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
-use crate::{Client, Config, Error, Stop};
+use crate::{Client, Config, Error, Stop, Transport};
 
 /// The keyboard controller's command that pulses the reset line.
 const KEYBOARD_RESET: u8 = 0xfe;
@@ -33,15 +34,22 @@ pub(crate) struct Devices {
     pub(crate) stop: StopFlag,
     pub(crate) disks: Vec<Disk>,
     rtc: Rtc,
+    fw_cfg: FwCfg,
     mailbox: Option<u16>,
     /// Only with a virtio device: a bus that is there gets scanned, and that takes time.
     pci: Option<Bus>,
+    mmio: MmioBus,
+    vm: Arc<Vm>,
 }
 
 impl Devices {
     pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
         let stop = StopFlag::default();
         let devices = virtio::attach(vm.ram(), config, &stop).doing("attach a disk")?;
+        let (devices, mmio) = match config.transport {
+            Transport::Pci => (devices, MmioBus::default()),
+            Transport::Mmio => (Vec::new(), MmioBus::new(layout::virtio_slots(config), devices)),
+        };
         let pci = (!devices.is_empty()).then(|| {
             let vm = Arc::clone(vm);
             // Only a message that the guest has addressed to nobody can fail.
@@ -54,8 +62,11 @@ impl Devices {
             stop,
             disks: config.disks.clone(),
             rtc: Rtc::default(),
+            fw_cfg: FwCfg::new(config),
             mailbox: config.mailbox,
             pci,
+            mmio,
+            vm: Arc::clone(vm),
         })
     }
 
@@ -80,6 +91,7 @@ impl Devices {
         data.fill_with(|| match (port, self.uart_at(port)) {
             (_, Some((uart, register))) => uart.read(register, client),
             (port::RTC_DATA, _) => self.rtc.read(),
+            (port::FW_CFG_DATA, _) => self.fw_cfg.read(),
             // Ready for a command, with nothing to read; and awake.
             (port::KEYBOARD_COMMAND | port::SLEEP_CONTROL, _) => 0,
             _ => u8::MAX,
@@ -108,6 +120,10 @@ impl Devices {
                 self.rtc.select(index);
                 Effect::None
             }
+            (port::FW_CFG_SELECTOR, &[low, high]) => {
+                self.fw_cfg.select(u16::from_le_bytes([low, high]));
+                Effect::None
+            }
             (_, &[a, b, c, d]) if Some(port) == self.mailbox => {
                 Effect::Call(VirtAddr(u32::from_le_bytes([a, b, c, d]).into()))
             }
@@ -120,12 +136,17 @@ impl Devices {
         if let Some(pci) = &self.pci {
             pci.mmio_read(address, data);
         }
+        self.mmio.read(address, data);
         Effect::None
     }
 
     pub(super) fn mmio_write(&self, address: u64, data: &[u8]) -> Effect {
         if let Some(pci) = &self.pci {
             pci.mmio_write(address, data);
+        }
+        if let Some(irq) = self.mmio.write(address, data) {
+            // The line is one that the I/O APIC has.
+            let _ = self.vm.pulse_irq(irq);
         }
         stop_if_failed(&self.disks)
     }

@@ -6,6 +6,9 @@ use std::ops::Range;
 
 use tprof_introspect::memory::PhysAddr;
 
+use crate::devices::virtio::mmio::Slot;
+use crate::{Config, Transport};
+
 pub(crate) const PAGE: u64 = 4096;
 
 /// Three words of the BIOS data area.
@@ -31,16 +34,21 @@ pub(crate) const FALLBACK_IDT: PhysAddr = PhysAddr(0xf_1100);
 pub(crate) const FALLBACK_HANDLER: PhysAddr = PhysAddr(0xf_1200);
 pub(crate) const COMMAND_LINE: PhysAddr = PhysAddr(0xf_2000);
 pub(crate) const COMMAND_LINE_SIZE: usize = 4096;
+pub(crate) const STACK_BOTTOM: u64 = 0xf_3000;
 pub(crate) const STACK_TOP: u64 = 0xf_f000;
 
 /// This range is for devices, and holds no RAM.
 pub(crate) const DEVICE_HOLE: Range<u64> = 3 << 30..4 << 30;
+const FIRST_VIRTIO_MMIO: u64 = 0xd000_0000;
 pub(crate) const IO_APIC: u32 = 0xfec0_0000;
+/// What KVM's I/O APIC has in its own register.
+pub(crate) const IO_APIC_ID: u8 = 0;
 pub(crate) const LOCAL_APIC: u32 = 0xfee0_0000;
 /// Three pages that KVM needs to run real-mode code on older Intel CPUs.
 pub(crate) const KVM_TSS: usize = 0xfffb_d000;
 
 pub(crate) mod port {
+    pub(crate) const PIT: u16 = 0x40;
     pub(crate) const KEYBOARD_COMMAND: u16 = 0x64;
     pub(crate) const RTC_INDEX: u16 = 0x70;
     pub(crate) const RTC_DATA: u16 = 0x71;
@@ -52,12 +60,24 @@ pub(crate) mod port {
     pub(crate) const UART_SIZE: u16 = 8;
     /// ACPI's sleep control and status registers.
     pub(crate) const SLEEP_CONTROL: u16 = 0x500;
+    /// QEMU's fw_cfg.
+    pub(crate) const FW_CFG_SELECTOR: u16 = 0x510;
+    pub(crate) const FW_CFG_DATA: u16 = 0x511;
     pub(crate) const RESET_CONTROL: u16 = 0xcf9;
 }
 
 pub(crate) mod irq {
     pub(crate) const COM2: u32 = 3;
     pub(crate) const COM1: u32 = 4;
+    /// ISA lines that no device of a PC is assumed to have.
+    pub(super) const VIRTIO_MMIO: [u32; 5] = [5, 6, 7, 10, 11];
+}
+
+/// Where the virtio devices are, if they are memory-mapped.
+pub(crate) fn virtio_slots(config: &Config) -> impl Iterator<Item = Slot> + use<> {
+    let count = if config.transport == Transport::Mmio { config.virtio_devices() } else { 0 };
+    let addresses = (FIRST_VIRTIO_MMIO..).step_by(Slot::SIZE.into());
+    addresses.zip(irq::VIRTIO_MMIO).take(count).map(|(address, irq)| Slot { address, irq })
 }
 
 /// The physical ranges that hold `bytes` of RAM.

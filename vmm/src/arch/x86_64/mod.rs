@@ -9,6 +9,7 @@ pub(crate) mod cpu;
 mod cpuid;
 mod emulate;
 mod exit;
+mod fw_cfg;
 pub(crate) mod idt;
 pub(crate) mod instruction;
 mod layout;

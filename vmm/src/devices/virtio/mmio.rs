@@ -1,9 +1,50 @@
 //! The memory-mapped transport (4.2.2).
 
+use parking_lot::Mutex;
 use virtio_bindings::virtio_mmio::*;
 
 use super::device::{DeviceState, QUEUE_SIZE, Register};
 use crate::devices::read_bytes;
+
+/// The place of a device.
+#[derive(Clone, Copy)]
+pub(crate) struct Slot {
+    pub(crate) address: u64,
+    pub(crate) irq: u32,
+}
+
+impl Slot {
+    /// The registers and the configuration of any device fit in this.
+    pub(crate) const SIZE: u16 = 4096;
+}
+
+/// A machine's memory-mapped devices.
+#[derive(Default)]
+pub(crate) struct MmioBus(Vec<(Slot, Mutex<MmioTransport>)>);
+
+impl MmioBus {
+    pub(crate) fn new(slots: impl Iterator<Item = Slot>, devices: Vec<DeviceState>) -> Self {
+        Self(slots.zip(devices.into_iter().map(|it| MmioTransport::new(it).into())).collect())
+    }
+
+    /// `None` if there is no device at `address`.
+    pub(crate) fn read(&self, address: u64, data: &mut [u8]) -> Option<()> {
+        self.find(address).map(|(_, device, offset)| device.lock().read(offset, data))
+    }
+
+    /// Gives the interrupt to raise, if any.
+    pub(crate) fn write(&self, address: u64, data: &[u8]) -> Option<u32> {
+        let ((irq, device, offset), word) = (self.find(address)?, data.try_into().ok()?);
+        device.lock().write(offset, u32::from_le_bytes(word)).then_some(irq)
+    }
+
+    fn find(&self, address: u64) -> Option<(u32, &Mutex<MmioTransport>, u16)> {
+        self.0.iter().find_map(|(slot, device)| {
+            let offset = u16::try_from(address.checked_sub(slot.address)?).ok()?;
+            (offset < Slot::SIZE).then_some((slot.irq, device, offset))
+        })
+    }
+}
 
 pub(crate) struct MmioTransport {
     device: DeviceState,

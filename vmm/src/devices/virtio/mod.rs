@@ -8,7 +8,6 @@ mod device;
 pub(crate) mod fs;
 #[cfg(all(fuzzing, target_arch = "x86_64"))]
 pub mod fuzzing;
-#[cfg(any(test, target_arch = "aarch64"))]
 pub(crate) mod mmio;
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod pci;

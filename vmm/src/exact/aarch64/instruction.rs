@@ -2,8 +2,8 @@
 
 use tprof_introspect::memory::VirtAddr;
 
-use crate::Flow;
 use crate::arch::aarch64::cpu::WFI;
+use crate::{Flow, Operation};
 
 pub(super) const LENGTH: u64 = 4;
 
@@ -40,6 +40,33 @@ impl Instruction {
             },
             _ => Flow::Straight,
         }
+    }
+
+    /// By the classes of "Loads and Stores". DC ZVA counts as a store, and tags are no memory.
+    pub(super) fn operation(self) -> Operation {
+        use Operation::{Load, LoadAndStore, Other, Prefetch, Store};
+        let by_l_bit = if self.0 & 1 << 22 == 0 { Store } else { Load };
+        let by_opc = if self.0 & 3 << 22 == 0 { Store } else { Load };
+        let classes = [
+            (0xffff_ffe0, 0xd50b_7420, Store),        // DC ZVA
+            (0xff00_0000, 0xd800_0000, Prefetch),     // PRFM (literal)
+            (0x3b00_0000, 0x1800_0000, Load),         // literal
+            (0x3fa0_0000, 0x08a0_0000, LoadAndStore), // CAS
+            (0xbfa0_0000, 0x0820_0000, LoadAndStore), // CASP
+            (0x3f00_0000, 0x0800_0000, by_l_bit),     // exclusive and ordered
+            (0xbe00_0000, 0x0c00_0000, by_l_bit),     // SIMD structures
+            (0x3a00_0000, 0x2800_0000, by_l_bit),     // pairs
+            (0x3f20_0c00, 0x1900_0000, by_opc),       // LDAPUR and STLUR
+            (0x3be0_0c00, 0x19c0_0400, Store),        // SET
+            (0x3b20_0c00, 0x1900_0400, LoadAndStore), // CPY
+            (0x3f20_fc00, 0x3820_c000, Load),         // LDAPR
+            (0x3f20_0c00, 0x3820_0000, LoadAndStore), // atomics
+            (0xff20_0400, 0xf820_0400, Load),         // LDRAA and LDRAB
+            (0xfec0_0000, 0xf880_0000, Prefetch),     // PRFM and PRFUM
+            (0x3e00_0000, 0x3c00_0000, by_l_bit),     // a SIMD register
+            (0x3e00_0000, 0x3800_0000, by_opc),       // a general register
+        ];
+        classes.into_iter().find(|&(mask, bits, _)| self.is(mask, bits)).map_or(Other, |it| it.2)
     }
 
     /// Where B.cond, CBZ, CBNZ, TBZ or TBNZ at `address` may lead.

@@ -60,8 +60,13 @@ impl Plan {
     fn step(&self, address: VirtAddr, flow: Flow, cpu: &mut Cpu) -> Block {
         let instruction =
             crate::Instruction { address: address.0, next: (address + LENGTH).0, flow };
+        let decoded = match address == self.address() {
+            true => self.instruction,
+            false => Instruction(cpu.memory().read_u32(address).unwrap_or(0)),
+        };
         let after = cpu.registers();
         Block::single(instruction, self.is_user, after.ip, [self.registers.sp, after.sp])
+            .performing(decoded.operation())
     }
 }
 

@@ -11,6 +11,7 @@ use tprof_interpreter::Block;
 use tprof_interpreter::x86_64::{self as x86, Bank, Control, Exit, Limits, Msrs, Need, State};
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion, VolatileMemory};
 
+use super::tsc::TSC;
 use super::xsave::Xsave;
 use crate::arch::x86_64::cpu::{FMASK, KERNEL_GS_BASE};
 use crate::arch::x86_64::instruction::{Instruction, Kind};
@@ -18,7 +19,6 @@ use crate::error::Doing;
 use crate::exact::BlockHook;
 use crate::{Cpu, Error, LazyCpu, Ram};
 
-const TSC: u32 = 0x10;
 const STAR: u32 = 0xc000_0081;
 const LSTAR: u32 = 0xc000_0082;
 const TSC_AUX: u32 = 0xc000_0103;
@@ -121,6 +121,13 @@ impl<'a> Interpreter<'a> {
             Need::Tsc => state.tsc = Some(present(cpu.read_msr(TSC))?),
         }
         Ok(())
+    }
+
+    /// What the instruction that has asked for the TSC is to read, in place of KVM's.
+    pub(super) fn replace_tsc(&mut self, value: u64) {
+        if let Some(tsc) = &mut self.inner.state().tsc {
+            *tsc = value;
+        }
     }
 
     /// KVM is about to step `instruction`, or with `None` to run anything.

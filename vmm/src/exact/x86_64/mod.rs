@@ -12,6 +12,7 @@ mod interpreter;
 mod plan;
 mod pv_records;
 mod trap_flag;
+mod tsc;
 mod xsave;
 
 use std::ops::Range;
@@ -23,11 +24,13 @@ use kvm_bindings::{
     kvm_guest_debug,
 };
 use tprof_interpreter::x86_64::{Exit, Limits};
+use tprof_vpmu::Event;
 
 use self::handlers::Handlers;
 use self::interpreter::Interpreter;
 use self::plan::{Plan, may_run_next_too};
 use self::pv_records::PvRecords;
+use self::tsc::CountedTsc;
 use super::interrupt_gate::Mode;
 use super::{BlockHook, InterruptGate, LastInstruction, STARTUP_POLL, StepOutcome};
 use crate::arch::x86_64::cpu::{RFLAGS_IF, RFLAGS_TF};
@@ -38,7 +41,7 @@ use crate::control::Shared;
 use crate::error::Doing;
 use crate::pause::VcpuThread;
 use crate::sys::ioctl::Vm;
-use crate::{Counts, Cpu, Error};
+use crate::{Counts, Cpu, Error, Operation};
 
 /// The most instructions that one entry retires.
 pub(crate) const MAX_STEPS: usize = 2;
@@ -61,6 +64,8 @@ pub(crate) struct Stepper<'a> {
     has_started: bool,
     disarmed: Option<DisarmedTrap<'a>>,
     pv_records: PvRecords,
+    tsc: CountedTsc,
+    counts_operations: bool,
     plan: Option<Plan>,
     handlers: Handlers,
     gate: InterruptGate,
@@ -82,6 +87,8 @@ impl<'a> Stepper<'a> {
             has_started: false,
             disarmed: None,
             pv_records: PvRecords::default(),
+            tsc: CountedTsc::default(),
+            counts_operations: false,
             plan: None,
             handlers: Handlers::new(),
             gate: InterruptGate::default(),
@@ -107,6 +114,17 @@ impl<'a> Stepper<'a> {
     /// An overflow's interrupt has been sent to `vector`, and must not be held back.
     pub(crate) fn expect_interrupt(&mut self, vector: u8) {
         self.gate.expect(vector);
+    }
+
+    /// Says which events the vCPU's running counters take from its instructions.
+    pub(crate) fn follow_counters(&mut self, events: impl Iterator<Item = Event>) {
+        let (mut operations, mut ref_cycles) = (false, false);
+        for event in events {
+            operations |= Operation::EVENTS.contains(&event);
+            ref_cycles |= event == Event::RefCycles;
+        }
+        self.counts_operations = operations;
+        self.tsc.want(ref_cycles);
     }
 
     /// Whether [`Self::interpret`] may be called.
@@ -135,7 +153,11 @@ impl<'a> Stepper<'a> {
         if instructions == 0 {
             return Ok(None);
         }
-        let limits = Limits { instructions, stops_for_interrupts: self.gate.awaits_unmasking() };
+        let limits = Limits {
+            instructions,
+            stops_for_interrupts: self.gate.awaits_unmasking(),
+            counts_operations: self.counts_operations,
+        };
         let interpreter = self.interpreter.get_or_insert_with(|| {
             Box::new(Interpreter::new(self.vm.ram(), pause_gate.vcpus() == 1))
         });
@@ -147,6 +169,10 @@ impl<'a> Stepper<'a> {
 
         let Some(outcome) = outcome? else { return Ok(None) };
         let count = outcome.counts.instructions;
+        self.tsc.interpreted(count, cpu);
+        if let Some(value) = self.tsc.value() {
+            interpreter.replace_tsc(value);
+        }
         if count == 0 {
             return Ok((outcome.exit != Exit::Refused).then_some(outcome.counts));
         }
@@ -189,6 +215,7 @@ impl<'a> Stepper<'a> {
         let plan = self.plan(is_open, cpu).map_err(|why| refuse(cpu, why))?;
         if plan.names_pv_record {
             self.pv_records.thaw(cpu);
+            self.tsc.stop();
         }
         let is_one_instruction = !may_run_next_too(plan.instruction.kind());
         self.hand_over(is_one_instruction.then_some(&plan.instruction), cpu)?;
@@ -231,7 +258,7 @@ impl<'a> Stepper<'a> {
     /// Says whether the instructions that run next are to be counted.
     pub(crate) fn count(&mut self, on: bool, cpu: &mut Cpu) {
         // KVM does not know of the shadow of an STI that we have run.
-        let on = on || self.is_counting && self.gate.is_in_shadow();
+        let on = on || self.is_counting && self.gate.is_in_shadow() || self.tsc.value().is_some();
         match (std::mem::replace(&mut self.is_counting, on), on) {
             (false, true) => {
                 self.shared.traps.steppers.fetch_add(1, SeqCst);
@@ -249,6 +276,9 @@ impl<'a> Stepper<'a> {
         if on {
             let masks_interrupts = cpu.state().regs.rflags & RFLAGS_IF == 0;
             self.gate.set_mode(Mode { is_user: cpu.is_user(), masks_interrupts });
+        }
+        if self.pv_records.are_frozen() {
+            self.tsc.start(cpu);
         }
     }
 
@@ -306,6 +336,9 @@ impl<'a> Stepper<'a> {
         let outcome =
             plan.outcome(has_stepped || plan.is_done, self.is_counting, &self.handlers, cpu)?;
         let (kind, has_retired) = (plan.instruction.kind(), outcome.steps[0].is_some());
+        for step in outcome.steps.iter().flatten() {
+            self.tsc.stepped(step, cpu);
+        }
         self.last = (has_stepped && plan.instruction.is_basic()).then_some(plan.instruction);
         self.is_settled = match kind {
             Kind::Halt | Kind::LoadSs => false,

@@ -4,6 +4,7 @@
 //! retired, it is still to come, or a handler has been entered instead. Anything else is an error,
 //! because the count might be wrong.
 
+use tprof_interpreter::x86_64::operation;
 use tprof_introspect::memory::VirtAddr;
 
 use super::handlers::Handlers;
@@ -70,6 +71,7 @@ impl Plan {
     fn step(&self, ip: VirtAddr, sp: u64) -> Block {
         let (address, next, flow) = (self.address.0, self.next().0, self.flow(ip));
         Block::single(crate::Instruction { address, next, flow }, self.is_user, ip.0, [self.sp, sp])
+            .performing(operation(self.instruction.decoded()))
     }
 
     /// What has become of it, judging by where `cpu` is.

@@ -140,3 +140,27 @@ fn skid_delays_the_level_but_not_the_flag() {
     write(&mut pmu, &[(PMOVSCLR, CYCLE)]);
     assert_eq!(until_interrupt(&mut pmu), None);
 }
+
+#[test]
+fn long_counters_overflow_at_32_bits_or_with_lp_at_64() {
+    const LP: u64 = 1 << 7;
+    const PMMIR: Operands = (0, 9, 14, 6);
+    let mut long = checked("armv8,width=64");
+    assert_eq!((spec("armv8,width=64").id_field(), try_read(&mut long, PMMIR)), (6, Ok(0)));
+    write(&mut long, &[(pmevtyper(1), CHAIN), (pmevcntr(1), 0), (PMCNTENSET, 2)]);
+    sample(&mut long, 0, INST_RETIRED, 10);
+    assert_eq!(until_interrupt(&mut long), Some(10));
+    assert_eq!([0, 1].map(|n| read(&mut long, pmevcntr(n))), [1 << 32, 1]);
+
+    write(&mut long, &[(PMOVSCLR, 1), (PMCR, E | LP), (pmevcntr(0), (2 << 32) - 10)]);
+    assert_eq!(until_interrupt(&mut long), None);
+    write(&mut long, &[(pmevcntr(0), 10_u64.wrapping_neg())]);
+    assert_eq!(until_interrupt(&mut long), Some(10));
+    assert_eq!([0, 1].map(|n| read(&mut long, pmevcntr(n))), [0, 1], "nothing chains with LP");
+    write(&mut long, &[(PMOVSCLR, 1)]);
+    assert_eq!(verdict(long), [""; 0]);
+
+    let mut short = pmu("armv8");
+    write(&mut short, &[(PMCR, LP)]);
+    assert_eq!((read(&mut short, PMCR) & LP, try_read(&mut short, PMMIR)), (0, Err(Undefined)));
+}

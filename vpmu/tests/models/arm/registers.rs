@@ -17,8 +17,8 @@ fn every_register_has_one_encoding_and_one_index() {
             assert_eq!(Register::from_a32(0, crn, crm, op2), Some(register));
         }
     }
-    // 15 with CRn 9, a count and a type for 31 counters, and PMCCFILTR.
-    assert_eq!(names.len(), 15 + 2 * 31 + 1);
+    // 16 with CRn 9, a count and a type for 31 counters, and PMCCFILTR.
+    assert_eq!(names.len(), 16 + 2 * 31 + 1);
     assert_eq!((0..=255).filter_map(Register::from_index).count(), names.len());
     let names = [PMINTENCLR, pmevcntr(30), pmevtyper(9), PMCCFILTR].map(|it| register(it).name());
     assert_eq!(names, ["PMINTENCLR_EL1", "PMEVCNTR30_EL0", "PMEVTYPER9_EL0", "PMCCFILTR_EL0"]);

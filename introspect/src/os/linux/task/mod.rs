@@ -12,26 +12,13 @@ use self::init_task::InitTaskLinks;
 use super::addresses::Addresses;
 use super::types::Types;
 use super::{in_kernel, pointer};
-use crate::bytes::c_string;
 use crate::memory::{VirtAddr, VirtualMemory};
+use crate::os::Task;
 
 /// `PID_MAX_LIMIT` in include/linux/threads.h.
 const PID_LIMIT: u32 = 4 << 20;
-
-/// A thread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Task {
-    /// Its `task_struct`.
-    pub address: VirtAddr,
-    /// Its process's id, which the kernel calls `tgid`. Zero for the idle tasks.
-    pub pid: u32,
-    /// Its own id, which the kernel calls `pid`.
-    pub tid: u32,
-    /// Its name, padded with zeros.
-    pub comm: [u8; 16],
-    /// Its `mm_struct`. A kernel thread has none.
-    pub mm: Option<VirtAddr>,
-}
+/// `TASK_COMM_LEN`.
+pub const NAME_BYTES: usize = 16;
 
 /// Where a per-CPU variable is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,11 +67,7 @@ pub(super) struct TaskOffsets {
 impl TaskOffsets {
     pub fn read(&self, memory: &impl VirtualMemory, task: VirtAddr) -> Option<Task> {
         let id = |offset| memory.read_u32(task + offset).filter(|&id| id < PID_LIMIT);
-        let mut comm = [0; 16];
-        memory.read(task + self.comm, &mut comm)?;
-        // The end of an earlier, longer name may follow the terminator.
-        let length = c_string(&comm, comm.len()).len();
-        comm[length..].fill(0);
+        let comm = Task::read_name(memory, task + self.comm, NAME_BYTES)?;
         let mm = pointer(memory, task + self.mm);
         Some(Task { address: task, pid: id(self.tgid)?, tid: id(self.pid)?, comm, mm })
     }

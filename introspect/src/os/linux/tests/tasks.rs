@@ -1,14 +1,15 @@
 use super::guest::*;
 use crate::memory::VirtAddr;
+use crate::os::Task;
+use crate::os::linux::Reader;
 use crate::os::linux::addresses::Addresses;
 use crate::os::linux::task::Tasks;
-use crate::os::linux::{Reader, Task};
 
 const DD: Task = Task {
     address: VirtAddr(TASK),
     pid: 70,
     tid: 71,
-    comm: *b"dd\0\0\0\0\0\0\0\0\0\0\0\0\0\0",
+    comm: *b"dd\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0\0",
     mm: Some(VirtAddr(MM)),
 };
 

@@ -87,7 +87,7 @@ fn an_absent_or_unmapped_chain_is_cut() {
 #[test]
 fn a_null_frame_pointer_is_the_bottom_of_other_kernels() {
     let mut guest = Guest::with_frame_pointers();
-    guest.rules.is_linux = false;
+    guest.rules.os = crate::os::OsKind::Bare;
     guest.put(STACK, &[0, within(1)]);
     let frames = vec![(within(0), false), (within(1), true)];
     assert_eq!(guest.walk(at(within(0), STACK, STACK)), (frames, End::Entry));

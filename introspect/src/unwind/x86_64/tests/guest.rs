@@ -50,7 +50,8 @@ pub struct Guest {
 impl Guest {
     pub fn with_frame_pointers() -> Self {
         let code = 0xffff_ffff_8000_0000..u64::MAX;
-        let rules = Rules { is_linux: true, code, orc: None, places: SpecialCode::default() };
+        let rules =
+            Rules { os: crate::os::OsKind::Linux, code, orc: None, places: SpecialCode::default() };
         let regions = [(TEXT, 0xcc), (TABLES, 0), (IRQ_STACK, 0), (STACK, 0)];
         let regions = regions.map(|(start, fill)| (start, vec![fill; 0x1000])).into();
         let mut guest = Self { rules, reads: Cell::new(0), regions };

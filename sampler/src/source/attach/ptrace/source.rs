@@ -70,7 +70,7 @@ impl Source {
             os.layout().and_then(|it| it.per_cpu_base(&memory, shared.bias, apic_id));
         Self {
             page,
-            image: image_start(&ram, shared.found.paging).filter(|_| !os.is_bare()),
+            image: image_start(&ram, shared.found.paging).filter(|_| os.is_linux()),
             per_cpu_base,
         }
     }

@@ -6,7 +6,7 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
-use tprof_introspect::os::linux::Task;
+use tprof_introspect::os::Task;
 use tprof_profile::Apart;
 
 /// Of two tasks whose ids are a multiple of this apart, only the one that ran last is remembered.
@@ -135,7 +135,7 @@ mod tests {
 
     fn task(id: u32, has_memory: bool) -> Task {
         let mm = has_memory.then_some(VirtAddr(0x1000));
-        Task { address: VirtAddr(0), pid: id, tid: id, comm: [0; 16], mm }
+        Task { address: VirtAddr(0), pid: id, tid: id, comm: [0; _], mm }
     }
 
     #[test]

@@ -13,7 +13,7 @@ mod scope;
 mod shadow;
 mod sites;
 
-use tprof_introspect::os::linux::Task;
+use tprof_introspect::os::Task;
 use tprof_introspect::os::linux::entry::Entry;
 use tprof_machine::{Block, Counts, Diversion, Flow, Instruction, Interest, LazyCpu};
 use tprof_profile::Apart;

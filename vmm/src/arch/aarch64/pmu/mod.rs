@@ -101,7 +101,8 @@ impl EmulatedPmu<'_> {
     /// `step` is one instruction.
     pub(crate) fn count_retired(&mut self, step: &Counts) {
         self.state.uncounted = None;
-        self.model.retire(step.is_user, |event| step.matching(|it| it.is(event)) > 0);
+        let is = |event| step.matching(|it| it.is(event)) + step.performing(|it| it.is(event)) > 0;
+        self.model.retire(step.is_user, is);
     }
 
     /// Arm has no interpreter.

@@ -4,6 +4,7 @@
 //! the protocol, the ROM area then gets what firmware would have left: a GDT, the ACPI tables and
 //! an MP table.
 
+mod freebsd;
 mod handover;
 mod linux;
 mod mp_table;
@@ -24,6 +25,7 @@ use super::acpi;
 use super::layout::{self, ROM_AREA};
 use super::long_mode::{self, GDT, PageTables};
 use crate::arch::{put, refuse};
+use crate::devices::virtio::mmio::Slot;
 use crate::{Config, Error, Protocol, Ram};
 
 /// Where and how the first vCPU starts.
@@ -49,6 +51,7 @@ pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
         Protocol::BzImage => Entry::Long(linux::load_bzimage(ram, config)?),
         Protocol::LinuxElf => Entry::Long(linux::load_vmlinux(ram, config)?),
         Protocol::PlainElf => Entry::Long(plain::load(ram, config, &mut tables)?),
+        Protocol::FreeBsd => Entry::Long(freebsd::load(ram, config, &mut tables)?),
         Protocol::Multiboot => Entry::Protected(multiboot::load(ram, config)?),
         Protocol::Pvh | Protocol::LinuxPvh => Entry::Protected(pvh::load(ram, config)?),
         _ => return Err(refuse("it is not for x86")),
@@ -61,13 +64,28 @@ pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
     Ok(entry)
 }
 
+/// The arguments, with a word for each memory-mapped virtio device. Linux gives what follows `--`
+/// to init, so those go before it.
+fn command_line(config: &Config) -> String {
+    let arguments = &config.arguments;
+    let separator = format!(" {arguments} ").find(" -- ");
+    let separator = separator.filter(|_| !matches!(config.protocol, Protocol::FreeBsd));
+    let (own, inits) = arguments.split_at(separator.unwrap_or(arguments.len()));
+    let devices = layout::virtio_slots(config).map(|Slot { address, irq }| {
+        format!("virtio_mmio.device={}K@{address:#x}:{irq}", Slot::SIZE >> 10)
+    });
+    let parts = [own.trim_end().to_owned()].into_iter().chain(devices).chain([inits.to_owned()]);
+    parts.filter(|it| !it.is_empty()).collect::<Vec<_>>().join(" ")
+}
+
 /// Puts the command line, of at most `max` bytes, at [`layout::COMMAND_LINE`] as a C string.
 fn put_command_line(ram: &Ram, config: &Config, max: usize) -> Result<(), Error> {
-    let (length, max) = (config.arguments.len(), max.min(layout::COMMAND_LINE_SIZE - 1));
+    let line = command_line(config);
+    let (length, max) = (line.len(), max.min(layout::COMMAND_LINE_SIZE - 1));
     if length > max {
         return Err(refuse(format!("its command line has {length} bytes, and it takes {max}")));
     }
-    put(ram, layout::COMMAND_LINE, config.arguments.as_bytes())
+    put(ram, layout::COMMAND_LINE, line.as_bytes())
 }
 
 fn refuse_segment(at: u64, why: &str) -> Error {

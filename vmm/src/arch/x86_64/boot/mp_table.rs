@@ -59,7 +59,7 @@ pub(super) fn table(cpus: u8) -> Vec<u8> {
 
 /// In order of type, as the specification asks.
 fn entries(cpus: u8) -> Vec<Vec<u8>> {
-    let io_apic = cpus;
+    let io_apic = layout::IO_APIC_ID;
     let [signature, features] = SIGNATURE_AND_FEATURES.map(u32::to_le_bytes);
     let processor = |id| {
         let flags = if id == 0 { ENABLED | BOOTSTRAP } else { ENABLED };

@@ -10,7 +10,7 @@ use tprof_introspect::memory::PhysAddr;
 use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 
 use super::{protected_mode, put};
-use crate::arch::x86_64::layout::{STACK_TOP, port};
+use crate::arch::x86_64::layout::{STACK_BOTTOM, port};
 use crate::error::Doing;
 use crate::sys::{ioctl::run_until_exit, memory::populate};
 use crate::{Error, Ram};
@@ -24,8 +24,8 @@ const LOOP: [u8; 14] = [
     0x72, 0xf4,                        //    jb 1b
     0xe6, port::TRAP.to_le_bytes()[0], //    out %al, $TRAP
 ];
-/// The boot stack is not yet in use.
-const LOOP_ADDRESS: u64 = STACK_TOP - LOOP.len() as u64;
+/// Only the top of the boot stack is in use yet.
+const LOOP_ADDRESS: u64 = STACK_BOTTOM;
 
 /// Does nothing for a guest with RAM above 4 GiB: the loop cannot reach that, and mapping takes
 /// time and real memory in proportion.

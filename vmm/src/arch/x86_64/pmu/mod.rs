@@ -24,7 +24,7 @@ use crate::error::Doing;
 use crate::exact::Stepper;
 pub(crate) use crate::pmu::EmulatedPmu;
 use crate::sys::{dry_run::DryRun, ioctl::Vm};
-use crate::{Client, Counts, Cpu, Error, Flow, Stop};
+use crate::{Client, Counts, Cpu, Error, Flow, Operation, Stop};
 
 pub(crate) fn host_is_intel() -> bool {
     raw_cpuid::CpuId::new().get_vendor_info().is_some_and(|it| it.as_str() == "GenuineIntel")
@@ -50,12 +50,21 @@ pub(crate) type EntryGuard = Option<DryRun>;
 
 impl EmulatedPmu<'_> {
     pub(crate) fn count_retired(&mut self, counts: &Counts) {
-        // Intel's event is of near branches only.
+        // Intel's taken branches are the near ones, and its loads include prefetches.
         let is_intel = self.emulation.spec.vendor() == Vendor::Intel;
-        let is = |flow: Flow, event| {
-            flow.is(event) && !(is_intel && flow.is_far() && event == Event::TakenBranches)
+        let amount = |event| {
+            let has_flow = |it: Flow| {
+                it.is(event) && !(is_intel && it.is_far() && event == Event::TakenBranches)
+            };
+            let has_operation = |it: Operation| {
+                it.is(event) || is_intel && it == Operation::Prefetch && Operation::Load.is(event)
+            };
+            match Operation::EVENTS.contains(&event) {
+                true => counts.performing(has_operation),
+                false => counts.matching(has_flow),
+            }
         };
-        self.model.retire_many(counts.is_user, |event| counts.matching(|flow| is(flow, event)));
+        self.model.retire_many(counts.is_user, amount);
     }
 
     /// How many instructions may be interpreted before the counters must be brought up to date.
@@ -132,6 +141,9 @@ impl EmulatedPmu<'_> {
         // A guest may load an IDT after it has set its counters up.
         if self.used.accesses > 0 && last_kicks.contains(Kick::CONTROL) {
             self.watch_for_rdpmc(cpu, shared);
+        }
+        if self.emulation.is_exact() {
+            stepper.follow_counters(self.model.running().map(|it| it.event));
         }
         self.state.wants_interrupt |= self.model.take_interrupt();
         if !self.state.wants_interrupt {
