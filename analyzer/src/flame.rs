@@ -24,7 +24,7 @@ const TOO_MANY: &str = "the stacks make over 4 million boxes; keep fewer with --
 /// A box must hold one in this many samples: a tenth of a pixel before zooming.
 const NARROWEST: u64 = 10_000;
 /// Stands for the outermost boxes that are left out, which have no caller to count for.
-pub const OTHER: Caption = Caption { name: "[other]", mode: None };
+pub const OTHER: Caption = Caption::plain("[other]");
 
 /// What a box says.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -32,15 +32,22 @@ pub struct Caption<'p> {
     pub name: &'p str,
     /// `None` for what is not code: a task, or `[cut]`.
     pub mode: Option<Mode>,
+    /// Whether it is the kernel's part of a stack that waits. The user's part is shared with the
+    /// stacks that run.
+    pub is_waiting: bool,
 }
 
-impl Caption<'_> {
+impl<'p> Caption<'p> {
+    const fn plain(name: &'p str) -> Self {
+        Self { name, mode: None, is_waiting: false }
+    }
+
     /// Its name in a folded line. inferno hides these four suffixes. With one on every name, no
     /// name can pass for another mode's, or sort between another's own line and its callees.
     pub fn folded_name(self) -> String {
         folded_frame(self.name)
             + match self.mode {
-                Some(Mode::Kernel) => "_[k]",
+                Some(Mode::Kernel) if !self.is_waiting => "_[k]",
                 Some(Mode::User) => "_[j]",
                 Some(_) => "_[w]",
                 None => "_[i]",
@@ -59,7 +66,7 @@ struct Node {
 pub struct Flame<'p, const N: usize> {
     captions: Numbering<Caption<'p>>,
     nodes: Numbering<Node>,
-    /// By node: the periods of the samples that ended in it.
+    /// By node: the width of the samples that ended in it.
     own: Vec<[u64; N]>,
 }
 
@@ -73,22 +80,24 @@ impl<'p, const N: usize> Flame<'p, N> {
     }
 
     /// Adds the samples of `event` that pass `filter`, as those of profile number `side`, and says
-    /// how many they are.
+    /// how many they are. `width` gives that of a number of periods.
     pub fn add(
         &mut self,
         side: usize,
         (profile, event): (&'p Profile, usize),
         filter: &Filter,
         rename: fn(&str) -> &str,
+        width: impl Fn(u64) -> u64,
     ) -> io::Result<Count> {
         let tree = CallTree::new(profile, Recursion::Keep, |it| Caption {
             name: rename(it.label),
             mode: it.mode,
+            is_waiting: it.mode == Some(Mode::Kernel) && profile.off_cpu == Some(event),
         });
         let (mut node_of_call, mut added) = (HashMap::default(), Count::default());
         for (bucket, count) in filter.apply(profile).filter(|(it, _)| it.event as usize == event) {
             let comm = profile.comm(bucket);
-            let mut node = comm.map(|name| self.enter(None, Caption { name, mode: None }));
+            let mut node = comm.map(|name| self.enter(None, Caption::plain(name)));
             let mut unseen = Vec::new();
             for call in successors(Some(tree.leaf(bucket.stack)), |&it| tree.calls[it].caller) {
                 if let Some(&known) = node_of_call.get(&(comm, call)) {
@@ -106,7 +115,7 @@ impl<'p, const N: usize> Flame<'p, N> {
                 }
             }
             if let Some(node) = node {
-                self.own[node][side] += count.periods;
+                self.own[node][side] += width(count.periods);
                 added += count;
             }
         }

@@ -3,10 +3,13 @@
 //! A sample counts for a function once, at the outermost call of that function on its stack. So
 //! recursion adds nothing, and a function's cost is the sum over its calls.
 
+use std::collections::BinaryHeap;
+use std::mem;
 use std::ops::AddAssign;
 
 use tprof_profile::Stack;
 
+use crate::count::Count;
 use crate::{Profile, View};
 
 /// Finds the inclusive cost of the call that each stack ends in.
@@ -42,6 +45,33 @@ impl<'p> InclusiveCosts<'p> {
         add_to_callers(stacks, &mut periods);
         let all = stacks.iter().zip(periods).zip(&self.is_outermost);
         all.filter_map(|(cost, &is_outermost)| (is_outermost && cost.1 != 0).then_some(cost))
+    }
+
+    /// The same for the `own` samples of a few stacks, in a time that does not depend on the others.
+    /// `amounts` has an empty count for each stack, before and after.
+    pub fn add_up(
+        &self,
+        own: impl Iterator<Item = (u32, Count)>,
+        amounts: &mut [Count],
+        mut take: impl FnMut(&Stack, Count),
+    ) {
+        let mut pending = BinaryHeap::new();
+        let add = |amounts: &mut [Count], pending: &mut BinaryHeap<u32>, stack: u32, count| {
+            let amount = &mut amounts[stack as usize];
+            pending.extend(amount.is_empty().then_some(stack));
+            *amount += count;
+        };
+        own.for_each(|(stack, count)| add(amounts, &mut pending, stack, count));
+        // A caller has a lower number than its callees, so it comes off the heap after them.
+        while let Some(number) = pending.pop().map(|it| it as usize) {
+            let (stack, count) = (&self.profile.stacks[number], mem::take(&mut amounts[number]));
+            if self.is_outermost[number] {
+                take(stack, count);
+            }
+            if let Some(caller) = stack.caller {
+                add(amounts, &mut pending, caller, count);
+            }
+        }
     }
 }
 

@@ -22,6 +22,7 @@
 mod annotate;
 mod buckets;
 mod calls;
+mod children;
 mod count;
 mod cut_stacks;
 mod diff;
@@ -46,6 +47,7 @@ mod text;
 mod time_range;
 mod trees;
 mod view;
+mod waits;
 
 pub use annotate::Annotation;
 pub use diff::{BadGrowthLimit, Comparison, GrowthLimit, Refusal, Verdict};

@@ -138,6 +138,12 @@ impl Profile {
         Some((self.string(innermost.file)?, innermost.line))
     }
 
+    /// The same of the function that any inlined ones are in.
+    pub(crate) fn outer_line(&self, frame: usize) -> Option<(&str, Option<u32>)> {
+        let outermost = self.frame_locations(frame).last()?;
+        Some((self.string(outermost.file)?, outermost.line))
+    }
+
     /// The functions that were inlined at a frame, outermost first.
     pub(crate) fn inlined_names(&self, frame: usize) -> impl ExactSizeIterator<Item = &str> {
         let inlined = self.frame_locations(frame).iter().rev().skip(1);

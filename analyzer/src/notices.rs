@@ -70,7 +70,7 @@ pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
     if view.keeps(Key::Data) && profile.counts.iter().all(|(it, _)| it.data_address.is_none()) {
         notices.push(Notice::NoDataAddresses);
     }
-    if view.focus.is_some() && !profile.has_call_graph() {
+    if (view.focus.is_some() || view.children) && !profile.has_call_graph() {
         notices.push(Notice::NoStacks);
     }
     if !profile.can_show_inlining() {
@@ -83,7 +83,7 @@ pub fn notices(profile: &Profile, view: &View) -> Vec<Notice> {
 fn is_mostly_unnamed(profile: &Profile) -> bool {
     let mut counts = vec![0; profile.frames.len()];
     for (bucket, count) in profile.counts.iter() {
-        counts[profile.leaf(bucket)] += count.periods;
+        counts[profile.own_frame(bucket)] += count.periods;
     }
     let (mut named, mut unnamed) = (0_u64, 0);
     for (place, count) in profile.places().zip(counts) {

@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 use foldhash::{HashMap, HashSet};
 use tprof_profile::{
     Arch, Batch, Code, End, Ending, Event, EventTotals, Frame, InvalidBatch, Location, Mapping,
-    Object, ReadError, Reader, Run, Sample, SourceVersion, Stack, Symbol, Task, Totals, Trouble,
-    Validator,
+    OFF_CPU, Object, ReadError, Reader, Run, Sample, SourceVersion, Stack, Symbol, Task, Totals,
+    Trouble, Validator,
 };
 
 use crate::buckets::{Bucket, BucketSorter, Buckets};
@@ -31,6 +31,8 @@ pub struct Profile {
     validator: Validator,
     pub(crate) run: Option<Run>,
     pub(crate) events: Vec<Event>,
+    /// The number of the event `off-cpu`.
+    pub(crate) off_cpu: Option<usize>,
     pub(crate) objects: Vec<Object>,
     /// For each object.
     pub(crate) object_labels: Vec<String>,
@@ -141,6 +143,7 @@ impl Profile {
         self.time_filter.trim(&mut batch.samples);
         self.run = batch.run.or(self.run.take());
         if !batch.events.is_empty() {
+            self.off_cpu = batch.events.iter().position(|event| event.name == OFF_CPU);
             self.events = batch.events;
         }
         if !(batch.frames.is_empty() && batch.symbols.is_empty()) {

@@ -10,7 +10,8 @@ use crate::buckets::Bucket;
 use crate::calls::Numbering;
 use crate::count::Count;
 use crate::names::{Function, ObjectName, ResolvedFrame};
-use crate::{Key, Profile, View};
+use crate::waits::RUNNING;
+use crate::{Key, Profile, View, children};
 
 /// The rows of one event.
 pub struct Ranking<'p> {
@@ -23,6 +24,8 @@ pub struct Ranking<'p> {
     pub kept: Count,
     /// The rows within the limit, with their samples.
     pub rows: Vec<(Row<'p>, Count)>,
+    /// With [`View::children`], each row's samples together with those of its callees.
+    pub totals: Option<HashMap<Row<'p>, Count>>,
 }
 
 /// What a row's samples have in common: `None` where unknown or merged away. Rows with equal
@@ -41,17 +44,21 @@ pub struct Row<'p> {
     pub tid: Option<u32>,
     pub comm: Option<&'p str>,
     pub data: Option<u64>,
+    pub state: Option<&'static str>,
+    pub wait: Option<&'static str>,
 }
 
 impl<'p> Row<'p> {
-    fn new(profile: &'p Profile, view: &View, bucket: Bucket) -> Self {
-        let (frame, task) = (profile.leaf(bucket), profile.task(bucket));
+    /// The row of `frame`, which is on the stack of `bucket`.
+    pub fn new(profile: &'p Profile, view: &View, bucket: Bucket, frame: usize) -> Self {
+        let task = profile.task(bucket);
         let (place, mut row) = (profile.place(frame), Self::default());
         if view.keeps(Key::Symbol) {
             row.function = Some(place.function);
         }
         if view.keeps(Key::Line)
-            && let Some((file, line)) = profile.line(frame)
+            && let Some((file, line)) =
+                if view.no_inline { profile.outer_line(frame) } else { profile.line(frame) }
         {
             (row.file, row.line) = (Some(file), line);
         }
@@ -66,12 +73,51 @@ impl<'p> Row<'p> {
         row.tid = if view.keeps(Key::Tid) { task.map(|task| task.tid) } else { None };
         row.comm = if view.keeps(Key::Comm) { profile.comm(bucket) } else { None };
         row.data = if view.keeps(Key::Data) { bucket.data_address } else { None };
+        if view.keeps(Key::State) {
+            row.state = Some(profile.wait(bucket).map_or(RUNNING, |wait| wait.state));
+        }
+        row.wait =
+            if view.keeps(Key::Wait) { profile.wait(bucket).map(|it| it.kind) } else { None };
         row
     }
 
     /// The row that the default view has for `place`.
     fn of_function(ResolvedFrame { function, object, mode, .. }: ResolvedFrame<'p>) -> Self {
         Self { function: Some(function), object, mode: Some(mode), ..Self::default() }
+    }
+}
+
+/// All that a row takes from a bucket, except from its frames.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Group {
+    event: u32,
+    cpu: u32,
+    task: Option<u32>,
+    data_address: Option<u64>,
+    /// An innermost stack, where that tells the state or the kind of wait.
+    waiting: Option<u32>,
+}
+
+impl Group {
+    pub fn finder(profile: &Profile, view: &View) -> impl Fn(Bucket) -> Self + use<> {
+        let keeps_any = |keys: &[Key]| keys.iter().any(|&key| view.keeps(key));
+        let (by_cpu, by_data) = (view.keeps(Key::Cpu), view.keeps(Key::Data));
+        let by_task = keeps_any(&[Key::Pid, Key::Tid, Key::Comm]);
+        let off_cpu = profile.off_cpu.filter(|_| keeps_any(&[Key::State, Key::Wait]));
+        move |bucket| Self {
+            event: bucket.event,
+            cpu: if by_cpu { bucket.cpu } else { 0 },
+            task: bucket.task.filter(|_| by_task),
+            data_address: bucket.data_address.filter(|_| by_data),
+            waiting: (off_cpu == Some(bucket.event as usize)).then_some(bucket.stack),
+        }
+    }
+}
+
+impl Ranking<'_> {
+    /// The total of `row`, if the view has totals.
+    pub fn total(&self, row: &Row) -> Option<Count> {
+        Some(self.totals.as_ref()?.get(row).copied().unwrap_or_default())
     }
 }
 
@@ -88,33 +134,35 @@ pub fn rank<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
     // Hashing a row's names is slow, so buckets that must share one are first merged by number.
     let mut merged = HashMap::default();
     let by_frame = view.keeps(Key::Address) || view.keeps(Key::Line);
-    let frames = if by_frame {
+    let frames: Vec<_> = if by_frame {
         (0..profile.frames.len()).collect()
     } else {
         profile.first_equivalent_frames()
     };
-    let by_cpu = view.keeps(Key::Cpu);
-    let by_task = [Key::Pid, Key::Tid, Key::Comm].into_iter().any(|key| view.keeps(key));
-    let by_data = view.keeps(Key::Data);
+    let group = Group::finder(profile, view);
     for (bucket, count) in profile.counts.iter() {
         tallies[bucket.event as usize].0 += count;
         if view.filter.keeps(profile, bucket) {
-            let (cpu, task) = (by_cpu.then_some(bucket.cpu), by_task.then_some(bucket.task));
-            let data = by_data.then_some(bucket.data_address);
-            let numbers = (bucket.event, frames[profile.leaf(bucket)], cpu, task, data);
+            let numbers = (group(bucket), frames[profile.own_frame(bucket)]);
             merged.entry(numbers).or_insert((bucket, Count::default())).1 += count;
         }
     }
-    for (bucket, count) in merged.into_values() {
-        let row = Row::new(profile, view, bucket);
+    for ((_, frame), (bucket, count)) in merged {
+        let row = Row::new(profile, view, bucket, frame);
         *tallies[bucket.event as usize].1.entry(row).or_default() += count;
     }
     let ranking = |number: usize| {
         let (all, rows) = take(&mut tallies[number]);
         let kept = rows.values().copied().sum();
-        let rows = hottest(rows, view.limit);
-        let event = &profile.events[number];
-        Ranking { event, number, all, kept, rows }
+        let totals = view.children.then(|| children::totals(profile, view, number, &frames));
+        let rows = match &totals {
+            Some(totals) => {
+                let with_own = |(row, _)| (row, rows.get(&row).copied().unwrap_or_default());
+                hottest(totals.clone(), view.limit).into_iter().map(with_own).collect()
+            }
+            None => hottest(rows, view.limit),
+        };
+        Ranking { event: &profile.events[number], number, all, kept, rows, totals }
     };
     view.filter.shown_events(profile).into_iter().map(ranking).collect()
 }
@@ -126,7 +174,7 @@ pub fn totals_apart<'p>(profile: &'p Profile, view: &View) -> Vec<Ranking<'p>> {
     };
     let total = |(number, event)| {
         let all = profile.count_of(number);
-        Ranking { event, number, all, kept: Count::default(), rows: Vec::new() }
+        Ranking { event, number, all, kept: Count::default(), rows: Vec::new(), totals: None }
     };
     profile.events.iter().enumerate().filter(is_listed).map(total).collect()
 }

@@ -13,6 +13,7 @@ use std::collections::{BTreeMap, BinaryHeap};
 
 use tprof_profile::Event;
 
+use crate::buckets::Buckets;
 use crate::calls::{CallTree, Recursion, Routine};
 use crate::count::Count;
 use crate::{Direction, Focus, Profile, View};
@@ -74,11 +75,21 @@ type Members = Vec<(usize, Weight)>;
 
 /// A tree for each event, in the events' order.
 pub fn build<'p>(profile: &'p Profile, view: &View, focus: &Focus) -> Vec<Tree<'p>> {
+    build_from(profile, &profile.counts, view, focus)
+}
+
+/// The same of other `counts` than the profile's own.
+pub fn build_from<'p>(
+    profile: &'p Profile,
+    counts: &Buckets,
+    view: &View,
+    focus: &Focus,
+) -> Vec<Tree<'p>> {
     let graph = Graph::new(profile, focus);
     let tree = |(number, event): (u32, _)| {
         let mut weights = vec![Weight::default(); graph.tree.calls.len()];
         let mut all = Count::default();
-        for (bucket, count) in profile.counts.iter().filter(|(it, _)| it.event == number) {
+        for (bucket, count) in counts.iter().filter(|(it, _)| it.event == number) {
             all += count;
             if view.filter.keeps(profile, bucket) {
                 weights[graph.tree.leaf(bucket.stack)].own += count;

@@ -20,11 +20,16 @@ pub struct View {
     pub limit: Option<usize>,
     /// The function whose callers or callees to show.
     pub focus: Option<Focus>,
+    /// Whether each row has a total too: its own samples, and those of all that it has called.
+    pub children: bool,
+    /// Whether the line of inlined code is the one in the function that it was inlined into.
+    pub no_inline: bool,
 }
 
 impl Default for View {
     fn default() -> Self {
-        Self { by: vec![Key::Symbol], filter: Filter::default(), limit: None, focus: None }
+        let (filter, limit, focus, children, no_inline) = Default::default();
+        Self { by: vec![Key::Symbol], filter, limit, focus, children, no_inline }
     }
 }
 
@@ -34,7 +39,7 @@ impl View {
     pub(crate) fn keeps(&self, key: Key) -> bool {
         self.by.contains(&key)
             || match key {
-                Key::Symbol => self.keeps(Key::Address),
+                Key::Symbol => self.keeps(Key::Address) || self.keeps(Key::Wait),
                 Key::Object => self.keeps(Key::Symbol) || self.keeps(Key::Line),
                 Key::Pid | Key::Comm => self.keeps(Key::Task),
                 _ => false,
@@ -51,11 +56,11 @@ impl View {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::IntoStaticStr, VariantArray)]
 #[strum(serialize_all = "lowercase")]
 pub enum Key {
-    /// The function that was running.
+    /// The function that was running, or waiting.
     Symbol,
     /// The instruction's run-time address.
     Address,
-    /// The source line; in inlined code, the innermost.
+    /// The source line; in inlined code, the innermost, unless [`View::no_inline`] is set.
     Line,
     /// The object that holds the code, and the mode that it ran in.
     Object,
@@ -71,6 +76,10 @@ pub enum Key {
     Task,
     /// The address that was accessed, for an event that has one: a page fault.
     Data,
+    /// Whether the task was running, sleeping, uninterruptible or runnable.
+    State,
+    /// The function that was waiting, and the kind of its wait.
+    Wait,
 }
 
 impl Key {

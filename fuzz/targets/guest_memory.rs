@@ -91,6 +91,12 @@ fn records(is_new: bool, addresses: &[Word], damage: Damage) {
     let memory = Memory::new(vec![(made_up::BASE, bytes.clone())], damage);
     let mut reader = Reader::new(layout);
     let task = reader.task(&memory, made_up::BIAS, VirtAddr(made_up::PER_CPU));
+    let (threads, mut found) = (layout.threads(made_up::BIAS).unwrap(), Vec::new());
+    threads.kernel_root(&memory);
+    threads.list(&memory, &mut found);
+    for thread in found.into_iter().filter_map(|it| threads.waiting(&memory, it)) {
+        assert!(threads.has_stood_still(&memory, &thread));
+    }
     let map = reader.perf_map(&memory, made_up::BIAS, VirtAddr(made_up::TASK));
     map.map(|it| it.read(&memory, it.size.wrapping_sub(0x1010), &mut [0; 32]));
     let usual = [made_up::TEXT, made_up::BPF_TEXT, made_up::TEXT, PROGRAM, STACK];

@@ -1,10 +1,10 @@
-//! Names the frames of a vCPU's backtrace.
+//! Names the frames of a vCPU's or a task's backtrace.
 
 use std::fmt;
 
 use tprof_machine::Snapshot;
-use tprof_profile::ObjectKind;
-use tprof_sampler::{Backtrace, BacktraceFrame};
+use tprof_profile::{ObjectKind, WAIT_STATES};
+use tprof_sampler::{Backtrace, BacktraceFrame, TaskList, WaitingTask};
 
 use crate::image::Image;
 use crate::link::RawBacktrace;
@@ -32,6 +32,48 @@ impl VcpuBacktrace {
     ) -> Self {
         let stack = Place::stack(&backtrace, image).iter().map(Place::to_string).collect();
         Self { cpu, snapshot, task: backtrace.task, stack, is_cut: backtrace.is_cut }
+    }
+}
+
+/// The command's tasks that are not running, and every uninterruptible one. Its strings come from
+/// the guest: escape them before showing them.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct WaitingTasks {
+    /// The uninterruptible ones come first.
+    pub tasks: Vec<TaskBacktrace>,
+    /// How many more there are.
+    pub left_out: usize,
+    /// The last lines of the kernel's log, if the built-in init has passed that on.
+    pub log: Vec<String>,
+}
+
+/// Where a task waits.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct TaskBacktrace {
+    /// Its name and thread id.
+    pub task: Option<(String, u32)>,
+    /// `sleeping`, `uninterruptible` or `runnable`.
+    pub state: &'static str,
+    /// How many more tasks of its name are in the same state and place.
+    pub alike: usize,
+    /// Its frames, as in a [`VcpuBacktrace`].
+    pub stack: Vec<String>,
+    /// Whether the stack has more frames that could not be found.
+    pub is_cut: bool,
+}
+
+impl WaitingTasks {
+    pub(crate) fn new(list: TaskList, log: Vec<String>, image: &Image) -> Self {
+        let name = |WaitingTask { state, backtrace, alike }| TaskBacktrace {
+            state: WAIT_STATES[state as usize].trim_matches(['[', ']']),
+            alike,
+            stack: Place::stack(&backtrace, image).iter().map(Place::to_string).collect(),
+            is_cut: backtrace.is_cut,
+            task: backtrace.task,
+        };
+        Self { tasks: list.tasks.into_iter().map(name).collect(), left_out: list.left_out, log }
     }
 }
 

@@ -72,6 +72,7 @@ impl RunHandle {
         if is_immediate {
             self.disconnect();
         } else if why == Interruption::Timeout {
+            self.send(&Order::Tasks);
             self.stop();
         } else if is_first {
             self.shut_down();
@@ -125,9 +126,10 @@ impl RunHandle {
         self.send(&Order::Stop);
     }
 
-    /// Asks where each vCPU is. The guest runs on.
+    /// Asks where each vCPU is, and where a Linux's tasks wait. The guest runs on.
     pub fn ask_for_stacks(&self) {
         self.send(&Order::Backtrace);
+        self.send(&Order::Tasks);
     }
 
     /// Stops sampling if it is on, and else starts it.

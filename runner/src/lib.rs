@@ -33,7 +33,7 @@ mod watcher;
 
 pub use arm_build::{ArmBuildError, find_arm_build};
 pub use attach::{AttachOptions, Attachment};
-pub use backtrace::VcpuBacktrace;
+pub use backtrace::{TaskBacktrace, VcpuBacktrace, WaitingTasks};
 pub use confinement::Confinement;
 pub use error::Error;
 pub use handle::RunHandle;

@@ -1,6 +1,6 @@
 //! How a run ended.
 
-use crate::{VcpuBacktrace, status};
+use crate::{VcpuBacktrace, WaitingTasks, status};
 
 pub(crate) const CLOSED_PIPE: &str = "stopped because the output's pipe was closed";
 
@@ -32,6 +32,8 @@ pub struct Outcome {
     pub console: Vec<String>,
     /// After a crash or a timeout, each vCPU.
     pub cpus: Vec<VcpuBacktrace>,
+    /// After a timeout, where a Linux's tasks waited.
+    pub tasks: Option<WaitingTasks>,
 }
 
 impl Outcome {
@@ -40,8 +42,8 @@ impl Outcome {
     }
 
     pub(crate) fn abrupt(status: u8, reason: impl Into<String>) -> Self {
-        let (console, cpus) = Default::default();
-        Self { status, reason: reason.into(), is_orderly: false, console, cpus }
+        let (console, cpus, tasks) = Default::default();
+        Self { status, reason: reason.into(), is_orderly: false, console, cpus, tasks }
     }
 
     pub(crate) fn interrupted(why: Interruption) -> Self {

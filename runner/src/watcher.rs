@@ -5,7 +5,7 @@ use std::path::Path;
 
 use tprof_profile::Batch;
 
-use crate::{Stream, VcpuBacktrace};
+use crate::{Stream, VcpuBacktrace, WaitingTasks};
 
 /// What a run is doing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -29,6 +29,8 @@ pub enum Update<'a> {
     Stage(Stage),
     /// One vCPU's answer to [`ask_for_stacks`](crate::RunHandle::ask_for_stacks).
     Backtrace(&'a VcpuBacktrace),
+    /// The rest of that answer. It also follows the kernel's first report of a hung task.
+    Tasks(&'a WaitingTasks),
     /// [`ask_for_counters`](crate::RunHandle::ask_for_counters) was called.
     CountersWanted,
     /// The profile goes to this file, because another run is writing the one that was asked for.

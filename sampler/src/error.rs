@@ -36,6 +36,19 @@ pub enum Error {
         /// The function whose name is most like it.
         nearest: String,
     },
+    /// The same, in a kernel that can load modules.
+    #[error(
+        "the kernel has no function {name:?}; did you mean {nearest:?}, or probe:MODULE:{name}?"
+    )]
+    NotInImage {
+        /// As it was written.
+        name: String,
+        /// The function whose name is most like it.
+        nearest: String,
+    },
+    /// No function's name fits a glob.
+    #[error("the kernel has no function that matches {0:?}")]
+    NoMatch(String),
     /// No function has any name.
     #[error("cannot find {0:?}: the kernel has no symbols; give them with --symbols")]
     NoSymbols(String),

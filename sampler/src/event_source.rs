@@ -41,7 +41,8 @@ pub(crate) struct EventSource {
     pub(crate) has_ring: bool,
     /// The period on the timer, if time can stand in for the event.
     pub(crate) timer_period: Option<u64>,
-    /// The period, if the VMM sees each occurrence: an exit, a probe's hit or a step.
+    /// The period, if the VMM sees each occurrence: an exit, a probe's hit or a step. Also
+    /// the time between two rounds of `off-cpu`.
     pub(crate) own_period: Option<u64>,
     /// The instructions that it counts, if it is exact.
     pub(crate) retired: Option<Retired>,
@@ -61,8 +62,10 @@ impl EventSource {
         clock_hz: u64,
         remedy: &str,
     ) -> Result<(Self, Option<String>), Error> {
+        let rate =
+            if event.measure == Measure::OffCpu { settings.off_cpu_rate } else { settings.rate };
         let period = |per_second: u64| match event.period {
-            Period::Scaled(scale) => (per_second / u64::from(settings.rate) / scale).max(1),
+            Period::Scaled(scale) => (per_second / u64::from(rate.max(1)) / scale).max(1),
             Period::Fixed(period) => period.get(),
         };
         let (by_time, by_cycles) = (Some(period(NS_PER_SECOND)), Some(period(clock_hz)));
@@ -74,6 +77,7 @@ impl EventSource {
             Measure::Cycles => (by_cycles, by_time, None),
             Measure::Occurrences => (by_cycles, None, None),
             Measure::WallClock => (None, by_time, None),
+            Measure::OffCpu => (None, None, by_time),
             Measure::Exits | Measure::Probe(_) | Measure::Stepped(_) => (None, None, own),
             Measure::Statistic => (None, None, None),
         };
@@ -133,6 +137,11 @@ impl EventSource {
         }
     }
 
+    /// Whether it is sampled by a thread of its own, and not on the vCPUs.
+    pub(crate) fn is_off_cpu(&self) -> bool {
+        self.event.measure == Measure::OffCpu
+    }
+
     /// KVM's name for the event, if it is one of its statistics.
     pub(crate) fn statistic(&self) -> Option<&str> {
         match self.event.measure {
@@ -165,7 +174,8 @@ impl EventSource {
 
     pub(crate) fn record(&self) -> profile::Event {
         use profile::Source::{Exact, Hardware, Software, Timer};
-        let unit = if self.event.measure == Measure::Time { "ns" } else { "events" };
+        let is_time = matches!(self.event.measure, Measure::Time | Measure::OffCpu);
+        let unit = if is_time { "ns" } else { "events" };
         let (source, period, unit) =
             match (self.counter_in_use(), self.timer_period, self.own_period) {
                 (Some(period), ..) if self.event.counter.is_software() => (Software, period, unit),

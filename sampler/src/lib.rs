@@ -9,7 +9,7 @@
 //! | `event` | Parses event names. |
 //! | `settings` | What a run is to sample. |
 //! | `event_source` | Chooses the counter or timer for each event. |
-//! | `source` | Stops a vCPU when a sample is due. Only `source::vmm` knows our VMM. |
+//! | `source` | Stops a vCPU when a sample is due, or lists the threads that wait. Only `source::vmm` knows our VMM. |
 //! | `capture` | Reads the task and the stack of any [`Vcpu`]. |
 //! | `ring` | Carries samples off the vCPU's thread. |
 //! | `drain` | Turns them into batches. |
@@ -28,13 +28,13 @@ mod source;
 
 pub use capture::{
     Architecture, Arm64, Arm64Register, Backtrace, BacktraceFrame, Capturer, Description, Guest,
-    GuestMemory, Vcpu, X86_64, X86Register,
+    GuestMemory, TaskList, Vcpu, WaitingTask, X86_64, X86Register,
 };
 pub use drain::Output;
 pub use error::Error;
 pub use event::{Catalog, Event, Listed, MAX_EVENTS, MAX_PERIOD};
 pub use event_source::check_host_pmu;
-pub use settings::{DEFAULT_RATE, MAX_RATE, Settings, Trigger};
+pub use settings::{DEFAULT_OFF_CPU_RATE, DEFAULT_RATE, MAX_RATE, Settings, Trigger};
 pub use source::attach::{
     AttachError, AttachedOutput, AttachedSampler, Detachment, KernelFiles, Method, Target, Vm,
 };

@@ -79,6 +79,7 @@ fn qemu_is_sampled_by_both_methods() {
         begin nobody forbidden web --method bpf; end forbidden
         tprof-vmm count --attach web --duration 0.5 -e cycles,cycles:u -o counts.json
         tprof-vmm top --attach web --duration 1.5 >top
+        guest 'sleep 1000 &'; tprof-vmm attach web --duration 1 -e off-cpu -o waiting
         attach_often 2
 
         guest 'killall dd; while :; do dd if=/dev/vda of=/dev/null iflag=direct; done 2>/dev/null &'
@@ -115,6 +116,8 @@ fn qemu_is_sampled_by_both_methods() {
     assert!(all > 0.0 && user < all / 2.0, "{counts:#}");
     assert_has(&dir.read("top"), "read_zero");
     assert_unharmed(&dir, 2);
+    dir.sh("cp waiting tprof.out");
+    Stacks::of(&dir, "").assert_path(&["sleep;", ";do_syscall_64_[k];", ";do_nanosleep_[k];"]);
 
     for name in ["events", "host"] {
         let printed = choose(&dir, name);

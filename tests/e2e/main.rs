@@ -49,6 +49,7 @@ mod tracers;
 mod trouble;
 mod tty;
 mod verdicts;
+mod waiting;
 mod weights;
 
 fn main() {
@@ -93,6 +94,7 @@ fn main() {
         trouble::tests,
         shutdown::tests,
         disk::tests,
+        waiting::tests,
         sharing::tests,
         shipped::tests,
         stacks::tests,

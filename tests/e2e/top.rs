@@ -119,7 +119,13 @@ impl Session {
         self.child.wait().unwrap().code()
     }
 
-    fn wrote(&self, text: &str) -> bool {
+    pub fn wait_until_written(&mut self, text: &str) {
+        while !self.wrote(text) {
+            assert!(self.read(), "{}", self.text());
+        }
+    }
+
+    pub fn wrote(&self, text: &str) -> bool {
         String::from_utf8_lossy(&self.bytes).contains(text)
     }
 }

@@ -44,6 +44,9 @@ pub struct Args {
     /// .callgrind for callgrind)
     #[arg(short, long, value_name = "OUT")]
     output: Option<PathBuf>,
+    /// Give each row a total too: its own samples and those of all that it has called
+    #[arg(long, conflicts_with = "tree", help_heading = "Rows")]
+    children: bool,
     #[command(flatten)]
     tree: TreeArgs,
     #[command(flatten)]
@@ -83,13 +86,18 @@ pub fn run(mut args: Args) -> Result<()> {
             || args.tree.focus().is_none(),
         "only the table and json show a tree; leave out --callers and --callees"
     );
+    ensure!(
+        !args.children || matches!(format, Format::Table | Format::Json | Format::Csv),
+        "{} output has whole stacks, not rows; leave out --children",
+        format.name()
+    );
     args.check_export(format)?;
     check_output(args.output.as_deref(), &[&args.file], &args.symbols)?;
 
     // The output is not touched until every input has proved good.
     let mut profile =
         args.open(format).with_context(|| format!("cannot read {}", printable_path(&args.file)))?;
-    let view = View { focus: args.tree.focus(), ..args.view.view() };
+    let view = View { focus: args.tree.focus(), children: args.children, ..args.view.view() };
     let damage = profile.damage();
     let mut report = || {
         profile.check_events(&view.filter.events)?;
@@ -126,8 +134,8 @@ fn perf_symbol_files(profile: &Profile) -> PerfSymbolFiles {
 
 /// Writes the hottest symbols of a profile.
 pub fn print_top(profile: &Profile, out: &mut dyn Write) -> Result<()> {
-    let view = View { limit: Some(TOP_ROWS), ..View::default() };
-    ignore_broken_pipe(Format::Table.write(profile, &view, out)).context("cannot write the report")
+    ignore_broken_pipe(Format::write_summary(profile, TOP_ROWS, out))
+        .context("cannot write the report")
 }
 
 impl Args {

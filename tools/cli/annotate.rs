@@ -13,6 +13,7 @@ use crate::terminal::wants_colour;
 const EXAMPLES: &str = "\
 Examples:
   tprof-vmm annotate read_zero                      from the last profile
+  tprof-vmm annotate --hot                          the hottest code of all
   tprof-vmm annotate read_zero --symbols vmlinux    with source lines";
 
 /// The arguments of `annotate`.
@@ -20,10 +21,14 @@ Examples:
 #[command(after_help = EXAMPLES)]
 pub struct Args {
     /// The function, as `analyze` names it
-    symbol: String,
+    #[arg(required_unless_present = "hot")]
+    symbol: Option<String>,
     /// The profile
     #[arg(default_value = "tprof.out")]
     file: PathBuf,
+    /// List only the hot instructions; without SYMBOL, those of the hottest function
+    #[arg(long)]
+    hot: bool,
     /// Add names and lines from a vmlinux, a program, a System.map, nm or kallsyms text, or a
     /// folder of them
     #[arg(long, aliases = ["vmlinux", "kallsyms"], value_name = "PATH")]
@@ -46,7 +51,12 @@ pub fn run(args: Args) -> Result<()> {
 
 fn list(profile: &mut Profile, args: &Args) -> Result<()> {
     profile.add_symbols(&args.symbols)?;
-    let mut annotation = Annotation::new(profile, &args.symbol, &args.symbols)?;
+    let symbol = args.symbol.as_deref().or_else(|| Annotation::hottest_function(profile));
+    let symbol = symbol.context("the profile has no samples in a function that has a name")?;
+    let mut annotation = Annotation::new(profile, symbol, &args.symbols)?;
+    if args.hot {
+        annotation.keep_only_hot();
+    }
     for folder in &args.source_dir {
         let context = || format!("cannot read source in {}", printable_path(folder));
         annotation.add_source_folder(folder).with_context(context)?;

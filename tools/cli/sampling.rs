@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use tprof_runner::{Recording, When};
-use tprof_sampler::{DEFAULT_RATE, Event, MAX_RATE, Settings};
+use tprof_sampler::{DEFAULT_OFF_CPU_RATE, DEFAULT_RATE, Event, MAX_RATE, Settings};
 
 use crate::perf_habits::CallGraphParser;
 
@@ -18,10 +18,13 @@ pub struct SamplingArgs {
         default_value = "cycles"
     )]
     events: Vec<String>,
-    /// The samples per second that the default period aims at
-    #[arg(short = 'F', long = "freq", value_name = "HZ", default_value_t = DEFAULT_RATE)]
+    /// The samples per second that the default period aims at [default: 997, and 99 for off-cpu]
+    #[arg(short = 'F', long = "freq", value_name = "HZ")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_RATE.into()))]
-    rate: u32,
+    rate: Option<u32>,
+    /// With off-cpu, keep the kernel's threads that wait for work, and the built-in init
+    #[arg(long)]
+    idle_threads: bool,
     /// Whether to record each sample's callers
     #[arg(long, value_parser = CallGraphParser, value_name = "HOW", default_value = "auto")]
     call_graph: CallGraph,
@@ -69,7 +72,10 @@ pub enum CallGraph {
 impl SamplingArgs {
     /// The recording that these ask for, to no file.
     pub fn recording(&self) -> Result<Recording> {
-        let mut recording = self.window.recording(&self.events, self.rate)?;
+        let mut recording =
+            self.window.recording(&self.events, self.rate.unwrap_or(DEFAULT_RATE))?;
+        recording.settings.off_cpu_rate = self.rate.unwrap_or(DEFAULT_OFF_CPU_RATE);
+        recording.settings.idle_threads = self.idle_threads;
         recording.settings.call_graph = self.call_graph == CallGraph::Auto;
         recording.settings.flat = self.call_graph == CallGraph::Flat;
         recording.uses_debuginfod = true;

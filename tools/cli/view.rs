@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use tprof_analyzer::{Filter, Format, Key, Merge, TimeRange, View};
+use tprof_profile::OFF_CPU;
 
 use crate::perf_habits::{self, SortKey};
 use crate::values::one_of;
@@ -42,6 +43,9 @@ struct RowArgs {
     /// Merge the addresses of each symbol
     #[arg(short = 's')]
     merge_addresses: bool,
+    /// With --by line, give inlined code the line of the function that it was inlined into
+    #[arg(long)]
+    no_inline: bool,
     /// Show only the first N rows, stacks or branches
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
@@ -73,9 +77,14 @@ struct FilterArgs {
 impl ViewArgs {
     pub fn view(&self) -> View {
         let FilterArgs { kernel_only, pid, ref comm, cpu, ref event, .. } = self.filter;
-        let filter = Filter { kernel_only, pid, comm: comm.clone(), cpu, events: event.clone() };
+        let mut filter =
+            Filter { kernel_only, pid, comm: comm.clone(), cpu, events: event.clone() };
         let by = self.keys().unwrap_or(View::default().by);
-        View { by, filter, limit: self.rows.limit, focus: None }
+        if by.contains(&Key::Wait) && filter.events.is_empty() {
+            filter.events.push(OFF_CPU.to_owned());
+        }
+        let RowArgs { limit, no_inline, .. } = self.rows;
+        View { by, filter, limit, no_inline, ..View::default() }
     }
 
     pub fn time(&self) -> Option<TimeRange> {
@@ -102,6 +111,10 @@ impl ViewArgs {
     /// Refuses what `format` would ignore.
     pub fn check(&self, format: Format) -> Result<()> {
         let name = format.name();
+        ensure!(
+            !self.rows.no_inline || self.view().by.contains(&Key::Line),
+            "--no-inline chooses among source lines; add --by line"
+        );
         ensure!(
             !matches!(format, Format::Folded | Format::Svg) || self.keys().is_none(),
             "{name} output has whole stacks, not rows; leave out --by and -CLPs"

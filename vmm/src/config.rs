@@ -154,6 +154,8 @@ pub struct Config {
     /// Whether an [`Observer`](crate::Observer) may ask for steps or breakpoints. An x86 guest
     /// then gets only the CPU features that those are right under, as it does with a PMU model.
     pub is_instrumented: bool,
+    /// Whether one will ask for steps. The vCPUs then serve the disks themselves.
+    pub is_stepped: bool,
     /// Whether exact counting on x86 may run instructions outside KVM. The host's PMU does not
     /// count those. And a hardware KVM must have nested paging, or it would miss their writes to
     /// page tables.
@@ -189,6 +191,7 @@ impl Config {
             exits_on_efer_read: false,
             has_polled_console: true,
             is_instrumented: true,
+            is_stepped: false,
             interprets: true,
             transport: Transport::default(),
             disks,

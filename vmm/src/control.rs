@@ -75,8 +75,8 @@ impl Shared {
     /// The first reason given is the one that counts.
     pub(crate) fn stop(&self, why: Stop) {
         if self.stop.set(why).is_ok() {
-            self.devices.stop.set();
             self.pause_gate.kick_all(Kick::CONTROL);
+            self.devices.queues.iter().for_each(|it| it.stop());
             self.stopped.write(1).expect("one write cannot overflow an eventfd");
         }
     }

@@ -132,6 +132,22 @@ impl Machine {
         let ends: Result<(Vec<_>, Vec<_>), Error> = thread::scope(|scope| {
             let mut closed = Some(gate.write());
             let (setting_up, all_set_up) = mpsc::channel::<()>();
+            let _stop = StopOnDrop(shared);
+            let mut workers = Vec::new();
+            for (index, queues) in shared.devices.queues.iter().enumerate() {
+                for _ in 0..queues.workers() {
+                    let setting_up = setting_up.clone();
+                    let work = move || {
+                        let _stop = StopOnDrop(shared);
+                        confine(Filter::Disk)?;
+                        drop(setting_up);
+                        serve_disk(shared, index);
+                        Ok::<_, Error>(())
+                    };
+                    let thread = thread::Builder::new().name(format!("disk{index}"));
+                    workers.push(thread.spawn_scoped(scope, work).doing("start a disk's thread")?);
+                }
+            }
             let spawn = move |(index, fd)| {
                 let setting_up = setting_up.clone();
                 thread::Builder::new().name(format!("vcpu{index}")).spawn_scoped(scope, move || {
@@ -150,7 +166,6 @@ impl Machine {
                     vcpu.run(observer)
                 })
             };
-            let _stop = StopOnDrop(shared);
             let threads: io::Result<Vec<_>> = (0..=u8::MAX).zip(self.vcpus).map(spawn).collect();
             let threads = threads.doing("start a vCPU's thread")?;
             event_loop::run(shared, client, || {
@@ -159,8 +174,8 @@ impl Machine {
                 closed = None;
                 Ok(())
             })?;
-            let joined = threads.into_iter().map(|thread| thread.join());
-            joined.map(|it| it.unwrap_or_else(|panic| panic::resume_unwind(panic))).collect()
+            workers.into_iter().try_for_each(join)?;
+            threads.into_iter().map(join).collect()
         });
         shared.devices.console.flush(client);
         let (cpus, pmu) = ends?;
@@ -168,6 +183,18 @@ impl Machine {
         let disk_failure = DiskFailure::among(&shared.devices.disks);
         Ok(Ending { stop, cpus, pmu: pmu.into_iter().flatten().collect(), disk_failure })
     }
+}
+
+fn serve_disk(shared: &Shared, index: usize) {
+    let devices = &shared.devices;
+    devices.queues[index].work(|| match DiskFailure::among(&devices.disks) {
+        Some(_) => shared.stop(Stop::Asked),
+        None => devices.raise(index),
+    });
+}
+
+fn join<T>(thread: thread::ScopedJoinHandle<'_, T>) -> T {
+    thread.join().unwrap_or_else(|panic| panic::resume_unwind(panic))
 }
 
 /// However one of the machine's threads ends, the others must not run on.

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use tprof_profile::{Apart, Event, Source};
+use tprof_profile::{Apart, Event, OFF_CPU, Source};
 use unicode_width::UnicodeWidthStr;
 
 use super::code::{FunctionCode, Origin};
@@ -19,6 +19,10 @@ use crate::{Profile, View, notices, printable};
 /// A line's style, by the least percentage of the function's samples that it needs.
 const HEAT: [(f64, Style); 2] =
     [(5.0, AnsiColor::Red.on_default().bold()), (0.5, AnsiColor::Green.on_default())];
+/// A listing of hot code has the instructions with this percentage, or else the hottest, and this
+/// many before and after each.
+const HOT_PERCENT: f64 = 2.0;
+const CONTEXT: usize = 3;
 /// Source lines start after this much room for the instruction.
 const INSTRUCTION_WIDTH: usize = 36;
 const EMULATED: &str = "emulated: samples land only at the start of a translated block";
@@ -37,7 +41,8 @@ pub fn write(annotation: &Annotation, colour: bool, out: &mut impl Write) -> io:
         let source = SourceText::read(profile, function, &annotation.folders);
         lines.extend(source.notes.iter().map(|note| ("note", note.clone())));
         write_lines(&lines, out)?;
-        write_rows(profile, function, &disassembler.rows(function, code), &source, colour, out)?;
+        let rows = disassembler.rows(function, code);
+        write_rows(annotation, function, &rows, &source, colour, out)?;
     }
     if annotation.left_out > 0 {
         let more = counted(annotation.left_out as u64, "more function");
@@ -75,14 +80,17 @@ fn heading(
 }
 
 /// Each event's number, and the function's samples of it. One that is counted [`Apart`] is left
-/// out where it has none.
+/// out where it has none, and so is `off-cpu`.
 fn shown_events<'p>(
     profile: &'p Profile,
     function: &Function,
 ) -> impl Iterator<Item = (usize, &'p Event, Count)> {
     let all = profile.events.iter().enumerate();
-    all.map(|(number, event)| (number, event, function.samples_of(number)))
-        .filter(|(_, event, samples)| Apart::of(&event.name).is_none() || !samples.is_empty())
+    all.map(|(number, event)| (number, event, function.samples_of(number))).filter(
+        |(_, event, samples)| {
+            Apart::of(&event.name).is_none() && event.name != OFF_CPU || !samples.is_empty()
+        },
+    )
 }
 
 fn code_origin(code: &FunctionCode) -> String {
@@ -99,7 +107,7 @@ fn code_origin(code: &FunctionCode) -> String {
 }
 
 fn write_rows(
-    profile: &Profile,
+    &Annotation { profile, is_hot_only, .. }: &Annotation,
     function: &Function,
     rows: &[Row],
     source: &SourceText,
@@ -115,14 +123,33 @@ fn write_rows(
     }
     writeln!(out, "offset  instruction")?;
 
+    let share = |row: &Row, (event, total): (usize, Count)| {
+        let count = function.samples.get(&row.offsets.start)?[event];
+        (!count.is_empty()).then(|| count.percent_of(total))
+    };
+    let heat_of = |row| {
+        let shares = columns.iter().filter_map(|&(event, _, total)| share(row, (event, total)));
+        shares.fold(0.0, f64::max)
+    };
+    let heats: Vec<f64> = rows.iter().map(heat_of).collect();
+    let least = heats.iter().copied().fold(0.0, f64::max).min(HOT_PERCENT);
+    let is_shown = |index: usize| {
+        let mut near = heats.iter().take(index + CONTEXT + 1).skip(index.saturating_sub(CONTEXT));
+        !is_hot_only || near.any(|&heat| heat >= least)
+    };
+
     let mut last_place = None;
-    for Row { offsets, text } in rows {
-        let (mut line, mut hottest) = (String::new(), 0.0_f64);
-        let samples = function.samples.get(&offsets.start);
+    for (index, row @ Row { offsets, text }) in rows.iter().enumerate() {
+        if !is_shown(index) {
+            if index == 0 || is_shown(index - 1) {
+                writeln!(out, "   ...")?;
+            }
+            last_place = None;
+            continue;
+        }
+        let (mut line, hottest) = (String::new(), heats[index]);
         for &(event, width, total) in &columns {
-            let count = samples.map(|it| it[event]).filter(|it| !it.is_empty());
-            let share = count.map(|it| it.percent_of(total));
-            hottest = hottest.max(share.unwrap_or_default());
+            let share = share(row, (event, total));
             let cell = share.map(|it| format!("{it:.1}%")).unwrap_or_default();
             line += &format!("{cell:>width$}  ");
         }

@@ -60,6 +60,7 @@ pub struct Annotation<'p> {
     functions: Vec<(Function<'p>, FunctionCode)>,
     left_out: usize,
     folders: SourceFolders,
+    is_hot_only: bool,
 }
 
 /// A function that has samples of its own.
@@ -108,12 +109,31 @@ impl<'p> Annotation<'p> {
         let functions: Vec<_> =
             functions.into_iter().take(MAX_FUNCTIONS).map_while(with_code).collect();
         let left_out = found - functions.len();
-        let mut annotation = Self { profile, functions, left_out, folders: SourceFolders::new() };
+        let folders = SourceFolders::new();
+        let mut annotation = Self { profile, functions, left_out, folders, is_hot_only: false };
         annotation.fill_from(symbol_files)?;
         match annotation.functions.iter().all(|(_, code)| code.is_empty()) {
             true => Err(AnnotateError::NoCode(printable(name).into())),
             false => Ok(annotation),
         }
+    }
+
+    /// The name of the function that has the most samples of its own, of the first event that has
+    /// any in a function.
+    pub fn hottest_function(profile: &Profile) -> Option<&str> {
+        let mut counts = BTreeMap::<_, Count>::new();
+        for (bucket, count) in profile.counts.iter() {
+            if let Some(symbol) = profile.symbol(profile.leaf(bucket)) {
+                *counts.entry((bucket.event, symbol.name.as_str())).or_default() += count;
+            }
+        }
+        let hottest = counts.into_iter().min_by_key(|&((event, _), count)| (event, Reverse(count)));
+        hottest.map(|((_, name), _)| name)
+    }
+
+    /// Leaves out all but the hot instructions, and a few around each.
+    pub fn keep_only_hot(&mut self) {
+        self.is_hot_only = true;
     }
 
     /// Lets source be read under `folder`, as it is under the working directory, and seeks a tree

@@ -1,25 +1,39 @@
 //! The rows for spreadsheets and data frames: a record for each row of each event, with the same
-//! columns whatever the view, and then one for data addresses if it has them.
+//! columns whatever the view, and then one for each further key that it has.
 
 use std::io::{self, Write};
 
 use super::mode_name;
-use crate::rows::{self, Row};
+use crate::count::Count;
+use crate::rows::{self, Ranking, Row};
 use crate::text::spreadsheet_cell;
 use crate::{Key, Profile, View};
 
 const ROW_TITLES: [&str; 10] =
     ["symbol", "object", "mode", "address", "file", "line", "cpu", "pid", "tid", "comm"];
+const FURTHER_KEYS: [Key; 3] = [Key::Data, Key::State, Key::Wait];
 
 pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result<()> {
     let rankings = rows::rank(profile, view);
-    let records = rankings.iter().flat_map(|ranking| {
-        ranking.rows.iter().map(|(row, count)| {
-            let share = format!("{:.4}", count.percent_of(ranking.all));
-            ([spreadsheet_cell(&ranking.event.name), count.samples.to_string(), share], row)
-        })
+    let rows =
+        || rankings.iter().flat_map(|it| it.rows.iter().map(move |(row, own)| (it, row, *own)));
+    let event = |ranking: &Ranking| spreadsheet_cell(&ranking.event.name);
+    let figures = |ranking: &Ranking, count: Count| {
+        [count.samples.to_string(), format!("{:.4}", count.percent_of(ranking.all))]
+    };
+    if !view.children {
+        let records = rows().map(|(ranking, row, own)| {
+            let [samples, percent] = figures(ranking, own);
+            ([event(ranking), samples, percent], row)
+        });
+        return write_records(["event", "samples", "percent"], records, view, out);
+    }
+    let records = rows().map(|(ranking, row, own)| {
+        let [samples, percent] = figures(ranking, own);
+        let [total, total_percent] = figures(ranking, ranking.total(row).unwrap_or_default());
+        ([event(ranking), samples, percent, total, total_percent], row)
     });
-    write_records(["event", "samples", "percent"], records, view, out)
+    write_records(["event", "samples", "percent", "total", "total_percent"], records, view, out)
 }
 
 /// Writes records that start with columns of these `titles`, and go on with those of their row.
@@ -30,12 +44,17 @@ pub fn write_records<'p, const N: usize>(
     out: &mut impl Write,
 ) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);
-    let data = view.keeps(Key::Data).then_some(Key::Data.name());
-    writer.write_record(titles.iter().chain(&ROW_TITLES).chain(&data)).map_err(io_error)?;
+    let keys: Vec<_> = FURTHER_KEYS.into_iter().filter(|&key| view.keeps(key)).collect();
+    let titles = titles.into_iter().chain(ROW_TITLES).chain(keys.iter().map(|key| key.name()));
+    writer.write_record(titles).map_err(io_error)?;
     for (figures, row) in records {
-        let cells = cells(row).map(Option::unwrap_or_default);
-        let data = data.map(|_| row.data.map(|it| format!("{it:#x}")).unwrap_or_default());
-        writer.write_record(figures.iter().chain(&cells).chain(&data)).map_err(io_error)?;
+        let further = keys.iter().map(|key| match key {
+            Key::State => row.state.map(str::to_owned),
+            Key::Wait => row.wait.map(str::to_owned),
+            _ => row.data.map(|it| format!("{it:#x}")),
+        });
+        let cells = cells(row).into_iter().chain(further).map(Option::unwrap_or_default);
+        writer.write_record(figures.into_iter().chain(cells)).map_err(io_error)?;
     }
     writer.flush()
 }

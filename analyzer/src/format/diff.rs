@@ -139,7 +139,7 @@ impl Comparison<'_> {
         let Some(event) = self.events.first() else { return svg::write_empty(out) };
         let mut flame = Flame::new();
         for (side, (profile, ranking)) in self.profiles.iter().zip(&event.rankings).enumerate() {
-            flame.add(side, (profile, ranking.number), &self.view.filter, original)?;
+            flame.add(side, (profile, ranking.number), &self.view.filter, original, |it| it)?;
         }
         let [old_weight, new_weight] = event.total.weights;
         let lines = flame.lines().into_iter().map(|(path, [old, new])| {

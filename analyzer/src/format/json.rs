@@ -98,6 +98,8 @@ struct Row<'p> {
     samples: u64,
     periods: u64,
     percent: f64,
+    total: Option<u64>,
+    total_percent: Option<f64>,
     #[serde(flatten)]
     keys: Keys<'p>,
 }
@@ -116,6 +118,8 @@ pub struct Keys<'p> {
     tid: Option<u32>,
     comm: Option<&'p str>,
     data: Option<String>,
+    state: Option<&'static str>,
+    wait: Option<&'static str>,
 }
 
 #[derive(Serialize)]
@@ -197,6 +201,8 @@ fn rows_of<'p>(ranking: &Ranking<'p>) -> impl Iterator<Item = Row<'p>> {
         samples: count.samples,
         periods: count.periods,
         percent: count.percent_of(ranking.all),
+        total: ranking.total(&row).map(|total| total.samples),
+        total_percent: ranking.total(&row).map(|total| total.percent_of(ranking.all)),
         keys: Keys::new(row),
     })
 }
@@ -215,6 +221,8 @@ impl<'p> Keys<'p> {
             tid: row.tid,
             comm: row.comm,
             data: row.data.map(|address| format!("{address:#x}")),
+            state: row.state,
+            wait: row.wait,
         }
     }
 }

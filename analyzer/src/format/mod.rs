@@ -17,7 +17,7 @@ mod pprof;
 mod svg;
 mod table;
 mod task_counts;
-mod tree;
+pub(crate) mod tree;
 mod verdict;
 
 pub use counts::Counts;
@@ -107,6 +107,13 @@ impl Format {
             _ if path.file_name()?.to_str()?.starts_with("callgrind.out") => Some(Self::Callgrind),
             _ => None,
         }
+    }
+
+    /// Writes the table that follows a recording: the hottest `rows` symbols, and then as many waits.
+    pub fn write_summary(profile: &Profile, rows: usize, out: &mut dyn Write) -> io::Result<()> {
+        let mut out = BufWriter::new(out);
+        table::write_summary(profile, rows, &mut out)?;
+        out.flush()
     }
 
     /// Writes this view of `profile`. `out` need not be buffered.

@@ -6,8 +6,9 @@ use std::io::{self, Write};
 use std::slice::from_ref;
 
 use foldhash::HashMap;
+use tprof_profile::OFF_CPU;
 
-use super::numbers::{counted, grouped, percent};
+use super::numbers::{counted, duration, grouped, percent};
 use super::{grid, heading, mode_name, tree};
 use crate::count::Count;
 use crate::exact::{self, Cost, counts_every_event, is_stepped};
@@ -15,11 +16,13 @@ use crate::rows::{self, Ranking, Row};
 use crate::{Focus, Key, Profile, View, notices, printable, trees};
 
 /// The order of the columns, whichever order the view names them in.
-const KEYS: [Key; 9] = [
+const KEYS: [Key; 11] = [
     Key::Cpu,
     Key::Pid,
     Key::Tid,
     Key::Comm,
+    Key::State,
+    Key::Wait,
     Key::Data,
     Key::Address,
     Key::Line,
@@ -47,6 +50,23 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
         None => write_rows(&rankings, view, out),
     }?;
     write_filtered(&rankings, out)
+}
+
+/// In one table, the functions that wait would all rank below those that run.
+pub fn write_summary(profile: &Profile, rows: usize, out: &mut impl Write) -> io::Result<()> {
+    let all = View { limit: Some(rows), ..View::default() };
+    if profile.off_cpu.is_none() || profile.counts.is_empty() {
+        return write(profile, &all, out);
+    }
+    let rankings = rows::rank(profile, &View::default());
+    heading::write(profile, rankings.iter(), &notices(profile, &all), out)?;
+    let running: Vec<_> = rankings.into_iter().filter(|it| it.event.name != OFF_CPU).collect();
+    if !running.is_empty() {
+        write_rows(&running, &all, out)?;
+    }
+    let mut waits = View { by: vec![Key::Wait], ..View::default() };
+    waits.filter.events.push(OFF_CPU.to_owned());
+    write_rows(&rows::rank(profile, &waits), &View { limit: Some(rows), ..waits }, out)
 }
 
 fn why_empty(profile: &Profile) -> &'static str {
@@ -116,17 +136,20 @@ fn write_rows(rankings: &[Ranking], view: &View, out: &mut impl Write) -> io::Re
     let rows = side_by_side(rankings);
     let (shown, hidden) = view.split(&rows);
     let titles = rankings.iter().flat_map(|ranking| {
-        let share = if rankings.len() == 1 { "share" } else { &ranking.event.name };
+        let name = printable(&ranking.event.name);
+        let (total, share) = match (rankings.len(), view.children) {
+            (1, true) => (Some("total".to_owned()), "own".to_owned()),
+            (1, false) => (None, "share".to_owned()),
+            (_, true) => (Some(format!("{name} total")), "own".to_owned()),
+            (_, false) => (None, name.into_owned()),
+        };
         let count = if counts_every_event(ranking.event) { "count" } else { "samples" };
-        [printable(share).into_owned(), count.to_owned()]
+        let time = (ranking.event.name == OFF_CPU).then(|| "time".to_owned());
+        total.into_iter().chain([share, count.to_owned()]).chain(time)
     });
     let lines = || {
         shown.iter().map(|(row, counts)| {
-            let cells =
-                counts.iter().zip(rankings).flat_map(|(count, ranking)| match count.samples {
-                    0 => ["-", "-"].map(String::from),
-                    samples => [format!("{:.2}%", count.percent_of(ranking.all)), grouped(samples)],
-                });
+            let cells = counts.iter().zip(rankings).flat_map(|(&it, ranking)| figures(it, ranking));
             (cells.collect(), row)
         })
     };
@@ -135,20 +158,42 @@ fn write_rows(rankings: &[Ranking], view: &View, out: &mut impl Write) -> io::Re
         write_grid(&titles.collect::<Vec<_>>(), lines, view, out)?;
     }
     if !hidden.is_empty() {
-        let samples = |event: usize| hidden.iter().map(|(_, samples)| samples[event]).sum();
+        let samples = |event: usize| hidden.iter().map(|(_, samples)| samples[event].own).sum();
         let rows = counted(hidden.len() as u64, "more row");
-        writeln!(out, "... and {rows} with {}", amounts(rankings, samples))?;
+        match amounts(rankings, samples) {
+            own if own.is_empty() => writeln!(out, "... and {rows}"),
+            own => writeln!(out, "... and {rows} with {own}"),
+        }?;
     }
     Ok(())
 }
 
+/// A row's samples of one event.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+struct Samples {
+    /// Empty unless the view has totals.
+    total: Count,
+    own: Count,
+}
+
+/// The total's share if there is one, the own share and count, and for `off-cpu` the time.
+fn figures(Samples { total, own }: Samples, ranking: &Ranking) -> impl Iterator<Item = String> {
+    let unless_empty = |count: Count, text| if count.is_empty() { "-".to_owned() } else { text };
+    let share =
+        |count: Count| unless_empty(count, format!("{:.2}%", count.percent_of(ranking.all)));
+    let time = || unless_empty(own, duration(own.periods.saturating_mul(ranking.event.period)));
+    let first = ranking.totals.as_ref().map(|_| share(total));
+    let last = (ranking.event.name == OFF_CPU).then(time);
+    first.into_iter().chain([share(own), unless_empty(own, grouped(own.samples))]).chain(last)
+}
+
 /// Each row with its samples of every event, ranked by the first event, then by the next.
-fn side_by_side<'p>(rankings: &[Ranking<'p>]) -> Vec<(Row<'p>, Vec<Count>)> {
+fn side_by_side<'p>(rankings: &[Ranking<'p>]) -> Vec<(Row<'p>, Vec<Samples>)> {
     let mut rows = HashMap::default();
     for (event, ranking) in rankings.iter().enumerate() {
-        for &(row, samples) in &ranking.rows {
-            rows.entry(row).or_insert_with(|| vec![Count::default(); rankings.len()])[event] =
-                samples;
+        for &(row, own) in &ranking.rows {
+            rows.entry(row).or_insert_with(|| vec![Samples::default(); rankings.len()])[event] =
+                Samples { total: ranking.total(&row).unwrap_or_default(), own };
         }
     }
     let mut rows = Vec::from_iter(rows);
@@ -252,6 +297,8 @@ fn cell(key: Key, row: &Row) -> Option<String> {
             Some(line) => format!("{}:{line}", text(file)),
             None => text(file),
         }),
+        Key::State => row.state.map(text),
+        Key::Wait => row.wait.map(text),
         Key::Task => None,
     }
 }

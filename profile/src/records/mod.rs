@@ -191,6 +191,11 @@ pub enum Source {
 /// The label of a frame that stands for callers which could not be told.
 pub const GAP: &str = "[gap]";
 
+/// The event whose samples are of threads that are not running.
+pub const OFF_CPU: &str = "off-cpu";
+/// The labels of the innermost frame of such a sample, which says why the thread waits.
+pub const WAIT_STATES: [&str; 3] = ["[sleeping]", "[uninterruptible]", "[runnable]"];
+
 /// A body of code with its own symbols.
 #[derive(Clone, PartialEq, Message)]
 #[non_exhaustive]
@@ -266,7 +271,7 @@ pub struct Symbol {
     pub name: String,
 }
 
-/// A guest thread under one name. Of a kernel other than Linux only the address space is known:
+/// A guest thread under one name. Of a bare-metal kernel only the address space is known:
 /// `pid` and `tid` are the page number of its root table, and `comm` is empty.
 #[derive(Clone, PartialEq, Eq, Hash, Message)]
 #[non_exhaustive]
@@ -337,7 +342,7 @@ pub struct Sample {
     /// Nanoseconds since the guest's first instruction, or since we attached to it.
     #[prost(uint64, tag = "1")]
     pub time_ns: u64,
-    /// The vCPU.
+    /// The vCPU. For [`OFF_CPU`], the one that the thread last had, or waits for.
     #[prost(uint32, tag = "2")]
     pub cpu: u32,
     /// The event.

@@ -7,8 +7,8 @@ use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 use parking_lot::Mutex;
 use tprof_guest_images::protocol::{AGAIN, CLOSED, Request};
-use tprof_machine::Handle;
-use tprof_sampler::Sampler;
+use tprof_machine::{Cpu, Handle};
+use tprof_sampler::{Sampler, TaskList};
 use tprof_sys::monotonic_ns;
 
 use super::fuse::FuseRelay;
@@ -29,6 +29,9 @@ pub(super) struct Client {
     pub(super) reporter: Arc<Reporter>,
     /// How often the vCPUs have been asked for their stacks.
     pub(super) stack_requests: AtomicU32,
+    /// How often they have been asked for the waiting tasks, and how often one has answered.
+    pub(super) task_requests: AtomicU32,
+    tasks_listed: Mutex<u32>,
     /// When the machine was ready to run.
     pub(super) started_ns: u64,
     init: Init,
@@ -58,12 +61,14 @@ impl Client {
         fuse: Arc<FuseRelay>,
         reporter: &Arc<Reporter>,
     ) -> Self {
-        let (stack_requests, command) = Default::default();
+        let (stack_requests, task_requests, tasks_listed, command) = Default::default();
         Self {
             sampler,
             guest_info,
             reporter: Arc::clone(reporter),
             stack_requests,
+            task_requests,
+            tasks_listed,
             started_ns: monotonic_ns(),
             init,
             machine,
@@ -97,6 +102,10 @@ impl Client {
                 self.stack_requests.fetch_add(1, SeqCst);
                 self.machine.kick();
             }
+            Order::Tasks => {
+                self.task_requests.fetch_add(1, SeqCst);
+                self.machine.kick();
+            }
             Order::Input(bytes) if self.init == Init::Own => self.machine.console_input(&bytes),
             Order::Input(bytes) => {
                 let mut command = self.command.lock();
@@ -116,6 +125,19 @@ impl Client {
                     sampler.report_cpu_time(real_ns);
                 }
             }
+        }
+    }
+
+    /// Answers the request of this `number`, unless another vCPU has. The others wait meanwhile, so
+    /// the stacks stand still.
+    pub(super) fn list_tasks(&self, number: u32, cpu: &mut Cpu) {
+        let mut listed = self.tasks_listed.lock();
+        if *listed < number
+            && let Some(list) =
+                TaskList::of(self.guest_info.guest(), cpu, self.init == Init::Command)
+        {
+            *listed = number;
+            self.reporter.send(&Report::Tasks(list));
         }
     }
 

@@ -80,6 +80,7 @@ fn run(
     config.confine = confine;
     config.exits_on_efer_read = sampling.as_ref().is_some_and(Settings::watches_x86_linux);
     config.is_instrumented = sampling.as_ref().is_some_and(Settings::instruments_guest);
+    config.is_stepped = sampling.as_ref().is_some_and(|it| it.exact);
     config.interprets &=
         !sampling.as_ref().is_some_and(Settings::needs_host_pmu) && !shadows_page_tables();
     if let Some(why) = why_no_pmu_model(&config.pmu) {
@@ -142,9 +143,23 @@ fn run(
             let (drain, draining) = confined(confine.then_some(Filter::Worker), drain);
             let drain = thread::Builder::new().name("drain".into()).spawn_scoped(scope, drain)?;
             draining.recv()??;
+            let ((listing, listed), ram) = (mpsc::channel(), ram.clone());
+            let off_cpu = if sampler.has_off_cpu() {
+                let sample = move || sampler.sample_off_cpu(ram, &listed);
+                let (sample, sampling) = confined(confine.then_some(Filter::Worker), sample);
+                let thread = thread::Builder::new().name("off-cpu".into());
+                Some((thread.spawn_scoped(scope, sample)?, sampling.recv()??).0)
+            } else {
+                None
+            };
             client.update_window(WindowEvent::GuestStarted);
             let end = machine.run(&*client, observe);
             client.update_window(WindowEvent::Stop);
+            drop(listing);
+            if let Some(thread) = off_cpu {
+                thread.thread().unpark();
+                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            }
             drop(running);
             drain.thread().unpark();
             end.map_err(Box::<dyn std::error::Error>::from)

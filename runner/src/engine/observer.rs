@@ -20,6 +20,8 @@ pub(super) struct VcpuObserver<'a> {
     journal: PmuJournalSender<'a>,
     /// How many requests for the stack it has answered.
     answered: u32,
+    /// How many for the waiting tasks it has seen.
+    task_requests: u32,
 }
 
 impl<'a> VcpuObserver<'a> {
@@ -32,7 +34,15 @@ impl<'a> VcpuObserver<'a> {
             sampler,
             journal: PmuJournalSender::new(index, client),
             answered: 0,
+            task_requests: 0,
         })
+    }
+
+    fn list_tasks_if_asked(&mut self, cpu: &mut Cpu) {
+        let asked = self.client.task_requests.load(SeqCst);
+        if std::mem::replace(&mut self.task_requests, asked) != asked {
+            self.client.list_tasks(asked, cpu);
+        }
     }
 
     fn backtrace(&self, cpu: &mut Cpu) -> RawBacktrace {
@@ -53,6 +63,7 @@ impl Observer for VcpuObserver<'_> {
         if std::mem::replace(&mut self.answered, asked) != asked {
             self.client.reporter.send(&Report::Backtrace(self.backtrace(cpu)));
         }
+        self.list_tasks_if_asked(cpu);
     }
 
     fn exited(&mut self, exit: Exit, cpu: &mut Cpu) {
@@ -115,6 +126,7 @@ impl Observer for VcpuObserver<'_> {
         if let Some(sampler) = &mut self.sampler {
             sampler.stopped(cpu);
         }
+        self.list_tasks_if_asked(cpu);
         if !self.client.progress().finished {
             self.client.reporter.send(&Report::FinalBacktrace(self.backtrace(cpu)));
         }

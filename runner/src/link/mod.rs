@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tprof_introspect::user::{ProgramKey, UnwindInfo};
 use tprof_machine::{Config, DiskFailure, Snapshot, Stop};
-use tprof_sampler::{Backtrace, Description, Settings};
+use tprof_sampler::{Backtrace, Description, Settings, TaskList};
 use tprof_vpmu::Entry;
 
 use self::window::{Window, WindowEvent};
@@ -86,6 +86,8 @@ pub(crate) enum Order {
     Counters,
     /// Each vCPU is to send a [`Report::Backtrace`].
     Backtrace,
+    /// One vCPU is to send a [`Report::Tasks`], if the guest is a Linux whose tasks can be listed.
+    Tasks,
     /// For the command if there is one, else for the console. Empty at the end of input.
     Input(ByteBuf),
     /// The size of the command's terminal.
@@ -139,6 +141,7 @@ pub(crate) enum Report {
         records: Vec<JournalRecord>,
     },
     Backtrace(RawBacktrace),
+    Tasks(TaskList),
     /// A vCPU as the machine stopped, unless init had finished.
     FinalBacktrace(RawBacktrace),
     /// The last message.

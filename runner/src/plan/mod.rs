@@ -91,7 +91,7 @@ impl Plan {
 
         let mut image = Image::new(path, kernel, &options.symbols)?;
 
-        let sampling =
+        let mut sampling =
             options.recording.as_ref().map(|it| sampling(it, &image, init)).transpose()?;
 
         let mut machine = Config::new(protocol, image.kernel.bytes_to_load(file), 0);
@@ -134,6 +134,9 @@ impl Plan {
             }
             (Some(image.describe()), None)
         };
+        if let Some((settings, guest)) = sampling.as_mut().zip(guest_info.as_ref()) {
+            settings.adapt_to(guest.os())?;
+        }
         let (shares_files, confinement) = (shared.is_some(), options.confinement);
         let job = Job { machine, init, shares_files, guest_info, window, sampling, confinement };
         Ok(Self { job, image, deferred, shared, notices })

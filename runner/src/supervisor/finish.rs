@@ -53,7 +53,8 @@ impl Supervisor {
             console_was_shown: self.console.iter().any(|it| matches!(it, Sink::Stream(_))),
         };
         let outcome = evidence.judge(ending, std::mem::take(&mut self.final_backtraces));
-        let outcome = self.amend(outcome, Some(ending), troubles);
+        let tasks = self.final_tasks.take().filter(|_| !outcome.is_orderly);
+        let outcome = self.amend(Outcome { tasks, ..outcome }, Some(ending), troubles);
         match self.pmu_journal.as_ref().and_then(PmuJournalReader::checker) {
             Some(checker) => checker.amend(outcome, ending.pmu_accesses, watcher),
             None => outcome,

@@ -25,6 +25,7 @@ use tprof_guest_images::copy_out::Receiver;
 use tprof_introspect::user::Program;
 use tprof_machine::check_violations;
 use tprof_profile::{self as profile, Batch};
+use tprof_sampler::TaskList;
 
 pub(crate) use self::backend::Backend;
 use self::file_server::Request;
@@ -41,7 +42,8 @@ use crate::recorder::{Recorded, Recorder};
 use crate::sink::Sink;
 use crate::verdict::{ConsoleTail, KernelLogReader, OutputMatcher};
 use crate::{
-    Accel, Error, Interruption, Options, RunHandle, Stage, Update, VcpuBacktrace, Watcher,
+    Accel, Error, Interruption, Options, RunHandle, Stage, Update, VcpuBacktrace, WaitingTasks,
+    Watcher,
 };
 
 /// After this long without a report, the emulated arm64 host gets an [`Order::Kick`].
@@ -74,6 +76,8 @@ pub(crate) struct Supervisor {
     header: profile::Run,
     recorder: Option<Recorder>,
     final_backtraces: Vec<VcpuBacktrace>,
+    /// As the timeout found them.
+    final_tasks: Option<WaitingTasks>,
     /// Whether the reader of one of the command's outputs has left.
     has_closed_output: bool,
     /// Why the guest's output, trace or files could not be written.
@@ -118,6 +122,7 @@ impl Supervisor {
             copy_out,
             recorder,
             final_backtraces: Vec::new(),
+            final_tasks: None,
             has_closed_output: false,
             failure: None,
         })
@@ -183,10 +188,15 @@ impl Supervisor {
                 Report::Backtrace(raw) => {
                     watcher.update(Update::Backtrace(&VcpuBacktrace::new(raw, &self.image)))
                 }
+                Report::Tasks(list) => self.tasks_listed(list, watcher),
                 Report::FinalBacktrace(raw) => {
                     self.final_backtraces.push(VcpuBacktrace::new(raw, &self.image))
                 }
                 Report::Ended(ending) => return ending.map(Some).map_err(Error::Engine),
+            }
+            if self.kernel_log.as_mut().is_some_and(KernelLogReader::take_hung_task) {
+                watcher.notice("the guest's kernel has found a hung task");
+                self.handle.send(&Order::Tasks);
             }
         }
         if let Some(why) = self.handle.interruption() {
@@ -274,6 +284,15 @@ impl Supervisor {
                 thread::sleep(CPU_TIME_PERIOD);
             }
         });
+    }
+
+    fn tasks_listed(&mut self, list: TaskList, watcher: &mut dyn Watcher) {
+        let log = self.kernel_log.as_ref().map(KernelLogReader::last_lines).unwrap_or_default();
+        let tasks = WaitingTasks::new(list, log, &self.image);
+        match self.handle.interruption() {
+            Some(Interruption::Timeout) => self.final_tasks = Some(tasks),
+            _ => watcher.update(Update::Tasks(&tasks)),
+        }
     }
 
     fn command_started(&mut self, watcher: &mut dyn Watcher) {

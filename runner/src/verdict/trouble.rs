@@ -15,11 +15,17 @@ pub(crate) struct KernelLogReader {
     console: Lines,
     /// The guest's RAM, in bytes.
     memory: u64,
+    has_told_of_hang: bool,
 }
 
 impl KernelLogReader {
     pub(crate) fn new(memory: u64) -> Self {
-        Self { log: KernelLog::default(), console: Lines::default(), memory }
+        Self {
+            log: KernelLog::default(),
+            console: Lines::default(),
+            memory,
+            has_told_of_hang: false,
+        }
     }
 
     pub(crate) fn read_records(&mut self, bytes: &[u8]) {
@@ -28,6 +34,15 @@ impl KernelLogReader {
 
     pub(crate) fn read_console(&mut self, bytes: &[u8]) {
         self.console.read(lines::CONSOLE, bytes, |line| self.log.read_console(line));
+    }
+
+    /// True once, after the first report of a hung task.
+    pub(crate) fn take_hung_task(&mut self) -> bool {
+        self.log.has_seen(Kind::HungTask) && !std::mem::replace(&mut self.has_told_of_hang, true)
+    }
+
+    pub(crate) fn last_lines(&self) -> Vec<String> {
+        self.log.last_lines()
     }
 
     /// `ending` is missing if the engine was not waited for.

@@ -81,6 +81,16 @@ impl Architecture for Arm64 {
         Thread { registers, address_bits, aarch32: aarch32.flatten() }
     }
 
+    fn switched_out(
+        memory: &impl VirtualMemory,
+        context: VirtAddr,
+        paging: &Paging,
+    ) -> Option<(VirtAddr, Thread)> {
+        let address_bits = [true, false].map(|user| paging.address_bits(user));
+        let thread = Thread::of_switched_out(memory, context, address_bits)?;
+        Some((VirtAddr(thread.registers.ip), thread))
+    }
+
     fn walk_register(cpu: &mut impl Vcpu<Arch = Self>, register: Register) -> Option<u64> {
         cpu.register(Arm64Register::Walk(register))
     }

@@ -8,8 +8,8 @@ use tprof_introspect::unwind::Frame;
 use tprof_profile::Object;
 
 use super::{
-    Capturer, Code, FrameSink, Guest, ObjectId, RawTask, TABLE_BYTES, Vcpu, copy_table,
-    guest_string, table_bytes,
+    Capturer, Code, FrameSink, Guest, ObjectId, RawTask, TABLE_BYTES, Vcpu, guest_string,
+    module_functions, table_bytes,
 };
 
 /// Where a vCPU is. Its strings come from the guest.
@@ -47,20 +47,24 @@ impl BacktraceFrame {
 impl Backtrace {
     /// Walks the stack of `cpu`, even if it is halted. Unlike a sample, this allocates.
     pub fn of(guest: &Guest, cpu: &mut impl Vcpu) -> Self {
-        let mut builder = Builder { guest, backtrace: Self::default(), modules: Vec::new() };
+        let mut builder = Builder::new(guest);
         Capturer::new(guest, true).capture(cpu, &mut builder);
         builder.backtrace
     }
 }
 
-struct Builder<'a> {
+pub(super) struct Builder<'a> {
     guest: &'a Guest,
-    backtrace: Backtrace,
+    pub(super) backtrace: Backtrace,
     /// The modules whose symbols have been read.
     modules: Vec<(Module, SymbolTable)>,
 }
 
-impl Builder<'_> {
+impl<'a> Builder<'a> {
+    pub(super) fn new(guest: &'a Guest) -> Self {
+        Self { guest, backtrace: Backtrace::default(), modules: Vec::new() }
+    }
+
     fn symbols(&mut self, module: Module, memory: &impl VirtualMemory) -> Option<&SymbolTable> {
         if let Some(index) = self.modules.iter().position(|it| it.0 == module) {
             return Some(&self.modules[index].1);
@@ -69,12 +73,7 @@ impl Builder<'_> {
         if table_bytes(&module) > TABLE_BYTES - held {
             return None;
         }
-        let [symtab, strtab] = [&module.symtab, &module.strtab].map(|range| {
-            let mut table = Vec::new();
-            copy_table(range, memory, |piece| table.extend_from_slice(piece));
-            table
-        });
-        let symbols = Module::functions(&module.range, &symtab, &strtab);
+        let symbols = module_functions(&module, memory);
         self.modules.push((module, symbols));
         self.modules.last().map(|it| &it.1)
     }

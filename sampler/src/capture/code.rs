@@ -3,7 +3,8 @@
 use std::ops::Range;
 
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
-use tprof_introspect::os::linux::{Bpf, Module};
+use tprof_introspect::os::linux::{Bpf, Module, WaitState};
+use tprof_introspect::symbols::SymbolTable;
 use tprof_introspect::user::Placed;
 
 /// The most bytes of modules' symbol tables that are held at once for one vCPU. The largest of
@@ -37,6 +38,8 @@ pub enum Code {
     Host(HostFunction),
     /// Not code: it stands for callers that could not be told.
     Gap,
+    /// Not code: why a thread is not running.
+    Wait(WaitState),
     /// Not code: the reason for an exit from the guest, with its port, address or MSR.
     Exit {
         action: &'static str,
@@ -57,6 +60,16 @@ pub(crate) fn table_bytes(module: &Module) -> usize {
     let length = |table: &Range<u64>| table.end.saturating_sub(table.start);
     let total = length(&module.symtab).saturating_add(length(&module.strtab));
     total.try_into().unwrap_or(usize::MAX)
+}
+
+/// The functions of `module`, at addresses relative to its start. This allocates.
+pub(crate) fn module_functions(module: &Module, memory: &impl VirtualMemory) -> SymbolTable {
+    let [symtab, strtab] = [&module.symtab, &module.strtab].map(|range| {
+        let mut table = Vec::new();
+        copy_table(range, memory, |piece| table.extend_from_slice(piece));
+        table
+    });
+    Module::functions(&module.range, &symtab, &strtab)
 }
 
 /// Passes `range` to `take` in pieces, up to the first that cannot be read. Returns the total.

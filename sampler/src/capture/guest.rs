@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::os::GuestOs;
+use tprof_introspect::os::linux::ThreadReader;
 use tprof_introspect::user::{PerfMap, Program, Programs, Supplier, UnwindInfo};
 use tprof_profile::{Object, ObjectKind};
 
@@ -47,6 +48,11 @@ impl Description {
     pub fn new(text: Range<u64>, os: GuestOs, programs: &[Program]) -> Self {
         let programs = programs.iter().map(Program::unwind_info).collect();
         Self { text, os, programs, load_bias: 0 }
+    }
+
+    /// Its operating system.
+    pub fn os(&self) -> &GuestOs {
+        &self.os
     }
 
     /// The same kernel, loaded this far from where it was linked.
@@ -124,6 +130,11 @@ impl Guest {
         !self.os.is_bare() && self.text.start.cast_signed() < 0
     }
 
+    /// `None` unless it is a Linux whose threads can be listed, and which has been found.
+    pub(crate) fn threads(&self) -> Option<ThreadReader<'_>> {
+        self.os.layout()?.threads(self.known_bias()?)
+    }
+
     pub(crate) fn known_bias(&self) -> Option<u64> {
         self.bias.get().copied()
     }
@@ -139,6 +150,7 @@ impl Guest {
             Code::KprobeSlot => label("[kprobe]"),
             Code::NestedGuest => label("[nested guest]"),
             Code::Gap => label(tprof_profile::GAP),
+            Code::Wait(state) => label(tprof_profile::WAIT_STATES[*state as usize]),
             Code::Host(it) => (ObjectId::new(&*it.object, ObjectKind::Host), 0),
             Code::Exit { action, target: None } => label(&format!("[exit: {action}]")),
             Code::Exit { action, target: Some(it) } => label(&format!("[exit: {action} {it:#x}]")),

@@ -10,17 +10,16 @@ use tprof_introspect::unwind::{self, Frame, Visitor, arm64};
 use super::code::Code;
 use super::guest::Guest;
 use super::sink::FrameSink;
-use super::vcpu::{Architecture, Vcpu};
 
 /// The visitor of one walk.
-pub(super) struct KernelFrames<'a, M, V, S> {
+pub(super) struct KernelFrames<'a, M, R, S> {
     pub(super) guest: &'a Guest,
     pub(super) reader: Option<&'a mut Reader>,
     pub(super) memory: &'a M,
     pub(super) bias: u64,
     pub(super) task: Option<Task>,
-    /// The vCPU, if the walk starts from where it is now.
-    pub(super) cpu: Option<&'a mut V>,
+    /// Gives the registers that few walks need, if they are known for where the walk starts.
+    pub(super) registers: R,
     pub(super) sink: &'a mut S,
     /// The addresses of the last frame's code, and its kind.
     pub(super) last: Option<(Range<u64>, unwind::Code)>,
@@ -28,7 +27,7 @@ pub(super) struct KernelFrames<'a, M, V, S> {
     pub(super) saved_returns: Option<SavedReturns>,
 }
 
-impl<M: VirtualMemory, V: Vcpu, S: FrameSink> KernelFrames<'_, M, V, S> {
+impl<M: VirtualMemory, R, S> KernelFrames<'_, M, R, S> {
     /// The identity of `frame`'s code, its kind, and the addresses of which the same holds.
     fn identify(&mut self, frame: Frame) -> (Option<Code>, unwind::Code, Range<u64>) {
         let (memory, bias, address) = (self.memory, self.bias, frame.instruction());
@@ -60,7 +59,12 @@ impl<M: VirtualMemory, V: Vcpu, S: FrameSink> KernelFrames<'_, M, V, S> {
     }
 }
 
-impl<M: VirtualMemory, V: Vcpu, S: FrameSink> Visitor for KernelFrames<'_, M, V, S> {
+impl<M, R, S> Visitor for KernelFrames<'_, M, R, S>
+where
+    M: VirtualMemory,
+    R: FnMut(arm64::Register) -> Option<u64>,
+    S: FrameSink,
+{
     fn visit(&mut self, frame: Frame) -> unwind::Code {
         if let Some((range, kind)) = &self.last
             && range.contains(&frame.instruction().0)
@@ -88,6 +92,6 @@ impl<M: VirtualMemory, V: Vcpu, S: FrameSink> Visitor for KernelFrames<'_, M, V,
     }
 
     fn register(&mut self, register: arm64::Register) -> Option<u64> {
-        V::Arch::walk_register(self.cpu.as_deref_mut()?, register)
+        (self.registers)(register)
     }
 }

@@ -9,6 +9,7 @@ mod code;
 mod guest;
 mod kernel_frames;
 mod sink;
+mod task_list;
 #[cfg(test)]
 mod tests;
 mod vcpu;
@@ -19,7 +20,8 @@ use std::ops::Range;
 use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::os::GuestOs;
 use tprof_introspect::os::Task;
-use tprof_introspect::os::linux::{NAME_BYTES, Reader};
+use tprof_introspect::os::linux::{NAME_BYTES, Reader, Waiting};
+use tprof_introspect::unwind::arm64::Register;
 use tprof_introspect::unwind::{End, Frame, MAX_FRAMES, Visitor};
 use tprof_introspect::user::mapping::Mappings;
 use tprof_introspect::user::{Placed, UserWalker};
@@ -27,12 +29,13 @@ use tprof_introspect::user::{Placed, UserWalker};
 pub use self::arm64::{Arm64, Arm64Register};
 pub use self::backtrace::{Backtrace, BacktraceFrame};
 pub(crate) use self::code::{
-    Code, HostFunction, TABLE_BYTES, copy_table, guest_string, table_bytes,
+    Code, HostFunction, TABLE_BYTES, copy_table, guest_string, module_functions, table_bytes,
 };
 pub(crate) use self::guest::ObjectId;
 pub use self::guest::{Description, Guest};
 use self::kernel_frames::KernelFrames;
 pub(crate) use self::sink::{FrameSink, RawTask};
+pub use self::task_list::{TaskList, WaitingTask};
 pub use self::vcpu::{Architecture, GuestMemory, Vcpu};
 pub use self::x86_64::{X86_64, X86Register};
 use crate::ring::MapFile;
@@ -48,6 +51,15 @@ impl<R> Position<R> {
     pub(crate) fn of(cpu: &mut impl Vcpu<Arch: Architecture<Registers = R>>) -> Self {
         Self { registers: cpu.registers(), is_user: cpu.is_user() }
     }
+}
+
+/// Where the walk of a kernel stack begins.
+struct KernelStart<A: Architecture> {
+    paging: A::Paging,
+    bias: u64,
+    task: Option<Task>,
+    leaf: Frame,
+    thread: A::Thread,
 }
 
 /// The stack walkers and their caches for one vCPU.
@@ -247,37 +259,84 @@ impl<'a, A: Architecture> Capturer<'a, A> {
         if is_user {
             return self.walk_user(max_frames, &memory, task, &thread, sink);
         }
+        let is_current = cpu.ip() == leaf.address;
+        let registers = |it| is_current.then(|| A::walk_register(cpu, it))?;
+        let start = KernelStart { paging, bias, task, leaf, thread };
+        self.walk_kernel(max_frames, (&ram, &memory), &start, registers, sink)
+    }
+
+    /// Tables that map Linux for as long as it runs, once it has started its first process.
+    pub(crate) fn lasting_tables(&self, cpu: &mut impl Vcpu<Arch = A>) -> Option<A::Paging> {
+        let ram = cpu.guest_memory();
+        let (paging, _) = self.locate_kernel(&ram, cpu);
+        Some(A::with_root(&paging, self.guest.threads()?.kernel_root(&ram.through(paging))?))
+    }
+
+    /// Puts the task and the stack of a `thread` that is switched out in `sink`. `paging` must map
+    /// the kernel.
+    pub(crate) fn capture_waiting(
+        &mut self,
+        (ram, paging): (&impl GuestMemory<A::Paging>, A::Paging),
+        thread: &Waiting,
+        sink: &mut impl FrameSink,
+    ) {
+        let (guest, memory, task) = (self.guest, ram.through(paging), Some(thread.task));
+        let start = || {
+            let (ip, thread) = A::switched_out(&memory, guest.threads()?.context(thread), &paging)?;
+            let leaf = Frame { address: ip, is_return: false };
+            Some(KernelStart { paging, bias: guest.known_bias()?, task, leaf, thread })
+        };
+        sink.set_task(task.map(RawTask::from));
+        let walk = |start| self.walk_kernel(MAX_FRAMES, (ram, &memory), &start, |_| None, sink);
+        let is_whole = start().is_some_and(walk);
+        sink.set_cut(!is_whole);
+    }
+
+    /// Walks a kernel stack, and then the user stack that has led to it. `memory` is `ram` through
+    /// the tables of `start`.
+    #[inline]
+    fn walk_kernel(
+        &mut self,
+        max_frames: usize,
+        (ram, memory): (&impl GuestMemory<A::Paging>, &impl VirtualMemory),
+        start: &KernelStart<A>,
+        registers: impl FnMut(Register) -> Option<u64>,
+        sink: &mut impl FrameSink,
+    ) -> bool {
+        let &KernelStart { paging, bias, task, leaf, ref thread } = start;
+        let (guest, reader, last, saved_returns) = (self.guest, self.reader.as_mut(), None, None);
         let mut frames = KernelFrames {
             guest,
-            reader: self.reader.as_mut(),
-            memory: &memory,
+            reader,
+            memory,
             bias,
             task,
-            cpu: (cpu.ip() == leaf.address).then_some(cpu),
+            registers,
             sink,
-            last: None,
-            saved_returns: None,
+            last,
+            saved_returns,
         };
         let (Some(walker), 2..) = (&mut self.kernel, max_frames) else {
             frames.visit(leaf);
             return false;
         };
-        let thread = match A::walk_kernel(walker, &memory, bias, &thread, frames) {
+        let thread = match A::walk_kernel(walker, memory, bias, thread, frames) {
             End::User(thread) => thread,
             End::Entry => return true,
             End::Cut => return false,
         };
         if let Some((reader, task)) = self.reader.as_ref().zip(task) {
-            if reader.has_left_program(&memory, &task) {
+            if reader.has_left_program(memory, &task) {
                 return true;
             }
-            if let Some(root) = reader.root_table(&memory, &task)
+            if let Some(root) = reader.root_table(memory, &task)
                 && root.0 != A::root(&paging)
             {
-                memory = ram.through(A::with_root(&paging, root));
+                let memory = ram.through(A::with_root(&paging, root));
+                return self.walk_user(max_frames, &memory, Some(task), &thread, sink);
             }
         }
-        self.walk_user(max_frames, &memory, task, &thread, sink)
+        self.walk_user(max_frames, memory, task, &thread, sink)
     }
 
     fn maps_kernel(&self, memory: &impl VirtualMemory, bias: u64) -> bool {

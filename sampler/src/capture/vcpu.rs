@@ -88,6 +88,14 @@ pub trait Architecture: Default {
     /// Where a walk from `registers` starts.
     fn thread(registers: Self::Registers, cpu: &mut impl Vcpu<Arch = Self>) -> Self::Thread;
 
+    /// The same for a Linux thread that has left its registers in `context`, after its instruction
+    /// pointer.
+    fn switched_out(
+        memory: &impl VirtualMemory,
+        context: VirtAddr,
+        paging: &Self::Paging,
+    ) -> Option<(VirtAddr, Self::Thread)>;
+
     /// Allocates all that kernel walks need.
     fn kernel_walker(rules: &Rules) -> Self::KernelWalker;
 

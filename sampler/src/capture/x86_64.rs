@@ -73,6 +73,14 @@ impl Architecture for X86_64 {
         Registers { is_32_bit, ..registers }
     }
 
+    fn switched_out(
+        memory: &impl VirtualMemory,
+        context: VirtAddr,
+        _: &Paging,
+    ) -> Option<(VirtAddr, Registers)> {
+        Registers::of_switched_out(memory, context).map(|it| (VirtAddr(it.ip), it))
+    }
+
     fn bias(
         guest: &Guest,
         memory: &impl VirtualMemory,

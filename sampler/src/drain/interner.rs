@@ -74,7 +74,8 @@ pub(crate) struct Interner<'a> {
     stacks: Numbering<Stack, { limits::STACKS }>,
     /// The stack of some callers, by their hash and by whether they are cut.
     chains: FxHashMap<(u64, bool), u32>,
-    vmm_stack: Option<u32>,
+    /// The stacks that end in [`PackedFrame::VMM`].
+    vmm_stacks: FxHashSet<u32>,
     module_symbols: FxHashMap<u32, SymbolTable>,
     table_bytes: usize,
     jit: JitNames,
@@ -95,7 +96,7 @@ impl<'a> Interner<'a> {
             frames: Numbering::default(),
             stacks: Numbering::default(),
             chains: FxHashMap::default(),
-            vmm_stack: None,
+            vmm_stacks: FxHashSet::default(),
             module_symbols: FxHashMap::default(),
             table_bytes: 0,
             jit: JitNames::default(),
@@ -105,7 +106,7 @@ impl<'a> Interner<'a> {
 
     /// Whether `sample`, which it has made, is of the VMM.
     pub(crate) fn is_vmm(&self, sample: &Sample) -> bool {
-        Some(sample.stack) == self.vmm_stack
+        self.vmm_stacks.contains(&sample.stack)
     }
 
     /// What was added since the last call.
@@ -230,24 +231,23 @@ impl<'a> Interner<'a> {
 
     fn add_sample(&mut self, cpu: u32, sample: &RawSample) -> Option<()> {
         let stack = match sample.frames[..] {
-            [] => {
-                let vmm = Frame::new(0, None, Mode::Vmm);
-                let frame = self.frames.number(vmm, |&new| self.batch.frames.push(new))?;
-                self.vmm_stack = self.add_stack(frame, None, false);
-                self.vmm_stack
-            }
+            [] => self.add_call(PackedFrame::VMM, None, false),
             [leaf] => self.add_call(leaf, None, sample.is_cut),
             [leaf, ref callers @ ..] => {
                 let caller = self.add_callers(callers, sample.is_cut)?;
                 self.add_call(leaf, Some(caller), sample.is_cut)
             }
         }?;
+        if sample.frames.first().is_none_or(|&leaf| leaf == PackedFrame::VMM) {
+            self.vmm_stacks.insert(stack);
+        }
+        let cpu = sample.cpu.unwrap_or(cpu);
         let add =
             |it: &RawTask| self.batch.tasks.push(Task::new(it.pid, it.tid, guest_string(&it.comm)));
         let task = sample.task.and_then(|task| self.tasks.number(task, add));
         let mut record = Sample::new(sample.time_ns, cpu, sample.event.into(), stack, task);
         record.weight = sample.weight.filter(|&weight| weight != 1);
-        record.periods = sample.periods.filter(|&periods| periods != 1);
+        record.periods = sample.periods.filter(|&periods| periods != record.weight());
         record.data_address = sample.data_address;
         self.batch.samples.push(record);
         Some(())

@@ -57,6 +57,7 @@ pub(crate) struct Collector {
     /// The last report of [`Self::report_cpu_time`], until the drain thread has taken it.
     cpu_times: Mutex<Option<CpuTimes>>,
     drain_thread: OnceLock<thread::Thread>,
+    /// One for each vCPU, and then one for `off-cpu` if that is sampled.
     writers: Mutex<Vec<Option<ring::Writer>>>,
     readers: Mutex<Vec<ring::Reader>>,
 }
@@ -64,7 +65,8 @@ pub(crate) struct Collector {
 impl Collector {
     /// Sample times count from this call.
     pub(crate) fn new(sources: Vec<EventSource>, guest: Arc<Guest>, cpus: u8) -> Self {
-        let rings = (0..cpus).map(|_| ring::new());
+        let off_cpu = sources.iter().filter(|it| it.is_off_cpu()).count();
+        let rings = (0..usize::from(cpus) + off_cpu).map(|_| ring::new());
         let (writers, readers) = rings.map(|(writer, reader)| (Some(writer), reader)).unzip();
         Self {
             sources,
@@ -84,6 +86,22 @@ impl Collector {
     pub(crate) fn take_vcpu(&self, index: u8) -> io::Result<(ring::Writer, &Tally)> {
         let ring = self.writers.lock().get_mut(usize::from(index)).and_then(Option::take);
         Ok((ring.ok_or(io::ErrorKind::AlreadyExists)?, &self.tallies[usize::from(index)]))
+    }
+
+    /// The number of the event `off-cpu` and its ring, if it is sampled. This succeeds only once.
+    pub(crate) fn take_off_cpu(&self) -> Option<(usize, ring::Writer)> {
+        let event = self.sources.iter().position(EventSource::is_off_cpu)?;
+        Some((event, self.writers.lock().get_mut(self.tallies.len())?.take()?))
+    }
+
+    /// The totals of `event` for each vCPU.
+    pub(crate) fn tallies_of(&self, event: usize) -> Vec<&EventTally> {
+        self.tallies.iter().map(|it| &it.events[event]).collect()
+    }
+
+    /// For how long sampling has been on.
+    pub(crate) fn time_on_ns(&self) -> u64 {
+        self.stopwatch.lock().read()
     }
 
     /// Converts from [`monotonic_ns`] to the profile's time.
@@ -154,7 +172,7 @@ impl Collector {
                     emit(Output::Notice(notice));
                 }
             }
-            sum.duration_ns = self.stopwatch.lock().read();
+            sum.duration_ns = self.time_on_ns();
             if totals.as_ref() != Some(&sum) {
                 batch.totals = Some(totals.insert(sum).clone());
             }

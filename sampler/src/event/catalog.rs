@@ -77,7 +77,9 @@ impl Event {
             Measure::Cycles => Ok(open().map_or(Source::Timer, |()| Source::Hardware)),
             Measure::Time => Ok(open().map_or(Source::Timer, |()| Source::Software)),
             Measure::WallClock => Ok(Source::Timer),
-            Measure::Exits | Measure::Statistic | Measure::Probe(_) => Ok(Source::Software),
+            Measure::Exits | Measure::OffCpu | Measure::Statistic | Measure::Probe(_) => {
+                Ok(Source::Software)
+            }
             Measure::Stepped(_) => Ok(Source::Exact),
         }
     }

@@ -94,6 +94,11 @@ pub(super) const HARDWARE: &[Generic] = &[
 pub(super) const SOFTWARE: &[Generic] = &[
     software(&["cpu-clock", "task-clock"], Measure::Time, "Nanoseconds of running"),
     software(&["wall-clock"], Measure::WallClock, "Nanoseconds, whether running or halted"),
+    software(
+        &[tprof_profile::OFF_CPU],
+        Measure::OffCpu,
+        "Nanoseconds for which Linux's tasks wait",
+    ),
     software(&["exits"], Measure::Exits, "Exits to the VMM, with their reasons"),
     software(
         &["page-faults", "faults"],

@@ -45,6 +45,8 @@ pub(crate) enum Measure {
     Occurrences,
     /// Nanoseconds, whether running or halted.
     WallClock,
+    /// Nanoseconds for which Linux's threads do not run.
+    OffCpu,
     /// Exits to the VMM.
     Exits,
     /// One of KVM's statistics, named `kvm:NAME`. It can be counted, but not sampled.
@@ -131,6 +133,9 @@ pub enum EventError {
     /// A statistic is given a mode.
     #[error("event {0:?}: KVM's statistics are not kept by mode; leave the mode out")]
     Modeless(String),
+    /// Waiting is given a mode.
+    #[error("event {0:?}: a thread always waits in the kernel; leave the mode out")]
+    OffCpuMode(String),
     /// A scale or period is zero, huge, not a number, or follows no event.
     #[error("event {0:?}: write NAME,SCALE or NAME,=PERIOD, with one number from 1 to 2^60")]
     Period(String),
@@ -182,6 +187,9 @@ impl Event {
         let (measure, counter) = meaning;
         if measure == Measure::Statistic && user != kernel {
             return Err(EventError::Modeless(word.to_owned()));
+        }
+        if measure == Measure::OffCpu && user != kernel {
+            return Err(EventError::OffCpuMode(word.to_owned()));
         }
         let name = match measure {
             // A symbol keeps its case.

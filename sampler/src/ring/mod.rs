@@ -50,17 +50,19 @@ struct Header {
     weight: u64,
     /// Zero for none.
     periods: u64,
-    data_address: u64,
+    /// The data address or the vCPU, if a flag says so.
+    detail: u64,
     event: u16,
     /// The number of frames, under the flags below.
     frames_and_flags: u16,
     task: RawTask,
 }
 
+const HAS_CPU: u16 = 1 << 12;
 const HAS_DATA_ADDRESS: u16 = 1 << 13;
 const IS_CUT: u16 = 1 << 14;
 const HAS_TASK: u16 = 1 << 15;
-const FRAMES: u16 = HAS_DATA_ADDRESS - 1;
+const FRAMES: u16 = HAS_CPU - 1;
 
 const HEADER_SLOTS: usize = size_of::<Header>() / size_of::<PackedFrame>();
 
@@ -127,17 +129,19 @@ impl Writer {
 
     /// Sends the sample. False if it is lost for lack of room.
     pub(crate) fn send(&mut self) -> bool {
-        let RawSample { time_ns, event, weight, periods, data_address, task, is_cut, ref frames } =
+        let RawSample { time_ns, event, weight, periods, data_address, cpu, task, is_cut, .. } =
             self.sample;
+        let frames = &self.sample.frames;
         let flag = |flag, is_set| if is_set { flag } else { 0 };
         let header: [PackedFrame; HEADER_SLOTS] = transmute!(Header {
             time_ns,
             weight: weight.unwrap_or(0),
             periods: periods.unwrap_or(0),
-            data_address: data_address.unwrap_or(0),
+            detail: data_address.or(cpu.map(u64::from)).unwrap_or(0),
             event,
             frames_and_flags: u16::try_from(frames.len()).unwrap_or_default()
                 | flag(HAS_DATA_ADDRESS, data_address.is_some())
+                | flag(HAS_CPU, cpu.is_some())
                 | flag(IS_CUT, is_cut)
                 | flag(HAS_TASK, task.is_some()),
             task: task.unwrap_or_else(RawTask::new_zeroed),
@@ -291,7 +295,8 @@ impl Reader {
                 event: header.event,
                 weight: (header.weight != 0).then_some(header.weight),
                 periods: (header.periods != 0).then_some(header.periods),
-                data_address: has(HAS_DATA_ADDRESS).then_some(header.data_address),
+                data_address: has(HAS_DATA_ADDRESS).then_some(header.detail),
+                cpu: header.detail.try_into().ok().filter(|_| has(HAS_CPU)),
                 task: has(HAS_TASK).then_some(header.task),
                 is_cut: has(IS_CUT),
                 frames,

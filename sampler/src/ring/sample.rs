@@ -31,7 +31,7 @@ impl CodeId {
     }
 }
 
-/// A sample. One without frames is of the VMM.
+/// A sample.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct RawSample {
     pub(crate) time_ns: u64,
@@ -41,6 +41,8 @@ pub(crate) struct RawSample {
     /// How many periods it stands for, if a pacer has said.
     pub(crate) periods: Option<u64>,
     pub(crate) data_address: Option<u64>,
+    /// Its vCPU, if that is not the ring's. It then has no data address.
+    pub(crate) cpu: Option<u32>,
     pub(crate) task: Option<RawTask>,
     pub(crate) is_cut: bool,
     /// Leaf first.
@@ -53,6 +55,9 @@ pub(crate) struct RawSample {
 pub(crate) struct PackedFrame([u64; 2]);
 
 impl PackedFrame {
+    /// Somewhere in the VMM. A sample without frames is taken to have this one.
+    pub(crate) const VMM: Self = Self([0, IS_ON_HOST]);
+
     pub(super) fn new(frame: Frame, is_user: bool, code: Option<CodeId>) -> Self {
         let flag = |flag, is_set| if is_set { flag } else { 0 };
         let code = code.map_or(0, |id| id.0 | HAS_CODE);

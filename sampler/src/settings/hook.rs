@@ -16,16 +16,23 @@ use tprof_introspect::Arch;
 use tprof_introspect::image::Kernel;
 use tprof_introspect::os::linux::entry::{Entry, Patcher};
 use tprof_introspect::symbols::SymbolTable;
+use wildmatch::WildMatch;
 
-use super::{Functions, Settings};
+use super::{Functions, ModuleProbe, Settings, probe};
 use crate::error::Error;
 use crate::event::{Event, Measure, Trace};
 
 /// The most breakpoints in one run.
-const MAX_HOOKS: usize = 256;
+pub(crate) const MAX_HOOKS: usize = 256;
 /// Only this much of a name is compared with the known ones.
 const COMPARED: usize = 64;
 const SWITCHED_IN: &str = "finish_task_switch";
+/// Each takes a `struct module`: one before the module runs, and one before its code is freed.
+const LOADER: [(&str, Purpose); 2] =
+    [("do_init_module", Purpose::ModuleLoaded), ("module_arch_cleanup", Purpose::ModuleFreed)];
+/// A name that is this few edits from one of the kernel's is taken for a mistake, and is not looked
+/// for in modules.
+const MISTAKE_EDITS: usize = 2;
 
 /// The first entry to a function that is to start or stop sampling.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -46,6 +53,10 @@ pub(crate) enum Purpose {
     Within,
     /// A task gets a vCPU, perhaps one that was switched out within that function.
     Resume,
+    /// A module is about to run, which may have functions to probe.
+    ModuleLoaded,
+    /// One is about to be freed.
+    ModuleFreed,
     /// Linux is about to patch its code, perhaps where another hook's breakpoint is.
     Guard(Patcher),
 }
@@ -85,10 +96,25 @@ impl Settings {
                 );
             }
         }
+        self.module_probes.clear();
         for (index, event) in self.events.iter().enumerate() {
-            if let Measure::Probe(trace) = event.measure {
-                add(event.name.clone(), finder.event(event, trace)?, Purpose::Event(index));
+            let entries = match event.measure {
+                Measure::Probe(Trace::Function) => finder.probed(event.probed())?,
+                Measure::Probe(trace) => finder.event(event, trace)?,
+                _ => continue,
+            };
+            if entries.is_empty() {
+                let (module, function) = probe::split(event.probed());
+                self.module_probes.push(ModuleProbe::new(
+                    (index, event.name.clone()),
+                    module,
+                    function,
+                ));
             }
+            add(event.name.clone(), entries, Purpose::Event(index));
+        }
+        for (function, purpose) in LOADER.into_iter().filter(|_| !self.module_probes.is_empty()) {
+            add(format!("a module's probe (in {function})"), finder.function(function)?, purpose);
         }
         if let Some(name) = &self.within {
             let asked = format!("--within {name}");
@@ -161,9 +187,39 @@ impl Finder<'_> {
         if entries.is_empty() { Err(Error::Freed(name.into())) } else { Ok(entries) }
     }
 
+    /// The functions that `text` stands for after `probe:`. None, if they may be in a module.
+    fn probed(&self, text: &str) -> Result<Vec<Entry>, Error> {
+        let has_modules = LOADER.iter().all(|(name, _)| self.symbols.address_of(name).is_some());
+        if has_modules && probe::split(text).0.is_some() {
+            return Ok(Vec::new());
+        }
+        if probe::is_glob(text) {
+            let glob = WildMatch::new(text);
+            let mut starts = Entry::starts(self.symbols, |name| glob.matches(name));
+            starts.retain(|start| !self.freed.contains(start));
+            return match starts.len() {
+                0 if !has_modules => Err(Error::NoMatch(text.into())),
+                asked if asked > MAX_HOOKS => Err(Error::ProbeCount { asked, most: MAX_HOOKS }),
+                _ => Ok(starts
+                    .into_iter()
+                    .map(|it| Entry::at(self.kernel, self.symbols, it))
+                    .collect()),
+            };
+        }
+        match self.lasting_function(text) {
+            Err(Error::NoFunction { nearest, .. }) if has_modules => {
+                match strsim::osa_distance(&nearest, text) <= MISTAKE_EDITS {
+                    true => Err(Error::NotInImage { name: text.into(), nearest }),
+                    false => Ok(Vec::new()),
+                }
+            }
+            other => other,
+        }
+    }
+
     fn event(&self, event: &Event, trace: Trace) -> Result<Vec<Entry>, Error> {
         let name = match trace {
-            Trace::Function => return self.lasting_function(event.probed()),
+            Trace::Function => event.probed(),
             Trace::PageFault if self.kernel.arch() == Arch::X86 => "do_user_addr_fault",
             Trace::PageFault => "do_page_fault",
             Trace::ContextSwitch => SWITCHED_IN,

@@ -2,22 +2,30 @@
 
 mod functions;
 mod hook;
+mod probe;
 
 use std::num::NonZeroU64;
 
 use serde::{Deserialize, Serialize};
-use tprof_profile::Apart;
+use tprof_introspect::os::GuestOs;
+use tprof_profile::{Apart, OFF_CPU};
 
 pub(crate) use self::functions::Functions;
 pub use self::hook::Trigger;
-pub(crate) use self::hook::{Hook, Purpose};
+pub(crate) use self::hook::{Hook, MAX_HOOKS, Purpose};
+pub(crate) use self::probe::ModuleProbe;
 use crate::error::Error;
 use crate::event::{Event, MAX_EVENTS, Measure, Retired};
 
 /// A prime, so as not to be a multiple of any timer's rate.
 pub const DEFAULT_RATE: u32 = 997;
+/// That of `off-cpu`, each of whose rounds looks at every thread.
+pub const DEFAULT_OFF_CPU_RATE: u32 = 99;
 /// The highest rate that a default period may aim at.
 pub const MAX_RATE: u32 = 1_000_000;
+
+const TYPES: &str = "build a 64-bit one with CONFIG_DEBUG_INFO_BTF and CONFIG_KALLSYMS_ALL, or \
+    give its vmlinux to --symbols";
 
 /// What to sample.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -30,6 +38,12 @@ pub struct Settings {
     pub flat: bool,
     pub(crate) events: Vec<Event>,
     pub(crate) rate: u32,
+    /// The rate that the default period of `off-cpu` aims at.
+    pub off_cpu_rate: u32,
+    /// Whether `off-cpu` has the kernel's threads that wait for work, and the built-in init.
+    pub idle_threads: bool,
+    /// Whether to add `off-cpu` to the events, if the guest allows it.
+    pub tries_off_cpu: bool,
     /// Whether only totals are wanted, and no samples.
     pub counts_only: bool,
     /// Whether, with `counts_only`, one-frame samples are to tell each task's part of the totals.
@@ -45,6 +59,7 @@ pub struct Settings {
     /// The function whose first entry is [`Trigger::Stop`].
     pub stop_on: Option<String>,
     pub(crate) hooks: Vec<Hook>,
+    pub(crate) module_probes: Vec<ModuleProbe>,
     /// Empty unless calls are sampled.
     pub(crate) functions: Functions,
 }
@@ -60,6 +75,9 @@ impl Settings {
             flat: false,
             events,
             rate: rate.clamp(1, MAX_RATE),
+            off_cpu_rate: DEFAULT_OFF_CPU_RATE,
+            idle_threads: false,
+            tries_off_cpu: false,
             counts_only: false,
             by_task: false,
             exact: false,
@@ -68,6 +86,7 @@ impl Settings {
             start_on: None,
             stop_on: None,
             hooks: Vec::new(),
+            module_probes: Vec::new(),
             functions: Functions::default(),
         })
     }
@@ -77,6 +96,32 @@ impl Settings {
         for event in &mut self.events {
             event.set_default_period(period);
         }
+    }
+
+    /// Adds `off-cpu` if that is to be tried, and refuses the events that need more of `os` than can
+    /// be read.
+    pub fn adapt_to(&mut self, os: &GuestOs) -> Result<(), Error> {
+        if let Some(probe) = self.module_probes.first()
+            && !os.layout().is_some_and(|it| it.knows_modules())
+        {
+            let why =
+                format!("the kernel has no such function, and its modules cannot be read; {TYPES}");
+            return Err(Error::Uncountable { verb: "count", event: probe.event.1.clone(), why });
+        }
+        let asked = self.events.iter().filter(|it| it.measure == Measure::OffCpu).count();
+        let why = match (asked, os.layout().and_then(|it| it.threads(0))) {
+            (0, Some(_)) if self.tries_off_cpu && self.events.len() < MAX_EVENTS => {
+                self.events.extend(Event::parse_list(OFF_CPU)?);
+                return Ok(());
+            }
+            (0, _) | (1, Some(_)) => return Ok(()),
+            (1, None) if os.is_linux() => {
+                format!("this kernel's threads cannot be listed; {TYPES}")
+            }
+            (1, None) => "the guest is not Linux".to_owned(),
+            _ => "it is named twice".to_owned(),
+        };
+        Err(Error::Uncountable { verb: "sample", event: OFF_CPU.to_owned(), why })
     }
 
     pub(crate) fn check(&self) -> Result<(), Error> {

@@ -5,5 +5,6 @@
 
 pub(crate) mod attach;
 pub(crate) mod feed;
+mod off_cpu;
 mod pacer;
 pub(crate) mod vmm;

@@ -11,7 +11,7 @@ use tprof_files::stderr;
 use tprof_runner::{Options, Run, Update, Watcher};
 
 pub use self::args::{Args, BOOT_FLAGS};
-pub use self::outcome::{report_outcome, write_stack};
+pub use self::outcome::{report_outcome, write_stack, write_tasks};
 use crate::status::Status;
 use crate::terminal::{self, CommandTerminal};
 
@@ -20,6 +20,7 @@ pub fn show(update: Update<'_>) {
     match update {
         Update::Notice(text) => terminal::say(text),
         Update::Backtrace(cpu) => _ = write_stack(cpu, &mut stderr()),
+        Update::Tasks(tasks) => _ = write_tasks(tasks, &mut stderr()),
         _ => {}
     }
 }

@@ -1,10 +1,10 @@
-//! Prints how a run ended, and where its vCPUs were.
+//! Prints how a run ended, and where its vCPUs and tasks were.
 
 use std::io::{self, Write};
 
 use tprof_analyzer::printable;
 use tprof_files::stderr;
-use tprof_runner::{Outcome, VcpuBacktrace};
+use tprof_runner::{Outcome, VcpuBacktrace, WaitingTasks};
 
 use crate::terminal;
 
@@ -28,6 +28,7 @@ fn write_crash_state(outcome: &Outcome, out: &mut impl Write) -> io::Result<()> 
             writeln!(out, "{}", cpu.snapshot)?;
         }
     }
+    outcome.tasks.iter().try_for_each(|tasks| write_tasks(tasks, out))?;
     if outcome.cpus.is_empty() { Ok(()) } else { writeln!(out) }
 }
 
@@ -39,6 +40,29 @@ pub fn write_stack(it: &VcpuBacktrace, out: &mut impl Write) -> io::Result<()> {
     let doing = if it.snapshot.is_idle { "is halted" } else { "is" };
     let task = it.task.as_ref().map(|(name, tid)| format!(", as {} ({tid})", printable(name)));
     writeln!(out, "{doing} in {}{}", printable(leaf), task.unwrap_or_default())?;
-    callers.iter().try_for_each(|frame| writeln!(out, "  from {}", printable(frame)))?;
-    if it.is_cut { writeln!(out, "  [cut]") } else { Ok(()) }
+    write_callers(callers, it.is_cut, out)
+}
+
+pub fn write_tasks(tasks: &WaitingTasks, out: &mut impl Write) -> io::Result<()> {
+    for it in &tasks.tasks {
+        let task = it.task.as_ref().map(|(name, tid)| format!("{} ({tid})", printable(name)));
+        write!(out, "\n{} ", task.as_deref().unwrap_or("A task"))?;
+        match it.alike {
+            0 => writeln!(out, "is {}", it.state),
+            more => writeln!(out, "and {more} more are {}", it.state),
+        }?;
+        write_callers(&it.stack, it.is_cut, out)?;
+    }
+    if tasks.left_out > 0 {
+        writeln!(out, "\n{} more tasks are not shown.", tasks.left_out)?;
+    }
+    if !tasks.log.is_empty() {
+        writeln!(out, "\nThe kernel's log ends with:")?;
+    }
+    tasks.log.iter().try_for_each(|line| writeln!(out, "  {}", printable(line)))
+}
+
+fn write_callers(frames: &[String], is_cut: bool, out: &mut impl Write) -> io::Result<()> {
+    frames.iter().try_for_each(|frame| writeln!(out, "  from {}", printable(frame)))?;
+    if is_cut { writeln!(out, "  [cut]") } else { Ok(()) }
 }

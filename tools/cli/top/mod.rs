@@ -103,12 +103,17 @@ pub fn run(args: Args) -> Result<u8> {
     let mut options = args.guest.into_options()?;
     // Nor does a shell get one by default.
     options.payload.tty = None;
+    // The view must not mix with a command's redirected output.
+    let stdout_is_taken = !options.payload.command.is_empty() && !io::stdout().is_terminal();
+    let stream = if stdout_is_taken { Stream::Stderr } else { Stream::Stdout };
+    let is_screen = terminal::is_screen(stream) && !terminal::output_is_piped();
     let mut recording = args.sampling.recording()?;
-    // No callers are shown, so no stacks are walked.
-    recording.settings.call_graph = false;
+    // Only the screen has keys for callers and for waiting.
+    recording.settings.call_graph &= is_screen;
+    recording.settings.tries_off_cpu = is_screen && !recording.settings.exact;
     options.recording = Some(recording);
     let Args { accumulate, counters, kernel_only, interval, .. } = args;
-    let view = LiveView { accumulate, counters, kernel_only };
+    let view = LiveView { accumulate, counters, kernel_only, waiting: is_screen.then_some(false) };
     let dashboard =
         Dashboard { live: LiveProfile::default(), view, interval, interval_start: None };
 
@@ -125,10 +130,7 @@ pub fn run(args: Args) -> Result<u8> {
             (run.handle(), Box::new(|watcher| run.execute(watcher)))
         }
     };
-    // The view must not mix with a command's redirected output.
-    let stdout_is_taken = !options.payload.command.is_empty() && !io::stdout().is_terminal();
-    let stream = if stdout_is_taken { Stream::Stderr } else { Stream::Stdout };
-    let outcome = if terminal::is_screen(stream) && !terminal::output_is_piped() {
+    let outcome = if is_screen {
         drop(status);
         let mut screen = screen::Screen::open(dashboard, stream, handle)?;
         execute(&mut screen)

@@ -23,7 +23,7 @@ use tprof_runner::{Interruption, RunHandle, Stage, Stream, Update, Watcher};
 
 use super::Dashboard;
 use super::backlog::Backlog;
-use super::tty::Tty;
+use super::tty::{ESCAPE, Tty};
 use crate::{guest, status, terminal};
 
 /// How soon a change or a resize shows.
@@ -31,7 +31,8 @@ const TICK: Duration = Duration::from_millis(50);
 const PANE_LINES: usize = 5;
 const CTRL_C: u8 = 0x03;
 const CTRL_L: u8 = 0x0c;
-const KEYS: &str = "a accumulate   c counters   z clear   q quit";
+const KEYS: &str = "↑↓ Enter callers  o waiting  a accumulate  c counters  z clear  q quit";
+const NO_WAITING: &str = "this guest's waiting cannot be shown; -e off-cpu says why";
 
 /// Owns the terminal until it is dropped, and then leaves the output and the last view on it.
 pub struct Screen {
@@ -46,14 +47,27 @@ struct ScreenState {
     stage: Option<Stage>,
     has_changed: bool,
     is_over: bool,
+    /// The row that has the cursor, and its symbol when it was last drawn.
+    cursor: usize,
+    selected: Option<String>,
+    /// Whether that symbol's callers are shown, in place of the rows.
+    shows_callers: bool,
 }
 
 impl Screen {
     pub fn open(dashboard: Dashboard, stream: Stream, handle: RunHandle) -> io::Result<Self> {
         let tty = Tty::take(stream)?;
-        let backlog = Backlog::default();
-        let state =
-            ScreenState { dashboard, backlog, stage: None, has_changed: true, is_over: false };
+        let (backlog, stage, is_over, cursor, selected, shows_callers) = Default::default();
+        let state = ScreenState {
+            dashboard,
+            backlog,
+            stage,
+            has_changed: true,
+            is_over,
+            cursor,
+            selected,
+            shows_callers,
+        };
         let state = Arc::new(Mutex::new(state));
         let ui_thread = thread::Builder::new().name("screen".into()).spawn({
             let (tty, state) = (tty.clone(), state.clone());
@@ -120,6 +134,11 @@ impl Watcher for Screen {
                 _ = guest::write_stack(cpu, &mut lines);
                 self.write_message(&lines);
             }
+            Update::Tasks(tasks) => {
+                let mut lines = Vec::new();
+                _ = guest::write_tasks(tasks, &mut lines);
+                self.write_message(&lines);
+            }
             Update::Recorded(batch) => self.add(batch),
             _ => {}
         }
@@ -176,13 +195,22 @@ impl ScreenState {
             b'a' => self.dashboard.view.accumulate ^= true,
             b'c' => self.dashboard.view.counters ^= true,
             b'z' => self.dashboard.clear(),
+            b'o' if self.dashboard.live.has_waiting() => {
+                self.dashboard.view.waiting = self.dashboard.view.waiting.map(|it| !it);
+                (self.cursor, self.shows_callers) = (0, false);
+            }
+            b'o' => self.backlog.push(terminal::message(NO_WAITING).as_bytes()),
+            b'\r' | b'\n' => self.shows_callers ^= true,
+            ESCAPE => self.shows_callers = false,
+            b'k' if !self.shows_callers => self.cursor = self.cursor.saturating_sub(1),
+            b'j' if !self.shows_callers => self.cursor += 1,
             _ => return,
         }
         self.has_changed = true;
     }
 
-    /// Uses no colour, only reverse video.
-    fn draw(&self, frame: &mut Frame) {
+    /// Uses no colour.
+    fn draw(&mut self, frame: &mut Frame) {
         let area = frame.area();
         let output = self.backlog.last_lines(PANE_LINES.min(usize::from(area.height) / 5));
         let pane_height = if output.is_empty() { 0 } else { output.len() + 1 };
@@ -191,16 +219,30 @@ impl ScreenState {
         let [tables, pane, footer] = Layout::vertical(heights).areas(area);
 
         let rows = rows_that_fit(&self.dashboard, tables.height);
-        let snapshot = self.dashboard.live.snapshot(self.dashboard.view, tables.width.into(), rows);
-        let mut text = Text::from_iter(snapshot.heading);
+        let Dashboard { live, view, .. } = &self.dashboard;
+        let snapshot = match self.selected.as_ref().filter(|_| self.shows_callers) {
+            Some(symbol) => live.callers(*view, symbol, rows),
+            None => {
+                let snapshot = live.snapshot(*view, tables.width.into(), rows);
+                self.cursor = self.cursor.min(snapshot.symbols.len().saturating_sub(1));
+                self.selected = snapshot.symbols.get(self.cursor).cloned();
+                snapshot
+            }
+        };
+        let (mut text, mut row) = (Text::from_iter(snapshot.heading), 0..);
         for mut table in snapshot.tables.into_iter().map(Vec::into_iter) {
             let titles = table.next().map(|titles| Line::styled(titles, Style::new().reversed()));
-            text.extend([Line::default()].into_iter().chain(titles).chain(table.map(Line::from)));
+            let lines =
+                table.map(|line| match row.next() == Some(self.cursor) && !self.shows_callers {
+                    true => Line::styled(line, Style::new().bold().underlined()),
+                    false => Line::from(line),
+                });
+            text.extend([Line::default()].into_iter().chain(titles).chain(lines));
         }
         frame.render_widget(text, tables);
         let border = Block::new().borders(Borders::TOP).title("output ");
         frame.render_widget(Paragraph::new(Text::from_iter(output)).block(border), pane);
         let stage = status::describe(self.stage);
-        frame.render_widget(Line::from(format!("{KEYS}   [{stage}]")), footer);
+        frame.render_widget(Line::from(format!("[{stage}] {KEYS}")), footer);
     }
 }

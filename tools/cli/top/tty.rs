@@ -19,7 +19,7 @@ use tprof_runner::Stream;
 
 use crate::terminal;
 
-const ESCAPE: u8 = 0x1b;
+pub const ESCAPE: u8 = 0x1b;
 
 pub struct Tty {
     screen: File,
@@ -78,7 +78,7 @@ impl Tty {
         size.ok().filter(|&(columns, rows)| columns != 0 && rows != 0).unwrap_or((80, 24))
     }
 
-    /// The keys that come within `timeout`, but for escape sequences. It fails once the terminal
+    /// The keys that come within `timeout`, as [`decode`] gives them. It fails once the terminal
     /// has hung up, where crossterm's reader would never return.
     pub fn keys(&self, timeout: Duration) -> io::Result<Vec<u8>> {
         let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
@@ -89,8 +89,23 @@ impl Tty {
         let mut keys = [0; 64];
         match rustix::io::read(&self.keyboard, &mut keys)? {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
-            count => Ok(keys.into_iter().take(count).take_while(|&key| key != ESCAPE).collect()),
+            count => Ok(decode(&keys[..count])),
         }
+    }
+}
+
+/// The up and down arrows become `k` and `j`, as in vi. Any other escape sequence ends the keys.
+fn decode(mut typed: &[u8]) -> Vec<u8> {
+    let mut keys = Vec::new();
+    loop {
+        let (key, rest) = match typed {
+            [ESCAPE, b'[' | b'O', b'A', rest @ ..] => (b'k', rest),
+            [ESCAPE, b'[' | b'O', b'B', rest @ ..] => (b'j', rest),
+            [] | [ESCAPE, _, ..] => return keys,
+            [key, rest @ ..] => (*key, rest),
+        };
+        keys.push(key);
+        typed = rest;
     }
 }
 

@@ -8,6 +8,7 @@ use std::io::{self, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::RwLock;
 use serde::{Deserialize, Serialize};
 
 use super::Effect;
@@ -56,7 +57,7 @@ impl DiskFailure {
     }
 }
 
-/// For the vCPU that has just served a queue.
+/// For a vCPU that may just have served a queue.
 pub(crate) fn stop_if_failed(disks: &[Disk]) -> Effect {
     if DiskFailure::among(disks).is_some() { Effect::Stop(Stop::Asked) } else { Effect::None }
 }
@@ -85,7 +86,7 @@ pub(crate) struct Store {
     disk: Disk,
     sectors: u64,
     /// A bit for each sector, set if the scratch file has it. Empty if there is no such file.
-    written: Vec<u64>,
+    written: RwLock<Vec<u64>>,
 }
 
 impl Store {
@@ -98,7 +99,7 @@ impl Store {
             Some(_) => usize::try_from(sectors.div_ceil(64)).map_err(io::Error::other)?,
             None => 0,
         };
-        Ok(Self { disk, sectors, written: vec![0; words] })
+        Ok(Self { disk, sectors, written: vec![0; words].into() })
     }
 
     pub(crate) fn sectors(&self) -> u64 {
@@ -107,9 +108,7 @@ impl Store {
 
     pub(crate) fn read(&self, mut sector: u64, mut into: &mut [u8]) -> io::Result<()> {
         while !into.is_empty() {
-            let is_written = self.is_written(sector);
-            let wanted = (sector..).take(into.len().div_ceil(SECTOR));
-            let alike = wanted.take_while(|&it| self.is_written(it) == is_written).count();
+            let (is_written, alike) = self.run_at(sector, into.len().div_ceil(SECTOR));
             let (run, rest) = into.split_at_mut(into.len().min(alike * SECTOR));
             let file = if is_written { self.written_file() } else { &self.disk.image };
             self.disk.note(DiskAccess::Read, file.read_exact_at(run, sector * Disk::SECTOR))?;
@@ -118,11 +117,12 @@ impl Store {
         Ok(())
     }
 
-    pub(crate) fn write(&mut self, sector: u64, bytes: &[u8]) -> io::Result<()> {
+    pub(crate) fn write(&self, sector: u64, bytes: &[u8]) -> io::Result<()> {
         let written = self.written_file().write_all_at(bytes, sector * Disk::SECTOR);
         self.disk.note(DiskAccess::Write, written)?;
+        let mut map = self.written.write();
         for (word, bit) in (sector..).take(bytes.len() / SECTOR).map(place_in_map) {
-            if let Some(word) = self.written.get_mut(word) {
+            if let Some(word) = map.get_mut(word) {
                 *word |= bit;
             }
         }
@@ -141,9 +141,14 @@ impl Store {
         self.disk.scratch.as_ref().unwrap_or(&self.disk.image)
     }
 
-    fn is_written(&self, sector: u64) -> bool {
-        let (word, bit) = place_in_map(sector);
-        self.written.get(word).is_some_and(|word| word & bit != 0)
+    /// Whether the scratch file has `first`, and for how many sectors, up to `most`, that holds.
+    fn run_at(&self, first: u64, most: usize) -> (bool, usize) {
+        let map = self.written.read();
+        let has = |sector| {
+            let (word, bit) = place_in_map(sector);
+            map.get(word).is_some_and(|word| word & bit != 0)
+        };
+        (has(first), (first..).take(most).take_while(|&it| has(it) == has(first)).count())
     }
 }
 

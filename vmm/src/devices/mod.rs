@@ -7,9 +7,6 @@ pub(crate) mod pci;
 mod uart;
 pub(crate) mod virtio;
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-
 use tprof_introspect::memory::VirtAddr;
 
 pub(crate) use self::uart::{Role, Uart};
@@ -28,21 +25,6 @@ pub(crate) enum Effect {
     Stop(Stop),
     /// Nothing can be done about it.
     Unhandled,
-}
-
-/// Set when the machine stops. A device that a guest can keep busy for long polls it, since no kick
-/// interrupts that.
-#[derive(Clone, Default)]
-pub(crate) struct StopFlag(Arc<AtomicBool>);
-
-impl StopFlag {
-    pub(crate) fn set(&self) {
-        self.0.store(true, SeqCst);
-    }
-
-    fn is_set(&self) -> bool {
-        self.0.load(SeqCst)
-    }
 }
 
 /// Fills `data` from `registers`, with zeros past their end.

@@ -24,6 +24,7 @@ pub(super) fn of(filter: Filter) -> Policy {
     let (lists, otherwise) = match filter {
         Filter::Worker => (vec![(worker(), Allow), no_files], Trap),
         Filter::Devices => (vec![(devices(), Allow), no_files], Trap),
+        Filter::Disk => (vec![(disk(), Allow), no_files], Trap),
         Filter::Vcpu { opens_counters } => {
             (vec![entry, (vcpu(opens_counters), Allow), no_files], Trap)
         }
@@ -91,24 +92,30 @@ fn devices() -> Vec<Call> {
     [list, worker()].concat()
 }
 
+fn disk() -> Vec<Call> {
+    let mut list = vec![ioctl(requests::KVM_IRQ_LINE)];
+    #[cfg(target_arch = "x86_64")]
+    list.push(ioctl(requests::KVM_SIGNAL_MSI));
+    list.extend(calls!(pread64 pwrite64 fdatasync));
+    [list, worker()].concat()
+}
+
 fn vcpu(opens_counters: bool) -> Vec<Call> {
     let mut list = Vec::from(requests::ANY_VCPU.map(ioctl));
     list.extend(requests::THIS_VCPU.map(ioctl));
     list.extend(requests::PERF.map(ioctl));
-    list.push(ioctl(requests::KVM_IRQ_LINE));
     // Only such a KVM has shadow page tables that the interpreter must make it drop.
     #[cfg(target_arch = "x86_64")]
     if !crate::has_hardware_virtualization() {
         list.push(ioctl(requests::KVM_SET_USER_MEMORY_REGION));
     }
     list.extend(calls!(timer_settime timer_delete timerfd_settime));
-    // Disks, and KVM's statistics.
-    list.extend(calls!(pread64 pwrite64 fdatasync));
     if opens_counters {
         list.push(Call::any(Sysno::perf_event_open).with(1, 0));
         list.extend([F_SETOWN_EX, F_SETSIG, libc::F_SETFL].map(fcntl));
     }
-    [list, worker()].concat()
+    // A stepped vCPU serves the disks itself. KVM's statistics are read as they are.
+    [list, disk()].concat()
 }
 
 // From <asm-generic/fcntl.h>; the libc crate has them only for some targets.

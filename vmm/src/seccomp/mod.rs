@@ -33,6 +33,8 @@ pub enum Filter {
     Worker,
     /// One that also uses a [`Handle`](crate::Handle), or runs a machine's event loop.
     Devices,
+    /// One that serves a disk's requests.
+    Disk,
     /// A vCPU's thread.
     Vcpu {
         /// Whether it may open perf events on itself, as an emulated PMU does when the guest asks.

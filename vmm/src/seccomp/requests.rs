@@ -17,6 +17,9 @@ pub(super) const KVM_IRQ_LINE: c_ulong = kvm::<kvm_irq_level>(_IOC_WRITE, 0x61);
 pub(super) const KVM_SET_USER_MEMORY_REGION: c_ulong =
     kvm::<kvm_bindings::kvm_userspace_memory_region>(_IOC_WRITE, 0x46);
 
+#[cfg(target_arch = "x86_64")]
+pub(super) const KVM_SIGNAL_MSI: c_ulong = kvm::<kvm_bindings::kvm_msi>(_IOC_WRITE, 0xa5);
+
 pub(super) const PERF: [u32; 3] = [perf::PERIOD, perf::ENABLE, perf::DISABLE];
 
 pub(super) const ANY_VCPU: [c_ulong; 2] = [
@@ -25,9 +28,9 @@ pub(super) const ANY_VCPU: [c_ulong; 2] = [
 ];
 
 #[cfg(target_arch = "x86_64")]
-pub(super) const THIS_VCPU: [c_ulong; 18] = {
+pub(super) const THIS_VCPU: [c_ulong; 17] = {
     use kvm_bindings::{
-        kvm_debugregs, kvm_irqchip, kvm_lapic_state, kvm_msi, kvm_msrs, kvm_regs, kvm_sregs,
+        kvm_debugregs, kvm_irqchip, kvm_lapic_state, kvm_msrs, kvm_regs, kvm_sregs,
         kvm_vcpu_events, kvm_xcrs, kvm_xsave,
     };
     [
@@ -46,7 +49,6 @@ pub(super) const THIS_VCPU: [c_ulong; 18] = {
         kvm::<kvm_xsave>(_IOC_READ, 0xa4),             // KVM_GET_XSAVE
         kvm::<kvm_xsave>(_IOC_WRITE, 0xa5),            // KVM_SET_XSAVE
         kvm::<kvm_xcrs>(_IOC_READ, 0xa6),              // KVM_GET_XCRS
-        kvm::<kvm_msi>(_IOC_WRITE, 0xa5),              // KVM_SIGNAL_MSI
         kvm::<kvm_irqchip>(_IOC_READ | _IOC_WRITE, 0x62), // KVM_GET_IRQCHIP
         kvm::<kvm_irqchip>(_IOC_READ, 0x63),           // KVM_SET_IRQCHIP
     ]

@@ -11,9 +11,10 @@ use vm_memory::mmap::MmapRegionBuilder;
 
 use super::*;
 
-const THREADS: [Filter; 4] = [
+const THREADS: [Filter; 5] = [
     Filter::Worker,
     Filter::Devices,
+    Filter::Disk,
     Filter::Vcpu { opens_counters: false },
     Filter::Vcpu { opens_counters: true },
 ];

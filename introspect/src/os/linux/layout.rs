@@ -7,17 +7,18 @@ use super::bpf::Programs;
 use super::cpus::Cpus;
 use super::kprobes::Kprobes;
 use super::mm::MmOffsets;
-use super::module::Modules;
+use super::module::{Module, Modules};
 use super::perf_maps::PerfMaps;
 use super::returns::{GraphStack, ReturnHooks};
 use super::task::Tasks;
+use super::threads::Threads;
 use super::types::Types;
 use super::uprobes::Uprobes;
 use super::vma::Vmas;
 use crate::bytes::{has, u64_at};
 use crate::image::elf::Elf;
 use crate::image::{Binary, Kernel};
-use crate::memory::VirtAddr;
+use crate::memory::{VirtAddr, VirtualMemory};
 use crate::symbols::SymbolTable;
 
 /// Where one build of Linux keeps its records: link-time addresses and offsets.
@@ -26,6 +27,7 @@ pub struct Layout {
     /// Some writable data. Page-table isolation may leave text and constants mapped, but not this.
     pub(super) data: VirtAddr,
     pub(super) tasks: Option<Tasks>,
+    pub(super) threads: Option<Threads>,
     pub(super) cpus: Cpus,
     pub(super) modules: Option<Modules>,
     pub(super) programs: Option<Programs>,
@@ -81,10 +83,21 @@ impl Layout {
         self.vmas.is_some()
     }
 
+    /// Whether modules can be read.
+    pub fn knows_modules(&self) -> bool {
+        self.modules.is_some()
+    }
+
+    /// The core text of the `struct module` at `address`.
+    pub fn module_at(&self, memory: &impl VirtualMemory, address: VirtAddr) -> Option<Module> {
+        self.modules.as_ref()?.core(memory, address)
+    }
+
     pub(super) fn from_types(data: VirtAddr, addresses: &Addresses, types: &Types) -> Self {
         Self {
             data,
             tasks: Tasks::from_types(addresses, types),
+            threads: Threads::new(addresses, types),
             cpus: Cpus::default(),
             modules: addresses.modules.and_then(|head| Modules::new(head, types)),
             programs: addresses.bpf_kallsyms.and_then(|head| Programs::new(head, types)),
@@ -101,6 +114,7 @@ impl Layout {
     /// Whether more types would add nothing.
     pub(super) fn is_complete(&self, addresses: &Addresses) -> bool {
         self.tasks.is_some() == addresses.current_task.or(addresses.pcpu_hot).is_some()
+            && (self.threads.is_some() || addresses.init_mm.is_none())
             && self.modules.is_some() == addresses.modules.is_some()
             && self.programs.is_some() == addresses.bpf_kallsyms.is_some()
             && self.vmas.is_some()

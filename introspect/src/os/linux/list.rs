@@ -1,26 +1,47 @@
 //! Linux's lists. Most are circular: a `list_head` is two pointers, `next` and then `prev`.
 
 use super::pointer;
-use crate::bytes::u64_at;
-use crate::memory::{VirtAddr, VirtualMemory};
+use crate::memory::{VirtAddr, VirtualMemory, words};
 
 /// More modules or BPF programs than a guest has.
 const MAX_NODES: usize = 4096;
 
-/// The nodes after `head`. The walk ends at one that does not point back to where we came from,
-/// which also ends any loop at its first repeat.
+/// The nodes after `head`, up to a limit.
 pub(super) fn nodes(memory: &impl VirtualMemory, head: VirtAddr) -> impl Iterator<Item = VirtAddr> {
-    let (mut previous, mut next) = (head, memory.read_u64(head));
-    let step = move || {
-        let node = next.take().map(VirtAddr).filter(|&node| node != head)?;
-        let mut links = [0; 16];
-        memory.read(node, &mut links)?;
-        (u64_at(&links, 8)? == previous.0).then(|| {
-            (previous, next) = (node, u64_at(&links, 0));
+    Walk::new(memory, head).take(MAX_NODES)
+}
+
+/// The nodes after a head. The walk ends at one that does not point back to where we came from,
+/// which also ends any loop at its first repeat.
+pub(super) struct Walk<'a, M> {
+    memory: &'a M,
+    head: VirtAddr,
+    previous: VirtAddr,
+    next: Option<VirtAddr>,
+}
+
+impl<'a, M: VirtualMemory> Walk<'a, M> {
+    pub(super) fn new(memory: &'a M, head: VirtAddr) -> Self {
+        Self { memory, head, previous: head, next: memory.read_u64(head).map(VirtAddr) }
+    }
+
+    /// Whether it has come back to its head.
+    pub(super) fn is_whole(&self) -> bool {
+        self.next == Some(self.head)
+    }
+}
+
+impl<M: VirtualMemory> Iterator for Walk<'_, M> {
+    type Item = VirtAddr;
+
+    fn next(&mut self) -> Option<VirtAddr> {
+        let node = self.next.take_if(|node| *node != self.head)?;
+        let [next, previous] = words(self.memory, node.0)?;
+        (previous == self.previous.0).then(|| {
+            (self.previous, self.next) = (node, Some(VirtAddr(next)));
             node
         })
-    };
-    std::iter::from_fn(step).take(MAX_NODES)
+    }
 }
 
 /// The nodes of an `hlist` or an `llist`, each of which begins with a pointer to the next. A

@@ -36,6 +36,7 @@ mod task;
 pub mod testing;
 #[cfg(test)]
 mod tests;
+mod threads;
 mod types;
 mod uprobes;
 mod vma;
@@ -50,6 +51,7 @@ pub use perf_maps::CachedFile;
 pub use reader::{Code, Reader};
 pub use returns::{SavedReturn, SavedReturns};
 pub use task::NAME_BYTES;
+pub use threads::{MAX_THREADS, ThreadReader, WaitState, Waiting};
 pub use types::Types;
 
 use crate::bytes::c_string;

@@ -226,6 +226,12 @@ impl Modules {
         })
     }
 
+    /// The core text of the `struct module` at `module`, whatever its state.
+    pub fn core(&self, memory: &impl VirtualMemory, module: VirtAddr) -> Option<Module> {
+        let base = pointer(memory, module + self.text[0].base)?;
+        self.read(memory, module, self.text[0].holding(memory, module, base)?, false)
+    }
+
     /// The module with the list node `node`, if its text holds `address`.
     pub fn holding(
         &self,
@@ -239,6 +245,16 @@ impl Modules {
         if u64::from(memory.read_u32(module + self.state)?) == self.unformed {
             return None;
         }
+        self.read(memory, module, range, is_init)
+    }
+
+    fn read(
+        &self,
+        memory: &impl VirtualMemory,
+        module: VirtAddr,
+        range: Range<u64>,
+        is_init: bool,
+    ) -> Option<Module> {
         let name = read_name(memory, module + self.name)?;
         let orc = self.orc.and_then(|orc| orc.read(memory, module));
         let [symtab, strtab] =

@@ -19,6 +19,8 @@ mod walker;
 pub(crate) use code::{follows_call, is_caller_in_link_register};
 pub use walker::KernelWalker;
 
+use crate::memory::{VirtAddr, VirtualMemory, words};
+
 /// What an AArch64 stack walk starts from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Registers {
@@ -78,6 +80,21 @@ pub struct Thread {
 }
 
 impl Thread {
+    /// A Linux thread that is switched out, from its `struct cpu_context`: X19 to X29, the stack
+    /// pointer, and where `cpu_switch_to` returns to.
+    pub fn of_switched_out(
+        memory: &impl VirtualMemory,
+        context: VirtAddr,
+        address_bits: [u32; 2],
+    ) -> Option<Self> {
+        let [fp, sp, returns_to] = words(memory, (context + 10 * 8).0)?;
+        let registers = Registers { ip: 0, sp, fp, lr: 0 };
+        let mut thread = Self { registers, address_bits, aarch32: None };
+        thread.registers.ip = thread.strip(returns_to);
+        thread.registers.lr = thread.registers.ip;
+        Some(thread)
+    }
+
     /// `address` without its signature. Bit 55 still says which half it is in.
     pub(crate) fn strip(&self, address: u64) -> u64 {
         let is_upper = address >> 55 & 1 == 1;

@@ -21,7 +21,7 @@ mod walker;
 pub(crate) use instructions::{MAX_CALL_LENGTH, ends_with_call, follows_call};
 pub use walker::KernelWalker;
 
-use crate::memory::{VirtAddr, VirtualMemory};
+use crate::memory::{VirtAddr, VirtualMemory, words};
 
 /// Why a walk stopped.
 type End = super::End<Registers>;
@@ -52,6 +52,20 @@ impl Registers {
     /// At a function's entry, its first three arguments in the System V ABI.
     pub fn arguments(&self) -> [u64; 3] {
         [Self::DI, Self::SI, Self::DX].map(|index| self.general[index])
+    }
+
+    /// Those of a Linux thread that is switched out, from the address of its `thread.sp`. That
+    /// points at a `struct inactive_task_frame` (arch/x86/include/asm/switch_to.h).
+    pub fn of_switched_out(memory: &impl VirtualMemory, context: VirtAddr) -> Option<Self> {
+        const SAVED: [usize; 6] = [15, 14, 13, 12, 3, Registers::BP];
+        let frame = memory.read_u64(context)?;
+        let [saved @ .., ip]: [u64; 7] = words(memory, frame)?;
+        let mut registers = Self { ip, ..Self::default() };
+        for (index, value) in SAVED.into_iter().zip(saved) {
+            registers.general[index] = value;
+        }
+        registers.general[Self::SP] = frame.wrapping_add(7 * 8);
+        Some(registers)
     }
 
     /// Reads Linux's `struct pt_regs`, if that is what is `at`. Also gives whether it is of user

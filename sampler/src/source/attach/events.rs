@@ -34,7 +34,7 @@ pub(super) fn choose(
                     "{event} counts only while a vCPU is on one kind of this machine's cores"
                 ));
             }
-            (Measure::Occurrences | Measure::Cycles | Measure::Time, ..) => {}
+            (Measure::Occurrences | Measure::Cycles | Measure::Time | Measure::OffCpu, ..) => {}
             _ => return needs(&event.name, OWN_GUEST),
         }
         let remedy = "cycles and cpu-clock work on any host";
@@ -60,6 +60,7 @@ fn clock_hz() -> u64 {
 impl EventSource {
     /// Whether only samples can tell what is wanted of it.
     pub(super) fn needs_samples(&self) -> bool {
-        !self.counts_only || self.is_cpu_time() && self.event.user != self.event.kernel
+        !self.counts_only && !self.is_off_cpu()
+            || self.is_cpu_time() && self.event.user != self.event.kernel
     }
 }

@@ -11,6 +11,7 @@
 mod bpf;
 mod error;
 mod events;
+mod off_cpu;
 mod programs;
 #[cfg_attr(target_arch = "aarch64", path = "ptrace/absent.rs")]
 mod ptrace;
@@ -43,6 +44,7 @@ use self::target::{Access, Found};
 pub use self::target::{Method, Target};
 use self::vcpu_recorder::VcpuRecorder;
 pub use self::vm::Vm;
+use super::off_cpu::OffCpuSettings;
 use crate::capture::{Architecture, Description, Guest};
 use crate::drain::{Collector, Output};
 use crate::settings::Settings;
@@ -97,6 +99,7 @@ pub struct KernelFiles<'a> {
 struct Shared {
     collector: Collector,
     call_graph: bool,
+    off_cpu: OffCpuSettings,
     vm: Vm,
     process: tprof_sys::Process,
     found: Found,
@@ -131,9 +134,10 @@ impl AttachedSampler {
         files: KernelFiles<'_>,
         checks_search: bool,
     ) -> Result<Self, AttachError> {
-        let (sources, mut notices) = events::choose(settings, &target)?;
+        let (mut guest, mut settings) = (Guest::new(files.description), settings.clone());
+        settings.adapt_to(&guest.os)?;
+        let (sources, mut notices) = events::choose(&settings, &target)?;
         let Target { vm, process, found, access, .. } = target;
-        let mut guest = Guest::new(files.description);
         guest.programs.make_room();
         let ram = Ram::new(&process, &found.slots);
         let memory = AddressSpace::new(&ram, found.paging);
@@ -153,6 +157,7 @@ impl AttachedSampler {
         let shared = Shared {
             collector: Collector::new(sources, Arc::new(guest), cpus),
             call_graph: settings.call_graph && !settings.counts_only,
+            off_cpu: OffCpuSettings::of(&settings),
             programs: ProgramLoader::default(),
             paused: AtomicU8::new(0),
             ending: OnceLock::new(),
@@ -210,8 +215,12 @@ impl AttachedSampler {
                     watcher.unpark();
                 })
             };
-            let vcpus: Vec<_> =
+            let mut vcpus: Vec<_> =
                 (0..=u8::MAX).zip(std::mem::take(&mut *self.sources.lock())).map(sample).collect();
+            vcpus.push(scope.spawn(move || {
+                let _guard = EndOnPanic(shared);
+                off_cpu::run(shared, emit);
+            }));
             let ending = shared.watch(notice);
             self.switch(false);
             vcpus.iter().for_each(|it| it.thread().unpark());

@@ -37,9 +37,20 @@ pub(super) struct UnknownFile {
 pub(super) struct Unknown(FxHashSet<u64>);
 
 impl Unknown {
-    /// Has the next frame in `file` noted again.
-    pub(super) fn forget(&mut self, file: &UnknownFile) {
-        self.0.remove(&file.key);
+    /// Says whether the file is known now. If the process no longer has it, the next frame in it is
+    /// noted again.
+    pub(super) fn load(
+        &mut self,
+        missing: MissingProgram,
+        shared: &Shared,
+        ram: &Ram<'_>,
+        emit: &dyn Fn(AttachedOutput),
+    ) -> bool {
+        let is_known = shared.programs.load(shared, &missing, ram, emit);
+        if is_known.is_none() {
+            self.0.remove(&missing.file.key);
+        }
+        is_known == Some(true)
     }
 
     pub(super) fn watch<'a>(&'a mut self, ring: &'a mut Writer) -> Watch<'a> {
@@ -108,7 +119,7 @@ struct Tried {
 
 impl ProgramLoader {
     /// Says whether the file is known from now on. `None` if the process no longer has it.
-    pub(super) fn load(
+    fn load(
         &self,
         shared: &Shared,
         MissingProgram { mm, file: seen }: &MissingProgram,

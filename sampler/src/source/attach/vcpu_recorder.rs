@@ -160,10 +160,6 @@ impl<'a> VcpuRecorder<'a> {
 
     /// Says whether the file is known now.
     pub(super) fn load(&mut self, missing: MissingProgram, ram: &Ram<'_>) -> bool {
-        let is_known = self.shared.programs.load(self.shared, &missing, ram, self.emit);
-        if is_known.is_none() {
-            self.unknown.forget(&missing.file);
-        }
-        is_known == Some(true)
+        self.unknown.load(missing, self.shared, ram, self.emit)
     }
 }

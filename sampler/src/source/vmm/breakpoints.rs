@@ -7,6 +7,7 @@
 //! All vCPUs must ask for the same breakpoints, so the facts are shared, and each vCPU keeps a list
 //! that it renews when they change.
 
+use std::ops::Range;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
@@ -16,7 +17,10 @@ use tprof_machine::Cpu;
 
 use super::arch::{self, Host};
 use crate::capture::{Architecture, Guest, GuestMemory};
-use crate::settings::{Hook, Purpose, Trigger};
+use crate::settings::{Hook, MAX_HOOKS, Purpose, Trigger};
+
+/// The most functions of modules in a whole run. One that is loaded again counts again.
+const MAX_ADDED: usize = 4 * MAX_HOOKS;
 
 const TOO_EARLY: &str = "the guest ran before the breakpoint could be set";
 const PATCHED: &str = "the guest patched the function, and the breakpoint gave way";
@@ -57,6 +61,8 @@ struct HookState {
     hook: Hook,
     readiness: AtomicU64,
     has_been_ready: AtomicBool,
+    /// Whether its module has gone.
+    is_removed: AtomicBool,
     /// The first reason for which entries may have been missed.
     gap: OnceLock<&'static str>,
 }
@@ -68,6 +74,7 @@ impl HookState {
             hook: hook.clone(),
             readiness: AtomicU64::new(first.pack()),
             has_been_ready: AtomicBool::new(false),
+            is_removed: AtomicBool::new(false),
             gap: OnceLock::new(),
         }
     }
@@ -81,15 +88,20 @@ impl HookState {
     }
 
     fn note_gap(&self, why: &'static str) {
-        if !matches!(self.hook.purpose, Purpose::Guard(_)) {
-            let _ = self.gap.set(why);
+        match self.hook.purpose {
+            Purpose::Guard(_) => {}
+            // No module is loaded that early.
+            Purpose::ModuleLoaded | Purpose::ModuleFreed if why == TOO_EARLY => {}
+            _ => _ = self.gap.set(why),
         }
     }
 }
 
 /// The hooks of one machine.
 pub(super) struct Hooks {
-    all: Vec<HookState>,
+    fixed: Vec<HookState>,
+    /// Those in modules, filled from the start.
+    added: Box<[OnceLock<Box<HookState>>]>,
     /// Goes up after each change of a hook's readiness.
     changes: AtomicU64,
     /// For each [`Trigger`], whether it has fired.
@@ -99,16 +111,47 @@ pub(super) struct Hooks {
 impl Hooks {
     pub(super) fn new(hooks: &[Hook]) -> Self {
         let (changes, fired) = Default::default();
-        Self { all: hooks.iter().map(HookState::new).collect(), changes, fired }
+        let added = (0..MAX_ADDED).map(|_| OnceLock::new()).collect();
+        Self { fixed: hooks.iter().map(HookState::new).collect(), added, changes, fired }
+    }
+
+    fn all(&self) -> impl Iterator<Item = &HookState> {
+        self.fixed.iter().chain(self.added.iter().map_while(OnceLock::get).map(Box::as_ref))
+    }
+
+    fn live(&self) -> impl Iterator<Item = &HookState> {
+        self.all().filter(|it| !it.is_removed.load(SeqCst))
+    }
+
+    /// Adds a hook in a module that has yet to run. False if there is no room.
+    pub(super) fn add(&self, hook: &Hook) -> bool {
+        let mut state =
+            Some(Box::new(HookState::new(hook))).filter(|_| self.live().count() < MAX_HOOKS);
+        let Some(new) = &state else { return false };
+        new.readiness.store(Readiness::Ready.pack(), SeqCst);
+        new.has_been_ready.store(true, SeqCst);
+        for slot in &self.added {
+            state = state.and_then(|it| slot.set(it).err());
+        }
+        self.changes.fetch_add(1, SeqCst);
+        state.is_none()
+    }
+
+    /// Removes those in a module's `code`, which is given by link-time addresses.
+    pub(super) fn remove(&self, code: &Range<u64>) {
+        for state in self.live().skip(self.fixed.len()) {
+            state.is_removed.fetch_or(code.contains(&state.hook.entry.site.0), SeqCst);
+        }
+        self.changes.fetch_add(1, SeqCst);
     }
 
     pub(super) fn has(&self, purpose: Purpose) -> bool {
-        self.all.iter().any(|it| it.hook.purpose == purpose)
+        self.live().any(|it| it.hook.purpose == purpose)
     }
 
     /// The hooks whose breakpoint is at this link-time address.
     pub(super) fn at(&self, site: VirtAddr) -> impl Iterator<Item = &Hook> {
-        self.all.iter().map(|it| &it.hook).filter(move |hook| hook.entry.site == site)
+        self.live().map(|it| &it.hook).filter(move |hook| hook.entry.site == site)
     }
 
     /// The trigger that a hit at `site` fires. If it could be both, the next hit is the stop.
@@ -125,17 +168,17 @@ impl Hooks {
 
     /// Whether the event with this index, which may come from steps, can have missed something.
     pub(super) fn is_partial(&self, event: usize, is_stepped: bool) -> bool {
-        self.all.iter().filter(|it| it.gap.get().is_some()).any(|it| match it.hook.purpose {
+        self.all().filter(|it| it.gap.get().is_some()).any(|it| match it.hook.purpose {
             Purpose::Event(index) => index == event,
             Purpose::Within | Purpose::Resume => is_stepped,
-            Purpose::Trigger(_) => true,
+            Purpose::Trigger(_) | Purpose::ModuleLoaded | Purpose::ModuleFreed => true,
             Purpose::Guard(_) => false,
         })
     }
 
     /// A line for the user about each hook that can have missed entries.
     pub(super) fn notices(&self) -> impl Iterator<Item = String> {
-        self.all.iter().filter_map(|HookState { hook, gap, .. }| {
+        self.all().filter_map(|HookState { hook, gap, .. }| {
             Some(format!("{} may have missed entries: {}", hook.name, gap.get()?))
         })
     }
@@ -143,12 +186,13 @@ impl Hooks {
     fn is_wanted(&self, hook: &Hook, is_on: bool) -> bool {
         match hook.purpose {
             Purpose::Trigger(trigger) => !self.has_fired(trigger),
-            Purpose::Guard(patcher) => self.all.iter().any(|it| {
+            Purpose::Guard(patcher) => self.live().any(|it| {
                 !matches!(it.hook.purpose, Purpose::Guard(_))
                     && patcher.may_read(&it.hook.entry)
                     && it.has_been_ready.load(SeqCst)
                     && self.is_wanted(&it.hook, is_on)
             }),
+            Purpose::ModuleLoaded | Purpose::ModuleFreed => true,
             _ => is_on,
         }
     }
@@ -168,7 +212,7 @@ impl Hooks {
         cpu: &mut Cpu,
     ) {
         let (arguments, memory) = (cpu.arguments(), cpu.memory());
-        for state @ HookState { hook, .. } in &self.all {
+        for state @ HookState { hook, .. } in self.live() {
             if patcher.will_read(&hook.entry, arguments, &memory, bias)
                 && self.is_wanted(hook, is_on)
                 && state.readiness() != Readiness::Never
@@ -187,7 +231,7 @@ impl Hooks {
         let memory = ram.through(cpu.paging());
         let bias = if may_search { Host::bias(guest, &memory, cpu) } else { guest.known_bias() };
         let Some(bias) = bias else { return };
-        for state in &self.all {
+        for state in self.live() {
             let (before, code) =
                 (state.readiness(), || state.hook.entry.settled_code(&memory, bias));
             let is_ready = match before {
@@ -224,7 +268,7 @@ pub(super) struct Breakpoints<'a> {
 
 impl<'a> Breakpoints<'a> {
     pub(super) fn new(hooks: &'a Hooks, guest: &'a Guest) -> Self {
-        let addresses = Vec::with_capacity(hooks.all.len());
+        let addresses = Vec::with_capacity(hooks.live().count());
         Self { hooks, guest, addresses, made_from: None, is_complete: false }
     }
 
@@ -243,9 +287,8 @@ impl<'a> Breakpoints<'a> {
         let fired = [Trigger::Start, Trigger::Stop].map(|trigger| hooks.has_fired(trigger));
         let key = ListKey { is_on, changes: hooks.changes.load(SeqCst), fired };
         if self.made_from.replace(key) != Some(key) {
-            self.is_complete = hooks.all.iter().all(HookState::is_ready);
-            let set =
-                hooks.all.iter().filter(|it| it.is_ready() && hooks.is_wanted(&it.hook, is_on));
+            self.is_complete = hooks.live().all(HookState::is_ready);
+            let set = hooks.live().filter(|it| it.is_ready() && hooks.is_wanted(&it.hook, is_on));
             let placed = |it: &HookState| Some(it.hook.entry.site + self.guest.known_bias()?);
             self.addresses.clear();
             self.addresses.extend(set.filter_map(placed));
@@ -261,7 +304,7 @@ impl<'a> Breakpoints<'a> {
         if self.made_from.is_none() || is_before_linux {
             return;
         }
-        for state in &self.hooks.all {
+        for state in self.hooks.live() {
             if !state.is_ready() && self.hooks.is_wanted(&state.hook, self.was_on()) {
                 state.note_gap(TOO_EARLY);
             }
@@ -272,7 +315,7 @@ impl<'a> Breakpoints<'a> {
     pub(super) fn lose(&self, address: VirtAddr, why: &'static str) {
         let Some(bias) = self.guest.known_bias() else { return };
         let (hooks, site) = (self.hooks, address + bias.wrapping_neg());
-        for state @ HookState { hook, .. } in &hooks.all {
+        for state @ HookState { hook, .. } in hooks.live() {
             if hook.entry.site == site && state.is_ready() && hooks.is_wanted(hook, self.was_on()) {
                 let until = if hook.is_freed { Readiness::Never } else { Readiness::WhenSettled };
                 hooks.withdraw(state, until, why);

@@ -90,7 +90,7 @@ impl<'a> EventState<'a> {
                 let now = statistic.read().unwrap_or(*last);
                 advance(last, now)
             }
-            _ => 0,
+            _ => return,
         };
         self.tally.count.add(if keep { counted } else { 0 });
     }

@@ -15,27 +15,31 @@ mod event_state;
 mod exact;
 mod host_counter;
 mod host_support;
+mod module_probes;
 mod perf_ring;
 mod vcpu_sampler;
 
 use std::io;
-use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{Receiver, TryRecvError};
+use std::sync::{Arc, OnceLock};
 
-use tprof_machine::Cpu;
+use tprof_machine::{Cpu, Ram};
 use tprof_profile::{Apart, Totals};
 use tprof_sys::CoreKind;
 
 use self::breakpoints::Hooks;
 use self::exact::{SuspendedScopes, WaitingTasks};
+use self::module_probes::ModuleProbes;
 pub use self::vcpu_sampler::VcpuSampler;
-use crate::capture::{self, Guest};
+use super::off_cpu::{LiveRam, OffCpu, OffCpuSettings};
+use crate::capture::{self, Architecture, Guest};
 use crate::drain::{Collector, Output};
 use crate::error::Error;
 use crate::event_source::EventSource;
 use crate::settings::{Functions, Settings};
 
 type Capturer<'a> = capture::Capturer<'a, arch::Host>;
+type Paging = <arch::Host as Architecture>::Paging;
 type Position = capture::Position<arch::Registers>;
 
 const NO_TASKS: &str = "this kernel's tasks cannot be read, so exact counts include interrupts and \
@@ -46,6 +50,7 @@ pub struct Sampler {
     pub(super) collector: Collector,
     call_graph: bool,
     hooks: Hooks,
+    module_probes: ModuleProbes,
     functions: Functions,
     suspended: SuspendedScopes,
     /// What exact events count apart.
@@ -53,17 +58,21 @@ pub struct Sampler {
     waiting: WaitingTasks,
     cores: Option<CoreKind>,
     notices: Vec<String>,
+    off_cpu: OffCpuSettings,
+    /// The first vCPU that finds them leaves them here, for `off-cpu`.
+    kernel_tables: OnceLock<Paging>,
 }
 
 impl Sampler {
     /// Chooses each event's source. Sample times count from this call.
     pub fn new(
-        settings: Settings,
+        mut settings: Settings,
         guest: Arc<Guest>,
         cpus: u8,
         clock_hz: u64,
     ) -> Result<Self, Error> {
         settings.check()?;
+        settings.adapt_to(&guest.os)?;
         if settings.names_functions() && settings.hooks.is_empty() {
             return Err(Error::Unresolved);
         }
@@ -104,7 +113,10 @@ impl Sampler {
         Ok(Self {
             collector: Collector::new(sources, guest, cpus),
             call_graph: settings.call_graph && !settings.counts_only,
+            off_cpu: OffCpuSettings::of(&settings),
+            kernel_tables: OnceLock::new(),
             hooks: Hooks::new(&settings.hooks),
+            module_probes: ModuleProbes::new(settings.module_probes),
             functions: settings.functions,
             suspended: SuspendedScopes::new(),
             waiting: WaitingTasks::new(!apart.is_empty()),
@@ -120,6 +132,20 @@ impl Sampler {
             kind.confine()?;
         }
         VcpuSampler::new(self, index, cpu)
+    }
+
+    /// Whether [`Self::sample_off_cpu`] has work to do.
+    pub fn has_off_cpu(&self) -> bool {
+        self.collector.sources.iter().any(EventSource::is_off_cpu)
+    }
+
+    /// Samples the threads that wait until `done` hangs up. Unpark the thread after hanging up, and
+    /// let it return before [`Self::drain`] does.
+    pub fn sample_off_cpu(&self, ram: Ram, done: &Receiver<()>) {
+        if let Some(source) = OffCpu::<arch::Host, _>::new(&self.collector, self.off_cpu, ram) {
+            let is_over = || done.try_recv() != Err(TryRecvError::Empty);
+            source.run(|| self.kernel_tables.get().copied(), is_over);
+        }
     }
 
     /// Starts or stops sampling. Each vCPU follows before it next enters the guest.
@@ -143,10 +169,14 @@ impl Sampler {
         let note_missed_entries = |totals: &mut Totals| {
             let events = totals.events.iter_mut().zip(&self.collector.sources);
             for (index, (event, source)) in events.enumerate() {
-                event.partial = self.hooks.is_partial(index, source.retired.is_some());
+                event.partial = self.hooks.is_partial(index, source.retired.is_some())
+                    || self.module_probes.is_partial(index);
             }
             self.hooks.notices().collect()
         };
-        self.collector.drain(done, note_missed_entries, emit);
+        self.collector.drain(done, note_missed_entries, &mut emit);
+        self.module_probes.notices().map(Output::Notice).for_each(emit);
     }
 }
+
+impl LiveRam for Ram {}

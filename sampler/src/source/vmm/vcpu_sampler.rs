@@ -19,7 +19,7 @@ use crate::capture::{Code, FrameSink};
 use crate::drain::Tally;
 use crate::event::{Measure, Trace};
 use crate::event_source::VcpuState;
-use crate::ring::{self, RawSample};
+use crate::ring::{self, PackedFrame, RawSample};
 use crate::settings::{Hook, Purpose, Trigger};
 use crate::source::pacer::Weight;
 
@@ -42,6 +42,7 @@ pub struct VcpuSampler<'a> {
     exact: Option<ExactCounter<'a>>,
     breakpoints: Breakpoints<'a>,
     trigger: Option<Trigger>,
+    seeks_kernel_tables: bool,
 }
 
 impl<'a> VcpuSampler<'a> {
@@ -59,8 +60,10 @@ impl<'a> VcpuSampler<'a> {
             events.iter().any(EventState::has_ring).then(|| PerfRingReader::new(sampler));
         let can_split =
             |event: &mut EventState<'_>| event.timer().is_some_and(|it| !it.is_wall_clock);
+        let is_alone = events.len() == 1;
         let needs_split_timer =
-            events.iter_mut().any(|event| !event.has_ring() && !can_split(event));
+            (events.iter_mut().filter(|it| is_alone || !it.source.is_off_cpu()))
+                .any(|event| !event.has_ring() && !can_split(event));
         let capturer = Capturer::new(&sampler.collector.guest, sampler.call_graph);
         let mut this = Self {
             sampler,
@@ -75,6 +78,7 @@ impl<'a> VcpuSampler<'a> {
             exact: ExactCounter::new(sampler, tally, index),
             breakpoints: Breakpoints::new(&sampler.hooks, &sampler.collector.guest),
             trigger: None,
+            seeks_kernel_tables: sampler.has_off_cpu(),
         };
         this.switch(sampler.collector.is_on());
         Ok(this)
@@ -122,8 +126,8 @@ impl<'a> VcpuSampler<'a> {
     }
 
     fn split_time_by_rings(&self) {
-        let has_no_timer =
-            self.time_split_timer.is_none() && self.events.iter().all(EventState::has_ring);
+        let has_no_timer = self.time_split_timer.is_none()
+            && self.events.iter().all(|it| it.has_ring() || it.source.is_off_cpu());
         if has_no_timer && let Some(perf_rings) = &self.perf_rings {
             perf_rings.split_time(self.tally);
         }
@@ -278,6 +282,21 @@ impl<'a> VcpuSampler<'a> {
         self.clock.exclude(monotonic_ns() - now);
     }
 
+    /// The vCPU has entered one of the loader's functions, with a module as its argument.
+    fn on_module(&self, purpose: Purpose, bias: u64, cpu: &mut Cpu) {
+        let Sampler { hooks, module_probes, collector, .. } = self.sampler;
+        let ([address, _], memory) = (cpu.arguments(), cpu.memory());
+        let Some(module) =
+            collector.guest.os.layout().and_then(|it| it.module_at(&memory, address))
+        else {
+            return;
+        };
+        hooks.remove(&(module.range.start.wrapping_sub(bias)..module.range.end.wrapping_sub(bias)));
+        if purpose == Purpose::ModuleLoaded {
+            module_probes.load(&module, hooks, &memory, bias);
+        }
+    }
+
     fn with_exact<T: Default>(
         &mut self,
         cpu: &mut Cpu,
@@ -300,10 +319,32 @@ impl<'a> VcpuSampler<'a> {
 
     /// Adds the guest's stack to the sample that has been begun, and sends it.
     fn sample(&mut self, index: usize, state: VcpuState, cpu: &mut Cpu) {
-        if state != VcpuState::Vmm && !self.events[index].source.counts_only {
-            self.capturer.capture(cpu, &mut self.ring);
+        if state == VcpuState::Vmm {
+            self.ring.sample.push(PackedFrame::VMM);
+        }
+        match (self.events[index].source.counts_only, state, self.sampler.call_graph) {
+            (true, ..) => {}
+            (_, VcpuState::Vmm, false) => {
+                self.ring.sample.task = self.capturer.task(cpu).map(Into::into);
+            }
+            _ => self.capturer.capture(cpu, &mut self.ring),
         }
         self.send(index);
+    }
+
+    /// Leaves the kernel's page tables for `off-cpu`. If that is the only event, the timer that has
+    /// kicked this vCPU for them is no longer needed.
+    fn find_kernel_tables(&mut self, cpu: &mut Cpu) {
+        let known = &self.sampler.kernel_tables;
+        if known.get().is_none() {
+            let Some(tables) = self.capturer.lasting_tables(cpu) else { return };
+            _ = known.set(tables);
+        }
+        self.seeks_kernel_tables = false;
+        if self.events.len() == 1 {
+            self.time_split_timer = None;
+            self.set_alarm();
+        }
     }
 
     fn send(&mut self, index: usize) {
@@ -318,6 +359,9 @@ impl Observer for VcpuSampler<'_> {
     fn kicked(&mut self, kicks: Kicks, site: Site, cpu: &mut Cpu) {
         if kicks.contains(Kick::CONTROL) {
             self.read_perf_rings(site, cpu);
+        }
+        if self.seeks_kernel_tables {
+            self.find_kernel_tables(cpu);
         }
         let on = self.sampler.collector.is_on();
         if !(self.on && on) {
@@ -385,6 +429,7 @@ impl Observer for VcpuSampler<'_> {
         for Hook { entry, purpose, .. } in hooks.at(site) {
             match *purpose {
                 Purpose::Guard(patcher) => hooks.withdraw_for_patch(patcher, self.on, bias, cpu),
+                Purpose::ModuleLoaded | Purpose::ModuleFreed => self.on_module(*purpose, bias, cpu),
                 _ if !self.on => {}
                 Purpose::Event(index) => self.on_hit(index, entry.start + bias, cpu),
                 Purpose::Within => {

@@ -12,8 +12,8 @@ use vm_superio::rtc_pl031::NoEvents;
 use super::gic;
 use super::layout::{self, DEVICE_SIZE, spi};
 use crate::devices::disk::{Disk, stop_if_failed};
-use crate::devices::virtio::{self, mmio::MmioBus};
-use crate::devices::{Effect, Role, StopFlag, Uart};
+use crate::devices::virtio::{self, Queues, mmio::MmioBus};
+use crate::devices::{Effect, Role, Uart};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
 use crate::{Client, Config, Error, Stop};
@@ -24,7 +24,8 @@ pub(crate) struct Devices {
     pub(crate) console: Uart,
     /// Only ever interrupts the guest, to make it look in the mailbox.
     pub(crate) doorbell: Uart,
-    pub(crate) stop: StopFlag,
+    /// Those of each virtio device.
+    pub(crate) queues: Vec<Arc<Queues>>,
     rtc: Mutex<Rtc<NoEvents>>,
     has_mailbox: bool,
     pub(crate) disks: Vec<Disk>,
@@ -39,18 +40,25 @@ fn split(address: u64) -> (u64, u16) {
 
 impl Devices {
     pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
-        let stop = StopFlag::default();
-        let devices = virtio::attach(vm.ram(), config, &stop).doing("attach a disk")?;
+        let devices = virtio::attach(vm.ram(), config).doing("attach a disk")?;
+        let queues = devices.iter().map(|it| Arc::clone(&it.queues)).collect();
         Ok(Self {
             console: Uart::new(vm, gic::line(spi::CONSOLE), Role::console_of(config))?,
             doorbell: Uart::new(vm, gic::line(spi::DOORBELL), Role::Doorbell)?,
-            stop,
+            queues,
             rtc: Mutex::new(Rtc::new()),
             has_mailbox: config.mailbox.is_some(),
             disks: config.disks.clone(),
             virtio: MmioBus::new(layout::virtio_slots(), devices),
             vm: Arc::clone(vm),
         })
+    }
+
+    /// Tells the driver that a worker of the virtio device with this `index` has served a request.
+    pub(crate) fn raise(&self, index: usize) {
+        if let Some(irq) = self.virtio.raise(index) {
+            let _ = self.vm.pulse_irq(gic::line(irq));
+        }
     }
 
     fn uart_at(&self, base: u64) -> Option<&Uart> {

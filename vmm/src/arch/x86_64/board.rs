@@ -12,8 +12,8 @@ use super::layout::{self, irq, port};
 use super::rtc::Rtc;
 use crate::devices::disk::{Disk, stop_if_failed};
 use crate::devices::pci::Bus;
-use crate::devices::virtio::{self, mmio::MmioBus, pci::PciTransport};
-use crate::devices::{Effect, Role, StopFlag, Uart};
+use crate::devices::virtio::{self, Queues, mmio::MmioBus, pci::PciTransport};
+use crate::devices::{Effect, Role, Uart};
 use crate::error::Doing;
 use crate::sys::ioctl::Vm;
 use crate::{Client, Config, Error, Stop, Transport};
@@ -31,7 +31,8 @@ pub(crate) struct Devices {
     pub(crate) console: Uart,
     /// Only ever interrupts the guest, to make it look in the mailbox.
     pub(crate) doorbell: Uart,
-    pub(crate) stop: StopFlag,
+    /// Those of each virtio device.
+    pub(crate) queues: Vec<Arc<Queues>>,
     pub(crate) disks: Vec<Disk>,
     rtc: Rtc,
     fw_cfg: FwCfg,
@@ -44,8 +45,8 @@ pub(crate) struct Devices {
 
 impl Devices {
     pub(crate) fn new(vm: &Arc<Vm>, config: &Config) -> Result<Self, Error> {
-        let stop = StopFlag::default();
-        let devices = virtio::attach(vm.ram(), config, &stop).doing("attach a disk")?;
+        let devices = virtio::attach(vm.ram(), config).doing("attach a disk")?;
+        let queues = devices.iter().map(|it| Arc::clone(&it.queues)).collect();
         let (devices, mmio) = match config.transport {
             Transport::Pci => (devices, MmioBus::default()),
             Transport::Mmio => (Vec::new(), MmioBus::new(layout::virtio_slots(config), devices)),
@@ -59,7 +60,7 @@ impl Devices {
         Ok(Self {
             console: Uart::new(vm, irq::COM1, Role::console_of(config))?,
             doorbell: Uart::new(vm, irq::COM2, Role::Doorbell)?,
-            stop,
+            queues,
             disks: config.disks.clone(),
             rtc: Rtc::default(),
             fw_cfg: FwCfg::new(config),
@@ -68,6 +69,15 @@ impl Devices {
             mmio,
             vm: Arc::clone(vm),
         })
+    }
+
+    /// Tells the driver that a worker of the virtio device with this `index` has served a request.
+    pub(crate) fn raise(&self, index: usize) {
+        if let Some(pci) = &self.pci {
+            pci.raise(index);
+        } else if let Some(irq) = self.mmio.raise(index) {
+            let _ = self.vm.pulse_irq(irq);
+        }
     }
 
     fn uart_at(&self, port: u16) -> Option<(&Uart, u8)> {

@@ -86,6 +86,14 @@ impl Bus {
         }
     }
 
+    /// Interrupts for the first queue of the device with this `index`.
+    pub(crate) fn raise(&self, index: usize) {
+        if let Some(slot @ Slot { device: Some(device), .. }) = self.slots.get(1 + index) {
+            device.lock().raise(0);
+            self.send_interrupts(slot);
+        }
+    }
+
     /// The slot and register that an access to CONFIG_DATA reaches.
     fn selected(&self, port: u16) -> Option<(&Slot, usize)> {
         let [register, place, bus, enable] = self.address.load(SeqCst).to_le_bytes();

@@ -22,6 +22,9 @@ pub(crate) trait PciDevice: Send {
     /// Writes to its BAR.
     fn write(&mut self, offset: u16, data: &[u8]);
 
+    /// Makes the interrupt of one of its queues pending.
+    fn raise(&mut self, queue: u16);
+
     /// Its interrupts, which the bus sends.
     fn msix(&mut self) -> &mut Msix;
 }

@@ -1,9 +1,10 @@
 //! Block requests (5.2.6): a header and any data in, then any data and a status out.
 //!
-//! Data passes through one buffer of ours, so no request can make us allocate for its size.
+//! Data passes through a buffer of fixed size, so no request can make us allocate for its size.
 
 use std::io::{self, Read, Write};
 
+use parking_lot::Mutex;
 use virtio_bindings::virtio_blk::{
     VIRTIO_BLK_F_FLUSH, VIRTIO_BLK_F_SEG_MAX, VIRTIO_BLK_F_SIZE_MAX, VIRTIO_BLK_ID_BYTES,
     VIRTIO_BLK_S_IOERR, VIRTIO_BLK_S_OK, VIRTIO_BLK_S_UNSUPP, VIRTIO_BLK_T_FLUSH,
@@ -21,6 +22,8 @@ const MAX_SEGMENTS: u32 = QUEUE_SIZE as u32 - 2;
 const MAX_SEGMENT_BYTES: u32 = 64 << 10;
 const MAX_REQUEST_BYTES: u64 = (MAX_SEGMENTS * MAX_SEGMENT_BYTES) as u64;
 const BUFFER_BYTES: usize = 256 << 10;
+/// The requests that one disk serves at once.
+const WORKERS: usize = 4;
 
 /// Aligned for `O_DIRECT`.
 #[repr(align(4096))]
@@ -29,7 +32,9 @@ struct Buffer([u8; BUFFER_BYTES]);
 pub(super) struct Block {
     store: Store,
     serial: String,
-    buffer: Box<Buffer>,
+    workers: usize,
+    /// Those that no request is using.
+    buffers: Mutex<Vec<Box<Buffer>>>,
 }
 
 impl VirtioDevice for Block {
@@ -50,34 +55,48 @@ impl VirtioDevice for Block {
         [self.store.sectors().as_bytes(), [MAX_SEGMENT_BYTES, MAX_SEGMENTS].as_bytes()].concat()
     }
 
-    fn serve(&mut self, _: u16, mut request: Reader, mut reply: Writer) -> Option<usize> {
+    fn workers(&self) -> usize {
+        self.workers
+    }
+
+    fn serve(&self, _: u16, mut request: Reader, mut reply: Writer) -> Option<usize> {
         let mut last_byte = reply.split_at(reply.available_bytes().checked_sub(1)?).ok()?;
-        let status = self.execute(&mut request, &mut reply).unwrap_or(VIRTIO_BLK_S_IOERR);
+        let spare = self.buffers.lock().pop();
+        let mut buffer = spare.unwrap_or_else(|| Box::new(Buffer([0; _])));
+        let status =
+            self.execute(&mut request, &mut reply, &mut buffer).unwrap_or(VIRTIO_BLK_S_IOERR);
+        self.buffers.lock().push(buffer);
         last_byte.write_all(&status.to_le_bytes()[..1]).ok()?;
         Some(reply.bytes_written() + 1)
     }
 }
 
 impl Block {
-    pub(super) fn new(disk: &Disk, index: usize) -> io::Result<Self> {
+    pub(super) fn new(disk: &Disk, index: usize, has_workers: bool) -> io::Result<Self> {
         let (store, serial) = (Store::new(disk.clone())?, format!("tprof-disk{index}"));
-        Ok(Self { store, serial, buffer: Box::new(Buffer([0; _])) })
+        let workers = if has_workers { WORKERS } else { 0 };
+        Ok(Self { store, serial, workers, buffers: Mutex::default() })
     }
 
-    fn execute(&mut self, request: &mut Reader, reply: &mut Writer) -> io::Result<u32> {
+    fn execute(
+        &self,
+        request: &mut Reader,
+        reply: &mut Writer,
+        buffer: &mut Buffer,
+    ) -> io::Result<u32> {
         let [kind, _reserved]: [u32; 2] = request.read_obj()?;
         let first: u64 = request.read_obj()?;
         match kind {
             VIRTIO_BLK_T_IN => {
                 for (sector, length) in self.pieces(first, reply.available_bytes())? {
-                    let buffer = &mut self.buffer.0[..length];
+                    let buffer = &mut buffer.0[..length];
                     self.store.read(sector, buffer)?;
                     reply.write_all(buffer)?;
                 }
             }
             VIRTIO_BLK_T_OUT => {
                 for (sector, length) in self.pieces(first, request.available_bytes())? {
-                    let buffer = &mut self.buffer.0[..length];
+                    let buffer = &mut buffer.0[..length];
                     request.read_exact(buffer)?;
                     self.store.write(sector, buffer)?;
                 }

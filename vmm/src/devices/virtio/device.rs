@@ -1,16 +1,15 @@
-//! What all devices and transports share: negotiation, reset, and split virtqueues (2.1 to 2.7).
-//!
-//! The vCPU that notifies a queue serves it, before it runs again. So a device needs no thread,
-//! nothing is ever in flight, and a profile shows the host's share of I/O as `[vmm]`.
+//! What all devices and transports share: negotiation, reset, and the set-up of queues (2.1 to 2.6).
+
+use std::sync::Arc;
 
 use virtio_bindings::virtio_config::{
     VIRTIO_CONFIG_S_DRIVER_OK, VIRTIO_CONFIG_S_FEATURES_OK, VIRTIO_F_VERSION_1,
 };
 use virtio_bindings::virtio_ring::VIRTIO_RING_F_INDIRECT_DESC;
-use virtio_queue::{DescriptorChain, Queue, QueueT, Reader, Writer};
-use vm_memory::GuestMemoryMmap;
+use virtio_queue::{Queue, QueueT, Reader, Writer};
 
-use crate::devices::{StopFlag, read_bytes};
+use super::queues::Queues;
+use crate::devices::read_bytes;
 use crate::ram::Ram;
 
 /// The most descriptors in a queue, and so in a request.
@@ -18,7 +17,7 @@ pub(super) const QUEUE_SIZE: u16 = 256;
 const COMMON_FEATURES: u64 = 1 << VIRTIO_F_VERSION_1 | 1 << VIRTIO_RING_F_INDIRECT_DESC;
 
 /// What is particular to a kind of device (chapter 5).
-pub(super) trait VirtioDevice: Send {
+pub(super) trait VirtioDevice: Send + Sync {
     /// Its Device ID.
     fn id(&self) -> u32;
 
@@ -31,8 +30,13 @@ pub(super) trait VirtioDevice: Send {
     /// Its configuration space.
     fn config(&self) -> Vec<u8>;
 
+    /// How many threads serve its one queue. With none, the vCPUs serve all its queues.
+    fn workers(&self) -> usize {
+        0
+    }
+
     /// Serves a request, and gives the number of bytes written. `None` means that it is malformed.
-    fn serve(&mut self, queue: u16, request: Reader, reply: Writer) -> Option<usize>;
+    fn serve(&self, queue: u16, request: Reader, reply: Writer) -> Option<usize>;
 }
 
 /// The registers that every transport has, at addresses of its own.
@@ -52,9 +56,7 @@ pub(super) enum Register {
 
 /// A device, and what its driver has set up.
 pub(crate) struct DeviceState {
-    device: Box<dyn VirtioDevice>,
-    ram: Ram,
-    stop: StopFlag,
+    pub(crate) queues: Arc<Queues>,
     driver: DriverState,
 }
 
@@ -73,22 +75,20 @@ struct QueueState {
     size: u32,
     /// The low and high words of the descriptor table's, available ring's and used ring's address.
     addresses: [u32; 6],
-    /// Made from those when the driver enables the queue.
-    ready: Option<Queue>,
 }
 
 impl DeviceState {
-    pub(super) fn new(device: Box<dyn VirtioDevice>, ram: Ram, stop: StopFlag) -> Self {
-        Self { driver: DriverState::new(device.queues()), device, ram, stop }
+    pub(super) fn new(device: Box<dyn VirtioDevice>, ram: Ram) -> Self {
+        Self { driver: DriverState::new(device.queues()), queues: Queues::new(device, ram).into() }
     }
 
     pub(super) fn id(&self) -> u32 {
-        self.device.id()
+        self.queues.device.id()
     }
 
     #[cfg(target_arch = "x86_64")]
     pub(super) fn queues(&self) -> u16 {
-        self.device.queues()
+        self.queues.device.queues()
     }
 
     /// The queue that the queue registers refer to, unless the driver has selected one that we
@@ -98,7 +98,7 @@ impl DeviceState {
     }
 
     pub(super) fn read_config(&self, offset: usize, data: &mut [u8]) {
-        read_bytes(&self.device.config(), offset, data);
+        read_bytes(&self.queues.device.config(), offset, data);
     }
 
     pub(super) fn read(&self, register: Register) -> u32 {
@@ -115,14 +115,17 @@ impl DeviceState {
             Register::Status => driver.status,
             Register::QueueSelect => driver.queue_select,
             Register::QueueSize => queue.map_or(0, |it| it.size),
-            Register::QueueReady => queue.is_some_and(|it| it.ready.is_some()).into(),
+            Register::QueueReady => {
+                self.selected_queue().is_some_and(|it| self.queues.is_ready(it)).into()
+            }
             Register::QueueAddress(index) => queue.map_or(0, |it| it.addresses[index]),
         }
     }
 
     pub(super) fn write(&mut self, register: Register, value: u32) {
         let (offered, driver) = (self.offered_features(), &mut self.driver);
-        match (register, driver.queues.get_mut(driver.queue_select as usize)) {
+        let selected = driver.queue_select as usize;
+        match (register, driver.queues.get_mut(selected)) {
             (Register::DeviceFeatureSelect, _) => driver.device_feature_select = value,
             (Register::DriverFeatureSelect, _) => driver.driver_feature_select = value,
             (Register::DriverFeature, _) => {
@@ -130,7 +133,10 @@ impl DeviceState {
                     *word = value;
                 }
             }
-            (Register::Status, _) if value == 0 => *driver = DriverState::new(self.device.queues()),
+            (Register::Status, _) if value == 0 => {
+                (0..driver.queues.len()).for_each(|index| self.queues.set(index, None));
+                *driver = DriverState::new(self.queues.device.queues());
+            }
             (Register::Status, _) => {
                 let chosen: u64 = zerocopy::transmute!(driver.features);
                 let accepts = chosen & !offered == 0 && chosen & 1 << VIRTIO_F_VERSION_1 != 0;
@@ -139,57 +145,23 @@ impl DeviceState {
             (Register::QueueSelect, _) => driver.queue_select = value,
             (Register::QueueSize, Some(queue)) => queue.size = value,
             (Register::QueueAddress(index), Some(queue)) => queue.addresses[index] = value,
-            (Register::QueueReady, Some(queue)) if value != 1 => queue.ready = None,
-            (Register::QueueReady, Some(queue)) if queue.ready.is_none() => {
-                queue.ready = queue.build();
+            (Register::QueueReady, Some(_)) if value != 1 => self.queues.set(selected, None),
+            (Register::QueueReady, Some(queue)) if !self.queues.is_ready(selected) => {
+                self.queues.set(selected, queue.build());
             }
             _ => {}
         }
-    }
-
-    /// Serves what waits in a queue, and says whether the driver is to be interrupted.
-    pub(super) fn notify(&mut self, index: u16) -> bool {
-        let memory = self.ram.mmap();
-        let queue = self.driver.queues.get_mut(usize::from(index)).and_then(|it| it.ready.as_mut());
-        let Some(queue) = queue else { return false };
-        if self.driver.status & VIRTIO_CONFIG_S_DRIVER_OK == 0 || !queue.is_valid(memory) {
-            return false;
-        }
-        let mut has_used = false;
-        // What another vCPU adds meanwhile comes with its own notification, and cannot keep us.
-        for _ in 0..queue.size() {
-            // A full queue can be 4 GiB of I/O, or 256 flushes.
-            if self.stop.is_set() {
-                break;
-            }
-            let Some(chain) = queue.pop_descriptor_chain(memory) else { break };
-            let head = chain.head_index();
-            let written = serve(&mut *self.device, index, memory, chain).unwrap_or(0);
-            has_used |= queue.add_used(memory, head, written).is_ok();
-        }
-        has_used
+        self.queues.set_driver_ok(driver.status & VIRTIO_CONFIG_S_DRIVER_OK != 0);
     }
 
     fn offered_features(&self) -> u64 {
-        COMMON_FEATURES | self.device.features()
+        COMMON_FEATURES | self.queues.device.features()
     }
-}
-
-fn serve(
-    device: &mut dyn VirtioDevice,
-    queue: u16,
-    memory: &GuestMemoryMmap,
-    chain: DescriptorChain<&GuestMemoryMmap>,
-) -> Option<u32> {
-    // A chain that loops, leaves its table or is longer than a queue (2.7.5.3.1) has no end.
-    chain.clone().take(QUEUE_SIZE.into()).last().filter(|it| !it.has_next())?;
-    let (request, reply) = (chain.clone().reader(memory).ok()?, chain.writer(memory).ok()?);
-    device.serve(queue, request, reply)?.try_into().ok()
 }
 
 impl DriverState {
     fn new(queues: u16) -> Self {
-        let queue = |_| QueueState { size: QUEUE_SIZE.into(), addresses: [0; _], ready: None };
+        let queue = |_| QueueState { size: QUEUE_SIZE.into(), addresses: [0; _] };
         Self { queues: (0..queues).map(queue).collect(), ..Self::default() }
     }
 }

@@ -42,7 +42,7 @@ impl VirtioDevice for FileSystem {
         [format!("{TAG:\0<TAG_BYTES$}").as_bytes(), &1_u32.to_le_bytes()].concat()
     }
 
-    fn serve(&mut self, _: u16, mut request: Reader, mut reply: Writer) -> Option<usize> {
+    fn serve(&self, _: u16, mut request: Reader, mut reply: Writer) -> Option<usize> {
         let length = request.available_bytes();
         let mut bytes = (length <= MAX_MESSAGE).then(|| vec![0; length])?;
         request.read_exact(&mut bytes).ok()?;

@@ -5,7 +5,6 @@ use tprof_introspect::memory::PhysAddr;
 use super::block::Block;
 use super::device::DeviceState;
 use super::pci::PciTransport;
-use crate::devices::StopFlag;
 use crate::devices::pci::{Bus, MEMORY_WINDOW};
 use crate::{Disk, Ram};
 
@@ -22,8 +21,8 @@ impl DiskBus {
     /// `disk` is in slot 1, and RAM has this many `bytes`.
     pub fn new(disk: Disk, bytes: u64) -> Self {
         let ram = Ram::new(bytes).expect("there is memory");
-        let block = Box::new(Block::new(&disk, 0).expect("the disk has a size"));
-        let device = DeviceState::new(block, ram.clone(), StopFlag::default());
+        let block = Box::new(Block::new(&disk, 0, false).expect("the disk has a size"));
+        let device = DeviceState::new(block, ram.clone());
         Self { bus: Bus::new([PciTransport::new(device)], Box::new(drop)), ram }
     }
 

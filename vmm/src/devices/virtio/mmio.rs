@@ -38,6 +38,13 @@ impl MmioBus {
         device.lock().write(offset, u32::from_le_bytes(word)).then_some(irq)
     }
 
+    /// Notes that the device with this `index` has used a buffer, and gives the interrupt to raise.
+    pub(crate) fn raise(&self, index: usize) -> Option<u32> {
+        let (slot, device) = self.0.get(index)?;
+        device.lock().interrupt_status |= VIRTIO_MMIO_INT_VRING;
+        Some(slot.irq)
+    }
+
     fn find(&self, address: u64) -> Option<(u32, &Mutex<MmioTransport>, u16)> {
         self.0.iter().find_map(|(slot, device)| {
             let offset = u16::try_from(address.checked_sub(slot.address)?).ok()?;
@@ -79,7 +86,7 @@ impl MmioTransport {
     pub(crate) fn write(&mut self, offset: u16, value: u32) -> bool {
         match (u32::from(offset), value) {
             (VIRTIO_MMIO_QUEUE_NOTIFY, _)
-                if value.try_into().is_ok_and(|it| self.device.notify(it)) =>
+                if value.try_into().is_ok_and(|it| self.device.queues.notify(it)) =>
             {
                 self.interrupt_status |= VIRTIO_MMIO_INT_VRING;
                 return true;

@@ -150,13 +150,17 @@ impl PciDevice for PciTransport {
             // All queues share one address, and the driver writes a queue's index to it.
             (NOTIFY, &[low, high, ..]) => {
                 let queue = u16::from_le_bytes([low, high]);
-                if self.device.notify(queue) {
-                    self.msix.raise(self.vectors[usize::from(queue)]);
+                if self.device.queues.notify(queue) {
+                    self.raise(queue);
                 }
             }
             (MSIX.., _) => self.msix.write(offset - MSIX, data),
             _ => {}
         }
+    }
+
+    fn raise(&mut self, queue: u16) {
+        self.msix.raise(self.vectors[usize::from(queue)]);
     }
 
     fn msix(&mut self) -> &mut Msix {

@@ -32,7 +32,7 @@ const VECTOR_CONTROL: u64 = BAR + 0x100c;
 struct Driver {
     bus: Bus,
     ram: Ram,
-    stop: StopFlag,
+    queues: Arc<Queues>,
     image: File,
     original: Vec<u8>,
     interrupts: Arc<AtomicU32>,
@@ -41,6 +41,10 @@ struct Driver {
 
 impl Driver {
     fn new(keeps_writes: bool) -> Self {
+        Self::with(keeps_writes, |disk| Box::new(Block::new(disk, 0, false).unwrap()))
+    }
+
+    fn with(keeps_writes: bool, device: impl FnOnce(&Disk) -> Box<dyn VirtioDevice>) -> Self {
         let mut original = vec![0; SECTORS * 512];
         Rng::with_seed(1).fill(&mut original);
         let image = tempfile::tempfile().unwrap();
@@ -49,11 +53,11 @@ impl Driver {
         let disk = Disk::new(image.try_clone().unwrap(), scratch);
         let (ram, interrupts) = (Ram::new(RAM).unwrap(), Arc::new(AtomicU32::new(0)));
         let count = Arc::clone(&interrupts);
-        let (stop, interrupt) = (StopFlag::default(), move |_| _ = count.fetch_add(1, SeqCst));
-        let block = Box::new(Block::new(&disk, 0).unwrap());
-        let devices = [DeviceState::new(block, ram.clone(), stop.clone())];
+        let interrupt = move |_| _ = count.fetch_add(1, SeqCst);
+        let devices = [DeviceState::new(device(&disk), ram.clone())];
+        let queues = Arc::clone(&devices[0].queues);
         let bus = Bus::new(devices.into_iter().map(PciTransport::new), Box::new(interrupt));
-        let mut driver = Self { bus, ram, stop, image, original, interrupts, sent: 0 };
+        let mut driver = Self { bus, ram, queues, image, original, interrupts, sent: 0 };
         driver.start();
         driver
     }
@@ -197,7 +201,7 @@ fn a_chain_with_no_end_is_returned_unserved() {
 #[test]
 fn a_stopped_machine_takes_no_more_requests() {
     let mut driver = Driver::new(true);
-    driver.stop.set();
+    driver.queues.stop();
     assert_eq!(driver.request(WRITE, 0, 512), 0xff);
 }
 
@@ -259,7 +263,7 @@ impl VirtioDevice for QueueEcho {
         b"tag".to_vec()
     }
 
-    fn serve(&mut self, queue: u16, _: Reader, mut reply: Writer) -> Option<usize> {
+    fn serve(&self, queue: u16, _: Reader, mut reply: Writer) -> Option<usize> {
         reply.write_obj(queue).ok().map(|()| 2)
     }
 }
@@ -269,7 +273,7 @@ fn queue_echo() -> (DeviceState, Ram) {
     let ram = Ram::new(RAM).unwrap();
     ram.mmap().write_obj([DATA, 2 | 2 << 32], GuestAddress(TABLE)).unwrap();
     ram.mmap().write_obj([0_u16, 1, 0], GuestAddress(AVAILABLE)).unwrap();
-    (DeviceState::new(Box::new(QueueEcho), ram.clone(), StopFlag::default()), ram)
+    (DeviceState::new(Box::new(QueueEcho), ram.clone()), ram)
 }
 
 #[test]
@@ -318,4 +322,55 @@ fn mmio_negotiates_serves_a_queue_and_resets() {
     device.write(0x70, 0);
     device.write(0x30, 2);
     assert_eq!([0x44, 0x60, 0x70].map(|it| read(&device, it)), [0; 3]);
+}
+
+/// Each request waits for all the others, and then for the test.
+struct Meeting(Arc<[std::sync::Barrier; 2]>);
+
+impl VirtioDevice for Meeting {
+    fn id(&self) -> u32 {
+        2
+    }
+
+    fn features(&self) -> u64 {
+        0
+    }
+
+    fn queues(&self) -> u16 {
+        1
+    }
+
+    fn config(&self) -> Vec<u8> {
+        Vec::new()
+    }
+
+    fn workers(&self) -> usize {
+        3
+    }
+
+    fn serve(&self, _: u16, _: Reader, _: Writer) -> Option<usize> {
+        self.0.iter().for_each(|barrier| _ = barrier.wait());
+        Some(0)
+    }
+}
+
+#[test]
+fn workers_serve_several_requests_at_once_and_a_reset_waits_for_them() {
+    let barriers = Arc::new([4, 4].map(std::sync::Barrier::new));
+    let mut driver = Driver::with(true, |_| Box::new(Meeting(Arc::clone(&barriers))));
+    let queues = Arc::clone(&driver.queues);
+    std::thread::scope(|scope| {
+        (0..3).for_each(|_| _ = scope.spawn(|| queues.work(|| ())));
+        for head in 0..3 {
+            driver.describe(head.into(), HEADER, 16, 0, 0);
+            driver.notify(head);
+        }
+        barriers[0].wait();
+        let before = driver.get(USED + 2, 2);
+        scope.spawn(|| barriers[1].wait());
+        driver.bus.mmio_write(BAR + 20, &[0]);
+        let after = driver.get(USED + 2, 2);
+        queues.stop();
+        assert_eq!((before, after), (vec![0, 0], vec![3, 0]));
+    });
 }

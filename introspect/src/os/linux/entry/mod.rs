@@ -20,6 +20,9 @@ use crate::symbols::SymbolTable;
 use crate::unwind::x86_64::{Registers, follows_call};
 
 const ENDBR64: [u8; 4] = [0xf3, 0x0f, 0x1e, 0xfa];
+/// What Linux puts in its place in a function that nothing calls through a pointer.
+const SEALED_ENDBR64: [[u8; 4]; 2] = [[0x66, 0x0f, 0x1f, 0x00], [0x0f, 0x1f, 0x40, 0xd6]];
+const NOP: Patch = [0x0f, 0x1f, 0x44, 0x00, 0x00];
 const CALL: u8 = 0xe8;
 const JUMP: u8 = 0xe9;
 const INT3: u8 = 0xcc;
@@ -55,7 +58,38 @@ impl Entry {
         starts.into_iter().map(|start| Self::at(kernel, symbols, start)).collect()
     }
 
-    fn at(kernel: &Kernel, symbols: &SymbolTable, start: u64) -> Self {
+    /// The starts of the functions whose names are `wanted`, and of the compiler's copies of them.
+    pub fn starts(symbols: &SymbolTable, wanted: impl Fn(&str) -> bool) -> Vec<u64> {
+        let is_wanted = |symbol: &str| {
+            let name = symbol.split('.').next().unwrap_or(symbol);
+            // `__pfx_NAME` and `__cfi_NAME` are padding.
+            let is_padding = name.starts_with("__pfx_") || name.starts_with("__cfi_");
+            !is_padding && is_copy_of(symbol, name) && wanted(name)
+        };
+        symbols.iter().filter(|it| is_wanted(it.name)).map(|it| it.start).collect()
+    }
+
+    /// That of a module's function, whose `code` has been loaded. `start` is its address less the
+    /// KASLR slide, as if it had been linked with the kernel.
+    pub fn in_module(arch: Arch, start: VirtAddr, mut code: Vec<u8>) -> Self {
+        if arch != Arch::X86 {
+            return Self::plain(start);
+        }
+        // Linux has patched the function's start by now, so that is put back as it was compiled.
+        let endbr =
+            code.first_chunk_mut().filter(|it| **it == ENDBR64 || SEALED_ENDBR64.contains(it));
+        let offset = endbr.map_or(0, |it| std::mem::replace(it, ENDBR64).len());
+        let call = code[offset..].first_chunk_mut().filter(|it| **it == NOP || it[0] == CALL);
+        let fentry = call.and_then(|it| {
+            it[0] = CALL;
+            branch_target(start + offset as u64, it)
+        });
+        let is_jumped_to = |site| may_jump_to(site, start.0, &code);
+        Self { early_call: None, ..Self::in_linux(start, &code, fentry, |_| None, is_jumped_to) }
+    }
+
+    /// That of the kernel's function at `start`.
+    pub fn at(kernel: &Kernel, symbols: &SymbolTable, start: u64) -> Self {
         if !kernel.is_linux() || kernel.arch() != Arch::X86 {
             return Self::plain(VirtAddr(start));
         }
@@ -214,6 +248,20 @@ mod tests {
         for symbol in ["fg", "f.", "f.cold", "f.part.0", "f.isra.0.cold", "__pfx_f"] {
             assert!(!is_copy_of(symbol, "f"), "{symbol}");
         }
+    }
+
+    #[test]
+    fn a_loaded_modules_breakpoint_follows_what_linux_has_patched() {
+        let site = |parts: &[&[u8]]| {
+            let entry = Entry::in_module(Arch::X86, VirtAddr(0), parts.concat());
+            (entry.site.0, entry.is_patchable)
+        };
+        let (push, static_branch, traced) =
+            (&[0x55][..], &[0x66, 0x90][..], &[CALL, 1, 2, 3, 4][..]);
+        assert_eq!(site(&[&NOP, push]), (5, false));
+        assert_eq!(site(&[&ENDBR64, traced, push]), (9, false));
+        assert_eq!(site(&[&SEALED_ENDBR64[0], &NOP, static_branch]), (4, true));
+        assert_eq!(site(&[push]), (0, false));
     }
 
     #[test]

@@ -11,9 +11,10 @@ mod taint;
 #[cfg(test)]
 mod tests;
 
+use std::collections::VecDeque;
 use std::ops::RangeInclusive;
 
-use self::scanner::{Report, Scanner};
+use self::scanner::{LINE_CHARS, Report, Scanner};
 
 /// The most lines that a [`Trouble`] has.
 pub const MAX_LINES: usize = 10;
@@ -93,6 +94,8 @@ pub struct KernelLog {
     next_sequence: Option<u64>,
     /// Whether this kernel starts its console lines with the time.
     console_has_times: bool,
+    /// The last [`MAX_LINES`] lines of the records.
+    tail: VecDeque<String>,
 }
 
 impl KernelLog {
@@ -116,7 +119,13 @@ impl KernelLog {
         // The facility is above the three bits of the level.
         if priority >> 3 == 0 {
             for line in text.split(r"\x0a") {
-                self.records.read(Some(time), &line.replace(r"\x09", " "));
+                let line = line.replace(r"\x09", " ");
+                self.records.read(Some(time), &line);
+                if self.tail.len() == MAX_LINES {
+                    self.tail.pop_front();
+                }
+                let (seconds, micros) = (time / 1_000_000, time % 1_000_000);
+                self.tail.push_back(format!("[{seconds:5}.{micros:06}] {line:.LINE_CHARS$}"));
             }
         }
         Some(())
@@ -134,6 +143,16 @@ impl KernelLog {
             None if self.console_has_times => {}
             None => self.console.read(None, line),
         }
+    }
+
+    /// The last lines of the records, each after its time. Escape them before showing them.
+    pub fn last_lines(&self) -> Vec<String> {
+        self.tail.iter().cloned().collect()
+    }
+
+    /// Whether either source has had a report of this `kind` so far.
+    pub fn has_seen(&self, kind: Kind) -> bool {
+        self.records.reports.iter().chain(&self.console.reports).any(|it| it.trouble.kind == kind)
     }
 
     /// All that was found, the most severe first.

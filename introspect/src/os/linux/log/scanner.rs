@@ -5,7 +5,7 @@ use super::{Kind, MAX_LINES, Trouble};
 
 /// Further reports of a kind are counted with the last of these.
 const MAX_OF_A_KIND: usize = 4;
-const LINE_CHARS: usize = 200;
+pub(super) const LINE_CHARS: usize = 200;
 /// A line that comes this many microseconds after a report began is no part of it.
 const LONGEST_REPORT: u64 = 1_000_000;
 

@@ -58,7 +58,16 @@ impl Era {
         let ids = [("mm", 16), ("pid", 32), ("tgid", 36), ("comm", 112)];
         let returns = [("rethooks", 256), ("ret_stack", 264), ("curr_ret_stack", 272)];
         let links = [("utask", 280), ("group_leader", 288), ("thread_pid", 296), ("fs", 304)];
-        btf.nested("task_struct", 512, &[&ids[..], &returns, &links].concat());
+        let lists = [("tasks", 320), ("signal", 336), ("thread_node", 344), ("thread", 416)];
+        let counts = [("__state", 360), ("flags", 364), ("nvcsw", 368), ("nivcsw", 376)];
+        let cpu = [("on_rq", 384), ("on_cpu", 388), ("wake_cpu", 392), ("se", 400)];
+        btf.nested(
+            "task_struct",
+            512,
+            &[&ids[..], &returns, &links, &lists, &counts, &cpu].concat(),
+        );
+        btf.structure("signal_struct", 16, &[("thread_head", 0)]);
+        btf.structure("thread_struct", 8, &[("sp", 0)]);
         btf.structure("pid", 8, &[("level", 0), ("numbers", 8)]);
         btf.structure("upid", 16, &[("nr", 0)]);
         btf.structure("fs_struct", 16, &[("root", 0)]);
@@ -115,9 +124,10 @@ impl Era {
             btf.structure("module_layout", 16, &[("base", 0), ("text_size", 8), ("size", 12)]);
             btf.structure("fgraph_ops", 16, &[("entryfunc", 0)]);
             vma.push(("vm_rb", 40));
-            btf.nested("mm_struct", 64, &[("mm_rb", 24), ("uprobes_state", 40)]);
+            btf.nested("mm_struct", 64, &[("mm_rb", 24), ("pgd", 56), ("uprobes_state", 40)]);
             btf.structure("rb_node", 24, &[("rb_right", 8), ("rb_left", 16)]);
         } else {
+            btf.structure("sched_entity", 8, &[("sched_delayed", 0)]);
             btf.nested("pcpu_hot", 64, &[("current_task", 8)]);
             btf.structure("fgraph_ops", 16, &[("entryfunc", 0), ("idx", 8)]);
             btf.structure("backing_file", 48, &[("file", 0), ("user_path", 32)]);
@@ -125,7 +135,7 @@ impl Era {
             kallsyms.push(("typetab", 24));
             btf.structure("module_memory", 16, &[("base", 0), ("size", 8)]);
             btf.enumeration("mod_mem_type", &["MOD_TEXT", "MOD_DATA", "MOD_INIT_TEXT"]);
-            btf.nested("mm_struct", 64, &[("mm_mt", 16), ("uprobes_state", 40)]);
+            btf.nested("mm_struct", 64, &[("mm_mt", 16), ("pgd", 56), ("uprobes_state", 40)]);
             btf.structure("maple_tree", 16, &[("ma_root", 8)]);
             btf.structure("maple_range_64", 256, &[("pivot", 8), ("slot", 128)]);
             btf.structure("maple_arange_64", 248, &[("pivot", 8), ("slot", 80)]);
@@ -195,6 +205,7 @@ impl Guest {
         guest.words(PER_CPU + 24, &[TASK]);
         guest.words(TASK + 16, &[MM, 0, 70 << 32 | 71]);
         guest.write(TASK + 112, b"dd\0stale");
+        guest.add_threads();
         guest.add_code();
         guest.add_vmas(era);
         guest.add_file();
@@ -225,6 +236,14 @@ impl Guest {
     }
 
     /// The modules "loop" and "virtio_blk", which is still in its init, and a BPF program.
+    /// One process, with [`TASK`] as its one thread.
+    fn add_threads(&mut self) {
+        let signal = BASE + 0x680;
+        self.words(INIT_TASK + 320, &[TASK + 320; 2]);
+        self.words(TASK + 320, &[INIT_TASK + 320, INIT_TASK + 320, signal, signal, signal]);
+        self.words(signal, &[TASK + 344; 2]);
+    }
+
     fn add_code(&mut self) {
         let [other, module] = MODULE;
         self.link(&[MODULES, other + 8, module + 8]);

@@ -4,5 +4,6 @@ mod corrupt;
 mod guest;
 mod mappings;
 mod tasks;
+mod threads;
 mod tracers;
 mod types;

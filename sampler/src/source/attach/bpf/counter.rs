@@ -47,7 +47,8 @@ impl EventCounter {
         program: &Program,
         cookie: u64,
     ) -> io::Result<Self> {
-        let (event, is_clock) = (&source.event, source.is_cpu_time());
+        // `off-cpu` gets a clock too, which is never switched on.
+        let (event, is_clock) = (&source.event, source.is_cpu_time() || source.is_off_cpu());
         let (counter, period) = match is_clock {
             true => (Counter::CPU_CLOCK, source.timer_period),
             false => (event.counter, source.counter_period),
