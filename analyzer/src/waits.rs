@@ -33,7 +33,7 @@ const PRIMITIVES: &[Kind] = &[
     (Some("completion"), &["wait_for_completion"]),
     // The scheduler.
     (None, &["schedule.", "schedule_timeout", "schedule_hrtimeout", "schedule_preempt",
-        "schedule_rtlock", "preempt_schedule", "arm64_preempt_schedule", "cond_resched", "switch_to",
+        "schedule_rtlock", "poll_schedule_timeout", "preempt_schedule", "arm64_preempt_schedule", "cond_resched", "switch_to",
         "do_sched_yield", "wait_for_common", "do_wait_for_common", "wait_woken", "wait_on_bit",
         "out_of_line_wait_on_bit", "bit_wait"]),
     // The ways into the kernel, which are all that lies between a primitive and a program.

@@ -62,10 +62,8 @@ impl EventSource {
         clock_hz: u64,
         remedy: &str,
     ) -> Result<(Self, Option<String>), Error> {
-        let rate =
-            if event.measure == Measure::OffCpu { settings.off_cpu_rate } else { settings.rate };
         let period = |per_second: u64| match event.period {
-            Period::Scaled(scale) => (per_second / u64::from(rate.max(1)) / scale).max(1),
+            Period::Scaled(scale) => (per_second / u64::from(settings.rate) / scale).max(1),
             Period::Fixed(period) => period.get(),
         };
         let (by_time, by_cycles) = (Some(period(NS_PER_SECOND)), Some(period(clock_hz)));

@@ -34,7 +34,7 @@ pub use drain::Output;
 pub use error::Error;
 pub use event::{Catalog, Event, Listed, MAX_EVENTS, MAX_PERIOD};
 pub use event_source::check_host_pmu;
-pub use settings::{DEFAULT_OFF_CPU_RATE, DEFAULT_RATE, MAX_RATE, Settings, Trigger};
+pub use settings::{DEFAULT_RATE, MAX_RATE, Settings, Trigger};
 pub use source::attach::{
     AttachError, AttachedOutput, AttachedSampler, Detachment, KernelFiles, Method, Target, Vm,
 };

@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 use tprof_analyzer::{Counts, Format, Key};
 use tprof_files::{Replacement, stderr, stdout};
 use tprof_runner::{Confinement, LogTarget, Update};
-use tprof_sampler::DEFAULT_RATE;
 
 use crate::sampling::WindowArgs;
 use crate::{attach, guest, perf_habits, report, terminal, values};
@@ -68,7 +67,7 @@ pub fn run(args: Args) -> Result<u8> {
     }
     let usual = [if args.attach.is_given() { "cycles" } else { "cycles,exits" }.to_owned()];
     let events = if args.events.is_empty() { &usual[..] } else { &args.events };
-    let recording = options.recording.insert(args.window.recording(events, DEFAULT_RATE)?);
+    let recording = options.recording.insert(args.window.recording(events, None)?);
     recording.settings.counts_only = true;
     recording.settings.by_task = !args.by.is_empty();
 

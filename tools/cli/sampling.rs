@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use tprof_runner::{Recording, When};
-use tprof_sampler::{DEFAULT_OFF_CPU_RATE, DEFAULT_RATE, Event, MAX_RATE, Settings};
+use tprof_sampler::{Event, MAX_RATE, Settings};
 
 use crate::perf_habits::CallGraphParser;
 
@@ -18,7 +18,7 @@ pub struct SamplingArgs {
         default_value = "cycles"
     )]
     events: Vec<String>,
-    /// The samples per second that the default period aims at [default: 997, and 99 for off-cpu]
+    /// The samples per second that the default period aims at [default: 997, or 99 with off-cpu]
     #[arg(short = 'F', long = "freq", value_name = "HZ")]
     #[arg(value_parser = clap::value_parser!(u32).range(1..=MAX_RATE.into()))]
     rate: Option<u32>,
@@ -50,9 +50,11 @@ pub struct WindowArgs {
 
 impl WindowArgs {
     /// A recording of `events`, as the user wrote them, to no file.
-    pub fn recording(&self, events: &[String], rate: u32) -> Result<Recording> {
+    pub fn recording(&self, events: &[String], rate: Option<u32>) -> Result<Recording> {
         let lists: Result<Vec<_>, _> = events.iter().map(|it| Event::parse_list(it)).collect();
-        let mut recording = Recording::new(Settings::new(lists?.concat(), rate)?);
+        let events = lists?.concat();
+        let default_rate = Settings::default_rate(&events);
+        let mut recording = Recording::new(Settings::new(events, rate.unwrap_or(default_rate))?);
         (recording.start_on, recording.stop_on) = (self.start_on.clone(), self.stop_on.clone());
         (recording.settings.exact, recording.settings.within) = (self.exact, self.within.clone());
         Ok(recording)
@@ -72,9 +74,7 @@ pub enum CallGraph {
 impl SamplingArgs {
     /// The recording that these ask for, to no file.
     pub fn recording(&self) -> Result<Recording> {
-        let mut recording =
-            self.window.recording(&self.events, self.rate.unwrap_or(DEFAULT_RATE))?;
-        recording.settings.off_cpu_rate = self.rate.unwrap_or(DEFAULT_OFF_CPU_RATE);
+        let mut recording = self.window.recording(&self.events, self.rate)?;
         recording.settings.idle_threads = self.idle_threads;
         recording.settings.call_graph = self.call_graph == CallGraph::Auto;
         recording.settings.flat = self.call_graph == CallGraph::Flat;

@@ -20,7 +20,7 @@ use crate::event::{Event, MAX_EVENTS, Measure, Retired};
 /// A prime, so as not to be a multiple of any timer's rate.
 pub const DEFAULT_RATE: u32 = 997;
 /// That of `off-cpu`, each of whose rounds looks at every thread.
-pub const DEFAULT_OFF_CPU_RATE: u32 = 99;
+const OFF_CPU_RATE: u32 = 99;
 /// The highest rate that a default period may aim at.
 pub const MAX_RATE: u32 = 1_000_000;
 
@@ -38,8 +38,6 @@ pub struct Settings {
     pub flat: bool,
     pub(crate) events: Vec<Event>,
     pub(crate) rate: u32,
-    /// The rate that the default period of `off-cpu` aims at.
-    pub off_cpu_rate: u32,
     /// Whether `off-cpu` has the kernel's threads that wait for work, and the built-in init.
     pub idle_threads: bool,
     /// Whether to add `off-cpu` to the events, if the guest allows it.
@@ -75,7 +73,6 @@ impl Settings {
             flat: false,
             events,
             rate: rate.clamp(1, MAX_RATE),
-            off_cpu_rate: DEFAULT_OFF_CPU_RATE,
             idle_threads: false,
             tries_off_cpu: false,
             counts_only: false,
@@ -89,6 +86,15 @@ impl Settings {
             module_probes: Vec::new(),
             functions: Functions::default(),
         })
+    }
+
+    /// The rate for `events` if the user gives none. With `off-cpu`, running and waiting are parts of
+    /// one whole, so they share its rate, at which samples take little of that whole.
+    pub fn default_rate(events: &[Event]) -> u32 {
+        match events.iter().any(|it| it.measure == Measure::OffCpu) {
+            true => OFF_CPU_RATE,
+            false => DEFAULT_RATE,
+        }
     }
 
     /// Gives this period to each event that has no period or scale of its own.
@@ -111,7 +117,10 @@ impl Settings {
         let asked = self.events.iter().filter(|it| it.measure == Measure::OffCpu).count();
         let why = match (asked, os.layout().and_then(|it| it.threads(0))) {
             (0, Some(_)) if self.tries_off_cpu && self.events.len() < MAX_EVENTS => {
-                self.events.extend(Event::parse_list(OFF_CPU)?);
+                self.events.extend(Event::parse_list(&format!(
+                    "{OFF_CPU},={}",
+                    1_000_000_000 / OFF_CPU_RATE
+                ))?);
                 return Ok(());
             }
             (0, _) | (1, Some(_)) => return Ok(()),

@@ -2,10 +2,13 @@
  * A Linux command that takes turns: it answers each line of its input with a line of figures.
  *
  *   work               the nanoseconds that a fixed piece of arithmetic takes
+ *   pipes              the same for round trips of a byte to a child, through two pipes
+ *   crowd N            0, once N more threads sleep
  *   gaps               the TSC ticks that go missing, each time, from a loop that reads the clock
  *   enable, disable    0, once the `perf record` in its arguments has done so
  */
 
+#include <pthread.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,7 +20,7 @@
 
 /* With the leaf, `main` and the C library's three frames of start-up code, a stack has 20. */
 enum { DESCENT = 15 };
-enum { ROUNDS = 40 * 1000 * 1000, GAPS = 101, LEAST_GAP = 4000 };
+enum { ROUNDS = 40 * 1000 * 1000, GAPS = 101, LEAST_GAP = 4000, ROUND_TRIPS = 2000 };
 
 static int to_perf[2], from_perf[2];
 
@@ -52,6 +55,40 @@ static uint64_t gaps(void)
     return found[GAPS - 1];
 }
 
+static uint64_t pipes(void)
+{
+    static int there[2], back[2];
+    char byte = 0;
+    if (!there[1] && !pipe(there) && !pipe(back) && fork() == 0) {
+        close(there[1]);
+        while (read(there[0], &byte, 1) == 1 && write(back[1], &byte, 1) == 1) {
+        }
+        _exit(0);
+    }
+    uint64_t start = now();
+    for (int i = 0; i < ROUND_TRIPS; i++)
+        if (write(there[1], &byte, 1) != 1 || read(back[0], &byte, 1) != 1)
+            exit(1);
+    return now() - start;
+}
+
+static void *rest(void *unused)
+{
+    pause();
+    return unused;
+}
+
+static uint64_t crowd(int count)
+{
+    pthread_attr_t small;
+    pthread_attr_init(&small);
+    pthread_attr_setstacksize(&small, 32 << 10);
+    for (pthread_t thread; count--;)
+        if (pthread_create(&thread, &small, rest, NULL))
+            exit(1);
+    return 0;
+}
+
 static uint64_t descend(int frames, uint64_t (*leaf)(void))
 {
     return frames > 1 ? descend(frames - 1, leaf) : leaf();
@@ -84,9 +121,11 @@ int main(int count, char **words)
     if (count > 1)
         start_perf(words + 1);
     while (fgets(line, sizeof line, stdin)) {
-        uint64_t figure = !strcmp(line, "work\n")   ? descend(DESCENT, work)
-                          : !strcmp(line, "gaps\n") ? descend(DESCENT, gaps)
-                                                    : tell_perf(line);
+        uint64_t figure = !strcmp(line, "work\n")      ? descend(DESCENT, work)
+                          : !strcmp(line, "gaps\n")    ? descend(DESCENT, gaps)
+                          : !strcmp(line, "pipes\n")   ? pipes()
+                          : !strncmp(line, "crowd ", 6) ? crowd(atoi(line + 6))
+                                                       : tell_perf(line);
         printf("%lu\n", figure);
         fflush(stdout);
     }

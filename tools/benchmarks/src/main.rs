@@ -30,10 +30,11 @@ struct Suite {
     run: fn(&WorkDir) -> Result<Vec<Row>>,
 }
 
-const SUITES: [Suite; 9] = [
+const SUITES: [Suite; 10] = [
     Suite { name: "exits", is_default: true, run: exits::run },
     Suite { name: "sampling", is_default: true, run: sampling::run },
     Suite { name: "attach", is_default: true, run: sampling::attach::run },
+    Suite { name: "off-cpu", is_default: true, run: sampling::off_cpu::run },
     Suite { name: "exact", is_default: true, run: exact::run },
     Suite { name: "exact-linux", is_default: true, run: exact::linux },
     Suite { name: "startup", is_default: true, run: startup::run },
@@ -43,9 +44,10 @@ const SUITES: [Suite; 9] = [
 ];
 
 /// The parts of suites that run on the emulated host, by the name that [`emulated::run`] takes.
-const INSIDE: [(&str, emulated::Part); 4] = [
+const INSIDE: [(&str, emulated::Part); 5] = [
     ("sampling", sampling::inside),
     ("attach", sampling::attach::inside),
+    ("off-cpu", sampling::off_cpu::inside),
     ("startup", startup::inside),
     ("workloads", workloads::inside),
 ];

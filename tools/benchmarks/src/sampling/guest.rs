@@ -44,7 +44,7 @@ impl Guest {
         let answers = BufReader::new(answers);
         let mut guest = Self { vmm, questions, answers, sampled_for: Duration::ZERO };
         // Sampling starts with the command. This first turn also warms its caches.
-        guest.sampled_for = Duration::from_secs_f64(guest.work()? / 1e9);
+        guest.sampled_for = Duration::from_secs_f64(guest.time("work")? / 1e9);
         guest.toggle_sampling()?;
         Ok(guest)
     }
@@ -53,9 +53,9 @@ impl Guest {
         self.vmm.id()
     }
 
-    /// The nanoseconds that its fixed piece of work takes.
-    pub fn work(&mut self) -> Result<f64> {
-        Ok(self.ask("work")?.trim().parse()?)
+    /// The nanoseconds that one of its fixed pieces of `work` takes.
+    pub fn time(&mut self, work: &str) -> Result<f64> {
+        Ok(self.ask(work)?.trim().parse()?)
     }
 
     pub fn ask(&mut self, question: &str) -> Result<String> {

@@ -6,6 +6,7 @@
 
 pub mod attach;
 mod guest;
+pub mod off_cpu;
 mod perf;
 
 use std::process::Command;
@@ -59,7 +60,7 @@ pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
 
 fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
     const RATE: u32 = 1000;
-    let peer = format!("{PERF} {} -a -g", perf::record(RATE));
+    let peer = format!("{PERF} {} -a -g", perf::clock(RATE));
     let mut guest = Guest::boot(&format!("-F {RATE} --copy-in {PERF}"), &peer)?;
     say("booted");
     // perf answers once it has started up.
@@ -71,7 +72,8 @@ fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
         || typical_gap(&floor_gaps()?),
     )?;
     say("slowdown with stacks");
-    let slowdowns = Slowdowns::measure(&mut guest, |guest, order| guest.ask(order).map(drop))?;
+    let slowdowns =
+        Slowdowns::measure(&mut guest, ("work", PAIRS), |guest, order| guest.ask(order).map(drop))?;
     say("ending the guest");
     let ended = guest.end()?;
     Ok([
@@ -113,7 +115,7 @@ fn flat(rate: u32) -> Result<Row> {
     let mut guest = Guest::boot(&format!("-F {rate} --call-graph flat"), "")?;
     let mut peer = PerfKvm::attach(guest.pid(), rate)?;
     peer.send("disable")?;
-    let slowdowns = Slowdowns::measure(&mut guest, |_, order| peer.send(order))?;
+    let slowdowns = Slowdowns::measure(&mut guest, ("work", PAIRS), |_, order| peer.send(order))?;
     let their_samples = peer.end()?;
     let what = format!("Guest slowdown at {} kHz, flat", rate / 1000);
     let rates = [rate.into(), guest.end()?.rate];
@@ -132,26 +134,27 @@ impl Slowdowns {
     /// The turn without a profiler lies between the other two, which swap places.
     fn measure(
         guest: &mut Guest,
+        (work, turns): (&str, usize),
         mut send_to_peer: impl FnMut(&mut Guest, &str) -> Result<()>,
     ) -> Result<Self> {
         let mut all = Self::default();
         let mut under_peer = |guest: &mut Guest| -> Result<f64> {
             send_to_peer(guest, "enable")?;
-            let time = guest.work()?;
+            let time = guest.time(work)?;
             send_to_peer(guest, "disable")?;
             thread::sleep(SETTLE_TIME);
             Ok(time)
         };
-        for turn in 0..PAIRS {
+        for turn in 0..turns {
             let (ours, plain, theirs);
             if turn % 2 == 0 {
-                ours = guest.sampled(Guest::work)?;
-                plain = guest.work()?;
+                ours = guest.sampled(|it| it.time(work))?;
+                plain = guest.time(work)?;
                 theirs = under_peer(guest)?;
             } else {
                 theirs = under_peer(guest)?;
-                plain = guest.work()?;
-                ours = guest.sampled(Guest::work)?;
+                plain = guest.time(work)?;
+                ours = guest.sampled(|it| it.time(work))?;
             }
             all.pairs.push([ours / plain, theirs / plain]);
             all.their_seconds += theirs / 1e9;

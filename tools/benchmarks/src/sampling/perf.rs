@@ -7,9 +7,13 @@ use anyhow::{Context, Result};
 
 pub const PERF: &str = "/usr/bin/perf";
 
-/// The arguments that both peers share, from `record` on.
-pub fn record(rate: u32) -> String {
-    format!("record -e cpu-clock -F {rate} -D -1 --control fd:0,1 -N --no-bpf-event -o perf.data")
+/// The arguments that all peers share, from `record` on.
+pub fn record(event: &str) -> String {
+    format!("record {event} -D -1 --control fd:0,1 -N --no-bpf-event -o perf.data")
+}
+
+pub fn clock(rate: u32) -> String {
+    record(&format!("-e cpu-clock -F {rate}"))
 }
 
 /// The count in the last line of perf: `[ perf record: Captured and wrote ... (N samples) ]`.
@@ -23,7 +27,7 @@ pub struct PerfKvm(Child);
 
 impl PerfKvm {
     pub fn attach(pid: u32, rate: u32) -> Result<Self> {
-        let words = format!("kvm --guest {} -p {pid}", record(rate));
+        let words = format!("kvm --guest {} -p {pid}", clock(rate));
         let mut command = Command::new(PERF);
         command.args(words.split_whitespace());
         Ok(Self(
