@@ -140,12 +140,13 @@ impl Profile {
         }
 
         batch.samples.retain(|sample| sample.weight() != 0 && sample.span() != 0);
-        self.time_filter.trim(&mut batch.samples);
         self.run = batch.run.or(self.run.take());
         if !batch.events.is_empty() {
             self.off_cpu = batch.events.iter().position(|event| event.name == OFF_CPU);
             self.events = batch.events;
         }
+        let off_cpu = self.off_cpu.map(|event| (event, self.events[event].period));
+        self.time_filter.trim(&mut batch.samples, off_cpu);
         if !(batch.frames.is_empty() && batch.symbols.is_empty()) {
             self.frame_symbols.take();
         }

@@ -64,14 +64,40 @@ impl TimeFilter {
         Self { range, ..Self::default() }
     }
 
-    /// Drops those of a batch's samples that lie outside.
-    pub fn trim(&mut self, samples: &mut Vec<Sample>) {
+    /// Drops those of a batch's samples that lie outside. A record of `off-cpu`, whose number and
+    /// period are given, lasts for its periods, and keeps those that lie inside.
+    pub fn trim(&mut self, samples: &mut Vec<Sample>, off_cpu: Option<(usize, u64)>) {
         self.origin_ns = self.origin_ns.or_else(|| samples.iter().map(|it| it.time_ns).min());
         if self.range == TimeRange::default() {
             return;
         }
-        let outside = samples.extract_if(.., |sample| !self.contains(sample.time_ns));
-        self.left_out += outside.map(|sample| sample.weight()).sum::<u64>();
+        samples.retain_mut(|sample| {
+            let weight = sample.weight();
+            let kept = match off_cpu {
+                Some((event, period)) if event == sample.event as usize && weight > 1 => {
+                    self.clip(sample, period.max(1))
+                }
+                _ => weight * u64::from(self.contains(sample.time_ns)),
+            };
+            self.left_out += weight - kept;
+            kept > 0
+        });
+    }
+
+    /// Returns the number of samples that are left in the record.
+    fn clip(&self, sample: &mut Sample, period: u64) -> u64 {
+        let (since, span) =
+            (sample.time_ns.saturating_sub(self.origin_ns.unwrap_or(0)), sample.span());
+        let periods_before = |time: Duration| {
+            let periods = time.as_nanos().saturating_sub(since.into()).div_ceil(period.into());
+            span.min(periods.try_into().unwrap_or(span))
+        };
+        let (first, end) =
+            (periods_before(self.range.start), self.range.end.map_or(span, periods_before));
+        let weight = (u128::from(sample.weight()) * u128::from(end - first)).div_ceil(span.into());
+        sample.time_ns = sample.time_ns.saturating_add(first.saturating_mul(period));
+        (sample.weight, sample.periods) = (weight.try_into().ok(), Some(end - first));
+        sample.weight()
     }
 
     /// Each vCPU's samples are in order, but a later batch may start a little before the first
@@ -88,6 +114,24 @@ impl TimeFilter {
             Some(end) => Some(format!("{start} to {end} s after the first sample")),
             None if self.range.start.is_zero() => None,
             None => Some(format!("from {start} s after the first sample")),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_wait_keeps_its_part_of_a_range() {
+        for (range, expected) in
+            [("0.2..0.5", &[(15, 30)][..]), ("0.9..", &[(5, 10)]), ("1..", &[])]
+        {
+            let mut wait = Sample::new(0, 0, 0, 0, None);
+            (wait.weight, wait.periods) = (Some(50), Some(100));
+            let (mut samples, mut filter) = (vec![wait], TimeFilter::new(range.parse().unwrap()));
+            filter.trim(&mut samples, Some((0, 10_000_000)));
+            assert_eq!(Vec::from_iter(samples.iter().map(|it| (it.weight(), it.span()))), expected);
         }
     }
 }

@@ -170,7 +170,7 @@ impl Filter {
     pub(crate) fn keeps(&self, profile: &Profile, bucket: Bucket) -> bool {
         let task = profile.task(bucket);
         let event = &profile.events[bucket.event as usize].name;
-        (!self.kernel_only || profile.frames[profile.leaf(bucket)].mode() == Mode::Kernel)
+        (!self.kernel_only || profile.frames[profile.own_frame(bucket)].mode() == Mode::Kernel)
             && self.keeps_event(event)
             && self.cpu.is_none_or(|cpu| cpu == bucket.cpu)
             && self.pid.is_none_or(|pid| task.is_some_and(|task| task.pid == pid))

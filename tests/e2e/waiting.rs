@@ -73,7 +73,8 @@ fn waits_have_their_shares_and_callers(name: &str) {
     let words = "monitor --cpus 2 -e cycles,off-cpu --disk disk,rw --copy-in waits \
                  --copy-in /bin/busybox";
     let script = "./waits shares 4; ./waits inode 1; ./waits futex 0.3
-        busybox mkdir /disk; busybox mount /dev/vda /disk; ./waits fsync 2 /disk/file";
+        busybox mkdir /disk; busybox mount /dev/vda /disk; ./waits fsync 2 /disk/file
+        ./waits crowd 1 200";
     let run = dir.linux(name, words, script).expect(0);
     assert_shares(&dir, &run.stdout());
 
@@ -83,7 +84,15 @@ fn waits_have_their_shares_and_callers(name: &str) {
     assert_has(lock["symbol"].as_str().unwrap(), "_file_write_iter");
     let wait = top_wait(&dir, "locker");
     assert_eq!([&wait["wait"], &wait["symbol"]], ["futex", "lock"]);
-    assert!(time_in(&dir, "off-cpu", &["syncer;", ";sync_often;", "ext4_sync_file_[k]"]) > 0.0);
+    let in_fsync = |event| time_in(&dir, event, &["syncer;", ";sync_often;", "ext4_sync_file_[k]"]);
+    let (waited, latency) = (in_fsync("off-cpu"), measured(&run.stdout(), "fsync"));
+    println!("fsync has waited for {:.1}% of its latency", 100.0 * waited / latency);
+    assert!(waited > in_fsync("cycles") && waited < 1.15 * latency, "{waited} of {latency}");
+
+    // So many are stored merged. Each has slept for a second at least.
+    let crowd = dir.report("-e off-cpu --comm crowd --by tid");
+    let whole_second = |row: &&Value| row["periods"].as_u64() >= Some(50);
+    assert!(crowd.rows().iter().filter(whole_second).count() >= 200, "{:#}", crowd.0);
 
     // Neither the threads that have nothing to do nor our own init.
     let sleepers = dir.report("-e off-cpu --by state,comm");
@@ -129,8 +138,8 @@ fn a_frozen_file_system_is_explained_and_a_module_is_probed() {
     dir.sh(MAKE_DISK);
     let script = "b=busybox; $b mkdir /disk; $b mount /dev/vda /disk
         $b sync
-        echo 1 >/proc/sys/kernel/hung_task_timeout_secs
-        $b fsfreeze --freeze /disk; $b touch /disk/file";
+        $b fsfreeze --freeze /disk
+        echo 1 >/proc/sys/kernel/hung_task_timeout_secs; $b touch /disk/file";
     let words = "monitor --disk disk --copy-in /bin/busybox --timeout 300 \
                  -e probe:virtblk_done,probe:virtio_blk:virtio_queue_rq*,probe:freeze_su*,probe:x:y";
     let rest = ["--kernel", &kernel(KERNEL), "--", "sh", "-c", script];

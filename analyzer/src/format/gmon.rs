@@ -74,8 +74,7 @@ impl Histogram {
     fn new(profile: &Profile, view: &View, event: usize) -> io::Result<Self> {
         let too_large =
             || io::Error::other("too many samples for gmon.out; use --time or a filter");
-        let in_kernel = |stack: u32| {
-            let frame = profile.stacks[stack as usize].frame as usize;
+        let in_kernel = |frame: usize| {
             let (object, address) = profile.position(&profile.frames[frame])?;
             (profile.objects[object as usize].kind() == ObjectKind::Kernel).then_some(address)
         };
@@ -83,8 +82,9 @@ impl Histogram {
         let mut histogram =
             Self { stride: (all.periods / all.samples.max(1)).max(1), ..Self::default() };
         for (bucket, count) in view.filter.apply_to_event(profile, event) {
-            let Some(address) = in_kernel(bucket.stack) else { continue };
-            let address = binned(address, profile.symbol(profile.leaf(bucket)));
+            let frame = profile.own_frame(bucket);
+            let Some(address) = in_kernel(frame) else { continue };
+            let address = binned(address, profile.symbol(frame));
             let offset = address % RANGE_BYTES;
             let bins = histogram.ranges.entry(address - offset).or_insert([0; BINS]);
             bins[(offset / BIN_BYTES) as usize] += count.periods;
@@ -94,7 +94,8 @@ impl Histogram {
         }
         for (callee, calls) in profile.counted_calls(view) {
             let caller = profile.stacks[callee as usize].caller;
-            if let Some(arc) = caller.and_then(in_kernel).zip(in_kernel(callee)) {
+            let of_stack = |stack: u32| in_kernel(profile.stacks[stack as usize].frame as usize);
+            if let Some(arc) = caller.and_then(of_stack).zip(of_stack(callee)) {
                 *histogram.arcs.entry(arc).or_default() += calls;
             }
         }

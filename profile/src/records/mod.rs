@@ -48,7 +48,7 @@ pub struct Batch {
     /// New stacks.
     #[prost(message, repeated, tag = "8")]
     pub stacks: Vec<Stack>,
-    /// New samples, in order of time for each vCPU.
+    /// New samples, in order of time for each vCPU, except for those of [`OFF_CPU`].
     #[prost(message, repeated, tag = "9")]
     pub samples: Vec<Sample>,
     /// The running totals. They replace the earlier ones.

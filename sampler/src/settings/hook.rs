@@ -103,12 +103,12 @@ impl Settings {
                 Measure::Probe(trace) => finder.event(event, trace)?,
                 _ => continue,
             };
-            if entries.is_empty() {
-                let (module, function) = probe::split(event.probed());
+            if entries.is_empty() || probe::is_glob(event.probed()) && finder.has_modules() {
+                let named = (index, event.name.clone());
                 self.module_probes.push(ModuleProbe::new(
-                    (index, event.name.clone()),
-                    module,
-                    function,
+                    named,
+                    event.probed(),
+                    !entries.is_empty(),
                 ));
             }
             add(event.name.clone(), entries, Purpose::Event(index));
@@ -187,9 +187,14 @@ impl Finder<'_> {
         if entries.is_empty() { Err(Error::Freed(name.into())) } else { Ok(entries) }
     }
 
-    /// The functions that `text` stands for after `probe:`. None, if they may be in a module.
+    fn has_modules(&self) -> bool {
+        LOADER.iter().all(|(name, _)| self.symbols.address_of(name).is_some())
+    }
+
+    /// The kernel's functions that `text` stands for after `probe:`. There may be none, if a module
+    /// could have some.
     fn probed(&self, text: &str) -> Result<Vec<Entry>, Error> {
-        let has_modules = LOADER.iter().all(|(name, _)| self.symbols.address_of(name).is_some());
+        let has_modules = self.has_modules();
         if has_modules && probe::split(text).0.is_some() {
             return Ok(Vec::new());
         }

@@ -107,7 +107,7 @@ impl Settings {
     /// Adds `off-cpu` if that is to be tried, and refuses the events that need more of `os` than can
     /// be read.
     pub fn adapt_to(&mut self, os: &GuestOs) -> Result<(), Error> {
-        if let Some(probe) = self.module_probes.first()
+        if let Some(probe) = self.module_probes.iter().find(|it| !it.is_in_kernel)
             && !os.layout().is_some_and(|it| it.knows_modules())
         {
             let why =

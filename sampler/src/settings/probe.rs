@@ -8,16 +8,19 @@ use wildmatch::WildMatch;
 pub(crate) struct ModuleProbe {
     /// The index of its event, and its name.
     pub(crate) event: (usize, String),
+    /// Whether the kernel itself has some of its functions.
+    pub(crate) is_in_kernel: bool,
     module: String,
     function: String,
 }
 
 impl ModuleProbe {
-    /// With no `module`, it is for all of them.
-    pub(super) fn new(event: (usize, String), module: Option<&str>, function: &str) -> Self {
+    /// If `text` names no module, it is for all of them.
+    pub(super) fn new(event: (usize, String), text: &str, is_in_kernel: bool) -> Self {
+        let (module, function) = split(text);
         // Linux makes a file's hyphens underscores in the module's name.
         let module = module.unwrap_or("*").replace('-', "_");
-        Self { event, module, function: function.to_owned() }
+        Self { event, is_in_kernel, module, function: function.to_owned() }
     }
 
     /// The glob of its functions, if it is for the module of this `name`.

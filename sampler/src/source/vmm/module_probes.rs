@@ -71,9 +71,9 @@ impl ModuleProbes {
     pub(super) fn notices(&self) -> impl Iterator<Item = String> {
         self.0.iter().filter_map(|State { probe, is_found, is_partial }| {
             let name = &probe.event.1;
-            match (is_found.load(SeqCst), is_partial.load(SeqCst)) {
+            match (probe.is_in_kernel || is_found.load(SeqCst), is_partial.load(SeqCst)) {
                 (false, _) => {
-                    Some(format!("{name} is in neither the kernel nor a module that was loaded"))
+                    Some(format!("{name} is in neither the kernel nor a module that was loaded, __init code aside"))
                 }
                 (_, true) => {
                     Some(format!("{name} has missed functions: a run watches at most {MAX_HOOKS}"))

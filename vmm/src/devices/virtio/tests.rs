@@ -367,7 +367,11 @@ fn workers_serve_several_requests_at_once_and_a_reset_waits_for_them() {
         }
         barriers[0].wait();
         let before = driver.get(USED + 2, 2);
-        scope.spawn(|| barriers[1].wait());
+        scope.spawn(|| {
+            // Time for a reset that does not wait to return.
+            std::thread::sleep(std::time::Duration::from_millis(50));
+            barriers[1].wait()
+        });
         driver.bus.mmio_write(BAR + 20, &[0]);
         let after = driver.get(USED + 2, 2);
         queues.stop();

@@ -66,7 +66,11 @@ impl Entry {
             let is_padding = name.starts_with("__pfx_") || name.starts_with("__cfi_");
             !is_padding && is_copy_of(symbol, name) && wanted(name)
         };
-        symbols.iter().filter(|it| is_wanted(it.name)).map(|it| it.start).collect()
+        let named = symbols.code_names().filter(|&(name, _)| is_wanted(name)).map(|(_, at)| at);
+        let mut starts: Vec<_> = named.filter(|&at| symbols.lookup(at).is_some()).collect();
+        starts.sort_unstable();
+        starts.dedup();
+        starts
     }
 
     /// That of a module's function, whose `code` has been loaded. `start` is its address less the
