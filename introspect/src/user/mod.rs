@@ -20,6 +20,7 @@ mod place;
 mod plt;
 mod program;
 mod programs;
+mod recent;
 mod state;
 mod supply;
 #[cfg(test)]

@@ -20,6 +20,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::compare::{ALL_PAGES, CodeAt, Pages, choose};
 use super::programs::Match;
+use super::recent::RecentPages;
 use super::supply::Requests;
 use super::{Header, PAGE, PAGE_SIZE, ProgramKey, Programs, page_of};
 use crate::image::elf::MAX_BUILD_ID;
@@ -231,11 +232,12 @@ impl Loaded {
 }
 
 /// A file that the current walk has seen.
-struct SeenFile {
+#[derive(Clone)]
+pub(super) struct SeenFile {
     loaded: Loaded,
-    placed: Placed,
+    pub placed: Placed,
     /// Where this holds: in one mapping, or in one page if the file was told by its code.
-    range: Range<u64>,
+    pub range: Range<u64>,
 }
 
 /// What one vCPU remembers of the files that it has seen.
@@ -243,6 +245,7 @@ pub(super) struct FileFinder {
     files: Vec<Option<File>>,
     /// Where files were found by searching, the latest first.
     hints: Box<ArrayVec<Loaded, CACHED_HINTS>>,
+    recent: RecentPages,
     /// The files of this walk, which need no second check.
     current: Box<ArrayVec<SeenFile, 16>>,
     /// The anonymous mapping in which this walk has last found code of no known file.
@@ -256,24 +259,31 @@ pub(super) struct FileFinder {
 impl FileFinder {
     pub fn new() -> Self {
         let files = vec![None; CACHED_FILES];
-        let requests = Requests::new();
+        let (requests, recent) = (Requests::new(), RecentPages::new());
         let (hints, current, foreign, pages_left, word_size) = Default::default();
-        Self { files, hints, current, foreign, pages_left, word_size, requests }
+        Self { files, hints, recent, current, foreign, pages_left, word_size, requests }
     }
 
     /// Starts a walk, which may be of another process.
     pub fn begin(&mut self, word_size: u8) {
         self.word_size = word_size;
         self.current.clear();
+        self.recent.begin();
         self.foreign = 0..0;
         self.pages_left = MAX_PAGES_BACK;
     }
 
-    /// The file at `address`, if this walk has seen it.
+    /// The file at `address`, if this walk has seen it, or an earlier one has and it is unchanged.
     #[inline]
-    pub fn find_seen(&self, address: u64) -> Option<&Placed> {
+    pub fn find_seen(&mut self, memory: &impl VirtualMemory, address: u64) -> Option<&Placed> {
         let holds = |it: &&SeenFile| it.range.contains(&address) && it.loaded.covers(address);
-        self.current.iter().find(holds).map(|it| &it.placed)
+        if let Some(seen) = self.current.iter().find(holds) {
+            return Some(&seen.placed);
+        }
+        if self.recent.confirmed().find(holds).is_none() {
+            self.recent.confirm(memory, address)?;
+        }
+        self.recent.confirmed().find(holds).map(|it| &it.placed)
     }
 
     /// `None` for anonymous code, and for what is not code.
@@ -284,7 +294,7 @@ impl FileFinder {
         mappings: Option<&impl Mappings>,
         address: u64,
     ) -> Option<Placed> {
-        if let Some(placed) = self.find_seen(address) {
+        if let Some(placed) = self.find_seen(memory, address) {
             return Some(placed.clone());
         }
         if self.foreign.contains(&address) {
@@ -360,7 +370,14 @@ impl FileFinder {
         };
         let loaded = Loaded { bias: bias(&header, &mapped, address)?, header };
         let placed = loaded.placed(programs, program, Some(&file.path));
-        Some(self.keep(SeenFile { loaded, placed, range }))
+        let build_id_at = (loaded.header.base.zip(file.build_id_at))
+            .map(|(base, distance)| VirtAddr(base) + loaded.bias + distance);
+        let seen = SeenFile { loaded, placed, range };
+        if let Some(at) = build_id_at.filter(|_| program.is_some_and(|it| programs.holds_code(it)))
+        {
+            self.recent.add(memory, address, &seen, at);
+        }
+        Some(self.keep(seen))
     }
 
     fn place_nameless(

@@ -118,7 +118,7 @@ impl UserWalker {
         let mut state = registers.leaf();
         for depth in 0..most_frames.max(1) {
             let frame = state.frame;
-            if let Some(placed) = self.finder.find_seen(frame.instruction().0)
+            if let Some(placed) = self.finder.find_seen(memory, frame.instruction().0)
                 && let Some(site) =
                     placed.program.and_then(|it| Site::new(programs, it, placed.bias, frame))
                 && site.step_plainly(&mut self.rows, registers, memory, &mut state)
