@@ -62,7 +62,7 @@ pub fn linux(dir: &WorkDir) -> Result<Vec<Row>> {
     };
     let (what, pairs) =
         ("Counting Linux's system calls", alternate(PAIRS, || rate(""), || rate("1"))?);
-    Ok(vec![Row::new(what, "single-stepping", UNIT, Target::AtLeast(200.0), pairs)])
+    Ok(vec![Row::new(what, "single-stepping", UNIT, Target::AtLeast(200.0), pairs).of_floor()])
 }
 
 /// A count, and the seconds that it took from the command's start to its end.

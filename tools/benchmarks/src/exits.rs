@@ -45,7 +45,7 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
         let mut theirs = Command::new(env::current_exe()?);
         theirs.arg(floor::COMMAND).arg(&guest);
         let pairs = alternate(PAIRS, || ticks(&mut ours), || ticks(&mut theirs))?;
-        Ok(Row::new(what, against, "TSC ticks", Target::AtMost(most), pairs))
+        Ok(Row::new(what, against, "TSC ticks", Target::AtMost(most), pairs).of_floor())
     };
     comparisons.into_iter().map(compare).collect()
 }

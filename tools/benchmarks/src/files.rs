@@ -3,6 +3,7 @@
 
 mod long_run;
 mod pipeline;
+mod reports;
 mod workload;
 
 use std::path::Path;
@@ -35,6 +36,8 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     let workload = Workload::new();
     let mut rows = vec![throughput(&workload, &dir.path("fast.out"))?];
     rows.extend(analysis(&workload, dir)?);
+    record(&workload, &dir.path("100k.out"), 100_000)?;
+    rows.extend(reports::run(dir)?);
     Ok(rows)
 }
 
@@ -139,7 +142,7 @@ fn analysis(workload: &Workload, dir: &WorkDir) -> Result<[Row; 5]> {
         Row::new(what, against, unit, Target::AtMost(most), pairs)
     };
     Ok([
-        row("`analyze` on 1 M samples, time", "`perf report`", "ms", 0.1, time(&versus_perf)),
+        row("`analyze` on 1 M samples, time", "`perf report`", "ms", 0.08, time(&versus_perf)),
         row("The same, peak memory", "`perf report`", "MiB", 0.25, memory(&versus_perf)),
         row("File size", "that perf.data", "MiB", 0.1, vec![sizes]),
         row(
@@ -148,7 +151,9 @@ fn analysis(workload: &Workload, dir: &WorkDir) -> Result<[Row; 5]> {
             "ms",
             12.0,
             time(&tenfold),
-        ),
-        row("The same, peak memory", "1 M of the same stacks", "MiB", 1.25, memory(&tenfold)),
+        )
+        .of_growth(),
+        row("The same, peak memory", "1 M of the same stacks", "MiB", 1.25, memory(&tenfold))
+            .of_growth(),
     ])
 }

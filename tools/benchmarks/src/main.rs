@@ -9,6 +9,7 @@ mod floor;
 mod row;
 mod sampling;
 mod startup;
+mod survey;
 mod sys;
 mod system;
 mod work_dir;
@@ -30,7 +31,7 @@ struct Suite {
     run: fn(&WorkDir) -> Result<Vec<Row>>,
 }
 
-const SUITES: [Suite; 10] = [
+const SUITES: [Suite; 11] = [
     Suite { name: "exits", is_default: true, run: exits::run },
     Suite { name: "sampling", is_default: true, run: sampling::run },
     Suite { name: "attach", is_default: true, run: sampling::attach::run },
@@ -39,6 +40,7 @@ const SUITES: [Suite; 10] = [
     Suite { name: "exact-linux", is_default: true, run: exact::linux },
     Suite { name: "startup", is_default: true, run: startup::run },
     Suite { name: "files", is_default: true, run: files::run },
+    Suite { name: "survey", is_default: true, run: survey::run },
     Suite { name: "workloads", is_default: false, run: workloads::run },
     Suite { name: "long-run", is_default: false, run: files::long_run },
 ];
@@ -71,7 +73,7 @@ fn main() -> Result<()> {
         eprintln!("bench: {} s: {}", started.elapsed().as_secs(), suite.name);
         rows.extend((suite.run)(&dir)?);
     }
-    row::print(&rows);
+    row::print(&mut rows);
     eprintln!("bench: done in {} s", started.elapsed().as_secs());
     Ok(())
 }

@@ -13,8 +13,20 @@ pub enum Target {
 /// Our figure and theirs, from runs that followed each other.
 pub type Pair = [f64; 2];
 
+/// What a row compares us with. The table has them in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+enum Baseline {
+    /// What a user would pick instead.
+    Peer,
+    /// Ourselves, on a smaller job.
+    SmallerJob,
+    /// A least cost, which no user can choose.
+    Floor,
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Row {
+    baseline: Baseline,
     what: String,
     against: String,
     unit: String,
@@ -50,7 +62,18 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 
 impl Row {
     pub fn new(what: &str, against: &str, unit: &str, target: Target, pairs: Vec<Pair>) -> Self {
-        Self { what: what.into(), against: against.into(), unit: unit.into(), target, pairs }
+        let (what, against, unit) = (what.into(), against.into(), unit.into());
+        Self { baseline: Baseline::Peer, what, against, unit, target, pairs }
+    }
+
+    /// The same, where theirs is our own figure for a smaller job.
+    pub fn of_growth(self) -> Self {
+        Self { baseline: Baseline::SmallerJob, ..self }
+    }
+
+    /// The same, where theirs is a floor.
+    pub fn of_floor(self) -> Self {
+        Self { baseline: Baseline::Floor, ..self }
     }
 }
 
@@ -61,10 +84,18 @@ fn format_figure(value: f64) -> String {
 }
 
 /// As Markdown, for `docs/internals/performance.md`.
-pub fn print(rows: &[Row]) {
+pub fn print(rows: &mut [Row]) {
+    rows.sort_by_key(|row| row.baseline);
+    for rows in rows.chunk_by(|a, b| a.baseline == b.baseline) {
+        print_table(rows);
+        println!();
+    }
+}
+
+fn print_table(rows: &[Row]) {
     println!("| what | against | ours | theirs | ratio | quartiles | pairs | target | |");
     println!("|---|---|--:|--:|--:|--:|--:|---|---|");
-    for Row { what, against, unit, target, pairs } in rows {
+    for Row { what, against, unit, target, pairs, .. } in rows {
         let [ours, theirs] =
             [0, 1].map(|side| format_figure(median(pairs.iter().map(|pair| pair[side]))));
         let ratios = quartiles(pairs.iter().map(|[ours, theirs]| ours / theirs));

@@ -1,6 +1,7 @@
-//! From the start of the process to the first line of the guest's command, against QEMU's
-//! `microvm`. Both boot the same bzImage on the emulated host's KVM, with the same memory and the
-//! same program, which is QEMU's whole initramfs.
+//! From the start of the process to the first line of the guest's command, with that command
+//! profiled. The peers are QEMU's `microvm` on the emulated host's KVM, and plain QEMU with no KVM.
+//! Both sides boot the same bzImage with the same memory and the same program, which is QEMU's whole
+//! initramfs.
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
@@ -8,11 +9,12 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
+use tprof_emulated_host::Host;
 use tprof_guest_images::initramfs::Archive;
 
 use crate::row::{Row, Target, alternate};
 use crate::system::{self, OURS, WORK};
-use crate::work_dir::WorkDir;
+use crate::work_dir::{self, WorkDir};
 
 const PAIRS: usize = 3;
 const GREETING: &str = "the command runs";
@@ -21,6 +23,9 @@ const GREETING: &str = "the command runs";
 const QEMU: &str = "qemu-system-x86_64 -M microvm,x-option-roms=off -accel kvm -cpu host -m 512M \
     -bios qboot.rom -nodefaults -no-user-config -no-reboot -nic none -display none -serial stdio \
     -kernel /boot/vmlinuz-* -initrd initrd";
+const PLAIN_QEMU: &str = "-accel tcg -cpu max -m 512M -nodefaults -no-user-config -no-reboot \
+    -nic none -display none -serial stdio -initrd initrd";
+const KERNELS: [(&str, &str); 2] = [("6.12-cloud", "zstd"), ("6.1-generic", "xz")];
 /// What `tprof-vmm` gives its guest.
 const QEMU_ARGUMENTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k pci=noearly quiet";
 
@@ -30,23 +35,42 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     let mut initrd = Archive::new();
     initrd.file("/init", 0o755, program.clone());
 
+    let initrd = initrd.finish();
+    fs::write(dir.path("initrd"), &initrd)?;
+    let mut rows: Vec<_> =
+        KERNELS.into_iter().map(|it| without_kvm(dir, it)).collect::<Result<_>>()?;
+
     let mut files = Archive::new();
     files.file(format!("{WORK}/greet"), 0o755, program);
-    files.file(format!("{WORK}/initrd"), 0o644, initrd.finish());
-    system::run(dir, "startup", files)
+    files.file(format!("{WORK}/initrd"), 0o644, initrd);
+    rows.extend(system::run(dir, "startup", files)?);
+    Ok(rows)
+}
+
+fn without_kvm(dir: &WorkDir, (name, packing): (&str, &str)) -> Result<Row> {
+    let kernel = work_dir::kernel(name)?;
+    let mut ours = dir.vmm("monitor --accel emulated --memory 512M --kernel");
+    ours.arg(&kernel).args(["--", "./greet"]);
+    let mut theirs = Command::new(Host::find()?.qemu());
+    theirs.current_dir(dir.path("")).args(PLAIN_QEMU.split_whitespace());
+    theirs.args(["-append", QEMU_ARGUMENTS, "-kernel"]).arg(&kernel);
+    let pairs = alternate(PAIRS, || seconds(&mut ours), || seconds(&mut theirs))?;
+    let what =
+        format!("Start to a profiled command, without KVM, for a kernel packed by {packing}");
+    Ok(Row::new(&what, "plain QEMU with TCG", "s", Target::AtMost(1.0), pairs))
 }
 
 pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
     system::mount()?;
-    let mut ours = system::command(&format!("{OURS} ./greet"));
+    let mut ours = system::command(&format!("{} ./greet", OURS.replace(" run ", " monitor ")));
     let mut theirs = system::command(&format!("{QEMU} -append '{QEMU_ARGUMENTS}'"));
     // The first runs bring both tools into the host's page cache.
     seconds(&mut ours)?;
     seconds(&mut theirs)?;
     let pairs = alternate(PAIRS, || seconds(&mut ours), || seconds(&mut theirs))?;
     say(format!("seconds, ours and QEMU's: {pairs:.2?}"));
-    let what = "Start to the guest's command";
-    Ok(vec![Row::new(what, "QEMU's `microvm`", "s", Target::AtMost(0.8), pairs)])
+    let what = "Start to a profiled command, on the same KVM";
+    Ok(vec![Row::new(what, "QEMU's `microvm`", "s", Target::AtMost(0.33), pairs)])
 }
 
 /// How long `command` takes to print the greeting.

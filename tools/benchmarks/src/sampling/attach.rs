@@ -48,7 +48,8 @@ pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
             "TSC ticks",
             Target::AtMost(0.7),
             pairs,
-        ))
+        )
+        .of_floor())
     };
     [("--call-graph none", "its task"), ("", "task and a 20-frame stack")]
         .into_iter()

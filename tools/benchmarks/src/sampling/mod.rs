@@ -81,12 +81,14 @@ fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
             "Guest time lost per sample, with task and a 20-frame stack, on Linux",
             "a signal, an exit and a re-entry",
             "TSC ticks",
-            Target::AtMost(1.5),
+            Target::AtMost(1.25),
             gaps,
-        ),
+        )
+        .of_floor(),
         slowdowns.row(
-            "Guest slowdown at 1 kHz, with stacks",
+            "Time that the guest loses at 1 kHz, with stacks",
             "`perf record -a -g` in the guest",
+            0.8,
             [RATE.into(), ended.rate],
             perf::samples(&ended.errors)?,
         ),
@@ -117,9 +119,9 @@ fn flat(rate: u32) -> Result<Row> {
     peer.send("disable")?;
     let slowdowns = Slowdowns::measure(&mut guest, ("work", PAIRS), |_, order| peer.send(order))?;
     let their_samples = peer.end()?;
-    let what = format!("Guest slowdown at {} kHz, flat", rate / 1000);
+    let what = format!("Time that the guest loses at {} kHz, flat", rate / 1000);
     let rates = [rate.into(), guest.end()?.rate];
-    Ok(slowdowns.row(&what, "`perf kvm --guest record`", rates, their_samples))
+    Ok(slowdowns.row(&what, "`perf kvm --guest record`", 1.0, rates, their_samples))
 }
 
 /// The time that the guest's work takes under each profiler, over the time under neither.
@@ -166,16 +168,17 @@ impl Slowdowns {
         self,
         what: &str,
         against: &str,
+        most: f64,
         [asked, our_rate]: [f64; 2],
         their_samples: f64,
     ) -> Row {
         let their_rate = their_samples / self.their_seconds;
         // At `asked` samples for each second of the guest's own time.
-        let scaled = |slowdown: f64, rate: f64| 1.0 + (slowdown - 1.0) / slowdown * asked / rate;
+        let scaled = |slowdown: f64, rate: f64| 100.0 * (slowdown - 1.0) / slowdown * asked / rate;
         let pairs =
             self.pairs.iter().map(|it| [scaled(it[0], our_rate), scaled(it[1], their_rate)]);
         let what = format!("{what} (took {our_rate:.0} samples/s)");
         let against = format!("{against} (took {their_rate:.0})");
-        Row::new(&what, &against, "×", Target::AtMost(1.0), pairs.collect())
+        Row::new(&what, &against, "%", Target::AtMost(most), pairs.collect())
     }
 }

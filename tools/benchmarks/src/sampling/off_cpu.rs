@@ -42,11 +42,11 @@ pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
         let (what, against) =
             (format!("{what}, with {many} sleeping threads"), format!("{few} threads"));
         let most = Target::AtMost((many / few).into());
-        Row::new(&what, &against, unit, most, vec![[large[index], small[index]]])
+        Row::new(&what, &against, unit, most, vec![[large[index], small[index]]]).of_growth()
     };
     Ok(vec![
         Row::new(what, theirs, "×", Target::AtMost(1.0), slowdowns),
-        Row::new(what, "no profiler", "×", Target::AtMost(1.02), alone),
+        Row::new(what, "no profiler", "×", Target::AtMost(1.02), alone).of_floor(),
         growth("A round of `off-cpu`", "ms", 0),
         growth("Memory that `off-cpu` adds", "MiB", 1),
     ])
