@@ -15,7 +15,7 @@ const JOBS: [(&str, &str, &str, u64); 5] = [
         "Copying {} MiB in and out",
         "--isolated --copy-in data --copy-in /usr/bin/dd --copy-out copy",
         "exec dd if=data of=copy bs=1M",
-        400,
+        200,
     ),
     ("Reading {} MiB from a share", "--share .:/mnt", "dd if=/mnt/data of=/dev/null bs=1M", 400),
     (
@@ -40,8 +40,8 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
         _ = fs::remove_file(dir.path("copy"));
         File::create(dir.path("data"))?.set_len(size << 20)?;
         File::create(dir.path("disk"))?.set_len(1 << 30)?;
-        let mut command =
-            dir.vmm(&format!("monitor --accel emulated --memory 2G {options} --kernel"));
+        let mut command = dir
+            .vmm(&format!("monitor --accel emulated --timeout 200 --memory 2G {options} --kernel"));
         let started = Instant::now();
         output(command.arg(&kernel).args(["--", "sh", "-c", &script]))?;
         Ok(started.elapsed().as_secs_f64())

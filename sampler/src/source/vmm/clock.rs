@@ -25,6 +25,8 @@ use crate::source::pacer::{GUEST_SHARE, Pacer, Spacing, Weight};
 const CLOCK_SKEW_NS: u64 = 5000;
 /// A vCPU that so many kicks in a row have found busy is not taken to have been halted.
 const RECENT_KICKS: u32 = 32;
+/// With more vCPUs than this to a core, the halted ones are sampled less often if that takes long.
+const CROWDED: u64 = 2;
 /// What the exit, and taking a sample, are assumed to cost until they have been timed.
 const FIRST_GUESS_NS: u64 = 20_000;
 /// A later kick says nothing of the exit. The host itself had no core: it is QEMU, or a guest.
@@ -114,6 +116,9 @@ pub(super) struct VcpuClock<'a> {
     pub(super) times: Times,
     exit_cost: Quartile,
     handling: Quartile,
+    /// What it takes to wake the halted vCPU, and how many vCPUs share each of the host's cores.
+    waking: Quartile,
+    vcpus_per_core: u64,
     /// Sampling time that the thread's next interval includes.
     pending_ns: u64,
     /// The kicks since one last found the vCPU halted.
@@ -122,7 +127,7 @@ pub(super) struct VcpuClock<'a> {
 
 impl<'a> VcpuClock<'a> {
     /// Call it on the vCPU's thread.
-    pub(super) fn new(kick: Kick, tally: &'a Tally) -> io::Result<Self> {
+    pub(super) fn new(kick: Kick, tally: &'a Tally, vcpus_per_core: u64) -> io::Result<Self> {
         Ok(Self {
             tally,
             thread: ThreadClock::new(),
@@ -132,6 +137,8 @@ impl<'a> VcpuClock<'a> {
             times: Times::default(),
             exit_cost: Quartile(FIRST_GUESS_NS),
             handling: Quartile(FIRST_GUESS_NS),
+            waking: Quartile(FIRST_GUESS_NS),
+            vcpus_per_core,
             pending_ns: 0,
             busy_kicks: RECENT_KICKS,
         })
@@ -152,9 +159,12 @@ impl<'a> VcpuClock<'a> {
         self.exit_cost.0 / 2
     }
 
-    /// The least time between two samples that leaves the guest its share.
+    /// The least time between two samples that leaves the guest its share. A halted vCPU loses
+    /// nothing to a kick, but many of them would leave no core to those that run.
     pub(super) fn min_gap_ns(&self) -> u64 {
-        GUEST_SHARE * (self.exit_cost.0 + self.handling.0 + self.entry_cost_ns())
+        let own_ns = self.exit_cost.0 + self.handling.0 + self.entry_cost_ns();
+        let is_crowding = self.busy_kicks == 0 && self.vcpus_per_core > CROWDED;
+        GUEST_SHARE * own_ns.max(if is_crowding { self.vcpus_per_core * self.waking.0 } else { 0 })
     }
 
     /// Keeps samples `min_gap_ns` apart, and as far apart in real time however much is stolen.
@@ -168,6 +178,9 @@ impl<'a> VcpuClock<'a> {
         let interval = self.interval(state);
         self.busy_kicks =
             if state == VcpuState::Idle { 0 } else { self.busy_kicks.saturating_add(1) };
+        if state == VcpuState::Idle {
+            self.waking.add(interval.on_core_ns);
+        }
         let has_halted = self.busy_kicks < RECENT_KICKS;
         let has_waited = interval.waiting_ns > self.exit_cost.0;
         if matches!(state, VcpuState::Running { .. }) {

@@ -19,9 +19,9 @@ mod module_probes;
 mod perf_ring;
 mod vcpu_sampler;
 
-use std::io;
 use std::sync::mpsc::{Receiver, TryRecvError};
 use std::sync::{Arc, OnceLock};
+use std::{io, thread};
 
 use tprof_machine::{Cpu, Ram};
 use tprof_profile::{Apart, Totals};
@@ -49,6 +49,7 @@ const NO_TASKS: &str = "this kernel's tasks cannot be read, so exact counts incl
 pub struct Sampler {
     pub(super) collector: Collector,
     call_graph: bool,
+    vcpus_per_core: u64,
     hooks: Hooks,
     module_probes: ModuleProbes,
     functions: Functions,
@@ -113,6 +114,9 @@ impl Sampler {
         Ok(Self {
             collector: Collector::new(sources, guest, cpus),
             call_graph: settings.call_graph && !settings.counts_only,
+            vcpus_per_core: (usize::from(cpus)
+                / thread::available_parallelism().map_or(1, usize::from))
+                as u64,
             off_cpu: OffCpuSettings::of(&settings),
             kernel_tables: OnceLock::new(),
             hooks: Hooks::new(&settings.hooks),

@@ -49,7 +49,11 @@ impl<'a> VcpuSampler<'a> {
     pub(super) fn new(sampler: &'a Sampler, index: u8, cpu: &Cpu) -> io::Result<Self> {
         let (ring, tally) = sampler.collector.take_vcpu(index)?;
         let mut kicks = Kick::spare();
-        let clock = VcpuClock::new(kicks.next().ok_or(io::ErrorKind::NotFound)?, tally)?;
+        let clock = VcpuClock::new(
+            kicks.next().ok_or(io::ErrorKind::NotFound)?,
+            tally,
+            sampler.vcpus_per_core,
+        )?;
         let sources = sampler.collector.sources.iter().take_while(|it| it.apart.is_none());
         let sources = sources.zip(&tally.events).zip(kicks);
         let events =
