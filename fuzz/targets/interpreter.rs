@@ -62,7 +62,11 @@ fn run(cpu: &mut Interpreter<'_>, input: &Input<'_>) {
     state.control = Control { cr0: cr0.into(), cr2: 0, cr3: 0, cr4, efer };
     cpu.flush();
     cpu.watch(&[0..0, input.watch.0..input.watch.0.saturating_add(input.watch.1.into())]);
-    let limits = Limits { instructions: u64::from(input.limit) + 1, stops_for_interrupts: false, counts_operations: true };
+    let limits = Limits {
+        instructions: u64::from(input.limit) + 1,
+        stops_for_interrupts: false,
+        counts_operations: true,
+    };
     for _ in 0..8 {
         let mut seen = 0;
         let hook = &mut |block: &Block, _: &_| {

@@ -10,6 +10,9 @@ use super::numbers::grouped;
 use crate::buckets::Bucket;
 use crate::{Profile, View};
 
+/// With the usual 6, compressing takes most of an export's time.
+const GZIP_LEVEL: u32 = 2;
+
 /// Other profilers have no place for an event's source, so a timer that stood in for a counter
 /// says so in the name.
 pub fn event_name(event: &Event) -> String {
@@ -39,7 +42,7 @@ pub fn gzip<W: Write>(
     out: W,
     write: impl FnOnce(&mut BufWriter<GzEncoder<W>>) -> io::Result<()>,
 ) -> io::Result<()> {
-    let mut out = BufWriter::new(GzEncoder::new(out, Compression::default()));
+    let mut out = BufWriter::new(GzEncoder::new(out, Compression::new(GZIP_LEVEL)));
     write(&mut out)?;
     out.into_inner()?.finish().map(drop)
 }

@@ -31,6 +31,7 @@ const NO_THREAD: Thread = Thread { pid: u32::MAX, tid: u32::MAX };
 /// perf needs file offsets; a profile has link-time addresses, which would give wrong names
 /// wherever the two differ. No file has a symbol this far out.
 const PAST_ANY_FILE: u64 = 1 << 60;
+const USUAL_CHAIN: usize = 64;
 /// 8 GiB of call chains.
 const MAX_FRAMES: u64 = 1 << 30;
 /// Code that shares an address with other code may be named again for every frame.
@@ -107,7 +108,7 @@ impl RecordWriter<'_> {
     fn sample(&mut self, sample: &Sample, optional: OptionalFields) -> io::Result<()> {
         let (profile, frames) = (self.profile, self.frames);
         let (thread, process) = self.announce_thread(sample)?;
-        let mut chain = Vec::new();
+        let mut chain = Vec::with_capacity(USUAL_CHAIN);
         let mut mode = None;
         for frame in outwards(profile, sample.stack).map(|stack| frames[stack.frame as usize]) {
             match frame.mode {

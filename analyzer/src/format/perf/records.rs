@@ -156,7 +156,7 @@ pub fn sample(
     chain: &[u64],
     optional: OptionalFields,
 ) -> Vec<u8> {
-    let mut body = Bytes::default()
+    let mut body = Bytes(Vec::with_capacity(80 + 8 * chain.len()))
         .u64s(&[id(sample.event), address])
         .u32s(&[thread.pid, thread.tid])
         .u64s(&[sample.time_ns])
@@ -253,6 +253,6 @@ impl Bytes {
 
     fn record(self, kind: u32, misc: u16) -> Vec<u8> {
         let size = (8 + self.0.len()).try_into().expect("the deepest stack takes 16 KiB");
-        Self::default().u32s(&[kind]).u16s(&[misc, size]).raw(&self.0).0
+        Self(Vec::with_capacity(8 + self.0.len())).u32s(&[kind]).u16s(&[misc, size]).raw(&self.0).0
     }
 }

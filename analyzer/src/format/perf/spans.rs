@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use foldhash::HashSet;
 use tprof_profile::Mode;
 
 use super::records::CONTEXT_MAX;
@@ -74,21 +75,31 @@ pub fn build(profile: &Profile) -> (Vec<PerfFrame>, Vec<Span<'_>>) {
 
 /// The spans that perf now has in one address space, by their start.
 #[derive(Default)]
-pub struct AddressSpace(BTreeMap<u64, usize>);
+pub struct AddressSpace {
+    by_start: BTreeMap<u64, usize>,
+    /// The same spans. Nearly every frame's is there already, and this is the quick way to tell.
+    present: HashSet<usize>,
+}
 
 impl AddressSpace {
     /// Puts a span in. Unless it was there already, returns those that it displaced.
+    #[inline]
     pub fn insert(&mut self, spans: &[Span], span: usize) -> Option<Vec<usize>> {
+        (!self.present.contains(&span)).then(|| self.displace(spans, span))
+    }
+
+    fn displace(&mut self, spans: &[Span], span: usize) -> Vec<usize> {
         let Range { start, end } = spans[span].range;
-        if self.0.get(&start) == Some(&span) {
-            return None;
-        }
-        let below = self.0.range(..end).rev().map(|(_, &other)| other);
+        let below = self.by_start.range(..end).rev().map(|(_, &other)| other);
         let displaced: Vec<_> = below.take_while(|&other| spans[other].range.end > start).collect();
         for &other in &displaced {
-            self.0.remove(&spans[other].range.start);
+            self.by_start.remove(&spans[other].range.start);
+            self.present.remove(&other);
         }
-        self.0.insert(start, span);
-        Some(displaced)
+        if let Some(empty) = self.by_start.insert(start, span) {
+            self.present.remove(&empty);
+        }
+        self.present.insert(span);
+        displaced
     }
 }
