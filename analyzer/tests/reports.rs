@@ -1,5 +1,8 @@
 //! Reports of small profiles whose every figure can be worked out on paper.
 
+// `json!` recurses for each key of a whole report.
+#![recursion_limit = "256"]
+
 use serde_json::{Value, json};
 use tprof_analyzer::{Direction, Focus, Format, Key, Merge, Profile, View};
 use tprof_profile::*;
@@ -165,7 +168,8 @@ fn json_has_the_documented_keys() {
         "rows": [{"event": "cycles", "samples": 1200, "periods": 1200, "percent": 60.0,
                   "symbol": "clear_page", "object": "vmlinux", "mode": "kernel", "address": null, "cpu": null,
                   "pid": null, "tid": null, "comm": null, "file": null, "line": null,
-                  "data": null}],
+                  "data": null, "state": null, "wait": null, "total": null,
+                  "total_percent": null}],
             "functions": null,
     });
     assert_eq!(parsed(&profile(|_| {}), |view| view.limit = Some(1)), expected);

@@ -17,7 +17,7 @@ static volatile _Alignas(4) struct {
     uint16_t flags, index, ring[QUEUE_SIZE];
 } available;
 
-static volatile _Alignas(4) char used[8 + 8 * QUEUE_SIZE];
+static volatile _Alignas(4) uint16_t used[4 + 4 * QUEUE_SIZE];
 static volatile uint64_t header[2];
 static volatile char data[65536], status;
 
@@ -37,6 +37,20 @@ static void offer(uint16_t count)
     available.index += count;
     __asm__ volatile("" : : : "memory");
     notify();
+}
+
+/* The device may write wherever a chain points, so none is changed while it may be in use. */
+static void await_all(void)
+{
+    while (used[1] != available.index) {
+    }
+}
+
+static void restart(uint16_t size)
+{
+    start(0);
+    available.index = used[1] = 0;
+    start(size);
 }
 
 static void prepare(uint64_t kind, uint64_t sector)
@@ -74,22 +88,25 @@ static void spoil(volatile struct descriptor *it)
 /* Ends the run with status 1 unless the disk works again after a reset. */
 void malformed_requests(void)
 {
-    for (unsigned i = 0; i < 32; i++) {
-        if (i % 8 == 0) {
-            available.index = 0;
-            start(i % 16 ? odd_number() : QUEUE_SIZE);
+    for (unsigned i = 0; i < 4; i++) {
+        uint16_t size = i % 2 ? odd_number() : QUEUE_SIZE;
+        restart(size);
+        for (unsigned j = 0; j < 8; j++) {
+            prepare(draw() % 2, draw() % 4);
+            spoil(&table[draw() % 3]);
+            offer(j == 7 ? odd_number() : 1);
+            if (j < 7 && size && size <= QUEUE_SIZE && !(size & (size - 1)))
+                await_all();
         }
-        prepare(draw() % 2, draw() % 4);
-        spoil(&table[draw() % 3]);
-        offer(i % 8 == 7 ? odd_number() : 1);
     }
+    restart(QUEUE_SIZE);
     abuse_registers();
 
-    available.index = 0;
-    start(QUEUE_SIZE);
+    restart(QUEUE_SIZE);
     data[0] = 1;
     prepare(WRITE, 0);
     offer(1);
+    await_all();
     if (status != 0)
         exit_guest(1);
 }
@@ -97,21 +114,21 @@ void malformed_requests(void)
 /* A full queue of the largest writes: 4 GiB for one notification. */
 void endless_requests(void)
 {
-    available.index = 0;
-    start(QUEUE_SIZE);
+    restart(QUEUE_SIZE);
     prepare(WRITE, 0);
     for (unsigned i = 1; i < QUEUE_SIZE - 1; i++)
         describe(i, data, sizeof data, NEXT);
     describe(QUEUE_SIZE - 1, &status, 1, WRITABLE);
     offer(QUEUE_SIZE);
+    await_all();
 }
 
 /* A full queue of chains that go round the largest indirect table. */
 void looping_requests(void)
 {
-    available.index = 0;
-    start(QUEUE_SIZE);
+    restart(QUEUE_SIZE);
     describe(0, &table[1], 65535 * sizeof *table, INDIRECT);
     table[1] = (struct descriptor){(uintptr_t)data, 1, NEXT | WRITABLE, 0};
     offer(QUEUE_SIZE);
+    await_all();
 }
