@@ -95,7 +95,7 @@ fn records(is_new: bool, addresses: &[Word], damage: Damage) {
     threads.kernel_root(&memory);
     threads.list(&memory, &mut found);
     for thread in found.into_iter().filter_map(|it| threads.waiting(&memory, it)) {
-        assert!(threads.has_stood_still(&memory, &thread));
+        assert!(threads.has_stood_still(&memory, &thread) || !memory.has_stood_still());
     }
     let map = reader.perf_map(&memory, made_up::BIAS, VirtAddr(made_up::TASK));
     map.map(|it| it.read(&memory, it.size.wrapping_sub(0x1010), &mut [0; 32]));

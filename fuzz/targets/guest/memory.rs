@@ -68,6 +68,12 @@ impl Memory {
         }
     }
 
+    /// Whether every read so far has given what is stored.
+    #[allow(dead_code, reason = "not every target that shares this module asks")]
+    pub fn has_stood_still(&self) -> bool {
+        self.answers.iter().take(self.reads.get()).all(|it| matches!(it, Answer::Stored))
+    }
+
     pub fn x86(&self, [ip, sp, bp, others]: [Word; 4]) -> Registers {
         let mut general = [self.word(others); 16];
         (general[Registers::SP], general[Registers::BP]) = (self.word(sp), self.word(bp));
