@@ -30,7 +30,7 @@ const X86_ARGUMENTS: &[&str] = &[
 ];
 
 /// Which arm64 machine to emulate. The default has a PMU, VHE and a GICv3.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Arm64 {
     /// The CPU has no PMU.
     pub no_pmu: bool,
@@ -64,7 +64,7 @@ impl FromStr for Arm64 {
     }
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Hash)]
 pub(crate) enum Board {
     X86,
     Arm64(Arm64),
@@ -90,11 +90,11 @@ impl Board {
         }
     }
 
-    /// What the kernel needs for the port and for KVM, which on arm64 cannot be a module.
+    /// What the kernel needs for the ports, the disks and KVM, which on arm64 cannot be a module.
     pub fn drivers(self) -> &'static [&'static str] {
         match self {
-            Self::X86 => &["virtio_pci", "virtio_console", "kvm_amd"],
-            Self::Arm64(_) => &["virtio_pci", "virtio_console"],
+            Self::X86 => &["virtio_pci", "virtio_console", "virtio_blk", "kvm_amd"],
+            Self::Arm64(_) => &["virtio_pci", "virtio_console", "virtio_blk"],
         }
     }
 

@@ -1,4 +1,4 @@
-//! The emulated host's initramfs: the program, its libraries, the modules and the payload.
+//! The emulated host's initramfs: the program, its libraries and the modules.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -12,21 +12,13 @@ use tprof_guest_images::modules::Module;
 use crate::{Error, Launch};
 
 pub(crate) const INIT: &str = "/.emulated-host/init";
-pub(crate) const PAYLOAD: &str = "/.emulated-host/payload";
+pub(crate) const THIS_PROGRAM: &str = "/proc/self/exe";
 /// The modules' names sort in loading order.
 pub(crate) const MODULES: &str = "/.emulated-host/modules";
-
-/// QEMU loads an initramfs below 4 GiB, where a large q35 machine has only 2 GiB of memory. The
-/// kernel and the program need room there too.
-pub(crate) const MAX_PAYLOAD_BYTES: usize = 1536 << 20;
 
 /// Packs the initramfs into a file that has no name. It is not compressed: copying is the
 /// cheapest thing that the emulated CPU can do with it.
 pub(crate) fn initramfs(modules: &[Module], launch: &Launch) -> Result<File, Error> {
-    let payload = launch.payload.as_slice();
-    if payload.len() > MAX_PAYLOAD_BYTES {
-        return Err(Error::PayloadTooLarge(payload.len()));
-    }
     let mut archive = Archive::new();
     match &launch.program {
         None => add_this_program(&mut archive)?,
@@ -43,7 +35,6 @@ pub(crate) fn initramfs(modules: &[Module], launch: &Launch) -> Result<File, Err
     for (index, Module { name, elf, .. }) in modules.iter().enumerate() {
         archive.file(format!("{MODULES}/{index:03}-{name}"), 0o400, elf.as_slice());
     }
-    archive.file(PAYLOAD, 0o400, payload);
     in_memory([&archive.finish(), &launch.files]).map_err(Error::trying_to("store the initramfs"))
 }
 
@@ -51,7 +42,7 @@ fn add_this_program(archive: &mut Archive) -> Result<(), Error> {
     let unreadable = Error::trying_to("read this program");
     let path = std::env::current_exe().map_err(&unreadable)?;
     archive.program(&path).map_err(Error::Pack)?;
-    let image = fs::read("/proc/self/exe").and_then(loadable_part).map_err(&unreadable)?;
+    let image = fs::read(THIS_PROGRAM).and_then(loadable_part).map_err(&unreadable)?;
     archive.file(&path, 0o755, image);
     archive.symlink(INIT, &path);
     Ok(())

@@ -3,7 +3,9 @@
 //! The launch's `files` hold the command and all that it needs. The init inside must call [`serve`].
 
 use std::convert::Infallible;
+use std::ffi::OsString;
 use std::io::{self, Read, Write};
+use std::os::unix::ffi::OsStringExt;
 use std::process::Command;
 use std::{fs, thread};
 
@@ -24,8 +26,8 @@ pub fn run(
     words: &[&str],
     output: &mut dyn Write,
 ) -> io::Result<(u8, Vec<u8>)> {
-    launch.payload = words.join("\0").into_bytes();
-    let (mut emulator, mut stream) = host.start(&launch).map_err(io::Error::other)?;
+    launch.payload = words.iter().map(|word| word.as_bytes().to_vec()).collect();
+    let (mut emulator, mut stream) = host.start(launch).map_err(io::Error::other)?;
     loop {
         let (mut head, mut bytes) = ([0; 9], Vec::new());
         stream.read_exact(&mut head).map_err(|_| io::Error::other(emulator.diagnose()))?;
@@ -45,8 +47,8 @@ pub fn serve() -> io::Result<Infallible> {
         port.write_all(&[&[kind][..], &(bytes.len() as u64).to_le_bytes(), bytes].concat())
     };
     fs::create_dir_all("/tmp")?;
-    let (words, (mut output, writer)) = (String::from_utf8_lossy(&payload), io::pipe()?);
-    let mut words = words.split('\0');
+    let (mut output, writer) = io::pipe()?;
+    let mut words = payload.into_iter().map(OsString::from_vec);
     let mut child = Command::new(words.next().unwrap_or_default())
         .args(words)
         .stdout(writer.try_clone()?)

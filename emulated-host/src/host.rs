@@ -1,15 +1,22 @@
 //! Finds the parts of an emulated host, QEMU and a kernel with KVM, and starts one.
 
 use std::fs::File;
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::thread;
 
-use tprof_guest_images::modules::{Module, Tree};
+use tprof_guest_images::modules::Tree;
 
 use crate::board::Board;
+use crate::handover::{self, Start};
 use crate::program::Program;
-use crate::qemu::{self, Machine};
-use crate::{Arm64, Emulator, Error, FindError, Launch, Version, boot_files, kernels};
+use crate::qemu::{Connections, Machine};
+use crate::snapshot::Place;
+use crate::{Arm64, Emulator, Error, FindError, Launch, Version, boot_files, kernels, payload};
+
+/// Restoring reads through all of a host's memory, so a larger one boots as fast.
+const MAX_SAVED_MIB: u64 = 16 << 10;
 
 /// QEMU and a kernel for it to boot.
 #[derive(Debug)]
@@ -18,7 +25,6 @@ pub struct Host {
     qemu: Program,
     kernel: PathBuf,
     tree: Tree,
-    modules: Vec<Module>,
 }
 
 impl Host {
@@ -41,10 +47,8 @@ impl Host {
         let qemu = Program::find(board)?.ok_or(no_qemu)?;
         let mut first_error = None;
         for candidate in kernels::candidates(board) {
-            match candidate.load_modules(board) {
-                Ok((tree, modules)) => {
-                    return Ok(Self { board, qemu, kernel: candidate.image, tree, modules });
-                }
+            match candidate.open_modules(board) {
+                Ok(tree) => return Ok(Self { board, qemu, kernel: candidate.image, tree }),
                 Err(error) => first_error = first_error.or(Some(error)),
             }
         }
@@ -70,21 +74,49 @@ impl Host {
     ///
     /// The stream can be written at once: the bytes wait until the inside reads them. It ends
     /// when QEMU does, which it does when the inner program exits or the kernel panics.
-    pub fn start(&self, launch: &Launch) -> Result<(Emulator, UnixStream), Error> {
-        let initramfs = if launch.disks.is_empty() {
-            boot_files::initramfs(&self.modules, launch)?
-        } else {
-            let drivers = [self.board.drivers(), &[qemu::DISK_DRIVER]].concat();
-            let modules = self.tree.resolve(&drivers, &[]);
-            let modules = modules.map_err(Error::trying_to("find a disk driver"))?;
-            boot_files::initramfs(&modules, launch)?
-        };
+    pub fn start(&self, launch: Launch) -> Result<(Emulator, UnixStream), Error> {
+        let payload_bytes = launch.payload.iter().map(Vec::len).sum();
+        if payload_bytes > payload::MAX_BYTES {
+            return Err(Error::PayloadTooLarge(payload_bytes));
+        }
+        let socket_pair = || UnixStream::pair().map_err(Error::trying_to("make a socket"));
+        let ((stream, port), (control, control_port)) = (socket_pair()?, socket_pair()?);
         let kernel = File::open(&self.kernel).map_err(Error::trying_to("open the kernel"))?;
-        let (stream, port) = UnixStream::pair().map_err(Error::trying_to("make a socket"))?;
-        let emulator = Machine { board: self.board, kernel, initramfs, port }
-            .command(&self.qemu, launch)
-            .and_then(Emulator::spawn)
-            .map_err(Error::trying_to("start QEMU"))?;
+        let disk = payload::blank_disk().map_err(Error::trying_to("store the payload"))?;
+        let machine = Machine::new(self.board, &self.qemu, &launch, payload_bytes as u64);
+        let place = self.snapshot_place(&machine, &launch);
+
+        let failed = Error::trying_to("start QEMU");
+        let connections =
+            Connections { kernel, ports: [port, control_port], payload: &disk, disks: &launch.disks };
+        let mut command = machine.command(connections).map_err(&failed)?;
+        let start = if let Some(snapshot) = place.as_ref().and_then(|it| it.restore(&mut command)) {
+            Start::Restore(snapshot)
+        } else {
+            let modules = self.tree.resolve(self.board.drivers(), &[]);
+            let modules = modules.map_err(Error::trying_to("read the modules"))?;
+            machine.boot(&mut command, boot_files::initramfs(&modules, &launch)?);
+            Start::Boot(place.and_then(|it| it.draft(&mut command)))
+        };
+        let emulator = Emulator::spawn(command).map_err(&failed)?;
+
+        let ours = stream.try_clone().map_err(&failed)?;
+        let hand_over = move || {
+            if handover::give(control, start, &disk, launch.payload).is_err() {
+                _ = ours.shutdown(Shutdown::Both);
+            }
+        };
+        thread::Builder::new().name("handover".into()).spawn(hand_over).map_err(&failed)?;
         Ok((emulator, stream))
+    }
+
+    /// `None` for a host that is not worth keeping, or that has read its launch's files or disks.
+    fn snapshot_place(&self, machine: &Machine<'_>, launch: &Launch) -> Option<Place> {
+        let is_kept = self.qemu.version.has_file_migration()
+            && machine.memory_mib <= MAX_SAVED_MIB
+            && launch.files.is_empty()
+            && launch.disks.is_empty();
+        let files = [self.qemu(), self.kernel(), Path::new(boot_files::THIS_PROGRAM)];
+        is_kept.then(|| Place::of((machine, &launch.program), &files))?
     }
 }

@@ -10,8 +10,9 @@ use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountFlags, mount};
 use rustix::system::finit_module;
 
-use crate::boot_files::{MODULES, PAYLOAD};
-use crate::qemu::{MARKER, PORT};
+use crate::boot_files::MODULES;
+use crate::handover;
+use crate::qemu::{MARKER, PORTS};
 
 /// The port takes milliseconds to appear. This allows for a machine that is very busy.
 const PORT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -21,7 +22,14 @@ pub fn is_inside() -> bool {
     process::id() == 1 && env::var_os(MARKER).is_some()
 }
 
+/// The launch's [`guest_ram`](crate::Launch::guest_ram).
+pub fn guest_ram() -> u64 {
+    env::var(MARKER).ok().and_then(|it| it.parse().ok()).unwrap_or(0)
+}
+
 /// Makes `/dev/kvm` work, and returns the stream's inner end and the payload.
+///
+/// Whatever the program has done before this call may go into a snapshot, and serve many launches.
 ///
 /// One thread may read the stream while another writes to a clone of it. A write only queues its
 /// bytes, and exiting stops the machine at once, so after its last message the program should wait
@@ -29,7 +37,7 @@ pub fn is_inside() -> bool {
 ///
 /// Do not [`io::copy`] from a pipe to the stream: that splices, and the port's driver takes an
 /// empty pipe for a closed one.
-pub fn enter() -> io::Result<(File, Vec<u8>)> {
+pub fn enter() -> io::Result<(File, Vec<Vec<u8>>)> {
     if !is_inside() {
         return Err(io::Error::other("this process is not the emulated host's init"));
     }
@@ -37,9 +45,10 @@ pub fn enter() -> io::Result<(File, Vec<u8>)> {
         mount(kind, place, kind, MountFlags::empty(), None).map_err(cannot("mount", place))?;
     }
     load_modules()?;
-    let payload = fs::read(PAYLOAD).map_err(cannot("read", PAYLOAD))?;
-    fs::remove_file(PAYLOAD)?;
-    Ok((open_port().map_err(cannot("open", PORT))?, payload))
+    let [stream, control] = PORTS.map(|path| move || open_port(path).map_err(cannot("open", path)));
+    let payload = handover::take(control()?, &open_drive(0)?)?;
+    // While the port is closed, QEMU holds back the stream's first bytes, and no snapshot has them.
+    Ok((stream()?, payload))
 }
 
 /// Opens one of the launch's disks, after [`enter`].
@@ -47,6 +56,11 @@ pub fn enter() -> io::Result<(File, Vec<u8>)> {
 /// This machine is ended without warning, so its page cache is bypassed: a write that has
 /// returned is in the file outside. Buffers, offsets and lengths must be aligned to 512 bytes.
 pub fn open_disk(index: u8) -> io::Result<File> {
+    open_drive(index.saturating_add(1))
+}
+
+/// The first holds the payload.
+fn open_drive(index: u8) -> io::Result<File> {
     let path = format!("/dev/vd{}", char::from(b'a'.saturating_add(index)));
     let open = |access| rustix::fs::open(&path, access | OFlags::DIRECT, Mode::empty());
     let disk = open(OFlags::RDWR).or_else(|_| open(OFlags::RDONLY));
@@ -66,8 +80,8 @@ fn load_modules() -> io::Result<()> {
 /// The driver learns of the port, and then that its far end is connected, from messages that it
 /// handles in the background. Between the two, a read would report the end of the stream. The port
 /// is opened only once, because closing it discards what has arrived.
-fn open_port() -> io::Result<File> {
-    let port = retry_until_timeout(|| File::options().read(true).write(true).open(PORT))?;
+fn open_port(path: &str) -> io::Result<File> {
+    let port = retry_until_timeout(|| File::options().read(true).write(true).open(path))?;
     retry_until_timeout(|| {
         let mut state = [PollFd::new(&port, PollFlags::empty())];
         poll(&mut state, Some(&Timespec::default()))?;

@@ -5,7 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use tprof_guest_images::modules::{Module, Tree};
+use tprof_guest_images::modules::Tree;
 
 use crate::board::Board;
 use crate::{FindError, cache_folder};
@@ -23,15 +23,16 @@ impl Candidate {
         Some(Self { image, module_tree })
     }
 
-    pub fn load_modules(&self, board: Board) -> Result<(Tree, Vec<Module>), FindError> {
+    /// Its modules' tree, if it has the drivers that `board` needs.
+    pub fn open_modules(&self, board: Board) -> Result<Tree, FindError> {
         let unusable = |cause| FindError::UnusableKernel { kernel: self.image.clone(), cause };
         File::open(&self.image).map_err(|cause| match cause.kind() {
             io::ErrorKind::PermissionDenied => FindError::UnreadableKernel(self.image.clone()),
             _ => unusable(cause),
         })?;
         let tree = Tree::open(&self.module_tree).map_err(unusable)?;
-        let modules = tree.resolve(board.drivers(), &[]).map_err(unusable)?;
-        Ok((tree, modules))
+        tree.check(board.drivers()).map_err(unusable)?;
+        Ok(tree)
     }
 }
 

@@ -5,9 +5,12 @@
 //! with the running executable, or a build for that CPU, as its init. That second copy learns where
 //! it is from [`inside::is_inside`], and connects with [`inside::enter`].
 //!
-//! The two copies share a payload, handed over once at boot, and one byte stream. The emulated
+//! The two copies share a payload, handed over once, and one byte stream. The emulated
 //! machine has no network, and sees no file but the disks that it is given. QEMU gets only
 //! open descriptors, so there is nothing to clean up, however this process ends.
+//!
+//! All that the inner program does before it connects is kept in a snapshot, which later starts
+//! restore in place of a boot.
 
 mod board;
 mod boot_files;
@@ -15,12 +18,16 @@ pub mod command;
 mod cpu_time;
 mod emulator;
 mod find_error;
+mod handover;
 mod host;
 pub mod inside;
 mod kernels;
 mod output_summary;
+mod payload;
 mod program;
 mod qemu;
+mod qmp;
+mod snapshot;
 mod sys;
 mod version;
 
@@ -55,8 +62,10 @@ pub struct Launch {
     pub cpus: u32,
     /// The memory that it will use, not counting the payload.
     pub memory_bytes: u64,
-    /// What [`inside::enter`] will return. It is faster than the stream.
-    pub payload: Vec<u8>,
+    /// What [`inside::guest_ram`] will return: how much of that it may set up before it connects.
+    pub guest_ram: u64,
+    /// The parts that [`inside::enter`] will return. This is faster than the stream.
+    pub payload: Vec<Vec<u8>>,
     /// A cpio archive, which the host unpacks as it boots. It may be empty.
     pub files: Vec<u8>,
     /// What [`inside::open_disk`] will reach. Each is writable if it was opened so.
@@ -68,8 +77,8 @@ pub struct Launch {
 impl Launch {
     /// A launch with an empty payload.
     pub fn new(cpus: u32, memory_bytes: u64) -> Self {
-        let (payload, files, disks, program) = Default::default();
-        Self { cpus, memory_bytes, payload, files, disks, program }
+        let (guest_ram, payload, files, disks, program) = Default::default();
+        Self { cpus, memory_bytes, guest_ram, payload, files, disks, program }
     }
 }
 
@@ -79,7 +88,7 @@ impl Launch {
 pub enum Error {
     #[error(
         "the emulated host takes at most {} MiB of files, not {} MiB: give the guest less",
-        boot_files::MAX_PAYLOAD_BYTES >> 20,
+        payload::MAX_BYTES >> 20,
         .0.div_ceil(1 << 20)
     )]
     PayloadTooLarge(usize),

@@ -12,7 +12,7 @@ use crate::{FindError, QEMU_VARIABLE, Version, cache_folder, sys};
 const SANDBOX: &[&str] = &["-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny"];
 
 /// A QEMU that runs.
-#[derive(Debug)]
+#[derive(Debug, Hash)]
 pub(crate) struct Program {
     pub path: PathBuf,
     pub version: Version,

@@ -10,17 +10,19 @@ use rustix::fs::{OFlags, fcntl_getfl};
 
 use crate::board::Board;
 use crate::program::Program;
-use crate::{Launch, Version, boot_files, sys};
+use crate::{Launch, boot_files, sys};
 
-pub(crate) const DISK_DRIVER: &str = "virtio_blk";
-/// Port 1 of the first virtio device. Port 0 is reserved for a console.
-pub(crate) const PORT: &str = "/dev/vport0p1";
-/// Set in init's environment, where the kernel puts every `NAME=VALUE` that it does not know.
+/// The stream's and the handover's, on the first virtio device. Port 0 is reserved for a console.
+pub(crate) const PORTS: [&str; 2] = ["/dev/vport0p1", "/dev/vport0p2"];
+/// Set in init's environment, where the kernel puts every `NAME=VALUE` that it does not know. Its
+/// value is [`Launch::guest_ram`].
 pub(crate) const MARKER: &str = "TPROF_EMULATED_HOST";
 
 const MIB: u64 = 1 << 20;
 /// With under 512 MiB to manage, Linux turns transparent huge pages off. This keeps it above.
 const HOST_MEMORY: u64 = 576 * MIB;
+/// The payload's memory is rounded up to this, so that most launches can share one snapshot.
+const PAYLOAD_STEP: u64 = 256 * MIB;
 
 /// The caller locks the files. By default, QEMU would pause when a file system is full.
 const DRIVE: &str = "if=none,format=raw,file.locking=off,werror=report,rerror=report";
@@ -32,7 +34,7 @@ const KERNEL_ARGUMENTS: &[&str] = &[
     "nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
     // A nested page fault is expensive, so a guest's memory should take few.
     "transparent_hugepage=always",
-    // Unlike tmpfs, ramfs has no size limit that a large payload could hit.
+    // Unlike tmpfs, ramfs has no size limit that large files could hit.
     "rootfstype=ramfs",
     // The host holds nothing but the program and its guest, and QEMU is the boundary.
     "mitigations=off nokaslr init_on_alloc=0 randomize_kstack_offset=0 audit=0 lsm=capability",
@@ -56,66 +58,103 @@ const SKIPPED_INITCALLS: &[&str] = &[
     "slab_sysfs_init",
 ];
 
-/// What QEMU is given. It inherits the descriptors, so no path reaches its option parser.
-pub(crate) struct Machine {
-    pub board: Board,
-    pub kernel: File,
-    pub initramfs: File,
-    pub port: UnixStream,
+/// All that a snapshot depends on, besides the contents of files.
+#[derive(Hash)]
+pub(crate) struct Machine<'a> {
+    board: Board,
+    qemu: &'a Program,
+    cpus: u32,
+    pub memory_mib: u64,
+    guest_ram: u64,
 }
 
-impl Machine {
-    /// The command that runs this machine, with its console on standard output.
-    pub fn command(self, qemu: &Program, launch: &Launch) -> io::Result<Command> {
-        let memory = memory_mib(launch.memory_bytes, self.initramfs.metadata()?.len());
-        let cpus = launch.cpus.clamp(1, self.board.max_cpus(qemu.version));
-        let path_of = |file: &File| format!("/proc/self/fd/{}", file.as_raw_fd());
+/// What QEMU is given. It inherits the descriptors, so no path reaches its option parser.
+pub(crate) struct Connections<'a> {
+    pub kernel: File,
+    /// The far ends of [`PORTS`].
+    pub ports: [UnixStream; 2],
+    pub payload: &'a File,
+    pub disks: &'a [File],
+}
 
-        let mut command = Command::new(&qemu.path);
+impl<'a> Machine<'a> {
+    pub fn new(board: Board, qemu: &'a Program, launch: &Launch, payload_bytes: u64) -> Self {
+        // Page descriptors take 1/64 of memory, and the two sets of page tables less than that again.
+        let program = launch.memory_bytes.saturating_add(launch.memory_bytes / 32);
+        // The files exist twice while they are unpacked, and the payload while it is decoded.
+        let copies = 2 * (launch.files.len() as u64 + payload_bytes);
+        let memory = program.saturating_add(HOST_MEMORY + copies.next_multiple_of(PAYLOAD_STEP));
+        let cpus = launch.cpus.clamp(1, board.max_cpus(qemu.version));
+        Self { board, qemu, cpus, memory_mib: memory.div_ceil(MIB), guest_ram: launch.guest_ram }
+    }
+
+    /// The command that runs this machine, with its console on standard output. It still needs
+    /// [`Self::boot`] or [`restore`].
+    pub fn command(&self, connections: Connections<'_>) -> io::Result<Command> {
+        let (Connections { kernel, ports, payload, disks }, memory) = (connections, self.memory_mib);
+        let mut command = Command::new(&self.qemu.path);
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot"])
             .args(["-nic", "none", "-display", "none", "-serial", "stdio"])
             // The threads of its CPUs are found by their names.
             .args(["-name", "tprof-vmm,debug-threads=on"])
-            .args(self.board.options(qemu.version))
-            .args(["-smp", &cpus.to_string()])
+            .args(self.board.options(self.qemu.version))
+            .args(["-smp", &self.cpus.to_string()])
             .args(["-machine", "memory-backend=ram"])
             // Unreserved, a guest may be larger than this machine while it touches little.
             .args(["-object", &format!("memory-backend-ram,id=ram,size={memory}M,reserve=off")])
             .args(["-m", &format!("{memory}M")])
-            .args(["-chardev", &format!("socket,id=port,fd={}", self.port.as_raw_fd())])
-            .args(["-device", "virtio-serial-pci,max_ports=2"])
-            .args(["-device", "virtserialport,chardev=port,nr=1"])
-            .args(["-kernel", &path_of(&self.kernel), "-initrd", &path_of(&self.initramfs)])
-            .args(["-append", &kernel_command_line(self.board, qemu.version)])
-            .args(qemu.sandbox);
-        let mut files = vec![self.kernel.into(), self.initramfs.into(), self.port.into()];
-        for (index, disk) in launch.disks.iter().enumerate() {
-            let disk = disk.try_clone()?;
-            let read_only = if fcntl_getfl(&disk)?.contains(OFlags::RDWR) { "off" } else { "on" };
-            let drive = format!("id=disk{index},file={},readonly={read_only}", path_of(&disk));
-            command.args(["-drive", &format!("{drive},{DRIVE}")]);
-            command.args(["-device", &format!("virtio-blk-pci,drive=disk{index}")]);
-            files.push(disk.into());
+            .args(["-device", "virtio-serial-pci,max_ports=3"])
+            .args(self.qemu.sandbox);
+        // A restored machine must have the ROM that has started this kernel.
+        let kernel = inherit(&mut command, kernel);
+        command.args(["-kernel", &kernel]);
+        for (number, port) in (1..).zip(ports) {
+            add_socket(&mut command, &format!("port{number}"), port);
+            command.args(["-device", &format!("virtserialport,chardev=port{number},nr={number}")]);
         }
-        sys::inherit(&mut command, files);
+        for (index, disk) in [payload].into_iter().chain(disks).enumerate() {
+            let read_only = if fcntl_getfl(disk)?.contains(OFlags::RDWR) { "off" } else { "on" };
+            let path = inherit(&mut command, disk.try_clone()?);
+            let drive = format!("id=disk{index},file={path},readonly={read_only},{DRIVE}");
+            command.args(["-drive", &drive]);
+            command.args(["-device", &format!("virtio-blk-pci,drive=disk{index}")]);
+        }
         Ok(command)
+    }
+
+    pub fn boot(&self, command: &mut Command, initramfs: File) {
+        let line = format!(
+            "{} {} initcall_blacklist={} rdinit={} {MARKER}={}",
+            self.board.kernel_arguments(self.qemu.version),
+            KERNEL_ARGUMENTS.join(" "),
+            SKIPPED_INITCALLS.join(","),
+            boot_files::INIT,
+            self.guest_ram,
+        );
+        let initramfs = inherit(command, initramfs);
+        command.args(["-append", &line, "-initrd", &initramfs]);
     }
 }
 
-fn memory_mib(program: u64, initramfs: u64) -> u64 {
-    // Page descriptors take 1/64 of memory, and the two sets of page tables less than that again.
-    let bookkeeping = program / 32;
-    // The payload exists twice while it is unpacked, and again while it is read.
-    program.saturating_add(HOST_MEMORY + bookkeeping + 2 * initramfs).div_ceil(MIB)
+pub(crate) fn restore(command: &mut Command, snapshot: File) {
+    let path = inherit(command, snapshot);
+    command.args(["-incoming", &format!("file:{path}")]);
 }
 
-fn kernel_command_line(board: Board, qemu: Version) -> String {
-    format!(
-        "{} {} initcall_blacklist={} rdinit={} {MARKER}=1",
-        board.kernel_arguments(qemu),
-        KERNEL_ARGUMENTS.join(" "),
-        SKIPPED_INITCALLS.join(","),
-        boot_files::INIT,
-    )
+pub(crate) fn add_monitor(command: &mut Command, monitor: UnixStream) {
+    add_socket(command, "monitor", monitor);
+    command.args(["-mon", "chardev=monitor,mode=control"]);
+}
+
+fn add_socket(command: &mut Command, id: &str, socket: UnixStream) {
+    command.args(["-chardev", &format!("socket,id={id},fd={}", socket.as_raw_fd())]);
+    sys::inherit(command, socket.into());
+}
+
+/// Gives the path at which QEMU will find `file`.
+pub(crate) fn inherit(command: &mut Command, file: File) -> String {
+    let path = format!("/proc/self/fd/{}", file.as_raw_fd());
+    sys::inherit(command, file.into());
+    path
 }

@@ -1,18 +1,19 @@
-//! This crate's `unsafe`: steps between `fork` and `exec`, and reading the TSC.
+//! This crate's `unsafe`: steps between `fork` and `exec`, one ioctl, and reading the TSC.
 
 #![allow(unsafe_code)]
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::ioctl::{NoArg, Opcode, ioctl, opcode};
 use rustix::process::{Signal, getpid, getppid, set_parent_process_death_signal};
 
-/// Lets this child, and no other, inherit `files` under their present numbers.
-pub(crate) fn inherit(command: &mut Command, files: Vec<OwnedFd>) {
-    let keep_open =
-        move || Ok(files.iter().try_for_each(|fd| fcntl_setfd(fd, FdFlags::empty()))?);
+/// Lets this child, and no other, inherit `file` under its present number.
+pub(crate) fn inherit(command: &mut Command, file: OwnedFd) {
+    let keep_open = move || Ok(fcntl_setfd(&file, FdFlags::empty())?);
     // SAFETY: the closure makes only system calls; it neither allocates nor takes a lock.
     unsafe { command.pre_exec(keep_open) };
 }
@@ -27,6 +28,14 @@ pub(crate) fn die_with_spawning_thread(command: &mut Command) {
     };
     // SAFETY: the closure makes only system calls; it neither allocates nor takes a lock.
     unsafe { command.pre_exec(arm) };
+}
+
+/// Has the kernel use at once what has been written to `urandom`. It refuses only if it has never
+/// been seeded, and then uses that anyway.
+pub(crate) fn reseed(urandom: &File) {
+    const RNDRESEEDCRNG: Opcode = opcode::none(b'R', 7);
+    // SAFETY: this request takes no argument, and writes to none of our memory.
+    _ = unsafe { ioctl(urandom, NoArg::<RNDRESEEDCRNG>::new()) };
 }
 
 /// Measures the rate of this machine's TSC, which QEMU hands to its guest unscaled.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 /// A release of QEMU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Version([u32; 3]);
 
 impl Version {
@@ -29,6 +29,11 @@ impl Version {
     /// for several CPUs, a nested SMP guest does not get through its boot.
     pub(crate) fn runs_stale_code(self) -> bool {
         self.is_before(8, 2)
+    }
+
+    /// Whether it can migrate to a file, and from one.
+    pub(crate) fn has_file_migration(self) -> bool {
+        !self.is_before(8, 2)
     }
 
     /// KVM is not told of a guest's XSETBV. Linux notices, warns, and turns XSAVE off.

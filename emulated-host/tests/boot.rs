@@ -49,6 +49,7 @@ fn main() -> io::Result<()> {
 /// Checks the machine, sends the payload back, then echoes with one thread for each direction.
 fn act_as_init() -> io::Result<()> {
     let (mut port, payload) = inside::enter()?;
+    let payload = payload.concat();
     assert!(payload[0] != PANIC, "asked to fail");
     File::options().read(true).write(true).open("/dev/kvm")?;
     let clock = "/sys/devices/system/clocksource/clocksource0/current_clocksource";
@@ -82,8 +83,8 @@ fn act_as_parent() -> io::Result<()> {
 
 fn start(payload: Vec<u8>) -> (Emulator, UnixStream) {
     let mut launch = Launch::new(2, 64 << 20);
-    launch.payload = payload;
-    let (emulator, stream) = Host::find().unwrap().start(&launch).unwrap();
+    launch.payload = payload.chunks(3_000_001).map(Vec::from).collect();
+    let (emulator, stream) = Host::find().unwrap().start(launch).unwrap();
     stream.set_read_timeout(Some(PATIENCE)).unwrap();
     (emulator, stream)
 }
@@ -147,7 +148,7 @@ fn killed_parent() -> Outcome {
 fn oversized_payload() -> Outcome {
     let mut launch = Launch::new(1, 0);
     // Never touched, so never backed by memory.
-    launch.payload = vec![0; (1536 << 20) + 1];
-    assert!(matches!(Host::find()?.start(&launch), Err(Error::PayloadTooLarge(_))));
+    launch.payload = vec![vec![0; 1536 << 20], vec![0]];
+    assert!(matches!(Host::find()?.start(launch), Err(Error::PayloadTooLarge(_))));
     Ok(())
 }

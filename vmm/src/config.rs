@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use tprof_introspect::Arch;
+use tprof_introspect::image::Unpacked;
 use tprof_introspect::os::OsKind;
 use tprof_vpmu::{Choice, Journal};
 
@@ -121,6 +122,8 @@ pub struct Config {
     /// The kernel image.
     #[serde(with = "serde_bytes")]
     pub kernel: Vec<u8>,
+    /// Present if `kernel` is not the bzImage itself, but what its decompressor would make of it.
+    pub unpacked: Option<Unpacked>,
     /// The parts of `kernel` that are instructions. An emulated Arm PMU needs to change some.
     pub code: Vec<Range<u64>>,
     /// The initial RAM disk; empty for none.
@@ -177,6 +180,7 @@ impl Config {
         Self {
             protocol,
             kernel,
+            unpacked: None,
             code: Vec::new(),
             initrd,
             modules: Vec::new(),

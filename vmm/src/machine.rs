@@ -65,10 +65,14 @@ pub struct Ending {
 impl Machine {
     /// Creates the VM and loads its kernel.
     pub fn new(config: &Config) -> Result<Self, Error> {
+        Self::with_ram(config, Ram::new(config.memory)?)
+    }
+
+    /// The same in `ram`, which must be unused and of the size that `config` gives.
+    pub fn with_ram(config: &Config, ram: Ram) -> Result<Self, Error> {
         Kick::install().doing("install signal handlers")?;
         CoreKind::prefer(&config.pin).doing("pin the vCPUs")?;
         let kvm = arch::open_kvm()?;
-        let ram = Ram::new(config.memory)?;
         let entry = arch::load(&ram, config)?;
         let emulation = match &config.pmu {
             Choice::Model(spec) => Some(Emulation::new(spec, config.journal)?),
@@ -92,8 +96,8 @@ impl Machine {
         Ok(Self { vm, emulation, vcpus, shared, clock_hz, cores, confine, interprets, notice })
     }
 
-    /// Maps the guest's RAM now, so that it takes no nested page fault as it runs. A guest with
-    /// more than 3 GiB is left as it is.
+    /// Maps the guest's RAM now, so that it takes no nested page fault as it runs. That RAM must
+    /// come from [`Ram::populated`].
     #[cfg(target_arch = "x86_64")]
     pub fn premap_ram(mut self) -> Result<Self, Error> {
         arch::premap_ram(self.vm.ram(), &mut self.vcpus[0]).map(|()| self)

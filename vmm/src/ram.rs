@@ -17,7 +17,7 @@ use vm_memory::{
 pub(crate) use self::patches::MAX_PATCHES;
 use crate::Error;
 use crate::arch::ram_banks;
-use crate::sys::memory::prefer_huge_pages;
+use crate::sys::memory::{populate, prefer_huge_pages};
 
 /// The guest's RAM. Clones share it.
 #[derive(Clone, Debug)]
@@ -43,6 +43,11 @@ impl Ram {
             #[cfg(target_arch = "x86_64")]
             patches: Default::default(),
         })))
+    }
+
+    /// RAM that has all its pages already.
+    pub fn populated(bytes: u64) -> Result<Self, Error> {
+        Self::new(bytes).inspect(|ram| populate(ram.mmap()))
     }
 
     pub(crate) fn mmap(&self) -> &GuestMemoryMmap {

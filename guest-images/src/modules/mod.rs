@@ -93,6 +93,17 @@ impl Tree {
         Info::of_file(self.files.values().next()?).ok()?.words("vermagic").next().map(Into::into)
     }
 
+    /// Fails unless each of `names` is built in or has a file. No file is read.
+    pub fn check(&self, names: &[&str]) -> io::Result<()> {
+        let has = |name: &String| self.built_in.contains(name) || self.files.contains_key(name);
+        let missing = names.iter().map(|name| canonical(name)).find(|name| !has(name));
+        missing.map_or(Ok(()), |name| Err(self.lacks(&name)))
+    }
+
+    fn lacks(&self, name: &str) -> io::Error {
+        io::Error::other(format!("{} has no {name} module", self.folder.display()))
+    }
+
     /// The modules named that are not built in, each after all that it depends on. An optional
     /// one that is missing or damaged is left out.
     pub fn resolve(&self, required: &[&str], optional: &[&str]) -> io::Result<Vec<Module>> {
@@ -129,8 +140,7 @@ impl Resolver<'_> {
             return Ok(());
         }
         let Some(path) = tree.files.get(&name) else {
-            let lack = format!("{} has no {name} module", tree.folder.display());
-            return if is_required { Err(io::Error::other(lack)) } else { Ok(()) };
+            return if is_required { Err(tree.lacks(&name)) } else { Ok(()) };
         };
         self.seen.insert(name.clone());
         let damaged = |cause| io::Error::other(format!("{}: {cause}", path.display()));

@@ -11,6 +11,7 @@ const SYSSIZE: usize = 0x1f4;
 const HEADER: usize = 0x202;
 const VERSION: usize = 0x206;
 const KERNEL_VERSION: usize = 0x20e;
+const KERNEL_ALIGNMENT: usize = 0x230;
 const RELOCATABLE_KERNEL: usize = 0x234;
 const XLOADFLAGS: usize = 0x236;
 const PAYLOAD_OFFSET: usize = 0x248;
@@ -29,7 +30,12 @@ pub(crate) fn is_bzimage(file: &[u8]) -> bool {
 }
 
 pub(super) struct BzImage<'a> {
+    /// The sectors that hold the header.
+    pub setup: &'a [u8],
+    pub protocol: u16,
     pub payload: &'a [u8],
+    pub preferred_address: u64,
+    pub alignment: u64,
     pub relocatable: bool,
     pub memory_needed: u64,
     /// The bytes from the start of the version string, if there is one.
@@ -61,6 +67,10 @@ impl<'a> BzImage<'a> {
         let (start, length) = (protected_mode + word(PAYLOAD_OFFSET)?, word(PAYLOAD_LENGTH)?);
         let preferred = u64_at(file, PREF_ADDRESS).ok_or_else(no_header)?;
         Ok(Self {
+            setup: slice_at(file, 0, 2 * SECTOR).ok_or_else(no_header)?,
+            protocol: half(VERSION)?,
+            preferred_address: preferred,
+            alignment: word(KERNEL_ALIGNMENT)?,
             payload: slice_at(file, start, length).ok_or(truncated(start + length))?,
             relocatable: byte(RELOCATABLE_KERNEL)? != 0,
             memory_needed: preferred.saturating_add(word(INIT_SIZE)?),

@@ -25,6 +25,7 @@ mod pe;
 mod running;
 mod uki;
 mod unknown;
+mod unpacked;
 
 use std::fmt;
 use std::ops::Range;
@@ -40,6 +41,7 @@ pub use error::ImageError;
 pub use load::{ElfImage, LoadPlan, Piece};
 pub use uki::Uki;
 pub(crate) use uki::is_uki;
+pub use unpacked::Unpacked;
 
 use crate::Arch;
 use crate::bytes::slice_at;

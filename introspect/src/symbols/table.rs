@@ -137,6 +137,9 @@ impl SymbolTable {
         self.functions.extend(added);
         self.functions.sort_by_key(|function| function.start);
 
+        if other.definitions.is_empty() {
+            return;
+        }
         let known = self.name_counts();
         let unknown = other.definitions.iter().filter(|it| !known.contains_key(&*it.name));
         let added: Vec<_> = unknown.cloned().collect();

@@ -14,7 +14,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 
 use tprof_emulated_host::inside;
-use tprof_machine::{Cpu, Filter, Machine, check_violations};
+use tprof_machine::{Cpu, Filter, Machine, Ram, check_violations};
 use tprof_sampler::{Output, Sampler, Settings};
 use tprof_vpmu::Choice;
 
@@ -39,22 +39,23 @@ pub fn is_wanted() -> bool {
 
 /// Runs the job that the emulated host was started for.
 pub fn main() -> io::Result<()> {
-    let (port, job) = inside::enter()?;
-    let stale = |_| io::Error::other(format!("{STALE} {}", link::RELEASE));
-    let (mut parsed, has_scratch): (Job, Vec<bool>) = postcard::from_bytes(&job).map_err(stale)?;
-    drop(job);
-    parsed.machine.disks = link::disks::from_files(&has_scratch, inside::open_disk)?;
-    serve(parsed, port)?;
+    let ram = (inside::guest_ram() > 0).then(|| Ram::populated(inside::guest_ram()));
+    let (ram, (port, payload)) = (ram.transpose().map_err(io::Error::other)?, inside::enter()?);
+    let stale = || io::Error::other(format!("{STALE} {}", link::RELEASE));
+    let (mut job, has_scratch) = link::payload::unpack(payload).ok_or_else(stale)?;
+    job.machine.disks = link::disks::from_files(&has_scratch, inside::open_disk)?;
+    serve(job, port, ram)?;
     // The supervisor ends the host once it has read all; exiting first could lose reports.
     loop {
         thread::park();
     }
 }
 
-/// Runs `job`, taking orders from `link` and reporting to it.
-pub(crate) fn serve(job: Job, link: File) -> io::Result<()> {
+/// Runs `job`, taking orders from `link` and reporting to it. If the guest's RAM is `populated`
+/// already, it is mapped ahead too.
+pub(crate) fn serve(job: Job, link: File, populated: Option<Ram>) -> io::Result<()> {
     let reporter = Arc::new(Reporter::new(link.try_clone()?));
-    let ending = run(job, link, &reporter).map_err(|error| error.to_string());
+    let ending = run(job, link, populated, &reporter).map_err(|error| error.to_string());
     reporter.send(&Report::Ended(ending));
     Ok(())
 }
@@ -62,6 +63,7 @@ pub(crate) fn serve(job: Job, link: File) -> io::Result<()> {
 fn run(
     job: Job,
     orders: File,
+    populated: Option<Ram>,
     reporter: &Arc<Reporter>,
 ) -> Result<Ending, Box<dyn std::error::Error>> {
     let Job {
@@ -95,15 +97,17 @@ fn run(
     if shares_files {
         config.file_server = Some(Arc::<FuseRelay>::clone(&fuse));
     }
-    let (machine, cpus) = (Machine::new(&config)?, config.cpus);
+    let machine = match populated {
+        #[cfg(target_arch = "x86_64")]
+        Some(ram) => Machine::with_ram(&config, ram)?.premap_ram()?,
+        _ => Machine::new(&config)?,
+    };
+    let cpus = config.cpus;
     let real_cpu = match &config.pmu {
         Choice::Model(spec) if config.protocol.os().is_bare() => spec.in_real_cpu(),
         _ => None,
     };
     drop(config);
-    // QEMU leaves wrong flags when a SETcc to memory meets a nested page fault.
-    #[cfg(target_arch = "x86_64")]
-    let machine = if inside::is_inside() { machine.premap_ram()? } else { machine };
     let ram = machine.ram().clone();
     let guest_info = LazyGuestInfo::new(guest_info, shares_files, reporter);
     let sampler = sampling

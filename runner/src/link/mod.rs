@@ -4,6 +4,7 @@
 //! the format is free to change. It must not depend on the architecture, since theirs may differ.
 
 pub(crate) mod disks;
+pub(crate) mod payload;
 pub(crate) mod window;
 
 use std::io::{self, Read, Write};

@@ -1,9 +1,11 @@
 //! Chooses the boot protocol, and loads the modules of a Multiboot or PVH kernel.
 
+use std::hash::{BuildHasher, RandomState};
+
 use tprof_introspect::Arch;
 use tprof_introspect::image::{Boot, ImageError, Kernel};
 use tprof_introspect::os::OsKind;
-use tprof_machine::{Module, Protocol};
+use tprof_machine::{Config, Module, Protocol};
 
 use super::read;
 use crate::{BootModule, Error, Options};
@@ -37,6 +39,14 @@ pub(crate) fn protocol(kernel: &Kernel, asked: Option<Boot>) -> Result<Protocol,
         (_, Some(_), false) if kernel.os() == OsKind::FreeBsd => Protocol::FreeBsd,
         (_, Some(_), false) => Protocol::PlainElf,
     })
+}
+
+/// Replaces a bzImage with the `kernel` that we have unpacked from it, if that can be done.
+pub(crate) fn skip_decompressor(machine: &mut Config, kernel: &Kernel) {
+    let random = RandomState::new().hash_one(());
+    if let Some((unpacked, image)) = kernel.unpack(&machine.kernel, &machine.arguments, random) {
+        (machine.unpacked, machine.kernel) = (Some(unpacked), image);
+    }
 }
 
 /// Whether the kernel gets modules, of which an initrd is only the first.

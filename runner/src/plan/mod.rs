@@ -125,6 +125,10 @@ impl Plan {
         machine.memory = memory(options.memory, &image.kernel, &machine)?;
         machine.check()?;
         let window = window(options, init)?;
+        // A profile of the boot shows the decompressor too.
+        if protocol == Protocol::BzImage && init == Init::Command && window.excludes_boot() {
+            boot::skip_decompressor(&mut machine, &image.kernel);
+        }
 
         let (guest_info, deferred) = if is_unprofiled {
             (None, Some(DeferredFiles { kernel: unread, initrd: machine.initrd.clone() }))

@@ -15,6 +15,10 @@ use crate::host::{why_no_pmu_model, why_not_kvm, why_too_slow};
 use crate::link::{self, Job};
 use crate::{Accel, Error, Stage, Update, Watcher, engine};
 
+/// QEMU leaves wrong flags when a SETcc to memory meets a nested page fault, so an x86 guest's RAM
+/// is mapped before it runs. That takes time in proportion, and reaches no RAM above 4 GiB.
+const MAX_PREMAPPED: u64 = 3 << 30;
+
 fn host_for(guest: Protocol) -> Result<Host, FindError> {
     if !guest.is_arm() {
         return Host::find();
@@ -97,7 +101,7 @@ impl Backend {
         let Self::Emulated { host, engine, .. } = self else {
             let (ours, theirs) = UnixStream::pair().map_err(|it| failed(&it))?;
             job.confinement.confine_process(None)?;
-            let serve = move || engine::serve(job, File::from(OwnedFd::from(theirs)));
+            let serve = move || engine::serve(job, File::from(OwnedFd::from(theirs)), None);
             thread::Builder::new().name("engine".into()).spawn(serve).map_err(|it| failed(&it))?;
             return Ok((ours, None));
         };
@@ -107,16 +111,16 @@ impl Backend {
         if !cores.is_empty() {
             tprof_sys::pin(&cores).map_err(|it| failed(&it))?;
         }
-        let disks = &job.machine.disks;
-        let has_scratch: Vec<_> = disks.iter().map(|disk| disk.scratch.is_some()).collect();
-        let payload = postcard::to_stdvec(&(&job, has_scratch)).map_err(|it| failed(&it))?;
-        // The job is in memory twice while it is decoded.
-        let memory = job.machine.memory + 2 * payload.len() as u64 + exact_memory(&job);
-        let mut launch = Launch::new(job.machine.cpus.into(), memory);
-        (launch.program, launch.payload) = (engine, payload);
-        launch.disks = link::disks::to_files(disks).map_err(|it| failed(&it))?;
-        let (emulator, link) = host.start(&launch).map_err(|it| failed(&it))?;
-        job.confinement.confine_process(Some(emulator.id()))?;
+        let (machine, confinement) = (&job.machine, job.confinement);
+        let mut launch = Launch::new(machine.cpus.into(), machine.memory + exact_memory(&job));
+        if !machine.protocol.is_arm() && machine.memory <= MAX_PREMAPPED {
+            launch.guest_ram = machine.memory;
+        }
+        launch.disks = link::disks::to_files(&machine.disks).map_err(|it| failed(&it))?;
+        launch.payload = link::payload::pack(job).map_err(|it| failed(&it))?;
+        launch.program = engine;
+        let (emulator, link) = host.start(launch).map_err(|it| failed(&it))?;
+        confinement.confine_process(Some(emulator.id()))?;
         Ok((link, Some(emulator)))
     }
 }

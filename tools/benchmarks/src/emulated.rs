@@ -42,10 +42,9 @@ pub fn run(
     let busybox = fs::read(busybox.trim())?;
     let mut launch = Launch::new(cpus, MEMORY);
     launch.disks = disks;
-    let heading = format!("{name} {}\n", busybox.len());
-    launch.payload = [heading.into_bytes(), busybox, files.finish()].concat();
+    launch.payload = vec![name.into(), busybox, files.finish()];
 
-    let (mut emulator, link) = Host::find()?.start(&launch)?;
+    let (mut emulator, link) = Host::find()?.start(launch)?;
     for line in BufReader::new(link).lines().map_while(Result::ok) {
         match serde_json::from_str(&line)? {
             Report::Progress(text) => eprintln!("bench:   {text}"),
@@ -73,11 +72,8 @@ pub fn serve(parts: &[(&str, Part)]) -> Result<()> {
 }
 
 /// Returns the part's name.
-fn unpack(payload: Vec<u8>) -> Result<String> {
-    let (mut rest, mut heading) = (payload.as_slice(), String::new());
-    rest.read_line(&mut heading)?;
-    let (name, length) = heading.trim().split_once(' ').context("no heading")?;
-    let (busybox, archive) = rest.split_at(length.parse()?);
+fn unpack(payload: Vec<Vec<u8>>) -> Result<String> {
+    let [name, busybox, archive] = payload.try_into().ok().context("the payload lacks a part")?;
     ["/bench", "/tmp"].into_iter().try_for_each(fs::create_dir_all)?;
     fs::write(BUSYBOX, busybox)?;
     fs::set_permissions(BUSYBOX, PermissionsExt::from_mode(0o755))?;
@@ -88,5 +84,5 @@ fn unpack(payload: Vec<u8>) -> Result<String> {
     ensure!(status.success(), "cannot unpack the files");
     fs::remove_file("/files")?;
     std::env::set_current_dir("/bench")?;
-    Ok(name.to_owned())
+    Ok(String::from_utf8(name)?)
 }

@@ -8,7 +8,6 @@ pub(crate) fn prefer_huge_pages(ram: &GuestMemoryMmap) {
 }
 
 /// Backs all of the RAM with writable pages. It needs Linux 5.14.
-#[cfg(target_arch = "x86_64")]
 pub(crate) fn populate(ram: &GuestMemoryMmap) {
     advise(ram, libc::MADV_POPULATE_WRITE);
 }

@@ -5,8 +5,8 @@ mod blocks;
 use std::cell::Cell;
 use std::io::{self, BufRead, Read};
 
-use ruzstd::decoding::errors::FrameDecoderError;
-use ruzstd::decoding::{FrameDecoder, StreamingDecoder};
+use liblzma::bufread::XzDecoder;
+use liblzma::stream::{Error as LzmaError, Stream};
 
 use self::blocks::{Blocks, Lz4, Lzop};
 use super::ImageError;
@@ -18,7 +18,9 @@ const KERNEL_GRANT_MIB: u32 = 64;
 const INITRD_GRANT_MIB: u32 = 256;
 /// An LZMA decoder's limit counts its tables too. The next size of dictionary is half as large
 /// again.
-const MAX_LZMA_KIB: u32 = (MAX_WINDOW + MAX_WINDOW / 8) >> 10;
+const MAX_LZMA_BYTES: u64 = (MAX_WINDOW + MAX_WINDOW / 8) as u64;
+/// The crate passes zstd's errors on as text.
+const ZSTD_WINDOW_ERROR: &str = "Frame requires too much memory for decoding";
 
 /// A compression format.
 #[derive(Clone, Copy, Debug)]
@@ -89,29 +91,17 @@ impl Compression {
             Self::Gzip => read(&mut flate2::bufread::GzDecoder::new(input)),
             Self::Zlib => read(&mut flate2::bufread::ZlibDecoder::new(input)),
             Self::Xz => {
-                read(&mut Xz(lzma_rust2::XzReader::new_mem_limit(input, false, MAX_LZMA_KIB)))
+                let stream = Stream::new_stream_decoder(MAX_LZMA_BYTES, 0)?;
+                read(&mut Windowed(XzDecoder::new_stream(input, stream)))
             }
             Self::Lzma => {
-                let whole = input.rest();
-                let mut reader = lzma_rust2::LzmaReader::new_mem_limit(input, MAX_LZMA_KIB, None)
-                    .map_err(lzma_error)?;
-                let result = read(&mut reader)?;
-                // The decoder reads ahead.
-                let unread = reader.into_parts().1.len() + input.rest().len();
-                input.0.set(&whole[whole.len().saturating_sub(unread)..]);
-                Ok(result)
+                let stream = Stream::new_lzma_decoder(MAX_LZMA_BYTES)?;
+                read(&mut Windowed(XzDecoder::new_stream(input, stream)))
             }
             Self::Zstd => {
-                let mut reader = zstd(input)?;
-                let result = read(&mut reader)?;
-                // The decoder computes the checksum but leaves the comparison to its caller.
-                let frame = reader.into_frame_decoder();
-                match frame.get_checksum_from_data() {
-                    stored @ Some(_) if stored != frame.get_calculated_checksum() => {
-                        Err(io::Error::other("wrong checksum"))
-                    }
-                    _ => Ok(result),
-                }
+                let mut decoder = zstd::Decoder::with_buffer(input)?.single_frame();
+                decoder.window_log_max(MAX_WINDOW.ilog2())?;
+                read(&mut Windowed(decoder))
             }
             Self::Lz4 => read(&mut Blocks::new(Lz4::new(input)?)),
             Self::Lz4Frame => read(&mut lz4_flex::frame::FrameDecoder::new(input.chain(Cut))),
@@ -119,13 +109,6 @@ impl Compression {
             Self::Lzo => read(&mut Blocks::new(Lzop::new(input)?)),
         }
     }
-}
-
-fn zstd<R: Read>(input: R) -> io::Result<StreamingDecoder<R, FrameDecoder>> {
-    StreamingDecoder::new_with_max_window_size(input, MAX_WINDOW.into()).map_err(|it| match it {
-        FrameDecoderError::WindowSizeTooBig { .. } => io::Error::other(ImageError::WindowTooLarge),
-        _ => io::Error::other(it),
-    })
 }
 
 /// Follows a stream whose decoder would take the end of its input for the stream's own.
@@ -137,19 +120,18 @@ impl Read for Cut {
     }
 }
 
-/// Each block of xz has a dictionary of its own, so any read may meet the limit.
-struct Xz<R>(R);
+/// A decoder that may find, in any read, that its stream needs too large a window.
+struct Windowed<R>(R);
 
-impl<R: Read> Read for Xz<R> {
+impl<R: Read> Read for Windowed<R> {
     fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
-        self.0.read(into).map_err(lzma_error)
-    }
-}
-
-fn lzma_error(error: io::Error) -> io::Error {
-    match error.kind() {
-        io::ErrorKind::OutOfMemory => io::Error::other(ImageError::WindowTooLarge),
-        _ => error,
+        self.0.read(into).map_err(|error| {
+            let of_lzma = error.get_ref().and_then(|it| it.downcast_ref());
+            match of_lzma == Some(&LzmaError::MemLimit) || error.to_string() == ZSTD_WINDOW_ERROR {
+                true => io::Error::other(ImageError::WindowTooLarge),
+                false => error,
+            }
+        })
     }
 }
 

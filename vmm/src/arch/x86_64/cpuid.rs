@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use kvm_bindings::{
     CpuId, KVM_CPUID_FLAG_SIGNIFCANT_INDEX, KVM_MAX_CPUID_ENTRIES, kvm_cpuid_entry2,
 };
-use kvm_ioctls::{Cap, Kvm};
+use kvm_ioctls::{Cap, Kvm, VcpuFd};
 use tprof_vpmu::{Choice, cpuid::Leaf};
 
 use crate::error::Doing;
@@ -17,6 +17,7 @@ use crate::{Config, Error};
 
 const FEATURES: u32 = 1;
 const INTEL_CACHES: u32 = 4;
+const EXTENDED_FEATURES: u32 = 7;
 const INTEL_PERFMON: u32 = 0xa;
 const TOPOLOGY: u32 = 0xb;
 const TOPOLOGY_V2: u32 = 0x1f;
@@ -36,6 +37,7 @@ const WITH_SUBLEAVES: [u32; 12] =
 const ECX_PDCM: u32 = 1 << 15;
 const ECX_TSC_DEADLINE: u32 = 1 << 24;
 const ECX_HYPERVISOR: u32 = 1 << 31;
+const EXTENDED_ECX_LA57: u32 = 1 << 16;
 const EDX_HTT: u32 = 1 << 28;
 const AMD_ECX_PERFCTR_CORE: u32 = 1 << 23;
 
@@ -115,6 +117,12 @@ pub(super) fn for_vcpu(common: &[Leaf], index: u8, cpus: u8, tsc_khz: u32) -> Re
     };
     let entries: Vec<_> = leaves.iter().map(entry).collect();
     CpuId::from_entries(&entries).map_err(|_| Error::Lacks("room for our CPUID leaves"))
+}
+
+pub(super) fn has_five_levels(vcpu: &VcpuFd) -> Result<bool, kvm_ioctls::Error> {
+    let leaves = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?;
+    let leaf = leaves.as_slice().iter().find(|it| (it.function, it.index) == (EXTENDED_FEATURES, 0));
+    Ok(leaf.is_some_and(|it| it.ecx & EXTENDED_ECX_LA57 != 0))
 }
 
 /// Describes core `id` of `cores`.

@@ -6,6 +6,7 @@ use kvm_bindings::{kvm_dtable, kvm_regs, kvm_segment, kvm_sregs};
 use kvm_ioctls::VcpuFd;
 use zerocopy::IntoBytes;
 
+use super::cpuid;
 use super::layout::{self, PAGE};
 
 pub(super) const CR0_PE: u64 = 1;
@@ -13,6 +14,7 @@ pub(super) const CR0_PE: u64 = 1;
 const CR0_FPU: u64 = 1 << 1 | 1 << 4 | 1 << 5;
 const CR0_PG: u64 = 1 << 31;
 const CR4_PAE: u64 = 1 << 5;
+const CR4_LA57: u64 = 1 << 12;
 /// OSFXSR and OSXMMEXCPT: compilers assume that SSE is enabled.
 const CR4_SSE: u64 = 1 << 9 | 1 << 10;
 const EFER_LME_LMA: u64 = 1 << 8 | 1 << 10;
@@ -31,6 +33,8 @@ pub(crate) struct Start {
     /// Goes in RSI.
     pub argument: u64,
     pub has_fallback_idt: bool,
+    /// The tables to start with if the CPU has five paging levels.
+    pub five_level_root: Option<u64>,
 }
 
 /// The system registers of a new vCPU, with our GDT and its 64-bit segments loaded, and no IDT.
@@ -53,6 +57,11 @@ pub(super) fn enter(vcpu: &VcpuFd, start: &Start) -> Result<(), kvm_ioctls::Erro
     sregs.cr0 = CR0_PE | CR0_FPU | CR0_PG;
     sregs.cr3 = layout::PAGE_TABLES.start;
     sregs.cr4 = CR4_PAE | CR4_SSE;
+    if let Some(root) = start.five_level_root
+        && cpuid::has_five_levels(vcpu)?
+    {
+        (sregs.cr3, sregs.cr4) = (root, sregs.cr4 | CR4_LA57);
+    }
     sregs.efer = EFER_LME_LMA;
     vcpu.set_sregs(&sregs)?;
     vcpu.set_regs(&kvm_regs {
@@ -93,6 +102,13 @@ impl PageTables {
             page = page.saturating_add(size);
         }
         Some(())
+    }
+
+    /// Adds a root above the fourth level, and gives its address.
+    pub(super) fn add_fifth_level(&mut self) -> Option<u64> {
+        let root = self.add_table(0)? & !PRESENT_WRITABLE;
+        self.0.last_mut()?[0] = layout::PAGE_TABLES.start | PRESENT_WRITABLE;
+        Some(root)
     }
 
     /// The entry for `address` at `level`, where level 0 maps 4 KiB.

@@ -86,7 +86,7 @@ pub(super) fn load(ram: &Ram, config: &Config, tables: &mut PageTables) -> Resul
     let arguments = metadata_at | kernel_end << 32;
     put(ram, PhysAddr(layout::STACK_TOP - 4), arguments.as_bytes())?;
     tables.map(KERNBASE..KERNBASE + MAPPED, 0).expect("1 GiB takes two tables");
-    Ok(Start { address: elf.entry, argument: 0, has_fallback_idt: false })
+    Ok(Start { address: elf.entry, argument: 0, has_fallback_idt: false, five_level_root: None })
 }
 
 /// The symbol table and its strings, each after its length. The kernel's debugger and its linker of

@@ -48,7 +48,10 @@ impl Entry {
 pub(crate) fn load(ram: &Ram, config: &Config) -> Result<Entry, Error> {
     let mut tables = PageTables::identity();
     let entry = match config.protocol {
-        Protocol::BzImage => Entry::Long(linux::load_bzimage(ram, config)?),
+        Protocol::BzImage => Entry::Long(match &config.unpacked {
+            Some(unpacked) => linux::load_unpacked(ram, config, unpacked, &mut tables)?,
+            None => linux::load_bzimage(ram, config)?,
+        }),
         Protocol::LinuxElf => Entry::Long(linux::load_vmlinux(ram, config)?),
         Protocol::PlainElf => Entry::Long(plain::load(ram, config, &mut tables)?),
         Protocol::FreeBsd => Entry::Long(freebsd::load(ram, config, &mut tables)?),

@@ -12,13 +12,14 @@ use vm_memory::{GuestMemoryBackend, GuestMemoryRegion};
 use super::{protected_mode, put};
 use crate::arch::x86_64::layout::{STACK_BOTTOM, port};
 use crate::error::Doing;
-use crate::sys::{ioctl::run_until_exit, memory::populate};
+use crate::sys::ioctl::run_until_exit;
 use crate::{Error, Ram};
 
-/// 32-bit code that writes to each page from EAX up to EBX, and changes nothing.
+/// 32-bit code that reads each page from EAX up to EBX. KVM maps a page for writing too if the host
+/// has, and an emulator need not find memory for a page of zeros that is only read.
 #[rustfmt::skip]
 const LOOP: [u8; 14] = [
-    0x80, 0x08, 0x00,                  // 1: orb $0, (%eax)
+    0x80, 0x38, 0x00,                  // 1: cmpb $0, (%eax)
     0x05, 0x00, 0x10, 0x00, 0x00,      //    add $4096, %eax
     0x39, 0xd8,                        //    cmp %ebx, %eax
     0x72, 0xf4,                        //    jb 1b
@@ -27,13 +28,10 @@ const LOOP: [u8; 14] = [
 /// Only the top of the boot stack is in use yet.
 const LOOP_ADDRESS: u64 = STACK_BOTTOM;
 
-/// Does nothing for a guest with RAM above 4 GiB: the loop cannot reach that, and mapping takes
-/// time and real memory in proportion.
+/// Does nothing for a guest with RAM above 4 GiB, which the loop cannot reach.
 pub(crate) fn premap_ram(ram: &Ram, vcpu: &mut VcpuFd) -> Result<(), Error> {
     let end = ram.mmap().iter().map(|bank| bank.last_addr().0 + 1).max().unwrap_or_default();
     let (Ok(address), Ok(end)) = (LOOP_ADDRESS.try_into(), end.try_into()) else { return Ok(()) };
-    // The loop reads each page first, and a huge page that is read before it is written is split.
-    populate(ram.mmap());
     put(ram, PhysAddr(LOOP_ADDRESS), &LOOP)?;
     let start = protected_mode::Start { address, eax: 0, ebx: end };
     run_and_restore(vcpu, &start).doing("map the guest's RAM")?;
