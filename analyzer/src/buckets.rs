@@ -2,11 +2,13 @@
 //!
 //! Looking up each sample of a long profile in a hash table costs mostly cache misses. Sorting
 //! works through memory in order. So samples are packed into single words, which are sorted and
-//! merged into a sorted list of counts. That also lists buckets by stack, which suits the reports'
-//! own look-ups.
+//! merged into a sorted list of counts, on a second thread while the first reads on. That also lists
+//! buckets by stack, which suits the reports' own look-ups.
 
 use std::collections::BTreeMap;
 use std::ops::AddAssign;
+use std::sync::mpsc::{self, Receiver};
+use std::{io, panic, thread};
 
 use tprof_profile::Sample;
 
@@ -14,6 +16,11 @@ use crate::count::Count;
 
 /// The widths of a [`PackedBucket`]'s stack, task, vCPU and event, from the top down.
 const BITS: [u32; 4] = [25, 23, 12, 4];
+
+/// So many samples are sorted at once, which fits in a core's cache.
+const CHUNK: usize = 1 << 14;
+/// The reader waits when so many chunks do.
+const BACKLOG: usize = 8;
 
 /// The samples that differ only in their time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -82,54 +89,62 @@ impl Buckets {
     }
 }
 
-/// Counts a whole profile's samples, much faster than [`Buckets::count`] would.
+/// Samples on their way to be sorted.
 #[derive(Default)]
-pub struct BucketSorter {
-    buckets: Buckets,
-    /// How many packed buckets were left by the last merge.
-    merged: usize,
+struct Chunk {
     /// One sample of one period each.
-    pending: Vec<PackedBucket>,
+    plain: Vec<PackedBucket>,
+    weighted: Vec<(PackedBucket, Count)>,
 }
 
-impl BucketSorter {
-    pub fn add(&mut self, samples: &[Sample]) {
-        for sample in samples {
-            match (PackedBucket::of(Bucket::of(sample)), sample.weight.or(sample.periods)) {
-                (Some(packed), None) => self.pending.push(packed),
-                (Some(packed), Some(_)) => self.buckets.weighted.push((packed, Count::of(sample))),
-                (None, _) => self.buckets.count(Bucket::of(sample), Count::of(sample)),
+/// Counts a whole profile's samples, much faster than [`Buckets::count`] would. `read` is to call
+/// its argument with each batch's.
+pub fn count_all<E: From<io::Error>>(
+    read: impl FnOnce(&mut dyn FnMut(&[Sample])) -> Result<(), E>,
+) -> Result<Buckets, E> {
+    thread::scope(|scope| {
+        let (sender, chunks) = mpsc::sync_channel(BACKLOG);
+        let sorter = thread::Builder::new().spawn_scoped(scope, || sort(chunks))?;
+        let (mut chunk, mut others) = (Chunk::default(), Buckets::default());
+        // Sending fails only if the sorter has panicked, which joining it shows.
+        let send = move |chunk: &mut Chunk| _ = sender.send(std::mem::take(chunk));
+        read(&mut |samples| {
+            for sample in samples {
+                match (PackedBucket::of(Bucket::of(sample)), sample.weight.or(sample.periods)) {
+                    (Some(packed), None) => chunk.plain.push(packed),
+                    (Some(packed), Some(_)) => chunk.weighted.push((packed, Count::of(sample))),
+                    (None, _) => others.count(Bucket::of(sample), Count::of(sample)),
+                }
+                if chunk.plain.len() + chunk.weighted.len() == CHUNK {
+                    send(&mut chunk);
+                }
             }
-        }
-        // A merge goes through all earlier buckets, so it is put off until the new ones outnumber
-        // them.
-        if self.len() >= 4 * self.merged {
-            self.merge();
-        }
-    }
-
-    pub fn finish(mut self) -> Buckets {
-        self.merge();
-        self.buckets
-    }
-
-    fn len(&self) -> usize {
-        self.pending.len() + self.buckets.plain.len() + self.buckets.weighted.len()
-    }
-
-    fn merge(&mut self) {
-        let Buckets { plain, weighted, .. } = &mut self.buckets;
-        self.pending.sort_unstable();
-        plain.extend(self.pending.chunk_by(PackedBucket::eq).map(|run| (run[0], run.len() as u64)));
-        self.pending.clear();
-        add_up(plain);
-        add_up(weighted);
-        self.merged = self.len();
-    }
+        })?;
+        send(&mut chunk);
+        drop(send);
+        let sorted = sorter.join().unwrap_or_else(|it| panic::resume_unwind(it));
+        Ok(Buckets { others: others.others, ..sorted })
+    })
 }
 
-/// Sorts `counts`, and leaves one for each bucket.
-fn add_up<T: AddAssign + Copy>(counts: &mut Vec<(PackedBucket, T)>) {
+fn sort(chunks: Receiver<Chunk>) -> Buckets {
+    let (mut plain, mut weighted, mut merged) = (Vec::new(), Vec::new(), 0);
+    for mut chunk in chunks {
+        chunk.plain.sort_unstable();
+        plain.extend(chunk.plain.chunk_by(PackedBucket::eq).map(|run| (run[0], run.len() as u64)));
+        weighted.extend(chunk.weighted);
+        // A merge goes through all earlier buckets, so it is put off until the new ones are as many.
+        if plain.len() + weighted.len() >= 2 * merged {
+            merged = add_up(&mut plain) + add_up(&mut weighted);
+        }
+    }
+    add_up(&mut plain);
+    add_up(&mut weighted);
+    Buckets { plain, weighted, others: BTreeMap::new() }
+}
+
+/// Sorts `counts`, and leaves one for each bucket. Says how many that are.
+fn add_up<T: AddAssign + Copy>(counts: &mut Vec<(PackedBucket, T)>) -> usize {
     // The stable sort finds the parts that are in order, and only merges them.
     counts.sort_by_key(|&(packed, _)| packed);
     counts.dedup_by(|(packed, count), (kept, total)| {
@@ -138,6 +153,7 @@ fn add_up<T: AddAssign + Copy>(counts: &mut Vec<(PackedBucket, T)>) {
         }
         packed == kept
     });
+    counts.len()
 }
 
 #[cfg(test)]
@@ -157,17 +173,19 @@ mod tests {
             sample.data_address = (rng.u8(..16) == 0).then_some(0);
             sample
         };
-        let samples: Vec<_> = (0..10_000).map(draw).collect();
+        let samples: Vec<_> = (0..100_000).map(draw).collect();
         let mut expected = BTreeMap::new();
         for sample in &samples {
             let (periods, samples) = expected.entry(Bucket::of(sample)).or_insert((0, 0));
             *periods += sample.periods.or(sample.weight).unwrap_or(1);
             *samples += sample.weight.unwrap_or(1);
         }
-        let (read, added) = samples.split_at(8000);
-        let mut sorter = BucketSorter::default();
-        read.chunks(100).for_each(|samples| sorter.add(samples));
-        let mut buckets = sorter.finish();
+        let (read, added) = samples.split_at(98_000);
+        let mut buckets = count_all(|add| {
+            read.chunks(100).for_each(add);
+            io::Result::Ok(())
+        })
+        .unwrap();
         added.iter().for_each(|sample| buckets.count(Bucket::of(sample), Count::of(sample)));
         let mut found = BTreeMap::new();
         for (bucket, count) in buckets.iter() {

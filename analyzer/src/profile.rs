@@ -10,7 +10,7 @@ use tprof_profile::{
     Trouble, Validator,
 };
 
-use crate::buckets::{Bucket, BucketSorter, Buckets};
+use crate::buckets::{self, Bucket, Buckets};
 use crate::count::Count;
 use crate::names::object_label;
 use crate::symbol_index::FrameSymbols;
@@ -92,15 +92,17 @@ impl Profile {
 
     fn read_into(mut profile: Self, input: impl Read) -> Result<Self, ReadError> {
         let mut reader = Reader::new(BufReader::new(input))?;
-        let mut sorter = BucketSorter::default();
-        while let Some(batch) = reader.next_batch()? {
-            if let Some(samples) = &mut profile.samples {
-                (samples.try_reserve(batch.samples.len()))
-                    .map_err(|_| io::Error::new(io::ErrorKind::OutOfMemory, TIMELINE_TOO_LONG))?;
+        profile.counts = buckets::count_all(|count| {
+            while let Some(batch) = reader.next_batch()? {
+                if let Some(samples) = &mut profile.samples {
+                    (samples.try_reserve(batch.samples.len())).map_err(|_| {
+                        io::Error::new(io::ErrorKind::OutOfMemory, TIMELINE_TOO_LONG)
+                    })?;
+                }
+                count(&profile.store(batch));
             }
-            sorter.add(&profile.store(batch));
-        }
-        profile.counts = sorter.finish();
+            Ok::<_, ReadError>(())
+        })?;
         profile.ending = Some(reader.ending());
         profile.validator = reader.into_validator();
         Ok(profile)

@@ -87,8 +87,12 @@ impl Host {
         let place = self.snapshot_place(&machine, &launch);
 
         let failed = Error::trying_to("start QEMU");
-        let connections =
-            Connections { kernel, ports: [port, control_port], payload: &disk, disks: &launch.disks };
+        let connections = Connections {
+            kernel,
+            ports: [port, control_port],
+            payload: &disk,
+            disks: &launch.disks,
+        };
         let mut command = machine.command(connections).map_err(&failed)?;
         let start = if let Some(snapshot) = place.as_ref().and_then(|it| it.restore(&mut command)) {
             Start::Restore(snapshot)

@@ -91,7 +91,8 @@ impl<'a> Machine<'a> {
     /// The command that runs this machine, with its console on standard output. It still needs
     /// [`Self::boot`] or [`restore`].
     pub fn command(&self, connections: Connections<'_>) -> io::Result<Command> {
-        let (Connections { kernel, ports, payload, disks }, memory) = (connections, self.memory_mib);
+        let (Connections { kernel, ports, payload, disks }, memory) =
+            (connections, self.memory_mib);
         let mut command = Command::new(&self.qemu.path);
         command
             .args(["-nodefaults", "-no-user-config", "-no-reboot"])

@@ -94,7 +94,8 @@ impl Draft {
 
 fn prune(folder: &Path, most_bytes: u64) {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut files: Vec<_> = entries.filter_map(|it| Some((it.metadata().ok()?, it.path()))).collect();
+    let mut files: Vec<_> =
+        entries.filter_map(|it| Some((it.metadata().ok()?, it.path()))).collect();
     files.sort_by_key(|(about, _)| Reverse(about.modified().ok()));
     let mut bytes = 0;
     for (about, path) in files {

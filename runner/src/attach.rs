@@ -12,7 +12,7 @@ use tprof_introspect::image::{Kernel, file};
 use tprof_machine::{Filter, check_violations};
 use tprof_profile::{Batch, End};
 use tprof_sampler::{
-    AttachedOutput, AttachedSampler, Detachment, KernelFiles, Method, Output, Target, Vm,
+    AttachedOutput, AttachedSampler, Detachment, Method, Output, SearchTables, Target, Vm,
 };
 
 use crate::image::Image;
@@ -40,7 +40,7 @@ pub struct AttachOptions {
     pub method: Option<Method>,
     /// Whether time in the host gets the host's stack, above the guest's.
     pub host_stacks: bool,
-    /// See [`AttachedSampler::new`].
+    /// See [`SearchTables::new`].
     pub checks_search: bool,
     /// Files and folders with more names.
     pub symbols: Vec<PathBuf>,
@@ -138,12 +138,8 @@ impl Attachment {
             tprof_profile::Method::Bpf
         });
         let notice = target.why_not_bpf.as_ref().map(|why| format!("using ptrace: {why}"));
-        let files = KernelFiles {
-            kernel: &image.kernel,
-            symbols: &image.symbols,
-            description: image.describe(),
-        };
-        let sampler = AttachedSampler::new(target, settings, files, options.checks_search)?;
+        let tables = SearchTables::new(&image.kernel, &image.symbols, options.checks_search);
+        let sampler = AttachedSampler::new(target, settings, image.describe(), &tables)?;
         let (options, traced) = (options.clone(), if by_ptrace { threads } else { Vec::new() });
         Ok(Self {
             options,

@@ -23,12 +23,12 @@ pub enum Confinement {
 
 impl Confinement {
     /// Call it before the engine has threads here. `qemu` is the emulated host's process.
-    pub(crate) fn confine_process(self, qemu: Option<u32>) -> Result<(), Error> {
+    pub(crate) fn confine_process(self, qemu: Option<u32>, loads_bpf: bool) -> Result<(), Error> {
         match self {
             Self::Off | Self::Engine => Ok(()),
             Self::Launcher if qemu.is_none() => Filter::Repeater.apply(),
             Self::Launcher => Filter::Launcher.apply(),
-            Self::Process => Filter::Process { child: qemu }.apply(),
+            Self::Process => Filter::Process { child: qemu, loads_bpf }.apply(),
         }
     }
 

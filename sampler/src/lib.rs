@@ -36,7 +36,8 @@ pub use event::{Catalog, Event, Listed, MAX_EVENTS, MAX_PERIOD};
 pub use event_source::check_host_pmu;
 pub use settings::{DEFAULT_RATE, MAX_RATE, Settings, Trigger};
 pub use source::attach::{
-    AttachError, AttachedOutput, AttachedSampler, Detachment, KernelFiles, Method, Target, Vm,
+    AttachError, AttachedOutput, AttachedSampler, Detachment, Method, OwnVm, SearchTables, Target,
+    Vm,
 };
 pub use source::feed::Feed;
 pub use source::vmm::{Sampler, VcpuSampler};

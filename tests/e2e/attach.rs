@@ -264,7 +264,7 @@ fn what_cannot_be_attached_to_is_refused() {
         ("attach web --start-on boot".to_owned(), "take only seconds"),
         ("attach web -o flame.svg".to_owned(), "-o names the profile"),
         ("top --attach web --cpus 2".to_owned(), "cannot be used with"),
-        ("count --duration 1".to_owned(), "need --attach"),
+        ("count --duration 1".to_owned(), "needs --attach"),
     ] {
         dir.run(&words).expect(125).says(message);
     }

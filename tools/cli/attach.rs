@@ -4,7 +4,7 @@ use std::fmt::Write;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use tprof_analyzer::printable;
 use tprof_runner::{AttachOptions, Attachment, Confinement, Recording, Watcher};
 use tprof_sampler::{Method, Vm};
@@ -56,8 +56,8 @@ struct MethodArgs {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum MethodArg {
-    /// BPF if it is permitted, else ptrace
+pub enum MethodArg {
+    /// For a running VM, BPF if it is permitted, else ptrace; for a guest that is booted, a signal
     Auto,
     /// Inside the host's kernel, without taking the vCPU out of KVM
     Bpf,
@@ -73,6 +73,15 @@ pub struct OptionArgs {
     attach: Option<String>,
     #[command(flatten)]
     how: MethodArgs,
+}
+
+impl MethodArg {
+    /// Has a guest that is booted sampled in this way.
+    pub fn apply(self, recording: &mut Recording) -> Result<()> {
+        ensure!(!matches!(self, Self::Ptrace), "--method ptrace is for a running VM; leave it out");
+        recording.settings.uses_bpf = matches!(self, Self::Bpf);
+        Ok(())
+    }
 }
 
 impl MethodArgs {
@@ -93,14 +102,17 @@ impl OptionArgs {
         self.attach.is_some()
     }
 
-    /// What `--attach` makes of the `options` of a run that has a recording, if it was given.
-    pub fn options(&self, options: &tprof_runner::Options) -> Result<Option<AttachOptions>> {
+    /// What `--attach` makes of the `options` of a run that has a recording, if it was given. If
+    /// not, that recording gets the method.
+    pub fn options(&self, options: &mut tprof_runner::Options) -> Result<Option<AttachOptions>> {
         let Some((vm, recording)) = self.attach.clone().zip(options.recording.clone()) else {
-            let MethodArgs { duration: None, method: None } = self.how else {
-                anyhow::bail!(
-                    "--duration and --method need --attach; for a guest that is booted, use --timeout"
-                );
-            };
+            ensure!(
+                self.how.duration.is_none(),
+                "--duration needs --attach; for a guest that is booted, use --timeout"
+            );
+            if let Some((method, recording)) = self.how.method.zip(options.recording.as_mut()) {
+                method.apply(recording)?;
+            }
             return Ok(None);
         };
         let mut attached = self.how.options(vm, recording);

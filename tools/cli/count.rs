@@ -112,7 +112,9 @@ pub fn run(args: Args) -> Result<u8> {
         }
     };
     // Each run opens its files anew, and the one before may have put a link in a writable share.
-    let (paths, attached) = (options.changeable_paths(), args.attach.options(&options)?);
+    let (paths, attached) = (options.changeable_paths(), args.attach.options(&mut options)?);
+    let uses_bpf = options.recording.as_ref().is_some_and(|it| it.settings.uses_bpf);
+    ensure!(args.repeat == 1 || !uses_bpf, "--repeat cannot be used with --method bpf");
     let mut statuses = (0..args.repeat).map(|_| {
         if let Some((path, _)) = options.changeable_paths().iter().find(|it| !paths.contains(it)) {
             anyhow::bail!("{} leads elsewhere than before the first run", path.display());

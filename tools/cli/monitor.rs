@@ -11,6 +11,7 @@ use tprof_runner::{Update, Watcher};
 use tprof_sampler::MAX_PERIOD;
 
 use crate::analyze::print_top;
+use crate::attach::MethodArg;
 use crate::sampling::SamplingArgs;
 use crate::{guest, perf_habits, terminal};
 
@@ -28,6 +29,9 @@ pub struct Args {
     quiet: bool,
     #[command(flatten)]
     sampling: SamplingArgs,
+    /// How a vCPU is read; bpf needs root and a command
+    #[arg(long, value_enum, default_value = "auto", help_heading = "Sampling")]
+    method: MethodArg,
     #[command(flatten)]
     guest: guest::Args,
     /// The period of each event that has none of its own
@@ -62,6 +66,7 @@ pub fn run(args: Args, report: Report) -> Result<u8> {
     check_name(&args.output)?;
     let mut options = args.guest.into_options()?;
     let mut recording = args.sampling.recording()?;
+    args.method.apply(&mut recording)?;
     if let Some(period) = args.period.and_then(NonZeroU64::new) {
         recording.settings.set_default_period(period);
     }

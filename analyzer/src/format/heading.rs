@@ -80,6 +80,7 @@ pub fn of_run<'a>(run: &Run, events: &[Event]) -> Vec<(&'a str, String)> {
         lines.push(("command", command(&run.command)));
     }
     match run.method() {
+        Method::Bpf if run.vm.is_empty() => lines.push(("method", "BPF".to_owned())),
         Method::Bpf => lines.push(("vm", format!("{}, by BPF", run.vm))),
         Method::Ptrace => lines
             .push(("vm", format!("{}, by ptrace, which pauses a vCPU for each sample", run.vm))),

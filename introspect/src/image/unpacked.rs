@@ -57,7 +57,8 @@ impl Kernel {
         let table = self.elf().get(usize::try_from(elf.end_of_section_table()).ok()?..)?;
         let mut image = lay_out(&elf, base, header.memory_needed)?;
         relocate(&mut image, window.start + base, table, slide)?;
-        let entry = elf.physical_entry()?.checked_sub(base).filter(|&it| it < image.len() as u64)?;
+        let entry =
+            elf.physical_entry()?.checked_sub(base).filter(|&it| it < image.len() as u64)?;
         image.truncate(used_length(&image));
         let random = u32::try_from(random & u64::from(u32::MAX)).ok().filter(|_| is_random);
         Some((Unpacked { setup: header.setup.to_vec(), entry, random }, image))
@@ -119,7 +120,8 @@ mod tests {
 
     /// An image of four 32-bit words, after a slide of 2 MiB. The first two are one pointer.
     fn relocated(table: &[u32]) -> Option<Vec<u32>> {
-        let bytes = |words: &[u32]| words.iter().flat_map(|it| it.to_le_bytes()).collect::<Vec<_>>();
+        let bytes =
+            |words: &[u32]| words.iter().flat_map(|it| it.to_le_bytes()).collect::<Vec<_>>();
         let mut image = bytes(&[0xfff0_0000, 7, 0x8100_0040, 0x7f00_0000]);
         relocate(&mut image, 0xffff_ffff_8100_0000, &bytes(table), 0x20_0000)?;
         Some(image.as_chunks().0.iter().map(|&it| u32::from_le_bytes(it)).collect())

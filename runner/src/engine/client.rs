@@ -11,6 +11,7 @@ use tprof_machine::{Cpu, Handle};
 use tprof_sampler::{Sampler, TaskList};
 use tprof_sys::monotonic_ns;
 
+use super::bpf::BpfSampler;
 use super::fuse::FuseRelay;
 use super::guest_info::LazyGuestInfo;
 use super::reporter::Reporter;
@@ -25,6 +26,8 @@ const STILL_BUSY: &str = "the guest's kernel is still busy 10 s after its boot, 
 
 pub(super) struct Client {
     pub(super) sampler: Option<Sampler>,
+    /// Stands in for `sampler`, with `--method bpf`.
+    pub(super) bpf: Option<BpfSampler>,
     pub(super) guest_info: LazyGuestInfo,
     pub(super) reporter: Arc<Reporter>,
     /// How often the vCPUs have been asked for their stacks.
@@ -57,13 +60,14 @@ impl Client {
         window: Window,
         machine: Handle,
         guest_info: LazyGuestInfo,
-        sampler: Option<Sampler>,
+        (sampler, bpf): (Option<Sampler>, Option<BpfSampler>),
         fuse: Arc<FuseRelay>,
         reporter: &Arc<Reporter>,
     ) -> Self {
         let (stack_requests, task_requests, tasks_listed, command) = Default::default();
         Self {
             sampler,
+            bpf,
             guest_info,
             reporter: Arc::clone(reporter),
             stack_requests,
@@ -142,16 +146,23 @@ impl Client {
     }
 
     pub(super) fn update_window(&self, event: WindowEvent) {
-        let Some(sampler) = &self.sampler else { return };
+        if !self.samples() {
+            return;
+        }
         let mut window = self.window.lock();
         let on = window.apply(event);
-        sampler.switch(on);
+        self.sampler.as_ref().inspect(|it| it.switch(on));
+        self.bpf.as_ref().and_then(BpfSampler::get).inspect(|it| it.switch(on));
         drop(window);
         self.machine.kick();
         if event == WindowEvent::Toggle {
             let state = if on { "on" } else { "off" };
             self.reporter.send(&Report::Notice(format!("sampling is {state}")));
         }
+    }
+
+    fn samples(&self) -> bool {
+        self.sampler.is_some() || self.bpf.is_some()
     }
 
     fn end_command(&self) {
@@ -161,7 +172,7 @@ impl Client {
         if progress.started { self.machine.ring_doorbell() } else { self.stop() }
     }
 
-    fn stop(&self) {
+    pub(super) fn stop(&self) {
         self.machine.stop();
         self.fuse.cancel();
         if let Some(relay) = &self.guest_info.programs {
@@ -215,7 +226,8 @@ impl tprof_machine::Client for Client {
             Request::Stdout(bytes) => self.write_output(Stream::Stdout, bytes)?,
             Request::Stderr(bytes) => self.write_output(Stream::Stderr, bytes)?,
             Request::CopyOut(piece) => self.reporter.send(&Report::CopyOut(piece.to_vec().into())),
-            Request::Loaded if self.sampler.is_some() && self.window.lock().excludes_boot() => {
+            Request::Loaded if self.samples() && self.window.lock().excludes_boot() => {
+                self.bpf.as_ref().inspect(|it| it.attach());
                 return Ok(vec![1]);
             }
             Request::ShouldEnd if self.command.lock().progress.has_ended_command => {
@@ -235,6 +247,7 @@ impl tprof_machine::Client for Client {
                 } else {
                     WindowEvent::InitStarted
                 });
+                self.bpf.as_ref().and_then(BpfSampler::get).inspect(|it| it.wait_until_on());
                 self.reporter.send(&Report::InitStarted);
             }
             Request::Exited(status) => {

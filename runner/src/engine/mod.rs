@@ -1,5 +1,6 @@
 //! The half of a run that needs KVM: the machine and its sampler.
 
+mod bpf;
 mod client;
 mod fuse;
 mod guest_info;
@@ -7,26 +8,27 @@ mod observer;
 mod pmu_journal;
 mod programs;
 mod reporter;
+mod sampling;
 
 use std::fs::File;
 use std::io::{self, BufReader};
-use std::sync::{Arc, mpsc};
+use std::sync::Arc;
 use std::thread;
 
 use tprof_emulated_host::inside;
-use tprof_machine::{Cpu, Filter, Machine, Ram, check_violations};
-use tprof_sampler::{Output, Sampler, Settings};
+use tprof_machine::{Filter, Machine, Ram, check_violations};
+use tprof_sampler::{OwnVm, Sampler, Settings};
 use tprof_vpmu::Choice;
 
+use self::bpf::BpfSampler;
 use self::client::Client;
 use self::fuse::FuseRelay;
 use self::guest_info::LazyGuestInfo;
-use self::observer::VcpuObserver;
 use self::reporter::Reporter;
+use self::sampling::{run_machine, run_sampled, run_with_bpf};
 use crate::Confinement;
 use crate::confinement::confined;
 use crate::host::{shadows_page_tables, why_no_pmu_model};
-use crate::link::window::WindowEvent;
 use crate::link::{self, Ending, Init, Job, Report};
 
 const STALE: &str = "the engine is of another build than tprof-vmm; install the Debian package \
@@ -71,7 +73,8 @@ fn run(
         init,
         shares_files,
         guest_info,
-        sampling,
+        mut sampling,
+        search_tables,
         window,
         mut confinement,
     } = job;
@@ -79,6 +82,8 @@ fn run(
         reporter.send(&Report::Notice(text));
     }
     let confine = confinement != Confinement::Off;
+    let own_vm = sampling.take_if(|it| it.uses_bpf).map(|it| OwnVm::new(it, search_tables));
+    let own_vm = own_vm.transpose()?;
     config.confine = confine;
     config.exits_on_efer_read = sampling.as_ref().is_some_and(Settings::watches_x86_linux);
     config.is_instrumented = sampling.as_ref().is_some_and(Settings::instruments_guest);
@@ -112,8 +117,9 @@ fn run(
     let guest_info = LazyGuestInfo::new(guest_info, shares_files, reporter);
     let sampler = sampling
         .map(|it| Sampler::new(it, Arc::clone(guest_info.guest()), cpus, machine.clock_hz()));
-    let (handle, sampler) = (machine.handle(), sampler.transpose()?);
-    let client = Arc::new(Client::new(init, window, handle, guest_info, sampler, fuse, reporter));
+    let samplers = (sampler.transpose()?, own_vm.is_some().then(BpfSampler::default));
+    let handle = machine.handle();
+    let client = Arc::new(Client::new(init, window, handle, guest_info, samplers, fuse, reporter));
 
     let listener = Arc::clone(&client);
     let (listen, listening) = confined(confine.then_some(Filter::Devices), move || {
@@ -138,36 +144,10 @@ fn run(
     if init != Init::PowerOff {
         reporter.send(&Report::WantInput);
     }
-    let observe = |index, cpu: &Cpu| VcpuObserver::new(index, cpu, &client);
-    let end = match &client.sampler {
-        None => machine.run(&*client, observe)?,
-        Some(sampler) => thread::scope(|scope| {
-            let (running, done) = mpsc::channel();
-            let drain = move || sampler.drain(&done, |output| reporter.send(&report(output)));
-            let (drain, draining) = confined(confine.then_some(Filter::Worker), drain);
-            let drain = thread::Builder::new().name("drain".into()).spawn_scoped(scope, drain)?;
-            draining.recv()??;
-            let ((listing, listed), ram) = (mpsc::channel(), ram.clone());
-            let off_cpu = if sampler.has_off_cpu() {
-                let sample = move || sampler.sample_off_cpu(ram, &listed);
-                let (sample, sampling) = confined(confine.then_some(Filter::Worker), sample);
-                let thread = thread::Builder::new().name("off-cpu".into());
-                Some((thread.spawn_scoped(scope, sample)?, sampling.recv()??).0)
-            } else {
-                None
-            };
-            client.update_window(WindowEvent::GuestStarted);
-            let end = machine.run(&*client, observe);
-            client.update_window(WindowEvent::Stop);
-            drop(listing);
-            if let Some(thread) = off_cpu {
-                thread.thread().unpark();
-                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            }
-            drop(running);
-            drain.thread().unpark();
-            end.map_err(Box::<dyn std::error::Error>::from)
-        })?,
+    let end = match (&client.sampler, client.bpf.as_ref().zip(own_vm)) {
+        (Some(sampler), _) => run_sampled(machine, &client, sampler, confine)?,
+        (_, Some((bpf, vm))) => run_with_bpf(machine, &client, bpf, vm, confine)?,
+        _ => run_machine(machine, &client)?,
     };
 
     for (cpu, used) in end.pmu.iter().enumerate() {
@@ -192,11 +172,4 @@ fn run(
         pmu_accesses,
         disk_failure: end.disk_failure,
     })
-}
-
-fn report(output: Output) -> Report {
-    match output {
-        Output::Batch(batch) => Report::Batch(batch.to_bytes().into()),
-        Output::Notice(text) => Report::Notice(text),
-    }
 }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 use tprof_introspect::user::{ProgramKey, UnwindInfo};
 use tprof_machine::{Config, DiskFailure, Snapshot, Stop};
-use tprof_sampler::{Backtrace, Description, Settings, TaskList};
+use tprof_sampler::{Backtrace, Description, SearchTables, Settings, TaskList};
 use tprof_vpmu::Entry;
 
 use self::window::{Window, WindowEvent};
@@ -28,7 +28,7 @@ pub(crate) const RELEASE: &str = concat!("(link of tprof-vmm ", env!("CARGO_PKG_
 const MAX_MESSAGE: usize = 256 << 20;
 
 /// Everything that the engine needs.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Job {
     pub(crate) machine: Config,
     pub(crate) init: Init,
@@ -37,8 +37,17 @@ pub(crate) struct Job {
     /// Left out if the run is unlikely to need it. The engine then asks for it on demand.
     pub(crate) guest_info: Option<Description>,
     pub(crate) sampling: Option<Settings>,
+    /// For sampling by BPF. No emulated host needs them.
+    #[serde(skip)]
+    pub(crate) search_tables: SearchTables,
     pub(crate) window: Window,
     pub(crate) confinement: Confinement,
+}
+
+impl Job {
+    pub(crate) fn uses_bpf(&self) -> bool {
+        self.sampling.as_ref().is_some_and(|it| it.uses_bpf)
+    }
 }
 
 /// Which program the guest runs first.

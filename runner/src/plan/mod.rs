@@ -13,10 +13,11 @@ use std::env;
 use std::path::Path;
 
 use tprof_guest_images::{DEMO, INIT_PATH, protocol};
+use tprof_introspect::Arch;
 use tprof_introspect::image::{Kernel, Uki};
 use tprof_introspect::os::OsKind;
 use tprof_machine::{Config, Protocol};
-use tprof_sampler::Settings;
+use tprof_sampler::{SearchTables, Settings};
 use tprof_vpmu::{Choice, Journal};
 
 pub(crate) use self::deferred::DeferredFiles;
@@ -142,7 +143,20 @@ impl Plan {
             settings.adapt_to(guest.os())?;
         }
         let (shares_files, confinement) = (shared.is_some(), options.confinement);
-        let job = Job { machine, init, shares_files, guest_info, window, sampling, confinement };
+        let search_tables = match sampling.as_ref().is_some_and(|it| it.uses_bpf) {
+            true => SearchTables::new(&image.kernel, &image.symbols, false),
+            false => SearchTables::default(),
+        };
+        let job = Job {
+            machine,
+            init,
+            shares_files,
+            guest_info,
+            search_tables,
+            window,
+            sampling,
+            confinement,
+        };
         Ok(Self { job, image, deferred, shared, notices })
     }
 }
@@ -176,11 +190,27 @@ fn pin(cores: &[usize]) -> Result<Vec<usize>, Error> {
 
 fn sampling(recording: &Recording, image: &Image, init: Init) -> Result<Settings, Error> {
     let mut settings = recording.settings.clone();
+    if settings.uses_bpf {
+        check_bpf(recording, image, init)?;
+    }
     settings.start_on = recording.start_on.as_ref().and_then(When::symbol);
     settings.stop_on = recording.stop_on.as_ref().and_then(When::symbol);
     settings.is_of_command = init == Init::Command;
     settings.resolve(&image.kernel, &image.symbols)?;
     Ok(settings)
+}
+
+/// BPF finds its way through a Linux that has booted, and sets no breakpoint.
+fn check_bpf(recording: &Recording, image: &Image, init: Init) -> Result<(), Error> {
+    let mut triggers = [&recording.start_on, &recording.stop_on].into_iter().flatten();
+    let why = if init != Init::Command || image.kernel.arch() == Arch::Arm {
+        "needs a 64-bit Linux and a command; a guest with its own init can be attached to"
+    } else if triggers.any(|it| !matches!(it, When::After(_))) {
+        "takes only seconds for --start-on and --stop-on"
+    } else {
+        return Ok(());
+    };
+    Err(Error::Refused(format!("--method bpf {why}")))
 }
 
 fn window(options: &Options, init: Init) -> Result<Window, Error> {

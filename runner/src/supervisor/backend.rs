@@ -18,6 +18,7 @@ use crate::{Accel, Error, Stage, Update, Watcher, engine};
 /// QEMU leaves wrong flags when a SETcc to memory meets a nested page fault, so an x86 guest's RAM
 /// is mapped before it runs. That takes time in proportion, and reaches no RAM above 4 GiB.
 const MAX_PREMAPPED: u64 = 3 << 30;
+const BPF_MEMORY: u64 = 512 << 20;
 
 fn host_for(guest: Protocol) -> Result<Host, FindError> {
     if !guest.is_arm() {
@@ -100,7 +101,7 @@ impl Backend {
             |cause: &dyn std::fmt::Display| Error::Engine(format!("cannot start: {cause}"));
         let Self::Emulated { host, engine, .. } = self else {
             let (ours, theirs) = UnixStream::pair().map_err(|it| failed(&it))?;
-            job.confinement.confine_process(None)?;
+            job.confinement.confine_process(None, job.uses_bpf())?;
             let serve = move || engine::serve(job, File::from(OwnedFd::from(theirs)), None);
             thread::Builder::new().name("engine".into()).spawn(serve).map_err(|it| failed(&it))?;
             return Ok((ours, None));
@@ -112,7 +113,11 @@ impl Backend {
             tprof_sys::pin(&cores).map_err(|it| failed(&it))?;
         }
         let (machine, confinement) = (&job.machine, job.confinement);
-        let mut launch = Launch::new(machine.cpus.into(), machine.memory + exact_memory(&job));
+        // BPF's samples are unwound beside the vCPUs, and wait in rings of the host's kernel.
+        let (more_cpus, more_memory) =
+            if job.uses_bpf() { (1, BPF_MEMORY) } else { (0, exact_memory(&job)) };
+        let mut launch =
+            Launch::new(u32::from(machine.cpus) + more_cpus, machine.memory + more_memory);
         if !machine.protocol.is_arm() && machine.memory <= MAX_PREMAPPED {
             launch.guest_ram = machine.memory;
         }
@@ -120,7 +125,7 @@ impl Backend {
         launch.payload = link::payload::pack(job).map_err(|it| failed(&it))?;
         launch.program = engine;
         let (emulator, link) = host.start(launch).map_err(|it| failed(&it))?;
-        confinement.confine_process(Some(emulator.id()))?;
+        confinement.confine_process(Some(emulator.id()), false)?;
         Ok((link, Some(emulator)))
     }
 }

@@ -17,6 +17,9 @@ pub(crate) fn header(options: &Options, job: &Job, image: &Image, accel: Accel) 
     run.kernel_arguments.clone_from(&job.machine.arguments);
     run.command = options.payload.command.iter().map(|it| it.to_string_lossy().into()).collect();
     run.call_graph = job.sampling.as_ref().is_some_and(|it| it.call_graph);
+    if job.uses_bpf() {
+        run.set_method(profile::Method::Bpf);
+    }
     let is_whole =
         options.recording.as_ref().is_some_and(|it| it.start_on.is_none() && it.stop_on.is_none());
     run.boot_only = job.init == Init::PowerOff && is_whole;

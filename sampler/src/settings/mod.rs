@@ -36,6 +36,8 @@ pub struct Settings {
     /// Whether, without `call_graph`, samples come from the host's perf ring where they can. That
     /// does not stop the guest, and tells neither tasks nor the names of user code.
     pub flat: bool,
+    /// Whether a guest that we boot is sampled as an [`OwnVm`](crate::OwnVm).
+    pub uses_bpf: bool,
     pub(crate) events: Vec<Event>,
     pub(crate) rate: u32,
     /// Whether `off-cpu` has the kernel's threads that wait for work, and the built-in init.
@@ -71,6 +73,7 @@ impl Settings {
         Ok(Self {
             call_graph: true,
             flat: false,
+            uses_bpf: false,
             events,
             rate: rate.clamp(1, MAX_RATE),
             idle_threads: false,

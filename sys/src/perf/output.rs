@@ -9,8 +9,11 @@ use super::ring::{Ring, is_in_guest};
 use super::{PerfEvent, attributes};
 use crate::Counter;
 
-/// Some 400 samples with their stacks. It counts against the user's locked memory.
-const DATA_BYTES: usize = 2 << 20;
+/// A VM's rings share this much locked memory, as far as their bounds allow. A sample with its
+/// stacks takes about 5 KiB, so the largest ring outlasts a reader that stalls for seconds.
+const ALL_BYTES: usize = 256 << 20;
+const LEAST_BYTES: usize = 2 << 20;
+const MOST_BYTES: usize = 32 << 20;
 
 /// The event that `bpf_perf_event_output` takes.
 #[derive(Debug)]
@@ -39,8 +42,9 @@ pub struct BpfSample<'a> {
 }
 
 impl BpfOutput {
-    /// Opens it for `thread`. With `has_callers`, samples have the host's stack.
-    pub fn open(thread: u32, has_callers: bool) -> io::Result<Self> {
+    /// Opens it for `thread`, which runs one of so many `vcpus`. With `has_callers`, samples have
+    /// the host's stack.
+    pub fn open(thread: u32, has_callers: bool, vcpus: usize) -> io::Result<Self> {
         let counter = Counter::new(perf::PERF_TYPE_SOFTWARE, perf::PERF_COUNT_SW_BPF_OUTPUT.into());
         let mut attr = attributes(counter, true, true, false);
         attr.__bindgen_anon_1.sample_period = 1;
@@ -49,7 +53,10 @@ impl BpfOutput {
         let callers = if has_callers { perf::PERF_SAMPLE_CALLCHAIN } else { 0 };
         attr.sample_type |= u64::from(perf::PERF_SAMPLE_RAW | callers);
         let event = PerfEvent::on_thread(thread, None, attr)?;
-        let ring = Ring::with_room(&event.file, DATA_BYTES)?;
+        let bytes = (ALL_BYTES / vcpus.next_power_of_two()).clamp(LEAST_BYTES, MOST_BYTES);
+        // Without the right to lock memory, only small rings are allowed.
+        let open = |bytes| Ring::with_room(&event.file, bytes);
+        let ring = open(bytes).or_else(|_| open(LEAST_BYTES))?;
         Ok(Self { event, ring, has_callers, words: Vec::new() })
     }
 

@@ -118,7 +118,7 @@ pub fn run(args: Args) -> Result<u8> {
         Dashboard { live: LiveProfile::default(), view, interval, interval_start: None };
 
     let status = Status::start();
-    let (handle, execute): (_, Execute) = match args.attach.options(&options)? {
+    let (handle, execute): (_, Execute) = match args.attach.options(&mut options)? {
         Some(options) => {
             let attachment = attach::prepare(&options)?;
             (attachment.handle(), Box::new(|watcher| attachment.execute(watcher)))

@@ -28,7 +28,11 @@ pub(super) fn of(filter: Filter) -> Policy {
         Filter::Vcpu { opens_counters } => {
             (vec![entry, (vcpu(opens_counters), Allow), no_files], Trap)
         }
-        Filter::Process { child } => (vec![entry, (whole_process(child), Allow)], Trap),
+        Filter::Process { child, loads_bpf } => {
+            let attaching = if loads_bpf { attaching_to_itself() } else { Vec::new() };
+            (vec![entry, ([attaching, whole_process(child)].concat(), Allow)], Trap)
+        }
+        Filter::BpfReader => return of(Filter::Attached { threads: &[] }),
         Filter::Attached { threads } => {
             let refused = (not_while_attached(), failure(libc::EACCES));
             (vec![refused, ([whole_process(None), tracing(threads)].concat(), Allow)], Trap)
@@ -156,6 +160,14 @@ fn whole_process(child: Option<u32>) -> Vec<Call> {
     list.extend(ours.map(|id| Call::any(Sysno::kill).with(0, id)));
     list.extend(calls!(wait4 waitid));
     [list, worker()].concat()
+}
+
+/// A perf event may be opened on any one thread, since the vCPUs have no ids yet.
+fn attaching_to_itself() -> Vec<Call> {
+    let mut list = Vec::from(calls!(bpf pidfd_getfd));
+    list.push(Call::any(Sysno::pidfd_open).with(0, process::id()));
+    list.push(Call::any(Sysno::perf_event_open).unless(1, -1));
+    list
 }
 
 /// What changes a file that is not open for writing.

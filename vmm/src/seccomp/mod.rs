@@ -44,7 +44,12 @@ pub enum Filter {
     Process {
         /// The one other process that it may send signals to.
         child: Option<u32>,
+        /// Whether it has yet to attach BPF programs to its own vCPUs.
+        loads_bpf: bool,
     },
+    /// The thread that has attached them, and those that it starts. It is [`Self::Attached`] for
+    /// these alone.
+    BpfReader,
     /// Every thread of a process that samples another's VM, often as root. It may read files and
     /// use the terminal, but writes only to what it has open.
     Attached {

@@ -18,7 +18,7 @@ const THREADS: [Filter; 5] = [
     Filter::Vcpu { opens_counters: false },
     Filter::Vcpu { opens_counters: true },
 ];
-const PROCESS: Filter = Filter::Process { child: None };
+const PROCESS: Filter = Filter::Process { child: None, loads_bpf: false };
 
 /// Runs the calling test again for each filter, and there `case` on a thread that is under it.
 fn under_each(filters: &[Filter], case: impl Fn() + Sync) {

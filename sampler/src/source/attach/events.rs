@@ -4,7 +4,7 @@ use std::fs;
 
 use tprof_sys::CoreKind;
 
-use super::{ARCH, AttachError, Method, Target};
+use super::{ARCH, AttachError, Method};
 use crate::error::Error;
 use crate::event::Measure;
 use crate::event_source::EventSource;
@@ -12,12 +12,12 @@ use crate::settings::Settings;
 
 /// For a host that does not say how fast it is.
 const NOMINAL_HZ: u64 = 2_000_000_000;
-const OWN_GUEST: &str = "a guest that tprof-vmm boots itself";
+const OWN_GUEST: &str = "a guest that tprof-vmm boots itself, without --method";
 
 /// The events' sources, and notices for the user.
 pub(super) fn choose(
     settings: &Settings,
-    target: &Target,
+    method: Method,
 ) -> Result<(Vec<EventSource>, Vec<String>), AttachError> {
     let (mut sources, mut notices, cores) = (Vec::new(), Vec::new(), CoreKind::of_host());
     let needs = |what: &str, need| Err(AttachError::Needs(what.to_owned(), need));
@@ -26,7 +26,7 @@ pub(super) fn choose(
     }
     for mut event in settings.events.iter().cloned() {
         event.adapt_to(ARCH).map_err(Error::from)?;
-        match (event.measure, target.method(), &cores) {
+        match (event.measure, method, &cores) {
             (Measure::Occurrences, Method::Ptrace, _) => return needs(&event.name, "--method bpf"),
             (Measure::Occurrences, Method::Bpf, Some(kind)) => {
                 event.aim(kind).map_err(Error::from)?;
@@ -40,9 +40,7 @@ pub(super) fn choose(
         let remedy = "cycles and cpu-clock work on any host";
         let (mut source, notice) = EventSource::choose(event, settings, clock_hz(), remedy)?;
         // The threads cannot be kept to the cores of one PMU.
-        if target.method() == Method::Ptrace
-            || cores.is_some() && source.event.measure == Measure::Cycles
-        {
+        if method == Method::Ptrace || cores.is_some() && source.event.measure == Measure::Cycles {
             source.counter_period = None;
         } else {
             notices.extend(notice);

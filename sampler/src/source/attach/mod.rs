@@ -1,4 +1,5 @@
-//! Samples a guest that another process runs, with a thread of ours for each vCPU.
+//! Samples a guest from outside its vCPUs' threads, with a thread of ours for each. Another process
+//! runs it, unless it is an [`OwnVm`].
 //!
 //! ```text
 //! perf event -> BPF program -> copies -+
@@ -12,6 +13,7 @@ mod bpf;
 mod error;
 mod events;
 mod off_cpu;
+mod own;
 mod programs;
 #[cfg_attr(target_arch = "aarch64", path = "ptrace/absent.rs")]
 mod ptrace;
@@ -29,17 +31,17 @@ mod x86_kernel;
 use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tprof_introspect::Arch;
-use tprof_introspect::image::Kernel;
 use tprof_introspect::paging::AddressSpace;
-use tprof_introspect::symbols::SymbolTable;
 use tprof_introspect::user::Program;
 
+pub use self::bpf::SearchTables;
 pub use self::error::AttachError;
+pub use self::own::OwnVm;
 use self::programs::ProgramLoader;
-use self::ram::Ram;
+use self::ram::{OwnRam, Ram};
 use self::target::{Access, Found};
 pub use self::target::{Method, Target};
 use self::vcpu_recorder::VcpuRecorder;
@@ -47,6 +49,7 @@ pub use self::vm::Vm;
 use super::off_cpu::OffCpuSettings;
 use crate::capture::{Architecture, Description, Guest};
 use crate::drain::{Collector, Output};
+use crate::event_source::EventSource;
 use crate::settings::Settings;
 
 #[cfg(target_arch = "x86_64")]
@@ -59,6 +62,8 @@ type Registers = <Host as Architecture>::Registers;
 const ARCH: Arch = if cfg!(target_arch = "x86_64") { Arch::X86 } else { Arch::Arm64 };
 
 const PANICKED: &str = "a thread has panicked";
+/// A vCPU whose thread has gone never follows the switch.
+const LONGEST_SWITCH: Duration = Duration::from_secs(2);
 /// How often the VM as a whole is looked at.
 const WATCH_PERIOD: Duration = Duration::from_millis(500);
 
@@ -85,16 +90,6 @@ pub enum Detachment {
     Failed(String),
 }
 
-/// The guest's kernel, for [`AttachedSampler::new`].
-pub struct KernelFiles<'a> {
-    /// The kernel.
-    pub kernel: &'a Kernel,
-    /// Its names, from every source.
-    pub symbols: &'a Arc<SymbolTable>,
-    /// How to read it.
-    pub description: Description,
-}
-
 /// What the threads of all vCPUs share.
 struct Shared {
     collector: Collector,
@@ -103,11 +98,15 @@ struct Shared {
     vm: Vm,
     process: tprof_sys::Process,
     found: Found,
+    /// Present if the guest is this process's own.
+    own_ram: Option<Box<OwnRam>>,
     /// The KASLR slide.
     bias: u64,
     programs: ProgramLoader,
     /// How many vCPUs are paused by their VMM.
     paused: AtomicU8,
+    /// For how many sampling is on.
+    vcpus_on: AtomicU8,
     ending: OnceLock<Detachment>,
 }
 
@@ -123,23 +122,34 @@ pub struct AttachedSampler {
     sources: parking_lot::Mutex<Vec<Source>>,
     notices: Vec<String>,
     watcher: OnceLock<thread::Thread>,
+    /// The threads that follow the switch.
+    recorders: OnceLock<Vec<thread::Thread>>,
 }
 
 impl AttachedSampler {
-    /// Opens all that sampling needs. With `checks_search`, BPF searches for each stack pointer
-    /// although the host knows it, and a notice at the end says how well that went.
+    /// Opens all that sampling needs.
     pub fn new(
         target: Target,
         settings: &Settings,
-        files: KernelFiles<'_>,
-        checks_search: bool,
+        description: Description,
+        tables: &SearchTables,
     ) -> Result<Self, AttachError> {
-        let (mut guest, mut settings) = (Guest::new(files.description), settings.clone());
+        let (mut guest, mut settings) = (Guest::new(description), settings.clone());
         settings.adapt_to(&guest.os)?;
-        let (sources, mut notices) = events::choose(&settings, &target)?;
-        let Target { vm, process, found, access, .. } = target;
         guest.programs.make_room();
-        let ram = Ram::new(&process, &found.slots);
+        let events = events::choose(&settings, target.method())?;
+        Self::open((target, None), &settings, events, guest.into(), tables)
+    }
+
+    fn open(
+        (target, own_ram): (Target, Option<Box<OwnRam>>),
+        settings: &Settings,
+        (sources, mut notices): (Vec<EventSource>, Vec<String>),
+        guest: Arc<Guest>,
+        tables: &SearchTables,
+    ) -> Result<Self, AttachError> {
+        let Target { vm, process, found, access, .. } = target;
+        let ram = Ram::new(&process, &found.slots, own_ram.as_deref());
         let memory = AddressSpace::new(&ram, found.paging);
         let around = found.in_kernel.iter().find_map(|&it| guest.bias_around(&memory, it));
         let bias = around.or(guest.known_bias()).ok_or(AttachError::Ended)?;
@@ -155,11 +165,13 @@ impl AttachedSampler {
         }
         let cpus = found.vcpus.len().try_into().map_err(|_| AttachError::TooManyVcpus(vm.pid))?;
         let shared = Shared {
-            collector: Collector::new(sources, Arc::new(guest), cpus),
+            collector: Collector::new(sources, guest, cpus),
             call_graph: settings.call_graph && !settings.counts_only,
-            off_cpu: OffCpuSettings::of(&settings),
+            off_cpu: OffCpuSettings::of(settings),
             programs: ProgramLoader::default(),
             paused: AtomicU8::new(0),
+            vcpus_on: AtomicU8::new(0),
+            own_ram,
             ending: OnceLock::new(),
             vm,
             process,
@@ -168,19 +180,33 @@ impl AttachedSampler {
         };
         let sources = match access {
             Access::Bpf(access) => {
-                let sources = access.start(&shared, files.kernel, files.symbols, checks_search)?;
+                let sources = access.start(&shared, tables)?;
                 sources.into_iter().map(|it| Source::Bpf(it.into())).collect()
             }
             Access::Ptrace(access) => {
                 access.start(&shared).into_iter().map(Source::Ptrace).collect::<Vec<_>>()
             }
         };
-        Ok(Self { shared, sources: sources.into(), notices, watcher: OnceLock::new() })
+        let (watcher, recorders) = Default::default();
+        Ok(Self { shared, sources: sources.into(), notices, watcher, recorders })
     }
 
     /// Starts or stops sampling.
     pub fn switch(&self, on: bool) {
         self.shared.collector.switch(on, || ());
+        self.recorders.get().into_iter().flatten().for_each(thread::Thread::unpark);
+    }
+
+    /// Returns once [`Self::run`] samples every vCPU, or is not to.
+    pub fn wait_until_on(&self) {
+        let (Shared { collector, vcpus_on, found, .. }, began) = (&self.shared, Instant::now());
+        while usize::from(vcpus_on.load(Relaxed)) < found.vcpus.len()
+            && collector.is_on()
+            && !self.shared.is_over()
+            && began.elapsed() < LONGEST_SWITCH
+        {
+            thread::sleep(Duration::from_micros(200));
+        }
     }
 
     /// Makes [`Self::run`] return.
@@ -217,6 +243,7 @@ impl AttachedSampler {
             };
             let mut vcpus: Vec<_> =
                 (0..=u8::MAX).zip(std::mem::take(&mut *self.sources.lock())).map(sample).collect();
+            _ = self.recorders.set(vcpus.iter().map(|it| it.thread().clone()).collect());
             vcpus.push(scope.spawn(move || {
                 let _guard = EndOnPanic(shared);
                 off_cpu::run(shared, emit);
@@ -253,6 +280,11 @@ impl Shared {
         _ = self.ending.set(why);
     }
 
+    /// A view of the guest's RAM, for one thread.
+    fn ram(&self) -> Ram<'_> {
+        Ram::new(&self.process, &self.found.slots, self.own_ram.as_deref())
+    }
+
     fn is_over(&self) -> bool {
         self.ending.get().is_some()
     }
@@ -274,6 +306,9 @@ impl Shared {
             }
             if let Some(ending) = self.ending.get() {
                 return ending.clone();
+            }
+            if self.own_ram.is_some() {
+                continue;
             }
             let now = Vm::of_process(self.vm.pid).map_or(cpus, |it| it.cpus());
             if now > std::mem::replace(&mut cpus, now) {

@@ -21,8 +21,7 @@ struct LoadingRam<'a> {
 
 /// Samples until sampling is over, if the event is wanted.
 pub(super) fn run(shared: &Shared, emit: &dyn Fn(AttachedOutput)) {
-    let ram = Ram::new(&shared.process, &shared.found.slots);
-    let ram = LoadingRam { shared, ram, unknown: Unknown::default(), emit };
+    let ram = LoadingRam { shared, ram: shared.ram(), unknown: Unknown::default(), emit };
     if let Some(source) = OffCpu::<Host, _>::new(&shared.collector, shared.off_cpu, ram) {
         source.run(|| Some(shared.found.paging), || shared.is_over());
     }

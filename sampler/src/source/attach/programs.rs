@@ -46,6 +46,10 @@ impl Unknown {
         ram: &Ram<'_>,
         emit: &dyn Fn(AttachedOutput),
     ) -> bool {
+        // The programs of our own guest come from the host's files.
+        if shared.own_ram.is_some() {
+            return false;
+        }
         let is_known = shared.programs.load(shared, &missing, ram, emit);
         if is_known.is_none() {
             self.0.remove(&missing.file.key);

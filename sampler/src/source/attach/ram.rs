@@ -1,7 +1,7 @@
 //! A guest's RAM, in the memory of its VMM.
 //!
 //! Reading a page that the guest has never touched, or that is swapped out, would make the host
-//! find room for it. So only pages that are present are read.
+//! find room for it. So only pages that are present are read. Our own guest's RAM is read in place.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -35,10 +35,14 @@ impl Slot {
     }
 }
 
+/// The RAM of a guest that this process runs.
+pub(super) type OwnRam = dyn PhysicalMemory + Send + Sync;
+
 /// One thread's view. It keeps the pages that it has read until it is told to [`Self::forget`].
 pub(super) struct Ram<'a> {
     process: &'a Process,
     slots: &'a [Slot],
+    own: Option<&'a OwnRam>,
     cache: RefCell<Cache>,
 }
 
@@ -52,10 +56,10 @@ struct Cache {
 }
 
 impl<'a> Ram<'a> {
-    pub(super) fn new(process: &'a Process, slots: &'a [Slot]) -> Self {
+    pub(super) fn new(process: &'a Process, slots: &'a [Slot], own: Option<&'a OwnRam>) -> Self {
         let (addresses, pages) = ([None; CACHED_PAGES], vec![[0; PAGE_BYTES]; CACHED_PAGES]);
         let cache = Cache { addresses, pages, present: FxHashMap::default(), present_since_ns: 0 };
-        Self { process, slots, cache: RefCell::new(cache) }
+        Self { process, slots, own, cache: RefCell::new(cache) }
     }
 
     /// Makes later reads see what the guest has written by now.
@@ -86,6 +90,9 @@ impl<'a> Ram<'a> {
 
 impl PhysicalMemory for Ram<'_> {
     fn read(&self, at: PhysAddr, into: &mut [u8]) -> Option<()> {
+        if let Some(own) = self.own {
+            return own.read(at, into);
+        }
         let Cache { addresses, pages, present, .. } = &mut *self.cache.borrow_mut();
         let (page, within) = (at.0 / PAGE * PAGE, usize::try_from(at.0 % PAGE).ok()?);
         if within + into.len() > PAGE_BYTES {

@@ -54,7 +54,10 @@ impl Target {
     /// Uses `method`, or else BPF if it can. With `host_stacks`, only BPF will do.
     pub fn open(vm: Vm, method: Option<Method>, host_stacks: bool) -> Result<Self, AttachError> {
         let process = Process::open(vm.pid).map_err(AttachError::of_process(vm.pid))?;
-        let by_bpf = || bpf::open(&vm, &process, host_stacks).map(|it| (it.0, Access::Bpf(it.1)));
+        let by_bpf = || {
+            let host = bpf::open_host(host_stacks)?;
+            bpf::open(&host, &vm, &process, None, host_stacks).map(|it| (it.0, Access::Bpf(it.1)))
+        };
         let by_ptrace = || ptrace::open(&vm, &process).map(|it| (it.0, Access::Ptrace(it.1)));
         let mut why_not_bpf = None;
         let (found, access) = match (method, host_stacks) {
@@ -91,7 +94,7 @@ impl Target {
 
     /// The Linux that it runs, if that has kallsyms.
     pub fn read_kernel(&self) -> Result<Option<Kernel>, ImageError> {
-        let ram = Ram::new(&self.process, &self.found.slots);
+        let ram = Ram::new(&self.process, &self.found.slots, None);
         let memory = AddressSpace::new(&ram, self.found.paging);
         let mut tries =
             self.found.in_kernel.iter().map(|&it| Kernel::from_memory(ARCH, &memory, it));
@@ -101,7 +104,7 @@ impl Target {
     /// Whether it runs `kernel`.
     pub fn runs(&self, kernel: &Kernel) -> bool {
         const COMPARED: usize = 16;
-        let ram = Ram::new(&self.process, &self.found.slots);
+        let ram = Ram::new(&self.process, &self.found.slots, None);
         let memory = AddressSpace::new(&ram, self.found.paging);
         if let Some(locator) = kernel.locator() {
             return self

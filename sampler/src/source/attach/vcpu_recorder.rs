@@ -83,6 +83,10 @@ impl<'a> VcpuRecorder<'a> {
             _ => return false,
         }
         self.is_on = is_on;
+        match is_on {
+            true => self.shared.vcpus_on.fetch_add(1, Relaxed),
+            false => self.shared.vcpus_on.fetch_sub(1, Relaxed),
+        };
         true
     }
 

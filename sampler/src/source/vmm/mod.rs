@@ -65,15 +65,15 @@ pub struct Sampler {
 }
 
 impl Sampler {
-    /// Chooses each event's source. Sample times count from this call.
+    /// Chooses each event's source. The `settings` must have been adapted to the guest. Sample
+    /// times count from this call.
     pub fn new(
-        mut settings: Settings,
+        settings: Settings,
         guest: Arc<Guest>,
         cpus: u8,
         clock_hz: u64,
     ) -> Result<Self, Error> {
         settings.check()?;
-        settings.adapt_to(&guest.os)?;
         if settings.names_functions() && settings.hooks.is_empty() {
             return Err(Error::Unresolved);
         }

@@ -121,7 +121,8 @@ pub(super) fn for_vcpu(common: &[Leaf], index: u8, cpus: u8, tsc_khz: u32) -> Re
 
 pub(super) fn has_five_levels(vcpu: &VcpuFd) -> Result<bool, kvm_ioctls::Error> {
     let leaves = vcpu.get_cpuid2(KVM_MAX_CPUID_ENTRIES)?;
-    let leaf = leaves.as_slice().iter().find(|it| (it.function, it.index) == (EXTENDED_FEATURES, 0));
+    let leaf =
+        leaves.as_slice().iter().find(|it| (it.function, it.index) == (EXTENDED_FEATURES, 0));
     Ok(leaf.is_some_and(|it| it.ecx & EXTENDED_ECX_LA57 != 0))
 }
 

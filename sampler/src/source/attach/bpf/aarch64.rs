@@ -113,7 +113,7 @@ impl KvmVcpu {
     }
 
     /// Sets what the program does not read.
-    pub(super) fn prepare(&mut self, head: &mut Head, _hides_sp: bool) {
+    pub(super) fn prepare(&mut self, head: &mut Head, _: &SearchTables) {
         head.in_guest = 1;
     }
 
@@ -209,16 +209,21 @@ pub(super) fn load_stack_pointer(code: &mut Assembler, head: usize) {
 
 pub(super) fn lower_user_stack_pointer(_: &mut Assembler, _head: usize) {}
 
+/// Empty: no stack pointer has to be searched for.
+#[derive(Default)]
+pub struct SearchTables(());
+
+impl SearchTables {
+    /// It needs nothing of the kernel.
+    pub fn new(_: &Kernel, _: &Arc<SymbolTable>, _checks_search: bool) -> Self {
+        Self(())
+    }
+}
+
 pub(super) struct Unwinder;
 
 impl Unwinder {
-    pub(super) fn for_each(
-        vcpus: &[KvmVcpu],
-        _: &Shared,
-        _: &Kernel,
-        _: &Arc<SymbolTable>,
-        _: bool,
-    ) -> Vec<Self> {
+    pub(super) fn for_each(vcpus: &[KvmVcpu], _: &Shared, _: &SearchTables) -> Vec<Self> {
         vcpus.iter().map(|_| Self).collect()
     }
 

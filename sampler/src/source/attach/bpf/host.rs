@@ -27,7 +27,7 @@ const READ_ONLY: u64 = 1 << 1;
 /// A member of a struct, by the struct's tag and its own name.
 pub(super) type Member = (&'static str, &'static str);
 
-pub(super) struct HostKernel {
+pub(in crate::source::attach) struct HostKernel {
     pub(super) types: Types,
     program: Program,
     /// The word that was read, and the address of the task that has read it.

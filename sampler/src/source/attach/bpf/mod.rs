@@ -16,20 +16,20 @@ mod source;
 
 use std::sync::Arc;
 
-use tprof_introspect::image::Kernel;
 use tprof_introspect::paging::AddressSpace;
-use tprof_introspect::symbols::SymbolTable;
 use tprof_sys::bpf::{Map, Program, ProgramKind};
 use tprof_sys::{BpfOutput, Process};
 use zerocopy::{FromZeros, IntoBytes};
 
+pub use self::arch::SearchTables;
 use self::counter::EventCounter;
-use self::host::{HostKernel, refusal};
+pub(super) use self::host::HostKernel;
+use self::host::refusal;
 use self::host_code::HostCode;
 use self::program::Plan;
 use self::record::{PIECE_ROOM, Workspace};
 pub(super) use self::source::Source;
-use super::ram::Ram;
+use super::ram::{OwnRam, Ram};
 use super::target::{Found, RunningVcpu};
 use super::{AttachError, Shared, Vm};
 
@@ -39,13 +39,18 @@ pub(super) struct Access {
     host_stacks: bool,
 }
 
+/// Fails if this host, or our rights, do not allow the method.
+pub(super) fn open_host(host_stacks: bool) -> Result<HostKernel, AttachError> {
+    arch::check_host(host_stacks).and_then(|()| HostKernel::open())
+}
+
 pub(super) fn open(
+    host: &HostKernel,
     vm: &Vm,
     process: &Process,
+    own: Option<&OwnRam>,
     host_stacks: bool,
 ) -> Result<(Found, Access), AttachError> {
-    arch::check_host(host_stacks)?;
-    let host = HostKernel::open()?;
     let (mut records, mut vcpus, mut outputs) = (Vec::new(), Vec::new(), Vec::new());
     // A borrowed descriptor keeps its vCPU's record alive.
     let borrowed: Result<Vec<_>, _> =
@@ -54,16 +59,16 @@ pub(super) fn open(
     for (file, descriptor) in vm.vcpus.iter().zip(&borrowed) {
         let record = host.vcpu(descriptor)?;
         let Ok(thread) = process.thread(host.thread(record)?) else { continue };
-        outputs.push(BpfOutput::open(thread.id, host_stacks).map_err(refusal)?);
+        outputs.push(BpfOutput::open(thread.id, host_stacks, vm.cpus()).map_err(refusal)?);
         vcpus.push(RunningVcpu { id: file.id, thread });
         records.push(record);
     }
     let mappings = process.mappings().map_err(AttachError::of_process(vm.pid))?;
     let mut slots = host.slots(*records.first().ok_or(AttachError::NotRunning)?)?;
     slots.retain(|it| it.is_in(&mappings));
-    let describe = |(index, &record)| arch::KvmVcpu::read(&host, record, index == 0, host_stacks);
+    let describe = |(index, &record)| arch::KvmVcpu::read(host, record, index == 0, host_stacks);
     let described = records.iter().enumerate().map(describe).collect::<Result<Vec<_>, _>>()?;
-    let linux = arch::find_kernel(&Ram::new(process, &slots), &slots, &described)?;
+    let linux = arch::find_kernel(&Ram::new(process, &slots, own), &slots, &described)?;
     let (paging, in_kernel) =
         linux.ok_or(AttachError::NoBpf("it serves only a running 64-bit Linux".to_owned()))?;
     Ok((
@@ -77,19 +82,17 @@ impl Access {
     pub(super) fn start(
         self,
         shared: &Shared,
-        kernel: &Kernel,
-        symbols: &Arc<SymbolTable>,
-        checks_search: bool,
+        tables: &SearchTables,
     ) -> Result<Vec<Source>, AttachError> {
         let Self { mut vcpus, outputs, host_stacks } = self;
         let (found, layout) = (&shared.found, shared.collector.guest.os.layout());
-        let ram = Ram::new(&shared.process, &found.slots);
+        let ram = shared.ram();
         let memory = AddressSpace::new(&ram, found.paging);
         let count = u32::try_from(vcpus.len()).unwrap_or(0);
         let workspaces = Map::array(count, size_of::<Workspace>() + PIECE_ROOM).map_err(refusal)?;
         for (index, (kvm, vcpu)) in (0..).zip(vcpus.iter_mut().zip(&found.vcpus)) {
             let mut workspace = Workspace::new_zeroed();
-            kvm.prepare(&mut workspace.head, checks_search);
+            kvm.prepare(&mut workspace.head, tables);
             kvm.find_per_cpu_base(layout, &memory, shared.bias, vcpu.id);
             workspace.fields.iter_mut().zip(&kvm.fields).for_each(|(to, it)| *to = it.from);
             let variables = kvm
@@ -118,7 +121,7 @@ impl Access {
             Program::load(ProgramKind::PerfEvent, &program::build(&plan)).map_err(refusal)?;
         let host_code =
             host_stacks.then(|| HostCode::read(&shared.process)).transpose()?.map(Arc::new);
-        let unwinders = arch::Unwinder::for_each(&vcpus, shared, kernel, symbols, checks_search);
+        let unwinders = arch::Unwinder::for_each(&vcpus, shared, tables);
         let parts = vcpus.into_iter().zip(outputs).zip(unwinders).zip(&found.vcpus);
         let source = |(index, (((kvm, output), unwinder), vcpu)): (
             u64,

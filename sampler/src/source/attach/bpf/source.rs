@@ -61,8 +61,7 @@ struct Unpacker<'a, 'shared> {
 impl Source {
     pub(in crate::source::attach) fn run(mut self, mut recorder: VcpuRecorder<'_>) {
         let shared = recorder.shared;
-        let (ram, reader) =
-            (Ram::new(&shared.process, &shared.found.slots), shared.collector.guest.os.reader());
+        let (ram, reader) = (shared.ram(), shared.collector.guest.os.reader());
         let (mut has_lost, mut is_last, mut over_since) = (false, false, None);
         while !is_last {
             is_last = shared.is_over()

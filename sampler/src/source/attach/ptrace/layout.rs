@@ -66,7 +66,7 @@ pub(super) fn guess(
 ) -> Option<Vec<Slot>> {
     let fitting = guesses(mappings)
         .into_iter()
-        .filter(|it| fits(&Ram::new(process, it), registers) == Some(true));
+        .filter(|it| fits(&Ram::new(process, it, None), registers) == Some(true));
     fitting.reduce(|a, b| common(&a, &b)).filter(|it| !it.is_empty())
 }
 

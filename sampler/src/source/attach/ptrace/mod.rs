@@ -54,7 +54,7 @@ pub(super) fn open(vm: &Vm, process: &Process) -> Result<(Found, Access), Attach
         ),
         false => AttachError::NotRunning,
     })?;
-    let linux = x86_kernel::find(&Ram::new(process, &slots), &slots, &[seen])?;
+    let linux = x86_kernel::find(&Ram::new(process, &slots, None), &slots, &[seen])?;
     let (paging, in_kernel) = linux.map_or((seen, Vec::new()), |it| (it.0, vec![it.1]));
     Ok((Found { vcpus, slots, paging, in_kernel }, Access(pages)))
 }

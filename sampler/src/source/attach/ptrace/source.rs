@@ -63,8 +63,7 @@ impl Timer {
 
 impl Source {
     pub(super) fn new(shared: &Shared, page: RunPage, apic_id: u32) -> Self {
-        let (ram, os) =
-            (Ram::new(&shared.process, &shared.found.slots), &shared.collector.guest.os);
+        let (ram, os) = (shared.ram(), &shared.collector.guest.os);
         let memory = AddressSpace::new(&ram, shared.found.paging);
         let per_cpu_base =
             os.layout().and_then(|it| it.per_cpu_base(&memory, shared.bias, apic_id));
@@ -88,7 +87,7 @@ impl Source {
 
     fn sample_until_over(&self, recorder: &mut VcpuRecorder<'_>) -> Result<(), AttachError> {
         let (shared, thread) = (recorder.shared, &recorder.vcpu.thread);
-        let ram = Ram::new(&shared.process, &shared.found.slots);
+        let ram = shared.ram();
         let sources = shared.collector.sources.iter().enumerate().filter(|it| it.1.needs_samples());
         let timer = |event, period| Timer {
             event,

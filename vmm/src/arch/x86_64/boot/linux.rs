@@ -5,7 +5,9 @@
 
 use std::io::Cursor;
 
-use linux_loader::bootparam::{KASLR_FLAG, XLF_5LEVEL_ENABLED, boot_e820_entry, boot_params, setup_header};
+use linux_loader::bootparam::{
+    KASLR_FLAG, XLF_5LEVEL_ENABLED, boot_e820_entry, boot_params, setup_header,
+};
 use linux_loader::loader::{BzImage, Elf, KernelLoader};
 use tprof_introspect::image::Unpacked;
 use tprof_introspect::memory::PhysAddr;
@@ -39,7 +41,8 @@ pub(super) fn load_unpacked(
     tables: &mut PageTables,
 ) -> Result<Start, Error> {
     let header = unpacked.setup.get(HEADER_OFFSET..HEADER_OFFSET + size_of::<setup_header>());
-    let mut header = *header.and_then(setup_header::from_slice).ok_or(refuse("it has no header"))?;
+    let mut header =
+        *header.and_then(setup_header::from_slice).ok_or(refuse("it has no header"))?;
     if unpacked.random.is_some() {
         // The kernel then randomizes its memory regions and its modules' place too.
         header.loadflags |= KASLR_FLAG;
@@ -81,7 +84,12 @@ fn vmlinux_header() -> setup_header {
 
 /// Fills in the zero page for a kernel that needs the RAM up to `end`. Gives the initrd's start,
 /// up to which RAM is free.
-fn put_zero_page(ram: &Ram, config: &Config, mut hdr: setup_header, end: u64) -> Result<u64, Error> {
+fn put_zero_page(
+    ram: &Ram,
+    config: &Config,
+    mut hdr: setup_header,
+    end: u64,
+) -> Result<u64, Error> {
     put_command_line(ram, config, hdr.cmdline_size as usize)?;
     hdr.type_of_loader = UNREGISTERED_LOADER;
     hdr.cmd_line_ptr = layout::COMMAND_LINE.0.try_into().map_err(refuse)?;

@@ -31,5 +31,10 @@ pub(super) fn load(ram: &Ram, config: &Config, tables: &mut PageTables) -> Resul
         put(ram, layout::FALLBACK_HANDLER, &rdpmc::FALLBACK_CODE)?;
     }
     put_command_line(ram, config, usize::MAX)?;
-    Ok(Start { address: elf.entry, argument: layout::COMMAND_LINE.0, has_fallback_idt, five_level_root: None })
+    Ok(Start {
+        address: elf.entry,
+        argument: layout::COMMAND_LINE.0,
+        has_fallback_idt,
+        five_level_root: None,
+    })
 }

@@ -15,6 +15,7 @@ use tprof_introspect::memory::{VirtAddr, VirtualMemory};
 use tprof_introspect::os::linux::Layout;
 use tprof_introspect::unwind::x86_64::Registers;
 
+pub use self::unwinder::SearchTables;
 pub(super) use self::unwinder::Unwinder;
 use super::assembler::Assembler;
 use super::assembler::Condition::{Above, AnyBit};
@@ -126,8 +127,8 @@ impl KvmVcpu {
     }
 
     /// Sets what the program does not read.
-    pub(super) fn prepare(&mut self, head: &mut Head, hides_sp: bool) {
-        if hides_sp {
+    pub(super) fn prepare(&mut self, head: &mut Head, tables: &SearchTables) {
+        if tables.checks_search {
             (self.fields[0].from, head.available) = (0, !(1 << SP));
         }
     }

@@ -9,7 +9,7 @@ use tprof_introspect::unwind::Frame;
 use tprof_introspect::unwind::x86_64::Registers;
 
 use super::search::{Found, ImageFunctions, Search};
-use super::{KvmVcpu, SP};
+use super::{KvmVcpu, SP, is_intel};
 use crate::capture::{Code, FrameSink, GuestMemory};
 use crate::source::attach::Shared;
 use crate::source::attach::bpf::program::STACK_TOP;
@@ -24,21 +24,35 @@ pub(in crate::source::attach::bpf) struct Unwinder {
     checked: Option<[u64; 3]>,
 }
 
+/// What the search for a stack pointer needs of the kernel's file. It is empty by default.
+#[derive(Default)]
+pub struct SearchTables {
+    image: Option<Arc<ImageFunctions>>,
+    pub(super) checks_search: bool,
+}
+
+impl SearchTables {
+    /// Empty unless this host hides the stack pointer. With `checks_search`, each is searched for
+    /// although the host knows it, and a notice at the end says how well that went.
+    pub fn new(kernel: &Kernel, symbols: &Arc<SymbolTable>, checks_search: bool) -> Self {
+        let searches = checks_search || is_intel();
+        let image = searches.then(|| Arc::new(ImageFunctions::new(kernel, symbols.clone())));
+        Self { image, checks_search }
+    }
+}
+
 impl Unwinder {
     pub(in crate::source::attach::bpf) fn for_each(
         vcpus: &[KvmVcpu],
         shared: &Shared,
-        kernel: &Kernel,
-        symbols: &Arc<SymbolTable>,
-        checks_search: bool,
+        tables: &SearchTables,
     ) -> Vec<Self> {
-        let searches = shared.call_graph && (checks_search || vcpus[0].is_intel);
-        let image = searches.then(|| Arc::new(ImageFunctions::new(kernel, symbols.clone())));
+        let image = tables.image.as_ref().filter(|_| shared.call_graph);
         let new = |vcpu: &KvmVcpu| Self {
-            search: image
-                .clone()
-                .and_then(|it| Search::new(shared.collector.guest.clone(), shared.bias, it)),
-            checked: (checks_search && !vcpu.is_intel).then_some([0; 3]),
+            search: image.and_then(|it| {
+                Search::new(shared.collector.guest.clone(), shared.bias, it.clone())
+            }),
+            checked: (tables.checks_search && !vcpu.is_intel).then_some([0; 3]),
         };
         vcpus.iter().map(new).collect()
     }
