@@ -6,8 +6,8 @@ use std::sync::OnceLock;
 use foldhash::{HashMap, HashSet};
 use tprof_profile::{
     Arch, Batch, Code, End, Ending, Event, EventTotals, Frame, InvalidBatch, Location, Mapping,
-    OFF_CPU, Object, ReadError, Reader, Run, Sample, SourceVersion, Stack, Symbol, Task, Totals,
-    Trouble, Validator,
+    Object, ReadError, Reader, Run, Sample, SourceVersion, Stack, Symbol, Task, Totals, Trouble,
+    Validator,
 };
 
 use crate::buckets::{self, Bucket, Buckets};
@@ -144,7 +144,7 @@ impl Profile {
         batch.samples.retain(|sample| sample.weight() != 0 && sample.span() != 0);
         self.run = batch.run.or(self.run.take());
         if !batch.events.is_empty() {
-            self.off_cpu = batch.events.iter().position(|event| event.name == OFF_CPU);
+            self.off_cpu = batch.events.iter().position(Event::is_off_cpu);
             self.events = batch.events;
         }
         let off_cpu = self.off_cpu.map(|event| (event, self.events[event].period));

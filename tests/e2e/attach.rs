@@ -2,6 +2,7 @@
 //!
 //! BPF programs are loaded only into emulated hosts. The tests that take minutes are in the full matrix.
 
+use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::Child;
 
@@ -19,7 +20,7 @@ const KERNEL: &str = "6.12-cloud";
 const DD: &str = "/usr/bin/dd if=/dev/zero of=/dev/null bs=1M";
 
 pub fn tests() -> Vec<Trial> {
-    let mut tests = trials![Needs::Nothing; qemu_is_sampled_by_both_methods, what_cannot_be_attached_to_is_refused];
+    let mut tests = trials![Needs::Nothing; qemu_is_sampled_by_both_methods, what_cannot_be_attached_to_is_refused, a_command_is_sampled_by_bpf];
     tests.extend(trials![Needs::Kvm; a_kernel_other_than_linux_is_named_by_its_file]);
     if wants_full_matrix() {
         tests.extend(trials![Needs::Nothing;
@@ -196,11 +197,40 @@ fn assert_busyboxs_dd_is_sampled(dir: &Scratch, label: &str) {
     assert!(all > 50.0 && whole >= 0.95 * all, "{}", dir.run("analyze --format folded").stdout());
 }
 
+fn a_command_is_sampled_by_bpf() {
+    let dir = Scratch::new();
+    dir.program("shares", "");
+    let words = "--accel emulated --method bpf --cpus 2 -e cycles,off-cpu -F 997 --copy-in shares";
+    let script = format!("{DD} count=4000; timeout 4 ./shares >/dev/null; exit 7");
+    dir.linux(KERNEL, words, &script).expect(7).says("method   BPF");
+    assert_the_kernel_is_named(&dir, "bpf");
+    let report = dir.report("-e cycles");
+    let [heavy, light] = ["heavy", "light"].map(|it| report.periods_in(it));
+    assert!((heavy / (heavy + light) - 0.75).abs() <= 0.05, "{heavy} and {light}");
+    assert_eq!(report.0["method"], "bpf");
+    let stacks = Stacks::of(&dir, "-e cycles");
+    stacks.assert_path(&["shares;_start;", ";main;one_round;heavy"]);
+    stacks.assert_path(&["dd;", ";__libc_start_main", ";vfs_read_[k]", ";read_zero_[k]"]);
+    Stacks::of(&dir, "-e off-cpu").assert_path(&["sh;", ";do_wait_[k]"]);
+
+    let (before, kernel) = (fs::read(dir.path("tprof.out")).unwrap(), kernel(KERNEL));
+    for (words, message) in [
+        ("--method bpf", "needs a 64-bit Linux and a command"),
+        ("--method bpf --start-on boot -- true", "takes only seconds"),
+        ("--method bpf -e exits -- true", "exits needs"),
+        ("--method ptrace -- true", "is for a running VM"),
+    ] {
+        dir.run(&format!("--accel emulated --kernel {kernel} {words}")).expect(125).says(message);
+    }
+    assert!(fs::read(dir.path("tprof.out")).unwrap() == before);
+}
+
 fn our_own_guest_is_sampled() {
     let script = "start_our_own --cpus 2
-        for it in bpf ptrace; do begin root $it $vm --method $it --duration 2; end $it; done";
+        for it in bpf ptrace; do begin root $it $vm --method $it --duration 2; end $it; done
+        monitor_by_bpf";
     let dir = run_script(KERNEL, &[], script);
-    for method in METHODS {
+    for method in METHODS.into_iter().chain(["monitored"]) {
         choose(&dir, method);
         assert_busyboxs_dd_is_sampled(&dir, method);
     }
@@ -208,9 +238,12 @@ fn our_own_guest_is_sampled() {
 
 fn our_own_guest_is_sampled_on_arm64() {
     let script = "start_our_own
-        for it in cycles cpu-clock; do begin root $it $vm -e $it --duration 1; end $it; done";
+        for it in cycles cpu-clock; do begin root $it $vm -e $it --duration 1; end $it; done
+        monitor_by_bpf";
     let dir = run_script_on_arm64(script);
-    for (event, source) in [("cycles", "hardware"), ("cpu-clock", "software")] {
+    for (event, source) in
+        [("cycles", "hardware"), ("cpu-clock", "software"), ("monitored", "hardware")]
+    {
         choose(&dir, event);
         assert_eq!(dir.report("").source(), source);
         assert_busyboxs_dd_is_sampled(&dir, event);
@@ -236,6 +269,10 @@ fn our_own_guest_is_sampled_on_this_host() {
     }
     vm.kill().unwrap();
     finish(vm, b"");
+    let words = format!("--accel kvm --method bpf --kernel {} -- /bin/busybox", kernel(KERNEL));
+    let script = "busybox timeout 3 busybox dd if=/dev/zero of=/dev/null bs=64k; true";
+    dir.run_with(&words, &["sh", "-c", script]).expect(0);
+    assert_busyboxs_dd_is_sampled(&dir, "monitor");
 }
 
 fn a_kernel_other_than_linux_is_named_by_its_file() {

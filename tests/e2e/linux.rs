@@ -21,6 +21,7 @@ pub fn tests() -> Vec<Trial> {
         a_command_over_an_initrd_panics_and_leaves_the_evidence,
         an_initrd_runs_its_own_init_on_the_console,
         a_vmlinux_without_kallsyms_still_profiles,
+        a_kernel_that_is_handed_over_unpacked_keeps_its_kaslr,
         amd_15h_boots_with_no_search_for_an_agp_bridge,
     ];
     for name in ["6.1-generic", "6.12-cloud"] {
@@ -118,6 +119,28 @@ fn names_do_not_depend_on_kaslr() {
     dir.run(&format!("--timeout 300 {words} -- {DD}")).expect(0).says("entry point");
     assert_eq!(with_kaslr.top_symbol(), dir.report("-k").top_symbol());
     assert_dd_runs_from_libc_to_the_leaf(&dir, name);
+}
+
+/// The kernel's virtual place, its physical one, and the start of its `vmalloc` area.
+fn places(name: &str, options: &str) -> [String; 3] {
+    let script = "grep -w _text /proc/kallsyms; grep 'Kernel code' /proc/iomem; \
+                  echo 1 >/proc/sys/kernel/kptr_restrict; \
+                  sort /proc/vmallocinfo | head -1";
+    let run = Scratch::new().linux(name, &format!("run {options}"), script).expect(0).stdout();
+    let start = |line: &str| line.trim().split([' ', '-']).next().unwrap().to_owned();
+    run.lines().map(start).collect::<Vec<_>>().try_into().unwrap()
+}
+
+/// Each place is one of 200 or more, so that four are all equal by chance once in 8 million runs.
+fn a_kernel_that_is_handed_over_unpacked_keeps_its_kaslr() {
+    let moved = [(); 4].map(|()| places("6.12-cloud", ""));
+    for index in 0..3 {
+        assert!(moved.iter().any(|it| it[index] != moved[0][index]), "{moved:?}");
+    }
+    // Linux's Documentation/arch/x86/x86_64/mm.rst, and the default CONFIG_PHYSICAL_START.
+    let fixed = places("6.12-cloud", "--append nokaslr");
+    assert_eq!(fixed[..2], ["ffffffff81000000", "01000000"]);
+    assert!(["0xffffc90000000000", "0xffa0000000000000"].contains(&&*fixed[2]), "{fixed:?}");
 }
 
 fn a_command_has_its_streams_files_and_status() {

@@ -21,7 +21,7 @@ fetch_system() {
     touch "$root"/etc/{fstab,hosts,shadow}
     cp "$root/usr/share/base-passwd/passwd.master" "$root/etc/passwd"
     cp "$root/usr/share/base-passwd/group.master" "$root/etc/group"
-    release=$(grep -aoE 'Linux version [0-9][^ ]*' "$kernel/vmlinux" | awk 'NR == 1 { print $3 }')
+    release=$(kernel_release)
     mkdir -p "$root/usr/lib/modules"
     cp -r "$kernel/modules" "$root/usr/lib/modules/$release"
     cp "$kernel/vmlinuz" "$root/boot/vmlinuz-$release"

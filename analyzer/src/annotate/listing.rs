@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use anstyle::{AnsiColor, Style};
-use tprof_profile::{Apart, Event, OFF_CPU, Source};
+use tprof_profile::{Apart, Event, Source};
 use unicode_width::UnicodeWidthStr;
 
 use super::code::{FunctionCode, Origin};
@@ -88,7 +88,7 @@ fn shown_events<'p>(
     let all = profile.events.iter().enumerate();
     all.map(|(number, event)| (number, event, function.samples_of(number))).filter(
         |(_, event, samples)| {
-            Apart::of(&event.name).is_none() && event.name != OFF_CPU || !samples.is_empty()
+            Apart::of(&event.name).is_none() && !event.is_off_cpu() || !samples.is_empty()
         },
     )
 }

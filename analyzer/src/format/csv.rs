@@ -17,29 +17,22 @@ pub fn write(profile: &Profile, view: &View, out: &mut impl Write) -> io::Result
     let rankings = rows::rank(profile, view);
     let rows =
         || rankings.iter().flat_map(|it| it.rows.iter().map(move |(row, own)| (it, row, *own)));
-    let event = |ranking: &Ranking| spreadsheet_cell(&ranking.event.name);
     let figures = |ranking: &Ranking, count: Count| {
         [count.samples.to_string(), format!("{:.4}", count.percent_of(ranking.all))]
     };
-    if !view.children {
-        let records = rows().map(|(ranking, row, own)| {
-            let [samples, percent] = figures(ranking, own);
-            ([event(ranking), samples, percent], row)
-        });
-        return write_records(["event", "samples", "percent"], records, view, out);
-    }
     let records = rows().map(|(ranking, row, own)| {
-        let [samples, percent] = figures(ranking, own);
-        let [total, total_percent] = figures(ranking, ranking.total(row).unwrap_or_default());
-        ([event(ranking), samples, percent, total, total_percent], row)
+        let counts = [own].into_iter().chain(ranking.total(row));
+        let event = spreadsheet_cell(&ranking.event.name);
+        ([event].into_iter().chain(counts.flat_map(|it| figures(ranking, it))), row)
     });
-    write_records(["event", "samples", "percent", "total", "total_percent"], records, view, out)
+    let totals = ["total", "total_percent"].into_iter().filter(|_| view.children);
+    write_records(["event", "samples", "percent"].into_iter().chain(totals), records, view, out)
 }
 
 /// Writes records that start with columns of these `titles`, and go on with those of their row.
-pub fn write_records<'p, const N: usize>(
-    titles: [&str; N],
-    records: impl Iterator<Item = ([String; N], &'p Row<'p>)>,
+pub fn write_records<'p>(
+    titles: impl IntoIterator<Item = &'static str>,
+    records: impl Iterator<Item = (impl IntoIterator<Item = String>, &'p Row<'p>)>,
     view: &View,
     out: &mut impl Write,
 ) -> io::Result<()> {

@@ -96,8 +96,7 @@ impl<'p> Document<'p> {
         let thread = self.thread(sample, task, time);
         let stack = self.stack(thread, self.tree.leaf(sample.stack));
         let event = &self.profile.events[sample.event as usize];
-        let period_ns =
-            if is_time(event) && event.name != tprof_profile::OFF_CPU { event.period } else { 0 };
+        let period_ns = if is_time(event) && !event.is_off_cpu() { event.period } else { 0 };
         // The format's weights have 31 bits. The limit on a profile's keeps the parts to 2^22.
         for written in (0..sample.span()).step_by(i32::MAX as usize) {
             let part = i32::try_from(sample.span() - written).unwrap_or(i32::MAX);

@@ -2,9 +2,7 @@
 
 use std::io::{self, Write};
 
-use tprof_profile::{
-    Accel, Event, EventTotals, Method, Mode, OFF_CPU, Run, Source, Totals, Trouble,
-};
+use tprof_profile::{Accel, Event, EventTotals, Method, Mode, Run, Source, Totals, Trouble};
 
 use super::numbers::{counted, duration, grouped, percent};
 use super::{mode_name, source_name};
@@ -220,14 +218,14 @@ pub fn event(
         true => format!("{} (exact): {}", event.name, grouped(count.samples)),
         false => format!("{}: {}", measure(event), counted(count.samples, "sample")),
     };
-    if event.name == OFF_CPU {
+    if event.is_off_cpu() {
         line += &format!(", {} of waiting", duration(count.periods.saturating_mul(event.period)));
     }
     let mut missed = Vec::new();
     if let Some(&EventTotals { idle, lost, throttled: periods, .. }) = totals {
         let show_zeros = zeros == Zeros::Show;
         // Stepping counts nothing on a halted vCPU.
-        if idle != 0 || show_zeros && event.source() != Source::Exact && event.name != OFF_CPU {
+        if idle != 0 || show_zeros && event.source() != Source::Exact && !event.is_off_cpu() {
             missed.push(format!("{} idle", grouped(idle)));
         }
         if lost != 0 || show_zeros {

@@ -60,7 +60,7 @@ pub fn write_summary(profile: &Profile, rows: usize, out: &mut impl Write) -> io
     }
     let rankings = rows::rank(profile, &View::default());
     heading::write(profile, rankings.iter(), &notices(profile, &all), out)?;
-    let running: Vec<_> = rankings.into_iter().filter(|it| it.event.name != OFF_CPU).collect();
+    let running: Vec<_> = rankings.into_iter().filter(|it| !it.event.is_off_cpu()).collect();
     if !running.is_empty() {
         write_rows(&running, &all, out)?;
     }
@@ -144,7 +144,7 @@ fn write_rows(rankings: &[Ranking], view: &View, out: &mut impl Write) -> io::Re
             (_, false) => (None, name.into_owned()),
         };
         let count = if counts_every_event(ranking.event) { "count" } else { "samples" };
-        let time = (ranking.event.name == OFF_CPU).then(|| "time".to_owned());
+        let time = ranking.event.is_off_cpu().then(|| "time".to_owned());
         total.into_iter().chain([share, count.to_owned()]).chain(time)
     });
     let lines = || {
@@ -183,7 +183,7 @@ fn figures(Samples { total, own }: Samples, ranking: &Ranking) -> impl Iterator<
         |count: Count| unless_empty(count, format!("{:.2}%", count.percent_of(ranking.all)));
     let time = || unless_empty(own, duration(own.periods.saturating_mul(ranking.event.period)));
     let first = ranking.totals.as_ref().map(|_| share(total));
-    let last = (ranking.event.name == OFF_CPU).then(time);
+    let last = ranking.event.is_off_cpu().then(time);
     first.into_iter().chain([share(own), unless_empty(own, grouped(own.samples))]).chain(last)
 }
 

@@ -443,6 +443,11 @@ impl Event {
     pub fn new(name: impl Into<String>, source: Source, period: u64, unit: &str) -> Self {
         Self { name: name.into(), source: source.into(), period, unit: unit.to_owned() }
     }
+
+    /// Whether it is [`OFF_CPU`].
+    pub fn is_off_cpu(&self) -> bool {
+        self.name == OFF_CPU
+    }
 }
 
 impl Object {

@@ -64,12 +64,15 @@ pub(crate) fn table_bytes(module: &Module) -> usize {
 
 /// The functions of `module`, at addresses relative to its start. This allocates.
 pub(crate) fn module_functions(module: &Module, memory: &impl VirtualMemory) -> SymbolTable {
-    let [symtab, strtab] = [&module.symtab, &module.strtab].map(|range| {
-        let mut table = Vec::new();
-        copy_table(range, memory, |piece| table.extend_from_slice(piece));
-        table
-    });
+    let [symtab, strtab] = [&module.symtab, &module.strtab].map(|range| read_range(range, memory));
     Module::functions(&module.range, &symtab, &strtab)
+}
+
+/// As much of `range` as can be read. This allocates.
+pub(crate) fn read_range(range: &Range<u64>, memory: &impl VirtualMemory) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    copy_table(range, memory, |piece| bytes.extend_from_slice(piece));
+    bytes
 }
 
 /// Passes `range` to `take` in pieces, up to the first that cannot be read. Returns the total.

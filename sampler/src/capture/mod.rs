@@ -29,7 +29,8 @@ use tprof_introspect::user::{Placed, UserWalker};
 pub use self::arm64::{Arm64, Arm64Register};
 pub use self::backtrace::{Backtrace, BacktraceFrame};
 pub(crate) use self::code::{
-    Code, HostFunction, TABLE_BYTES, copy_table, guest_string, module_functions, table_bytes,
+    Code, HostFunction, TABLE_BYTES, copy_table, guest_string, module_functions, read_range,
+    table_bytes,
 };
 pub(crate) use self::guest::ObjectId;
 pub use self::guest::{Description, Guest};

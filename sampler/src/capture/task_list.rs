@@ -39,7 +39,7 @@ impl TaskList {
         let (threads, memory, mut addresses) = (guest.threads()?, ram.through(paging), Vec::new());
         threads.list(&memory, &mut addresses);
         let is_stuck = |it: &Waiting| it.state == WaitState::Uninterruptible;
-        let is_commands = |it: &Waiting| has_command && !it.is_kernel_thread && it.task.pid != 1;
+        let is_commands = |it: &Waiting| has_command && !it.is_kernel_thread && !it.is_init();
         let all = addresses.into_iter().filter_map(|it| threads.waiting(&memory, it));
         let mut wanted: Vec<_> = all.filter(|it| is_stuck(it) || is_commands(it)).collect();
         wanted.sort_by_key(|it| !is_stuck(it));

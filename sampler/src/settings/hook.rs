@@ -104,11 +104,12 @@ impl Settings {
                 _ => continue,
             };
             if entries.is_empty() || probe::is_glob(event.probed()) && finder.has_modules() {
-                let named = (index, event.name.clone());
+                let (name, is_in_kernel) = (event.name.clone(), !entries.is_empty());
                 self.module_probes.push(ModuleProbe::new(
-                    named,
+                    index,
+                    name,
                     event.probed(),
-                    !entries.is_empty(),
+                    is_in_kernel,
                 ));
             }
             add(event.name.clone(), entries, Purpose::Event(index));

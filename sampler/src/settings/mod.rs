@@ -115,7 +115,7 @@ impl Settings {
         {
             let why =
                 format!("the kernel has no such function, and its modules cannot be read; {TYPES}");
-            return Err(Error::Uncountable { verb: "count", event: probe.event.1.clone(), why });
+            return Err(Error::Uncountable { verb: "count", event: probe.event_name.clone(), why });
         }
         let asked = self.events.iter().filter(|it| it.measure == Measure::OffCpu).count();
         let why = match (asked, os.layout().and_then(|it| it.threads(0))) {

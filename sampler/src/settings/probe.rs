@@ -6,8 +6,9 @@ use wildmatch::WildMatch;
 /// A probe whose functions are looked for in each module, as that is loaded.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct ModuleProbe {
-    /// The index of its event, and its name.
-    pub(crate) event: (usize, String),
+    /// The index of its event.
+    pub(crate) event: usize,
+    pub(crate) event_name: String,
     /// Whether the kernel itself has some of its functions.
     pub(crate) is_in_kernel: bool,
     module: String,
@@ -16,11 +17,11 @@ pub(crate) struct ModuleProbe {
 
 impl ModuleProbe {
     /// If `text` names no module, it is for all of them.
-    pub(super) fn new(event: (usize, String), text: &str, is_in_kernel: bool) -> Self {
+    pub(super) fn new(event: usize, event_name: String, text: &str, is_in_kernel: bool) -> Self {
         let (module, function) = split(text);
         // Linux makes a file's hyphens underscores in the module's name.
         let module = module.unwrap_or("*").replace('-', "_");
-        Self { event, is_in_kernel, module, function: function.to_owned() }
+        Self { event, event_name, is_in_kernel, module, function: function.to_owned() }
     }
 
     /// The glob of its functions, if it is for the module of this `name`.

@@ -66,7 +66,7 @@ impl OffCpuSettings {
 
     fn wants(self, thread: &Waiting) -> bool {
         let is_idle = thread.is_kernel_thread && thread.state == WaitState::Sleeping;
-        self.idle_threads || !(is_idle || self.has_builtin_init && thread.task.pid == 1)
+        self.idle_threads || !(is_idle || self.has_builtin_init && thread.is_init())
     }
 }
 

@@ -41,6 +41,14 @@ start_our_own() {
     await console ^ready 1
 }
 
+# Ends that guest, and leaves in "monitored" a profile by BPF of another that runs dd.
+monitor_by_bpf() {
+    kill "$vm"
+    tprof-vmm --accel kvm --isolated --method bpf -o monitored --kernel /guest/vmlinuz -- /bin/busybox \
+        sh -c 'busybox timeout 2 busybox dd if=/dev/zero of=/dev/null bs=64k; true' </dev/null >monitored.txt 2>&1
+    echo "status $?" >>monitored.txt
+}
+
 # Has the guest run a line of shell.
 guest() {
     answers=$((answers + 1))

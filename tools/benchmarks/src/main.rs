@@ -1,6 +1,7 @@
 //! Measures tprof-vmm side by side with its floors and its peers. `tools/bench` builds and runs it,
 //! and `docs/internals/performance.md` explains each row.
 
+mod debug_info;
 mod emulated;
 mod exact;
 mod exits;
@@ -31,7 +32,7 @@ struct Suite {
     run: fn(&WorkDir) -> Result<Vec<Row>>,
 }
 
-const SUITES: [Suite; 11] = [
+const SUITES: [Suite; 12] = [
     Suite { name: "exits", is_default: true, run: exits::run },
     Suite { name: "sampling", is_default: true, run: sampling::run },
     Suite { name: "attach", is_default: true, run: sampling::attach::run },
@@ -40,6 +41,7 @@ const SUITES: [Suite; 11] = [
     Suite { name: "exact-linux", is_default: true, run: exact::linux },
     Suite { name: "startup", is_default: true, run: startup::run },
     Suite { name: "files", is_default: true, run: files::run },
+    Suite { name: "debug-info", is_default: true, run: debug_info::run },
     Suite { name: "survey", is_default: true, run: survey::run },
     Suite { name: "workloads", is_default: false, run: workloads::run },
     Suite { name: "long-run", is_default: false, run: files::long_run },

@@ -5,6 +5,7 @@
 
 use std::fs;
 use std::io::{BufRead, BufReader, Read};
+use std::os::unix::fs::symlink;
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
@@ -16,7 +17,7 @@ use crate::row::{Row, Target, alternate};
 use crate::system::{self, OURS, WORK};
 use crate::work_dir::{self, WorkDir};
 
-const PAIRS: usize = 3;
+const PAIRS: usize = 5;
 const GREETING: &str = "the command runs";
 
 /// The smallest firmware, and no device or option ROM that the guest can do without.
@@ -25,7 +26,13 @@ const QEMU: &str = "qemu-system-x86_64 -M microvm,x-option-roms=off -accel kvm -
     -kernel /boot/vmlinuz-* -initrd initrd";
 const PLAIN_QEMU: &str = "-accel tcg -cpu max -m 512M -nodefaults -no-user-config -no-reboot \
     -nic none -display none -serial stdio -initrd initrd";
-const KERNELS: [(&str, &str); 2] = [("6.12-cloud", "zstd"), ("6.1-generic", "xz")];
+/// The kernel, how a row describes the start, and whether the host has a snapshot. The first leaves
+/// one for the others.
+const STARTS: [(&str, &str, bool); 3] = [
+    ("6.12-cloud", "for the first time since the machine's boot", false),
+    ("6.12-cloud", "for a kernel packed by zstd", true),
+    ("6.1-generic", "for a kernel packed by xz", true),
+];
 /// What `tprof-vmm` gives its guest.
 const QEMU_ARGUMENTS: &str = "console=ttyS0 earlyprintk=ttyS0 panic=-1 reboot=k pci=noearly quiet";
 
@@ -37,8 +44,11 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
 
     let initrd = initrd.finish();
     fs::write(dir.path("initrd"), &initrd)?;
+    // A cache of our own, whose snapshots we may delete.
+    fs::create_dir(dir.path("tprof-vmm"))?;
+    symlink(work_dir::cache()?.join("kernels"), dir.path("tprof-vmm/kernels"))?;
     let mut rows: Vec<_> =
-        KERNELS.into_iter().map(|it| without_kvm(dir, it)).collect::<Result<_>>()?;
+        STARTS.into_iter().map(|it| without_kvm(dir, it)).collect::<Result<_>>()?;
 
     let mut files = Archive::new();
     files.file(format!("{WORK}/greet"), 0o755, program);
@@ -47,16 +57,23 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-fn without_kvm(dir: &WorkDir, (name, packing): (&str, &str)) -> Result<Row> {
+fn without_kvm(dir: &WorkDir, (name, case, has_snapshot): (&str, &str, bool)) -> Result<Row> {
     let kernel = work_dir::kernel(name)?;
     let mut ours = dir.vmm("monitor --accel emulated --memory 512M --kernel");
     ours.arg(&kernel).args(["--", "./greet"]);
-    let mut theirs = Command::new(Host::find()?.qemu());
+    let host = Host::find()?;
+    ours.env("XDG_CACHE_HOME", dir.path("")).env("TPROF_QEMU", host.qemu());
+    let mut theirs = Command::new(host.qemu());
     theirs.current_dir(dir.path("")).args(PLAIN_QEMU.split_whitespace());
     theirs.args(["-append", QEMU_ARGUMENTS, "-kernel"]).arg(&kernel);
-    let pairs = alternate(PAIRS, || seconds(&mut ours), || seconds(&mut theirs))?;
-    let what =
-        format!("Start to a profiled command, without KVM, for a kernel packed by {packing}");
+    let start_ours = || {
+        if !has_snapshot {
+            _ = fs::remove_dir_all(dir.path("tprof-vmm/snapshots"));
+        }
+        seconds(&mut ours)
+    };
+    let pairs = alternate(PAIRS, start_ours, || seconds(&mut theirs))?;
+    let what = format!("Start to a profiled command, without KVM, {case}");
     Ok(Row::new(&what, "plain QEMU with TCG", "s", Target::AtMost(1.0), pairs))
 }
 

@@ -1,36 +1,51 @@
 //! Whole commands on the emulated host, each beside the same with a tenth of the work.
-//! Both times include the boot.
+//! Both times include the guest's boot.
 
 use std::fs::{self, File};
-use std::time::Instant;
 
 use anyhow::Result;
 
 use crate::row::{Row, Target};
-use crate::work_dir::{self, WorkDir, output};
+use crate::work_dir::{self, WorkDir, time};
 
-/// What a row is called, the options, the script, and the larger `N`.
-const JOBS: [(&str, &str, &str, u64); 5] = [
+const PYTHON: &str = "python3 -c 'for _ in range({} * 10**6): pass'";
+
+/// What a row is called, the subcommand with its options, the script, and the larger `N`.
+const JOBS: [(&str, &str, &str, u64); 9] = [
     (
         "Copying {} MiB in and out",
-        "--isolated --copy-in data --copy-in /usr/bin/dd --copy-out copy",
+        "monitor --isolated --copy-in data --copy-in /usr/bin/dd --copy-out copy",
         "exec dd if=data of=copy bs=1M",
         200,
     ),
-    ("Reading {} MiB from a share", "--share .:/mnt", "dd if=/mnt/data of=/dev/null bs=1M", 400),
     (
-        "Writing {} MiB to a disk",
-        "--disk disk",
-        "dd if=/dev/zero of=/dev/vda bs=1M count={} oflag=direct",
+        "Reading {} MiB from a share",
+        "monitor --share .:/mnt",
+        "dd if=/mnt/data of=/dev/null bs=1M",
         400,
     ),
     (
-        "Profiling {} million turns of Python",
-        "",
-        "python3 -c 'for _ in range({} * 10**6): pass'",
-        20,
+        "Writing {} MiB to a disk",
+        "monitor --disk disk",
+        "dd if=/dev/zero of=/dev/vda bs=1M count={} oflag=direct",
+        400,
     ),
-    ("Booting {} vCPUs", "--cpus {}", "true", 30),
+    ("Profiling {} million turns of Python", "monitor", PYTHON, 20),
+    ("`top` on {} million turns of Python", "top", PYTHON, 20),
+    ("`count` on {} million turns of Python", "count --by comm", PYTHON, 20),
+    (
+        "Profiling {} million turns of node",
+        "monitor",
+        "node --perf-basic-prof -e 'for (let i = 0, s = 0; i < {}e6; i++) s += Math.sqrt(i)'",
+        200,
+    ),
+    (
+        "A probe that is hit {} times",
+        "monitor -e probe:read_zero",
+        "dd if=/dev/zero of=/dev/null bs=1 count={}",
+        10_000,
+    ),
+    ("Booting {} vCPUs", "monitor --cpus {}", "true", 32),
 ];
 
 pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
@@ -40,14 +55,14 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
         _ = fs::remove_file(dir.path("copy"));
         File::create(dir.path("data"))?.set_len(size << 20)?;
         File::create(dir.path("disk"))?.set_len(1 << 30)?;
-        let mut command = dir
-            .vmm(&format!("monitor --accel emulated --timeout 200 --memory 2G {options} --kernel"));
-        let started = Instant::now();
-        output(command.arg(&kernel).args(["--", "sh", "-c", &script]))?;
-        Ok(started.elapsed().as_secs_f64())
+        let mut command =
+            dir.vmm(&format!("{options} --accel emulated --timeout 200 --memory 2G --kernel"));
+        time(command.arg(&kernel).args(["--", "sh", "-c", &script]))
     };
     let row = |(what, options, script, size): (&str, _, _, u64)| {
-        let pair = [seconds(options, script, size)?, seconds(options, script, size / 10)?];
+        // The first run of a kind boots the host, and the second restores it.
+        let second_run = |size| seconds(options, script, size).and(seconds(options, script, size));
+        let pair = [second_run(size)?, second_run(size / 10)?];
         let what = what.replace("{}", &size.to_string());
         Ok(Row::new(&what, "a tenth of that", "s", Target::AtMost(10.0), vec![pair]).of_growth())
     };

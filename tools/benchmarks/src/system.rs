@@ -4,28 +4,27 @@
 use std::fs::File;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use tprof_guest_images::initramfs::Archive;
 
 use crate::emulated::{self, BUSYBOX, VMM};
 use crate::row::Row;
-use crate::work_dir::{WorkDir, output};
+use crate::work_dir::{WorkDir, cache, output};
 
 /// The files below this folder are in the working directory of each [`command`].
 pub const WORK: &str = "/bench/work";
 
 /// virtme-ng needs a home folder and ptys.
-const MOUNT: &str = "mkdir /system && mount -t ext4 /dev/vda /system && cd /system &&
+const MOUNT: &str = "mkdir /system && mount -t ext4 /dev/vdb /system && cd /system &&
     mkdir /dev/pts /dev/shm && mount -t devpts devpts /dev/pts && ln -s /proc/self/fd /dev/fd &&
     for folder in dev proc sys; do mount --rbind /$folder $folder; done &&
     mount -t tmpfs tmpfs tmp && cp -r $1 tmp && cp -L $0 usr/bin && chroot . /sbin/ldconfig";
 
 /// As [`emulated::run`], with the system as the disk.
 pub fn run(dir: &WorkDir, name: &str, files: Archive) -> Result<Vec<Row>> {
-    let cache = tprof_emulated_host::cache_folder().context("there is no home folder")?;
     let image = dir.path(&format!("{name}.img"));
     let mut mke2fs = Command::new("/sbin/mke2fs");
-    mke2fs.args(["-qt", "ext4", "-O", "^has_journal", "-d"]).arg(cache.join("hosts/system"));
+    mke2fs.args(["-qt", "ext4", "-O", "^has_journal", "-d"]).arg(cache()?.join("hosts/system"));
     output(mke2fs.arg(&image).arg("4G"))?;
     emulated::run(dir, name, 1, files, vec![File::options().read(true).write(true).open(image)?])
 }

@@ -3,6 +3,7 @@
 use std::env;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
@@ -22,10 +23,20 @@ pub fn output(command: &mut Command) -> Result<String> {
     Ok(String::from_utf8_lossy(&done.stdout).into_owned())
 }
 
+/// The seconds that [`output`] takes.
+pub fn time(command: &mut Command) -> Result<f64> {
+    let started = Instant::now();
+    output(command).map(|_| started.elapsed().as_secs_f64())
+}
+
+/// Where `tools/setup` and `tools/bench` keep what they fetch.
+pub fn cache() -> Result<PathBuf> {
+    tprof_emulated_host::cache_folder().context("there is no home folder")
+}
+
 /// One of the kernels that `tools/setup` unpacks.
 pub fn kernel(name: &str) -> Result<PathBuf> {
-    let cache = tprof_emulated_host::cache_folder().context("there is no home folder")?;
-    Ok(cache.join("kernels").join(name).join("vmlinuz"))
+    Ok(cache()?.join("kernels").join(name).join("vmlinuz"))
 }
 
 impl WorkDir {

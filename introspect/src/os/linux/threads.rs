@@ -50,6 +50,13 @@ pub struct Waiting {
     pub is_kernel_thread: bool,
 }
 
+impl Waiting {
+    /// Whether it belongs to the first process.
+    pub fn is_init(&self) -> bool {
+        self.task.pid == 1
+    }
+}
+
 /// Offsets in `task_struct`, unless a comment says otherwise.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Threads {

@@ -28,7 +28,7 @@ use tprof_profile::{Apart, Totals};
 use tprof_sys::CoreKind;
 
 use self::breakpoints::Hooks;
-use self::exact::{SuspendedScopes, WaitingTasks};
+use self::exact::{SuspendedScopes, SwitchedOutTasks};
 use self::module_probes::ModuleProbes;
 pub use self::vcpu_sampler::VcpuSampler;
 use super::off_cpu::{LiveRam, OffCpu, OffCpuSettings};
@@ -56,7 +56,7 @@ pub struct Sampler {
     suspended: SuspendedScopes,
     /// What exact events count apart.
     apart: Vec<Apart>,
-    waiting: WaitingTasks,
+    waiting: SwitchedOutTasks,
     cores: Option<CoreKind>,
     notices: Vec<String>,
     off_cpu: OffCpuSettings,
@@ -123,7 +123,7 @@ impl Sampler {
             module_probes: ModuleProbes::new(settings.module_probes),
             functions: settings.functions,
             suspended: SuspendedScopes::new(),
-            waiting: WaitingTasks::new(!apart.is_empty()),
+            waiting: SwitchedOutTasks::new(!apart.is_empty()),
             apart,
             cores,
             notices,

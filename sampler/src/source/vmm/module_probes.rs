@@ -10,7 +10,7 @@ use tprof_introspect::os::linux::Module;
 use tprof_introspect::os::linux::entry::Entry;
 
 use super::breakpoints::Hooks;
-use crate::capture::{copy_table, guest_string, module_functions};
+use crate::capture::{guest_string, module_functions, read_range};
 use crate::settings::{Hook, MAX_HOOKS, ModuleProbe, Purpose};
 
 const ARCH: Arch = if cfg!(target_arch = "x86_64") { Arch::X86 } else { Arch::Arm64 };
@@ -49,12 +49,9 @@ impl ModuleProbes {
             let add = |&offset: &u64| {
                 let start = module.range.start + offset;
                 let size = symbols.lookup(offset).map_or(0, |it| it.size).min(MAX_FUNCTION_BYTES);
-                let mut code = Vec::new();
-                copy_table(&(start..start.saturating_add(size)), memory, |it| {
-                    code.extend_from_slice(it)
-                });
+                let code = read_range(&(start..start.saturating_add(size)), memory);
                 let entry = Entry::in_module(ARCH, VirtAddr(start.wrapping_sub(bias)), code);
-                let (index, name) = probe.event.clone();
+                let (index, name) = (probe.event, probe.event_name.clone());
                 hooks.add(&Hook { name, is_freed: false, entry, purpose: Purpose::Event(index) })
             };
             is_found.fetch_or(!starts.is_empty(), SeqCst);
@@ -64,13 +61,13 @@ impl ModuleProbes {
 
     /// Whether the event with this index has functions that have got no breakpoint.
     pub(super) fn is_partial(&self, event: usize) -> bool {
-        self.0.iter().any(|it| it.probe.event.0 == event && it.is_partial.load(SeqCst))
+        self.0.iter().any(|it| it.probe.event == event && it.is_partial.load(SeqCst))
     }
 
     /// What the user must know at the end of the run.
     pub(super) fn notices(&self) -> impl Iterator<Item = String> {
         self.0.iter().filter_map(|State { probe, is_found, is_partial }| {
-            let name = &probe.event.1;
+            let name = &probe.event_name;
             match (probe.is_in_kernel || is_found.load(SeqCst), is_partial.load(SeqCst)) {
                 (false, _) => {
                     Some(format!("{name} is in neither the kernel nor a module that was loaded, __init code aside"))

@@ -26,6 +26,7 @@ const KERNEL: &str = "/bench/vmlinuz";
 const TURNS: &str = "/bench/turns";
 const FLOOR_GUEST: &str = "/bench/gaps";
 const PAIRS: usize = 21;
+const RATE: u32 = 1000;
 /// In TSC ticks, and at least a whole period at 1 kHz. In a longer gap the emulator had no core.
 const LONGEST_GAP: f64 = 4e6;
 
@@ -58,13 +59,30 @@ pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
     Ok(rows)
 }
 
-fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
-    const RATE: u32 = 1000;
+/// A guest in which `perf record -a -g` is ready.
+fn boot_with_perf(options: &str) -> Result<Guest> {
     let peer = format!("{PERF} {} -a -g", perf::clock(RATE));
-    let mut guest = Guest::boot(&format!("-F {RATE} --copy-in {PERF}"), &peer)?;
-    say("booted");
+    let mut guest = Guest::boot(&format!("-F {RATE} --copy-in {PERF} {options}"), &peer)?;
     // perf answers once it has started up.
-    guest.ask("disable")?;
+    guest.ask("disable").map(|_| guest)
+}
+
+/// The time that `guest` loses to us, against what it loses to its own perf.
+fn against_perf(mut guest: Guest, how: &str, most: f64) -> Result<Row> {
+    let slowdowns =
+        Slowdowns::measure(&mut guest, ("work", PAIRS), |guest, order| guest.ask(order).map(drop))?;
+    let ended = guest.end()?;
+    Ok(slowdowns.row(
+        &format!("Time that the guest loses at 1 kHz, {how}"),
+        "`perf record -a -g` in the guest",
+        most,
+        [RATE.into(), ended.rate],
+        perf::samples(&ended.errors)?,
+    ))
+}
+
+fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
+    let mut guest = boot_with_perf("")?;
     say("time lost per sample");
     let gaps = alternate(
         PAIRS,
@@ -72,10 +90,6 @@ fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
         || typical_gap(&floor_gaps()?),
     )?;
     say("slowdown with stacks");
-    let slowdowns =
-        Slowdowns::measure(&mut guest, ("work", PAIRS), |guest, order| guest.ask(order).map(drop))?;
-    say("ending the guest");
-    let ended = guest.end()?;
     Ok([
         Row::new(
             "Guest time lost per sample, with task and a 20-frame stack, on Linux",
@@ -85,13 +99,7 @@ fn with_stacks(say: &mut dyn FnMut(&str)) -> Result<[Row; 2]> {
             gaps,
         )
         .of_floor(),
-        slowdowns.row(
-            "Time that the guest loses at 1 kHz, with stacks",
-            "`perf record -a -g` in the guest",
-            0.8,
-            [RATE.into(), ended.rate],
-            perf::samples(&ended.errors)?,
-        ),
+        against_perf(guest, "with stacks", 0.8)?,
     ])
 }
 

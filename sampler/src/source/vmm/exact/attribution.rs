@@ -28,9 +28,9 @@ struct TaskState {
 
 /// The tasks that are on no vCPU. A task is switched in only after it has been switched out, so its
 /// slot is not read while it is being written.
-pub(crate) struct WaitingTasks(Vec<[AtomicU64; 2]>);
+pub(crate) struct SwitchedOutTasks(Vec<[AtomicU64; 2]>);
 
-impl WaitingTasks {
+impl SwitchedOutTasks {
     pub(crate) fn new(is_used: bool) -> Self {
         let slots = if is_used { SLOTS } else { 0 };
         Self(std::iter::repeat_with(Default::default).take(slots).collect())
@@ -71,13 +71,13 @@ impl WaitingTasks {
 pub(super) struct Attribution<'a> {
     /// The kinds that have events of their own.
     kinds: &'a [Apart],
-    waiting: &'a WaitingTasks,
+    waiting: &'a SwitchedOutTasks,
     /// `None` until the running task is known.
     task: Option<TaskState>,
 }
 
 impl<'a> Attribution<'a> {
-    pub(super) fn new(kinds: &'a [Apart], waiting: &'a WaitingTasks) -> Self {
+    pub(super) fn new(kinds: &'a [Apart], waiting: &'a SwitchedOutTasks) -> Self {
         Self { kinds, waiting, task: None }
     }
 
@@ -140,7 +140,7 @@ mod tests {
 
     #[test]
     fn a_task_that_is_preempted_ends_its_interrupt_on_another_vcpu() {
-        let waiting = WaitingTasks::new(true);
+        let waiting = SwitchedOutTasks::new(true);
         let [mut first, mut second] = [(); 2].map(|()| Attribution::new(&Apart::ALL, &waiting));
         first.follow(&task(70, true));
         assert_eq!(first.apart(), None);
@@ -158,7 +158,7 @@ mod tests {
 
     #[test]
     fn init_is_another_task_and_a_process_that_exits_is_not() {
-        let waiting = WaitingTasks::new(true);
+        let waiting = SwitchedOutTasks::new(true);
         let mut attribution = Attribution::new(&Apart::ALL, &waiting);
         let aparts = [task(70, true), task(1, true), task(70, false), task(0, false)].map(|it| {
             attribution.follow(&it);

@@ -21,7 +21,7 @@ use tprof_sys::monotonic_ns;
 use tprof_vpmu::Event;
 
 use self::attribution::Attribution;
-pub(super) use self::attribution::WaitingTasks;
+pub(super) use self::attribution::SwitchedOutTasks;
 use self::profile::Profile;
 pub(super) use self::scope::SuspendedScopes;
 use self::scope::{Scope, TaskKey};

@@ -17,7 +17,7 @@ use tprof_introspect::unwind::x86_64::{KernelWalker, Registers};
 use tprof_introspect::unwind::{Code, End, Frame};
 use tprof_sys::thread_time_ns;
 
-use crate::capture::{Guest, TABLE_BYTES, copy_table, table_bytes};
+use crate::capture::{Guest, TABLE_BYTES, module_functions, table_bytes};
 
 /// The functions of this many modules are kept.
 const MAX_MODULES: usize = 64;
@@ -219,14 +219,10 @@ impl Search {
                     self.modules.clear();
                 }
                 let start = module.range.start;
-                let functions = self.modules.entry(module).or_insert_with_key(|module| {
-                    let [symbols, strings] = [&module.symtab, &module.strtab].map(|table| {
-                        let mut bytes = Vec::new();
-                        copy_table(table, memory, |piece| bytes.extend_from_slice(piece));
-                        bytes
-                    });
-                    Module::functions(&module.range, &symbols, &strings)
-                });
+                let functions = self
+                    .modules
+                    .entry(module)
+                    .or_insert_with_key(|it| module_functions(it, memory));
                 functions.lookup(address - start).map(|it| placed(it.start, it.size, start))?
             }
             linux::Code::Module(_) => return None,
