@@ -29,6 +29,9 @@ link() {
 }
 link dwarf "cc -g -mcmodel=kernel" 0xffffffff81000000
 link btf "cc -gbtf -mcmodel=kernel" 0xffffffff81000000
+# As in a bzImage: loaded at 16 MiB, and followed by its relocations.
+objcopy --change-section-lma '*-0xffffffff80000000' btf movable
+perl -e 'print pack "V*", 0, 0x81000000, 0, 0x81000008, 0, 0x8100000c' >>movable
 link x86-32 "cc -m32" 0x100000
 link arm64 aarch64-linux-gnu-gcc 0xffff800080000000
 link arm64-bare aarch64-linux-gnu-gcc 0x40000000
@@ -70,6 +73,7 @@ for file in dwarf btf btf-layout x86-32 arm64 arm64-bare arm-bare packed-dwarf n
     seed 0 "file-$file" <$file
 done
 seed 1 plain <btf
+seed 1 movable <movable
 seed 2 plain <Image
 seed 5 plain <initrd
 for pack in gzip "xz -0 -C crc32" "lzma -0" zstd "lz4 -l" "bzip2 -1" lzop; do

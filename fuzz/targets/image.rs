@@ -41,7 +41,7 @@ libfuzzer_sys::fuzz_target!(|input: &[u8]| {
     LoadPlan::multiboot(&file).map_err(check_message).ok();
     LoadPlan::pvh(&file).map_err(check_message).ok();
     ElfImage::parse(&file).map_err(check_message).ok();
-    Kernel::parse(&file).map(|it| kernel(&it)).map_err(check_message).ok();
+    Kernel::parse(&file).map(|it| kernel(&it, &file)).map_err(check_message).ok();
     if file.starts_with(b"\x7fELF") {
         SymbolFile::parse(&file).map_err(check_message).ok();
         let parsed = ModuleFile::parse(Path::new("m.ko"), file.clone(), file.len(), Some("6.1.0"));
@@ -64,7 +64,10 @@ fn with_hole(file: &[u8], hole: u64) -> Option<Program> {
     })
 }
 
-fn kernel(kernel: &Kernel) {
+fn kernel(kernel: &Kernel, file: &[u8]) {
+    if let Some((unpacked, image)) = kernel.unpack(file, "", u64::MAX) {
+        assert!(unpacked.entry.max(image.len() as u64) <= kernel.memory_needed());
+    }
     let symbols = kernel.symbols();
     check_table(symbols);
     assert!(kernel.text().start <= kernel.text().end);

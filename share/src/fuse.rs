@@ -37,6 +37,7 @@ impl FileSystem for Operations {
         Ok(FsOptions::ASYNC_READ
             | FsOptions::BIG_WRITES
             | FsOptions::AUTO_INVAL_DATA
+            | FsOptions::DO_READDIRPLUS
             | FsOptions::PARALLEL_DIROPS
             | FsOptions::CACHE_SYMLINKS)
     }
@@ -232,7 +233,29 @@ impl FileSystem for Operations {
         offset: u64,
         add: &mut dyn FnMut(DirEntry) -> io::Result<usize>,
     ) -> io::Result<()> {
-        Ok(self.0.lock().list(node, offset, |entry| add(entry).is_ok_and(|length| length > 0))?)
+        Ok(self.0.lock().list(node, offset, |_, _, entry| add(entry).is_ok_and(|it| it > 0))?)
+    }
+
+    /// A listing that looks each entry up spares `ls -l`, `find` and `git` a request for each.
+    fn readdirplus(
+        &self,
+        _: &Context,
+        node: u64,
+        _: u64,
+        _: u32,
+        offset: u64,
+        add: &mut dyn FnMut(DirEntry, Entry) -> io::Result<usize>,
+    ) -> io::Result<()> {
+        let add = |tree: &mut Tree, name: &CStr, listed: DirEntry| {
+            // With node 0, Linux takes only the name.
+            let entry = tree.look_up(node, name).unwrap_or_default();
+            let is_added = add(listed, entry).is_ok_and(|length| length > 0);
+            if !is_added {
+                tree.forget(entry.inode, 1);
+            }
+            is_added
+        };
+        Ok(self.0.lock().list(node, offset, add)?)
     }
 
     fn statfs(&self, context: &Context, node: u64) -> io::Result<statvfs64> {

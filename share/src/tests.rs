@@ -25,6 +25,7 @@ const READ: u32 = 15;
 const WRITE: u32 = 16;
 const READDIR: u32 = 28;
 const CREATE: u32 = 35;
+const READDIRPLUS: u32 = 44;
 const RENAME2: u32 = 45;
 
 type Answer<T> = Result<T, Errno>;
@@ -373,4 +374,25 @@ fn programs_are_the_files_whose_start_the_guest_has_seen_and_follow_their_nodes(
     assert_eq!(found, [("/x/moved".into(), inodes[0]), ("/x/read".into(), inodes[1])]);
     guest.ask(FORGET, made, 1_u64.as_bytes(), &[]).unwrap();
     assert_eq!(guest.0.programs().len(), 1);
+}
+
+#[test]
+fn a_listing_looks_up_only_the_entries_that_it_gives() {
+    let top = folder_with(&[("a", 0o644), ("b", 0o644), ("c", 0o644)]);
+    let mut guest = Guest::of(top.path(), Access::Read);
+    let (folder, mut offset, mut found) = (guest.find("0").unwrap(), 0, Vec::new());
+    // Each reply has room for one entry: a `fuse_entry_out` of 16 words, and then a `fuse_dirent`.
+    while let Ok((words, name)) = <[u64; 19]>::read_from_prefix(
+        &guest.ask(READDIRPLUS, folder, [0, offset, 200, 0, 0].as_bytes(), &[]).unwrap(),
+    ) {
+        found.push((char::from(name[0]), words[0]));
+        offset = words[17];
+    }
+    found.sort_unstable();
+    assert!(found.len() == 5 && found[..2] == [('.', 0); 2], "{found:?}");
+    for (name, node) in &found[2..] {
+        assert_eq!(guest.read_node(*node), Ok(name.to_string()));
+        guest.ask(FORGET, *node, 1_u64.as_bytes(), &[]).unwrap();
+        assert_eq!(guest.read_node(*node), Err(Errno::STALE));
+    }
 }

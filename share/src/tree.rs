@@ -263,7 +263,7 @@ impl Tree {
         &mut self,
         number: u64,
         offset: u64,
-        mut add: impl FnMut(DirEntry) -> bool,
+        mut add: impl FnMut(&mut Self, &CStr, DirEntry) -> bool,
     ) -> Result<()> {
         // Listing nothing here keeps `find /` from meeting each export twice.
         if matches!(number, ROOT_ID | GENERATED_NODE) {
@@ -284,7 +284,7 @@ impl Tree {
             };
             let ino = self.inode_number(FileId(folder.device, entry.ino()));
             let offset = entry.offset().cast_unsigned();
-            if !add(DirEntry { ino, offset, type_, name: name.to_bytes() }) {
+            if !add(self, name, DirEntry { ino, offset, type_, name: name.to_bytes() }) {
                 break;
             }
         }

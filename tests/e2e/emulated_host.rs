@@ -66,7 +66,7 @@ fn with_own_cache(dir: &Scratch, script: &str) -> Finished {
     let kernels = kernel_folder("").display().to_string();
     dir.sh(&format!("chmod +x qemu; mkdir -p tprof-vmm; ln -sfT '{kernels}' tprof-vmm/kernels"));
     let rest = ["--kernel", &kernel("6.12-cloud"), "--", "sh", "-c", script];
-    let mut command = dir.vmm("run --accel emulated --timeout 300", &rest);
+    let mut command = dir.vmm("-q --accel emulated --timeout 300", &rest);
     command.env("XDG_CACHE_HOME", dir.path("")).env("TPROF_QEMU", dir.path("qemu"));
     command.env("REAL_QEMU", Host::find().unwrap().qemu());
     finish(command.spawn().unwrap(), b"")

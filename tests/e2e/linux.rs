@@ -126,7 +126,7 @@ fn places(name: &str, options: &str) -> [String; 3] {
     let script = "grep -w _text /proc/kallsyms; grep 'Kernel code' /proc/iomem; \
                   echo 1 >/proc/sys/kernel/kptr_restrict; \
                   sort /proc/vmallocinfo | head -1";
-    let run = Scratch::new().linux(name, &format!("run {options}"), script).expect(0).stdout();
+    let run = Scratch::new().linux(name, &format!("-q {options}"), script).expect(0).stdout();
     let start = |line: &str| line.trim().split([' ', '-']).next().unwrap().to_owned();
     run.lines().map(start).collect::<Vec<_>>().try_into().unwrap()
 }

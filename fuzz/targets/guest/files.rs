@@ -47,8 +47,10 @@ pub fn bzimage(payload: &[u8]) -> Vec<u8> {
     let mut file = [&[0; 0x400], payload].concat();
     put(&mut file, 0x1f1, &[1]);
     put(&mut file, 0x202, b"HdrS\x0f\x02");
+    put(&mut file, 0x230, &halves(&[2 << 20]));
     put(&mut file, 0x234, &[1, 21, 1]);
     put(&mut file, 0x24c, &halves(&[payload.len()]));
+    put(&mut file, 0x258, &words(&[16 << 20, 2 << 20]));
     file
 }
 

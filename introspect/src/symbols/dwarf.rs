@@ -4,6 +4,8 @@
 //! line table gives its place in the innermost; each inlined function's entry gives the place of
 //! its call in the next. `addr2line` puts these together, one unit at a time as it is asked.
 
+mod nesting;
+
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -86,10 +88,12 @@ impl DebugInfo {
             return None;
         }
         dwarf.populate_abbreviations_cache(AbbreviationsCacheStrategy::Duplicates);
-        if !(1..=MAX_NESTING).contains(&nesting(&dwarf).ok()?) {
-            return None;
-        }
-        Some(Self { context: addr2line::Context::from_dwarf(dwarf).ok()?, bytes: total })
+        // Indexing the units does not recurse, so it need not wait for the check.
+        let dwarf = Arc::new(dwarf);
+        let index = || addr2line::Context::from_arc_dwarf(Arc::clone(&dwarf));
+        let (nesting, context) = nesting::measure_beside(&dwarf, index);
+        (1..=MAX_NESTING).contains(&nesting.ok()?).then_some(())?;
+        Some(Self { context: context.ok()?, bytes: total })
     }
 
     /// Where the instruction at this link-time address comes from: innermost first, and the real
@@ -152,27 +156,6 @@ fn unpack<'a>(section: &impl ObjectSection<'a>, bytes_left: &mut ByteBudget) -> 
 fn has_too_many_units(dwarf: &Dwarf<Section>) -> bool {
     let mut units = dwarf.units();
     std::iter::from_fn(|| units.next().ok()?).nth(MAX_UNITS).is_some()
-}
-
-/// The number of levels in the deepest tree of entries: 0 if there are none.
-fn nesting(dwarf: &Dwarf<Section>) -> gimli::Result<isize> {
-    let mut deepest = 0;
-    let mut units = dwarf.units();
-    while let Some(unit) = units.next()? {
-        let abbreviations = dwarf.abbreviations(&unit)?;
-        let mut entries = unit.entries_raw(&abbreviations, None)?;
-        // Stray terminators take the depth below 0, and entries may nest from there.
-        let mut top = 0;
-        while !entries.is_empty() {
-            let depth = entries.next_depth();
-            top = top.min(depth);
-            if let Some(abbreviation) = entries.read_abbreviation()? {
-                deepest = deepest.max(depth - top + 1);
-                entries.skip_attributes(abbreviation.attributes())?;
-            }
-        }
-    }
-    Ok(deepest)
 }
 
 fn bounded(text: &str) -> String {

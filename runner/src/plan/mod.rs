@@ -126,8 +126,10 @@ impl Plan {
         machine.memory = memory(options.memory, &image.kernel, &machine)?;
         machine.check()?;
         let window = window(options, init)?;
-        // A profile of the boot shows the decompressor too.
-        if protocol == Protocol::BzImage && init == Init::Command && window.excludes_boot() {
+        // A profile of the boot shows the decompressor too, and `run` may be a test of it.
+        let profiles_command =
+            sampling.is_some() && init == Init::Command && window.excludes_boot();
+        if profiles_command && protocol == Protocol::BzImage {
             boot::skip_decompressor(&mut machine, &image.kernel);
         }
 
