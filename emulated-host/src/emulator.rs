@@ -8,7 +8,7 @@ use std::io::{self, PipeReader};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver};
-use std::thread;
+use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use crate::{CpuClock, output_summary, sys};
@@ -22,6 +22,8 @@ pub struct Emulator {
     qemu: Child,
     /// Sent when QEMU's output ends.
     summary: Receiver<String>,
+    /// The thread that gives it its payload, and ends with QEMU at the latest.
+    pub(crate) handover: Option<JoinHandle<io::Result<()>>>,
 }
 
 impl Emulator {
@@ -38,7 +40,7 @@ impl Emulator {
         };
         thread::Builder::new().name("emulated-host".into()).spawn(supervise)?;
         let qemu = child.recv().map_err(io::Error::other)??;
-        Ok(Self { qemu, summary })
+        Ok(Self { qemu, summary, handover: None })
     }
 
     /// QEMU's process id.
@@ -59,10 +61,17 @@ impl Emulator {
             self.summary.recv_timeout(EXIT_TIMEOUT).unwrap_or_default()
         });
         let status = self.qemu.wait().map_or_else(|error| error.to_string(), |end| end.to_string());
-        match summary.as_str() {
-            "" => format!("QEMU ended ({status}) without a message"),
-            text => format!("QEMU ended ({status}) after: {text}"),
+        match (summary.as_str(), self.join_handover()) {
+            ("", Some(error)) => {
+                format!("QEMU ended ({status}) before it had its payload: {error}")
+            }
+            ("", None) => format!("QEMU ended ({status}) without a message"),
+            (text, _) => format!("QEMU ended ({status}) after: {text}"),
         }
+    }
+
+    fn join_handover(&mut self) -> Option<io::Error> {
+        self.handover.take()?.join().ok()?.err()
     }
 }
 
@@ -71,6 +80,8 @@ impl Drop for Emulator {
         // The machine has no state worth an orderly shutdown. An error means it is gone already.
         let _ = self.qemu.kill();
         let _ = self.qemu.wait();
+        // That thread may have a snapshot to discard.
+        self.join_handover();
     }
 }
 

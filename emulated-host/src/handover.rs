@@ -19,7 +19,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use rustix::time::{ClockId, clock_settime};
 use serde::{Deserialize, Serialize};
 
-use crate::snapshot::{Draft, Snapshot};
+use crate::snapshot::{Snapshot, UnsavedSnapshot};
 use crate::{payload, sys};
 
 const READY: u8 = 1;
@@ -36,8 +36,8 @@ struct Handover {
 
 /// How the host comes up.
 pub(crate) enum Start {
-    /// It boots, and is then saved if there is a draft.
-    Boot(Option<Draft>),
+    /// It boots, and is then saved if it can be.
+    Boot(Option<UnsavedSnapshot>),
     Restore(Snapshot),
 }
 
@@ -50,9 +50,9 @@ pub(crate) fn give(
 ) -> io::Result<()> {
     let (lengths, mut restored) = (parts.iter().map(Vec::len).collect(), None);
     match start {
-        Start::Boot(draft) => {
+        Start::Boot(unsaved) => {
             port.read_exact(&mut [0])?;
-            draft.map_or(Ok(()), Draft::save)?;
+            unsaved.map_or(Ok(()), UnsavedSnapshot::save)?;
         }
         Start::Restore(snapshot) => restored = Some(snapshot),
     }

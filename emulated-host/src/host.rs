@@ -12,7 +12,7 @@ use crate::board::Board;
 use crate::handover::{self, Start};
 use crate::program::Program;
 use crate::qemu::{Connections, Machine};
-use crate::snapshot::Place;
+use crate::snapshot::SnapshotPath;
 use crate::{Arm64, Emulator, Error, FindError, Launch, Version, boot_files, kernels, payload};
 
 /// Restoring reads through all of a host's memory, so a larger one boots as fast.
@@ -82,9 +82,10 @@ impl Host {
         let socket_pair = || UnixStream::pair().map_err(Error::trying_to("make a socket"));
         let ((stream, port), (control, control_port)) = (socket_pair()?, socket_pair()?);
         let kernel = File::open(&self.kernel).map_err(Error::trying_to("open the kernel"))?;
-        let disk = payload::blank_disk().map_err(Error::trying_to("store the payload"))?;
-        let machine = Machine::new(self.board, &self.qemu, &launch, payload_bytes as u64);
-        let place = self.snapshot_place(&machine, &launch);
+        let machine = Machine::new(self.board, &self.qemu, &launch);
+        let disk = payload::blank_disk(machine.payload_bytes);
+        let disk = disk.map_err(Error::trying_to("store the payload"))?;
+        let path = self.snapshot_path(&machine, &launch);
 
         let failed = Error::trying_to("start QEMU");
         let connections = Connections {
@@ -94,33 +95,36 @@ impl Host {
             disks: &launch.disks,
         };
         let mut command = machine.command(connections).map_err(&failed)?;
-        let start = if let Some(snapshot) = place.as_ref().and_then(|it| it.restore(&mut command)) {
+        let start = if let Some(snapshot) = path.as_ref().and_then(|it| it.restore(&mut command)) {
             Start::Restore(snapshot)
         } else {
             let modules = self.tree.resolve(self.board.drivers(), &[]);
             let modules = modules.map_err(Error::trying_to("read the modules"))?;
             machine.boot(&mut command, boot_files::initramfs(&modules, &launch)?);
-            Start::Boot(place.and_then(|it| it.draft(&mut command)))
+            Start::Boot(path.and_then(|it| it.prepare_to_save(&mut command)))
         };
-        let emulator = Emulator::spawn(command).map_err(&failed)?;
+        let mut emulator = Emulator::spawn(command).map_err(&failed)?;
 
         let ours = stream.try_clone().map_err(&failed)?;
         let hand_over = move || {
-            if handover::give(control, start, &disk, launch.payload).is_err() {
-                _ = ours.shutdown(Shutdown::Both);
-            }
+            let given = handover::give(control, start, &disk, launch.payload);
+            given.inspect_err(|_| _ = ours.shutdown(Shutdown::Both))
         };
-        thread::Builder::new().name("handover".into()).spawn(hand_over).map_err(&failed)?;
+        let thread = thread::Builder::new().name("handover".into());
+        emulator.handover = Some(thread.spawn(hand_over).map_err(&failed)?);
         Ok((emulator, stream))
     }
 
     /// `None` for a host that is not worth keeping, or that has read its launch's files or disks.
-    fn snapshot_place(&self, machine: &Machine<'_>, launch: &Launch) -> Option<Place> {
+    fn snapshot_path(&self, machine: &Machine<'_>, launch: &Launch) -> Option<SnapshotPath> {
         let is_kept = self.qemu.version.has_file_migration()
             && machine.memory_mib <= MAX_SAVED_MIB
             && launch.files.is_empty()
             && launch.disks.is_empty();
-        let files = [self.qemu(), self.kernel(), Path::new(boot_files::THIS_PROGRAM)];
-        is_kept.then(|| Place::of((machine, &launch.program), &files))?
+        let mut files = self.tree.files_of(self.board.drivers()).ok().filter(|_| is_kept)?;
+        files.extend(
+            [self.qemu(), self.kernel(), Path::new(boot_files::THIS_PROGRAM)].map(Into::into),
+        );
+        SnapshotPath::of((machine, &launch.program), &files)
     }
 }

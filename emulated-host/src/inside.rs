@@ -46,7 +46,7 @@ pub fn enter() -> io::Result<(File, Vec<Vec<u8>>)> {
     }
     load_modules()?;
     let [stream, control] = PORTS.map(|path| move || open_port(path).map_err(cannot("open", path)));
-    let payload = handover::take(control()?, &open_drive(0)?)?;
+    let payload = handover::take(control()?, &open_block_device(0)?)?;
     // While the port is closed, QEMU holds back the stream's first bytes, and no snapshot has them.
     Ok((stream()?, payload))
 }
@@ -56,11 +56,11 @@ pub fn enter() -> io::Result<(File, Vec<Vec<u8>>)> {
 /// This machine is ended without warning, so its page cache is bypassed: a write that has
 /// returned is in the file outside. Buffers, offsets and lengths must be aligned to 512 bytes.
 pub fn open_disk(index: u8) -> io::Result<File> {
-    open_drive(index.saturating_add(1))
+    open_block_device(index.saturating_add(1))
 }
 
 /// The first holds the payload.
-fn open_drive(index: u8) -> io::Result<File> {
+fn open_block_device(index: u8) -> io::Result<File> {
     let path = format!("/dev/vd{}", char::from(b'a'.saturating_add(index)));
     let open = |access| rustix::fs::open(&path, access | OFlags::DIRECT, Mode::empty());
     let disk = open(OFlags::RDWR).or_else(|_| open(OFlags::RDONLY));

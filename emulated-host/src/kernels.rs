@@ -31,7 +31,7 @@ impl Candidate {
             _ => unusable(cause),
         })?;
         let tree = Tree::open(&self.module_tree).map_err(unusable)?;
-        tree.check(board.drivers()).map_err(unusable)?;
+        tree.files_of(board.drivers()).map_err(unusable)?;
         Ok(tree)
     }
 }

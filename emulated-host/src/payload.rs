@@ -1,6 +1,6 @@
-//! The payload, which travels as a disk so that QEMU does the copying, and not the emulated CPU.
+//! The payload, which travels as a disk so that QEMU puts it straight into the program's memory.
 //!
-//! A snapshot remembers the disk's size, so that is fixed. Each part starts at a block's start.
+//! Each part starts at a block's start.
 
 use std::fs::File;
 use std::io;
@@ -9,14 +9,21 @@ use std::os::unix::fs::FileExt;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 pub(crate) const MAX_BYTES: usize = 1536 << 20;
-const DISK_BYTES: u64 = 2 << 30;
+/// A snapshot remembers the disk's size. That is a multiple of this, so that launches can share one.
+const SIZE_STEP: u64 = 64 << 20;
 /// Direct I/O needs its offsets, lengths and buffers aligned to this.
 const BLOCK: usize = 512;
 
+/// The size of the disk for `parts`.
+pub(crate) fn disk_bytes(parts: &[Vec<u8>]) -> u64 {
+    let used: usize = parts.iter().map(|part| part.len().next_multiple_of(BLOCK)).sum();
+    (used as u64).max(1).next_multiple_of(SIZE_STEP)
+}
+
 /// A disk of zeros, which has no name and takes no memory yet.
-pub(crate) fn blank_disk() -> io::Result<File> {
+pub(crate) fn blank_disk(bytes: u64) -> io::Result<File> {
     let disk = File::from(memfd_create("payload", MemfdFlags::CLOEXEC)?);
-    disk.set_len(DISK_BYTES).map(|()| disk)
+    disk.set_len(bytes).map(|()| disk)
 }
 
 pub(crate) fn write(disk: &File, parts: Vec<Vec<u8>>) -> io::Result<()> {

@@ -10,7 +10,7 @@ use rustix::fs::{OFlags, fcntl_getfl};
 
 use crate::board::Board;
 use crate::program::Program;
-use crate::{Launch, boot_files, sys};
+use crate::{Launch, boot_files, payload, sys};
 
 /// The stream's and the handover's, on the first virtio device. Port 0 is reserved for a console.
 pub(crate) const PORTS: [&str; 2] = ["/dev/vport0p1", "/dev/vport0p2"];
@@ -21,8 +21,6 @@ pub(crate) const MARKER: &str = "TPROF_EMULATED_HOST";
 const MIB: u64 = 1 << 20;
 /// With under 512 MiB to manage, Linux turns transparent huge pages off. This keeps it above.
 const HOST_MEMORY: u64 = 576 * MIB;
-/// The payload's memory is rounded up to this, so that most launches can share one snapshot.
-const PAYLOAD_STEP: u64 = 256 * MIB;
 
 /// The caller locks the files. By default, QEMU would pause when a file system is full.
 const DRIVE: &str = "if=none,format=raw,file.locking=off,werror=report,rerror=report";
@@ -65,6 +63,7 @@ pub(crate) struct Machine<'a> {
     qemu: &'a Program,
     cpus: u32,
     pub memory_mib: u64,
+    pub payload_bytes: u64,
     guest_ram: u64,
 }
 
@@ -78,14 +77,22 @@ pub(crate) struct Connections<'a> {
 }
 
 impl<'a> Machine<'a> {
-    pub fn new(board: Board, qemu: &'a Program, launch: &Launch, payload_bytes: u64) -> Self {
+    pub fn new(board: Board, qemu: &'a Program, launch: &Launch) -> Self {
+        let payload_bytes = payload::disk_bytes(&launch.payload);
         // Page descriptors take 1/64 of memory, and the two sets of page tables less than that again.
         let program = launch.memory_bytes.saturating_add(launch.memory_bytes / 32);
         // The files exist twice while they are unpacked, and the payload while it is decoded.
         let copies = 2 * (launch.files.len() as u64 + payload_bytes);
-        let memory = program.saturating_add(HOST_MEMORY + copies.next_multiple_of(PAYLOAD_STEP));
+        let memory = program.saturating_add(HOST_MEMORY + copies);
         let cpus = launch.cpus.clamp(1, board.max_cpus(qemu.version));
-        Self { board, qemu, cpus, memory_mib: memory.div_ceil(MIB), guest_ram: launch.guest_ram }
+        Self {
+            board,
+            qemu,
+            cpus,
+            memory_mib: memory.div_ceil(MIB),
+            payload_bytes,
+            guest_ram: launch.guest_ram,
+        }
     }
 
     /// The command that runs this machine, with its console on standard output. It still needs

@@ -8,6 +8,8 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 const POLL_PERIOD: Duration = Duration::from_millis(5);
+/// About a minute.
+const MAX_POLLS: u32 = 12_000;
 /// In bytes a second. By default, QEMU spares a network.
 const BANDWIDTH: u64 = 1 << 40;
 
@@ -38,8 +40,11 @@ pub(crate) fn save(mut monitor: &UnixStream, path: &str) -> io::Result<bool> {
         }
     };
     // QEMU refuses this until it has finished with the migration.
-    while execute("cont", json!({}))?.is_null() {
+    for _ in 0..MAX_POLLS {
+        if !execute("cont", json!({}))?.is_null() {
+            return Ok(is_whole);
+        }
         thread::sleep(POLL_PERIOD);
     }
-    Ok(is_whole)
+    Err(io::Error::other("QEMU would not go on after saving its machine"))
 }

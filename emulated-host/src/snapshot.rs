@@ -1,6 +1,6 @@
 //! The cache of hosts that have booted. Restoring one takes a tenth of a boot's time.
 //!
-//! A snapshot is QEMU's migration stream. Its name is a digest of all that it depends on, and it
+//! A snapshot is QEMU's migration stream. Its name is a digest of what it is made from, and it
 //! gets that name only once it is whole. Failing to keep one only makes the next start slower.
 
 use std::cmp::Reverse;
@@ -15,6 +15,7 @@ use std::process::Command;
 use std::time::SystemTime;
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, open};
+use rustix::process::{Resource, getrlimit};
 
 use crate::{cache_folder, qemu, qmp};
 
@@ -22,13 +23,13 @@ use crate::{cache_folder, qemu, qmp};
 const MAX_CACHE_BYTES: u64 = 1 << 30;
 
 /// Where the snapshot of one kind of host is, or would be.
-pub(crate) struct Place(PathBuf);
+pub(crate) struct SnapshotPath(PathBuf);
 
 /// A snapshot that exists.
 pub(crate) struct Snapshot(PathBuf);
 
 /// A file without a name, for QEMU to save the host in.
-pub(crate) struct Draft {
+pub(crate) struct UnsavedSnapshot {
     path: PathBuf,
     file: File,
     /// How QEMU reaches `file`.
@@ -36,9 +37,9 @@ pub(crate) struct Draft {
     monitor: UnixStream,
 }
 
-impl Place {
-    /// The place for a host that has these `settings`, and is made from these `files`.
-    pub fn of(settings: impl Hash, files: &[&Path]) -> Option<Self> {
+impl SnapshotPath {
+    /// The path for a host that has these `settings`, and is made from these `files`.
+    pub fn of(settings: impl Hash, files: &[PathBuf]) -> Option<Self> {
         let mut digest = DefaultHasher::new();
         settings.hash(&mut digest);
         // The host's kernel has been told this machine's TSC rate, and a cache may be shared.
@@ -60,15 +61,16 @@ impl Place {
     }
 
     /// Gives QEMU's `command` all that it needs to save one, if the cache can be written.
-    pub fn draft(self, command: &mut Command) -> Option<Draft> {
-        let folder = self.0.parent()?;
+    pub fn prepare_to_save(self, command: &mut Command) -> Option<UnsavedSnapshot> {
+        // QEMU would die of passing a limit on a file's size.
+        let folder = self.0.parent().filter(|_| getrlimit(Resource::Fsize).current.is_none())?;
         DirBuilder::new().recursive(true).mode(0o700).create(folder).ok()?;
         let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
         let file = File::from(open(folder, flags, Mode::RUSR | Mode::WUSR).ok()?);
         let (monitor, theirs) = UnixStream::pair().ok()?;
         let path_in_qemu = qemu::inherit(command, file.try_clone().ok()?);
         qemu::add_monitor(command, theirs);
-        Some(Draft { path: self.0, file, path_in_qemu, monitor })
+        Some(UnsavedSnapshot { path: self.0, file, path_in_qemu, monitor })
     }
 }
 
@@ -79,7 +81,7 @@ impl Snapshot {
     }
 }
 
-impl Draft {
+impl UnsavedSnapshot {
     /// Fails only if the host cannot go on.
     pub fn save(self) -> io::Result<()> {
         if qmp::save(&self.monitor, &self.path_in_qemu)? {
@@ -127,7 +129,7 @@ mod tests {
     #[test]
     fn a_changed_setting_or_file_has_another_place() {
         let file = tempfile::NamedTempFile::new().unwrap();
-        let place = |cpus: u32| Place::of(cpus, &[file.path()]).unwrap().0;
+        let place = |cpus: u32| SnapshotPath::of(cpus, &[file.path().into()]).unwrap().0;
         let first = place(1);
         assert!(place(1) == first && place(2) != first);
         file.as_file().set_modified(UNIX_EPOCH).unwrap();

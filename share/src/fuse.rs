@@ -248,7 +248,8 @@ impl FileSystem for Operations {
     ) -> io::Result<()> {
         let add = |tree: &mut Tree, name: &CStr, listed: DirEntry| {
             // With node 0, Linux takes only the name.
-            let entry = tree.look_up(node, name).unwrap_or_default();
+            let entry = tree.nodes.has_spare_room().then(|| tree.look_up(node, name).ok());
+            let entry = entry.flatten().unwrap_or_default();
             let is_added = add(listed, entry).is_ok_and(|length| length > 0);
             if !is_added {
                 tree.forget(entry.inode, 1);

@@ -91,6 +91,11 @@ impl Nodes {
         if self.bytes < MAX_BYTES { Ok(()) } else { Err(Errno::NFILE) }
     }
 
+    /// Whether there is room for nodes that the guest has not asked for.
+    pub(crate) fn has_spare_room(&self) -> bool {
+        self.bytes < MAX_BYTES / 4
+    }
+
     /// Takes lookups back, and says whether the node is gone.
     pub(crate) fn forget(&mut self, number: u64, lookups: u64) -> bool {
         let Some(node) = self.by_number.get_mut(&number) else { return false };

@@ -21,6 +21,7 @@ pub fn tests() -> Vec<Trial> {
         a_command_over_an_initrd_panics_and_leaves_the_evidence,
         an_initrd_runs_its_own_init_on_the_console,
         a_vmlinux_without_kallsyms_still_profiles,
+        only_a_profile_of_a_command_skips_the_decompressor,
         a_kernel_that_is_handed_over_unpacked_keeps_its_kaslr,
         amd_15h_boots_with_no_search_for_an_agp_bridge,
     ];
@@ -141,6 +142,21 @@ fn a_kernel_that_is_handed_over_unpacked_keeps_its_kaslr() {
     let fixed = places("6.12-cloud", "--append nokaslr");
     assert_eq!(fixed[..2], ["ffffffff81000000", "01000000"]);
     assert!(["0xffffc90000000000", "0xffa0000000000000"].contains(&&*fixed[2]), "{fixed:?}");
+}
+
+fn only_a_profile_of_a_command_skips_the_decompressor() {
+    for name in ["6.1-cloud", "6.1-generic", "6.12-cloud", "6.12-generic"] {
+        let file = fs::read(kernel(name)).unwrap();
+        assert!(Kernel::parse(&file).unwrap().unpack(&file, "", 0).is_some(), "{name}");
+    }
+    // UD2 at the 64-bit entry, which is a sector past the setup code.
+    let (dir, mut file) = (Scratch::new(), fs::read(kernel("6.12-cloud")).unwrap());
+    let entry = (usize::from(file[0x1f1]) + 2) * 512;
+    file[entry..][..2].copy_from_slice(&[0x0f, 0x0b]);
+    dir.write("broken", file);
+    for (words, status) in [("monitor", 0), ("monitor --start-on boot", 123), ("run", 123)] {
+        dir.run(&format!("{words} --timeout 300 --kernel broken -- true")).expect(status);
+    }
 }
 
 fn a_command_has_its_streams_files_and_status() {

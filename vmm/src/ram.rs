@@ -47,7 +47,13 @@ impl Ram {
 
     /// RAM that has all its pages already.
     pub fn populated(bytes: u64) -> Result<Self, Error> {
-        Self::new(bytes).inspect(|ram| populate(ram.mmap()))
+        let ram = Self::new(bytes)?;
+        if !populate(ram.mmap()) {
+            for page in ram_banks(bytes).flat_map(|bank| bank.step_by(4096)) {
+                ram.write(PhysAddr(page), &[0]);
+            }
+        }
+        Ok(ram)
     }
 
     pub(crate) fn mmap(&self) -> &GuestMemoryMmap {

@@ -93,11 +93,13 @@ impl Tree {
         Info::of_file(self.files.values().next()?).ok()?.words("vermagic").next().map(Into::into)
     }
 
-    /// Fails unless each of `names` is built in or has a file. No file is read.
-    pub fn check(&self, names: &[&str]) -> io::Result<()> {
-        let has = |name: &String| self.built_in.contains(name) || self.files.contains_key(name);
-        let missing = names.iter().map(|name| canonical(name)).find(|name| !has(name));
-        missing.map_or(Ok(()), |name| Err(self.lacks(&name)))
+    /// The files of the modules named that are not built in, and the list of those that are, which
+    /// each installation writes anew. No file is read.
+    pub fn files_of(&self, names: &[&str]) -> io::Result<Vec<PathBuf>> {
+        let wanted = names.iter().map(|it| canonical(it)).filter(|it| !self.built_in.contains(it));
+        let files =
+            wanted.map(|name| self.files.get(&name).cloned().ok_or_else(|| self.lacks(&name)));
+        files.chain([Ok(self.folder.join(BUILT_IN))]).collect()
     }
 
     fn lacks(&self, name: &str) -> io::Error {

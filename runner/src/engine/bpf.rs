@@ -1,10 +1,13 @@
 //! Samples the guest by BPF, on a thread that attaches when the command is about to start.
 
 use std::error::Error;
+use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, OnceLock};
 
 use tprof_machine::{Filter, Ram};
 use tprof_sampler::{AttachedOutput, AttachedSampler, Detachment, Guest, Output, OwnVm};
+
+const RESTARTED: &str = "the guest's kernel has shut down or restarted, so sampling has ended";
 
 #[derive(Default)]
 pub(super) struct BpfSampler {
@@ -24,7 +27,8 @@ impl BpfSampler {
         give_up: impl FnOnce(),
     ) -> Result<(), String> {
         let attach = || -> Result<_, Box<dyn Error>> {
-            let sampler = vm.attach(guest, ram)?;
+            let attached = panic::catch_unwind(AssertUnwindSafe(|| vm.attach(guest, ram)));
+            let sampler = attached.map_err(|_| "the thread that attaches has panicked")??;
             filter.map_or(Ok(()), Filter::apply)?;
             Ok(sampler)
         };
@@ -39,10 +43,12 @@ impl BpfSampler {
         match (failure, sampler.as_ref().map(|it| it.run(&pass_on))) {
             (Some(why), _) | (_, Some(Detachment::Failed(why))) => {
                 give_up();
-                Err(why)
+                return Err(why);
             }
-            _ => Ok(()),
+            (_, Some(Detachment::Restarted)) => emit(Output::Notice(RESTARTED.to_owned())),
+            _ => {}
         }
+        Ok(())
     }
 
     /// Returns when sampling can be switched on, or has failed.

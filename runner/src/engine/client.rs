@@ -146,7 +146,7 @@ impl Client {
     }
 
     pub(super) fn update_window(&self, event: WindowEvent) {
-        if !self.samples() {
+        if !self.is_profiled() {
             return;
         }
         let mut window = self.window.lock();
@@ -161,7 +161,12 @@ impl Client {
         }
     }
 
-    fn samples(&self) -> bool {
+    /// Holds the calling vCPU back until BPF's threads have followed the window.
+    fn wait_for_switch(&self) {
+        self.bpf.as_ref().and_then(BpfSampler::get).inspect(|it| it.wait_for_switch());
+    }
+
+    fn is_profiled(&self) -> bool {
         self.sampler.is_some() || self.bpf.is_some()
     }
 
@@ -226,7 +231,7 @@ impl tprof_machine::Client for Client {
             Request::Stdout(bytes) => self.write_output(Stream::Stdout, bytes)?,
             Request::Stderr(bytes) => self.write_output(Stream::Stderr, bytes)?,
             Request::CopyOut(piece) => self.reporter.send(&Report::CopyOut(piece.to_vec().into())),
-            Request::Loaded if self.samples() && self.window.lock().excludes_boot() => {
+            Request::Loaded if self.is_profiled() && self.window.lock().excludes_boot() => {
                 self.bpf.as_ref().inspect(|it| it.attach());
                 return Ok(vec![1]);
             }
@@ -247,11 +252,12 @@ impl tprof_machine::Client for Client {
                 } else {
                     WindowEvent::InitStarted
                 });
-                self.bpf.as_ref().and_then(BpfSampler::get).inspect(|it| it.wait_until_on());
+                self.wait_for_switch();
                 self.reporter.send(&Report::InitStarted);
             }
             Request::Exited(status) => {
                 self.update_window(WindowEvent::Stop);
+                self.wait_for_switch();
                 self.command.lock().progress.status = Some(status);
             }
             Request::Failed(text) => {

@@ -6,7 +6,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::{env, panic, thread};
 
-use rustix::process::{getppid, test_kill_process};
+use rustix::process::{PidfdFlags, getpid, getppid, pidfd_open, test_kill_process};
 use vm_memory::mmap::MmapRegionBuilder;
 
 use super::*;
@@ -19,6 +19,7 @@ const THREADS: [Filter; 5] = [
     Filter::Vcpu { opens_counters: true },
 ];
 const PROCESS: Filter = Filter::Process { child: None, loads_bpf: false };
+const LOADING_BPF: Filter = Filter::Process { child: None, loads_bpf: true };
 
 /// Runs the calling test again for each filter, and there `case` on a thread that is under it.
 fn under_each(filters: &[Filter], case: impl Fn() + Sync) {
@@ -41,7 +42,7 @@ fn under_each(filters: &[Filter], case: impl Fn() + Sync) {
 }
 
 fn strict_filters() -> Vec<Filter> {
-    THREADS.into_iter().chain([PROCESS]).collect()
+    THREADS.into_iter().chain([PROCESS, LOADING_BPF, Filter::BpfReader]).collect()
 }
 
 #[track_caller]
@@ -89,6 +90,17 @@ fn no_other_process_is_signalled() {
     under_each(&strict_filters(), || {
         assert_fails(test_kill_process(parent), libc::EPERM);
         assert_reported("kill");
+    });
+}
+
+#[test]
+fn a_process_that_loads_bpf_borrows_only_from_itself() {
+    let open = |process| pidfd_open(process, PidfdFlags::empty());
+    let parent = getppid().unwrap();
+    under_each(&[LOADING_BPF], || {
+        open(getpid()).unwrap();
+        // That is the answer to any recent call.
+        assert_fails(open(parent), libc::ENOSYS);
     });
 }
 

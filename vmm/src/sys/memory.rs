@@ -7,14 +7,14 @@ pub(crate) fn prefer_huge_pages(ram: &GuestMemoryMmap) {
     advise(ram, libc::MADV_HUGEPAGE);
 }
 
-/// Backs all of the RAM with writable pages. It needs Linux 5.14.
-pub(crate) fn populate(ram: &GuestMemoryMmap) {
-    advise(ram, libc::MADV_POPULATE_WRITE);
+/// Backs all of the RAM with writable pages, and says whether it has. It needs Linux 5.14.
+pub(crate) fn populate(ram: &GuestMemoryMmap) -> bool {
+    advise(ram, libc::MADV_POPULATE_WRITE)
 }
 
-fn advise(ram: &GuestMemoryMmap, advice: i32) {
-    for bank in ram.iter() {
+fn advise(ram: &GuestMemoryMmap, advice: i32) -> bool {
+    ram.iter().all(|bank| {
         // SAFETY: the range is one whole mapping, and neither advice above changes its content.
-        unsafe { libc::madvise(bank.as_ptr().cast(), bank.size(), advice) };
-    }
+        unsafe { libc::madvise(bank.as_ptr().cast(), bank.size(), advice) == 0 }
+    })
 }

@@ -197,11 +197,11 @@ impl AttachedSampler {
         self.recorders.get().into_iter().flatten().for_each(thread::Thread::unpark);
     }
 
-    /// Returns once [`Self::run`] samples every vCPU, or is not to.
-    pub fn wait_until_on(&self) {
+    /// Returns once every vCPU has followed the last [`Self::switch`].
+    pub fn wait_for_switch(&self) {
         let (Shared { collector, vcpus_on, found, .. }, began) = (&self.shared, Instant::now());
-        while usize::from(vcpus_on.load(Relaxed)) < found.vcpus.len()
-            && collector.is_on()
+        let wanted = || if collector.is_on() { found.vcpus.len() } else { 0 };
+        while usize::from(vcpus_on.load(Relaxed)) != wanted()
             && !self.shared.is_over()
             && began.elapsed() < LONGEST_SWITCH
         {
@@ -248,7 +248,11 @@ impl AttachedSampler {
                 let _guard = EndOnPanic(shared);
                 off_cpu::run(shared, emit);
             }));
-            let ending = shared.watch(notice);
+            let ending = match shared.own_ram {
+                // Its owner knows what becomes of it.
+                Some(_) => shared.ending.wait().clone(),
+                None => shared.watch(notice),
+            };
             self.switch(false);
             vcpus.iter().for_each(|it| it.thread().unpark());
             let has_panicked = vcpus.into_iter().flat_map(|it| it.join().err()).count() > 0;
@@ -306,9 +310,6 @@ impl Shared {
             }
             if let Some(ending) = self.ending.get() {
                 return ending.clone();
-            }
-            if self.own_ram.is_some() {
-                continue;
             }
             let now = Vm::of_process(self.vm.pid).map_or(cpus, |it| it.cpus());
             if now > std::mem::replace(&mut cpus, now) {

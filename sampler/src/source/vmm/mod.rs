@@ -56,7 +56,7 @@ pub struct Sampler {
     suspended: SuspendedScopes,
     /// What exact events count apart.
     apart: Vec<Apart>,
-    waiting: SwitchedOutTasks,
+    switched_out: SwitchedOutTasks,
     cores: Option<CoreKind>,
     notices: Vec<String>,
     off_cpu: OffCpuSettings,
@@ -123,7 +123,7 @@ impl Sampler {
             module_probes: ModuleProbes::new(settings.module_probes),
             functions: settings.functions,
             suspended: SuspendedScopes::new(),
-            waiting: SwitchedOutTasks::new(!apart.is_empty()),
+            switched_out: SwitchedOutTasks::new(!apart.is_empty()),
             apart,
             cores,
             notices,
@@ -156,7 +156,7 @@ impl Sampler {
     pub fn switch(&self, on: bool) {
         self.collector.switch(on, || {
             self.suspended.clear();
-            self.waiting.forget_interrupts();
+            self.switched_out.forget_interrupts();
         });
     }
 

@@ -64,7 +64,7 @@ fn guest(code: &[u32]) -> Result<(Vm, VcpuFd), Error> {
 
 #[cfg(test)]
 mod tests {
-    use tprof_sys::{Counter, PerfEvent};
+    use tprof_sys::Counter;
 
     use super::*;
     use crate::calibration::{collect, open_guest_ring};
@@ -80,9 +80,15 @@ mod tests {
         0x17ff_fffa, //    b 1b
     ];
 
-    fn percent_in_guest(code: &[u32], event: io::Result<PerfEvent>) -> usize {
+    /// An emulated host takes the same time for each turn of a loop, so any one period may keep
+    /// meeting the same part of it.
+    fn percent_in_guest(code: &[u32]) -> usize {
         let (_vm, mut vcpu) = guest(code).unwrap();
-        let samples = collect(event.unwrap(), &mut vcpu, 200, |_| true).unwrap();
+        let sample = |period| {
+            let event = open_guest_ring(Counter::CPU_CLOCK, true, true, period).unwrap();
+            collect(event, &mut vcpu, 10, |_| true).unwrap()
+        };
+        let samples: Vec<_> = (450_000..550_000).step_by(997).flat_map(sample).collect();
         100 * samples.iter().filter(|it| it.guest_ip.is_some()).count() / samples.len()
     }
 
@@ -90,11 +96,7 @@ mod tests {
     #[test]
     #[ignore = "needs KVM"]
     fn a_clock_gives_kvms_time_to_the_host() {
-        let (clock, period) = (Counter::CPU_CLOCK, 499_000);
-        let shares = [
-            percent_in_guest(&SPIN, open_guest_ring(clock, true, true, period)),
-            percent_in_guest(&HYPERCALLS, open_guest_ring(clock, true, true, period)),
-        ];
+        let shares = [percent_in_guest(&SPIN), percent_in_guest(&HYPERCALLS)];
         assert!(shares[0] > 80 && shares[1] < 65, "{shares:?}");
     }
 }

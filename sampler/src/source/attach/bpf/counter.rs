@@ -112,7 +112,7 @@ impl EventCounter {
     }
 
     /// Brings the total up to date, and fits the rate to what the last `wall_ns` have cost.
-    pub(super) fn end_interval(&mut self, tally: &EventTally, wall_ns: u64, has_lost: bool) {
+    pub(super) fn end_interval(&mut self, tally: &EventTally, wall_ns: u64, is_behind: bool) {
         if let Some(reading) = self.event.read().filter(|_| !self.is_clock) {
             tally.count.set(reading.count);
             tally.enabled_ns.set(reading.enabled_ns);
@@ -123,7 +123,7 @@ impl EventCounter {
         let least = if self.is_clock { SHORTEST_PERIOD_NS.div_ceil(self.period) } else { 1 };
         let stride = match cost_ns {
             0 => self.stride,
-            _ if has_lost || cost_ns > wall_ns / MAX_COST => (2 * self.stride).min(MAX_STRIDE),
+            _ if is_behind || cost_ns > wall_ns / MAX_COST => (2 * self.stride).min(MAX_STRIDE),
             _ if cost_ns < wall_ns / (4 * MAX_COST) => {
                 (self.stride - self.stride.div_ceil(4)).max(least)
             }

@@ -32,6 +32,8 @@ use crate::source::attach::vcpu_recorder::VcpuRecorder;
 const DRAIN_PERIODS: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(20)];
 /// Samples that are still waiting this long after the end are lost.
 const LAST_DRAIN: Duration = Duration::from_secs(2);
+/// A sample that has waited for longer shows that the rate is too high, as a lost one does.
+const OLDEST_NS: u64 = 200_000_000;
 /// No `mm_struct` is longer.
 const MM_BYTES: u64 = 4096;
 
@@ -62,7 +64,7 @@ impl Source {
     pub(in crate::source::attach) fn run(mut self, mut recorder: VcpuRecorder<'_>) {
         let shared = recorder.shared;
         let (ram, reader) = (shared.ram(), shared.collector.guest.os.reader());
-        let (mut has_lost, mut is_last, mut over_since) = (false, false, None);
+        let (mut is_behind, mut is_last, mut over_since) = (false, false, None);
         while !is_last {
             is_last = shared.is_over()
                 || !shared.collector.is_on() && recorder.vcpu.thread.state().is_none();
@@ -83,12 +85,13 @@ impl Source {
                 ram: &ram,
             };
             output.drain(|sample| {
+                let age_ns = tprof_sys::monotonic_ns().saturating_sub(sample.time_ns);
                 // Nothing that was read before a sample may be used for it.
                 if sample.time_ns >= read_at_ns {
                     read_at_ns = tprof_sys::monotonic_ns();
                     ram.forget();
                 }
-                (is_idle, has_lost) = (false, has_lost || sample.lost > 0);
+                (is_idle, is_behind) = (false, is_behind || sample.lost > 0 || age_ns > OLDEST_NS);
                 let is_late = shared.is_over()
                     && over_since.get_or_insert_with(Instant::now).elapsed() > LAST_DRAIN;
                 match is_late {
@@ -98,10 +101,10 @@ impl Source {
             });
             if recorder.is_on && (recorder.time.is_due() || !wants_on) {
                 let interval = recorder.end_interval();
-                let (wall_ns, has_lost) =
-                    (interval.as_ref().map_or(0, |it| it.wall_ns), std::mem::take(&mut has_lost));
+                let (wall_ns, is_behind) =
+                    (interval.as_ref().map_or(0, |it| it.wall_ns), std::mem::take(&mut is_behind));
                 for (counter, tally) in self.counters.iter_mut().zip(&recorder.tally.events) {
-                    counter.end_interval(tally, wall_ns, has_lost);
+                    counter.end_interval(tally, wall_ns, is_behind);
                 }
                 is_last |= interval.is_none();
             }

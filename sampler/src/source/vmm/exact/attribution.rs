@@ -71,14 +71,14 @@ impl SwitchedOutTasks {
 pub(super) struct Attribution<'a> {
     /// The kinds that have events of their own.
     kinds: &'a [Apart],
-    waiting: &'a SwitchedOutTasks,
+    switched_out: &'a SwitchedOutTasks,
     /// `None` until the running task is known.
     task: Option<TaskState>,
 }
 
 impl<'a> Attribution<'a> {
-    pub(super) fn new(kinds: &'a [Apart], waiting: &'a SwitchedOutTasks) -> Self {
-        Self { kinds, waiting, task: None }
+    pub(super) fn new(kinds: &'a [Apart], switched_out: &'a SwitchedOutTasks) -> Self {
+        Self { kinds, switched_out, task: None }
     }
 
     /// `None` for the command's own. Until the kernel has tasks, it has not begun.
@@ -96,14 +96,14 @@ impl<'a> Attribution<'a> {
         if self.task.is_some_and(|it| it.tid != task.tid) {
             self.switch_out();
         }
-        let state = self.task.get_or_insert_with(|| self.waiting.take(task.tid));
+        let state = self.task.get_or_insert_with(|| self.switched_out.take(task.tid));
         state.is_commands |= task.pid > INIT && task.mm.is_some();
     }
 
     /// The task has lost its vCPU.
     pub(super) fn switch_out(&mut self) {
         if let Some(task) = self.task.take() {
-            self.waiting.put(task);
+            self.switched_out.put(task);
         }
     }
 
@@ -140,8 +140,9 @@ mod tests {
 
     #[test]
     fn a_task_that_is_preempted_ends_its_interrupt_on_another_vcpu() {
-        let waiting = SwitchedOutTasks::new(true);
-        let [mut first, mut second] = [(); 2].map(|()| Attribution::new(&Apart::ALL, &waiting));
+        let switched_out = SwitchedOutTasks::new(true);
+        let [mut first, mut second] =
+            [(); 2].map(|()| Attribution::new(&Apart::ALL, &switched_out));
         first.follow(&task(70, true));
         assert_eq!(first.apart(), None);
         first.interrupt(0x9000);
@@ -158,8 +159,8 @@ mod tests {
 
     #[test]
     fn init_is_another_task_and_a_process_that_exits_is_not() {
-        let waiting = SwitchedOutTasks::new(true);
-        let mut attribution = Attribution::new(&Apart::ALL, &waiting);
+        let switched_out = SwitchedOutTasks::new(true);
+        let mut attribution = Attribution::new(&Apart::ALL, &switched_out);
         let aparts = [task(70, true), task(1, true), task(70, false), task(0, false)].map(|it| {
             attribution.follow(&it);
             attribution.apart()

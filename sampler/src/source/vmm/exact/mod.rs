@@ -158,7 +158,7 @@ impl<'a> ExactCounter<'a> {
             index,
             profile: takes_samples.then(|| Profile::new(sampler, tally, &events)),
             events,
-            attribution: Attribution::new(&sampler.apart, &sampler.waiting),
+            attribution: Attribution::new(&sampler.apart, &sampler.switched_out),
             apart: None,
             has_resumed: false,
             is_confined: sampler.hooks.has(Purpose::Within),
