@@ -84,7 +84,7 @@ fn a_wrong_zstd_checksum_is_noticed() {
     let mut payload = payload("zstd --check", &linux(&[]));
     let checksum = payload.len() - 8;
     payload[checksum] ^= 1;
-    assert!(refusal(&bzimage(&payload)).to_string().contains("wrong checksum"));
+    assert!(refusal(&bzimage(&payload)).to_string().contains("match checksum"));
 }
 
 #[test]
