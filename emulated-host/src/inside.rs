@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{Mode, OFlags};
 use rustix::mount::{MountFlags, mount};
 use rustix::system::finit_module;
+use rustix::thread::{sched_getaffinity, sched_setaffinity};
 
 use crate::boot_files::MODULES;
 use crate::handover;
@@ -44,6 +45,7 @@ pub fn enter() -> io::Result<(File, Vec<Vec<u8>>)> {
     for (kind, place) in [("devtmpfs", "/dev"), ("proc", "/proc"), ("sysfs", "/sys")] {
         mount(kind, place, kind, MountFlags::empty(), None).map_err(cannot("mount", place))?;
     }
+    leave_first_cpu()?;
     load_modules()?;
     let [stream, control] = PORTS.map(|path| move || open_port(path).map_err(cannot("open", path)));
     let payload = handover::take(control()?, &open_block_device(0)?)?;
@@ -65,6 +67,17 @@ fn open_block_device(index: u8) -> io::Result<File> {
     let open = |access| rustix::fs::open(&path, access | OFlags::DIRECT, Mode::empty());
     let disk = open(OFlags::RDWR).or_else(|_| open(OFlags::RDONLY));
     Ok(disk.map_err(cannot("open", &path))?.into())
+}
+
+/// Whenever any of QEMU's CPUs loads its x87 state, it rewrites a word of the first one's with no
+/// lock (`cpu_clear_ignne`). That word also says whether the CPU runs a guest, so a guest there can
+/// crash itself or the host. What this process starts inherits the choice.
+fn leave_first_cpu() -> io::Result<()> {
+    let mut cpus = sched_getaffinity(None)?;
+    if cpus.count() > 1 {
+        cpus.unset(0);
+    }
+    Ok(sched_setaffinity(None, &cpus)?)
 }
 
 fn load_modules() -> io::Result<()> {

@@ -58,7 +58,7 @@ pub fn cache_folder() -> Option<PathBuf> {
 #[derive(Debug)]
 pub struct Launch {
     /// How many CPUs it can keep busy. It gets no more than the calling thread may use, and only
-    /// one on an arm64 host or an old QEMU.
+    /// one on an arm64 host or an old QEMU. Several are numbered from 1.
     pub cpus: u32,
     /// The memory that it will use, not counting the payload.
     pub memory_bytes: u64,

@@ -84,7 +84,9 @@ impl<'a> Machine<'a> {
         // The files exist twice while they are unpacked, and the payload while it is decoded.
         let copies = 2 * (launch.files.len() as u64 + payload_bytes);
         let memory = program.saturating_add(HOST_MEMORY + copies);
-        let cpus = launch.cpus.clamp(1, board.max_cpus(qemu.version));
+        let used = launch.cpus.clamp(1, board.max_cpus(qemu.version));
+        // Of several, the first is left idle: see `inside::leave_first_cpu`.
+        let cpus = used + u32::from(used > 1);
         Self {
             board,
             qemu,

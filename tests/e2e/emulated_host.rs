@@ -13,6 +13,7 @@ use crate::trials;
 pub fn tests() -> Vec<Trial> {
     trials![Needs::Nothing;
         a_guest_gets_the_right_flags,
+        vcpus_that_load_their_x87_state_leave_each_other_alone,
         the_host_has_avx_and_a_cpu_for_each_vcpu_that_has_a_core,
         an_old_qemu_gets_one_cpu_and_hides_what_it_gets_wrong,
         a_second_run_restores_the_host_and_has_the_right_time,
@@ -33,6 +34,13 @@ fn a_guest_gets_the_right_flags() {
     dir.run("run --accel emulated --kernel flags").expect(0).prints(" checked");
 }
 
+fn vcpus_that_load_their_x87_state_leave_each_other_alone() {
+    let dir = Scratch::new();
+    dir.program("fpu_loads", "");
+    dir.linux("6.12-cloud", "run --accel emulated --cpus 2 --copy-in fpu_loads", "./fpu_loads")
+        .expect(0);
+}
+
 /// Runs the guest `features`, and returns also how many CPUs the host had.
 fn features(version: &str, words: &str) -> (Finished, usize) {
     let dir = Scratch::new();
@@ -48,7 +56,8 @@ fn features(version: &str, words: &str) -> (Finished, usize) {
 fn the_host_has_avx_and_a_cpu_for_each_vcpu_that_has_a_core() {
     let (run, cpus) = features("", "--cpus 3");
     run.prints("features: cx16 avx.");
-    assert_eq!(cpus, thread::available_parallelism().unwrap().get().min(3));
+    let used = thread::available_parallelism().unwrap().get().min(3);
+    assert_eq!(cpus, if used > 1 { used + 1 } else { 1 });
 
     let allowed = sched_getaffinity(None).unwrap();
     let core = (0..CpuSet::MAX_CPU).find(|&core| allowed.is_set(core)).unwrap();

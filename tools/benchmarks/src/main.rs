@@ -73,7 +73,9 @@ fn main() -> Result<()> {
         |it: &&Suite| words.iter().any(|word| word == it.name) || words.is_empty() && it.is_default;
     for suite in SUITES.iter().filter(is_wanted) {
         eprintln!("bench: {} s: {}", started.elapsed().as_secs(), suite.name);
-        rows.extend((suite.run)(&dir)?);
+        // The rows so far have taken minutes.
+        let measured = (suite.run)(&dir).inspect_err(|_| row::print(&mut rows))?;
+        rows.extend(measured);
     }
     row::print(&mut rows);
     eprintln!("bench: done in {} s", started.elapsed().as_secs());

@@ -60,9 +60,10 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
         time(command.arg(&kernel).args(["--", "sh", "-c", &script]))
     };
     let row = |(what, options, script, size): (&str, _, _, u64)| {
-        // The first run of a kind boots the host, and the second restores it.
-        let second_run = |size| seconds(options, script, size).and(seconds(options, script, size));
-        let pair = [second_run(size)?, second_run(size / 10)?];
+        // An empty job first leaves a snapshot of the host that these options need.
+        let timed =
+            |size| seconds(options, "true", size).and_then(|_| seconds(options, script, size));
+        let pair = [timed(size)?, timed(size / 10)?];
         let what = what.replace("{}", &size.to_string());
         Ok(Row::new(&what, "a tenth of that", "s", Target::AtMost(10.0), vec![pair]).of_growth())
     };

@@ -23,10 +23,10 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
 }
 
 pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
-    let own = boot_with_perf("--method bpf --pin 0")?;
+    let own = boot_with_perf("--method bpf --pin 1")?;
     let mut rows = vec![against_perf(own, "with stacks, by `--method bpf`", 0.5)?];
     say("attaching".to_owned());
-    let mut guest = Guest::boot("--pin 0 --memory 256M", "")?;
+    let mut guest = Guest::boot("--pin 1 --memory 256M", "")?;
     for (options, what) in [("--call-graph none", "its task"), ("", "task and a 20-frame stack")] {
         let profiler = attach(&guest, options)?;
         let pairs =
@@ -37,7 +37,7 @@ pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
         rows.push(Row::new(&what, floor, "TSC ticks", Target::AtMost(0.7), pairs).of_floor());
     }
 
-    let large = Guest::boot("--pin 0 --memory 2560M", "")?;
+    let large = Guest::boot("--pin 1 --memory 2560M", "")?;
     let seconds = |guest| {
         let started = Instant::now();
         let (profiler, taken) = (attach(guest, "")?, started.elapsed());
@@ -54,7 +54,7 @@ fn attach(guest: &Guest, options: &str) -> Result<Child> {
     _ = fs::remove_file(PROFILE);
     let (pid, rate) = (guest.pid(), floor::RATE);
     let words =
-        format!("taskset 2 {VMM} attach {pid} -q --method bpf -F {rate} -o {PROFILE} {options}");
+        format!("taskset 4 {VMM} attach {pid} -q --method bpf -F {rate} -o {PROFILE} {options}");
     let mut profiler = Command::new(BUSYBOX).args(words.split_whitespace()).spawn()?;
     // The file is made just before the first sample.
     while !fs::exists(PROFILE)? {

@@ -26,7 +26,7 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
 pub fn inside(say: &mut dyn FnMut(String)) -> Result<Vec<Row>> {
     let peer = format!("{PERF} {} -a -g", perf::record("-e sched:sched_switch"));
     let mut guest =
-        Guest::boot(&format!("-e off-cpu --pin 0 --memory 1G --copy-in {PERF}"), &peer)?;
+        Guest::boot(&format!("-e off-cpu --pin 1 --memory 1G --copy-in {PERF}"), &peer)?;
     guest.ask("disable")?;
     guest.time("pipes")?;
     let tell_perf = |guest: &mut Guest, order: &str| guest.ask(order).map(drop);
