@@ -62,7 +62,7 @@ pub fn run(dir: &WorkDir) -> Result<Vec<Row>> {
     let row = |(what, options, script, size): (&str, _, _, u64)| {
         // An empty job first leaves a snapshot of the host that these options need.
         let timed =
-            |size| seconds(options, "true", size).and_then(|_| seconds(options, script, size));
+            |size| seconds(options, ": >copy", size).and_then(|_| seconds(options, script, size));
         let pair = [timed(size)?, timed(size / 10)?];
         let what = what.replace("{}", &size.to_string());
         Ok(Row::new(&what, "a tenth of that", "s", Target::AtMost(10.0), vec![pair]).of_growth())

@@ -79,18 +79,6 @@ impl ThreadClock {
         }
     }
 
-    /// Like [`Self::interval`], but takes one of up to `most_ns` to have been on a core, which spares a
-    /// system call. If it was not, the next interval is short of time on a core by as much.
-    fn short_interval(&mut self, most_ns: u64) -> Interval {
-        let on_core_ns = monotonic_ns() - self.wall_ns;
-        if on_core_ns > most_ns {
-            return self.interval();
-        }
-        self.wall_ns += on_core_ns;
-        self.on_core_ns += on_core_ns;
-        Interval { on_core_ns, ..Interval::default() }
-    }
-
     /// The part of the last `off_core_ns` in which the thread was ready to run. `None` if it never
     /// left its core, so that all of it was stolen.
     fn queued(&mut self, off_core_ns: u64) -> Option<u64> {
@@ -187,8 +175,7 @@ impl<'a> VcpuClock<'a> {
     /// Stops the clock for a kick that has found the vCPU in `state`. Returns the state that it was
     /// in when it was kicked.
     pub(super) fn stop(&mut self, mut state: VcpuState) -> VcpuState {
-        let interval = self.thread.interval();
-        let interval = self.attribute(interval, state);
+        let interval = self.interval(state);
         self.busy_kicks =
             if state == VcpuState::Idle { 0 } else { self.busy_kicks.saturating_add(1) };
         if state == VcpuState::Idle {
@@ -220,8 +207,7 @@ impl<'a> VcpuClock<'a> {
 
     /// Starts it again after [`Self::stop`] has given `state`.
     pub(super) fn resume(&mut self, state: VcpuState) {
-        let interval = self.thread.short_interval(2 * self.handling.0);
-        let interval = self.attribute(interval, state);
+        let interval = self.interval(state);
         let idle_ns = if state == VcpuState::Idle { interval.asleep_ns } else { 0 };
         self.times.own_ns += idle_ns;
         let handling_ns = interval.on_core_ns + interval.asleep_ns - idle_ns;
@@ -245,7 +231,8 @@ impl<'a> VcpuClock<'a> {
     }
 
     /// A halted vCPU is woken only for our kick, so its wait for a core is still idle time.
-    fn attribute(&mut self, mut interval: Interval, state: VcpuState) -> Interval {
+    fn interval(&mut self, state: VcpuState) -> Interval {
+        let mut interval = self.thread.interval();
         self.times.overhead_ns += interval.stolen_ns;
         if state == VcpuState::Idle {
             interval.asleep_ns += std::mem::take(&mut interval.waiting_ns);

@@ -26,6 +26,8 @@ const KERNEL: &str = "/bench/vmlinuz";
 const TURNS: &str = "/bench/turns";
 const FLOOR_GUEST: &str = "/bench/gaps";
 const PAIRS: usize = 21;
+/// A slowdown of a few percent is near the noise of one turn.
+const SLOWDOWN_TURNS: usize = 61;
 const RATE: u32 = 1000;
 /// In TSC ticks, and at least a whole period at 1 kHz. In a longer gap the emulator had no core.
 const LONGEST_GAP: f64 = 4e6;
@@ -69,8 +71,9 @@ fn boot_with_perf(options: &str) -> Result<Guest> {
 
 /// The time that `guest` loses to us, against what it loses to its own perf.
 fn against_perf(mut guest: Guest, how: &str, most: f64) -> Result<Row> {
-    let slowdowns =
-        Slowdowns::measure(&mut guest, ("work", PAIRS), |guest, order| guest.ask(order).map(drop))?;
+    let slowdowns = Slowdowns::measure(&mut guest, ("work", SLOWDOWN_TURNS), |guest, order| {
+        guest.ask(order).map(drop)
+    })?;
     let ended = guest.end()?;
     Ok(slowdowns.row(
         &format!("Time that the guest loses at 1 kHz, {how}"),
@@ -125,7 +128,8 @@ fn flat(rate: u32) -> Result<Row> {
     let mut guest = Guest::boot(&format!("-F {rate} --call-graph flat"), "")?;
     let mut peer = PerfKvm::attach(guest.pid(), rate)?;
     peer.send("disable")?;
-    let slowdowns = Slowdowns::measure(&mut guest, ("work", PAIRS), |_, order| peer.send(order))?;
+    let slowdowns =
+        Slowdowns::measure(&mut guest, ("work", SLOWDOWN_TURNS), |_, order| peer.send(order))?;
     let their_samples = peer.end()?;
     let what = format!("Time that the guest loses at {} kHz, flat", rate / 1000);
     let rates = [rate.into(), guest.end()?.rate];
