@@ -117,7 +117,9 @@ impl Host {
 
     /// `None` for a host that is not worth keeping, or that has read its launch's files or disks.
     fn snapshot_path(&self, machine: &Machine<'_>, launch: &Launch) -> Option<SnapshotPath> {
-        let is_kept = self.qemu.version.has_file_migration()
+        // A restored arm64 host with Linux 7.2 hangs while its guest boots.
+        let is_kept = matches!(self.board, Board::X86)
+            && self.qemu.version.has_file_migration()
             && machine.memory_mib <= MAX_SAVED_MIB
             && launch.files.is_empty()
             && launch.disks.is_empty();

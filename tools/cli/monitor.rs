@@ -101,6 +101,7 @@ pub fn with_report(
     })?;
     let Some((profile, report)) = profile.zip(report) else { return Ok(status) };
     match report {
+        Report::Summary if samples == 1 => terminal::say(&format!("1 sample is in {output}")),
         Report::Summary => terminal::say(&format!("{samples} samples are in {output}")),
         Report::Top if !has_command => print_top(&profile, &mut stdout())?,
         // Standard output is the command's alone.

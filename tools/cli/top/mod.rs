@@ -65,7 +65,9 @@ impl Dashboard {
     /// Adds a batch, and says whether it has ended an interval.
     fn add(&mut self, batch: &Batch) -> Result<bool> {
         self.live.add(batch.clone())?;
-        if !self.live.has_begun() {
+        // The batches of the boot have the events, and no time.
+        let has_sampled = batch.totals.as_ref().is_some_and(|it| it.duration_ns > 0);
+        if !self.live.has_begun() || self.interval_start.is_none() && !has_sampled {
             return Ok(false);
         }
         let since = self.interval_start.get_or_insert_with(Instant::now);

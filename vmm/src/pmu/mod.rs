@@ -32,7 +32,9 @@ pub struct PmuUsage {
 impl fmt::Display for PmuUsage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { accesses, interrupts } = self;
-        write!(f, "{accesses} PMU register accesses, {interrupts} overflow interrupts")
+        let (es, s) =
+            (if *accesses == 1 { "" } else { "es" }, if *interrupts == 1 { "" } else { "s" });
+        write!(f, "{accesses} PMU register access{es}, {interrupts} overflow interrupt{s}")
     }
 }
 
