@@ -73,7 +73,7 @@ for file in dwarf btf btf-layout x86-32 arm64 arm64-bare arm-bare packed-dwarf n
     seed 0 "file-$file" <$file
 done
 seed 1 plain <btf
-seed 1 movable <movable
+seed 1 relocations <movable
 seed 2 plain <Image
 seed 5 plain <initrd
 for pack in gzip "xz -0 -C crc32" "lzma -0" zstd "lz4 -l" "bzip2 -1" lzop; do
