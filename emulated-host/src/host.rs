@@ -15,7 +15,7 @@ use crate::qemu::{Connections, Machine};
 use crate::snapshot::SnapshotPath;
 use crate::{Arm64, Emulator, Error, FindError, Launch, Version, boot_files, kernels, payload};
 
-/// Restoring reads through all of a host's memory, so a larger one boots as fast.
+/// Restoring reads through all of a host's memory, so a larger one gains less from it.
 const MAX_SAVED_MIB: u64 = 16 << 10;
 
 /// QEMU and a kernel for it to boot.

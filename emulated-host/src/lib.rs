@@ -9,8 +9,8 @@
 //! machine has no network, and sees no file but the disks that it is given. QEMU gets only
 //! open descriptors, so there is nothing to clean up, however this process ends.
 //!
-//! All that the inner program does before it connects is kept in a snapshot, which later starts
-//! restore in place of a boot.
+//! On an x86 host with no disks, all that the inner program does before it connects is kept in a
+//! snapshot, which later starts restore in place of a boot.
 
 mod board;
 mod boot_files;

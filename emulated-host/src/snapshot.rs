@@ -1,4 +1,4 @@
-//! The cache of hosts that have booted. Restoring one takes a tenth of a boot's time.
+//! The cache of hosts that have booted. Restoring one is quicker than a boot.
 //!
 //! A snapshot is QEMU's migration stream. Its name is a digest of what it is made from, and it
 //! gets that name only once it is whole. Failing to keep one only makes the next start slower.
@@ -75,7 +75,7 @@ impl SnapshotPath {
 }
 
 impl Snapshot {
-    /// For one that has not come to life.
+    /// For one that could not be restored.
     pub fn discard(self) {
         _ = fs::remove_file(self.0);
     }

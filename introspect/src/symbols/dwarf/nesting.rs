@@ -1,6 +1,6 @@
 //! Finds how deeply DWARF's entries nest.
 //!
-//! That takes a pass over every entry, of which a distribution's kernel has some 15 million. So the
+//! That takes a pass over every entry, of which a distribution's kernel has millions. So the
 //! units are shared among the cores, and entries of a fixed size are passed in one step.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
